@@ -1,0 +1,26 @@
+/* What an instruction set's file needs first. It defines LANES and includes this; then it
+ * defines the tile sizes and primitives listed in body.h, and includes that. */
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "../kernels.h"
+#include "../pool.h"
+
+typedef float Floats __attribute__((vector_size(LANES * 4)));
+typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
+typedef int16_t Shorts __attribute__((vector_size(LANES * 2)));
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+/* Code between these two may use the named CPU features, whatever the compiler's flags. */
+#define PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define BEGIN_TARGET(features) \
+    PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define END_TARGET PRAGMA(GCC pop_options)
+#endif

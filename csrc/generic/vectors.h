@@ -1,0 +1,102 @@
+/* Vector helpers built from an instruction set's primitives. */
+
+INLINE Floats splat(float value) { return value - (Floats){0}; }
+
+INLINE Floats load(const float *source) {
+    Floats vector;
+    memcpy(&vector, source, sizeof vector);
+    return vector;
+}
+
+INLINE void save(float *target, Floats vector) { memcpy(target, &vector, sizeof vector); }
+
+/* For the end of a row: lanes from `count` on read as `filler`, or are not written. */
+INLINE Floats load_some(const float *source, int count, float filler) {
+    if (count >= LANES) return load(source);
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) lanes[i] = i < count ? source[i] : filler;
+    return load(lanes);
+}
+
+INLINE void save_some(float *target, Floats vector, int count) {
+    if (count >= LANES) {
+        save(target, vector);
+    } else {
+        float lanes[LANES];
+        save(lanes, vector);
+        for (int i = 0; i < count; i++) target[i] = lanes[i];
+    }
+}
+
+INLINE Floats choose(Ints mask, Floats chosen, Floats otherwise) {
+    return (Floats)((mask & (Ints)chosen) | (~mask & (Ints)otherwise));
+}
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }
+
+/* Adding this leaves a float's nearest integer in its low bits. */
+#define ROUNDER 0x1.8p23f
+
+INLINE Ints nearest(Floats x) { return (Ints)(x + ROUNDER) - (Ints)splat(ROUNDER); }
+
+typedef float Quad __attribute__((vector_size(16)));
+typedef int32_t QuadMask __attribute__((vector_size(16)));
+
+INLINE float sum_lanes(Floats x) {
+    Quad quads[LANES / 4];
+    memcpy(quads, &x, sizeof x);
+    UNROLL for (int i = 1; i < LANES / 4; i++) quads[0] += quads[i];
+    return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+}
+
+INLINE float greater(float a, float b) { return a > b ? a : b; }
+
+INLINE float max_lanes(Floats x) {
+    Quad quads[LANES / 4];
+    memcpy(quads, &x, sizeof x);
+    UNROLL for (int i = 1; i < LANES / 4; i++) {
+        QuadMask above = quads[i] > quads[0];
+        quads[0] = (Quad)((above & (QuadMask)quads[i]) | (~above & (QuadMask)quads[0]));
+    }
+    return greater(greater(quads[0][0], quads[0][2]), greater(quads[0][1], quads[0][3]));
+}
+
+/* e^x for x <= 0, within a few ulp. Exactly 1 at 0, and exactly 0 below -80, which keeps slow
+ * subnormals out of the products that follow. NaN stays NaN. */
+INLINE Floats exp_nonpositive(Floats x) {
+    Floats shifted = multiply_add(x, splat(1.44269504f), splat(ROUNDER));
+    Floats twos = shifted - ROUNDER;
+    Floats rest = multiply_add(twos, splat(-0.693359375f), x); /* ln 2, in two parts */
+    rest = multiply_add(twos, splat(2.12194440e-4f), rest);
+    static const float series[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    Floats power = splat(1.f / 720);
+    UNROLL for (int i = 0; i < 6; i++) power = multiply_add(power, rest, splat(series[i]));
+    Floats two_to_the = (Floats)(((((Ints)shifted & 0xFF) + 127) & 0xFF) << 23);
+    return choose(x < -80, splat(0), power * two_to_the);
+}
+
+INLINE Floats silu(Floats x) {
+    Floats decay = exp_nonpositive(-magnitude(x));
+    return x * choose(x < 0, decay, splat(1)) / (1 + decay);
+}
+
+/* Row operations go to the pool in batches; a single batch runs on the caller alone. */
+#define BATCH_ROWS 8
+
+typedef void (*RowFunction)(const void *context, int row);
+
+typedef struct {
+    RowFunction function;
+    const void *context;
+    int rows;
+} RowJob;
+
+static void run_row_batch(const void *context, int batch) {
+    const RowJob *job = context;
+    int end = smaller(job->rows, (batch + 1) * BATCH_ROWS);
+    for (int row = batch * BATCH_ROWS; row < end; row++) job->function(job->context, row);
+}
+
+static void for_each_row(RowFunction function, const void *context, int rows) {
+    pool_run(run_row_batch, &(RowJob){function, context, rows}, divide_up(rows, BATCH_ROWS));
+}

@@ -1,0 +1,148 @@
+/* The kernels' arguments and memory layouts, and the table that each instruction set fills.
+ * Kernels trust their arguments: the bindings check them. */
+#ifndef BERTH_KERNELS_H
+#define BERTH_KERNELS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define STRIP 32        /* output columns packed together */
+#define CHUNK 32        /* inputs packed together; a group is a whole number of chunks */
+#define MAX_GROUP 512   /* 512 x 127 x 32767 still fits an int32 */
+#define BLOCK_TOKENS 16 /* positions in a cache block */
+#define HEAD_ALIGN 16   /* the cache pads heads to a multiple of this */
+#define MAX_HEAD 256
+
+static inline int divide_up(int value, int step) { return (value + step - 1) / step; }
+static inline int smaller(int a, int b) { return a < b ? a : b; }
+static inline int larger(int a, int b) { return a > b ? a : b; }
+
+typedef struct {
+    float *data;
+    ptrdiff_t stride; /* floats from one row to the next */
+    int width;
+} Rows;
+
+static inline float *row_at(Rows rows, int row) { return rows.data + row * rows.stride; }
+
+/* Weights, as [strips][groups] of
+ *   float32: float [group][STRIP]
+ *   int8:    int8 [group / 2][STRIP][2], then a bfloat16 scale for each of the STRIP columns.
+ * Both axes are padded with zeros. */
+typedef struct {
+    char *data;
+    int strips, groups, group;
+    bool quantized;
+} Matrix;
+
+static inline size_t group_bytes(const Matrix *matrix) {
+    return (size_t)STRIP * (matrix->quantized ? matrix->group + 2 : matrix->group * 4);
+}
+
+static inline char *group_at(const Matrix *matrix, int strip, int group) {
+    return matrix->data + ((size_t)strip * matrix->groups + group) * group_bytes(matrix);
+}
+
+/* One layer's keys and values, as [heads][blocks] of
+ *   keys [padded head][BLOCK_TOKENS], then values [BLOCK_TOKENS][padded head]. */
+typedef struct {
+    char *data;
+    int heads, blocks, head_size, padded_head;
+    bool half; /* float16, else float32 */
+} Cache;
+
+static inline size_t keys_bytes(const Cache *cache) {
+    return (size_t)cache->padded_head * BLOCK_TOKENS * (cache->half ? 2 : 4);
+}
+
+static inline char *keys_at(const Cache *cache, int head, int block) {
+    return cache->data + ((size_t)head * cache->blocks + block) * 2 * keys_bytes(cache);
+}
+
+/* out = x @ matrix.T + bias + residual. When gated, each strip is 16 gate columns and then
+ * their 16 partners, and gives 16 outputs: silu(gate) * partner. */
+typedef struct {
+    Rows out, x, residual;
+    Matrix matrix;
+    const float *bias; /* [strips * STRIP] or NULL */
+    bool gated;
+} Linear;
+
+static inline size_t linear_scratch_bytes(const Matrix *matrix, int rows) {
+    return (size_t)rows * matrix->groups * (matrix->group + 1) * sizeof(float);
+}
+
+/* Normalises each run of `size` columns: a whole row, or each head. */
+typedef struct {
+    Rows out, x;
+    const float *weight;
+    int size;
+    float epsilon;
+} Norm;
+
+/* A row of `angles` is a head's cosines and then its sines. */
+typedef struct {
+    Rows out, x, angles;
+} Rotation;
+
+typedef struct {
+    Cache cache;
+    Rows keys, values;
+    const int32_t *slots; /* block * BLOCK_TOKENS + offset */
+} Store;
+
+/* Row r sees positions (positions[r] - window, positions[r]] of the block table that begins at
+ * block_ids[table_starts[r]]. Adjacent rows of one request read the blocks they share once. */
+typedef struct {
+    Rows out, queries;
+    Cache cache;
+    const int32_t *positions, *requests, *table_starts, *block_ids;
+    int block_id_count;
+    int window; /* 0 for no limit */
+    float scale;
+} Attention;
+
+static inline size_t attention_scratch_bytes(const Attention *attention, int rows) {
+    size_t query_heads = (size_t)(attention->queries.width / attention->cache.head_size);
+    return ((size_t)rows * query_heads + 1) * sizeof(int);
+}
+
+static inline int first_visible(const Attention *attention, int position) {
+    return attention->window ? larger(0, position - attention->window + 1) : 0;
+}
+
+typedef struct {
+    double temperature, top_k, top_p, min_p;
+    double draw; /* uniform in [0, 1) */
+} Sampling;
+
+typedef struct {
+    const char *name;
+    bool (*supported)(void);
+    void (*linear)(const Linear *, int rows, void *scratch);
+    void (*rms_norm)(const Norm *, int rows);
+    void (*rotate)(const Rotation *, int rows);
+    void (*store)(const Store *, int rows);
+    void (*attend)(const Attention *, int rows, void *scratch);
+    float (*log_sum_exp)(const float *logits, int size);
+    /* Fills `ids` best first, lower id first among equals, and with -1 past the finite ones. */
+    void (*top_k)(int32_t *ids, int count, const float *logits, int size);
+    /* Returns a token, or -1 if no logit is finite. `scratch` holds 2 * (size + 64) floats. */
+    int (*sample)(const float *logits, int size, const Sampling *, float *scratch);
+} Kernels;
+
+extern const Kernels portable_kernels;
+#if defined(__x86_64__)
+extern const Kernels avx2_kernels, avx512_kernels;
+#endif
+
+/* Work that gains nothing from vectors, in scalar.c. */
+
+/* Fills `matrix` from `source`'s rows, one for each output. False if a weight is not finite. */
+bool pack_matrix(const Matrix *matrix, Rows source, int outputs);
+void unpack_row(float *out, int width, const Matrix *matrix, int row);
+void rotary_angles(float *out, int position, const float *frequencies, int count, float scale);
+void copy_blocks(const Cache *cache, const int32_t *source_target_pairs, int count);
+
+#endif

@@ -1,0 +1,30 @@
+"""Builds the CPU kernels. Everything else is in pyproject.toml."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+setup(
+    ext_modules=[
+        Extension(
+            "berth.inference.executors.cpu._kernels",
+            sources=sorted(glob("csrc/*.c")),
+            depends=sorted(glob("csrc/**/*.h", recursive=True)),
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            py_limited_api=True,
+            # No -march: the instruction set is chosen at import. No contraction: a compiler that
+            # fused a multiply and an add in one tile shape only would make rows depend on the batch.
+            extra_compile_args=[
+                "-std=gnu11",
+                "-O3",
+                "-ffp-contract=off",
+                "-fno-math-errno",
+                "-fvisibility=hidden",
+                "-pthread",
+            ],
+            extra_link_args=["-pthread"],
+            libraries=["m"],
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

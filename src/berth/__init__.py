@@ -1,0 +1,1 @@
+"""Berth: a model server that fits itself to the hardware it finds."""

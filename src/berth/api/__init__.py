@@ -1,0 +1,1 @@
+"""OpenAI's wire formats and routes, shared by the gateway and the built-in engine."""

@@ -1,0 +1,135 @@
+"""A decoder's `config.json`, in the spellings of transformers 4 and 5."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from berth.checkpoints.files import read_json, validate
+
+CONFIG_FILE = "config.json"
+
+# What transformers assumes for a key that the file leaves out, where families differ.
+_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "use_sliding_window": False}
+_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"use_sliding_window": False},
+    "mistral": {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    },
+    "qwen2": {**_QWEN, "max_window_layers": 28},
+    "qwen3": {**_QWEN, "max_window_layers": 28, "head_dim": 128},
+}
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class RopeConfig(_Section):
+    rope_type: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
+    rope_theta: float = Field(10000, gt=1)
+    partial_rotary_factor: PositiveFloat = 1
+    factor: PositiveFloat | None = None
+    original_max_position_embeddings: PositiveInt | None = None
+    # Llama 3
+    low_freq_factor: PositiveFloat = 1
+    high_freq_factor: PositiveFloat = 4
+    # YaRN
+    attention_factor: PositiveFloat | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    truncate: bool = True
+
+
+class ModelConfig(_Section):
+    model_type: str
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: int = Field(gt=0, le=4096)
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 2048
+    hidden_act: str = "silu"
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    rope_parameters: RopeConfig
+    sliding_window: PositiveInt | None = None
+    use_sliding_window: bool = True
+    max_window_layers: int = 0
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalise(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        content = {**_FAMILY_DEFAULTS.get(str(raw.get("model_type")), {}), **raw}
+        rope = content.get("rope_scaling") or content.get("rope_parameters") or {}
+        if not isinstance(rope, dict):
+            raise ValueError("rope_scaling should be an object or null")
+        outer = {key: content.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+        # People add rope_scaling by hand to a file that keeps its theta in rope_parameters.
+        if isinstance(saved := content.get("rope_parameters"), dict):
+            outer |= {key: saved[key] for key in outer if key in saved}
+        content["rope_parameters"] = {k: v for k, v in (outer | rope).items() if v is not None}
+        return content
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError("num_attention_heads should be a multiple of num_key_value_heads")
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types should have num_hidden_layers entries")
+        return self
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def context(self) -> int:
+        """Qwen's users turn YaRN on to lengthen the context, and leave the stated one as it is."""
+        rope = self.rope_parameters
+        if rope.rope_type == "yarn" and rope.factor and rope.original_max_position_embeddings:
+            stretched = int(rope.factor * rope.original_max_position_embeddings)
+            return max(self.max_position_embeddings, stretched)
+        return self.max_position_embeddings
+
+    @property
+    def matrix_weights(self) -> int:
+        """The number of weights, leaving out norms and biases."""
+        attention = 2 * (self.num_attention_heads + self.kv_heads) * self.head_size
+        layers = self.num_hidden_layers * (attention + 3 * self.intermediate_size)
+        embeddings = self.vocab_size * (1 if self.tie_word_embeddings else 2)
+        return (layers + embeddings) * self.hidden_size
+
+    def window(self, layer: int) -> int | None:
+        """How many positions a layer's attention sees, or None for all."""
+        if self.layer_types:
+            slides = self.layer_types[layer] == "sliding_attention"
+        else:
+            slides = layer >= self.max_window_layers
+        return self.sliding_window if slides and self.use_sliding_window else None
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / CONFIG_FILE
+    return validate(ModelConfig, read_json(path), path)

@@ -1,0 +1,49 @@
+"""A checkpoint's small files, with errors that name the file."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from berth.errors import InputError
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def damaged(path: Path, problem: object) -> InputError:
+    """Files in the hub's cache are links, and it is their target that must go."""
+    fix = f"Delete {path.resolve()} to download it again" if path.is_symlink() else "Replace it"
+    return InputError(f"{path} is damaged or incomplete ({problem}). {fix}.")
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise damaged(path, "it is not UTF-8 or UTF-16 text") from error
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise damaged(path, "it should hold a JSON object")
+    return content
+
+
+def validate(schema: type[Schema], content: object, path: Path) -> Schema:
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(part for part in first["loc"][:2] if isinstance(part, str))
+        problem = first["msg"].removeprefix("Value error, ")
+        raise InputError(f"{path}: {field + ': ' if field else ''}{problem}.") from error

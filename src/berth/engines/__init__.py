@@ -1,0 +1,1 @@
+"""An adapter for each engine: what it can run, how it starts, how it is spoken to."""

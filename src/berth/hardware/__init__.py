@@ -1,0 +1,1 @@
+"""What this machine has, within the limits set on this process."""

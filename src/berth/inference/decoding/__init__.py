@@ -1,0 +1,1 @@
+"""Choosing tokens: sampling, beam search, stop rules and what may be streamed."""

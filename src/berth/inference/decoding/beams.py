@@ -1,0 +1,69 @@
+"""Beam search, with the scores and stopping rules of transformers."""
+
+import heapq
+from collections.abc import Iterator
+
+from berth.inference.decoding.hypothesis import Hypothesis, Rules, add_scores
+from berth.inference.decoding.output import ChoiceUpdate, Outbox
+from berth.inference.step import Branch, Candidates, Query
+
+
+class BeamSearch:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._width = rules.options.width
+        self._live = [rules.start()]  # best first; beam i is sequence i
+        self._finished: list[Hypothesis] = []  # best first, at most `width`
+        self._outbox = Outbox(rules)
+
+    def queries(self) -> list[tuple[int, Query]]:
+        options = self._rules.options
+        # One beam may have to supply every survivor, after its continuations that stop.
+        count = self._width * (2 if options.stop else 1) + len(options.stop_tokens)
+        alternatives = options.top_logprobs or 0
+        return [
+            (i, Query(count, None, self._rules.filters(beam), True, alternatives))
+            for i, beam in enumerate(self._live)
+        ]
+
+    def advance(self, answers: list[Candidates]) -> tuple[list[Branch], list[ChoiceUpdate]]:
+        rules, width = self._rules, self._width
+        last_step = len(self._live[0].tokens) + 1 >= rules.options.max_tokens
+
+        # Walk all continuations, best first, until `width` go on. One that stops counts only if
+        # it is among the best `width`.
+        live, branches = [], []
+        ranked = heapq.merge(*(self._continuations(i, c) for i, c in enumerate(answers)))
+        for place, (_, parent, rank) in enumerate(ranked):
+            if len(live) == width or (last_step and place == width):
+                break
+            child = rules.extend(self._live[parent], answers[parent], rank)
+            if not child.finish_reason:
+                live.append(child)
+                branches.append(Branch(parent, child.tokens[-1:]))
+            elif place < width:
+                self._finished.append(child)
+        self._live = live
+        self._finished = sorted(self._finished, key=rules.score, reverse=True)[:width]
+
+        leaders = self._finished[: rules.options.choices]
+        if self._is_done():
+            return [], [self._outbox.finish(beam, index) for index, beam in enumerate(leaders)]
+        return branches, self._outbox.settle(live + leaders, range(rules.options.choices))
+
+    def _continuations(self, beam: int, candidates: Candidates) -> Iterator[tuple[float, int, int]]:
+        total = self._live[beam].total
+        for rank, score in enumerate(candidates.scores):
+            yield -add_scores(total, score), beam, rank
+
+    def _is_done(self) -> bool:
+        options = self._rules.options
+        if not self._live:
+            return True
+        if len(self._finished) < self._width:
+            return False
+        if options.early_stopping is True:
+            return True
+        hopeful = options.early_stopping == "never" and options.length_penalty > 0
+        best_case = self._rules.score(self._live[0], options.max_tokens if hopeful else None)
+        return best_case <= self._rules.score(self._finished[-1])

@@ -1,0 +1,1 @@
+"""Executors run a model's operations on one kind of device."""

@@ -1,0 +1,1 @@
+"""The CPU executor: NumPy arrays and the C kernels."""

@@ -1,0 +1,66 @@
+"""Runs a model on the C kernels: one call, without the GIL, for each step."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from berth.checkpoints.config import ModelConfig
+from berth.errors import InputError
+from berth.inference.executors.cpu import _kernels
+from berth.inference.executors.cpu.inputs import StepInputs
+from berth.inference.executors.cpu.recorder import Recorder
+from berth.inference.executors.cpu.selection import select
+from berth.inference.executors.weights import WeightReader
+from berth.inference.models import build_model
+from berth.inference.step import BLOCK_TOKENS, Candidates, Query, Step
+from berth.settings.runtime import Precision
+
+assert BLOCK_TOKENS == _kernels.BLOCK_TOKENS
+
+
+def choose_instruction_set() -> str:
+    available = _kernels.instruction_sets()
+    wanted = os.environ.get("BERTH_KERNELS", "").lower() or "auto"
+    if wanted == "auto":
+        return available[0]
+    if wanted not in available:
+        raise InputError(f"BERTH_KERNELS is {wanted!r}; this CPU runs {', '.join(available)}.")
+    return wanted
+
+
+class CpuExecutor:
+    def __init__(
+        self,
+        folder: Path,
+        config: ModelConfig,
+        *,
+        precision: Precision,
+        threads: int,
+        context: int,
+        cache_blocks: int,
+        step_rows: int,
+    ) -> None:
+        self.instruction_set = choose_instruction_set()
+        _kernels.set_threads(threads)
+        self._inputs = StepInputs(step_rows, context)
+        self._program = _kernels.Program(self.instruction_set)
+        weights = WeightReader(folder)
+        recorder = Recorder(self._program, self._inputs, weights, precision, cache_blocks)
+        self._logits: NDArray[np.float32] = build_model(config, recorder).forward().array
+        self.cache_kinds = list(self._inputs.tables)
+
+    def forward(self, step: Step) -> NDArray[np.float32]:
+        """Logits for the step's output rows. The next step overwrites them."""
+        if step.stage:
+            raise ValueError("this model has no encoder")
+        self._inputs.fill(step)
+        self._program.run()
+        return self._logits[: len(step.output_rows)]
+
+    def run(self, step: Step, queries: Sequence[tuple[int, Query]]) -> list[Candidates]:
+        logits = self.forward(step)
+        rows = [logits[output] for output, _ in queries]
+        return select(self.instruction_set, rows, [query for _, query in queries])

@@ -1,0 +1,44 @@
+"""Tensors from a checkpoint, checked against the shapes that its config implies."""
+
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+from berth.checkpoints.weights import list_tensors
+from berth.errors import InputError
+
+_FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
+
+
+class WeightReader:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._tensors = list_tensors(folder)
+
+    def _check(self, name: str, *shape: int) -> None:
+        entry = self._tensors.get(name)
+        if entry is None:
+            problem = f"has no tensor {name}"
+        elif entry.dtype not in _FLOAT_TYPES:
+            problem = f"stores {name} as {entry.dtype}, not as 16- or 32-bit floats"
+        elif entry.shape != shape:
+            problem = f"has {name} of shape {list(entry.shape)}, not {list(shape)}"
+        else:
+            return
+        raise InputError(
+            f"{self.folder} {problem}. Check that its weights and config.json belong to the same "
+            "unquantised language model."
+        )
+
+    def read(self, name: str, *shape: int) -> NDArray[Any]:
+        self._check(name, *shape)
+        # Opened for each tensor: a mapping that stayed would count as resident memory.
+        with safe_open(self._tensors[name].path, framework="numpy") as file:
+            tensor: NDArray[Any] = file.get_tensor(name)
+        return tensor
+
+    def not_finite(self, name: str) -> InputError:
+        return InputError(f"{name} in {self.folder} holds NaN or infinity. Replace the checkpoint.")

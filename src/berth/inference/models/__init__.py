@@ -1,0 +1,11 @@
+"""Model families. Each has a module named after its `model_type`, with a `build` function."""
+
+from importlib import import_module
+
+from berth.checkpoints.config import ModelConfig
+from berth.inference.models.operations import Model, Operations
+
+
+def build_model(config: ModelConfig, ops: Operations) -> Model:
+    model: Model = import_module(f"{__name__}.{config.model_type}").build(config, ops)
+    return model

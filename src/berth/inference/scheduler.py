@@ -1,0 +1,272 @@
+"""Decides what each step computes. The unit is a request, with all of its sequences.
+
+Requests are admitted in order of arrival and preempted youngest first. Each fits the cache when
+alone, so the oldest always advances and none starves.
+"""
+
+import os
+from collections import deque
+from dataclasses import dataclass, field
+
+from berth.inference.cache.paged import PagedCache, Sequence
+from berth.inference.cache.pool import BlockPool
+from berth.inference.step import BLOCK_TOKENS, Branch, Stage, Step, Tables, blocks_for
+
+
+@dataclass(eq=False)
+class Request:
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    width: int = 1  # the most sequences it will have at once
+    salt: bytes = b""
+    # An encoder's share: how many stages precede the prompt, and the positions that they fill.
+    stages: int = 0
+    cross_tokens: int = 0
+    # Guesses at a lone sequence's next tokens. The next step checks as many as it has room for.
+    draft: list[int] = field(default_factory=list)
+
+    # The rest belongs to the scheduler.
+    sequences: list[Sequence] = field(default_factory=list)
+    cross_blocks: list[int] = field(default_factory=list)
+    stages_done: int = 0
+    # After preemption the first sequence alone recomputes this many tokens, which all share.
+    rejoin_at: int | None = None
+    cached_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass
+class Work:
+    """One request's part of a step."""
+
+    request: Request
+    growth: list[tuple[Sequence, int]]  # rows for each sequence
+    # Whether the rows reach every sequence's last token. Then each sequence has an output, in
+    # order from `first_output`, and so has each token of the draft.
+    decodes: bool
+    first_output: int = 0
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for _, rows in self.growth)
+
+
+def most_new_tokens(cache_blocks: int, prompt_tokens: int, width: int) -> int:
+    """The longest answer that is sure to fit, should the sequences share only their prompt."""
+    shared = prompt_tokens // BLOCK_TOKENS
+    if shared > cache_blocks:
+        return 0
+    # The last token is never computed, so it takes no slot.
+    slots = (shared + (cache_blocks - shared) // width) * BLOCK_TOKENS
+    return max(slots - prompt_tokens + 1, int(blocks_for(prompt_tokens) <= cache_blocks))
+
+
+class Scheduler:
+    def __init__(
+        self, cache: PagedCache, step_rows: int, max_sequences: int, cross_blocks: int = 0
+    ) -> None:
+        assert max_sequences < step_rows, "a step full of decoding must leave room for prompts"
+        self.cache = cache
+        self.cross_pool = BlockPool(cross_blocks)
+        self._step_rows = step_rows
+        self._max_sequences = max_sequences
+        # Both oldest first, and every running request is older than every waiting one.
+        self.running: list[Request] = []
+        self.waiting: deque[Request] = deque()
+
+    def add(self, request: Request) -> None:
+        if (
+            not request.prompt
+            or request.width > self._max_sequences
+            or request.max_tokens
+            > most_new_tokens(self.cache.size, len(request.prompt), request.width)
+            or blocks_for(request.cross_tokens) > self.cross_pool.size
+        ):
+            raise ValueError("this request could never run")
+        request.sequences = [self.cache.new_sequence(request.prompt, request.salt)]
+        self.waiting.append(request)
+
+    def remove(self, request: Request) -> None:
+        """Ends a request at any point, finished or not."""
+        (self.running if request in self.running else self.waiting).remove(request)
+        self._release(request)
+
+    def schedule(self) -> tuple[Step, list[Work]]:
+        """Plans the next step. Once it has run, every Work must be passed to `complete`."""
+        self._admit()
+        planned = self._share_rows()
+        step = Step({kind: Tables() for kind in self.cache.pools})
+        scheduled = []
+        # Oldest first, so a victim never has rows in the step. Preemption shortens the list.
+        for request in self.running:
+            work = planned.get(request)
+            if work and self._make_room(work):
+                self._list(work, step)
+                scheduled.append(work)
+        # One stage a step: decoding waits for a layer of an encoder, never for all of it.
+        if encoding := next((r for r in self.running if r.stages_done < r.stages), None):
+            step.stage = Stage(encoding.id, encoding.stages_done, encoding.cross_blocks)
+            encoding.stages_done += 1
+        return step, scheduled
+
+    def complete(self, work: Work, branches: list[Branch]) -> None:
+        """Records a step's result. For work that decodes, no branches ends the request."""
+        request = work.request
+        accepted = list(branches[0].tokens[:-1]) if branches else []
+        assert accepted == request.draft[: len(accepted)]
+        request.draft = []
+        for sequence, rows in work.growth:
+            sequence.tokens += accepted
+            self.cache.commit(sequence, min(sequence.computed + rows, len(sequence.tokens)))
+        if not work.decodes:
+            return
+        if not branches:
+            self.remove(request)
+            return
+
+        # A parent's first child is the parent itself; only further children fork.
+        parents, continued = request.sequences, set()
+        request.sequences = []
+        for branch in branches:
+            parent = parents[branch.parent]
+            request.sequences.append(self.cache.fork(parent) if parent in continued else parent)
+            continued.add(parent)
+        for sequence, branch in zip(request.sequences, branches, strict=True):
+            sequence.tokens.append(branch.tokens[-1])
+        for parent in parents:
+            if parent not in continued:
+                self.cache.release(parent)
+
+    def _admit(self) -> None:
+        if not self.waiting:
+            return
+        sequences = sum(request.width for request in self.running)
+        promised = sum(self._blocks_wanted(request) for request in self.running)
+        while self.waiting:
+            request = self.waiting[0]
+            cross_blocks = blocks_for(request.cross_tokens)
+            sequences += request.width
+            if sequences > self._max_sequences or cross_blocks > self.cross_pool.available:
+                return
+            self._catch_up(request)
+            promised += self._blocks_wanted(request)
+            if self.running and promised > self.cache.available:
+                self._release(request)
+                return
+            request.cross_blocks = [self.cross_pool.allocate() for _ in range(cross_blocks)]
+            self.running.append(self.waiting.popleft())
+
+    def _blocks_wanted(self, request: Request) -> int:
+        """Blocks to reach its present length, and one more for each sequence to go on in."""
+        sequences = request.sequences
+        if request.rejoin_at is None:
+            held = sum(blocks_for(sequence.computed) for sequence in sequences)
+        else:
+            shared = request.rejoin_at // BLOCK_TOKENS
+            held = blocks_for(sequences[0].computed) + shared * (len(sequences) - 1)
+        return sum(blocks_for(len(s.tokens)) for s in sequences) - held + request.width
+
+    def _catch_up(self, request: Request) -> None:
+        """Skips whatever is already computed: at admission, and again before each chunk, since
+        requests that arrived together may share a prefix."""
+        leader, *others = request.sequences
+        if request.rejoin_at is not None:
+            self.cache.reuse_prefix(leader, request.rejoin_at)
+            if leader.computed < request.rejoin_at:
+                return
+            for sequence in others:
+                self.cache.share(sequence, leader)
+            request.rejoin_at = None
+        for sequence in request.sequences:
+            skipped = self.cache.reuse_prefix(sequence, len(sequence.tokens) - 1)
+            if not request.preemptions:
+                request.cached_tokens += skipped
+
+    def _share_rows(self) -> dict[Request, Work]:
+        """Next tokens first. Half of what is left is kept for the oldest prompt, and the rest goes
+        to the shortest, so that a long prompt neither starves nor holds the others up."""
+        planned, behind = {}, []
+        for request in self.running:
+            if request.stages_done < request.stages:
+                continue
+            if all(sequence.pending == 1 for sequence in request.sequences):
+                planned[request] = Work(request, [(s, 1) for s in request.sequences], decodes=True)
+            else:
+                self._catch_up(request)
+                behind.append(request)
+        spare = self._step_rows - sum(work.rows for work in planned.values())
+
+        if behind:
+            pending = {request: sum(s.pending for s in request.sequences) for request in behind}
+            kept = min(pending[behind[0]], -(-spare // 2))
+            for request in sorted(behind, key=pending.__getitem__):
+                if request is behind[0]:
+                    kept = 0
+                work = self._chunk(request, spare - kept)
+                if work.growth:
+                    planned[request] = work
+                    spare -= work.rows
+
+        for request, work in planned.items():
+            if request.draft:
+                (sequence,) = request.sequences
+                room = len(request.prompt) + request.max_tokens - len(sequence.tokens) - 1
+                del request.draft[min(spare, room) if work.decodes else 0 :]
+                work.growth = [(sequence, work.rows + len(request.draft))]
+                spare -= len(request.draft)
+        return planned
+
+    def _chunk(self, request: Request, rows: int) -> Work:
+        if request.rejoin_at is not None:
+            behind = [(request.sequences[0], request.rejoin_at - request.sequences[0].computed)]
+        elif sum(sequence.pending for sequence in request.sequences) <= rows:
+            return Work(request, [(s, s.pending) for s in request.sequences], decodes=True)
+        else:
+            # Last tokens wait for each other: a decoder needs all of its logits in one step.
+            behind = [(sequence, sequence.pending - 1) for sequence in request.sequences]
+        growth = []
+        for sequence, wanted in behind:
+            if taken := min(wanted, rows):
+                growth.append((sequence, taken))
+                rows -= taken
+        return Work(request, growth, decodes=False)
+
+    def _make_room(self, work: Work) -> bool:
+        """Preempts younger requests until the work fits. False if it had to go itself."""
+        while not self.cache.can_grow(work.growth):
+            victim = self.running.pop()
+            assert self.running, "a request did not fit the cache alone"
+            victim.preemptions += 1
+            self._release(victim)
+            self.waiting.appendleft(victim)
+            if victim is work.request:
+                return False
+        return True
+
+    def _release(self, request: Request) -> None:
+        for sequence in request.sequences:
+            self.cache.release(sequence)
+        while request.cross_blocks:
+            self.cross_pool.release(request.cross_blocks.pop())
+        request.stages_done = 0
+        if not request.preemptions:
+            request.cached_tokens = 0
+        if len(request.sequences) > 1:
+            common = os.path.commonprefix([s.tokens[:-1] for s in request.sequences])
+            request.rejoin_at = len(common)
+
+    def _list(self, work: Work, step: Step) -> None:
+        request = work.request
+        work.first_output = len(step.output_rows)
+        step.requests += [len(step.tokens)] * work.rows
+        step.cross.starts += [len(step.cross.block_ids)] * work.rows
+        step.cross.block_ids += request.cross_blocks
+        for sequence, rows in work.growth:
+            start = sequence.computed
+            self.cache.grow(sequence, rows, step.tables)
+            step.tokens += (sequence.tokens[start : start + rows] + request.draft)[:rows]
+            step.positions += range(start, start + rows)
+            if work.decodes:
+                end = len(step.tokens)
+                step.output_rows += range(end - 1 - len(request.draft), end)

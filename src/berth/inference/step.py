@@ -1,0 +1,107 @@
+"""The contract with an executor: a step and queries go in as plain data, candidates come out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+BLOCK_TOKENS = 16
+NO_BLOCK = -1  # a table's entry for a block that a sliding window has left behind
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(frozen=True)
+class CacheKind:
+    """Layers of one kind share a pool of blocks and a table for each sequence."""
+
+    window: int | None = None
+
+
+@dataclass
+class Tables:
+    """Where one pool keeps the step's rows."""
+
+    slots: list[int] = field(default_factory=list)  # per row: block * BLOCK_TOKENS + offset
+    starts: list[int] = field(default_factory=list)  # per row: its table's place in block_ids
+    block_ids: list[int] = field(default_factory=list)
+    copies: list[int] = field(default_factory=list)  # source, target, ...; made before any write
+
+
+class Stage(NamedTuple):
+    """One piece of the work that fills a request's cross-attention blocks: an encoder layer."""
+
+    request_id: int
+    number: int
+    block_ids: Sequence[int]
+
+
+@dataclass
+class Step:
+    """One row for each token. A request's rows are adjacent, and their tables may share blocks."""
+
+    tables: Mapping[CacheKind, Tables]
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    requests: list[int] = field(default_factory=list)  # per row: equal within a request
+    output_rows: list[int] = field(default_factory=list)  # the rows that need logits
+    cross: Tables = field(default_factory=Tables)  # read only, so it has no slots or copies
+    stage: Stage | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Filters:
+    """Changes to one row's scores, applied in the order of these fields."""
+
+    bias: Mapping[int, float]
+    repetition_penalty: float  # for tokens in the prompt or the output
+    presence_penalty: float  # for tokens in the output
+    frequency_penalty: float
+    banned: Sequence[int]
+    prompt: Sequence[int]
+    output: Sequence[int]
+
+
+class Draw(NamedTuple):
+    temperature: float
+    top_k: int  # 0 for no limit
+    top_p: float
+    min_p: float
+    uniform: float  # in [0, 1); the executor holds no random state
+
+
+@dataclass(slots=True)
+class Query:
+    """What a decoder wants from one row of logits: the `count` best tokens, or one draw."""
+
+    count: int = 1
+    draw: Draw | None = None
+    filters: Filters | None = None
+    filter_logprobs: bool = False  # normalise before filtering, as transformers' beams do
+    alternatives: int = 0  # how many of the unfiltered best to report as well
+
+
+@dataclass(slots=True)
+class Candidates:
+    """Best first. Empty if the filters left nothing, or the logits were not numbers."""
+
+    tokens: list[int]
+    logprobs: list[float]  # the model's own, before filters and temperature
+    scores: list[float]  # after filters
+    alternatives: list[tuple[int, float]]
+
+
+class Branch(NamedTuple):
+    """One sequence of a request's next step: an existing one, and what is appended to it."""
+
+    parent: int
+    tokens: Sequence[int]  # accepted draft tokens, if any, and then one new token
+
+
+class Executor(Protocol):
+    @property
+    def cache_kinds(self) -> Sequence[CacheKind]: ...
+
+    def run(self, step: Step, queries: Sequence[tuple[int, Query]]) -> list[Candidates]:
+        """Answers each query, which comes with its row's index in `step.output_rows`."""

@@ -1,0 +1,1 @@
+"""Between a client's text and the model's tokens."""
