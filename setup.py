@@ -1,6 +1,6 @@
 """Builds the CPU kernels. Everything else is in pyproject.toml."""
 
-from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, setup
 
@@ -8,12 +8,12 @@ setup(
     ext_modules=[
         Extension(
             "berth.inference.executors.cpu._kernels",
-            sources=sorted(glob("csrc/*.c")),
-            depends=sorted(glob("csrc/**/*.h", recursive=True)),
+            sources=sorted(map(str, Path("csrc").glob("*.c"))),
+            depends=sorted(map(str, Path("csrc").rglob("*.h"))),
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
-            # No -march: the instruction set is chosen at import. No contraction: a compiler that
-            # fused a multiply and an add in one tile shape only would make rows depend on the batch.
+            # No -march: the instruction set is chosen at import. No contraction: fusing a multiply
+            # and an add in one tile shape but not another would make rows depend on the batch.
             extra_compile_args=[
                 "-std=gnu11",
                 "-O3",

@@ -33,6 +33,8 @@ def _physical_cores(root: Path) -> int:
     allowed = os.sched_getaffinity(0)
     folder = root / "sys/devices/system/cpu"
     try:
-        return len({(folder / f"cpu{n}/topology/thread_siblings_list").read_text() for n in allowed})
+        return len(
+            {(folder / f"cpu{n}/topology/thread_siblings_list").read_text() for n in allowed}
+        )
     except OSError:
         return len(allowed)

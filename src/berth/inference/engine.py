@@ -1,14 +1,10 @@
 """The step loop's body: schedule, execute, decode. One thread at a time may use an Engine."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 from berth.inference.cache.paged import PagedCache
 from berth.inference.decoding.beams import BeamSearch
 from berth.inference.decoding.decoder import Decoder
-from berth.inference.decoding.hypothesis import Rules, Speller
-from berth.inference.decoding.options import DecodingOptions
-from berth.inference.decoding.output import ChoiceUpdate
+from berth.inference.decoding.hypothesis import Rules
+from berth.inference.decoding.job import Job, Progress
 from berth.inference.decoding.sampling import Sampler
 from berth.inference.scheduler import Request, Scheduler
 from berth.inference.step import Executor, Query
@@ -16,25 +12,6 @@ from berth.inference.step import Executor, Query
 # Enough rows to make weights cheap to stream, few enough that a prompt chunk is a short pause.
 STEP_ROWS = 256
 MAX_SEQUENCES = 192
-
-
-@dataclass(frozen=True)
-class Job:
-    """One prompt to answer."""
-
-    prompt: list[int]
-    options: DecodingOptions
-    spell: Speller
-    salt: bytes = b""
-
-
-@dataclass(frozen=True, slots=True)
-class Progress:
-    job_id: int
-    updates: Sequence[ChoiceUpdate]
-    done: bool
-    cached_tokens: int
-    error: str | None = None
 
 
 class Engine:

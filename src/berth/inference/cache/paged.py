@@ -137,7 +137,9 @@ class PagedCache:
                 pool.release(table.pop())
             for block in filled:
                 table[block] = pool.publish(table[block], sequence.key(block))
-            for block in range(_first_needed(kind, sequence.computed), _first_needed(kind, computed)):
+            for block in range(
+                _first_needed(kind, sequence.computed), _first_needed(kind, computed)
+            ):
                 pool.release(table[block])
                 table[block] = NO_BLOCK
         sequence.computed = computed

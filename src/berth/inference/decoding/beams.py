@@ -32,7 +32,8 @@ class BeamSearch:
 
         # Walk all continuations, best first, until `width` go on. One that stops counts only if
         # it is among the best `width`.
-        live, branches = [], []
+        live: list[Hypothesis] = []
+        branches = []
         ranked = heapq.merge(*(self._continuations(i, c) for i, c in enumerate(answers)))
         for place, (_, parent, rank) in enumerate(ranked):
             if len(live) == width or (last_step and place == width):

@@ -94,7 +94,9 @@ class Rules:
                     logprobs = tuple(entry for entry in logprobs if entry.text_offset < cut)
 
         score = candidates.scores[rank] if options.searches else logprob
-        return Hypothesis(tokens, text, unfinished, logprobs, add_scores(parent.total, score), reason)
+        return Hypothesis(
+            tokens, text, unfinished, logprobs, add_scores(parent.total, score), reason
+        )
 
     def score(self, hypothesis: Hypothesis, length: int | None = None) -> float:
         divisor: float = (length or len(hypothesis.tokens)) ** self.options.length_penalty

@@ -31,7 +31,7 @@ class Outbox:
         if not self._rules.options.stream:
             return []
         unsent = [self._rules.settled_text(h)[self._sent_characters :] for h in contenders]
-        text = os.path.commonprefix(unsent)  # noqa: RUF071 (characters, not paths)
+        text = os.path.commonprefix(unsent)
         if not text:
             return []
         self._sent_characters += len(text)
@@ -54,8 +54,14 @@ class Outbox:
         first = contenders[0]
         settled = []
         unsent = (h.logprobs[self._sent_logprobs :] for h in contenders)
-        for after, (entry, *others) in enumerate(zip(*unsent, strict=False), self._sent_logprobs + 1):
-            end = first.logprobs[after].text_offset if after < len(first.logprobs) else len(first.text)
+        for after, (entry, *others) in enumerate(
+            zip(*unsent, strict=False), self._sent_logprobs + 1
+        ):
+            end = (
+                first.logprobs[after].text_offset
+                if after < len(first.logprobs)
+                else len(first.text)
+            )
             if (
                 any(other is not entry for other in others)
                 or max(end, entry.text_offset + 1) > self._sent_characters

@@ -9,7 +9,7 @@ from berth.inference.step import Branch, Candidates, Draw, Query
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
-    """A draw in [0, 1) that depends on nothing else, so neither batching nor preemption moves it."""
+    """A draw in [0, 1) that depends on nothing else: not on batching, nor on preemption."""
     digest = hashlib.blake2b(b"%d %d %d" % (seed, choice, position), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
 
@@ -25,7 +25,9 @@ class _Choice:
 class Sampler:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._live = [_Choice(i, rules.start(), Outbox(rules)) for i in range(rules.options.choices)]
+        self._live = [
+            _Choice(i, rules.start(), Outbox(rules)) for i in range(rules.options.choices)
+        ]
 
     def queries(self) -> list[tuple[int, Query]]:
         return [(choice.sequence, self._query(choice)) for choice in self._live]

@@ -34,25 +34,50 @@ class Program:
     def __init__(self, instruction_set: str, /) -> None: ...
     def run(self) -> None: ...
     def linear(
-        self, count: _Ints, out: _Floats, x: _Floats, matrix: _Packed,
-        bias: _Floats | None, residual: _Floats | None, gated: bool, /,
+        self,
+        count: _Ints,
+        out: _Floats,
+        x: _Floats,
+        matrix: _Packed,
+        bias: _Floats | None,
+        residual: _Floats | None,
+        gated: bool,
+        /,
     ) -> None: ...
     def rms_norm(
         self, count: _Ints, out: _Floats, x: _Floats, weight: _Floats, epsilon: float, /
     ) -> None: ...
     def rotate(self, count: _Ints, out: _Floats, x: _Floats, angles: _Floats, /) -> None: ...
     def store(
-        self, count: _Ints, cache: _Packed, head_size: int, keys: _Floats, values: _Floats,
-        slots: _Ints, /,
+        self,
+        count: _Ints,
+        cache: _Packed,
+        head_size: int,
+        keys: _Floats,
+        values: _Floats,
+        slots: _Ints,
+        /,
     ) -> None: ...
     def attend(
-        self, count: _Ints, out: _Floats, queries: _Floats, cache: _Packed, head_size: int,
-        positions: _Ints, requests: _Ints, table_starts: _Ints, block_ids: _Ints,
-        window: int, scale: float, /,
+        self,
+        count: _Ints,
+        out: _Floats,
+        queries: _Floats,
+        cache: _Packed,
+        head_size: int,
+        positions: _Ints,
+        requests: _Ints,
+        table_starts: _Ints,
+        block_ids: _Ints,
+        window: int,
+        scale: float,
+        /,
     ) -> None: ...
     def embed(self, count: _Ints, out: _Floats, tokens: _Ints, matrix: _Packed, /) -> None: ...
     def gather(self, count: _Ints, out: _Floats, indices: _Ints, x: _Floats, /) -> None: ...
     def angles(
         self, count: _Ints, out: _Floats, positions: _Ints, frequencies: _Floats, scale: float, /
     ) -> None: ...
-    def copy_blocks(self, count: _Ints, cache: _Packed, head_size: int, pairs: _Ints, /) -> None: ...
+    def copy_blocks(
+        self, count: _Ints, cache: _Packed, head_size: int, pairs: _Ints, /
+    ) -> None: ...

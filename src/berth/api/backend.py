@@ -1,0 +1,36 @@
+"""What stands behind the routes: the gateway's replicas, or the built-in engine itself."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from berth.api.requests import GenerationRequest
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A JSON body, or a stream of whole events. A stream that raises ApiError ends in an error
+    event."""
+
+    body: bytes | AsyncIterator[bytes]
+    status: int = 200
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    context: int
+
+
+class Upstream(Protocol):
+    def generate(self, request: GenerationRequest) -> AbstractAsyncContextManager[Reply]:
+        """Leaving the context, at any point, cancels whatever work remains."""
+
+
+class Backend(Upstream, Protocol):
+    """`health` and `models` raise a 503 until a request would be served."""
+
+    def health(self) -> dict[str, Any]: ...
+
+    def models(self) -> list[ServedModel]: ...

@@ -1,0 +1,27 @@
+"""Errors in OpenAI's shape."""
+
+from pydantic_core import to_json
+
+
+class ApiError(Exception):
+    def __init__(
+        self, message: str, *, param: str | None = None, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+        self.code = code
+
+    def body(self) -> bytes:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return to_json({"error": error})
+
+
+def invalid(param: str, problem: str, *, code: str | None = None) -> ApiError:
+    return ApiError(f"{param}: {problem}", param=param, code=code)
+
+
+def excerpt(text: str) -> str:
+    """Enough of a client's text to recognise it by."""
+    return text if len(text) <= 100 else text[:100] + "..."

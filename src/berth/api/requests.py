@@ -1,0 +1,248 @@
+"""The bodies of generating requests, and every check that needs no model."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    FailFast,
+    Field,
+    PlainValidator,
+    model_validator,
+)
+
+from berth.api.errors import excerpt, invalid
+
+MAX_BEAMS = 64
+MAX_CHOICES = 128
+MAX_PROMPTS = 2048
+MAX_LOGPROBS = 20
+_WIDTH_SPELLINGS = ("num_beams", "beam_width", "beam_size")
+
+
+def _whole(value: object) -> object:
+    """JSON has one number type, and some clients write 16 as 16.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _early_stopping(value: object) -> object:
+    if not isinstance(value, bool) and value != "never":
+        raise ValueError('should be true, false or "never"')
+    return value
+
+
+def _token_key(key: str) -> str:
+    if not (key.isascii() and key.isdigit() and len(key) <= 10):
+        raise ValueError("keys should be token ids")
+    return key
+
+
+def _prompts(value: object) -> list[Any]:
+    def is_tokens(item: object) -> bool:
+        return isinstance(item, list) and all(type(token) is int for token in item)
+
+    if isinstance(value, str) or is_tokens(value):
+        return [value]
+    if not isinstance(value, list) or not all(isinstance(p, str) or is_tokens(p) for p in value):
+        raise ValueError("should be a string, a list of token ids, or a list of either")
+    if len(value) > MAX_PROMPTS:
+        raise ValueError(f"holds {len(value)} prompts; send at most {MAX_PROMPTS} at a time")
+    return value
+
+
+def _content(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list):
+        raise ValueError("should be a string or a list of text parts")
+    for index, part in enumerate(value):
+        kind = part.get("type") if isinstance(part, dict) else None
+        if isinstance(kind, str) and kind != "text":
+            raise ValueError(f"part {index} is {excerpt(kind)!r}, and this model reads only text")
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise ValueError(f'part {index} should look like {{"type": "text", "text": "..."}}')
+    return "\n".join(part["text"] for part in value)
+
+
+Integer = Annotated[int, BeforeValidator(_whole)]
+Width = Annotated[Integer, Field(ge=1, le=MAX_BEAMS)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Share = Annotated[float, Field(ge=0, le=1)]
+StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+class WireModel(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, content: object) -> object:
+        if isinstance(content, dict):
+            return {key: value for key, value in content.items() if value is not None}
+        return content
+
+
+class StreamOptions(WireModel):
+    include_usage: bool = False
+
+
+class GenerationRequest(WireModel):
+    """None leaves a setting to the model's own default."""
+
+    route: ClassVar[str]
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Integer = Field(1, ge=1, le=MAX_CHOICES)
+    best_of: Integer | None = Field(None, ge=1, le=MAX_CHOICES)
+
+    max_tokens: Integer | None = Field(None, ge=1)
+    max_completion_tokens: Integer | None = Field(None, ge=1)
+    min_tokens: Integer = Field(0, ge=0)
+    ignore_eos: bool = False
+    stop: Annotated[list[StopString], FailFast(), BeforeValidator(_listed)] = Field(
+        [], max_length=64
+    )
+    stop_token_ids: Annotated[list[Integer], FailFast()] = Field([], max_length=64)
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: Share | None = None
+    top_k: Integer | None = Field(None, ge=-1, le=2**31)
+    min_p: Share | None = None
+    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
+
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
+    logit_bias: dict[
+        Annotated[str, AfterValidator(_token_key)], Annotated[float, Field(ge=-100, le=100)]
+    ] = Field({}, max_length=2**18, fail_fast=True)
+
+    num_beams: Width | None = None
+    beam_width: Width | None = None
+    beam_size: Width | None = None
+    use_beam_search: bool = False
+    length_penalty: float | None = Field(None, ge=-10, le=10)
+    early_stopping: Annotated[Any, PlainValidator(_early_stopping)] = None
+
+    return_token_ids: bool = False
+    cache_salt: str = ""
+
+    # OpenAI's book-keeping, which asks nothing of the answer.
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    service_tier: str | None = None
+    metadata: dict[str, Any] | None = None
+    store: bool = False
+
+    @property
+    def width_field(self) -> str | None:
+        """The field that sets the beam width, as the client spelt it."""
+        given = next((name for name in _WIDTH_SPELLINGS if getattr(self, name)), None)
+        if given is None and self.use_beam_search:
+            return "best_of" if self.best_of else "n"
+        return given
+
+    @property
+    def width(self) -> int | None:
+        return getattr(self, field) if (field := self.width_field) else None
+
+    @property
+    def token_limit_field(self) -> str:
+        return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many top log-probabilities to report for each token; None to report nothing."""
+        raise NotImplementedError
+
+    @model_validator(mode="after")
+    def _check_agreement(self) -> Self:
+        width, width_field = self.width, self.width_field
+        for name in _WIDTH_SPELLINGS:
+            if getattr(self, name) not in (None, width):
+                raise invalid(name, f"disagrees with {width_field}; they are one setting.")
+        if width_field and width and width > MAX_BEAMS:
+            raise invalid(width_field, f"a beam search is at most {MAX_BEAMS} wide.")
+        if width and self.n > width and not (width == 1 and self.temperature):
+            raise invalid("n", f"asks for {self.n} beams, but {width_field} is {width}.")
+        if self.best_of not in (None, self.n, width):
+            raise invalid("best_of", "is not supported; num_beams searches for the best answers.")
+        if self.token_limit and self.min_tokens > self.token_limit:
+            raise invalid("min_tokens", f"is above {self.token_limit_field}.")
+        return self
+
+
+class CompletionRequest(GenerationRequest):
+    route = "/v1/completions"
+
+    prompt: Annotated[list[Any], PlainValidator(_prompts)]  # each a string or a list of token ids
+    logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    echo: bool = False
+    suffix: str = ""
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    @model_validator(mode="after")
+    def _check_supported(self) -> Self:
+        if self.suffix:
+            raise invalid("suffix", "is not supported; put the model's own markers in the prompt.")
+        if self.echo and self.logprobs is not None:
+            raise invalid("echo", "cannot be used with logprobs: prompts are not scored.")
+        return self
+
+
+class Message(WireModel):
+    # Clients send back whatever an earlier answer held, and the template may want it.
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_content)] = ""
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if "content" not in self.model_fields_set and self.role != "assistant":
+            raise ValueError("content is required")
+        return self
+
+
+class ChatRequest(GenerationRequest):
+    route = "/v1/chat/completions"
+
+    messages: Annotated[list[Message], FailFast()] = Field(min_length=1)
+    logprobs: bool = False
+    top_logprobs: Integer = Field(0, ge=0, le=MAX_LOGPROBS)
+
+    # Accepted only with the values that ask for plain text.
+    tools: list[Any] = []
+    tool_choice: Any = "none"
+    parallel_tool_calls: bool = True
+    response_format: dict[str, Any] = {"type": "text"}
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @model_validator(mode="after")
+    def _check_supported(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "needs logprobs to be true.")
+        if self.tools or self.tool_choice not in ("none", "auto"):
+            raise invalid("tools" if self.tools else "tool_choice", "tool calls are not supported.")
+        if self.response_format.get("type") != "text":
+            raise invalid("response_format", 'only {"type": "text"} is supported.')
+        return self

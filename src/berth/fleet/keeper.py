@@ -1,0 +1,57 @@
+"""Runs a command, and ends all of its descendants when it exits or standard input closes.
+
+Berth holds the other end of that pipe, which closes however Berth dies. A parent-death signal
+would miss grandchildren; as a subreaper, the keeper inherits even those that were orphaned.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+_GRACE_SECONDS = 3
+
+
+def _end_descendants() -> None:
+    stop = signal.SIGTERM
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(stop)
+        psutil.wait_procs(descendants, timeout=_GRACE_SECONDS)
+        stop = signal.SIGKILL
+
+
+def keep(command: list[str]) -> int:
+    """Returns the command's status as a shell would, or 0 if the keeper had to end it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    over = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: over.set())
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+
+    def watch_parent() -> None:
+        while os.read(0, 1024):
+            pass
+        over.set()
+
+    def watch_child() -> None:
+        child.wait()
+        over.set()
+
+    for watch in (watch_parent, watch_child):
+        threading.Thread(target=watch, daemon=True).start()
+    over.wait()
+    status = child.returncode or 0
+    _end_descendants()
+    return 128 - status if status < 0 else status
+
+
+if __name__ == "__main__":
+    sys.exit(keep(sys.argv[1:]))

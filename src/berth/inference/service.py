@@ -1,0 +1,61 @@
+"""The built-in engine behind OpenAI's routes."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from berth.api.backend import Reply, ServedModel
+from berth.api.errors import ApiError
+from berth.api.requests import GenerationRequest
+from berth.inference.decoding.job import Job, Progress
+from berth.inference.text.answers import Answer, start_answer
+from berth.inference.text.intake import Intake
+from berth.inference.worker import Worker
+
+# A request's prompts that are queued at once. The rest wait here, so others need not wait for them.
+_PROMPTS_AT_ONCE = 32
+
+
+class Service:
+    def __init__(self, name: str, intake: Intake, worker: Worker, kernels: str) -> None:
+        self._name = name
+        self._intake = intake
+        self._worker = worker
+        self._kernels = kernels
+
+    def health(self) -> dict[str, Any]:
+        return {"kernels": self._kernels}
+
+    def models(self) -> list[ServedModel]:
+        return [ServedModel(self._name, self._intake.context)]
+
+    @contextlib.asynccontextmanager
+    async def generate(self, request: GenerationRequest) -> AsyncIterator[Reply]:
+        jobs = await asyncio.to_thread(self._intake.jobs, request)
+        answer = start_answer(request, jobs, request.model or self._name, self._intake.tokenizer)
+        running: dict[int, int] = {}  # job id -> index of its prompt
+        pieces = self._write(answer, jobs, running)
+        try:
+            yield Reply(pieces if request.stream else b"".join([piece async for piece in pieces]))
+        finally:
+            for job_id in running:
+                self._worker.cancel(job_id)
+
+    async def _write(
+        self, answer: Answer, jobs: list[Job], running: dict[int, int]
+    ) -> AsyncIterator[bytes]:
+        inbox: asyncio.Queue[Progress] = asyncio.Queue()
+        submitted = 0
+        while running or submitted < len(jobs):
+            while len(running) < _PROMPTS_AT_ONCE and submitted < len(jobs):
+                running[self._worker.submit(jobs[submitted], inbox.put_nowait)] = submitted
+                submitted += 1
+            progress = await inbox.get()
+            if progress.error:
+                raise ApiError(progress.error, status=500)
+            if events := answer.add(running[progress.job_id], progress):
+                yield events
+            if progress.done:
+                del running[progress.job_id]
+        yield answer.end()

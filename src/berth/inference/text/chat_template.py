@@ -1,0 +1,89 @@
+"""A checkpoint's chat template, run in Jinja's sandbox with the helpers that templates expect."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from berth.api.errors import excerpt, invalid
+from berth.checkpoints.files import damaged, read_json, read_text
+from berth.checkpoints.source import CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _compile(source: str, path: Path) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise damaged(path, f"line {error.lineno} of the chat template: {error.message}") from error
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path) -> None:
+        path = folder / TOKENIZER_CONFIG_FILE
+        settings = read_json(path, optional=True)
+        self.special_tokens: dict[str, str] = {}  # such as bos_token
+        older = read_json(folder / SPECIAL_TOKENS_FILE, optional=True)
+        for name, value in [*older.items(), *settings.items()]:
+            text = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(text, str):
+                self.special_tokens[name] = text
+
+        source = settings.get("chat_template")
+        if (folder / CHAT_TEMPLATE_FILE).exists():
+            path = folder / CHAT_TEMPLATE_FILE
+            source = read_text(path)
+        elif isinstance(source, list):
+            named = (entry for entry in source if isinstance(entry, dict))
+            source = next((e.get("template") for e in named if e.get("name") == "default"), None)
+        self._template = _compile(source, path) if isinstance(source, str) else None
+        self._knows_developer = isinstance(source, str) and "developer" in source
+
+    def render(self, messages: list[dict[str, Any]]) -> str:
+        if self._template is None:
+            raise invalid("messages", "this model has no chat template. Use /v1/completions.")
+        if not self._knows_developer:  # OpenAI's newer name for the system role
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        try:
+            return self._template.render(
+                messages=messages,
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+                **self.special_tokens,
+            )
+        except Exception as error:  # a template is a program, and can fail like one
+            problem = excerpt(str(error))
+            raise invalid(
+                "messages", f"the model's chat template refused them: {problem}"
+            ) from error

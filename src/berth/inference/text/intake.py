@@ -1,0 +1,137 @@
+"""Turns a request into jobs: fills in the model's defaults, and makes the checks that need it."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from berth.api.errors import invalid
+from berth.api.requests import ChatRequest, CompletionRequest, GenerationRequest
+from berth.checkpoints.generation import read_generation_defaults
+from berth.inference.decoding.job import Job
+from berth.inference.decoding.options import DecodingOptions
+from berth.inference.scheduler import most_new_tokens
+from berth.inference.step import BLOCK_TOKENS
+from berth.inference.text.chat_template import ChatTemplate
+from berth.inference.text.tokenizer import Tokenizer
+
+_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+
+
+class Intake:
+    def __init__(self, folder: Path, vocabulary: int, context: int, cache_blocks: int) -> None:
+        self.tokenizer = Tokenizer(folder)
+        self.context = context
+        self._template = ChatTemplate(folder)
+        self._defaults = read_generation_defaults(folder)
+        self._vocabulary = vocabulary
+        self._cache_blocks = cache_blocks
+
+        # Fine-tunes often name their end-of-turn token in the tokenizer alone.
+        turn_end = self.tokenizer.token_id(self._template.special_tokens.get("eos_token", ""))
+        self._text_ends = {token for token in self._defaults.eos_token_id if token < vocabulary}
+        self._turn_ends = set(self._text_ends)
+        if turn_end is not None and turn_end < vocabulary:
+            self._turn_ends.add(turn_end)
+
+    def jobs(self, request: GenerationRequest) -> list[Job]:
+        if isinstance(request, ChatRequest):
+            text = self._template.render([message.model_dump() for message in request.messages])
+            prompts = [self._tokens(text, "messages", add_special_tokens=False)]
+            ends, spell, limit = self._turn_ends, self.tokenizer.spell_message, self.context
+        else:
+            assert isinstance(request, CompletionRequest)
+            prompts = [self._tokens(p, "prompt", add_special_tokens=True) for p in request.prompt]
+            ends, spell = self._text_ends, self.tokenizer.spell_continuation
+            limit = max(_COMPLETION_TOKENS, request.min_tokens)
+
+        options = self._options(request, ends, request.token_limit or limit)
+        salt = request.cache_salt.encode()
+        jobs = []
+        for prompt in prompts:
+            max_tokens = self._fit(request, options, len(prompt))
+            # Without a seed, equal prompts in one request must still get different draws.
+            seed = secrets.randbits(63) if request.seed is None else request.seed
+            jobs.append(
+                Job(prompt, replace(options, max_tokens=max_tokens, seed=seed), spell, salt)
+            )
+        return jobs
+
+    def _tokens(
+        self, prompt: str | list[int], field: str, *, add_special_tokens: bool
+    ) -> list[int]:
+        limit = f"this model's context of {self.context} tokens must hold an answer as well."
+        if isinstance(prompt, str):
+            if len(prompt) > self.context * self.tokenizer.most_characters_per_token:
+                problem = f"{len(prompt)} characters is too long: {limit}"
+                raise invalid(field, problem, code="context_length_exceeded")
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        if len(prompt) >= self.context:
+            problem = f"{len(prompt)} tokens is too long: {limit}"
+            raise invalid(field, problem, code="context_length_exceeded")
+        if not prompt:
+            raise invalid(field, "is empty; the model needs at least one token to go on from.")
+        self._check_ids(prompt, field)
+        return prompt
+
+    def _check_ids(self, tokens: Iterable[int], field: str) -> None:
+        for token in tokens:
+            if not 0 <= token < self._vocabulary:
+                shown = token if abs(token) < 2**63 else "given"
+                raise invalid(field, f"token id {shown} is outside 0 to {self._vocabulary - 1}.")
+
+    def _options(self, request: GenerationRequest, ends: set[int], limit: int) -> DecodingOptions:
+        given = {
+            name for name in request.model_fields_set if name in type(self._defaults).model_fields
+        }
+        settings = self._defaults.model_copy(
+            update={name: getattr(request, name) for name in given}
+        )
+        bias = {int(token): value for token, value in request.logit_bias.items()}
+        self._check_ids(bias, "logit_bias")
+        self._check_ids(request.stop_token_ids, "stop_token_ids")
+
+        width = request.width
+        if width is None and self._defaults.num_beams > 1 and not request.temperature:
+            width = self._defaults.num_beams
+            if request.n > width:
+                raise invalid("n", f"is above this model's default num_beams of {width}; set that.")
+        elif width == 1 and request.temperature:
+            width = None
+
+        return DecodingOptions(
+            max_tokens=limit,
+            min_tokens=request.min_tokens,
+            choices=request.n,
+            stop=tuple(request.stop),
+            stop_tokens=frozenset(request.stop_token_ids).union(() if request.ignore_eos else ends),
+            stream=request.stream,
+            top_logprobs=request.alternatives,
+            logit_bias=bias,
+            repetition_penalty=settings.repetition_penalty,
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            temperature=0 if width else settings.temperature,
+            top_k=max(settings.top_k, 0),
+            top_p=settings.top_p,
+            min_p=settings.min_p,
+            num_beams=width,
+            length_penalty=settings.length_penalty,
+            early_stopping=settings.early_stopping,
+        )
+
+    def _fit(self, request: GenerationRequest, options: DecodingOptions, prompt_tokens: int) -> int:
+        """A limit that was left out, or lies beyond the context, means "as many as fit"."""
+        in_context = self.context - prompt_tokens
+        in_cache = most_new_tokens(self._cache_blocks, prompt_tokens, options.width)
+        max_tokens = min(options.max_tokens, in_context)
+        exact = request.token_limit is not None and request.token_limit <= in_context
+        if max_tokens > in_cache and (exact or in_cache < max(request.min_tokens, 2)):
+            field = (request.width_field or "num_beams") if options.searches else "n"
+            raise invalid(
+                field,
+                f"{options.width} sequences of up to {max_tokens} new tokens could never fit the "
+                f"cache of {self._cache_blocks * BLOCK_TOKENS} tokens. Lower {field}, lower "
+                f"{request.token_limit_field} to {in_cache}, or serve with more --kv-tokens.",
+            )
+        return min(max_tokens, in_cache)

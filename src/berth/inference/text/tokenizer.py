@@ -1,0 +1,94 @@
+"""A checkpoint's tokenizer, and the exact bytes of each token."""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from berth.checkpoints.files import damaged, read_text
+from berth.checkpoints.source import TOKENIZER_FILE
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Unicode normalisation can join this many characters into one.
+_MOST_COMPOSED = 4
+
+
+@cache
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level tokenizers write a printable byte as itself, and the rest from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    letters = {byte: byte for byte in printable} | dict(enumerate(others, 0x100))
+    return {chr(letter): bytes([byte]) for letter, byte in letters.items()}
+
+
+def _decoder_types(state: dict[str, Any]) -> set[str]:
+    return {state["type"]}.union(*map(_decoder_types, state.get("decoders", [])))
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / TOKENIZER_FILE
+        text = read_text(path)
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise damaged(path, error) from error
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        decoder = self._inner.decoder
+        self._decoders = _decoder_types(json.loads(decoder.__getstate__())) if decoder else set()
+        self._added = self._inner.get_added_tokens_decoder()
+        self._bytes: dict[int, bytes] = {}
+        # SentencePiece models begin every text with a space, which decoding takes off again.
+        spaced = self._inner.token_to_id("\u2581a")
+        self._opens_with_space = spaced is not None and self._inner.decode([spaced]) == "a"
+
+        longest = max(map(len, self._inner.get_vocab()), default=1)
+        self.most_characters_per_token = longest * (_MOST_COMPOSED if self._inner.normalizer else 1)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._inner.decode(tokens, skip_special_tokens=False))
+
+    def token_id(self, text: str) -> int | None:
+        token: int | None = self._inner.token_to_id(text)
+        return token
+
+    def token_bytes(self, token: int) -> bytes:
+        """May be part of a character. Empty for the ids that only pad a model's vocabulary."""
+        data = self._bytes.get(token)
+        if data is None:
+            data = self._bytes[token] = self._look_up(token)
+        return data
+
+    def spell_continuation(self, token: int, first: bool) -> bytes:
+        """A token's bytes in text that goes on from the prompt. Control tokens have none."""
+        added = self._added.get(token)
+        return b"" if added and added.special else self.token_bytes(token)
+
+    def spell_message(self, token: int, first: bool) -> bytes:
+        """The same, in text that stands alone."""
+        data = self.spell_continuation(token, first)
+        return data.removeprefix(b" ") if first and self._opens_with_space else data
+
+    def _look_up(self, token: int) -> bytes:
+        piece: str | None = self._inner.id_to_token(token)
+        if piece is None:
+            return b""
+        if "ByteLevel" in self._decoders:
+            alphabet = _byte_alphabet()
+            if token in self._added or not all(letter in alphabet for letter in piece):
+                return piece.encode()
+            return b"".join(alphabet[letter] for letter in piece)
+        if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        # Decoders treat a text's first token specially, so read the second of two.
+        return self.decode([token, token])[len(self.decode([token])) :].encode()

@@ -1,0 +1,54 @@
+"""Steps the engine on a thread of its own, and carries jobs and progress across to it."""
+
+import asyncio
+import itertools
+import queue
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from berth.inference.decoding.job import Job, Progress
+from berth.inference.engine import Engine
+
+Listener = Callable[[Progress], None]
+
+
+class Worker:
+    """Its methods and all listeners run on the event loop. Only the thread touches the engine."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._loop = asyncio.get_running_loop()
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._listeners: dict[int, Listener] = {}
+        self._ids = itertools.count()
+        # Holds the exception if a step ever fails: the engine's state cannot be trusted after.
+        self.failure: asyncio.Future[None] = self._loop.create_future()
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
+
+    def submit(self, job: Job, listener: Listener) -> int:
+        job_id = next(self._ids)
+        self._listeners[job_id] = listener
+        self._commands.put(partial(self._engine.add, job_id, job))
+        return job_id
+
+    def cancel(self, job_id: int) -> None:
+        if self._listeners.pop(job_id, None):
+            self._commands.put(partial(self._engine.cancel, job_id))
+
+    def _run(self) -> None:
+        try:
+            while True:
+                while not self._engine.busy or not self._commands.empty():
+                    self._commands.get()()
+                if progress := self._engine.step():
+                    self._loop.call_soon_threadsafe(self._deliver, progress)
+        except Exception as error:
+            self._loop.call_soon_threadsafe(self.failure.set_exception, error)
+
+    def _deliver(self, batch: list[Progress]) -> None:
+        for progress in batch:
+            if listener := self._listeners.get(progress.job_id):
+                if progress.done:
+                    del self._listeners[progress.job_id]
+                listener(progress)
