@@ -23,8 +23,12 @@ def download(
     """Returns the cached file's path, or None for an optional file that is not to be had."""
     from huggingface_hub import errors, hf_hub_download
 
+    from berth.checkpoints.progress import progress_class
+
     try:
-        return Path(hf_hub_download(repository, name, revision=revision))
+        return Path(
+            hf_hub_download(repository, name, revision=revision, tqdm_class=progress_class())
+        )
     except errors.GatedRepoError as error:
         raise InputError(
             f"{repository} is gated. Ask for access at https://huggingface.co/{repository}, "

@@ -76,7 +76,8 @@ async def _until_signal(work: Coroutine[Any, Any, None]) -> None:
         if not task.cancelling():  # a second Ctrl-C must not cut the clean-up short
             task.cancel()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
         asyncio.get_running_loop().add_signal_handler(number, stop)
     with contextlib.suppress(asyncio.CancelledError):
         await task

@@ -149,10 +149,12 @@ class Scheduler:
             sequences += request.width
             if sequences > self._max_sequences or cross_blocks > self.cross_pool.available:
                 return
+            cached_tokens = request.cached_tokens
             self._catch_up(request)
             promised += self._blocks_wanted(request)
             if self.running and promised > self.cache.available:
                 self._release(request)
+                request.cached_tokens = cached_tokens
                 return
             request.cross_blocks = [self.cross_pool.allocate() for _ in range(cross_blocks)]
             self.running.append(self.waiting.popleft())
@@ -250,8 +252,6 @@ class Scheduler:
         while request.cross_blocks:
             self.cross_pool.release(request.cross_blocks.pop())
         request.stages_done = 0
-        if not request.preemptions:
-            request.cached_tokens = 0
         if len(request.sequences) > 1:
             common = os.path.commonprefix([s.tokens[:-1] for s in request.sequences])
             request.rejoin_at = len(common)

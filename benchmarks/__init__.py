@@ -1,0 +1,1 @@
+"""Berth against its peers, through HTTP: `make bench`."""

@@ -1,0 +1,101 @@
+"""Downloads, from a hub on loopback that can refuse and stall."""
+
+import hashlib
+import os
+import signal
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.checkpoints import edit_json
+from tests.support.servers import fetch, run_berth, serving
+
+
+@pytest.fixture
+def hub(folder, tmp_path):
+    state = SimpleNamespace(asked=[], stalled=threading.Event(), resume=threading.Event())
+    state.resume.set()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            repository, _, rest = self.path.partition("/resolve/")
+            path = folder / rest.partition("/")[2]
+            state.asked.append(path.name)
+            data = path.read_bytes() if path.is_file() else b""
+            status, code = {"/org/open": (200, ""), "/org/gated": (403, "GatedRepo")}.get(
+                repository, (404, "RepoNotFound")
+            )
+            if status == 200 and not data:
+                status, code = 404, "EntryNotFound"
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", hashlib.sha256(data).hexdigest())
+            self.send_header("Content-Length", str(len(data) if status == 200 else 0))
+            self.end_headers()
+            return data if status == 200 else b""
+
+        def do_GET(self):
+            data = self.do_HEAD()
+            if self.path.endswith(".safetensors"):
+                state.stalled.set()
+                state.resume.wait()
+            self.wfile.write(data)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        threading.Thread(target=http.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{http.server_port}"
+        state.env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
+        state.env["HF_HUB_CACHE"] = str(tmp_path / "cache")
+        yield state
+        state.resume.set()
+        http.shutdown()
+
+
+def test_an_interrupted_download_then_a_whole_one_then_none(hub):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    hub.resume.clear()
+    with serving("org/open", "--port", port, env=hub.env, wait=False) as server:
+        assert hub.stalled.wait(60)
+        for route in ("health", "v1/models"):
+            assert fetch(f"http://127.0.0.1:{port}/{route}")[0] == 503
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.process.wait(60) == 0
+
+    hub.resume.set()
+    with serving("org/open", env=hub.env) as server:
+        assert "Downloading model-00001-of-" in server.log
+
+    hub.asked.clear()
+    with serving("org/open", env=hub.env | {"HF_HUB_OFFLINE": "1"}) as server:
+        messages = [{"role": "user", "content": "Hi"}]
+        assert server.client.chat.completions.create(model="org/open", messages=messages).choices
+    assert hub.asked == []
+
+
+@pytest.mark.parametrize(
+    ("repository", "message"),
+    [("org/gated", "is gated. Ask for access"), ("org/absent", "Check the spelling")],
+)
+def test_refusals(hub, repository, message):
+    result = run_berth("serve", repository, "--port", 0, env=hub.env)
+    assert result.returncode == 2 and message in result.stderr
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_offline_and_not_cached(hub):
+    result = run_berth("serve", "org/open", "--port", 0, env=hub.env | {"HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 2 and "not in the cache" in result.stderr
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, folder):
+    edit_json(folder / "config.json", model_type="mamba")
+    assert run_berth("serve", "org/open", "--port", 0, env=hub.env).returncode == 2
+    assert [name for name in hub.asked if "safetensors" in name] == []

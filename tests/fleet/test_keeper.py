@@ -1,0 +1,54 @@
+import asyncio
+import sys
+
+import psutil
+import pytest
+
+from berth.engines.adapter import Launch
+from berth.fleet.process import kept
+from tests.support.servers import alive, eventually
+
+# Leaves an orphan that ignores SIGTERM (in a session of its own, if asked), and exits
+# with status 7 once the note of their ids is deleted.
+UNRULY = """
+import os, pathlib, signal, sys, time
+note, session = pathlib.Path(sys.argv[1]), sys.argv[2]
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+engine = os.getpid()
+if not os.fork():
+    if session == "own":
+        os.setsid()
+    if os.fork():
+        os._exit(0)
+    note.write_text(f"{engine} {os.getpid()}")
+    time.sleep(300)
+while note.exists():
+    time.sleep(0.01)
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize(
+    ("event", "session", "status"),
+    [("stop", "own", 0), ("engine exits", "own", 7), ("keeper is killed", "same", 137)],
+)
+def test_no_descendant_survives(tmp_path, event, session, status):
+    note = tmp_path / "pids"
+    note.touch()
+
+    async def scenario():
+        async with kept(Launch([sys.executable, "-c", UNRULY, str(note), session], {})) as exited:
+            processes = [psutil.Process(int(pid)) for pid in eventually(note.read_text).split()]
+            if event == "engine exits":
+                note.unlink()
+            elif event == "keeper is killed":
+                processes[0].parent().kill()
+            if event != "stop":
+                await exited
+        return processes, exited.result()
+
+    processes, found = asyncio.run(scenario())
+    assert found == status
+    if event == "keeper is killed":  # nobody is left to wait for them
+        eventually(lambda: not alive(processes), 10)
+    assert not alive(processes)

@@ -1,0 +1,60 @@
+import os
+
+import pytest
+
+from berth.hardware.cpu import probe_cpu
+
+V2 = {"proc/self/cgroup": "0::/jobs/mine\n"}
+V1 = {"proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n0::/\n"}
+V1_PERIOD = {"cpu/cpu.cfs_period_us": "100000"}
+
+
+@pytest.fixture
+def probe(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
+
+    def with_files(files):
+        for name, text in files.items():
+            path = tmp_path / ("" if name.startswith(("proc", "sys")) else "sys/fs/cgroup") / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        return probe_cpu(tmp_path)
+
+    return with_files
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({**V2, "jobs/mine/cpu.max": "max 100000\n"}, 8),
+        ({**V2, "jobs/mine/cpu.max": "600000 100000\n", "jobs/cpu.max": "350000 100000\n"}, 3),
+        ({**V2, "cpu.max": "50000 100000\n"}, 1),
+        ({**V2, "cpu.max": "6400000 100000\n"}, 8),
+        ({**V1, **V1_PERIOD, "cpu/cpu.cfs_quota_us": "-1"}, 8),
+        ({**V1, **V1_PERIOD, "cpu/cpu.cfs_quota_us": "200000"}, 2),
+        (
+            {
+                f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": str(n % 4)
+                for n in range(8)
+            },
+            4,
+        ),
+    ],
+)
+def test_cores(probe, files, cores):
+    assert probe(files).cores == cores
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {**V2, "jobs/mine/memory.max": "max", "jobs/mine/memory.current": "5"}
+        | {"jobs/memory.max": "1000", "jobs/memory.current": "700"}
+        | {"jobs/memory.stat": "anon 500\ninactive_file 150\nactive_file 50\n"},
+        {**V1, "memory/memory.limit_in_bytes": "1000", "memory/memory.usage_in_bytes": "700"}
+        | {"memory/memory.stat": "inactive_file 1\ntotal_inactive_file 200\n"},
+    ],
+)
+def test_memory_within_a_limit(probe, files):
+    assert probe(files).free_bytes == 500

@@ -1,0 +1,161 @@
+"""float32 against transformers, and int8 against float32."""
+
+import itertools
+import random
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from berth.checkpoints.generation import read_generation_defaults
+from berth.engines.builtin import FAMILIES
+from berth.inference.engine import Engine
+from berth.inference.text.chat_template import ChatTemplate
+from berth.inference.text.tokenizer import Tokenizer
+from tests.support import checkpoints
+from tests.support.engines import all_logits, endings, job, load_executor, run_jobs
+
+WIDTHS, PENALTIES, MODES = (2, 3, 5, 8), (-1.0, 0.0, 1.0, 2.0), (False, True, "never")
+SEARCHES = [(1, 1.0, False), *itertools.product(WIDTHS, PENALTIES, MODES)]
+MARGIN = 1e-4
+
+
+def reference_search(model, prompt, max_tokens, ends, width, penalty, mode, **extras):
+    """Returns transformers' answers, their scores, and the narrowest margin that decided them."""
+    margins, top_k = [np.inf], type(model)._get_top_k_continuations
+
+    def watch(self, **arguments):
+        sums, sequences, _ = result = top_k(self, **arguments)
+        tokens = sequences[0, :, arguments["cur_len"]].tolist()
+        going_on = [s for s, token in zip(sums[0], tokens, strict=True) if token not in ends]
+        for ranked in (sums[0], going_on):
+            if len(ranked) > width:
+                margins.append(float(ranked[width - 1] - ranked[width]))
+        return result
+
+    if width > 1:
+        extras |= {"length_penalty": penalty, "early_stopping": mode, "num_return_sequences": width}
+    with mock.patch.object(type(model), "_get_top_k_continuations", watch):
+        output = model.generate(
+            torch.tensor([prompt]),
+            attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+            max_new_tokens=max_tokens,
+            num_beams=width,
+            do_sample=False,
+            return_dict_in_generate=True,
+            output_scores=True,
+            **extras,
+        )
+    answers = []
+    for row in output.sequences[:, len(prompt) :].tolist():
+        length = next((i + 1 for i, token in enumerate(row) if token in ends), len(row))
+        answers.append(row[:length])
+    if width == 1:
+        margins += [float(-step[0].topk(2).values.diff()) for step in output.scores]
+        return answers, None, min(margins)
+    return answers, output.sequences_scores.tolist(), min(margins)
+
+
+def check_searches(folder, prompts, max_tokens, searches, *, options=None, extras=None):
+    """All the searches run at once, in the same batches. Returns the lengths of the answers."""
+    model = checkpoints.load_reference(folder)
+    ends = frozenset(read_generation_defaults(folder).eos_token_id)
+    cases = list(zip(itertools.cycle(prompts), searches))
+    common = {"max_tokens": max_tokens, "stop_tokens": ends, **(options or {})}
+    jobs = [
+        job(prompt, num_beams=w, choices=w, length_penalty=p, early_stopping=m, **common)
+        for prompt, (w, p, m) in cases
+    ]
+    results, lengths = run_jobs(Engine(load_executor(folder), 512), jobs), set()
+    for (prompt, search), progress in zip(cases, results, strict=True):
+        expected, scores, margin = reference_search(
+            model, prompt, max_tokens, ends, *search, **(extras or {})
+        )
+        found = endings(progress)
+        if margin < MARGIN and [list(end.tokens) for end in found] != expected:
+            warnings.warn(f"{search} parted at a margin of {margin}", stacklevel=1)
+            continue
+        assert [list(end.tokens) for end in found] == expected, search
+        if scores:
+            assert [end.score for end in found] == pytest.approx(scores, rel=1e-4, abs=1e-4)
+        lengths |= set(map(len, expected))
+    return lengths
+
+
+def random_prompts(*lengths):
+    rng = random.Random(0)
+    return [[rng.randrange(256) for _ in range(length)] for length in lengths]
+
+
+def test_every_family_is_tested():
+    assert {family for family, _ in checkpoints.VARIANTS.values()} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("variant", checkpoints.VARIANTS)
+def test_logits(random_checkpoint, variant, instruction_set):
+    folder, (tokens,) = random_checkpoint(variant), random_prompts(400)
+    with torch.no_grad():
+        expected = checkpoints.load_reference(folder)(torch.tensor([tokens])).logits[0]
+    np.testing.assert_allclose(all_logits(load_executor(folder), tokens), expected, atol=5e-4)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "linear", "factor": 3.0},
+        {"rope_type": "dynamic", "factor": 3.0},
+        {"rope_type": "yarn", "factor": 8.0, "attention_factor": 0.9, "truncate": False},
+        {"type": "yarn", "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 0.7, "beta_fast": 8},
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_older_configs_and_unsharded_files(tmp_path, rope, dtype):
+    folder = checkpoints.write_random(tmp_path, "llama", {}, dtype=dtype, shard="1GB")
+    rope = {"original_max_position_embeddings": 64, **rope}
+    older = {"rope_parameters": None, "rope_scaling": rope, "rope_theta": 7000.0}
+    checkpoints.edit_json(folder / "config.json", **older)
+    (tokens,) = random_prompts(200)
+    with torch.no_grad():
+        expected = checkpoints.load_reference(folder)(torch.tensor([tokens])).logits[0]
+    np.testing.assert_allclose(all_logits(load_executor(folder), tokens), expected, atol=5e-4)
+
+
+@pytest.mark.parametrize("variant", checkpoints.VARIANTS)
+def test_searches_on_random_checkpoints(random_checkpoint, variant):
+    prompts = random_prompts(1, 16, 45, 150, 7)
+    lengths = check_searches(random_checkpoint(variant), prompts, 24, SEARCHES)
+    assert len(lengths) > 5, "answers should end at many lengths, or penalties decide nothing"
+
+
+def test_searches_with_filters(random_checkpoint):
+    options = {"min_tokens": 6, "repetition_penalty": 1.4, "logit_bias": {257: 2.0, 9: -3.0}}
+    extras = {"min_new_tokens": 6, "repetition_penalty": 1.4}
+    extras["sequence_bias"] = [[[257], 2.0], [[9], -3.0]]
+    folder, prompts = random_checkpoint("llama"), random_prompts(30, 5)
+    check_searches(folder, prompts, 20, SEARCHES[::4], options=options, extras=extras)
+
+
+def test_searches_on_smollm(smollm):
+    tokenizer, template = Tokenizer(smollm), ChatTemplate(smollm)
+    questions = ["What is 2 + 2?", "Say hello in French.", "Name a fruit.", "Is ice cold?", "Hi!"]
+    texts = [template.render([{"role": "user", "content": text}]) for text in questions]
+    prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    lengths = check_searches(smollm, prompts, 16, [SEARCHES[0]] * 4 + SEARCHES)
+    assert len(lengths) > 5
+
+
+def test_int8_stays_close_to_float32():
+    folder = checkpoints.download(checkpoints.LARGE)
+    prose = " ".join((Path(__file__).parent / "prose.txt").read_text().split())
+    tokens = Tokenizer(folder).encode(prose, add_special_tokens=False)[:512]
+    assert len(tokens) == 512
+    exact, rounded = (
+        torch.tensor(all_logits(load_executor(folder, precision), tokens)).log_softmax(-1)
+        for precision in ("float32", "int8")
+    )
+    divergence = float((exact.exp() * (exact - rounded)).sum(-1).mean())
+    print(f"KL divergence: {divergence:.5f}")
+    assert divergence <= 0.004

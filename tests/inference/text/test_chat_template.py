@@ -1,0 +1,63 @@
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from berth.api.errors import ApiError
+from berth.errors import InputError
+from berth.inference.text.chat_template import ChatTemplate
+
+HELLO = [{"role": "user", "content": "<é> {{ 1 + 1 }}"}]
+
+
+def template(folder, source, **settings):
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": source, **settings}))
+    return ChatTemplate(folder)
+
+
+def test_equals_transformers(smollm):
+    messages = [*HELLO, {"role": "assistant", "content": "Yes."}, *HELLO]
+    reference = AutoTokenizer.from_pretrained(smollm)
+    expected = reference.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert ChatTemplate(smollm).render(messages) == expected
+
+
+def test_the_helpers_that_templates_expect(tmp_path):
+    source = (
+        "{{ bos_token }}{% for m in messages %}\n  {% generation %}{{ m.content | tojson }}"
+        "{% endgeneration %}{% break %}{% endfor %}{{ strftime_now('%Y') | length }}"
+    )
+    rendered = template(tmp_path, source, bos_token={"content": "<s>"}).render(HELLO * 2)
+    assert rendered == '<s>"<é> {{ 1 + 1 }}"4'
+
+
+def test_where_a_template_may_be_kept(tmp_path):
+    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "listed"}]
+    assert template(tmp_path, named).render(HELLO) == "listed"
+    (tmp_path / "chat_template.jinja").write_bytes("a\r\nb\r\n".encode("utf-8-sig"))
+    assert ChatTemplate(tmp_path).render(HELLO) == "a\nb"
+
+
+def test_developer_is_system_to_older_templates(tmp_path):
+    messages = [{"role": "developer", "content": ""}]
+    assert template(tmp_path, "{{ messages[0].role }}").render(messages) == "system"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        (None, "no chat template"),
+    ],
+)
+def test_a_refusal_is_a_bad_request(tmp_path, source, message):
+    with pytest.raises(ApiError, match=message) as caught:
+        template(tmp_path, source).render(HELLO)
+    assert (caught.value.status, caught.value.param) == (400, "messages")
+
+
+def test_a_broken_template_is_named_at_load(tmp_path):
+    with pytest.raises(InputError, match=r"tokenizer_config\.json.*line 2"):
+        template(tmp_path, "\n{% for %}")

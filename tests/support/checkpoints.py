@@ -1,0 +1,89 @@
+"""Small random checkpoints, made by transformers, and the real ones."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+# No size is a multiple of a tile, and the head size is not hidden / heads.
+SHAPE = {
+    "vocab_size": 259,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 512,
+    "bos_token_id": 256,
+    "eos_token_id": [257, 258],
+}
+_STRETCH = {"factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 5e4}
+VARIANTS = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama3-rope": (
+        "llama",
+        {
+            "tie_word_embeddings": True,
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                **_STRETCH,
+            },
+        },
+    ),
+    "llama-yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", **_STRETCH}}),
+    "mistral": ("mistral", {"sliding_window": 21}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"num_key_value_heads": 1, "head_dim": 128}),
+}
+
+
+@cache
+def download(repository):
+    return Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors"]))
+
+
+def write_random(folder, family, settings, *, dtype="bfloat16", shard="100KB"):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | settings))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.normal_(1 if "norm" in name else 0, 0.15)
+        model.lm_head.weight[257:] *= 2.5  # so that answers end early, and at different lengths
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    write_byte_tokenizer(folder)
+    return folder
+
+
+def write_byte_tokenizer(folder):
+    """A token for each byte, so most characters beyond ASCII take several."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>", "<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    settings = {"eos_token": "</s>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def load_reference(folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()

@@ -1,0 +1,93 @@
+"""`berth serve` as a user runs it."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import openai
+import psutil
+
+BERTH = [sys.executable, "-m", "berth"]
+
+
+def eventually(condition, seconds=120):
+    """The deadline only turns a hang into a failure."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def alive(processes):
+    def lives(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if lives(process)]
+
+
+def run_berth(*arguments, env=None):
+    command = [*BERTH, *map(str, arguments)]
+    environment = os.environ | (env or {})
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+
+def fetch(url, body=None, headers=None):
+    """Returns the status and the JSON. A body of bytes goes as it is."""
+    data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+    try:
+        response = urllib.request.urlopen(urllib.request.Request(url, data, headers or {}))
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        return response.status, json.load(response)
+
+
+class Server:
+    def __init__(self, process, log_path):
+        self.process = process
+        self._log_path = log_path
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def wait_until_ready(self):
+        def address():
+            assert self.process.poll() is None, self.log
+            return re.search(r"^Serving .* at (http://\S+)/v1", self.log, re.MULTILINE)
+
+        self.url = eventually(address)[1]
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+@contextlib.contextmanager
+def serving(*arguments, env=None, wait=True):
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(
+            [*BERTH, "serve", "--port", "0", *map(str, arguments)],
+            env=os.environ | (env or {}),
+            stderr=log,
+            start_new_session=True,
+        )
+        server = Server(process, Path(log.name))
+        try:
+            if wait:
+                server.wait_until_ready()
+            yield server
+        finally:
+            process.terminate()
+            process.wait(60)
+        assert "Traceback" not in server.log, server.log
