@@ -1,4 +1,4 @@
-"""The least HTTP that lets one client time CTranslate2: MODEL TOKENIZER THREADS TYPE PORT."""
+"""The least HTTP that lets one client time CTranslate2: MODEL TOKENIZER THREADS PORT."""
 
 import json
 import sys
@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import ctranslate2
 from tokenizers import Tokenizer
 
-model, tokenizer_file, threads, compute_type, port = sys.argv[1:]
-generator = ctranslate2.Generator(model, intra_threads=int(threads), compute_type=compute_type)
+model, tokenizer_file, threads, port = sys.argv[1:]
+generator = ctranslate2.Generator(model, intra_threads=int(threads), compute_type="int8")
 tokenizer = Tokenizer.from_file(tokenizer_file)
 
 

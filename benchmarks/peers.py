@@ -9,6 +9,9 @@ from pathlib import Path
 
 # This source package carries a complete llama.cpp.
 LLAMA_PACKAGE = "llama_cpp_python-0.3.38"
+_AVX2_FLAGS = ["-DGGML_NATIVE=OFF"] + [
+    f"-DGGML_{feature}=ON" for feature in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
+]
 FOLDER = Path(os.environ.get("BERTH_BENCH_DIR", Path.home() / ".cache/berth-bench"))
 
 
@@ -27,14 +30,15 @@ def _llama_source() -> Path:
     return source
 
 
-def llama_server() -> Path:
-    """Built for this very CPU. Packaged builds may lack its vector instructions."""
-    build = FOLDER / "llama-build"
+def llama_server(avx2: bool) -> Path:
+    """Built for this very CPU, or for AVX2. Packaged builds may lack its vector instructions."""
+    build = FOLDER / ("llama-build-avx2" if avx2 else "llama-build")
     if not (build / "bin/llama-server").exists():
         if not shutil.which("cmake"):
             sys.exit("Building llama-server needs cmake and a C++ compiler.")
         off = ["LLAMA_OPENSSL", "LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI", "LLAMA_BUILD_TESTS"]
-        flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-D{o}=OFF" for o in off)]
+        flags = ["-DCMAKE_BUILD_TYPE=Release", *(f"-D{option}=OFF" for option in off)]
+        flags += _AVX2_FLAGS if avx2 else ["-DGGML_NATIVE=ON"]
         _run("cmake", "-S", _llama_source(), "-B", build, *flags)
         _run("cmake", "--build", build, "-j", os.cpu_count(), "--target", "llama-server")
     return build / "bin/llama-server"

@@ -28,33 +28,36 @@ class Server:
     log: str
 
 
-def berth(model: Path, threads: int) -> Setup:
-    return Setup(
-        "Berth", [sys.executable, "-m", "berth", "serve", model, "--threads", threads, "--port"]
-    )
+@dataclass(frozen=True)
+class Sides:
+    """For the peers, the settings that change their speed. A trial picks the best for each job."""
 
+    model: Path
+    threads: int
+    avx2: bool
 
-def llama_setups(model: Path, threads: int, slots: int) -> list[Setup]:
-    """The settings that change its speed on a CPU. A trial picks the best for each workload."""
-    common = [peers.llama_server(), "-m", peers.q8_gguf(model), "-t", threads, "-tb", threads]
-    common += ["-np", slots, "-c", 1024 * slots, "--cache-ram", 0]
-    choices = [f"-fa {flash} -ub {batch}" for flash in ("on", "off") for batch in (128, 512)]
-    if slots > 1:
-        choices += ["-fa on -kvu", "-fa off -kvu"]
-    choices += [f"-fa {flash} --load-mode none" for flash in ("on", "off")]
-    return [Setup(f"llama-server {c}", [*common, *c.split(), "--port"]) for c in choices]
+    def berth(self) -> Setup:
+        command = [sys.executable, "-m", "berth", "serve", self.model, "--threads", self.threads]
+        return Setup("Berth", [*command, "--port"], {"BERTH_KERNELS": "avx2"} if self.avx2 else {})
 
+    def llama(self, slots: int) -> list[Setup]:
+        common = [peers.llama_server(self.avx2), "-m", peers.q8_gguf(self.model)]
+        common += ["-t", self.threads, "-np", slots, "-c", 1024 * slots, "--cache-ram", 0]
+        extras = ["", "-ub 128", "--load-mode none", *(["-kvu"] if slots > 1 else [])]
+        choices = [f"-fa on {extra}".strip() for extra in extras] + ["-fa off"]
+        return [Setup(f"llama-server {c}", [*common, *c.split(), "--port"]) for c in choices]
 
-def ctranslate2_setups(model: Path, threads: int) -> list[Setup]:
-    script = Path(__file__).with_name("ctranslate2_server.py")
-    files = [peers.ctranslate2_model(model), model / "tokenizer.json"]
-    command = [sys.executable, script, *files, threads, "int8"]
-    mkl = {"CT2_USE_MKL": "1"}
-    return [
-        Setup("CTranslate2 oneDNN", command, {"CT2_USE_MKL": "0"}),
-        Setup("CTranslate2 MKL", command, mkl),
-        Setup("CTranslate2 MKL packed", command, {**mkl, "CT2_USE_EXPERIMENTAL_PACKED_GEMM": "1"}),
-    ]
+    def ctranslate2(self) -> list[Setup]:
+        script = Path(__file__).with_name("ctranslate2_server.py")
+        files = [peers.ctranslate2_model(self.model), self.model / "tokenizer.json"]
+        command = [sys.executable, script, *files, self.threads]
+        limits = ("CT2_FORCE_CPU_ISA", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
+        env = dict.fromkeys(limits if self.avx2 else (), "AVX2")
+        choices = {
+            "oneDNN": {"CT2_USE_MKL": "0"},
+            "MKL packed": {"CT2_USE_MKL": "1", "CT2_USE_EXPERIMENTAL_PACKED_GEMM": "1"},
+        }
+        return [Setup(f"CTranslate2 {name}", command, env | more) for name, more in choices.items()]
 
 
 @contextlib.contextmanager

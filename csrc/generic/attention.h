@@ -26,6 +26,7 @@ typedef struct {
 
 typedef struct {
     const char *blocks[TILE_BLOCKS];
+    const char *next_blocks[TILE_BLOCKS]; /* only to prefetch */
     int origin;     /* the tile's first position */
     int begin, end; /* offsets that some query sees */
 } KeyTile;
@@ -35,8 +36,10 @@ INLINE Floats load_cached(const char *source, int index, const bool half) {
                 : load((const float *)source + index);
 }
 
+/* Blocks are too small and scattered for the CPU to prefetch. With few queries, which wait on
+ * memory, scoring fetches this tile's values and mixing fetches the next tile's keys. */
 INLINE void score_keys(Query *queries, const int count, const KeyTile *tile, int head_size,
-                       const bool half) {
+                       int padded_head, const bool half) {
     for (int first = 0; first < tile->end; first += ATTENTION_VECTORS * LANES) {
         Floats sums[ATTENTION_ROWS][ATTENTION_VECTORS];
         const char *keys[ATTENTION_VECTORS];
@@ -47,8 +50,11 @@ INLINE void score_keys(Query *queries, const int count, const KeyTile *tile, int
         }
         for (int i = 0; i < head_size; i++) {
             Floats column[ATTENTION_VECTORS];
-            UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++)
+            UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++) {
                 column[v] = load_cached(keys[v], i * BLOCK_TOKENS, half);
+                if (count < ATTENTION_ROWS && v * LANES % BLOCK_TOKENS == 0)
+                    __builtin_prefetch(keys[v] + (padded_head + i) * BLOCK_TOKENS * (half ? 2 : 4));
+            }
             UNROLL for (int q = 0; q < count; q++)
                 UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++)
                     sums[q][v] = multiply_add(column[v], splat(queries[q].scaled[i]), sums[q][v]);
@@ -96,13 +102,17 @@ INLINE void mix_values(Query *queries, const int count, const KeyTile *tile, int
     /* Slots outside [begin, end) hold other requests' leftovers and are never read. */
     for (int i = tile->begin; i < tile->end;) {
         int stop = smaller(tile->end, (i / BLOCK_TOKENS + 1) * BLOCK_TOKENS);
-        const char *values = tile->blocks[i / BLOCK_TOKENS] +
-                             ((BLOCK_TOKENS + i % BLOCK_TOKENS) * padded_head + first) *
-                                 (half ? 2 : 4);
-        for (; i < stop; i++, values += padded_head * (half ? 2 : 4)) {
+        const int bytes = half ? 2 : 4;
+        int offset = (i % BLOCK_TOKENS * padded_head + first) * bytes;
+        const char *values = tile->blocks[i / BLOCK_TOKENS] + BLOCK_TOKENS * padded_head * bytes;
+        const char *next_keys = tile->next_blocks[i / BLOCK_TOKENS];
+        for (; i < stop; i++, offset += padded_head * bytes) {
+            if (count < ATTENTION_ROWS)
+                UNROLL for (int line = 0; line < vectors * LANES * bytes; line += 64)
+                    __builtin_prefetch(next_keys + offset + line);
             Floats value[ATTENTION_VECTORS];
             UNROLL for (int v = 0; v < vectors; v++)
-                value[v] = load_cached(values, v * LANES, half);
+                value[v] = load_cached(values + offset, v * LANES, half);
             UNROLL for (int q = 0; q < count; q++)
                 UNROLL for (int v = 0; v < vectors; v++)
                     sums[q][v] = multiply_add(value[v], splat(queries[q].weights[i]), sums[q][v]);
@@ -115,7 +125,7 @@ INLINE void mix_values(Query *queries, const int count, const KeyTile *tile, int
 
 INLINE void fold_tile(Query *queries, const int count, const KeyTile *tile, const Attention *op,
                       const bool half) {
-    score_keys(queries, count, tile, op->cache.head_size, half);
+    score_keys(queries, count, tile, op->cache.head_size, op->cache.padded_head, half);
     for (int q = 0; q < count; q++) weigh_scores(queries + q, op, tile->origin);
     int padded_head = op->cache.padded_head, first = 0;
     for (; first + ATTENTION_VECTORS * LANES <= padded_head; first += ATTENTION_VECTORS * LANES)
@@ -164,6 +174,8 @@ static void fold_shared(Query *queries, int count, const Attention *op, int head
     for (int block = 0; block < TILE_BLOCKS; block++) {
         int offset = origin + smaller(block * BLOCK_TOKENS, tile.end - 1);
         tile.blocks[block] = find_block(op, head, queries->table, offset);
+        offset = smaller(offset + TILE_TOKENS, end - 1);
+        tile.next_blocks[block] = find_block(op, head, queries->table, offset);
     }
     int few = divide_up(count, divide_up(count, ATTENTION_ROWS));
     for (int q = 0; q < count; q += few) fold_few(queries + q, smaller(few, count - q), &tile, op);

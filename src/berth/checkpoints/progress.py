@@ -13,9 +13,15 @@ class LineProgress(tqdm):  # type: ignore[type-arg]
     """A whole line now and then, in place of a redrawn bar."""
 
     def __init__(self, **options: Any) -> None:
-        options["bar_format"] = "Downloading {desc}: {n_fmt} of {total_fmt}{unit}"
-        options |= {"mininterval": _LINE_SECONDS, "disable": are_progress_bars_disabled()}
-        super().__init__(**options | {"leave": False, "position": 0})
+        options.update(
+            desc=options.get("desc", "").rpartition("/")[2],
+            bar_format="Downloading {desc}: {n_fmt} of {total_fmt}{unit}",
+            mininterval=_LINE_SECONDS,
+            disable=are_progress_bars_disabled(),
+            leave=False,
+            position=0,
+        )
+        super().__init__(**options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:  # otherwise it is wiping the bar

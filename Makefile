@@ -1,0 +1,46 @@
+# Every target sets up what it needs in .venv.
+
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+ARGS ?=
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+	&& echo $$python && break; done)
+
+BIN := .venv/bin
+KERNELS := src/berth/inference/executors/cpu/_kernels.abi3.so
+
+.PHONY: serve test lint bench clean
+
+serve: $(KERNELS)
+	exec $(BIN)/berth serve "$(MODEL)" $(ARGS)
+
+test: $(KERNELS) .venv/test.group
+	$(BIN)/pytest $(ARGS)
+
+lint: $(KERNELS) .venv/lint.group
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(KERNELS) .venv/bench.group
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv build src/*.egg-info $(KERNELS)
+
+.venv/created:
+	@test -n "$(PYTHON)" || { echo "Berth needs Python 3.11 or later: make PYTHON=/path/to/it" >&2; exit 1; }
+	@$(PYTHON) -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null \
+		|| { echo "$(PYTHON) lacks venv or its headers. On Debian or Ubuntu: apt install python3-venv python3-dev" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	@touch $@
+
+$(KERNELS): .venv/created pyproject.toml setup.py $(wildcard csrc/*.[ch] csrc/generic/*.h)
+	$(BIN)/pip install --quiet --editable .
+	@touch -c $@
+
+.venv/%.group: .venv/created pyproject.toml | $(KERNELS)
+	$(BIN)/pip install --quiet --group $*
+	@touch $@
