@@ -1,3 +1,16 @@
-from berth.cli import main
+"""The entry point. It imports the command late, so that an early Ctrl-C is quiet too."""
 
-main()
+import sys
+
+
+def main() -> None:
+    try:
+        from berth.cli import run
+
+        run()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -27,6 +27,7 @@ def test_files_saved_on_windows(folder, encoding):
     ("settings", "windows"),
     [
         ({"model_type": "llama", "sliding_window": 8}, [None] * 3),
+        ({"model_type": "mistral", "sliding_window": 0}, [None] * 3),
         ({"model_type": "mistral"}, [4096] * 3),
         ({"model_type": "mistral", "sliding_window": None}, [None] * 3),
         ({"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 0}, [None] * 3),
@@ -62,3 +63,11 @@ def test_an_index_cannot_point_outside_its_folder(folder):
     edit_json(folder / "model.safetensors.index.json", weight_map={"w": "../other.safetensors"})
     with pytest.raises(InputError, match="not the name of a file beside it"):
         list_tensors(folder)
+
+
+def test_a_link_that_leads_nowhere_is_not_an_absent_file(folder):
+    path = folder / "generation_config.json"
+    path.unlink()
+    path.symlink_to("gone")
+    with pytest.raises(InputError, match=r"Cannot read .*generation_config"):
+        read_generation_defaults(folder)

@@ -17,6 +17,7 @@ from tests.support.servers import fetch, run_berth, serving
 @pytest.fixture
 def hub(folder, tmp_path):
     state = SimpleNamespace(asked=[], stalled=threading.Event(), resume=threading.Event())
+    state.withheld = ()
     state.resume.set()
 
     class Handler(BaseHTTPRequestHandler):
@@ -30,6 +31,8 @@ def hub(folder, tmp_path):
             )
             if status == 200 and not data:
                 status, code = 404, "EntryNotFound"
+            if path.name in state.withheld:
+                status, code = 403, ""
             self.send_response(status)
             self.send_header("X-Error-Code", code)
             self.send_header("X-Repo-Commit", "a" * 40)
@@ -88,6 +91,12 @@ def test_refusals(hub, repository, message):
     result = run_berth("serve", repository, "--port", 0, env=hub.env)
     assert result.returncode == 2 and message in result.stderr
     assert len(result.stderr.splitlines()) == 1
+
+
+def test_a_file_that_could_not_be_fetched_is_not_taken_for_absent_in_silence(hub):
+    hub.withheld = ["generation_config.json"]
+    with serving("org/open", env=hub.env) as server:
+        assert "did not say whether org/open has generation_config.json." in server.log
 
 
 def test_offline_and_not_cached(hub):

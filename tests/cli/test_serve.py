@@ -28,6 +28,13 @@ def engine_of(server):
     return server.descendants()[-1]
 
 
+def long_stream(server, model):
+    fields = {"prompt": "a", "max_tokens": 8000, "extra_body": {"ignore_eos": True}}
+    stream = server.client.completions.create(model=str(model), stream=True, **fields)
+    next(stream)
+    return stream
+
+
 def wakeups(processes):
     threads = [psutil.Process(thread.id) for process in processes for thread in process.threads()]
     return [(thread.num_ctx_switches(), thread.cpu_times()[:2]) for thread in threads]
@@ -90,14 +97,7 @@ def test_no_process_is_left(smollm, stop, ready):
         eventually(lambda: len(server.descendants()) == 2)
         processes = server.descendants()
         if ready:
-            stream = server.client.completions.create(
-                model=str(smollm),
-                prompt="a",
-                max_tokens=8000,
-                stream=True,
-                extra_body={"ignore_eos": True},
-            )
-            next(stream)
+            _held_open = long_stream(server, smollm)
         os.killpg(server.process.pid, stop)  # as a terminal sends it
         status = server.process.wait(60)
         if stop == signal.SIGKILL:
@@ -108,19 +108,27 @@ def test_no_process_is_left(smollm, stop, ready):
 
 def test_an_engine_that_dies_ends_streams_in_an_error_and_the_server_with_status_1(smollm):
     with serving(smollm) as server:
-        stream = server.client.completions.create(
-            model=str(smollm),
-            prompt="a",
-            max_tokens=8000,
-            stream=True,
-            extra_body={"ignore_eos": True},
-        )
-        next(stream)
+        stream = long_stream(server, smollm)
         engine_of(server).kill()
         with pytest.raises(openai.APIError, match="engine stopped"):
             list(stream)
         assert server.process.wait(60) == 1
         assert "engine was killed" in server.log
+
+
+def test_a_stalled_upload_does_not_hold_up_stopping(folder):
+    with serving(folder) as server, socket.socket() as connection:
+        connection.connect(("127.0.0.1", urlparse(server.url).port))
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 100\r\n\r\n{")
+        assert fetch(f"{server.url}/health")[0] == 200
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 0
+
+
+def test_a_context_of_ten_million(folder):
+    edit_json(folder / "config.json", max_position_embeddings=10 * 2**20)
+    with serving(folder) as server:
+        assert fetch(f"{server.url}/v1/completions", {"prompt": "a"})[0] == 200
 
 
 def test_a_busy_port(folder):

@@ -75,6 +75,27 @@ def test_the_clients_stream_helper(server):
         assert "Paris" in stream.get_final_completion().choices[0].message.content
 
 
+@pytest.mark.parametrize("extra", [{"seed": 0}, {"seed": 1}, {"num_beams": 3}])
+def test_the_clients_stream_helper_gathers_several_choices(server, extra):
+    messages = [{"role": "user", "content": "Say something"}]
+    fields = {"n": 3, "logprobs": True, "stop": ["I am", "The end"], "max_tokens": 5}
+    open_stream = server.client.chat.completions.stream
+    with open_stream(model="smol", messages=messages, extra_body=extra, **fields) as stream:
+        list(stream)
+        gathered = stream.current_completion_snapshot.choices
+    for ours, whole in zip(gathered, chat(server, messages, extra, **fields).choices, strict=True):
+        assert ours.message.content == whole.message.content
+        assert ours.logprobs.content == whole.logprobs.content
+
+
+def test_the_bytes_of_the_logprobs_are_the_message(server):
+    harmless = {"modalities": ["text"], "tools": [], "user": "someone", "store": False}
+    (choice,) = chat(server, temperature=0, logprobs=True, max_tokens=200, **harmless).choices
+    assert choice.logprobs.content[-1].token == "<|im_end|>"
+    data = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes)
+    assert data.decode() == choice.message.content
+
+
 def test_streams_keep_characters_whole(server):
     prompt = "🙂 🌊 " * 6 + "🙂"
     pieces = [

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from berth.checkpoints.generation import read_generation_defaults
 from berth.engines.builtin import FAMILIES
@@ -94,12 +95,33 @@ def test_every_family_is_tested():
     assert {family for family, _ in checkpoints.VARIANTS.values()} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("variant", checkpoints.VARIANTS)
-def test_logits(random_checkpoint, variant, instruction_set):
-    folder, (tokens,) = random_checkpoint(variant), random_prompts(400)
+def check_logits(folder):
+    (tokens,) = random_prompts(400)
     with torch.no_grad():
         expected = checkpoints.load_reference(folder)(torch.tensor([tokens])).logits[0]
     np.testing.assert_allclose(all_logits(load_executor(folder), tokens), expected, atol=5e-4)
+
+
+@pytest.mark.parametrize("variant", checkpoints.VARIANTS)
+def test_logits(random_checkpoint, variant, instruction_set):
+    check_logits(random_checkpoint(variant))
+
+
+@pytest.mark.parametrize("saved", ["both, unequal", "both, equal", "head alone", "no prefix"])
+def test_ways_of_saving_tied_embeddings(tmp_path, saved):
+    path = checkpoints.write_random(tmp_path, "llama", {}, shard="1GB") / "model.safetensors"
+    checkpoints.edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    tensors = load_file(path)
+    if saved == "both, equal":
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    elif saved == "head alone":
+        del tensors["model.embed_tokens.weight"]
+    elif saved == "no prefix":
+        tensors = {
+            n.removeprefix("model."): t for n, t in tensors.items() if n.startswith("model.")
+        }
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
+    check_logits(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -117,10 +139,7 @@ def test_older_configs_and_unsharded_files(tmp_path, rope, dtype):
     rope = {"original_max_position_embeddings": 64, **rope}
     older = {"rope_parameters": None, "rope_scaling": rope, "rope_theta": 7000.0}
     checkpoints.edit_json(folder / "config.json", **older)
-    (tokens,) = random_prompts(200)
-    with torch.no_grad():
-        expected = checkpoints.load_reference(folder)(torch.tensor([tokens])).logits[0]
-    np.testing.assert_allclose(all_logits(load_executor(folder), tokens), expected, atol=5e-4)
+    check_logits(folder)
 
 
 @pytest.mark.parametrize("variant", checkpoints.VARIANTS)

@@ -90,6 +90,7 @@ class WireModel(BaseModel):
 
 class StreamOptions(WireModel):
     include_usage: bool = False
+    include_obfuscation: Literal[False] = False
 
 
 class GenerationRequest(WireModel):
@@ -139,6 +140,7 @@ class GenerationRequest(WireModel):
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
     service_tier: str | None = None
     metadata: dict[str, Any] | None = None
     store: bool = False
@@ -226,8 +228,11 @@ class ChatRequest(GenerationRequest):
     messages: Annotated[list[Message], FailFast()] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MAX_LOGPROBS)
+    chat_template_kwargs: dict[str, Any] = {}
 
     # Accepted only with the values that ask for plain text.
+    modalities: Annotated[list[Literal["text"]], FailFast()] = ["text"]
+    functions: list[Any] = []
     tools: list[Any] = []
     tool_choice: Any = "none"
     parallel_tool_calls: bool = True
@@ -241,8 +246,14 @@ class ChatRequest(GenerationRequest):
     def _check_supported(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true.")
-        if self.tools or self.tool_choice not in ("none", "auto"):
-            raise invalid("tools" if self.tools else "tool_choice", "tool calls are not supported.")
+        calls = {"tools": self.tools, "functions": self.functions}
+        calls["tool_choice"] = [] if self.tool_choice in ("none", "auto") else [self.tool_choice]
+        for name, asked in calls.items():
+            if asked:
+                raise invalid(name, "tool calls are not supported.")
+        for name in ("messages", "chat_template"):
+            if name in self.chat_template_kwargs:
+                raise invalid("chat_template_kwargs", f"cannot set {name}.")
         if self.response_format.get("type") != "text":
             raise invalid("response_format", 'only {"type": "text"} is supported.')
         return self

@@ -69,7 +69,7 @@ class ModelConfig(_Section):
     attention_bias: bool = False
     mlp_bias: bool = False
     rope_parameters: RopeConfig
-    sliding_window: PositiveInt | None = None
+    sliding_window: int | None = None
     use_sliding_window: bool = True
     max_window_layers: int = 0
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
@@ -127,7 +127,8 @@ class ModelConfig(_Section):
             slides = self.layer_types[layer] == "sliding_attention"
         else:
             slides = layer >= self.max_window_layers
-        return self.sliding_window if slides and self.use_sliding_window else None
+        size = self.sliding_window or 0
+        return size if size > 0 and slides and self.use_sliding_window else None
 
 
 def read_config(folder: Path) -> ModelConfig:

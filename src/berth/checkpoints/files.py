@@ -13,8 +13,17 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 def damaged(path: Path, problem: object) -> InputError:
     """Files in the hub's cache are links, and it is their target that must go."""
-    fix = f"Delete {path.resolve()} to download it again" if path.is_symlink() else "Replace it"
+    fix = (
+        f"Delete {path.resolve()} to download it again"
+        if path.is_symlink()
+        else "Mend or replace it"
+    )
     return InputError(f"{path} is damaged or incomplete ({problem}). {fix}.")
+
+
+def is_present(path: Path) -> bool:
+    """A link that leads nowhere is a file that went missing, not one that the model never had."""
+    return path.is_symlink() or path.exists()
 
 
 def read_text(path: Path) -> str:
@@ -28,7 +37,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
+    if optional and not is_present(path):
         return {}
     try:
         content = json.loads(read_text(path))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from berth.checkpoints.config import CONFIG_FILE
 from berth.checkpoints.files import read_json, validate
@@ -14,7 +14,8 @@ GENERATION_FILE = "generation_config.json"
 class GenerationDefaults(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    eos_token_id: list[NonNegativeInt] = []
+    eos_token_id: list[int] = []
+    do_sample: bool = True  # as OpenAI's API does, unless the file says otherwise
     temperature: float = Field(1, ge=0)
     top_p: float = Field(1, ge=0, le=1)
     top_k: int = 0

@@ -17,10 +17,21 @@ def is_repository_id(text: str) -> bool:
     return True
 
 
-def download(
-    repository: str, name: str, *, revision: str | None = None, optional: bool = False
-) -> Path | None:
-    """Returns the cached file's path, or None for an optional file that is not to be had."""
+class AbsentError(InputError):
+    """The repository has no such file."""
+
+
+class UnavailableError(InputError):
+    """The file is not cached, and the hub could not say whether it exists."""
+
+
+def is_offline() -> bool:
+    from huggingface_hub import is_offline_mode
+
+    return is_offline_mode()
+
+
+def download(repository: str, name: str, *, revision: str | None = None) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     from berth.checkpoints.progress import progress_class
@@ -40,17 +51,13 @@ def download(
             "if it is private, run `hf auth login` or set HF_TOKEN."
         ) from error
     except errors.LocalEntryNotFoundError as error:
-        if optional:
-            return None
         cause = _first_line(error.__cause__ or error)
-        raise InputError(
+        raise UnavailableError(
             f"{name} of {repository} is not in the cache, and the hub did not provide it "
             f"({cause}). Check the name, the network and HF_TOKEN, or name a local folder."
         ) from error
     except errors.EntryNotFoundError as error:
-        if optional:
-            return None
-        raise InputError(
+        raise AbsentError(
             f"{repository} has no {name}. Berth serves transformers checkpoints in safetensors."
         ) from error
     except Exception as error:  # the disk, or any of the transports that the library may use

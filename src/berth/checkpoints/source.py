@@ -1,5 +1,7 @@
 """From the MODEL that the user typed to a folder of files."""
 
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +15,7 @@ TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
-_SMALL_FILES = (
-    GENERATION_FILE,
-    TOKENIZER_FILE,
-    TOKENIZER_CONFIG_FILE,
-    SPECIAL_TOKENS_FILE,
-    CHAT_TEMPLATE_FILE,
-)
+_OPTIONAL_FILES = (GENERATION_FILE, TOKENIZER_CONFIG_FILE, SPECIAL_TOKENS_FILE, CHAT_TEMPLATE_FILE)
 
 
 @dataclass(frozen=True)
@@ -27,26 +23,40 @@ class Source:
     folder: Path
     repository: str | None = None
 
-    def complete(self) -> None:
+    def complete(self, warn: Callable[[str], None]) -> None:
         """Downloads whatever is missing, and checks that the weights are whole."""
-        for name in _SMALL_FILES:
-            self._fetch(name, optional=True)
+        self._fetch(TOKENIZER_FILE)
         if not (self.folder / TOKENIZER_FILE).is_file():
             raise InputError(
-                f"{self.repository or self.folder} has no {TOKENIZER_FILE}. Loading its tokenizer "
-                "with transformers and calling save_pretrained writes one."
+                f"{self.folder} has no {TOKENIZER_FILE}. Loading its tokenizer with transformers "
+                "and calling save_pretrained writes one."
             )
-        self._fetch(SINGLE_FILE, optional=True)
-        if not (self.folder / SINGLE_FILE).exists():
-            self._fetch(INDEX_FILE, optional=True)
+        unknown = [name for name in _OPTIONAL_FILES if not self._try_fetch(name)]
+        if unknown and not hub.is_offline():
+            warn(
+                f"The hub did not say whether {self.repository} has {', '.join(unknown)}. "
+                "Going on without; if chat or the model's defaults are lacking, start again."
+            )
+        for name in (SINGLE_FILE, INDEX_FILE):
+            if not any((self.folder / each).exists() for each in (SINGLE_FILE, INDEX_FILE)):
+                self._try_fetch(name)
         for name in shard_names(self.folder):
             self._fetch(name)
         list_tensors(self.folder)
 
-    def _fetch(self, name: str, *, optional: bool = False) -> None:
+    def _fetch(self, name: str) -> None:
         if self.repository:
             # A snapshot's folder is named after its commit, so all files come from one revision.
-            hub.download(self.repository, name, revision=self.folder.name, optional=optional)
+            hub.download(self.repository, name, revision=self.folder.name)
+
+    def _try_fetch(self, name: str) -> bool:
+        """False if it could not be learnt whether the file exists."""
+        try:
+            with contextlib.suppress(hub.AbsentError):
+                self._fetch(name)
+        except hub.UnavailableError:
+            return False
+        return True
 
 
 def locate(model: str) -> Source:
@@ -72,6 +82,4 @@ def locate(model: str) -> Source:
             f"There is no folder {model!r}, and it is not a hub id such as "
             "HuggingFaceTB/SmolLM2-360M-Instruct."
         )
-    config = hub.download(model, CONFIG_FILE)
-    assert config is not None
-    return Source(config.parent, model)
+    return Source(hub.download(model, CONFIG_FILE).parent, model)

@@ -28,7 +28,7 @@ def _berth(
     """A model server that fits itself to the hardware it finds."""
 
 
-def main() -> None:
+def run() -> None:
     try:
         app(prog_name="berth")
     except BerthError as error:

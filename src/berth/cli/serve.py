@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import sys
 from collections.abc import Coroutine
@@ -63,6 +64,8 @@ def serve(
 
     endpoint = Endpoint(host, port, api_key)
     uvloop.run(_until_signal(gateway.serve(model, names or [model], runtime, endpoint, _report)))
+    if gateway.has_abandoned_work():
+        os._exit(0)  # an orderly exit can abort while that thread is in native code
 
 
 def _report(line: str) -> None:

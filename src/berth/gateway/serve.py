@@ -24,6 +24,8 @@ from berth.settings.runtime import Endpoint, Runtime
 
 Result = TypeVar("Result")
 
+_THREAD_NAME = "berth-prepare"
+
 
 async def serve(
     model: str,
@@ -37,7 +39,7 @@ async def serve(
     # The port comes first: a busy one fails at once, and pollers get 503 during a download.
     listener = listen(endpoint.host, endpoint.port)
     async with serving(build_app(router, endpoint.api_key), listener):
-        folder, plan = await _abandonable(lambda: _prepare(model, adapter, runtime))
+        folder, plan = await _abandonable(lambda: _prepare(model, adapter, runtime, report))
         report(f"Loading {model}: context {plan.context} tokens, cache {plan.kv_tokens} tokens.")
         for reason in plan.reasons:
             report(reason)
@@ -52,12 +54,14 @@ async def serve(
                 router.clear()
 
 
-def _prepare(model: str, adapter: EngineAdapter, runtime: Runtime) -> tuple[Path, ReplicaPlan]:
+def _prepare(
+    model: str, adapter: EngineAdapter, runtime: Runtime, report: Callable[[str], None]
+) -> tuple[Path, ReplicaPlan]:
     """Refuses what cannot run before downloading its weights."""
     source = locate(model)
     adapter.check_model(source.folder, model)
     plan = plan_replica(read_config(source.folder), probe_cpu(), runtime)
-    source.complete()
+    source.complete(report)
     return source.folder, plan
 
 
@@ -72,8 +76,12 @@ async def _abandonable(work: Callable[[], Result]) -> Result:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run, name=_THREAD_NAME, daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+def has_abandoned_work() -> bool:
+    return any(thread.name == _THREAD_NAME for thread in threading.enumerate())
 
 
 def _url(listener: socket.socket) -> str:

@@ -32,7 +32,12 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Reply]:
-        jobs = await asyncio.to_thread(self._intake.jobs, request)
+        # A turn on a thread for each prompt: other requests get theirs between, and a client that
+        # leaves stops the rest.
+        unread, numbered = self._intake.jobs(request), {}
+        while item := await asyncio.to_thread(lambda: next(unread, None)):
+            numbered[item[0]] = item[1]
+        jobs = [numbered[index] for index in sorted(numbered)]
         answer = start_answer(request, jobs, request.model or self._name, self._intake.tokenizer)
         running: dict[int, int] = {}  # job id -> index of its prompt
         pieces = self._write(answer, jobs, running)
@@ -47,6 +52,8 @@ class Service:
     ) -> AsyncIterator[bytes]:
         inbox: asyncio.Queue[Progress] = asyncio.Queue()
         submitted = 0
+        if opening := answer.begin():
+            yield opening
         while running or submitted < len(jobs):
             while len(running) < _PROMPTS_AT_ONCE and submitted < len(jobs):
                 running[self._worker.submit(jobs[submitted], inbox.put_nowait)] = submitted

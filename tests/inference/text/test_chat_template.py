@@ -4,7 +4,6 @@ import pytest
 from transformers import AutoTokenizer
 
 from berth.api.errors import ApiError
-from berth.errors import InputError
 from berth.inference.text.chat_template import ChatTemplate
 
 HELLO = [{"role": "user", "content": "<é> {{ 1 + 1 }}"}]
@@ -50,6 +49,9 @@ def test_developer_is_system_to_older_templates(tmp_path):
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         (None, "no chat template"),
+        ("", "no chat template"),
+        ("{% for %}", "tokenizer_config.json does not compile"),
+        ("{% break %}", "does not compile"),
     ],
 )
 def test_a_refusal_is_a_bad_request(tmp_path, source, message):
@@ -58,6 +60,7 @@ def test_a_refusal_is_a_bad_request(tmp_path, source, message):
     assert (caught.value.status, caught.value.param) == (400, "messages")
 
 
-def test_a_broken_template_is_named_at_load(tmp_path):
-    with pytest.raises(InputError, match=r"tokenizer_config\.json.*line 2"):
-        template(tmp_path, "\n{% for %}")
+def test_variables_from_the_request(tmp_path):
+    thinking = template(tmp_path, "{{ enable_thinking is not false }}")
+    assert thinking.render(HELLO) == "True"
+    assert thinking.render(HELLO, {"enable_thinking": False}) == "False"

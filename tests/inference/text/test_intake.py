@@ -16,7 +16,7 @@ def options(folder):
         kind = ChatRequest if "messages" in fields else CompletionRequest
         body = fields if "messages" in fields else {"prompt": [1] * 40, **fields}
         intake = Intake(folder, vocabulary=259, context=200, cache_blocks=20)
-        return intake.jobs(parse_request(kind, json.dumps(body).encode()))[0].options
+        return next(intake.jobs(parse_request(kind, json.dumps(body).encode())))[1].options
 
     return resolve
 
@@ -76,3 +76,18 @@ def test_what_ends_an_answer(options):
     assert options({"eos_token_id": 258}, stop_token_ids=[3]).stop_tokens == {3, 258}
     assert options(ignore_eos=True, stop_token_ids=[3]).stop_tokens == {3}
     assert options(messages=[{"role": "user", "content": ""}]).stop_tokens == {257, 258}
+
+
+def test_an_end_token_that_does_not_exist_ends_nothing(options):
+    assert options({"eos_token_id": [-1, 258, 259]}).stop_tokens == {258}
+
+
+def test_a_model_that_asks_not_to_sample(options):
+    assert options({"do_sample": False, "temperature": 0.6}).temperature == 0
+    assert options(temperature=0.5).temperature == 0.5
+
+
+@pytest.mark.parametrize("bad", [[-1], "a" * 300])
+def test_a_bad_prompt_is_found_before_the_good_ones_are_tokenised(options, bad):
+    with pytest.raises(ApiError, match="prompt"):
+        options(prompt=["fine", "fine", bad])

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
@@ -17,6 +18,23 @@ class WeightReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._tensors = list_tensors(folder)
+        # A model saved without its head has no "model." in its names.
+        self._headless = not any(name.startswith("model.") for name in self._tensors)
+
+    def tied_name(self, names: tuple[str, str], *shape: int) -> str | None:
+        first, second = (f"{name}.weight" for name in names)
+        if self._stored_name(second) not in self._tensors:
+            return names[0]
+        if self._stored_name(first) not in self._tensors:
+            return names[1]
+        return (
+            names[0]
+            if np.array_equal(self.read(first, *shape), self.read(second, *shape))
+            else None
+        )
+
+    def _stored_name(self, name: str) -> str:
+        return name.removeprefix("model.") if self._headless else name
 
     def _check(self, name: str, *shape: int) -> None:
         entry = self._tensors.get(name)
@@ -34,6 +52,7 @@ class WeightReader:
         )
 
     def read(self, name: str, *shape: int) -> NDArray[Any]:
+        name = self._stored_name(name)
         self._check(name, *shape)
         # Opened for each tensor: a mapping that stayed would count as resident memory.
         with safe_open(self._tensors[name].path, framework="numpy") as file:

@@ -66,14 +66,12 @@ class Decoder:
         frequencies, self.angle_scale = rotary_frequencies(config)
         self.frequencies = ops.constant(frequencies)
         vocabulary, hidden = config.vocab_size, config.hidden_size
-        self.embedding = ops.load_matrix({"model.embed_tokens": vocabulary}, hidden)
+        ends = ("model.embed_tokens", "lm_head")
+        tied = ops.tied_name(ends, vocabulary, hidden) if config.tie_word_embeddings else None
+        self.embedding = ops.load_matrix({tied or ends[0]: vocabulary}, hidden)
         self.layers = [Layer(config, ops, variant, i) for i in range(config.num_hidden_layers)]
         self.norm = ops.load_vector("model.norm.weight", hidden)
-        self.head = (
-            self.embedding
-            if config.tie_word_embeddings
-            else ops.load_matrix({"lm_head": vocabulary}, hidden)
-        )
+        self.head = self.embedding if tied else ops.load_matrix({ends[1]: vocabulary}, hidden)
 
     def forward(self) -> Tensor:
         ops = self.ops

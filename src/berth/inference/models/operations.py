@@ -22,6 +22,9 @@ class Operations(Protocol):
     ) -> Matrix:
         """A matrix for which `linear` gives silu(gate(x)) * up(x)."""
 
+    def tied_name(self, names: tuple[str, str], outputs: int, inputs: int) -> str | None:
+        """Which of two tied modules to load for both; None if the checkpoint has them unequal."""
+
     def load_vector(self, name: str, size: int) -> Vector: ...
 
     def constant(self, values: Sequence[float]) -> Vector: ...

@@ -41,6 +41,10 @@ class Answer:
         self._completion_tokens = 0
         self._cached_tokens = 0
 
+    def begin(self) -> bytes:
+        """The events that open a stream."""
+        return b""
+
     def add(self, prompt: int, progress: Progress) -> bytes:
         """Returns the events to send for it, if the request streams."""
         if progress.done:
@@ -49,8 +53,7 @@ class Answer:
         if not self._request.stream:
             self._choices += choices
             return b""
-        usage = {"usage": None} if self._request.stream_options.include_usage else {}
-        return b"".join(event(to_json({**self._head, "choices": [c], **usage})) for c in choices)
+        return self._events(choices)
 
     def end(self) -> bytes:
         """The stream's last events, or the whole body."""
@@ -66,6 +69,10 @@ class Answer:
         if not self._request.stream:
             return body
         return event(body) + DONE if self._request.stream_options.include_usage else DONE
+
+    def _events(self, choices: list[Json]) -> bytes:
+        usage = {"usage": None} if self._request.stream_options.include_usage else {}
+        return b"".join(event(to_json({**self._head, "choices": [c], **usage})) for c in choices)
 
     def _choice(self, prompt: int, update: ChoiceUpdate) -> Json:
         index = prompt * self._request.n + update.index
@@ -128,6 +135,11 @@ class ChatAnswer(Answer):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def begin(self) -> bytes:
+        """Clients that gather a stream need each choice announced, empty and in order."""
+        count = self._request.n if self._request.stream else 0
+        return self._events([self._choice(0, ChoiceUpdate(i, "", ())) for i in range(count)])
+
     def _text(self, prompt: int, text: str, *, first: bool) -> Json:
         message = {"role": "assistant", "content": text} if first else {"content": text}
         return {"delta" if self._request.stream else "message": message}
@@ -143,7 +155,7 @@ class ChatAnswer(Answer):
         return {"content": content}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        data = list(self._tokenizer.token_bytes(token))
+        data = list(self._tokenizer.spell_continuation(token, False))
         return {"token": self._token_text(token), "logprob": logprob, "bytes": data}
 
 

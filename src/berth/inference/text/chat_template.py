@@ -1,6 +1,8 @@
 """A checkpoint's chat template, run in Jinja's sandbox with the helpers that templates expect."""
 
 import json
+import sys
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from berth.api.errors import excerpt, invalid
-from berth.checkpoints.files import damaged, read_json, read_text
+from berth.checkpoints.files import is_present, read_json, read_text
 from berth.checkpoints.source import CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE
 
 
@@ -35,17 +37,14 @@ def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
-def _compile(source: str, path: Path) -> jinja2.Template:
+def _compile(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise damaged(path, f"line {error.lineno} of the chat template: {error.message}") from error
+    return environment.from_string(source)
 
 
 class ChatTemplate:
@@ -60,27 +59,32 @@ class ChatTemplate:
                 self.special_tokens[name] = text
 
         source = settings.get("chat_template")
-        if (folder / CHAT_TEMPLATE_FILE).exists():
+        if is_present(folder / CHAT_TEMPLATE_FILE):
             path = folder / CHAT_TEMPLATE_FILE
             source = read_text(path)
         elif isinstance(source, list):
             named = (entry for entry in source if isinstance(entry, dict))
             source = next((e.get("template") for e in named if e.get("name") == "default"), None)
-        self._template = _compile(source, path) if isinstance(source, str) else None
         self._knows_developer = isinstance(source, str) and "developer" in source
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+        self._template: jinja2.Template | None = None
+        self._lack = "this model has no chat template"
+        if source and isinstance(source, str):
+            try:
+                self._template = _compile(source)
+            except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+                self._lack = f"the chat template in {path.name} does not compile ({error})"
+                print(f"Chat is off: {self._lack}.", file=sys.stderr)
+
+    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any] = {}) -> str:
         if self._template is None:
-            raise invalid("messages", "this model has no chat template. Use /v1/completions.")
+            raise invalid("messages", f"{self._lack}. Use /v1/completions.")
         if not self._knows_developer:  # OpenAI's newer name for the system role
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
+            given = {"add_generation_prompt": True, "tools": None, "documents": None}
             return self._template.render(
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                **self.special_tokens,
+                {**given, **self.special_tokens, **variables, "messages": messages}
             )
         except Exception as error:  # a template is a program, and can fail like one
             problem = excerpt(str(error))

@@ -1,7 +1,7 @@
 """Turns a request into jobs: fills in the model's defaults, and makes the checks that need it."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,43 +29,47 @@ class Intake:
 
         # Fine-tunes often name their end-of-turn token in the tokenizer alone.
         turn_end = self.tokenizer.token_id(self._template.special_tokens.get("eos_token", ""))
-        self._text_ends = {token for token in self._defaults.eos_token_id if token < vocabulary}
+        self._text_ends = {
+            token for token in self._defaults.eos_token_id if 0 <= token < vocabulary
+        }
         self._turn_ends = set(self._text_ends)
         if turn_end is not None and turn_end < vocabulary:
             self._turn_ends.add(turn_end)
 
-    def jobs(self, request: GenerationRequest) -> list[Job]:
+    def jobs(self, request: GenerationRequest) -> Iterator[tuple[int, Job]]:
+        """Each prompt's index and job. Those likeliest to be refused, or cheapest, come first."""
         if isinstance(request, ChatRequest):
-            text = self._template.render([message.model_dump() for message in request.messages])
-            prompts = [self._tokens(text, "messages", add_special_tokens=False)]
-            ends, spell, limit = self._turn_ends, self.tokenizer.spell_message, self.context
+            messages = [message.model_dump() for message in request.messages]
+            prompts = [self._template.render(messages, request.chat_template_kwargs)]
+            field, ends, spell = "messages", self._turn_ends, self.tokenizer.spell_message
+            limit = self.context
         else:
             assert isinstance(request, CompletionRequest)
-            prompts = [self._tokens(p, "prompt", add_special_tokens=True) for p in request.prompt]
-            ends, spell = self._text_ends, self.tokenizer.spell_continuation
+            prompts = request.prompt
+            field, ends, spell = "prompt", self._text_ends, self.tokenizer.spell_continuation
             limit = max(_COMPLETION_TOKENS, request.min_tokens)
 
         options = self._options(request, ends, request.token_limit or limit)
         salt = request.cache_salt.encode()
-        jobs = []
-        for prompt in prompts:
-            max_tokens = self._fit(request, options, len(prompt))
+        order = sorted(enumerate(prompts), key=lambda p: (isinstance(p[1], str), -len(p[1])))
+        for index, prompt in order:
+            tokens = self._tokens(prompt, field)
+            max_tokens = self._fit(request, options, len(tokens))
             # Without a seed, equal prompts in one request must still get different draws.
             seed = secrets.randbits(63) if request.seed is None else request.seed
-            jobs.append(
-                Job(prompt, replace(options, max_tokens=max_tokens, seed=seed), spell, salt)
+            yield (
+                index,
+                Job(tokens, replace(options, max_tokens=max_tokens, seed=seed), spell, salt),
             )
-        return jobs
 
-    def _tokens(
-        self, prompt: str | list[int], field: str, *, add_special_tokens: bool
-    ) -> list[int]:
+    def _tokens(self, prompt: str | list[int], field: str) -> list[int]:
         limit = f"this model's context of {self.context} tokens must hold an answer as well."
         if isinstance(prompt, str):
             if len(prompt) > self.context * self.tokenizer.most_characters_per_token:
                 problem = f"{len(prompt)} characters is too long: {limit}"
                 raise invalid(field, problem, code="context_length_exceeded")
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+            # A chat template writes its own opening token.
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=field == "prompt")
         if len(prompt) >= self.context:
             problem = f"{len(prompt)} tokens is too long: {limit}"
             raise invalid(field, problem, code="context_length_exceeded")
@@ -99,6 +103,7 @@ class Intake:
         elif width == 1 and request.temperature:
             width = None
 
+        greedy = width or (not settings.do_sample and request.temperature is None)
         return DecodingOptions(
             max_tokens=limit,
             min_tokens=request.min_tokens,
@@ -111,7 +116,7 @@ class Intake:
             repetition_penalty=settings.repetition_penalty,
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
-            temperature=0 if width else settings.temperature,
+            temperature=0 if greedy else settings.temperature,
             top_k=max(settings.top_k, 0),
             top_p=settings.top_p,
             min_p=settings.min_p,

@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 from berth.inference.executors.cpu.memory import sparse_array
 from berth.inference.step import CacheKind, Step, blocks_for
 
+_LONGEST_ARRAY = 2**26  # that the kernels take; as block tables, a billion tokens in one step
+
 
 class Indices:
     """Room for a list of integers, and a cell that says how many items it holds now."""
@@ -24,7 +26,7 @@ class TableInputs:
     def __init__(self, rows: int, context: int) -> None:
         self.slots = Indices(rows)
         self.starts = Indices(rows)
-        self.block_ids = Indices(rows * blocks_for(context))
+        self.block_ids = Indices(min(rows * blocks_for(context), _LONGEST_ARRAY))
         self.copies = Indices(rows, per_item=2)
 
 

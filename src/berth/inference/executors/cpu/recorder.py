@@ -74,6 +74,9 @@ class Recorder:
         biases = packing.pad_bias(paired("bias")) if bias else None
         return PackedMatrix(data, biases, outputs, inputs, gated=True)
 
+    def tied_name(self, names: tuple[str, str], outputs: int, inputs: int) -> str | None:
+        return self._weights.tied_name(names, outputs, inputs)
+
     def load_vector(self, name: str, size: int) -> Floats:
         vector = self._weights.read(name, size).astype(np.float32)
         if not np.isfinite(vector).all():
