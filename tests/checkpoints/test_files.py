@@ -28,6 +28,10 @@ def test_files_saved_on_windows(folder, encoding):
     [
         ({"model_type": "llama", "sliding_window": 8}, [None] * 3),
         ({"model_type": "mistral", "sliding_window": 0}, [None] * 3),
+        (
+            {"model_type": "mistral", "use_sliding_window": False, "max_window_layers": 2},
+            [4096] * 3,
+        ),
         ({"model_type": "mistral"}, [4096] * 3),
         ({"model_type": "mistral", "sliding_window": None}, [None] * 3),
         ({"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 0}, [None] * 3),

@@ -142,6 +142,14 @@ def test_older_configs_and_unsharded_files(tmp_path, rope, dtype):
     check_logits(folder)
 
 
+def test_the_trained_context_may_stand_outside_the_rope_settings(folder):
+    rope = {"rope_type": "yarn", "factor": 8.0, "rope_theta": 1e4}
+    checkpoints.edit_json(
+        folder / "config.json", rope_parameters=rope, original_max_position_embeddings=64
+    )
+    check_logits(folder)
+
+
 @pytest.mark.parametrize("variant", checkpoints.VARIANTS)
 def test_searches_on_random_checkpoints(random_checkpoint, variant):
     prompts = random_prompts(1, 16, 45, 150, 7)

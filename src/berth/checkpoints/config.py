@@ -20,7 +20,6 @@ CONFIG_FILE = "config.json"
 # What transformers assumes for a key that the file leaves out, where families differ.
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "use_sliding_window": False}
 _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"use_sliding_window": False},
     "mistral": {
         "max_position_embeddings": 131072,
         "num_key_value_heads": 8,
@@ -28,6 +27,11 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "qwen2": {**_QWEN, "max_window_layers": 28},
     "qwen3": {**_QWEN, "max_window_layers": 28, "head_dim": 128},
+}
+# Keys that a family's model never reads, whatever the file says.
+_FAMILY_CONSTANTS: dict[str, dict[str, Any]] = {
+    "llama": {"sliding_window": None},
+    "mistral": {"use_sliding_window": True, "max_window_layers": 0},
 }
 
 
@@ -77,7 +81,8 @@ class ModelConfig(_Section):
     @model_validator(mode="before")
     @classmethod
     def _normalise(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        content = {**_FAMILY_DEFAULTS.get(str(raw.get("model_type")), {}), **raw}
+        family = str(raw.get("model_type"))
+        content = _FAMILY_DEFAULTS.get(family, {}) | raw | _FAMILY_CONSTANTS.get(family, {})
         rope = content.get("rope_scaling") or content.get("rope_parameters") or {}
         if not isinstance(rope, dict):
             raise ValueError("rope_scaling should be an object or null")
@@ -85,7 +90,10 @@ class ModelConfig(_Section):
         # People add rope_scaling by hand to a file that keeps its theta in rope_parameters.
         if isinstance(saved := content.get("rope_parameters"), dict):
             outer |= {key: saved[key] for key in outer if key in saved}
-        content["rope_parameters"] = {k: v for k, v in (outer | rope).items() if v is not None}
+        merged = outer | rope
+        if trained := content.get("original_max_position_embeddings"):
+            merged["original_max_position_embeddings"] = trained
+        content["rope_parameters"] = {k: v for k, v in merged.items() if v is not None}
         return content
 
     @model_validator(mode="after")

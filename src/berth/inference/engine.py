@@ -59,6 +59,7 @@ class Engine:
             else:
                 branches, updates, error = [], [], "The model gave no token a finite score."
             self.scheduler.complete(work, branches)
+            request.width = decoder.width
             if not branches:
                 del self._jobs[request.id]
             if updates or not branches:

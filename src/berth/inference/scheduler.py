@@ -18,7 +18,7 @@ class Request:
     id: int
     prompt: list[int]
     max_tokens: int
-    width: int = 1  # the most sequences it will have at once
+    width: int = 1  # the most sequences it can still have at once; it may fall
     salt: bytes = b""
     # An encoder's share: how many stages precede the prompt, and the positions that they fill.
     stages: int = 0

@@ -13,8 +13,8 @@ from berth.inference.text.answers import Answer, start_answer
 from berth.inference.text.intake import Intake
 from berth.inference.worker import Worker
 
-# A request's prompts that are queued at once. The rest wait here, so others need not wait for them.
-_PROMPTS_AT_ONCE = 32
+# How much of a list of prompts is queued at once. The rest waits here, behind other clients.
+_SEQUENCES_AT_ONCE = 32
 
 
 class Service:
@@ -51,11 +51,11 @@ class Service:
         self, answer: Answer, jobs: list[Job], running: dict[int, int]
     ) -> AsyncIterator[bytes]:
         inbox: asyncio.Queue[Progress] = asyncio.Queue()
-        submitted = 0
+        submitted, at_once = 0, max(1, _SEQUENCES_AT_ONCE // jobs[0].options.width)
         if opening := answer.begin():
             yield opening
         while running or submitted < len(jobs):
-            while len(running) < _PROMPTS_AT_ONCE and submitted < len(jobs):
+            while len(running) < at_once and submitted < len(jobs):
                 running[self._worker.submit(jobs[submitted], inbox.put_nowait)] = submitted
                 submitted += 1
             progress = await inbox.get()

@@ -54,7 +54,8 @@ class Step:
 class Filters:
     """Changes to one row's scores, applied in the order of these fields."""
 
-    bias: Mapping[int, float]
+    biased: Sequence[int]
+    biases: Sequence[float]
     repetition_penalty: float  # for tokens in the prompt or the output
     presence_penalty: float  # for tokens in the output
     frequency_penalty: float

@@ -33,11 +33,12 @@ MODEL = TableModel(
     ends=st.sets(st.integers(1, 5), min_size=1, max_size=3),
     max_tokens=st.integers(1, 25),
     eagerness=st.sampled_from([0, 4, 7]),
+    newlines=st.sampled_from([(), range(100, 120)]),
 )
-def test_equals_transformers(seed, width, penalty, mode, ends, max_tokens, eagerness):
+def test_equals_transformers(seed, width, penalty, mode, ends, max_tokens, eagerness, newlines):
     def logits_for(tokens):
         row = np.random.default_rng([seed, *tokens]).standard_normal(VOCABULARY, np.float32) * 3
-        row[list(ends)] += eagerness
+        row[[*ends, *newlines]] += eagerness
         return row
 
     MODEL.logits_for = logits_for
@@ -49,10 +50,15 @@ def test_equals_transformers(seed, width, penalty, mode, ends, max_tokens, eager
         max_new_tokens=max_tokens,
         eos_token_id=sorted(ends),
         pad_token_id=min(ends),
+        stopping_criteria=[
+            lambda ids, _: torch.tensor([t in newlines for t in ids[:, -1].tolist()])
+        ],
         use_cache=False,
         return_dict_in_generate=True,
         output_scores=True,
     )
+    if newlines:
+        search |= {"stop": ("\n",), "spell": lambda token, _: b"\n" if token in newlines else b"a"}
     ours = job([9, 8], **search, choices=width, max_tokens=max_tokens, stop_tokens=frozenset(ends))
     found = endings(run_jobs(Engine(TableExecutor(logits_for), 256), [ours])[0])
 

@@ -74,6 +74,7 @@ def test_a_limit_that_the_cache_cannot_promise_is_refused(options):
 
 def test_what_ends_an_answer(options):
     assert options({"eos_token_id": 258}, stop_token_ids=[3]).stop_tokens == {3, 258}
+    assert options(stop=["<s>", "a"]).stop_tokens == {256, 258}
     assert options(ignore_eos=True, stop_token_ids=[3]).stop_tokens == {3}
     assert options(messages=[{"role": "user", "content": ""}]).stop_tokens == {257, 258}
 

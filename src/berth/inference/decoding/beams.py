@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
+from itertools import islice
 
 from berth.inference.decoding.hypothesis import Hypothesis, Rules, add_scores
 from berth.inference.decoding.output import ChoiceUpdate, Outbox
@@ -11,7 +12,9 @@ from berth.inference.step import Branch, Candidates, Query
 class BeamSearch:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._width = rules.options.width
+        self.width = rules.options.width
+        # transformers looks no further down the continuations, however many of them stop.
+        self._considered = max(2, 1 + len(rules.options.stop_tokens)) * self.width
         self._live = [rules.start()]  # best first; beam i is sequence i
         self._finished: list[Hypothesis] = []  # best first, at most `width`
         self._outbox = Outbox(rules)
@@ -19,7 +22,8 @@ class BeamSearch:
     def queries(self) -> list[tuple[int, Query]]:
         options = self._rules.options
         # One beam may have to supply every survivor, after its continuations that stop.
-        count = self._width * (2 if options.stop else 1) + len(options.stop_tokens)
+        count = self.width * (4 if options.stop else 1) + len(options.stop_tokens)
+        count = min(count, self._considered)
         alternatives = options.top_logprobs or 0
         return [
             (i, Query(count, None, self._rules.filters(beam), True, alternatives))
@@ -27,7 +31,7 @@ class BeamSearch:
         ]
 
     def advance(self, answers: list[Candidates]) -> tuple[list[Branch], list[ChoiceUpdate]]:
-        rules, width = self._rules, self._width
+        rules, width = self._rules, self.width
         last_step = len(self._live[0].tokens) + 1 >= rules.options.max_tokens
 
         # Walk all continuations, best first, until `width` go on. One that stops counts only if
@@ -35,8 +39,9 @@ class BeamSearch:
         live: list[Hypothesis] = []
         branches = []
         ranked = heapq.merge(*(self._continuations(i, c) for i, c in enumerate(answers)))
-        for place, (_, parent, rank) in enumerate(ranked):
-            if len(live) == width or (last_step and place == width):
+        best = islice(ranked, width if last_step else self._considered)
+        for place, (_, parent, rank) in enumerate(best):
+            if len(live) == width:
                 break
             child = rules.extend(self._live[parent], answers[parent], rank)
             if not child.finish_reason:
@@ -61,7 +66,7 @@ class BeamSearch:
         options = self._rules.options
         if not self._live:
             return True
-        if len(self._finished) < self._width:
+        if len(self._finished) < self.width:
             return False
         if options.early_stopping is True:
             return True

@@ -9,6 +9,10 @@ from berth.inference.step import Branch, Candidates, Query
 class Decoder(Protocol):
     """It sees the cache only as a list of sequences, which `advance` rewrites by naming parents."""
 
+    @property
+    def width(self) -> int:
+        """The most sequences that it can still come to have."""
+
     def queries(self) -> list[tuple[int, Query]]:
         """Each query, with the sequence whose logits answer it."""
 

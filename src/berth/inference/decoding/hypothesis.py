@@ -45,6 +45,8 @@ class Rules:
     def __init__(self, options: DecodingOptions, prompt: Sequence[int], spell: Speller) -> None:
         self.options = options
         self._spell = spell
+        # Arrays, which an executor can read on every step without converting them.
+        self._bias = array("i", options.logit_bias), array("f", options.logit_bias.values())
         self._prompt_tokens = array("i", set(prompt) if options.repetition_penalty != 1 else ())
         self._always_filtered = bool(
             options.logit_bias
@@ -62,7 +64,7 @@ class Rules:
         if not (banned or self._always_filtered):
             return None
         return Filters(
-            options.logit_bias,
+            *self._bias,
             options.repetition_penalty,
             options.presence_penalty,
             options.frequency_penalty,

@@ -29,6 +29,10 @@ class Sampler:
             _Choice(i, rules.start(), Outbox(rules)) for i in range(rules.options.choices)
         ]
 
+    @property
+    def width(self) -> int:
+        return len(self._live)
+
     def queries(self) -> list[tuple[int, Query]]:
         return [(choice.sequence, self._query(choice)) for choice in self._live]
 

@@ -103,13 +103,19 @@ class Intake:
         elif width == 1 and request.temperature:
             width = None
 
+        # A stop string that names a control token would never be found in the text.
+        named = [
+            t for text in request.stop if (t := self.tokenizer.control_tokens.get(text)) is not None
+        ]
+        stop_tokens = {*request.stop_token_ids, *named, *(() if request.ignore_eos else ends)}
+
         greedy = width or (not settings.do_sample and request.temperature is None)
         return DecodingOptions(
             max_tokens=limit,
             min_tokens=request.min_tokens,
             choices=request.n,
             stop=tuple(request.stop),
-            stop_tokens=frozenset(request.stop_token_ids).union(() if request.ignore_eos else ends),
+            stop_tokens=frozenset(token for token in stop_tokens if token < self._vocabulary),
             stream=request.stream,
             top_logprobs=request.alternatives,
             logit_bias=bias,

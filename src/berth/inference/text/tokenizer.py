@@ -42,6 +42,10 @@ class Tokenizer:
         decoder = self._inner.decoder
         self._decoders = _decoder_types(json.loads(decoder.__getstate__())) if decoder else set()
         self._added = self._inner.get_added_tokens_decoder()
+        # They have no text in an answer.
+        self.control_tokens: dict[str, int] = {
+            added.content: token for token, added in self._added.items() if added.special
+        }
         self._bytes: dict[int, bytes] = {}
         # SentencePiece models begin every text with a space, which decoding takes off again.
         spaced = self._inner.token_to_id("\u2581a")

@@ -12,10 +12,6 @@ def logits(size):
     return np.random.default_rng(size).standard_normal(size, np.float32) * 3
 
 
-def filters(bias=None, repetition=1, presence=0, frequency=0, banned=(), prompt=(), output=()):
-    return Filters(bias or {}, repetition, presence, frequency, banned, prompt, output)
-
-
 @pytest.mark.parametrize("size", [1, 17, 49152, 51865])
 def test_ranks_and_normalises(instruction_set, size):
     row = logits(size)
@@ -73,7 +69,7 @@ def test_extreme_settings_choose_the_best(instruction_set, settings, uniform):
 
 def test_filters_change_the_choice_but_not_the_reported_logprob():
     row = np.array([4, -2, 3, 1, 9], np.float32)
-    chosen = filters({3: 0.5}, 2, 0.25, 0.5, banned=[4], prompt=[0, 1], output=[2, 2])
+    chosen = Filters([3], [0.5], 2, 0.25, 0.5, banned=[4], prompt=[0, 1], output=[2, 2])
     (found,) = select("portable", [row], [Query(count=5, filters=chosen)])
     assert found.tokens == [0, 3, 2, 1]
     assert found.scores == [4 / 2, 1 + 0.5, 3 / 2 - 0.25 - 2 * 0.5, -2 * 2]

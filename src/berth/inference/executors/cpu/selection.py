@@ -57,8 +57,8 @@ def select(instruction_set: str, rows: list[Floats], queries: Sequence[Query]) -
 
 
 def apply_filters(scores: Floats, filters: Filters) -> None:
-    if filters.bias:
-        scores[list(filters.bias)] += np.array(list(filters.bias.values()), np.float32)
+    if filters.biased:
+        scores[_ids(filters.biased)] += np.asarray(filters.biases, np.float32)
     if filters.repetition_penalty != 1:
         seen = np.concatenate([_ids(filters.prompt), _ids(filters.output)])
         values, penalty = scores[seen], filters.repetition_penalty
