@@ -1,6 +1,7 @@
 """Downloads, from a hub on loopback that can refuse and stall."""
 
 import hashlib
+import json
 import os
 import signal
 import socket
@@ -42,11 +43,22 @@ def hub(folder, tmp_path):
             return data if status == 200 else b""
 
         def do_GET(self):
+            if self.path.startswith("/api/"):
+                self.list_files()
+                return
             data = self.do_HEAD()
             if self.path.endswith(".safetensors"):
                 state.stalled.set()
                 state.resume.wait()
             self.wfile.write(data)
+
+        def list_files(self):
+            files = [{"rfilename": path.name} for path in folder.iterdir()]
+            known = "org/absent" not in self.path
+            self.send_response(200 if known else 404)
+            self.send_header("X-Error-Code", "" if known else "RepoNotFound")
+            self.end_headers()
+            self.wfile.write(json.dumps({"id": "org/open", "siblings": files}).encode())
 
         def log_message(self, *_):
             pass
@@ -80,6 +92,7 @@ def test_an_interrupted_download_then_a_whole_one_then_none(hub):
     with serving("org/open", env=hub.env | {"HF_HUB_OFFLINE": "1"}) as server:
         messages = [{"role": "user", "content": "Hi"}]
         assert server.client.chat.completions.create(model="org/open", messages=messages).choices
+        assert "Using the cached copy" in server.log
     assert hub.asked == []
 
 
@@ -93,10 +106,10 @@ def test_refusals(hub, repository, message):
     assert len(result.stderr.splitlines()) == 1
 
 
-def test_a_file_that_could_not_be_fetched_is_not_taken_for_absent_in_silence(hub):
+def test_a_file_that_could_not_be_fetched_is_not_taken_for_absent(hub):
     hub.withheld = ["generation_config.json"]
-    with serving("org/open", env=hub.env) as server:
-        assert "did not say whether org/open has generation_config.json." in server.log
+    result = run_berth("serve", "org/open", "--port", 0, env=hub.env)
+    assert result.returncode == 1 and "generation_config.json of org/open failed" in result.stderr
 
 
 def test_offline_and_not_cached(hub):

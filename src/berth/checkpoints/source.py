@@ -1,7 +1,5 @@
 """From the MODEL that the user typed to a folder of files."""
 
-import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,42 +19,25 @@ _OPTIONAL_FILES = (GENERATION_FILE, TOKENIZER_CONFIG_FILE, SPECIAL_TOKENS_FILE, 
 @dataclass(frozen=True)
 class Source:
     folder: Path
-    repository: str | None = None
+    repository: hub.Repository | None = None
 
-    def complete(self, warn: Callable[[str], None]) -> None:
+    def complete(self) -> None:
         """Downloads whatever is missing, and checks that the weights are whole."""
-        self._fetch(TOKENIZER_FILE)
-        if not (self.folder / TOKENIZER_FILE).is_file():
+        if repository := self.repository:
+            # Weights last, so that a cache which has them has everything.
+            repository.require(TOKENIZER_FILE)
+            for name in _OPTIONAL_FILES:
+                repository.fetch(name)
+            if not repository.fetch(SINGLE_FILE):
+                repository.fetch(INDEX_FILE)
+                for name in shard_names(self.folder):
+                    repository.require(name)
+        elif not (self.folder / TOKENIZER_FILE).is_file():
             raise InputError(
                 f"{self.folder} has no {TOKENIZER_FILE}. Loading its tokenizer with transformers "
                 "and calling save_pretrained writes one."
             )
-        unknown = [name for name in _OPTIONAL_FILES if not self._try_fetch(name)]
-        if unknown and not hub.is_offline():
-            warn(
-                f"The hub did not say whether {self.repository} has {', '.join(unknown)}. "
-                "Going on without; if chat or the model's defaults are lacking, start again."
-            )
-        for name in (SINGLE_FILE, INDEX_FILE):
-            if not any((self.folder / each).exists() for each in (SINGLE_FILE, INDEX_FILE)):
-                self._try_fetch(name)
-        for name in shard_names(self.folder):
-            self._fetch(name)
         list_tensors(self.folder)
-
-    def _fetch(self, name: str) -> None:
-        if self.repository:
-            # A snapshot's folder is named after its commit, so all files come from one revision.
-            hub.download(self.repository, name, revision=self.folder.name)
-
-    def _try_fetch(self, name: str) -> bool:
-        """False if it could not be learnt whether the file exists."""
-        try:
-            with contextlib.suppress(hub.AbsentError):
-                self._fetch(name)
-        except hub.UnavailableError:
-            return False
-        return True
 
 
 def locate(model: str) -> Source:
@@ -82,4 +63,5 @@ def locate(model: str) -> Source:
             f"There is no folder {model!r}, and it is not a hub id such as "
             "HuggingFaceTB/SmolLM2-360M-Instruct."
         )
-    return Source(hub.download(model, CONFIG_FILE).parent, model)
+    repository = hub.Repository(model)
+    return Source(repository.require(CONFIG_FILE).parent, repository)

@@ -61,7 +61,9 @@ def _prepare(
     source = locate(model)
     adapter.check_model(source.folder, model)
     plan = plan_replica(read_config(source.folder), probe_cpu(), runtime)
-    source.complete(report)
+    source.complete()
+    if source.repository and source.repository.unreachable:
+        report(f"Using the cached copy of {model} without asking the hub for a newer one.")
     return source.folder, plan
 
 
