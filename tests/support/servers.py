@@ -74,10 +74,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments, env=None, wait=True):
+def serving(*arguments, env=None, wait=True, berth=BERTH):
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [*BERTH, "serve", "--port", "0", *map(str, arguments)],
+            [*berth, "serve", "--port", "0", *map(str, arguments)],
             env=os.environ | (env or {}),
             stderr=log,
             start_new_session=True,
