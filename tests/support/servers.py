@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -81,6 +82,8 @@ def serving(*arguments, env=None, wait=True, berth=BERTH):
             env=os.environ | (env or {}),
             stderr=log,
             start_new_session=True,
+            # As from a terminal, even if the tests themselves run under nohup.
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
         )
         server = Server(process, Path(log.name))
         try:
