@@ -1,11 +1,13 @@
+import os
 import shutil
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from berth.inference.executors.cpu import _kernels
-from tests.support import checkpoints
+from tests.support import checkpoints, llamacpp
 from tests.support.servers import serving
 
 settings.register_profile(
@@ -15,13 +17,22 @@ settings.load_profile("repeatable")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--no-skips", action="store_true", help="fail if any test is skipped")
+    parser.addoption("--no-skips", action="store_true", help="fail if a test lacks a program")
 
 
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if session.config.getoption("--no-skips") and reporter.stats.get("skipped"):
+    skipped = [r for r in reporter.stats.get("skipped", []) if "reference_data" not in r.keywords]
+    if session.config.getoption("--no-skips") and skipped:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """Other people's files, which may not be copied into the project."""
+    beside = Path(__file__).parents[2] / "shared/data"
+    folder = Path(os.environ.get("BERTH_REFERENCE_DATA", beside))
+    return folder if folder.is_dir() else pytest.skip("BERTH_REFERENCE_DATA names no folder")
 
 
 @pytest.fixture(params=_kernels.instruction_sets())
@@ -49,6 +60,11 @@ def folder(random_checkpoint, tmp_path):
 @pytest.fixture(scope="session")
 def smollm():
     return checkpoints.download(checkpoints.SMALL)
+
+
+@pytest.fixture(scope="session")
+def smollm_gguf(smollm, tmp_path_factory):
+    return llamacpp.convert_smollm(smollm, tmp_path_factory.mktemp("gguf") / "smollm-F16.gguf")
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,10 @@
 """Downloads, from a hub on loopback that can refuse and stall."""
 
+import contextlib
 import hashlib
 import json
 import os
+import re
 import signal
 import socket
 import threading
@@ -13,19 +15,22 @@ import pytest
 
 from tests.support.checkpoints import edit_json
 from tests.support.servers import fetch, run_berth, serving
+from tests.support.shapes import dense_gguf
 
 
 @pytest.fixture
 def hub(folder, tmp_path):
     state = SimpleNamespace(asked=[], stalled=threading.Event(), resume=threading.Event())
-    state.withheld = ()
+    state.withheld, state.takes_ranges, state.ranged_bytes = (), True, 0
     state.resume.set()
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             repository, _, rest = self.path.partition("/resolve/")
             path = folder / rest.partition("/")[2]
-            state.asked.append(path.name)
+            span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            if not span:
+                state.asked.append(path.name)
             data = path.read_bytes() if path.is_file() else b""
             status, code = {"/org/open": (200, ""), "/org/gated": (403, "GatedRepo")}.get(
                 repository, (404, "RepoNotFound")
@@ -34,10 +39,16 @@ def hub(folder, tmp_path):
                 status, code = 404, "EntryNotFound"
             if path.name in state.withheld:
                 status, code = 403, ""
-            self.send_response(status)
+            etag, total = hashlib.sha256(data).hexdigest(), len(data)
+            ranged = span and status == 200 and state.takes_ranges
+            self.send_response(206 if ranged else status)
+            if ranged:
+                data = data[int(span[1]) : int(span[2]) + 1]
+                self.send_header("Content-Range", f"bytes {span[1]}-{span[2]}/{total}")
+                state.ranged_bytes += len(data)
             self.send_header("X-Error-Code", code)
             self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("ETag", hashlib.sha256(data).hexdigest())
+            self.send_header("ETag", etag)
             self.send_header("Content-Length", str(len(data) if status == 200 else 0))
             self.end_headers()
             return data if status == 200 else b""
@@ -47,10 +58,11 @@ def hub(folder, tmp_path):
                 self.list_files()
                 return
             data = self.do_HEAD()
-            if self.path.endswith(".safetensors"):
+            if self.path.endswith(".safetensors") and "Range" not in self.headers:
                 state.stalled.set()
                 state.resume.wait()
-            self.wfile.write(data)
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(data)
 
         def list_files(self):
             files = [{"rfilename": path.name} for path in folder.iterdir()]
@@ -58,7 +70,8 @@ def hub(folder, tmp_path):
             self.send_response(200 if known else 404)
             self.send_header("X-Error-Code", "" if known else "RepoNotFound")
             self.end_headers()
-            self.wfile.write(json.dumps({"id": "org/open", "siblings": files}).encode())
+            info = {"id": "org/open", "sha": "a" * 40, "siblings": files}
+            self.wfile.write(json.dumps(info).encode())
 
         def log_message(self, *_):
             pass
@@ -120,4 +133,15 @@ def test_offline_and_not_cached(hub):
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, folder):
     edit_json(folder / "config.json", model_type="mamba")
     assert run_berth("serve", "org/open", "--port", 0, env=hub.env).returncode == 2
-    assert [name for name in hub.asked if "safetensors" in name] == []
+    assert [name for name in hub.asked if name.endswith(".safetensors")] == []
+
+
+@pytest.mark.parametrize("takes_ranges", [True, False])
+def test_a_plan_reads_headers_and_downloads_no_weights(hub, folder, takes_ranges):
+    hub.takes_ranges = takes_ranges
+    tokens = {"tokenizer.ggml.tokens": [f"token {number}" for number in range(20000)]}
+    dense_gguf(folder / "m-Q8_0.gguf", 0.01, **tokens)
+    for model, basis in [("org/open", "safetensors headers"), ("org/open:q8_0", "m-Q8_0.gguf")]:
+        result = run_berth("plan", model, "--hardware", "H100", env=hub.env)
+        assert f"{basis}." in result.stdout, result.stderr
+    assert all(name.endswith(".json") for name in hub.asked) and hub.ranged_bytes < 2 * 2**20

@@ -20,8 +20,9 @@ from tests.support.servers import alive, eventually, fetch, run_berth, serving
 def refusal(*arguments, env=None):
     result = run_berth("serve", "--port", 0, *arguments, env=env)
     assert (result.returncode, result.stdout) == (2, ""), result.stderr
-    assert "Traceback" not in result.stderr and len(result.stderr.splitlines()) <= 5
-    return result.stderr
+    message = result.stderr[result.stderr.index("berth: ") :]  # the plan may come before it
+    assert "Traceback" not in result.stderr and len(message.splitlines()) <= 5
+    return message
 
 
 def engine_of(server):
@@ -144,7 +145,7 @@ def test_a_busy_port(folder):
         (["--threads", "0"], "--threads is '0'"),
         (["--context", "many"], "--context is 'many'"),
         (["--context", "1k"], "beyond the model's 512"),
-        (["--kv-tokens", "1000000k"], "Lower --kv-tokens"),
+        (["--kv-tokens", "1000000k"], "would fit:\n  - --kv-tokens"),
         (["--api-key", ""], "--api-key is empty"),
     ],
 )
@@ -159,7 +160,7 @@ def test_kernels_that_this_cpu_lacks(folder):
 def test_a_missing_model(tmp_path):
     assert "There is no folder" in refusal(tmp_path / "nowhere")
     assert "has no config.json" in refusal(tmp_path)
-    assert "GGUF" in refusal("org/repo:Q4_K_M")
+    assert "There is no folder or file" in refusal("absent.gguf")
 
 
 @pytest.mark.parametrize(

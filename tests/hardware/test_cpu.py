@@ -58,3 +58,28 @@ def test_cores(probe, files, cores):
 )
 def test_memory_within_a_limit(probe, files):
     assert probe(files).free_bytes == 500
+
+
+def numa(allowed="0-1"):
+    files = {"proc/self/status": f"Mems_allowed_list:\t{allowed}\n"}
+    files["proc/meminfo"] = "MemTotal: 2000 kB\nMemAvailable: 1200 kB\n"
+    for node, cpus in enumerate(["0-3,8-11", "4-7,12-15"]):
+        memory = f"Node {node} MemTotal: 1000 kB\nNode {node} MemFree: 500 kB\n"
+        files[f"sys/devices/system/node/node{node}/cpulist"] = cpus
+        files[f"sys/devices/system/node/node{node}/meminfo"] = memory + "Active(file): 100 kB\n"
+    return files
+
+
+def test_numa_nodes_within_the_affinity_mask(probe):
+    nodes = [(node.cpus, node.free_bytes) for node in probe(numa()).nodes]
+    assert nodes == [((0, 1, 2, 3), 600 * 1024), ((4, 5, 6, 7), 600 * 1024)]
+
+
+def test_memory_bound_to_one_node(probe):
+    cpu = probe(numa(allowed="1"))
+    assert (cpu.memory_bytes, cpu.free_bytes, len(cpu.nodes)) == (1000 * 1024, 600 * 1024, 1)
+
+
+def test_instruction_sets(probe):
+    cpu = probe({"proc/cpuinfo": "model name\t: A CPU\nflags\t: fpu avx2 amx_int8\n"})
+    assert (cpu.name, cpu.instruction_sets) == ("A CPU", ("avx2", "amx_int8"))

@@ -60,14 +60,17 @@ class Server:
 
     @property
     def log(self):
-        return self._log_path.read_text()
+        return self._log_path.read_text(errors="replace")
+
+    def wait_for(self, pattern):
+        def match():
+            assert self.process.poll() is None, self.log
+            return re.search(pattern, self.log, re.MULTILINE)
+
+        return eventually(match)
 
     def wait_until_ready(self):
-        def address():
-            assert self.process.poll() is None, self.log
-            return re.search(r"^Serving .* at (http://\S+)/v1", self.log, re.MULTILINE)
-
-        self.url = eventually(address)[1]
+        self.url = self.wait_for(r"^Serving .* at (http://\S+)/v1")[1]
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
     def descendants(self):

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from berth.checkpoints.files import read_json, validate
+from berth.files import read_json, validate
 
 CONFIG_FILE = "config.json"
 

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from berth.checkpoints.config import CONFIG_FILE
-from berth.checkpoints.files import read_json, validate
+from berth.files import read_json, validate
 
 GENERATION_FILE = "generation_config.json"
 

@@ -1,12 +1,16 @@
 """Downloads from the Hugging Face hub into its usual cache, with progress on standard error."""
 
 import contextlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO, TypeVar
 
+from berth.checkpoints.remote import open_remote
 from berth.errors import BerthError, InputError
 
 # huggingface_hub is imported late: the engine's process reads checkpoints but never downloads.
+
+Parsed = TypeVar("Parsed")
 
 _LISTING_SECONDS = 10
 
@@ -25,20 +29,51 @@ class Repository:
     """One revision of a model. Where the hub cannot be asked, the cache stands in for it."""
 
     def __init__(self, name: str) -> None:
-        from huggingface_hub import errors, model_info
+        from huggingface_hub import constants, errors, model_info
 
         self.name = name
         self.unreachable: str | None = None  # why the hub gave no listing
-        self._files: set[str] = set()
-        self._revision: str | None = None
+        self.files: set[str] = set()
+        self._commit = "main"  # as the listing gave it
+        self._revision: str | None = None  # that of the files fetched so far
+        self._cache = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
         with self._refusals():
             try:
-                listing = model_info(name, timeout=_LISTING_SECONDS).siblings or []
-                self._files = {file.rfilename for file in listing}
+                info = model_info(name, timeout=_LISTING_SECONDS)
+                names = (file.rfilename for file in info.siblings or [])
+                self.files = {file for file in names if _stays_inside(file)}
+                self._commit = info.sha or "main"
             except errors.RepositoryNotFoundError:
                 raise
             except Exception as error:  # any of the transports that the library may use
                 self.unreachable = _first_line(error)
+                self._list_cache()
+
+    def _list_cache(self) -> None:
+        with contextlib.suppress(OSError):
+            self._commit = (self._cache / "refs/main").read_text().strip()
+            snapshot = self.cache_path("")
+            self.files = {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*.*")}
+
+    def cache_path(self, file: str) -> Path:
+        """Where the file is, or will be once it is fetched."""
+        return self._cache / "snapshots" / (self._revision or self._commit) / file
+
+    def read_start(self, file: str, parse: Callable[[IO[bytes], int], Parsed]) -> Parsed:
+        """Fetches only as much as `parse` reads. It gets a stream and the file's size."""
+        from huggingface_hub import errors, hf_hub_url
+
+        with self._refusals():
+            try:
+                return parse(*open_remote(hf_hub_url(self.name, file, revision=self._commit)))
+            except errors.RepositoryNotFoundError:
+                raise
+            except ValueError as error:
+                raise InputError(f"{file} of {self.name} is damaged ({error}).") from error
+            except Exception as error:
+                raise BerthError(
+                    f"Reading the header of {file} of {self.name} failed: {_first_line(error)}."
+                ) from error
 
     def fetch(self, file: str) -> Path | None:
         """The cached file's path, or None if there is no such file to be had."""
@@ -46,7 +81,7 @@ class Repository:
 
         from berth.checkpoints.progress import progress_class
 
-        if not self.unreachable and file not in self._files:
+        if not self.unreachable and file not in self.files:
             return None
         with self._refusals():
             try:
@@ -67,7 +102,7 @@ class Repository:
                     f"{_first_line(error.__cause__ or error)}. Try again; whole files are kept."
                 ) from error
         # A snapshot's folder is named after its commit.
-        self._revision = Path(path).parent.name
+        self._revision = Path(path).parents[file.count("/")].name
         return Path(path)
 
     def require(self, file: str) -> Path:
@@ -79,7 +114,7 @@ class Repository:
                 f"({self.unreachable}). Check the name, the network and HF_TOKEN, or name a folder."
             )
         raise InputError(
-            f"{self.name} has no {file}. Berth serves transformers checkpoints in safetensors."
+            f"{self.name} has no {file}. Berth serves transformers checkpoints and GGUF files."
         )
 
     @contextlib.contextmanager
@@ -98,6 +133,10 @@ class Repository:
                 f"{self.name} is neither a folder here nor a model on the hub. Check the spelling; "
                 "if it is private, run `hf auth login` or set HF_TOKEN."
             ) from error
+
+
+def _stays_inside(file: str) -> bool:
+    return not file.startswith("/") and ".." not in PurePosixPath(file).parts
 
 
 def _first_line(error: BaseException) -> str:

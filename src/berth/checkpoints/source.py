@@ -1,67 +1,181 @@
-"""From the MODEL that the user typed to a folder of files."""
+"""From the MODEL that the user typed to its files and its shape, with no weights downloaded."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from berth.checkpoints import hub
+from berth.checkpoints import gguf_files, hub, weights
 from berth.checkpoints.config import CONFIG_FILE
+from berth.checkpoints.config_shape import refined, shape_of_config
 from berth.checkpoints.generation import GENERATION_FILE
-from berth.checkpoints.weights import INDEX_FILE, SINGLE_FILE, list_tensors, shard_names
-from berth.errors import InputError
+from berth.checkpoints.gguf_header import Header, read_header
+from berth.checkpoints.gguf_shape import shape_of_gguf
+from berth.checkpoints.shape import ModelShape
+from berth.errors import BerthError, InputError
+from berth.files import damaged, read_json
 
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
 _OPTIONAL_FILES = (GENERATION_FILE, TOKENIZER_CONFIG_FILE, SPECIAL_TOKENS_FILE, CHAT_TEMPLATE_FILE)
+_HEADERS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
 class Source:
-    folder: Path
+    path: Path  # the model's folder, or its first GGUF file; in the hub's cache, perhaps not yet
+    shape: ModelShape
+    basis: str  # what the shape was read from
     repository: hub.Repository | None = None
+    gguf_names: tuple[str, ...] = ()  # in the repository
+    projector: Path | None = None
+    warnings: tuple[str, ...] = ()
+    lacks: str | None = None  # why it can be planned and not served
 
     def complete(self) -> None:
         """Downloads whatever is missing, and checks that the weights are whole."""
-        if repository := self.repository:
+        if self.lacks:
+            raise InputError(self.lacks)
+        repository = self.repository
+        if self.shape.format == "gguf":
+            if repository:
+                for name in self.gguf_names:
+                    repository.require(name)
+            return
+        if repository:
             # Weights last, so that a cache which has them has everything.
             repository.require(TOKENIZER_FILE)
             for name in _OPTIONAL_FILES:
                 repository.fetch(name)
-            if not repository.fetch(SINGLE_FILE):
-                repository.fetch(INDEX_FILE)
-                for name in shard_names(self.folder):
+            if not repository.fetch(weights.SINGLE_FILE):
+                repository.fetch(weights.INDEX_FILE)
+                for name in weights.shard_names(self.path):
                     repository.require(name)
-        elif not (self.folder / TOKENIZER_FILE).is_file():
+        elif not (self.path / TOKENIZER_FILE).is_file():
             raise InputError(
-                f"{self.folder} has no {TOKENIZER_FILE}. Loading its tokenizer with transformers "
+                f"{self.path} has no {TOKENIZER_FILE}. Loading its tokenizer with transformers "
                 "and calling save_pretrained writes one."
             )
-        list_tensors(self.folder)
+        weights.list_tensors(self.path)
 
 
-def locate(model: str) -> Source:
-    """Finds the model's config.json, and downloads nothing more."""
-    path = Path(model).expanduser()
+def locate(model: str, projector: Path | None = None) -> Source:
+    """`projector` goes with a GGUF, in place of any that its repository has."""
     try:
+        path = Path(model).expanduser()
         is_folder, exists = bool(model) and path.is_dir(), bool(model) and path.exists()
+    except (OSError, RuntimeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InputError(f"Cannot read {model}: {reason}.") from error
+    if exists:
+        path = path.resolve() if is_folder else path.parent.resolve() / path.name
+        return _local(path, is_folder, projector)
+
+    name, _, wanted = model.partition(":")
+    if gguf_files.is_gguf(name) or not hub.is_repository_id(name):
+        raise InputError(
+            f"There is no folder or file {model!r}, and it is not a hub id such as "
+            "HuggingFaceTB/SmolLM2-360M-Instruct or org/repo:Q4_K_M."
+        )
+    repository = hub.Repository(name)
+    files = repository.files
+    has_gguf = any(map(gguf_files.is_gguf, files))
+    if wanted or (has_gguf and not any(file.endswith(".safetensors") for file in files)):
+        if not has_gguf and repository.unreachable:
+            repository.require(f"The GGUF {wanted}")
+        return _hub_gguf(repository, gguf_files.choose(files, wanted, name), projector)
+    return _from_config(repository.require(CONFIG_FILE), repository)
+
+
+def _local(path: Path, is_folder: bool, projector: Path | None) -> Source:
+    if is_folder:
+        names = [entry.name for entry in path.glob("*")]
+        has_weights = any(name.endswith(".safetensors") for name in names)
+        if any(map(gguf_files.is_gguf, names)) and not has_weights:
+            beside = gguf_files.projector_among(names)
+            projector = projector or (path / beside if beside else None)
+            return _local_gguf(path / gguf_files.choose(names, None, str(path)), projector)
+        if CONFIG_FILE not in names:
+            raise InputError(f"{path} has no {CONFIG_FILE}. Name the folder that holds the model.")
+        return _from_config(path / CONFIG_FILE, None)
+    if path.name == CONFIG_FILE:
+        return _from_config(path, None)
+    if gguf_files.is_gguf(path.name) or weights.begins_with(path, b"GGUF"):
+        return _local_gguf(path, projector)
+    raise InputError(f"{path} is not a GGUF file. Name one, or the folder that holds the model.")
+
+
+def _from_config(path: Path, repository: hub.Repository | None) -> Source:
+    folder = path.parent
+    shape, warnings = shape_of_config(read_json(path), path)
+    tensors: dict[str, weights.TensorEntry] = {}
+    if repository and weights.SINGLE_FILE not in repository.files:
+        repository.fetch(weights.INDEX_FILE)
+    names = weights.shard_names(folder)
+    if all(weights.is_here(folder / name) for name in names):
+        tensors = weights.list_tensors(folder)
+    elif repository and not repository.unreachable and repository.files.issuperset(names):
+        try:
+            with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+                parts = pool.map(lambda n: repository.read_start(n, weights.parse_header), names)
+                tensors = {name: entry for part in parts for name, entry in part.items()}
+        except BerthError as error:
+            warnings.append(f"{error} Its size is from {CONFIG_FILE} alone.")
+    basis = f"{CONFIG_FILE} and the safetensors headers" if tensors else f"{CONFIG_FILE} alone"
+    return Source(folder, refined(shape, tensors), basis, repository, warnings=tuple(warnings))
+
+
+def _hub_gguf(repository: hub.Repository, first: str, projector: Path | None) -> Source:
+    def header(name: str) -> Header:
+        cached = repository.cache_path(name)
+        if name not in repository.files:
+            raise InputError(f"{repository.name} lacks {name}, a part of {first}.")
+        return _file_header(cached) if cached.exists() else repository.read_start(name, read_header)
+
+    names = gguf_files.shards_of(first)
+    with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+        shards = list(pool.map(header, names))
+    vision = _file_header(projector) if projector else None
+    if not projector and (name := gguf_files.projector_among(repository.files)):
+        names.append(name)
+        projector, vision = repository.cache_path(name), header(name)
+    path = repository.cache_path(first)
+    shape = _gguf_shape(path, shards, vision)
+    return Source(path, shape, f"the header of {first}", repository, tuple(names), projector)
+
+
+def _local_gguf(path: Path, projector: Path | None) -> Source:
+    paths = [path.with_name(name) for name in gguf_files.shards_of(path.name)]
+    shards = [_file_header(shard) for shard in paths]
+    shape = _gguf_shape(paths[0], shards, _file_header(projector) if projector else None)
+    empty = [shard for shard, header in zip(paths, shards, strict=True) if not header.has_data]
+    lacks = f"{empty[0]} has a header and no weights. Download it whole." if empty else None
+    warnings = (lacks,) if lacks else ()
+    return Source(paths[0], shape, "the GGUF header", None, (), projector, warnings, lacks)
+
+
+def _gguf_shape(path: Path, shards: list[Header], projector: Header | None) -> ModelShape:
+    metadata = shards[0].metadata
+    if metadata.get("general.architecture") == "clip" or metadata.get("general.type") == "adapter":
+        raise InputError(f"{path} is a projector or an adapter. Name the model that it goes with.")
+    if (count := metadata.get("split.count", 1)) not in (0, len(shards)):
+        raise InputError(
+            f"{path} is one of {count} parts. Put them in one folder, with names that end as "
+            "-00001-of-00002.gguf does."
+        )
+    try:
+        return shape_of_gguf(shards, projector)
+    except ValueError as error:
+        raise damaged(path, error) from error
+
+
+def _file_header(path: Path) -> Header:
+    weights.refuse_lfs_pointer(path)
+    try:
+        with path.open("rb") as file:
+            return read_header(file, path.stat().st_size)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if is_folder:
-        if not (path / CONFIG_FILE).exists():
-            raise InputError(f"{path} has no {CONFIG_FILE}. Name the folder that holds the model.")
-        return Source(path.resolve())
-    if model.lower().endswith(".gguf") or (":" in model and "://" not in model):
-        raise InputError(
-            f"{model} looks like a GGUF model, which the built-in engine does not read. "
-            "Name the model's safetensors repository or folder."
-        )
-    if exists:
-        raise InputError(f"{path} is a file. Name the folder that holds the model.")
-    if not hub.is_repository_id(model):
-        raise InputError(
-            f"There is no folder {model!r}, and it is not a hub id such as "
-            "HuggingFaceTB/SmolLM2-360M-Instruct."
-        )
-    repository = hub.Repository(model)
-    return Source(repository.require(CONFIG_FILE).parent, repository)
+    except ValueError as error:
+        raise damaged(path, error) from error

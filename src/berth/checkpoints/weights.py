@@ -1,15 +1,21 @@
 """Which safetensors file holds which tensor."""
 
+import json
+import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from safetensors import SafetensorError, safe_open
 
-from berth.checkpoints.files import damaged, read_json
 from berth.errors import InputError
+from berth.files import damaged, read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_LFS_POINTER = b"version https://git-lfs"
+_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,11 @@ class TensorEntry:
     path: Path
     dtype: str
     shape: tuple[int, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        bits = re.search("[0-9]{1,2}", self.dtype)
+        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -48,15 +59,40 @@ def list_tensors(folder: Path) -> dict[str, TensorEntry]:
                     header = file.get_slice(tensor)
                     tensors[tensor] = TensorEntry(path, header.get_dtype(), (*header.get_shape(),))
         except (SafetensorError, OSError) as error:
-            if _is_lfs_pointer(path):
-                raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull`.") from error
+            refuse_lfs_pointer(path)
             raise damaged(path, error) from error
     return tensors
 
 
-def _is_lfs_pointer(path: Path) -> bool:
+def parse_header(file: IO[bytes], file_bytes: int) -> dict[str, TensorEntry]:
+    """For a file that has not been downloaded, and so has no path. Raises ValueError."""
+    length = int.from_bytes(file.read(8), "little")
+    if not 0 < length <= min(file_bytes - 8, _MOST_HEADER_BYTES):
+        raise ValueError(f"its header claims {length} bytes")
     try:
+        return {
+            name: TensorEntry(Path(), str(entry["dtype"]), tuple(map(int, entry["shape"])))
+            for name, entry in json.loads(file.read(length)).items()
+            if name != "__metadata__"
+        }
+    except (AttributeError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        raise ValueError("its header is not a table of tensors") from error
+
+
+def is_here(path: Path) -> bool:
+    return path.is_file() and not begins_with(path, _LFS_POINTER)
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    if begins_with(path, _LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
+
+
+def begins_with(path: Path, prefix: bytes) -> bool:
+    try:
+        if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+            raise InputError(f"{path} is not a regular file.")
         with path.open("rb") as file:
-            return file.read(32).startswith(b"version https://git-lfs")
+            return file.read(len(prefix)) == prefix
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error

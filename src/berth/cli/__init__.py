@@ -1,16 +1,21 @@
 """The `berth` command. Commands parse and print; the rooms below them decide."""
 
+import io
 import sys
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from berth.cli.devices import devices
+from berth.cli.plan import plan
 from berth.cli.serve import serve
 from berth.errors import BerthError
+from berth.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
+for command in (serve, plan, devices):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -29,8 +34,10 @@ def _berth(
 
 
 def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error has
     try:
         app(prog_name="berth")
     except BerthError as error:
-        print(f"berth: {error}", file=sys.stderr)
+        print("berth:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(error.exit_status)

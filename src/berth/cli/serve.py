@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
+from berth.cli.shared import Models, Names, with_placement_options
 from berth.errors import InputError
-from berth.settings.runtime import Endpoint, Runtime, parse_count, parse_precision
-
-_MAX_THREADS = 512
+from berth.settings.options import runtime_from
+from berth.settings.runtime import Endpoint
 
 
 def _option(name: str, metavar: str, text: str) -> Any:
@@ -21,12 +21,10 @@ def _option(name: str, metavar: str, text: str) -> Any:
     return typer.Option(f"--{name}", metavar=metavar, help=text, envvar=variable)
 
 
+@with_placement_options
 def serve(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a model's folder.")],
-    names: Annotated[
-        list[str] | None,
-        typer.Option("--name", help="What clients call it, MODEL by default. Repeatable."),
-    ] = None,
+    models: Models,
+    names: Names = None,
     host: Annotated[str, _option("host", "HOST", "The address to listen on.")] = Endpoint.host,
     port: Annotated[
         int, typer.Option(min=0, max=65535, envvar="BERTH_PORT", help="0 picks a free one.")
@@ -34,26 +32,10 @@ def serve(
     api_key: Annotated[
         str | None, _option("api-key", "KEY", "Required of clients on every route but /health.")
     ] = None,
-    precision: Annotated[
-        str, _option("precision", "auto|int8|float32", "How weights are held; auto is int8.")
-    ] = "auto",
-    threads: Annotated[
-        str, _option("threads", "N", "auto is the cores within the affinity mask and CPU quota.")
-    ] = "auto",
-    context: Annotated[
-        str, _option("context", "N", "Tokens in a prompt and its answer; auto is the model's.")
-    ] = "auto",
-    kv_tokens: Annotated[
-        str, _option("kv-tokens", "N", "Tokens that the cache holds, for all requests together.")
-    ] = "auto",
+    **options: object,
 ) -> None:
-    """Start a model and serve OpenAI's routes until stopped."""
-    runtime = Runtime(
-        precision=parse_precision(precision),
-        threads=parse_count("--threads", threads, most=_MAX_THREADS),
-        context=parse_count("--context", context, least=2),
-        kv_tokens=parse_count("--kv-tokens", kv_tokens),
-    )
+    """Plan, start the engines, and serve OpenAI's routes until stopped."""
+    runtime = runtime_from(options, os.environ)
     if api_key is not None and not api_key.strip():
         raise InputError("--api-key is empty. Give a key, or leave the option out.")
 
@@ -61,9 +43,10 @@ def serve(
     import uvloop
 
     from berth.gateway import serve as gateway
+    from berth.placement.place import Order
 
-    endpoint = Endpoint(host, port, api_key)
-    uvloop.run(_until_signal(gateway.serve(model, names or [model], runtime, endpoint, _report)))
+    order, endpoint = Order(models, names or (), runtime), Endpoint(host, port, api_key)
+    uvloop.run(_until_signal(gateway.serve(order, endpoint, _report)))
     if gateway.has_abandoned_work():
         os._exit(0)  # an orderly exit can abort while that thread is in native code
 

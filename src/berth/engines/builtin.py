@@ -7,10 +7,14 @@ from typing import Any
 
 from berth.api.requests import GenerationRequest
 from berth.checkpoints.config import CONFIG_FILE, read_config
-from berth.checkpoints.files import read_json
-from berth.engines.adapter import Binding, Launch
+from berth.checkpoints.source import Source
+from berth.engines.adapter import Launch, Served
 from berth.errors import InputError
+from berth.files import read_json
+from berth.hardware import masks
+from berth.planner.inputs import Build
 from berth.planner.plan import ReplicaPlan
+from berth.units import counted
 
 # Each names a module in berth.inference.models.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -26,25 +30,34 @@ _NO_OTHER_POOLS = {
 
 class BuiltinAdapter:
     name = "builtin"
+    key_variable = "BERTH_ENGINE_KEY"
+    build = Build("builtin", sys.executable, ("cpu",))
 
-    def check_model(self, folder: Path, model: str) -> None:
-        if problem := _unsupported(folder):
-            raise InputError(f"The built-in engine cannot run {model}: {problem}.")
+    def complete(self, source: Source) -> None:
+        source.complete()
 
-    def launch(self, folder: Path, plan: ReplicaPlan, binding: Binding) -> Launch:
+    def launch(self, served: Served, plan: ReplicaPlan) -> Launch:
         # -P keeps the working directory, which may be a stranger's model, off the import path.
-        command = [sys.executable, "-P", "-m", "berth.inference", str(folder)]
-        command += ["--port", str(binding.port), "--precision", plan.precision]
+        command = [sys.executable, "-P", "-m", "berth.inference", str(served.source.path)]
         command += ["--threads", str(plan.threads), "--context", str(plan.context)]
-        command += ["--kv-tokens", str(plan.kv_tokens)]
-        return Launch(command, {**_NO_OTHER_POOLS, "BERTH_ENGINE_KEY": binding.key})
+        return Launch([*command, *plan.flags.words()], masks.NO_ACCELERATOR | _NO_OTHER_POOLS)
 
     def describe(self, plan: ReplicaPlan, health: Mapping[str, Any]) -> str:
-        threads = f"{plan.threads} thread{'s' if plan.threads > 1 else ''}"
-        return f"built-in engine, {plan.precision}, {health['kernels']} kernels, {threads}"
+        precision, threads = plan.flags.text("--precision"), counted(plan.threads, "thread")
+        return f"built-in engine, {precision}, {health['kernels']} kernels, {threads}"
 
     def translate(self, request: GenerationRequest) -> bytes:
         return request.model_dump_json(exclude_unset=True).encode()
+
+
+def builtin_objection(source: Source) -> str | None:
+    """Why the engine cannot run the model. Only config.json need have been downloaded."""
+    if source.shape.format == "gguf":
+        return "it is a GGUF"
+    try:
+        return _unsupported(source.path)
+    except InputError as error:  # another engine may be less particular
+        return str(error).rstrip(".")
 
 
 def _unsupported(folder: Path) -> str | None:

@@ -2,6 +2,7 @@
 
 Berth holds the other end of that pipe, which closes however Berth dies. A parent-death signal
 would miss grandchildren; as a subreaper, the keeper inherits even those that were orphaned.
+Its arguments are the CPUs to pin the command to, which may be empty, and the command.
 """
 
 import contextlib
@@ -13,6 +14,8 @@ import sys
 import threading
 
 import psutil
+
+from berth.units import parse_ranges
 
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 3
@@ -28,13 +31,19 @@ def _end_descendants() -> None:
         stop = signal.SIGKILL
 
 
-def keep(command: list[str]) -> int:
+def keep(command: list[str], cpus: list[int]) -> int:
     """Returns the command's status as a shell would, or 0 if the keeper had to end it."""
     if sys.platform == "linux":
+        if cpus:  # memory then comes from the same node, as it is first touched
+            os.sched_setaffinity(0, cpus)
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     over = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: over.set())
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    except OSError as error:
+        print(f"Cannot run {command[0]}: {error.strerror}.", file=sys.stderr)
+        return 127
 
     def watch_parent() -> None:
         while os.read(0, 1024):
@@ -54,4 +63,4 @@ def keep(command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(sys.argv[1:]))
+    sys.exit(keep(sys.argv[2:], parse_ranges(sys.argv[1])))

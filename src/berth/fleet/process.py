@@ -8,13 +8,15 @@ import sys
 from collections.abc import AsyncIterator
 
 from berth.engines.adapter import Launch
+from berth.units import ranges_text
 
 
 @contextlib.asynccontextmanager
 async def kept(launch: Launch) -> AsyncIterator["asyncio.Task[int]"]:
     """Yields a task that ends with the exit status. On leaving, the whole tree is gone."""
     keeper = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "berth.fleet.keeper", *launch.command),
+        *(sys.executable, "-P", "-m", "berth.fleet.keeper", ranges_text(launch.cpus)),
+        *launch.command,
         env={**os.environ, **launch.env},
         stdin=asyncio.subprocess.PIPE,
         stdout=sys.__stderr__,  # standard output is Berth's own

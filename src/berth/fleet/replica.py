@@ -6,7 +6,6 @@ import secrets
 import signal
 import socket
 from collections.abc import AsyncIterator, Iterator
-from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -15,7 +14,8 @@ from berth.api.backend import Reply
 from berth.api.errors import ApiError
 from berth.api.events import EVENT_END, EVENT_STREAM
 from berth.api.requests import GenerationRequest
-from berth.engines.adapter import Binding, EngineAdapter
+from berth.engines import ADAPTERS
+from berth.engines.adapter import Binding, EngineAdapter, bound
 from berth.errors import BerthError, InputError
 from berth.fleet.process import kept
 from berth.planner.plan import ReplicaPlan
@@ -31,6 +31,7 @@ class Replica:
         self._adapter = adapter
         self._session = session
         self._exited = exited
+        self.in_flight = 0
 
     async def wait_until_ready(self) -> dict[str, Any]:
         """Returns the engine's answer on /health."""
@@ -39,7 +40,7 @@ class Replica:
                 patience = aiohttp.ClientTimeout(total=5)
                 async with self._session.get("/health", timeout=patience) as response:
                     if response.ok:
-                        return dict(await response.json())
+                        return dict(await response.json(content_type=None) or {})
             await asyncio.wait([self._exited], timeout=_POLL_SECONDS)
         if self._exited.result() == InputError.exit_status:
             raise InputError(f"The {self._adapter.name} engine did not start.")
@@ -58,6 +59,15 @@ class Replica:
     @contextlib.asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Reply]:
         body = self._adapter.translate(request)
+        self.in_flight += 1
+        try:
+            async with self._exchange(request, body) as reply:
+                yield reply
+        finally:
+            self.in_flight -= 1
+
+    @contextlib.asynccontextmanager
+    async def _exchange(self, request: GenerationRequest, body: bytes) -> AsyncIterator[Reply]:
         with _engine_may_vanish():
             response = await self._session.post(request.route, data=aiohttp.BytesPayload(body))
         # Leaving early closes the connection, which is how an engine learns to stop.
@@ -71,9 +81,8 @@ class Replica:
 
 
 @contextlib.asynccontextmanager
-async def run_replica(
-    adapter: EngineAdapter, folder: Path, plan: ReplicaPlan
-) -> AsyncIterator[Replica]:
+async def run_replica(plan: ReplicaPlan) -> AsyncIterator[Replica]:
+    adapter = ADAPTERS[plan.route.build.engine]
     binding = Binding(_free_port(), secrets.token_urlsafe())
     session = aiohttp.ClientSession(
         f"http://127.0.0.1:{binding.port}",
@@ -81,7 +90,7 @@ async def run_replica(
         headers={"Authorization": f"Bearer {binding.key}", "Content-Type": "application/json"},
         timeout=aiohttp.ClientTimeout(total=None),
     )
-    async with session, kept(adapter.launch(folder, plan, binding)) as exited:
+    async with session, kept(bound(adapter, plan, binding)) as exited:
         yield Replica(adapter, session, exited)
 
 

@@ -1,20 +1,21 @@
-"""Sends each request to the upstream that serves its model."""
+"""Sends each request to the least loaded replica of its model."""
 
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from berth.api.app import find_model
-from berth.api.backend import Reply, ServedModel, Upstream
+from berth.api.backend import Reply, ServedModel
 from berth.api.errors import ApiError
 from berth.api.requests import GenerationRequest
+from berth.fleet.replica import Replica
 
 
 class Router:
     def __init__(self) -> None:
-        self._upstreams: dict[ServedModel, Upstream] = {}
+        self._upstreams: dict[ServedModel, list[Replica]] = {}
 
-    def add(self, model: ServedModel, upstream: Upstream) -> None:
-        self._upstreams[model] = upstream
+    def add(self, model: ServedModel, replicas: list[Replica]) -> None:
+        self._upstreams[model] = replicas
 
     def clear(self) -> None:
         self._upstreams.clear()
@@ -32,4 +33,5 @@ class Router:
 
     def generate(self, request: GenerationRequest) -> AbstractAsyncContextManager[Reply]:
         model = find_model(self.models(), request.model)
-        return self._upstreams[model].generate(request.model_copy(update={"model": model.name}))
+        replica = min(self._upstreams[model], key=lambda replica: replica.in_flight)
+        return replica.generate(request.model_copy(update={"model": model.name}))

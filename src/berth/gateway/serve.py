@@ -1,70 +1,56 @@
-"""Brings a model up behind the gateway, and keeps it there until cancelled."""
+"""Brings the plan's replicas up behind the gateway, and keeps them there until cancelled."""
 
 import asyncio
 import concurrent.futures
+import contextlib
 import socket
 import threading
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import TypeVar
 
 from berth.api.app import build_app
 from berth.api.backend import ServedModel
 from berth.api.server import listen, serving
-from berth.checkpoints.config import read_config
-from berth.checkpoints.source import locate
-from berth.engines.adapter import EngineAdapter
-from berth.engines.builtin import BuiltinAdapter
-from berth.fleet.replica import run_replica
+from berth.engines import ADAPTERS
+from berth.fleet.replica import Replica, run_replica
 from berth.gateway.router import Router
-from berth.hardware.cpu import probe_cpu
-from berth.planner.builtin import plan_replica
-from berth.planner.plan import ReplicaPlan
-from berth.settings.runtime import Endpoint, Runtime
+from berth.placement.place import Order, Placement, place
+from berth.settings.runtime import Endpoint
 
 Result = TypeVar("Result")
 
 _THREAD_NAME = "berth-prepare"
 
 
-async def serve(
-    model: str,
-    names: Sequence[str],
-    runtime: Runtime,
-    endpoint: Endpoint,
-    report: Callable[[str], None],
-) -> None:
-    adapter: EngineAdapter = BuiltinAdapter()
+async def serve(order: Order, endpoint: Endpoint, report: Callable[[str], None]) -> None:
     router = Router()
     # The port comes first: a busy one fails at once, and pollers get 503 during a download.
     listener = listen(endpoint.host, endpoint.port)
-    async with serving(build_app(router, endpoint.api_key), listener):
-        folder, plan = await _abandonable(lambda: _prepare(model, adapter, runtime, report))
-        report(f"Loading {model}: context {plan.context} tokens, cache {plan.kv_tokens} tokens.")
-        for reason in plan.reasons:
-            report(reason)
-        async with run_replica(adapter, folder, plan) as replica:
-            engine = adapter.describe(plan, await replica.wait_until_ready())
-            for name in names:
-                router.add(ServedModel(name, plan.context), replica)
-            report(f"Serving {', '.join(names)} at {_url(listener)} ({engine})")
-            try:
-                raise await replica.failure()
-            finally:
-                router.clear()
+    async with contextlib.AsyncExitStack() as stack:
+        await stack.enter_async_context(serving(build_app(router, endpoint.api_key), listener))
+        placement = await _abandonable(lambda: _prepare(order, report))
+        everyone: list[Replica] = []
+        for model, served in zip(placement.models, placement.served, strict=True):
+            # A model at a time: an engine measures a card that it shares as it starts.
+            replicas = [await stack.enter_async_context(run_replica(r)) for r in model.replicas]
+            healths = [await replica.wait_until_ready() for replica in replicas]
+            engine = ADAPTERS[model.engine].describe(model.replicas[0], healths[0])
+            for name in served.names:
+                router.add(ServedModel(name, model.context), replicas)
+            report(f"Serving {', '.join(served.names)} at {_url(listener)} ({engine})")
+            everyone += replicas
+        stack.callback(router.clear)
+        failures = [asyncio.ensure_future(replica.failure()) for replica in everyone]
+        raise await next(asyncio.as_completed(failures))
 
 
-def _prepare(
-    model: str, adapter: EngineAdapter, runtime: Runtime, report: Callable[[str], None]
-) -> tuple[Path, ReplicaPlan]:
+def _prepare(order: Order, report: Callable[[str], None]) -> Placement:
     """Refuses what cannot run before downloading its weights."""
-    source = locate(model)
-    adapter.check_model(source.folder, model)
-    plan = plan_replica(read_config(source.folder), probe_cpu(), runtime)
-    source.complete()
-    if source.repository and source.repository.unreachable:
-        report(f"Using the cached copy of {model} without asking the hub for a newer one.")
-    return source.folder, plan
+    placement = place(order)
+    placement.complete(remote=False)
+    report(str(placement) + "\n")
+    placement.complete(remote=True)
+    return placement
 
 
 async def _abandonable(work: Callable[[], Result]) -> Result:

@@ -1,14 +1,100 @@
-"""What a model's replica needs. Its port and key are bound later, at launch."""
+"""A plan says what each replica needs. Its port and key are bound later, at launch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from berth.settings.runtime import Precision
+from berth.hardware.inventory import Device, Inventory
+from berth.planner.inputs import Build
+from berth.settings.flags import Flags
+from berth.settings.runtime import Engine
+
+
+@dataclass(frozen=True, order=True)
+class Split:
+    tensor: int = 1
+    pipeline: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.tensor * self.pipeline
+
+    def __str__(self) -> str:
+        return f"TP{self.tensor}" + (f" x PP{self.pipeline}" if self.pipeline > 1 else "")
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights_bytes: int
+    overhead_bytes: int
+    kv_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.overhead_bytes + self.kv_bytes
+
+
+@dataclass(frozen=True)
+class Route:
+    """How an engine reaches a device."""
+
+    build: Build
+    backend: str
 
 
 @dataclass(frozen=True)
 class ReplicaPlan:
-    precision: Precision
-    threads: int
+    route: Route
+    devices: tuple[Device, ...]  # in rank order; a CPU or a NUMA node counts as one
+    split: Split
     context: int
+    threads: int
+    cpus: tuple[int, ...]  # those that it is pinned to, if any
+    shares: tuple[Memory, ...]  # for each device
+    host_bytes: int  # weights and cache that stay off its accelerators
+    spare_host_bytes: int  # its part of what no replica has claimed
     kv_tokens: int
-    reasons: tuple[str, ...]  # a sentence for each choice that the user did not make
+    full_contexts: float
+    flags: Flags  # the user's and the memory model's
+    tuning: Mapping[str, str]  # the memory model's variables
+    # Written by the engine's adapter:
+    command: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def memory(self) -> Memory:
+        """On its fullest device."""
+        pairs = zip(self.shares, self.devices, strict=True)
+        return max(pairs, key=lambda pair: pair[0].total_bytes / pair[1].memory_bytes)[0]
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A layout that lost."""
+
+    layout: str
+    context: int
+    full_contexts: int
+    gain: str
+    options: str  # that ask for it
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    name: str
+    engine: Engine
+    context: int
+    replicas: tuple[ReplicaPlan, ...]
+    reasons: tuple[str, ...]  # a sentence for each choice
+    alternatives: tuple[Alternative, ...] = ()
+
+    @property
+    def full_contexts(self) -> int:
+        return sum(int(replica.full_contexts) for replica in self.replicas)
+
+
+@dataclass(frozen=True)
+class Plan:
+    inventory: Inventory
+    models: tuple[ModelPlan, ...]
+    unused: Mapping[str, str]  # device id -> why
+    warnings: tuple[str, ...]

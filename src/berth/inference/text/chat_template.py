@@ -14,8 +14,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from berth.api.errors import excerpt, invalid
-from berth.checkpoints.files import is_present, read_json, read_text
 from berth.checkpoints.source import CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE
+from berth.files import is_present, read_json, read_text
 
 
 class _GenerationTag(Extension):

@@ -8,8 +8,8 @@ from typing import Any
 
 import tokenizers
 
-from berth.checkpoints.files import damaged, read_text
 from berth.checkpoints.source import TOKENIZER_FILE
+from berth.files import damaged, read_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Unicode normalisation can join this many characters into one.

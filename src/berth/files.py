@@ -1,4 +1,4 @@
-"""A checkpoint's small files, with errors that name the file."""
+"""Small files that people supply, with errors that name the file."""
 
 import json
 from pathlib import Path
@@ -53,6 +53,17 @@ def validate(schema: type[Schema], content: object, path: Path) -> Schema:
         return schema.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
-        field = ".".join(part for part in first["loc"][:2] if isinstance(part, str))
+        field = _field_name(first["loc"], content)
         problem = first["msg"].removeprefix("Value error, ")
         raise InputError(f"{path}: {field + ': ' if field else ''}{problem}.") from error
+
+
+def _field_name(location: tuple[int | str, ...], content: Any) -> str:
+    """`devices[2].name`. pydantic also lists a union's member, which no file has."""
+    name = ""
+    for part in location:
+        if isinstance(content, list) and isinstance(part, int):
+            name, content = f"{name}[{part}]", content[part]
+        elif isinstance(content, dict):
+            name, content = f"{name}.{part}", content.get(part)
+    return name.lstrip(".")

@@ -1,0 +1,131 @@
+"""What the planner needs to know of a model, whichever file it came from."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+Format = Literal["safetensors", "gguf"]
+Role = Literal["attention", "recurrent", "mlp", "shared_expert", "expert"]
+# How tensor parallelism divides a matrix. `kv` is by outputs, down to one KV head.
+Axis = Literal["outputs", "inputs", "kv", "none"]
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int  # 1 under MLA, whose latent all heads share; 0 if it reads another layer's cache
+    key_size: int  # what one KV head caches for one token
+    value_size: int
+    window: int | None = None
+    chunked: bool = False  # the window restarts, and does not slide
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A layer that keeps a state of fixed size for each sequence, in place of a cache."""
+
+    heads: int
+    conv_values: int
+    state_values: int
+    float32_state: bool = False
+
+
+@dataclass(frozen=True)
+class Matrix:
+    role: Role
+    outputs: int
+    inputs: int
+    axis: Axis
+    count: int = 1
+    exempt: bool = False  # from the checkpoint's quantisation
+
+    @property
+    def weights(self) -> int:
+        return self.count * self.outputs * self.inputs
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention: Attention | None = None
+    recurrence: Recurrence | None = None
+    # From a config:
+    matrices: tuple[Matrix, ...] = ()
+    plain_weights: int = 0  # norms, biases and routers, which are never quantised
+    # From a GGUF header:
+    stored_bytes: int = 0
+    expert_bytes: int = 0  # a part of stored_bytes
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    method: str  # `fp8`, `awq`, `gptq`, `mxfp4`, or whatever else the checkpoint says
+    bits: float  # for a weight, with its share of scales and zero points
+    # A device's part of a matrix must be a multiple of these.
+    input_step: int = 1
+    output_step: int = 1
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    format: Format
+    family: str
+    context: int
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[Layer, ...]
+    tied: bool = False
+    mlp_width: int = 0  # the widest that a token passes through, outside the routed experts
+    experts: int = 0
+    active_experts: int = 0
+    expert_width: int = 0
+    # From a config:
+    dtype: str = "bfloat16"
+    quantisation: Quantisation | None = None
+    cache_dtype: str | None = None  # if the checkpoint asks for one
+    stated_context: int = 0  # below `context` where YaRN was added by hand
+    rope_values: int = 0  # in the tables of cosines and sines
+    other_embedding_weights: int = 0
+    tower_weights: int = 0  # vision and audio encoders, with their projectors
+    layer_scale: float = 1  # the layers' size in the safetensors headers, over that in `matrices`
+    # From a GGUF header:
+    embedding_bytes: int = 0
+    output_bytes: int = 0
+    tied_bytes: int = 0  # counted in both of those
+    projector_bytes: int = 0
+
+    @cached_property
+    def weights(self) -> int:
+        """Their number. A GGUF's shape does not tell it."""
+        layers = sum(x.plain_weights + sum(m.weights for m in x.matrices) for x in self.layers)
+        embeddings = self.vocab_size * self.hidden_size * (1 if self.tied else 2)
+        outside = self.other_embedding_weights + self.tower_weights + self.hidden_size
+        return layers + embeddings + outside
+
+    @property
+    def stored_bytes(self) -> int:
+        """A GGUF's, with its projector."""
+        outside = self.embedding_bytes + self.output_bytes - self.tied_bytes + self.projector_bytes
+        return outside + sum(layer.stored_bytes for layer in self.layers)
+
+    def value_bytes(self, matrix: Matrix, dtype_bytes: int) -> float:
+        if matrix.exempt or not self.quantisation:
+            return dtype_bytes
+        return self.quantisation.bits / 8
+
+    def scaled(self, share: float) -> "ModelShape":
+        """A GGUF's shape with fewer bits for each weight."""
+        layers = [
+            replace(
+                layer,
+                stored_bytes=int(layer.stored_bytes * share),
+                expert_bytes=int(layer.expert_bytes * share),
+            )
+            for layer in self.layers
+        ]
+        return replace(
+            self,
+            layers=tuple(layers),
+            embedding_bytes=int(self.embedding_bytes * share),
+            output_bytes=int(self.output_bytes * share),
+            tied_bytes=int(self.tied_bytes * share),
+        )

@@ -1,0 +1,42 @@
+"""The arguments and options that several commands take."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from berth.settings.options import OPTIONS
+
+Models = Annotated[
+    list[str],
+    typer.Argument(metavar="MODEL...", help="A hub id, org/repo:QUANT, a folder or a .gguf file."),
+]
+Names = Annotated[
+    list[str] | None,
+    typer.Option("--name", help="What clients call it, MODEL by default. Repeatable."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+
+
+def with_placement_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Declares each of `OPTIONS` to Typer, which hands them to the command's `**options`."""
+    signature = inspect.signature(command)
+    parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+    for option in OPTIONS:
+        panel = "Lemonade's spellings" if option.name.startswith(("llama", "ctx")) else "Placement"
+        declared = typer.Option(
+            f"--{option.name}", metavar=option.metavar, help=option.help, rich_help_panel=panel
+        )
+        kind: Any = list[str] if option.repeatable else str
+        parameters.append(
+            inspect.Parameter(
+                option.key,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=None,
+                annotation=Annotated[kind | None, declared],
+            )
+        )
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command

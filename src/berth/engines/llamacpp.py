@@ -1,0 +1,80 @@
+"""llama.cpp's server."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import to_json
+
+from berth.api.errors import invalid
+from berth.api.requests import GenerationRequest
+from berth.checkpoints.source import Source
+from berth.engines.adapter import Launch, Served
+from berth.hardware import masks
+from berth.hardware.inventory import split_name
+from berth.planner.plan import ReplicaPlan
+from berth.units import MIB
+
+_PROMPT_CACHE_MIB = 8192  # what each process may take from the host, unless it is told
+_NO_EQUIVALENT = ("min_tokens", "stop_token_ids", "return_token_ids", "cache_salt")
+
+
+class LlamaAdapter:
+    name = "llamacpp"
+    key_variable = "LLAMA_API_KEY"
+
+    def complete(self, source: Source) -> None:
+        source.complete()
+
+    def launch(self, served: Served, plan: ReplicaPlan) -> Launch:
+        source, build = served.source, plan.route.build
+        names, env, notes = _devices(plan)
+        command = [build.program, "-m", str(source.path), "--alias", served.names[0]]
+        if source.projector and not plan.flags.find("-mm", "--mmproj", "--no-mmproj"):
+            command += ["--mmproj", str(source.projector)]
+        command += ["--device", names, "-t", str(plan.threads), *plan.flags.words()]
+        if source.projector and plan.route.backend == "cpu":
+            command.append("--no-mmproj-offload")
+        elif source.projector:  # it would take the first GPU of all
+            env["MTMD_BACKEND_DEVICE"] = names.partition(",")[0]
+        spare_mib = plan.spare_host_bytes // 2 // MIB // 256 * 256
+        if spare_mib < _PROMPT_CACHE_MIB and not plan.flags.find("-cram", "--cache-ram"):
+            env["LLAMA_ARG_CACHE_RAM"] = str(spare_mib)
+        return Launch([*command, "--host", "127.0.0.1"], {**build.env, **env}, notes=notes)
+
+    def describe(self, plan: ReplicaPlan, health: Mapping[str, Any]) -> str:
+        return f"llama.cpp, {plan.route.backend}"
+
+    def translate(self, request: GenerationRequest) -> bytes:
+        if (request.width or 1) > 1:
+            raise invalid(
+                str(request.width_field), "llama.cpp, which runs this model, has no beams."
+            )
+        for field in _NO_EQUIVALENT:
+            if getattr(request, field):
+                raise invalid(
+                    field, "is not something that llama.cpp, which runs this model, does."
+                )
+        body = request.model_dump(exclude_unset=True, exclude={"best_of", "suffix"})
+        if "repetition_penalty" in body:
+            body["repeat_penalty"] = body.pop("repetition_penalty")
+        return to_json(body)
+
+
+def _devices(plan: ReplicaPlan) -> tuple[str, dict[str, str], tuple[str, ...]]:
+    """`--device`, the masks, and what to say of them.
+
+    A CUDA or ROCm process opens every card that it can see, so the rest are masked as well.
+    """
+    route = plan.route
+    if route.backend == "cpu":
+        return "none", dict(masks.NO_ACCELERATOR), ()
+    listed = route.build.device_names.items()
+    known = {device_id: name for name, device_id in listed if split_name(name)[0] == route.backend}
+    names = [known[device.id] for device in plan.devices]
+    mask = masks.for_child(plan.devices) if route.backend == plan.devices[0].backend else {}
+    if not mask or len(known) == len(names):
+        return ",".join(names), {}, ()
+    within = [re.sub("[0-9]+$", str(index), name) for index, name in enumerate(names)]
+    note = "Each replica sees only its own cards, so its --device counts them from 0."
+    return ",".join(within), mask, (note,) if within != names else ()

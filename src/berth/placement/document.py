@@ -1,0 +1,46 @@
+"""A plan as `berth plan --json` writes it."""
+
+from dataclasses import asdict
+from typing import Any
+
+from berth.planner.plan import ModelPlan, Plan, ReplicaPlan
+from berth.units import ranges_text
+
+
+def plan_json(plan: Plan) -> dict[str, Any]:
+    return {
+        "models": [_model(model) for model in plan.models],
+        "unused": [{"device": device, "reason": reason} for device, reason in plan.unused.items()],
+        "warnings": list(plan.warnings),
+    }
+
+
+def _model(model: ModelPlan) -> dict[str, Any]:
+    return {
+        "name": model.name,
+        "engine": model.engine,
+        "context": model.context,
+        "full_contexts": model.full_contexts,
+        "reasons": list(model.reasons),
+        "replicas": [_replica(replica) for replica in model.replicas],
+        "alternatives": [asdict(alternative) for alternative in model.alternatives],
+    }
+
+
+def _replica(replica: ReplicaPlan) -> dict[str, Any]:
+    ids = ["cpu" if device.backend == "cpu" else device.id for device in replica.devices]
+    return {
+        "devices": ids,
+        "backend": replica.route.backend,
+        "tensor_parallel": replica.split.tensor,
+        "pipeline_parallel": replica.split.pipeline,
+        "threads": replica.threads,
+        "cpus": ranges_text(replica.cpus) or None,
+        "memory": asdict(replica.memory),
+        "device_memory": dict(zip(ids, map(asdict, replica.shares), strict=True)),
+        "host_bytes": replica.host_bytes,
+        "kv_tokens": replica.kv_tokens,
+        "full_contexts": int(replica.full_contexts),
+        "command": list(replica.command),
+        "env": dict(replica.env),
+    }

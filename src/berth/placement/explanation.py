@@ -1,0 +1,112 @@
+"""A plan as people read it."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+from berth.hardware.inventory import Device
+from berth.planner.plan import Memory, ModelPlan, Plan, ReplicaPlan
+from berth.settings.runtime import ENGINE_TITLES
+from berth.text import printable, shell_word, table
+from berth.units import counted, ranges_text, size_text
+
+_WIDTH = 100
+_BAR_WIDTH = 30
+_MOST_ROWS = 16
+_MARKS = {"weights": "#", "overhead": "+", "cache": "=", "others": "x", "free": "."}
+
+
+def explain(plan: Plan) -> str:
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    for device, reason in plan.unused.items():
+        by_reason[reason].append(device)
+    unused = [f"{_listed(devices)}: {reason}." for reason, devices in by_reason.items()]
+    blocks = [block for model in plan.models for block in _model(model)]
+    blocks += [_memory(plan), _section("Unused", _bullets(unused))]
+    blocks.append([f"WARNING: {printable(warning)}" for warning in plan.warnings])
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _model(model: ModelPlan) -> Iterator[list[str]]:
+    replicas = model.replicas
+    yield [
+        f"{printable(model.name)}: {counted(len(replicas), 'replica')} on "
+        f"{ENGINE_TITLES[model.engine]}, with room for "
+        f"{counted(model.full_contexts, 'full context')} of {model.context:,} tokens"
+    ]
+    rows = [
+        [
+            str(number),
+            ",".join(device.id for device in replica.devices),
+            str(replica.split) if replica.split.size > 1 else "none",
+            str(replica.threads),
+            f"{replica.kv_tokens:,}",
+            f"{int(replica.full_contexts * 10) / 10:g}",
+        ]
+        for number, replica in enumerate(replicas[:_MOST_ROWS], 1)
+    ]
+    header = ["Replica", "Devices", "Split", "Threads", "Cache tokens", "Contexts"]
+    yield _section("", table([header, *rows], right=(3, 4, 5)) + _more(len(replicas)))
+    yield _section("Why", _bullets(model.reasons))
+    others = [
+        f"{other.layout} would hold {counted(other.full_contexts, 'context')} of "
+        f"{other.context:,} tokens, for {other.gain}: {other.options}"
+        for other in model.alternatives
+    ]
+    yield _section("Other layouts", _bullets(others))
+    commands = [command_line(replica) for replica in replicas[:_MOST_ROWS]] + _more(len(replicas))
+    yield _section("Commands (each gets a private --port and key as it starts)", commands)
+
+
+def command_line(replica: ReplicaPlan) -> str:
+    variables = [f"{name}={shell_word(value)}" for name, value in replica.env.items()]
+    pinning = ["taskset", "-c", ranges_text(replica.cpus)] if replica.cpus else []
+    return " ".join([*variables, *pinning, *map(shell_word, replica.command)])
+
+
+def _memory(plan: Plan) -> list[str]:
+    shares: dict[Device, list[Memory]] = defaultdict(list)
+    for replica in (replica for model in plan.models for replica in model.replicas):
+        for device, share in zip(replica.devices, replica.shares, strict=True):
+            shares[device].append(share)
+    order = {device.id: index for index, device in enumerate(plan.inventory.devices)}
+    rows = [["", "", *(f"{mark} {part}" for part, mark in _MARKS.items()), ""]]
+    for device in sorted(shares, key=lambda d: order.get(d.id, len(order)))[:_MOST_ROWS]:
+        parts = [
+            sum(share.weights_bytes for share in shares[device]),
+            sum(share.overhead_bytes for share in shares[device]),
+            sum(share.kv_bytes for share in shares[device]),
+            device.memory_bytes - device.free_bytes,
+        ]
+        parts.append(device.memory_bytes - sum(parts))
+        sizes = [size_text(part) if part else "-" for part in parts]
+        rows.append([device.id, f"[{_bar(parts)}]", *sizes, device.name])
+    return _section("Memory", table(rows, right=range(2, 7)) + _more(len(shares)))
+
+
+def _bar(parts: Sequence[int]) -> str:
+    bar = ""
+    for mark, end in zip(_MARKS.values(), accumulate(parts), strict=True):
+        bar = bar.ljust(round(_BAR_WIDTH * end / sum(parts)), mark)
+    return bar
+
+
+def _listed(devices: Sequence[str]) -> str:
+    rest = len(devices[_MOST_ROWS:])
+    return ", ".join(devices[:_MOST_ROWS]) + (f" and {rest} more" if rest else "")
+
+
+def _more(count: int) -> list[str]:
+    return [f"and {count - _MOST_ROWS} more, which --json lists"] if count > _MOST_ROWS else []
+
+
+def _bullets(sentences: Iterable[str]) -> list[str]:
+    wrapper = textwrap.TextWrapper(
+        _WIDTH - 2, "- ", "  ", break_long_words=False, break_on_hyphens=False
+    )
+    return [line for sentence in sentences for line in wrapper.wrap(printable(sentence))]
+
+
+def _section(title: str, lines: Sequence[str]) -> list[str]:
+    return [*[title] * bool(title), *(f"  {line}" for line in lines)] if lines else []

@@ -1,0 +1,38 @@
+"""The hardware and the engines to plan with: this machine's, or a described one's."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from berth.engines.builds import assumed_builds, llama_builds, parse_version, vllm_build
+from berth.engines.builtin import BuiltinAdapter
+from berth.engines.programs import find_programs, library_env
+from berth.errors import BerthError
+from berth.hardware.description import described
+from berth.hardware.discovery import discover
+from berth.hardware.inventory import Inventory
+from berth.planner.inputs import Build
+from berth.settings.runtime import Engine
+
+
+def this_machine(
+    engine_paths: Sequence[str] = (), engine: Engine | None = None, *, with_vllm: bool = False
+) -> tuple[Inventory, list[Build]]:
+    """vLLM is looked at only if it is wanted, as that can be slow."""
+    programs = find_programs(engine_paths, engine, os.environ)
+    envs = {program: library_env(program, os.environ) for program in programs["llamacpp"]}
+    inventory = discover(envs)
+    builds = [BuiltinAdapter.build, *llama_builds(inventory, envs)]
+    warnings = []
+    for program in programs["vllm"] if with_vllm else ():
+        try:
+            builds.append(vllm_build(program, os.environ))
+        except (BerthError, OSError) as error:
+            warnings.append(f"{program} --version {error}, so it is not used.")
+    return replace(inventory, warnings=(*inventory.warnings, *warnings)), builds
+
+
+def described_machine(hardware: str, engine_version: str | None) -> tuple[Inventory, list[Build]]:
+    version = () if engine_version is None else parse_version(engine_version)
+    inventory, builds = assumed_builds(described(hardware), version)
+    return inventory, [BuiltinAdapter.build, *builds]

@@ -1,0 +1,30 @@
+"""What the planner is given, beside the hardware."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from berth.checkpoints.shape import ModelShape
+from berth.settings.runtime import Engine, Runtime
+
+Version = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Build:
+    """One installation of an engine."""
+
+    engine: Engine
+    program: str
+    backends: tuple[str, ...]  # the driver stacks that it can use, `cpu` among them
+    version: Version = ()
+    device_names: Mapping[str, str] = field(default_factory=dict)  # llama.cpp's -> the device's id
+    env: Mapping[str, str] = field(default_factory=dict)  # that it needs to run at all
+    assumed: bool = False  # for a machine that is only described
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    name: str
+    shape: ModelShape
+    runtime: Runtime
+    builtin_objection: str | None = None  # why the built-in engine cannot run it

@@ -1,0 +1,68 @@
+"""The planner's one entry."""
+
+from collections.abc import Sequence
+
+from berth.hardware.inventory import Inventory
+from berth.planner import reasons
+from berth.planner.alternatives import alternatives
+from berth.planner.cores import Cores, share_cores
+from berth.planner.inputs import Build, ModelRequest
+from berth.planner.job import Job
+from berth.planner.plan import ModelPlan, Plan, ReplicaPlan
+from berth.planner.pool import Seat
+from berth.planner.refusal import refusal
+from berth.planner.seating import add_replicas, grow_caches, seat_least
+
+
+def make_plan(
+    requests: Sequence[ModelRequest], inventory: Inventory, builds: Sequence[Build]
+) -> Plan:
+    """Raises InputError, with advice, if they do not all fit. Their names must differ."""
+    jobs = [Job(request, inventory, builds) for request in requests]
+    seating = seat_least(jobs, inventory)
+    if seating.unseated:
+        raise refusal(seating, requests, inventory, builds)
+    add_replicas(seating)
+    grow_caches(seating)
+
+    bookings = sorted(seating.bookings, key=lambda booking: jobs.index(booking.job))
+    order = {device.id: index for index, device in enumerate(inventory.devices)}
+    for booking in bookings:
+        booking.seats.sort(key=lambda seat: order.get(seat.devices[0].id, 0))
+    seats = [(seat, booking.job.runtime.threads) for booking in bookings for seat in booking.seats]
+    cores, warnings = share_cores(inventory.cpu, seats)
+    spare_host_bytes = seating.pool.host_bytes // len(seats)
+    handed_out = iter(cores)
+    models = [
+        ModelPlan(
+            booking.job.name,
+            booking.job.engine,
+            booking.layout.context,
+            tuple(_replica(seat, next(handed_out), spare_host_bytes) for seat in booking.seats),
+            tuple(dict.fromkeys(reasons.choices(booking, alone=len(jobs) == 1))),
+            alternatives(booking, seating.pool),
+        )
+        for booking in bookings
+    ]
+    cautions = [caution for booking in bookings for caution in reasons.cautions(booking)]
+    warnings = list(dict.fromkeys([*cautions, *inventory.warnings, *warnings]))
+    return Plan(inventory, tuple(models), reasons.unused(inventory, bookings), tuple(warnings))
+
+
+def _replica(seat: Seat, cores: Cores, spare_host_bytes: int) -> ReplicaPlan:
+    fit = seat.fit
+    return ReplicaPlan(
+        route=seat.route,
+        devices=seat.devices,
+        split=seat.demand.split,
+        context=seat.demand.context,
+        threads=cores.threads,
+        cpus=cores.cpus,
+        shares=fit.shares,
+        host_bytes=fit.host_bytes,
+        spare_host_bytes=spare_host_bytes,
+        kv_tokens=fit.kv_tokens,
+        full_contexts=fit.full_contexts,
+        flags=fit.flags,
+        tuning=fit.tuning,
+    )

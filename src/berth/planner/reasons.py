@@ -1,0 +1,150 @@
+"""A sentence for each choice, and for each device that goes unused."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from berth.hardware.inventory import Device, Inventory
+from berth.planner.groups import best_link
+from berth.planner.job import SHORT_CONTEXT, Job, is_busy, named
+from berth.planner.memory.sizer import Demand, Room
+from berth.planner.plan import Split
+from berth.planner.pool import WHOLE_CPU, Seat
+from berth.planner.seating import Booking
+from berth.units import counted, size_text
+
+
+def choices(booking: Booking, alone: bool) -> Iterator[str]:
+    job, seats = booking.job, booking.seats
+    yield _engine(job, seats[0])
+    yield _context(booking, alone)
+    examples = {(job.kinds.get(s.devices[0].id), s.demand.split): s for s in reversed(seats)}
+    for seat in reversed(examples.values()):
+        yield from _split(job, seat)
+    yield from _replicas(booking, alone)
+    if (
+        all(device.integrated for device in booking.layout.tier)
+        and booking.layout.tier != job.tiers[0]
+    ):
+        yield "It goes to the integrated GPU, as no discrete card holds it."
+    if busy := [device for seat in seats for device in seat.devices if is_busy(device)]:
+        yield f"Other programs hold memory on {named(busy)}; the plan uses only what is free."
+    for seat in reversed(examples.values()):
+        yield from seat.fit.reasons
+
+
+def cautions(booking: Booking) -> Iterator[str]:
+    job, context = booking.job, booking.layout.context
+    yield from job.warnings
+    if not job.fixed_context and context < min(SHORT_CONTEXT, job.shape.context):
+        yield f"{job.name} gets a context of only {context:,} tokens."
+    for seat in booking.seats:
+        yield from seat.fit.warnings
+
+
+def _engine(job: Job, seat: Seat) -> str:
+    build = seat.route.build
+    if job.engine == "builtin":
+        return "The built-in engine runs it on the CPU" + (
+            ", as asked." if job.runtime.engine else ", with nothing more to install."
+        )
+    title = "vLLM" if job.engine == "vllm" else "llama.cpp"
+    title += f" {'.'.join(map(str, build.version))}" if build.version else ""
+    why = "it is a GGUF" if job.engine == "llamacpp" else "it is the fastest on these devices"
+    why = "the built-in engine cannot" if job.engine == "vllm" and seat.on_cpu else why
+    found = "assumed to be installed" if build.assumed else build.program
+    reason = "as asked" if job.runtime.engine else f"since {why}"
+    return f"{title} ({found}) runs it on {seat.route.backend}, {reason}."
+
+
+def _context(booking: Booking, alone: bool) -> str:
+    job, context = booking.job, booking.layout.context
+    if job.runtime.context:
+        return f"The context is {context:,} tokens, as asked."
+    if context == job.shape.context:
+        return f"The context is the model's own, {context:,} tokens."
+    limit = "that --kv-tokens holds" if job.runtime.kv_tokens else "that fits"
+    limit += "" if alone else " beside the other models"
+    own = f"the model's {job.shape.context:,}"
+    return f"The context is {context:,} tokens, the longest {limit}, not {own}."
+
+
+def _split(job: Job, seat: Seat) -> Iterator[str]:
+    split, first, runtime = seat.demand.split, seat.devices[0], job.runtime
+    if seat.on_cpu:
+        if first.id == WHOLE_CPU and any(tier[0].id.startswith("cpu:") for tier in job.tiers):
+            yield "It spans the NUMA nodes, as none holds it alone."
+        return
+    if runtime.spread:
+        yield f"Its layers are spread over {named(seat.devices)}, as asked."
+        return
+    asked = runtime.tensor_parallel or runtime.pipeline_parallel
+    if split.size == 1:
+        yield f"One {first.name} holds the weights and a full context, so it is not split."
+        return
+
+    roomiest = max(seat.devices, key=lambda device: device.free_bytes)
+    room = Room(roomiest, roomiest.free_bytes)
+    whole = job.sizers[seat.route.build].fit([room], Demand(Split(), seat.demand.context))
+    why = f"{split} is the smallest split that holds {counted(runtime.concurrency or 1, 'context')}"
+    if runtime.replicas:
+        why += f" with {counted(runtime.replicas, 'replica')}"
+    if whole.short_bytes:
+        needed, free = size_text(whole.shares[0].total_bytes), size_text(room.free_bytes)
+        why += f"; unsplit, one context would need {needed} on a card with {free} free"
+    link = best_link(seat.devices[: split.tensor]) if split.tensor > 1 else None
+    if job.sizer.spreads_freely:
+        why = why.replace(f"{split} is the smallest split", "that is the smallest group")
+    yield f"A replica takes {split.size} cards{f' on {link}' if link else ''}" + (
+        ", as asked." if asked else f": {why}."
+    )
+    if split.pipeline > 1 and not asked and not job.sizer.spreads_freely:
+        problem = job.sizer.obstacle(split.size) or "no tensor split of like cards holds it"
+        yield f"Its layers are divided into {split.pipeline} stages, since {problem}."
+
+
+def _replicas(booking: Booking, alone: bool) -> Iterator[str]:
+    job, count = booking.job, len(booking.seats)
+    if job.runtime.spread:
+        return
+    if job.runtime.replicas:
+        yield f"It has {counted(count, 'replica')}, as asked."
+    elif not booking.seats[0].on_cpu:
+        share = "as many as fit" if alone else "its fair part of the devices"
+        yield f"It has {counted(count, 'replica')}, {share}."
+    elif count > 1:
+        yield "Each NUMA node gets a replica, pinned to its own cores and memory."
+
+
+def unused(inventory: Inventory, bookings: Sequence[Booking]) -> dict[str, str]:
+    used = {device.id for booking in bookings for seat in booking.seats for device in seat.devices}
+    idle = [device for device in (*inventory.devices, *inventory.hidden) if device.id not in used]
+    sizes = [
+        {b.job.kinds.get(s.devices[0].id): s.demand.split.size for s in b.seats} for b in bookings
+    ]
+    tiers = [{device.id for device in booking.layout.tier} for booking in bookings]
+    reasons = {}
+    for device in idle:
+        each = Counter(
+            _why_unused(device, booking, device.id in tier, size)
+            for booking, tier, size in zip(bookings, tiers, sizes, strict=True)
+        )
+        reasons[device.id] = "; ".join(reason for reason, _ in each.most_common(2))
+    return reasons
+
+
+def _why_unused(
+    device: Device, booking: Booking, in_tier: bool, sizes: dict[int | None, int]
+) -> str:
+    job = booking.job
+    if device.id in job.left_out:
+        return job.left_out[device.id]
+    if is_busy(device):
+        free, total = size_text(device.free_bytes), size_text(device.memory_bytes)
+        return f"it is busy: {free} of {total} is free"
+    if device.integrated and not in_tier and not booking.seats[0].on_cpu:
+        return "it is integrated, and a discrete card is faster; --device integrated picks it"
+    if job.runtime.replicas and in_tier:
+        return f"--replicas {job.runtime.replicas} is met without it"
+    if (size := sizes.get(job.kinds[device.id], 1)) > 1:
+        return f"a replica takes {size} like cards, and too few are left"
+    return f"its {size_text(device.free_bytes)} is too little for a replica"

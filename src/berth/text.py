@@ -1,0 +1,35 @@
+"""Plain text for a terminal or a log."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+# Control characters, line separators, and those that reorder text or cannot be encoded.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """One line, in which nothing that came from a file or a name can steer the terminal."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def shell_word(word: str) -> str:
+    """Quoted so that a shell reads it back as it is, on one line."""
+    if not _UNSAFE.search(word):
+        return shlex.quote(word)
+    data = word.encode(errors="surrogateescape")
+    escaped = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in data)
+    return f"$'{''.join(escaped)}'"
+
+
+def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+    """`right` lists the columns of numbers."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if column in right else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    ]

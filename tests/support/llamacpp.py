@@ -1,0 +1,70 @@
+"""The real llama-server, a real GGUF for it, and stand-ins for builds whose hardware we lack."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import gguf
+import pytest
+
+THREE_VULKAN_DEVICES = {"GGML_VK_VISIBLE_DEVICES": "0,0,0"}  # Mesa's software one, three times
+_INSTALLED = Path(__file__).parents[2] / ".venv/llama.cpp/bin/llama-server"
+
+
+def real_server():
+    path = os.environ.get("BERTH_TEST_LLAMA_SERVER") or shutil.which(_INSTALLED)
+    return Path(path) if path else pytest.skip("needs llama-server, which .ci/run installs")
+
+
+def listing_stand_in(folder, listing, status=0):
+    """A llama-server that only lists devices."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "listing").write_bytes(listing.encode())
+    program = folder / "llama-server"
+    program.write_text(f'#!/bin/sh\n/bin/cat "${{0%/*}}/listing"\nexit {status}\n')
+    program.chmod(0o755)
+    return program
+
+
+def convert_smollm(folder, path):
+    from safetensors.torch import load_file
+
+    config, settings, tokenizer = (
+        json.loads((folder / f"{name}.json").read_text())
+        for name in ("config", "tokenizer_config", "tokenizer")
+    )
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+    vocabulary = tokenizer["model"]["vocab"]
+    control = {token["id"] for token in tokenizer["added_tokens"]}
+    merges = tokenizer["model"]["merges"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    writer.add_token_types([3 if index in control else 1 for index in range(len(vocabulary))])
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_chat_template(settings["chat_template"])
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, not halves
+            weight = weight.view(count, 2, -1, weight.shape[1]).transpose(1, 2).flatten(0, 2)
+        weight = weight.half() if weight.dim() == 2 else weight.float()
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -1,0 +1,76 @@
+"""Well-known models' dimensions, as config files and as GGUF files with no weights in them."""
+
+import json
+import math
+
+import gguf
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+LLAMA_70B = LLAMA_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+}
+AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+
+
+def write_config(folder, config):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_hollow_gguf(path, metadata, tensors, *, family="llama"):
+    """`tensors` maps names to shapes, all in Q8_0. Their data is a hole in a sparse file."""
+    writer = gguf.GGUFWriter(path, family)
+    for key, value in metadata.items():
+        key = key if key.startswith(("split.", "general.", "tokenizer.")) else f"{family}.{key}"
+        add = writer.add_array if isinstance(value, list) else writer.add_uint32
+        (writer.add_string if isinstance(value, str) else add)(key, value)
+    total_bytes = 0
+    for name, shape in tensors.items():
+        size_bytes = math.prod(shape) // 32 * 34
+        writer.add_tensor_info(name, shape, "f4", size_bytes, gguf.GGMLQuantizationType.Q8_0)
+        total_bytes += math.ceil(size_bytes / 32) * 32
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with path.open("r+b") as file:
+        file.truncate(math.ceil(path.stat().st_size / 32) * 32 + total_bytes)
+    return path
+
+
+def dense_gguf(path, gigabytes, *, layers=40, context=32768, family="llama", **more):
+    metadata = {"block_count": layers, "context_length": context, "embedding_length": 4096}
+    metadata |= {"attention.head_count": 32, "attention.head_count_kv": 8}
+    metadata |= {"feed_forward_length": 14336, **more}
+    rows = max(1, int(gigabytes * 1e9 / layers / 4352))
+    part = "ffn_up_exps" if "expert_count" in more else "ffn_up"
+    tensors = {f"blk.{index}.{part}.weight": (rows, 4096) for index in range(layers)}
+    tensors |= dict.fromkeys(["token_embd.weight", "output.weight"], (32000, 4096))
+    return write_hollow_gguf(path, metadata, tensors, family=family)
