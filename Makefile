@@ -2,6 +2,7 @@
 
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
+VLLM ?= .venv/vllm/bin/vllm
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
 	&& echo $$python && break; done)
@@ -9,13 +10,20 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := .venv/bin
 KERNELS := src/berth/inference/executors/cpu/_kernels.abi3.so
 
-.PHONY: serve test lint bench clean
+.PHONY: serve test test-vllm lint bench clean
 
 serve: $(KERNELS)
 	exec $(BIN)/berth serve "$(MODEL)" $(ARGS)
 
 test: $(KERNELS) .venv/test.group
 	$(BIN)/pytest $(ARGS)
+
+test-vllm: $(KERNELS) .venv/test.group $(VLLM)
+	$(BIN)/python -c 'from tests.support.checkpoints import *; download(SMALL)'
+	BERTH_TEST_VLLM=$(VLLM) tests/vllm/offline $(BIN)/pytest tests/vllm/test_real_vllm.py $(ARGS)
+
+.venv/vllm/bin/vllm: | .venv/created
+	tests/vllm/install $(PYTHON) .venv/vllm
 
 lint: $(KERNELS) .venv/lint.group
 	$(BIN)/ruff check .

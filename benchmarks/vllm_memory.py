@@ -59,7 +59,14 @@ def _plan(record, **options):
     name, size = record["gpu_name"] or "GPU", int(card_gib(record) * GIB)
     backend = "rocm" if "AMD" in name else "cuda"
     devices = tuple(
-        Device(f"{backend}:{n}", name, size, size, architecture=architecture_of(name))
+        Device(
+            f"{backend}:{n}",
+            name,
+            size,
+            size,
+            architecture=architecture_of(name),
+            mask_entry=str(n),
+        )
         for n in range(record["gpu_count"])
     )
     version = record["vllm_version"] or _UNDATED["V0" in (record["note"] or "")]

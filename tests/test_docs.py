@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from berth.settings.options import OPTIONS
+from berth.settings.options import OPTIONS, SERVICE_OPTIONS
 from tests.support.servers import run_berth
 from tests.support.shapes import QWEN3_30B, dense_gguf, write_config
 
@@ -31,5 +31,7 @@ def test_the_placement_examples(tmp_path, monkeypatch):
 
 
 def test_every_option_is_described():
-    page = (DOCS / "planning.md").read_text()
-    assert [option.name for option in OPTIONS if f"`--{option.name}`" not in page] == []
+    page = (DOCS / "planning.md").read_text() + (DOCS / "serving.md").read_text()
+    assert [
+        option.name for option in OPTIONS + SERVICE_OPTIONS if f"`--{option.name}`" not in page
+    ] == []

@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 # Each function imports what it needs, as every engine and keeper process imports this file.
 if TYPE_CHECKING:
+    from berth.gateway.lifetimes import Server
     from berth.hardware.inventory import Inventory
     from berth.placement.place import Placement
+    from berth.settings.order import Order
 
-__all__ = ["devices", "plan"]
+__all__ = ["devices", "plan", "serve"]
 
 
 def devices(*, engine_path: str | Sequence[str] | None = None) -> "Inventory":
@@ -18,7 +21,7 @@ def devices(*, engine_path: str | Sequence[str] | None = None) -> "Inventory":
     from berth.settings.options import runtime_from
 
     runtime = runtime_from({"engine_path": engine_path}, os.environ)
-    return this_machine(runtime.engine_paths, runtime.engine or "llamacpp")[0]
+    return this_machine(dict.fromkeys(runtime.engine_paths, "llamacpp"), os.environ)[0]
 
 
 def plan(
@@ -29,15 +32,31 @@ def plan(
     **options: object,
 ) -> "Placement":
     """What `berth plan` shows, from the same options. Raises `berth.errors.InputError`."""
-    from berth.placement.place import Order, place
-    from berth.settings.options import runtime_from
+    from berth.placement.place import place
 
-    return place(
-        Order(
-            [os.fspath(model) for model in models],
-            [name] if isinstance(name, str) else name,
-            runtime_from(options, os.environ),
-            None if hardware is None else os.fspath(hardware),
-            engine_version,
-        )
+    described = None if hardware is None else os.fspath(hardware)
+    return place(_order(models, name, options), described, engine_version)
+
+
+def serve(
+    *models: str | os.PathLike[str], name: str | Sequence[str] = (), **options: object
+) -> "AbstractContextManager[Server]":
+    """Serves for the length of a `with` block, which begins once each model is ready.
+
+    What `berth serve` would print goes to the `berth` logger, as information.
+    """
+    import logging
+
+    from berth.gateway.lifetimes import in_background
+
+    return in_background(_order(models, name, options), logging.getLogger("berth").info)
+
+
+def _order(
+    models: Sequence[str | os.PathLike[str]], name: str | Sequence[str], options: dict[str, object]
+) -> "Order":
+    from berth.settings.order import read_order
+
+    return read_order(
+        [os.fspath(m) for m in models], [name] if isinstance(name, str) else name, options
     )

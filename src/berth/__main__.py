@@ -5,9 +5,9 @@ import sys
 
 def main() -> None:
     try:
-        from berth.cli import run
+        from berth import cli
 
-        run()
+        cli.main()
     except KeyboardInterrupt:
         sys.exit(130)
 

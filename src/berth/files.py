@@ -26,6 +26,23 @@ def is_present(path: Path) -> bool:
     return path.is_symlink() or path.exists()
 
 
+def begins_with(path: Path, prefix: bytes) -> bool:
+    try:
+        if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+            raise InputError(f"{path} is not a regular file.")
+        with path.open("rb") as file:
+            return file.read(len(prefix)) == prefix
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def without_nulls(content: object) -> object:
+    """For a model's validator: a key that is null is one that was left out."""
+    if isinstance(content, dict):
+        return {key: value for key, value in content.items() if value is not None}
+    return content
+
+
 def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()

@@ -50,6 +50,12 @@ def test_layers_as_llamacpp_makes_them(tmp_path):
     assert listed[0].recurrence.state_values == 4096 * 128 and listed[1].attention.kv_heads == 4
 
 
+@pytest.mark.parametrize("key", [{"attention.head_count": 0}, {"attention.head_count_kv": [8, 8]}])
+def test_a_header_that_describes_no_model(tmp_path, key):
+    with pytest.raises(InputError, match=rf"m\.gguf is damaged .*{next(iter(key))}"):
+        locate(str(dense_gguf(tmp_path / "m.gguf", 1, **key)))
+
+
 def test_shards_and_a_projector(tmp_path):
     first = dense_gguf(tmp_path / "m-00001-of-00002.gguf", 1, **{"split.count": 2})
     with pytest.raises(InputError, match="m-00002-of-00002"):

@@ -9,13 +9,17 @@ import signal
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.checkpoints import edit_json
-from tests.support.servers import fetch, run_berth, serving
-from tests.support.shapes import dense_gguf
+from tests.support.servers import eventually, fetch, run_berth, serving
+from tests.support.shapes import dense_gguf, write_hollow_gguf
+from tests.support.stand_ins import StandIn
+
+PART_BYTES = 25 * 2**20
 
 
 @pytest.fixture
@@ -28,7 +32,7 @@ def hub(folder, tmp_path):
         def do_HEAD(self):
             repository, _, rest = self.path.partition("/resolve/")
             path = folder / rest.partition("/")[2]
-            span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
             if not span:
                 state.asked.append(path.name)
             data = path.read_bytes() if path.is_file() else b""
@@ -43,8 +47,8 @@ def hub(folder, tmp_path):
             ranged = span and status == 200 and state.takes_ranges
             self.send_response(206 if ranged else status)
             if ranged:
-                data = data[int(span[1]) : int(span[2]) + 1]
-                self.send_header("Content-Range", f"bytes {span[1]}-{span[2]}/{total}")
+                data = data[int(span[1]) : int(span[2] or total) + 1]
+                self.send_header("Content-Range", f"bytes {span[1]}-{span[2] or total - 1}/{total}")
                 state.ranged_bytes += len(data)
             self.send_header("X-Error-Code", code)
             self.send_header("X-Repo-Commit", "a" * 40)
@@ -62,6 +66,10 @@ def hub(folder, tmp_path):
                 state.stalled.set()
                 state.resume.wait()
             with contextlib.suppress(ConnectionError):
+                if self.path.endswith(".gguf") and "Range" not in self.headers:
+                    self.wfile.write(data[:PART_BYTES])
+                    data = data[PART_BYTES:]
+                    state.resume.wait()
                 self.wfile.write(data)
 
         def list_files(self):
@@ -145,3 +153,31 @@ def test_a_plan_reads_headers_and_downloads_no_weights(hub, folder, takes_ranges
         result = run_berth("plan", model, "--hardware", "H100", env=hub.env)
         assert f"{basis}." in result.stdout, result.stderr
     assert all(name.endswith(".json") for name in hub.asked) and hub.ranged_bytes < 2 * 2**20
+
+
+def test_a_gguf_download_goes_on_from_where_it_stopped(hub, folder, tmp_path):
+    metadata = {"block_count": 1, "context_length": 512, "embedding_length": 32}
+    metadata |= {"attention.head_count": 1, "split.count": 2}
+    files = [
+        write_hollow_gguf(
+            folder / "m-Q8_0-00001-of-00002.gguf", metadata, {"blk.0.a": (10**6, 32)}
+        ),
+        write_hollow_gguf(folder / "m-Q8_0-00002-of-00002.gguf", {}, {"blk.0.b": (9, 32)}),
+        write_hollow_gguf(folder / "mmproj-F16.gguf", {}, {"v.a": (9, 32)}, family="clip"),
+    ]
+    engine = StandIn(tmp_path / "bin", "llama-server")
+    arguments, cache = ["org/open:Q8_0", "--engine-path", engine.program], tmp_path / "cache"
+    hub.resume.clear()
+    with serving(*arguments, env=hub.env, wait=False) as server:
+        eventually(lambda: sum(p.stat().st_size for p in cache.rglob("*.incomplete")) > 2**24)
+        server.process.kill()
+    hub.resume.set()
+    with serving(*arguments, env=hub.env) as server:
+        assert "Downloading m-Q8_0-00001" in server.log
+    assert 8 * 10**6 < hub.ranged_bytes < 2**24
+    argv = engine.noted("starts")[0]["argv"]
+    first, projector = (Path(argv[argv.index(flag) + 1]) for flag in ("-m", "--mmproj"))
+    copies = [first, first.with_name(files[1].name), projector]
+    assert [path.read_bytes() for path in copies] == [path.read_bytes() for path in files]
+    with serving(*arguments, env=hub.env | {"HF_HUB_OFFLINE": "1"}):
+        assert engine.noted("starts")[1]["argv"][:-1] == argv[:-1]

@@ -115,6 +115,7 @@ def test_headers_correct_what_the_config_does_not_tell(folder):
         ({"layer_types": ["full_attention"]}, "layer_types"),
         ({"rope_scaling": {"factor": float("inf")}}, "rope_scaling.factor"),
         ({"quantization_config": {"bits": "four"}}, "quantization_config.bits"),
+        ({"quantization_config": {"bits": 0}}, "quantization_config.bits"),
         ({"vision_config": []}, "vision_config"),
     ],
 )

@@ -88,6 +88,7 @@ def test_a_gpu_with_no_engine_is_said_loudly(folder, tmp_path):
 def test_serve_runs_the_planned_replicas(folder):
     arguments = [folder, "--replicas", 2, "--name", "m"]
     with serving(*arguments) as server:
+        server.all_ready()
         assert_runs_as_planned(server, planned(*arguments))
         assert server.client.completions.create(model="m", prompt="a").choices
 

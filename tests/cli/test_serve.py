@@ -18,9 +18,9 @@ from tests.support.servers import alive, eventually, fetch, run_berth, serving
 
 
 def refusal(*arguments, env=None):
-    result = run_berth("serve", "--port", 0, *arguments, env=env)
+    result = run_berth("serve", *arguments, env={"BERTH_PORT": "0"} | (env or {}))
     assert (result.returncode, result.stdout) == (2, ""), result.stderr
-    message = result.stderr[result.stderr.index("berth: ") :]  # the plan may come before it
+    message = result.stderr[result.stderr.rindex("berth: ") :]  # the plan may come before it
     assert "Traceback" not in result.stderr and len(message.splitlines()) <= 5
     return message
 
@@ -107,14 +107,14 @@ def test_no_process_is_left(smollm, stop, ready):
             assert (status, alive(processes)) == (0, [])
 
 
-def test_an_engine_that_dies_ends_streams_in_an_error_and_the_server_with_status_1(smollm):
+def test_an_engine_that_dies_ends_streams_in_an_error_and_is_restarted(smollm):
     with serving(smollm) as server:
         stream = long_stream(server, smollm)
         engine_of(server).kill()
         with pytest.raises(openai.APIError, match="engine stopped"):
             list(stream)
-        assert server.process.wait(60) == 1
-        assert "engine was killed" in server.log
+        assert fetch(f"{server.url}/v1/completions", {"prompt": "a"})[0] == 200
+        assert "replica 1 was killed" in server.log
 
 
 def test_a_stalled_upload_does_not_hold_up_stopping(folder):

@@ -37,9 +37,9 @@ def test_where_llama_servers_are_found(tmp_path):
     folders = [tmp_path / "bin", lemonade / "rocm-stable", lemonade / "vulkan/build/bin"]
     programs = [listing_stand_in(folder, "") for folder in folders]
     environ = {"HOME": str(tmp_path), "PATH": str(folders[0]), "LD_LIBRARY_PATH": "/x"}
-    assert find_programs([], None, environ) == {"vllm": [], "llamacpp": programs}
-    assert find_programs([str(lemonade / "vulkan")], None, environ)["llamacpp"] == programs[2:]
+    assert find_programs({}, environ) == {"vllm": [], "llamacpp": programs}
+    assert find_programs({str(lemonade / "vulkan"): None}, environ)["llamacpp"] == programs[2:]
     (folders[1] / "libamdhip64.so.7").touch()
     assert library_env(programs[1], environ) == {"LD_LIBRARY_PATH": f"{folders[1]}:/x"}
     with pytest.raises(InputError, match="not a folder, or a program"):
-        find_programs([str(folders[0] / "listing")], None, environ)
+        find_programs({str(folders[0] / "listing"): None}, environ)

@@ -1,10 +1,10 @@
 import asyncio
+import os
 import sys
 
 import psutil
 import pytest
 
-from berth.engines.adapter import Launch
 from berth.fleet.process import kept
 from tests.support.servers import alive, eventually
 
@@ -30,25 +30,23 @@ sys.exit(7)
 
 @pytest.mark.parametrize(
     ("event", "session", "status"),
-    [("stop", "own", 0), ("engine exits", "own", 7), ("keeper is killed", "same", 137)],
+    [("stop", "own", 0), ("engine exits", "own", 7), ("keeper is killed", "own", 137)],
 )
 def test_no_descendant_survives(tmp_path, event, session, status):
     note = tmp_path / "pids"
     note.touch()
 
     async def scenario():
-        async with kept(Launch([sys.executable, "-c", UNRULY, str(note), session], {})) as exited:
+        async with kept([sys.executable, "-c", UNRULY, str(note), session], os.environ) as tree:
             processes = [psutil.Process(int(pid)) for pid in eventually(note.read_text).split()]
             if event == "engine exits":
                 note.unlink()
             elif event == "keeper is killed":
                 processes[0].parent().kill()
             if event != "stop":
-                await exited
-        return processes, exited.result()
+                await tree.exited
+        return processes, tree.exited.result()
 
     processes, found = asyncio.run(scenario())
     assert found == status
-    if event == "keeper is killed":  # nobody is left to wait for them
-        eventually(lambda: not alive(processes), 10)
     assert not alive(processes)

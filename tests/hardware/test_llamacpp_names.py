@@ -67,6 +67,17 @@ def test_like_cards_are_paired_by_how_full_they_are(look, monkeypatch):
     assert names(look(listing)) == {"cuda:0": {"Vulkan1"}, "cuda:1": {"Vulkan0"}}
 
 
+def test_cards_that_only_llamacpp_knows_are_masked_only_if_their_order_is_sure(look):
+    def entries(*products, **environ):
+        listing = "\n".join(
+            f"  CUDA{n}: {p} (9000 MiB, 9000 MiB free)" for n, p in enumerate(products)
+        )
+        return [device.mask_entry for device in look(listing, **environ).devices]
+
+    assert entries("Tesla T4", "Tesla T4", CUDA_VISIBLE_DEVICES="3,1") == ["3", "1"]
+    assert entries("Tesla T4", "NVIDIA L4") == [None, None]
+
+
 def test_the_banner_outranks_the_name(look):
     banner = "ggml_vulkan: 0 = Mali-G720 (panvk) | uma: 1 | fp16: 1\n"
     assert look(banner + vulkan("Mali-G720 (8000 MiB, 8000 MiB free)")).devices[0].integrated

@@ -47,7 +47,15 @@ def machines(draw):
             device = Device(f"{backend}:{len(devices)}", f"GPU {gib // 10}", size, size, integrated)
             links = Links(draw(seldom("a", "b")), numa_node=draw(one_of("01")))
             left = int(size * (draw(seldom(0.02, 0.5, 0.93)) or 1))
-            devices.append(replace(device, free_bytes=left, shared_memory=integrated, links=links))
+            devices.append(
+                replace(
+                    device,
+                    free_bytes=left,
+                    shared_memory=integrated,
+                    links=links,
+                    mask_entry=str(len(devices)),
+                )
+            )
     return Inventory(Cpu(cores, total, free, nodes=tuple(nodes)), tuple(devices))
 
 

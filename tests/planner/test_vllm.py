@@ -78,6 +78,34 @@ def test_a_cut_context_leaves_a_margin_and_is_no_reason_for_stages(plan):
     assert str(replica.split) == "TP2" and 1.05 < replica.full_contexts < 1.3
 
 
+def test_an_earlier_model_leaves_room_for_a_later_one(plan):
+    placement = plan("6xH100", LLAMA_70B, LLAMA_70B, context="128k")
+    assert splits(placement, 0) == splits(placement, 1) == ["TP1 x PP3"]
+
+
+def test_more_cards_are_better_than_a_long_pipeline(plan):
+    large = LLAMA_70B | {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126}
+    assert splits(plan("16xH100", large)) == ["TP8 x PP2"]
+
+
+def test_replicas_that_are_asked_for_may_differ(plan):
+    cards = [card(n, 80, free_gib=free) for n, free in enumerate([40, 80, 40, 80])]
+    assert splits(plan({"devices": cards}, QWEN3_30B, replicas=3, context="32k")) == [
+        "TP2",
+        "TP1",
+        "TP1",
+    ]
+
+
+def test_the_cpu_is_no_hidden_remedy_and_no_way_to_a_longer_context(plan):
+    with pytest.raises(InputError) as refusal:
+        plan("T4", LLAMA_8B)
+    assert "FP8" not in str(refusal.value) and "8-bit cache" not in str(refusal.value)
+    assert groups(plan("RTX-4090", LLAMA_8B, device="gpu,cpu")) == [["cuda:0"]]
+    (warning,) = plan("2xT4", LLAMA_8B, engine_args="--kv-cache-dtype fp8").warnings
+    assert "FP8 cache needs compute capability" in warning
+
+
 def test_runner_ups_can_be_asked_for(plan):
     for hardware, config in [("4xRTX-6000-Ada", QWEN3_30B), ("4xRTX-4090", LLAMA_8B)]:
         others = plan(hardware, config).models[0].alternatives
@@ -174,10 +202,11 @@ def test_old_cards(plan):
             {"concurrency": 40, "context": "128k"},
             r"holds 9 of the 40 contexts(.|\n)*--concurrency 9",
         ),
+        ({"concurrency": 6, "replicas": 2, "context": "128k"}, "holds 4 of the 6"),
         ({"tensor_parallel": 8}, "takes 8 like GPUs; 4 can be used"),
         ({"tensor_parallel": 1, "pipeline_parallel": 1}, "leaving out --tensor-parallel"),
         ({"tensor_parallel": 2, "engine_args": "-tp 4"}, "contradicts --tensor-parallel 2"),
-        ({"engine_args": "--port 1"}, "sets the engine flag --port itself"),
+        ({"engine_args": "--port 1"}, "--port is one that Berth sets"),
         ({"engine_args": "--max-num-seqs many"}, "--max-num-seqs is 'many'"),
         ({"context": "1000k"}, "beyond the model's 131072"),
         ({"precision": "int8"}, "for the built-in engine"),

@@ -62,16 +62,26 @@ class Server:
     def log(self):
         return self._log_path.read_text(errors="replace")
 
-    def wait_for(self, pattern):
+    def wait_for(self, pattern, seconds=120):
         def match():
             assert self.process.poll() is None, self.log
             return re.search(pattern, self.log, re.MULTILINE)
 
-        return eventually(match)
+        return eventually(match, seconds)
 
-    def wait_until_ready(self):
-        self.url = self.wait_for(r"^Serving .* at (http://\S+)/v1")[1]
+    def wait_until_ready(self, seconds=120):
+        self.url = self.wait_for(r"^Serving .* at (http://\S+)/v1", seconds)[1]
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def status(self):
+        return fetch(f"{self.url}/status")[1]
+
+    def replicas(self):
+        return self.status()["models"][0]["replicas"]
+
+    def all_ready(self):
+        eventually(lambda: all(replica["state"] == "ready" for replica in self.replicas()))
+        return self.replicas()
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
@@ -81,8 +91,8 @@ class Server:
 def serving(*arguments, env=None, wait=True, berth=BERTH):
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [*berth, "serve", "--port", "0", *map(str, arguments)],
-            env=os.environ | (env or {}),
+            [*berth, "serve", *map(str, arguments)],
+            env=os.environ | {"BERTH_PORT": "0", "BERTH_DRAIN_SECONDS": "0.5"} | (env or {}),
             stderr=log,
             start_new_session=True,
             # As from a terminal, even if the tests themselves run under nohup.
@@ -96,4 +106,4 @@ def serving(*arguments, env=None, wait=True, berth=BERTH):
         finally:
             process.terminate()
             process.wait(60)
-        assert "Traceback" not in server.log, server.log
+        assert not re.search(r"(?m)^Traceback|Traceback.*\n.*berth/", server.log), server.log

@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from starlette.applications import Starlette
@@ -24,7 +24,7 @@ MAX_BODY_BYTES = 32 * 2**20
 _JSON = "application/json"
 
 
-def build_app(backend: Backend, api_key: str | None) -> Starlette:
+def build_app(backend: Backend, api_key: str | None, more: Sequence[Route] = ()) -> Starlette:
     created = int(time.time())
 
     def card(model: ServedModel) -> dict[str, Any]:
@@ -40,15 +40,20 @@ def build_app(backend: Backend, api_key: str | None) -> Starlette:
     async def get_model(request: Request) -> Response:
         return JSONResponse(card(find_model(backend.models(), request.path_params["name"])))
 
+    openai_routes: list[tuple[str, Any, str]] = [
+        ("/v1/models", list_models, "GET"),
+        ("/v1/models/{name:path}", get_model, "GET"),
+        *((k.route, _Generate(backend, k), "POST") for k in (CompletionRequest, ChatRequest)),
+    ]
     return Starlette(
         routes=[
-            Route("/health", health),
-            Route("/v1/models", list_models),
-            Route("/v1/models/{name:path}", get_model),
             *(
-                Route(kind.route, _Generate(backend, kind), methods=["POST"])
-                for kind in (CompletionRequest, ChatRequest)
+                Route(path.removeprefix(prefix), endpoint, methods=[method])
+                for prefix in ("", "/v1")  # a base URL works with or without it
+                for path, endpoint, method in openai_routes
             ),
+            Route("/health", health),
+            *more,
         ],
         middleware=[Middleware(_RequireKey, api_key)] if api_key else [],
         exception_handlers={ApiError: _on_error, HTTPException: _on_error, Exception: _on_error},
@@ -153,4 +158,4 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 
 def _error_response(error: ApiError) -> Response:
-    return Response(error.body(), error.status, media_type=_JSON)
+    return Response(error.body(), error.status, error.headers, media_type=_JSON)

@@ -5,15 +5,23 @@ from pydantic_core import to_json
 
 class ApiError(Exception):
     def __init__(
-        self, message: str, *, param: str | None = None, status: int = 400, code: str | None = None
+        self,
+        message: str,
+        *,
+        param: str | None = None,
+        status: int = 400,
+        code: str | None = None,
+        retry_seconds: int | None = None,
     ) -> None:
         super().__init__(message)
         self.param = param
         self.status = status
         self.code = code
+        self.headers = {"Retry-After": str(retry_seconds)} if retry_seconds else {}
 
     def body(self) -> bytes:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return to_json({"error": error})
 

@@ -1,5 +1,6 @@
 """The bodies of generating requests, and every check that needs no model."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -14,6 +15,7 @@ from pydantic import (
 )
 
 from berth.api.errors import excerpt, invalid
+from berth.files import without_nulls
 
 MAX_BEAMS = 64
 MAX_CHOICES = 128
@@ -56,18 +58,31 @@ def _prompts(value: object) -> list[Any]:
     return value
 
 
-def _content(value: object) -> str:
+def _content(value: object) -> str | list[dict[str, Any]]:
+    """Parts stay apart only if there is an image among them."""
     if isinstance(value, str):
         return value
     if not isinstance(value, list):
-        raise ValueError("should be a string or a list of text parts")
-    for index, part in enumerate(value):
-        kind = part.get("type") if isinstance(part, dict) else None
-        if isinstance(kind, str) and kind != "text":
-            raise ValueError(f"part {index} is {excerpt(kind)!r}, and this model reads only text")
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise ValueError(f'part {index} should look like {{"type": "text", "text": "..."}}')
-    return "\n".join(part["text"] for part in value)
+        raise ValueError("should be a string or a list of parts")
+    parts = [_part(index, part) for index, part in enumerate(value)]
+    return "\n".join(p["text"] for p in parts) if all("text" in p for p in parts) else parts
+
+
+def _part(index: int, part: object) -> dict[str, Any]:
+    """Made anew, so that no other key, which might hold an address, reaches an engine."""
+    fields = part if isinstance(part, dict) else {}
+    kind = fields.get("type")
+    if kind == "image_url":
+        image = fields.get("image_url")
+        url = image.get("url") if isinstance(image, dict) else image
+        if not isinstance(url, str) or not url.startswith("data:image/"):
+            raise ValueError(f"part {index} should have a data:image/ URL; no address is fetched")
+        return {"type": kind, kind: {"url": url}}
+    if isinstance(kind, str) and kind != "text":
+        raise ValueError(f"part {index} is {excerpt(kind)!r}; only text and image_url are read")
+    if kind != "text" or not isinstance(fields.get("text"), str):
+        raise ValueError(f'part {index} should look like {{"type": "text", "text": "..."}}')
+    return {"type": kind, kind: fields["text"]}
 
 
 Integer = Annotated[int, BeforeValidator(_whole)]
@@ -83,9 +98,7 @@ class WireModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, content: object) -> object:
-        if isinstance(content, dict):
-            return {key: value for key, value in content.items() if value is not None}
-        return content
+        return without_nulls(content)
 
 
 class StreamOptions(WireModel):
@@ -170,8 +183,24 @@ class GenerationRequest(WireModel):
         """How many top log-probabilities to report for each token; None to report nothing."""
         raise NotImplementedError
 
+    def with_defaults(self, model: str, defaults: Mapping[str, Any]) -> Self:
+        """A default width gives way to any other, and to a request that asks to sample."""
+        overridden = set(self.model_fields_set)
+        if self.width or self.temperature:
+            overridden.add("num_beams")
+        if self.token_limit:
+            overridden.add("max_tokens")
+        known = type(self).model_fields.keys() - overridden
+        taken = {key: value for key, value in defaults.items() if key in known}
+        if isinstance(self, ChatRequest) and (variables := defaults.get("chat_template_kwargs")):
+            taken["chat_template_kwargs"] = variables | self.chat_template_kwargs
+        return self.model_copy(update={**taken, "model": model}).agreeing()
+
     @model_validator(mode="after")
     def _check_agreement(self) -> Self:
+        return self.agreeing()
+
+    def agreeing(self) -> Self:
         width, width_field = self.width, self.width_field
         for name in _WIDTH_SPELLINGS:
             if getattr(self, name) not in (None, width):
@@ -213,7 +242,7 @@ class Message(WireModel):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_content)] = ""
+    content: Annotated[Any, PlainValidator(_content)] = ""
 
     @model_validator(mode="after")
     def _check_content(self) -> Self:
@@ -230,7 +259,6 @@ class ChatRequest(GenerationRequest):
     top_logprobs: Integer = Field(0, ge=0, le=MAX_LOGPROBS)
     chat_template_kwargs: dict[str, Any] = {}
 
-    # Accepted only with the values that ask for plain text.
     modalities: Annotated[list[Literal["text"]], FailFast()] = ["text"]
     functions: list[Any] = []
     tools: list[Any] = []
@@ -246,14 +274,20 @@ class ChatRequest(GenerationRequest):
     def _check_supported(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true.")
+        for name in ("messages", "chat_template"):
+            if name in self.chat_template_kwargs:
+                raise invalid("chat_template_kwargs", f"cannot set {name}.")
+        return self
+
+    def check_plain_text(self) -> None:
+        """For an engine that reads and writes nothing else."""
         calls = {"tools": self.tools, "functions": self.functions}
         calls["tool_choice"] = [] if self.tool_choice in ("none", "auto") else [self.tool_choice]
         for name, asked in calls.items():
             if asked:
-                raise invalid(name, "tool calls are not supported.")
-        for name in ("messages", "chat_template"):
-            if name in self.chat_template_kwargs:
-                raise invalid("chat_template_kwargs", f"cannot set {name}.")
+                raise invalid(name, "the built-in engine does not make tool calls.")
         if self.response_format.get("type") != "text":
-            raise invalid("response_format", 'only {"type": "text"} is supported.')
-        return self
+            raise invalid("response_format", 'the built-in engine takes only {"type": "text"}.')
+        for index, message in enumerate(self.messages):
+            if not isinstance(message.content, str):
+                raise invalid(f"messages[{index}].content", "this model reads only text.")

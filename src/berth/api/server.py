@@ -1,4 +1,4 @@
-"""Serves an ASGI application on a socket."""
+"""Serves an ASGI application on sockets."""
 
 import asyncio
 import contextlib
@@ -53,7 +53,7 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+async def serving(app: ASGIApp, *listeners: socket.socket) -> AsyncIterator[None]:
     config = uvicorn.Config(
         app,
         http="httptools",
@@ -65,7 +65,7 @@ async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
     server = _Server(config)
-    task = asyncio.create_task(server.serve([listener]))
+    task = asyncio.create_task(server.serve(list(listeners)))
     try:
         yield
     finally:

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from berth.files import without_nulls
+
 MOST_LAYERS = 4096
 _GEMMA = {"tie_word_embeddings": True, "head_dim": 256, "vocab_size": 256000}
 _GEMMA3 = _GEMMA | {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262208}
@@ -58,9 +60,7 @@ class _Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, content: object) -> object:
-        if isinstance(content, dict):
-            return {key: value for key, value in content.items() if value is not None}
-        return content
+        return without_nulls(content)
 
 
 class Rope(_Section):

@@ -32,7 +32,9 @@ class _Keys:
         """Of an array with an item for each layer, that layer's, or else the largest."""
         value = self.raw(key)
         if isinstance(value, list) and value and all(isinstance(item, int) for item in value):
-            value = max(value) if layer is None else value[layer % len(value)]
+            if layer is not None and layer >= len(value):
+                raise ValueError(f"{self.family}.{key} has fewer entries than there are layers")
+            value = max(value) if layer is None else value[layer]
         value = default if value is None else value
         if not isinstance(value, int) or not (default is None) <= value <= 2**31:
             raise ValueError(f"{self.family}.{key} is missing, or is not a plausible number")
@@ -73,6 +75,10 @@ def shape_of_gguf(shards: Sequence[Header], projector: Header | None = None) -> 
         Layer(*_mixer(keys, index, count), (), 0, layer_bytes[index], expert_bytes[index])
         for index in range(count)
     ]
+    if not any(layer.attention or layer.recurrence for layer in layers) and "rwkv" not in str(
+        keys.family
+    ):
+        raise ValueError(f"{keys.family}.attention.head_count is missing, or is 0")
     return ModelShape(
         "gguf",
         str(keys.family),

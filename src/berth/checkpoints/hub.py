@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, TypeVar
 
+from berth.checkpoints.download import fetch_blob
+from berth.checkpoints.gguf_files import is_gguf
 from berth.checkpoints.remote import open_remote
 from berth.errors import BerthError, InputError
 
@@ -77,7 +79,7 @@ class Repository:
 
     def fetch(self, file: str) -> Path | None:
         """The cached file's path, or None if there is no such file to be had."""
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, hf_hub_url
 
         from berth.checkpoints.progress import progress_class
 
@@ -85,6 +87,9 @@ class Repository:
             return None
         with self._refusals():
             try:
+                if is_gguf(file) and not self.unreachable and not self.cache_path(file).exists():
+                    url = hf_hub_url(self.name, file, revision=self._revision)
+                    fetch_blob(url, self._cache / "blobs", file)
                 path = hf_hub_download(
                     self.name,
                     file,
@@ -99,7 +104,7 @@ class Repository:
                     return None
                 raise BerthError(
                     f"Downloading {file} of {self.name} failed: "
-                    f"{_first_line(error.__cause__ or error)}. Try again; whole files are kept."
+                    f"{_first_line(error.__cause__ or error)}. Try again; what has arrived is kept."
                 ) from error
         # A snapshot's folder is named after its commit.
         self._revision = Path(path).parents[file.count("/")].name

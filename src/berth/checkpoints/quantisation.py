@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field, model_validator
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, model_validator
 
 from berth.checkpoints.shape import Quantisation, Role
+from berth.files import without_nulls
 
 FP8 = Quantisation("fp8", 8)
 AWQ = Quantisation("awq", 4 + (16 + 4) / 128, 128)
@@ -19,11 +20,11 @@ _ROLE_WORDS: dict[Role, str] = {
 
 
 class _Scheme(BaseModel):
-    bits: int = Field(0, validation_alias=AliasChoices("bits", "w_bit", "num_bits"), ge=0, le=32)
+    bits: int = Field(0, validation_alias=AliasChoices("bits", "w_bit", "num_bits"), ge=1, le=32)
     group_size: int = Field(
         0, validation_alias=AliasChoices("group_size", "q_group_size"), ge=-1, le=2**20
     )
-    block: tuple[int, int] = Field(
+    block: tuple[PositiveInt, PositiveInt] = Field(
         (1, 1), validation_alias=AliasChoices("weight_block_size", "block_structure")
     )
     type: str = "int"
@@ -31,8 +32,7 @@ class _Scheme(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, content: Any) -> Any:
-        is_object = isinstance(content, dict)
-        return {k: v for k, v in content.items() if v is not None} if is_object else content
+        return without_nulls(content)
 
 
 class _Group(BaseModel):
@@ -56,7 +56,7 @@ class QuantisationConfig(_Scheme):
         """None for a method that Berth does not know, and that does not give its bits."""
         method = self.quant_method.lower()
         weights = next((g.weights for g in self.config_groups.values() if g.weights), self)
-        output_step, input_step = (max(1, step) for step in weights.block)
+        output_step, input_step = weights.block
         group = max(weights.group_size, 0)
         is_float = weights.type == "float"
         if "fp8" in method or self.quant_algo == "FP8" or (is_float and weights.bits == 8):

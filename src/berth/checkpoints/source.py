@@ -12,7 +12,7 @@ from berth.checkpoints.gguf_header import Header, read_header
 from berth.checkpoints.gguf_shape import shape_of_gguf
 from berth.checkpoints.shape import ModelShape
 from berth.errors import BerthError, InputError
-from berth.files import damaged, read_json
+from berth.files import begins_with, damaged, read_json
 
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
@@ -28,7 +28,7 @@ class Source:
     shape: ModelShape
     basis: str  # what the shape was read from
     repository: hub.Repository | None = None
-    gguf_names: tuple[str, ...] = ()  # in the repository
+    downloads: tuple[tuple[hub.Repository, str], ...] = ()  # a GGUF's files on the hub
     projector: Path | None = None
     warnings: tuple[str, ...] = ()
     lacks: str | None = None  # why it can be planned and not served
@@ -37,13 +37,11 @@ class Source:
         """Downloads whatever is missing, and checks that the weights are whole."""
         if self.lacks:
             raise InputError(self.lacks)
-        repository = self.repository
+        for owner, name in self.downloads:
+            owner.require(name)
         if self.shape.format == "gguf":
-            if repository:
-                for name in self.gguf_names:
-                    repository.require(name)
             return
-        if repository:
+        if repository := self.repository:
             # Weights last, so that a cache which has them has everything.
             repository.require(TOKENIZER_FILE)
             for name in _OPTIONAL_FILES:
@@ -60,8 +58,8 @@ class Source:
         weights.list_tensors(self.path)
 
 
-def locate(model: str, projector: Path | None = None) -> Source:
-    """`projector` goes with a GGUF, in place of any that its repository has."""
+def locate(model: str, projector: str | None = None) -> Source:
+    """A GGUF's `projector` is a path, `org/repo:file`, or a file in the model's own repository."""
     try:
         path = Path(model).expanduser()
         is_folder, exists = bool(model) and path.is_dir(), bool(model) and path.exists()
@@ -88,20 +86,20 @@ def locate(model: str, projector: Path | None = None) -> Source:
     return _from_config(repository.require(CONFIG_FILE), repository)
 
 
-def _local(path: Path, is_folder: bool, projector: Path | None) -> Source:
+def _local(path: Path, is_folder: bool, projector: str | None) -> Source:
     if is_folder:
         names = [entry.name for entry in path.glob("*")]
         has_weights = any(name.endswith(".safetensors") for name in names)
         if any(map(gguf_files.is_gguf, names)) and not has_weights:
             beside = gguf_files.projector_among(names)
-            projector = projector or (path / beside if beside else None)
+            projector = projector or (str(path / beside) if beside else None)
             return _local_gguf(path / gguf_files.choose(names, None, str(path)), projector)
         if CONFIG_FILE not in names:
             raise InputError(f"{path} has no {CONFIG_FILE}. Name the folder that holds the model.")
         return _from_config(path / CONFIG_FILE, None)
     if path.name == CONFIG_FILE:
         return _from_config(path, None)
-    if gguf_files.is_gguf(path.name) or weights.begins_with(path, b"GGUF"):
+    if gguf_files.is_gguf(path.name) or begins_with(path, b"GGUF"):
         return _local_gguf(path, projector)
     raise InputError(f"{path} is not a GGUF file. Name one, or the folder that holds the model.")
 
@@ -126,33 +124,64 @@ def _from_config(path: Path, repository: hub.Repository | None) -> Source:
     return Source(folder, refined(shape, tensors), basis, repository, warnings=tuple(warnings))
 
 
-def _hub_gguf(repository: hub.Repository, first: str, projector: Path | None) -> Source:
-    def header(name: str) -> Header:
-        cached = repository.cache_path(name)
-        if name not in repository.files:
-            raise InputError(f"{repository.name} lacks {name}, a part of {first}.")
-        return _file_header(cached) if cached.exists() else repository.read_start(name, read_header)
+@dataclass(frozen=True)
+class _Part:
+    path: Path
+    header: Header
+    download: tuple[hub.Repository, str] | None = None
 
-    names = gguf_files.shards_of(first)
+
+def _local_part(path: Path) -> _Part:
+    return _Part(path, _file_header(path))
+
+
+def _hub_part(repository: hub.Repository, name: str) -> _Part:
+    if name not in repository.files:
+        repository.require(name)
+    path = repository.cache_path(name)
+    header = _file_header(path) if path.exists() else repository.read_start(name, read_header)
+    return _Part(path, header, (repository, name))
+
+
+def _projector_part(given: str, own: hub.Repository | None) -> _Part:
+    name, colon, file = given.partition(":")
+    if colon and hub.is_repository_id(name):
+        return _hub_part(own if own and own.name == name else hub.Repository(name), file)
+    return (
+        _hub_part(own, given) if own and given in own.files else _local_part(Path(given).absolute())
+    )
+
+
+def _hub_gguf(repository: hub.Repository, first: str, projector: str | None) -> Source:
     with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
-        shards = list(pool.map(header, names))
-    vision = _file_header(projector) if projector else None
-    if not projector and (name := gguf_files.projector_among(repository.files)):
-        names.append(name)
-        projector, vision = repository.cache_path(name), header(name)
-    path = repository.cache_path(first)
-    shape = _gguf_shape(path, shards, vision)
-    return Source(path, shape, f"the header of {first}", repository, tuple(names), projector)
+        shards = list(pool.map(lambda n: _hub_part(repository, n), gguf_files.shards_of(first)))
+    projector = projector or gguf_files.projector_among(repository.files)
+    return _from_parts(shards, projector, repository)
 
 
-def _local_gguf(path: Path, projector: Path | None) -> Source:
-    paths = [path.with_name(name) for name in gguf_files.shards_of(path.name)]
-    shards = [_file_header(shard) for shard in paths]
-    shape = _gguf_shape(paths[0], shards, _file_header(projector) if projector else None)
-    empty = [shard for shard, header in zip(paths, shards, strict=True) if not header.has_data]
+def _local_gguf(path: Path, projector: str | None) -> Source:
+    shards = [_local_part(path.with_name(name)) for name in gguf_files.shards_of(path.name)]
+    return _from_parts(shards, projector, None)
+
+
+def _from_parts(
+    shards: list[_Part], projector: str | None, repository: hub.Repository | None
+) -> Source:
+    vision = _projector_part(projector, repository) if projector else None
+    parts, first = [*shards, vision] if vision else shards, shards[0].path
+    shape = _gguf_shape(first, [part.header for part in shards], vision.header if vision else None)
+    empty = [part.path for part in parts if not part.header.has_data]
     lacks = f"{empty[0]} has a header and no weights. Download it whole." if empty else None
-    warnings = (lacks,) if lacks else ()
-    return Source(paths[0], shape, "the GGUF header", None, (), projector, warnings, lacks)
+    return Source(
+        first,
+        shape,
+        f"the header of {first.name}",
+        repository,
+        tuple(part.download for part in parts if part.download),
+        vision.path if vision else None,
+        (lacks,) if lacks else (),
+        lacks,
+    )
 
 
 def _gguf_shape(path: Path, shards: list[Header], projector: Header | None) -> ModelShape:

@@ -10,7 +10,7 @@ from typing import IO
 from safetensors import SafetensorError, safe_open
 
 from berth.errors import InputError
-from berth.files import damaged, read_json
+from berth.files import begins_with, damaged, read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -86,13 +86,3 @@ def is_here(path: Path) -> bool:
 def refuse_lfs_pointer(path: Path) -> None:
     if begins_with(path, _LFS_POINTER):
         raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
-
-
-def begins_with(path: Path, prefix: bytes) -> bool:
-    try:
-        if path.exists() and not path.is_file():  # opening a pipe would wait for ever
-            raise InputError(f"{path} is not a regular file.")
-        with path.open("rb") as file:
-            return file.read(len(prefix)) == prefix
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error

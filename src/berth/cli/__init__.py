@@ -8,13 +8,16 @@ from typing import Annotated
 import typer
 
 from berth.cli.devices import devices
+from berth.cli.engines import engines
 from berth.cli.plan import plan
-from berth.cli.serve import serve
+from berth.cli.schema import schema
+from berth.cli.serve import run, serve
+from berth.cli.status import status
 from berth.errors import BerthError
 from berth.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, plan, devices):
+for command in (serve, run, plan, devices, engines, status, schema):
     app.command()(command)
 
 
@@ -33,11 +36,16 @@ def _berth(
     """A model server that fits itself to the hardware it finds."""
 
 
-def run() -> None:
+def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as standard error has
+    # The parser would drop the `--`, and mix run's command with its models.
+    arguments, command = sys.argv[1:], []
+    if arguments[:1] == ["run"] and "--" in arguments:
+        end = arguments.index("--")
+        arguments, command = arguments[:end], arguments[end + 1 :]
     try:
-        app(prog_name="berth")
+        app(arguments, prog_name="berth", obj=command)
     except BerthError as error:
         print("berth:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(error.exit_status)

@@ -1,24 +1,15 @@
 """`berth devices`."""
 
 import json
-from typing import Annotated
-
-import typer
 
 import berth
-from berth.cli.shared import AsJson
+from berth.cli.shared import AsJson, EnginePaths
 from berth.hardware.inventory import Device, Inventory
 from berth.text import printable, table
 from berth.units import counted, ranges_text, size_text
 
 
-def devices(
-    as_json: AsJson = False,
-    engine_paths: Annotated[
-        list[str] | None,
-        typer.Option("--engine-path", metavar="PATH", help="A llama-server to ask. Repeatable."),
-    ] = None,
-) -> None:
+def devices(as_json: AsJson = False, engine_paths: EnginePaths = None) -> None:
     """List the processors here, under every name that they go by."""
     inventory = berth.devices(engine_path=engine_paths)
     print(json.dumps(inventory.to_json(), indent=2) if as_json else _listing(inventory))

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 import berth
-from berth.cli.shared import AsJson, Models, Names, with_placement_options
+from berth.cli.shared import AsJson, Models, Names, with_options
 
 
-@with_placement_options
+@with_options
 def plan(
     models: Models,
     names: Names = None,
@@ -26,10 +26,6 @@ def plan(
         str | None,
         typer.Option(metavar="X.Y.Z", envvar="BERTH_ENGINE_VERSION", help="The vLLM to plan for."),
     ] = None,
-    # So that any `serve` line can be tried here by changing one word.
-    _host: Annotated[str | None, typer.Option("--host", hidden=True)] = None,
-    _port: Annotated[str | None, typer.Option("--port", hidden=True)] = None,
-    _api_key: Annotated[str | None, typer.Option("--api-key", hidden=True)] = None,
     **options: object,
 ) -> None:
     """Show where the models would run, and why. Starts nothing, and downloads no weights."""

@@ -6,29 +6,39 @@ from typing import Annotated, Any
 
 import typer
 
-from berth.settings.options import OPTIONS
+from berth.settings.options import OPTIONS, SERVICE_OPTIONS
 
 Models = Annotated[
     list[str],
-    typer.Argument(metavar="MODEL...", help="A hub id, org/repo:QUANT, a folder or a .gguf file."),
+    typer.Argument(
+        metavar="MODEL...", help="A hub id, org/repo:QUANT, folder, GGUF, recipe or deployment."
+    ),
 ]
 Names = Annotated[
     list[str] | None,
     typer.Option("--name", help="What clients call it, MODEL by default. Repeatable."),
 ]
+EnginePaths = Annotated[
+    list[str] | None,
+    typer.Option("--engine-path", metavar="PATH", help="An engine, or its folder. Repeatable."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 
-def with_placement_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Declares each of `OPTIONS` to Typer, which hands them to the command's `**options`."""
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Declares every option to Typer, which hands them to the command's `**options`."""
     signature = inspect.signature(command)
     parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-    for option in OPTIONS:
+    for option in (*OPTIONS, *SERVICE_OPTIONS):
         panel = "Lemonade's spellings" if option.name.startswith(("llama", "ctx")) else "Placement"
+        panel = "Service" if option in SERVICE_OPTIONS else panel
         declared = typer.Option(
-            f"--{option.name}", metavar=option.metavar, help=option.help, rich_help_panel=panel
+            f"--{option.name}",
+            metavar=option.metavar or None,
+            help=option.help,
+            rich_help_panel=panel,
         )
-        kind: Any = list[str] if option.repeatable else str
+        kind: Any = list[str] if option.repeatable else str if option.metavar else bool
         parameters.append(
             inspect.Parameter(
                 option.key,

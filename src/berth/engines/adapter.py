@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from berth.api.requests import GenerationRequest
 from berth.checkpoints.source import Source
+from berth.engines.dialects.dialect import Dialect
 from berth.planner.plan import ReplicaPlan
 
 
@@ -13,6 +13,7 @@ from berth.planner.plan import ReplicaPlan
 class Served:
     names: tuple[str, ...]  # the first is the plan's
     source: Source
+    sampling: Mapping[str, Any]  # for requests that leave these fields out
 
 
 @dataclass(frozen=True)
@@ -27,27 +28,22 @@ class Binding:
 class Launch:
     command: list[str]
     env: Mapping[str, str]  # over the inherited environment
-    cpus: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()  # for whoever reads the command
+    warnings: tuple[str, ...] = ()
 
 
 class EngineAdapter(Protocol):
     name: str
+    runs: str  # this and `beams` are for `berth engines`
+    beams: str
+    dialect: Dialect
     key_variable: str  # a flag would show the key in every process list
 
     def complete(self, source: Source) -> None:
         """Downloads what the engine does not fetch for itself, and checks what is there."""
 
-    def launch(self, served: Served, plan: ReplicaPlan) -> Launch:
+    def launch(self, served: Served, plan: ReplicaPlan, environ: Mapping[str, str]) -> Launch:
         """Complete but for its binding. The engine takes `--port` last."""
 
-    def describe(self, plan: ReplicaPlan, health: Mapping[str, Any]) -> str:
+    def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         """A phrase for the start-up line, given the engine's answer on /health."""
-
-    def translate(self, request: GenerationRequest) -> bytes:
-        """The request's body in the engine's dialect. Raises ApiError for what it cannot do."""
-
-
-def bound(adapter: EngineAdapter, plan: ReplicaPlan, binding: Binding) -> Launch:
-    command = [*plan.command, "--port", str(binding.port)]
-    return Launch(command, {**plan.env, adapter.key_variable: binding.key}, plan.cpus)

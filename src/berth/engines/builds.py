@@ -83,7 +83,7 @@ def assumed_builds(inventory: Inventory, version: Version) -> tuple[Inventory, l
     builds = [Build("vllm", "vllm", (name,), version, assumed=True) for name in _VLLM_BACKENDS]
     listings: dict[str, dict[str, str]] = {"cpu": {}}
     for device in inventory.devices:
-        own = [device.id] if device.id[0].isupper() else []  # as llama.cpp spells it already
+        own = [device.id] if re.fullmatch("[A-Z][A-Za-z]+[0-9]*", device.id) else []  # llama.cpp's
         for name in (*own, *device.aliases):
             listings.setdefault(split_name(name)[0], {}).setdefault(name, device.id)
     listed = {backend: set(names.values()) for backend, names in listings.items()}

@@ -1,14 +1,14 @@
 """Berth's own engine, reached as a process like any other."""
 
+import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from berth.api.requests import GenerationRequest
 from berth.checkpoints.config import CONFIG_FILE, read_config
 from berth.checkpoints.source import Source
 from berth.engines.adapter import Launch, Served
+from berth.engines.dialects.dialect import Dialect
 from berth.errors import InputError
 from berth.files import read_json
 from berth.hardware import masks
@@ -30,24 +30,24 @@ _NO_OTHER_POOLS = {
 
 class BuiltinAdapter:
     name = "builtin"
+    runs = "Llama, Mistral, Qwen2 and Qwen3 models in safetensors, on a CPU"
+    beams = "any width, with streaming, stop strings and logprobs"
+    dialect = Dialect()
     key_variable = "BERTH_ENGINE_KEY"
     build = Build("builtin", sys.executable, ("cpu",))
 
     def complete(self, source: Source) -> None:
         source.complete()
 
-    def launch(self, served: Served, plan: ReplicaPlan) -> Launch:
+    def launch(self, served: Served, plan: ReplicaPlan, environ: Mapping[str, str]) -> Launch:
         # -P keeps the working directory, which may be a stranger's model, off the import path.
         command = [sys.executable, "-P", "-m", "berth.inference", str(served.source.path)]
         command += ["--threads", str(plan.threads), "--context", str(plan.context)]
         return Launch([*command, *plan.flags.words()], masks.NO_ACCELERATOR | _NO_OTHER_POOLS)
 
-    def describe(self, plan: ReplicaPlan, health: Mapping[str, Any]) -> str:
+    def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         precision, threads = plan.flags.text("--precision"), counted(plan.threads, "thread")
-        return f"built-in engine, {precision}, {health['kernels']} kernels, {threads}"
-
-    def translate(self, request: GenerationRequest) -> bytes:
-        return request.model_dump_json(exclude_unset=True).encode()
+        return f"built-in engine, {precision}, {json.loads(health)['kernels']} kernels, {threads}"
 
 
 def builtin_objection(source: Source) -> str | None:

@@ -2,31 +2,30 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
-from pydantic_core import to_json
-
-from berth.api.errors import invalid
-from berth.api.requests import GenerationRequest
 from berth.checkpoints.source import Source
 from berth.engines.adapter import Launch, Served
+from berth.engines.dialects.dialect import Dialect
+from berth.engines.dialects.llamacpp import LlamaDialect
 from berth.hardware import masks
 from berth.hardware.inventory import split_name
 from berth.planner.plan import ReplicaPlan
 from berth.units import MIB
 
 _PROMPT_CACHE_MIB = 8192  # what each process may take from the host, unless it is told
-_NO_EQUIVALENT = ("min_tokens", "stop_token_ids", "return_token_ids", "cache_salt")
 
 
 class LlamaAdapter:
     name = "llamacpp"
+    runs = "GGUF files, on a CPU or any GPU that a build reaches; images too, with a projector"
+    beams = "none"
+    dialect: Dialect = LlamaDialect()
     key_variable = "LLAMA_API_KEY"
 
     def complete(self, source: Source) -> None:
         source.complete()
 
-    def launch(self, served: Served, plan: ReplicaPlan) -> Launch:
+    def launch(self, served: Served, plan: ReplicaPlan, environ: Mapping[str, str]) -> Launch:
         source, build = served.source, plan.route.build
         names, env, notes = _devices(plan)
         command = [build.program, "-m", str(source.path), "--alias", served.names[0]]
@@ -37,28 +36,15 @@ class LlamaAdapter:
             command.append("--no-mmproj-offload")
         elif source.projector:  # it would take the first GPU of all
             env["MTMD_BACKEND_DEVICE"] = names.partition(",")[0]
+        if not plan.flags.find("--reasoning-format") and "LLAMA_ARG_THINK" not in environ:
+            env["LLAMA_ARG_THINK"] = "none"  # <think> stays in the content, as on other engines
         spare_mib = plan.spare_host_bytes // 2 // MIB // 256 * 256
         if spare_mib < _PROMPT_CACHE_MIB and not plan.flags.find("-cram", "--cache-ram"):
             env["LLAMA_ARG_CACHE_RAM"] = str(spare_mib)
         return Launch([*command, "--host", "127.0.0.1"], {**build.env, **env}, notes=notes)
 
-    def describe(self, plan: ReplicaPlan, health: Mapping[str, Any]) -> str:
+    def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         return f"llama.cpp, {plan.route.backend}"
-
-    def translate(self, request: GenerationRequest) -> bytes:
-        if (request.width or 1) > 1:
-            raise invalid(
-                str(request.width_field), "llama.cpp, which runs this model, has no beams."
-            )
-        for field in _NO_EQUIVALENT:
-            if getattr(request, field):
-                raise invalid(
-                    field, "is not something that llama.cpp, which runs this model, does."
-                )
-        body = request.model_dump(exclude_unset=True, exclude={"best_of", "suffix"})
-        if "repetition_penalty" in body:
-            body["repeat_penalty"] = body.pop("repetition_penalty")
-        return to_json(body)
 
 
 def _devices(plan: ReplicaPlan) -> tuple[str, dict[str, str], tuple[str, ...]]:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from berth.errors import InputError
@@ -13,10 +13,10 @@ _BIN_FOLDERS = (".", "bin", "build/bin")
 
 
 def find_programs(
-    paths: Sequence[str], engine: Engine | None, environ: Mapping[str, str]
+    paths: Mapping[str, Engine | None], environ: Mapping[str, str]
 ) -> dict[Engine, list[Path]]:
-    """`engine` settles what a program with an unusual name is."""
-    named = [found for path in paths for found in _named(path, engine)]
+    """With each path comes its engine, if known, for a program with an unusual name."""
+    named = [found for path, engine in paths.items() for found in _named(path, engine)]
     programs: dict[Engine, list[Path]] = {}
     for kind, name in PROGRAMS.items():
         found = [program for owner, program in named if owner == kind]

@@ -1,25 +1,28 @@
 """vLLM's OpenAI server."""
 
+import socket
 from collections.abc import Mapping
-from typing import Any
 
-from pydantic_core import to_json
-
-from berth.api.errors import invalid
-from berth.api.requests import GenerationRequest
+from berth.api.requests import MAX_BEAMS
 from berth.checkpoints import weights
 from berth.checkpoints.source import Source
 from berth.engines.adapter import Launch, Served
+from berth.engines.dialects.dialect import Dialect
+from berth.engines.dialects.vllm import VllmDialect
 from berth.errors import InputError
 from berth.hardware import masks
 from berth.planner.plan import ReplicaPlan
 from berth.units import ranges_text
 
 _NO_REPORTING = {"VLLM_NO_USAGE_STATS": "1"}
+_INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 
 
 class VllmAdapter:
     name = "vllm"
+    runs = "most models in safetensors, on the kind of device that the build is for"
+    beams = "slow; streamed only at the end, with no stop strings, penalties or logprobs"
+    dialect: Dialect = VllmDialect()
     key_variable = "VLLM_API_KEY"
 
     def complete(self, source: Source) -> None:
@@ -27,7 +30,7 @@ class VllmAdapter:
         if not source.repository and any(source.path.glob("*.safetensors*")):
             weights.list_tensors(source.path)
 
-    def launch(self, served: Served, plan: ReplicaPlan) -> Launch:
+    def launch(self, served: Served, plan: ReplicaPlan, environ: Mapping[str, str]) -> Launch:
         source, split, build = served.source, plan.split, plan.route.build
         if any(name.startswith("-") for name in served.names):
             raise InputError(
@@ -46,13 +49,31 @@ class VllmAdapter:
         else:
             env = masks.for_child(plan.devices)
         env |= {"OMP_NUM_THREADS": str(max(1, plan.threads // split.size))}
+        if not plan.flags.find("--max-logprobs"):  # each step of a search asks for twice its width
+            command += ["--max-logprobs", str(2 * MAX_BEAMS)]
         command += [*plan.flags.words(), "--host", "127.0.0.1"]
-        return Launch(command, {**build.env, **env, **plan.tuning, **_NO_REPORTING})
+        interfaces, warnings = _interfaces(environ)
+        env = {**build.env, **env, **interfaces, **plan.tuning, **_NO_REPORTING}
+        return Launch(command, env, warnings=warnings)
 
-    def describe(self, plan: ReplicaPlan, health: Mapping[str, Any]) -> str:
+    def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         return f"vLLM, {plan.route.backend}"
 
-    def translate(self, request: GenerationRequest) -> bytes:
-        if (request.width or 1) > 1:
-            raise invalid(str(request.width_field), "beam search needs the built-in engine.")
-        return to_json(request.model_dump(exclude_unset=True))
+
+def _interfaces(environ: Mapping[str, str]) -> tuple[dict[str, str], tuple[str, ...]]:
+    """A replica's ranks are all on this machine, so loopback can stand in for a missing one."""
+    real = [name for _, name in socket.if_nameindex()]
+    loopback = next((name for name in real if name.startswith("lo")), "lo")
+    nccl, gloo = (environ.get(variable, "") for variable in _INTERFACE_VARIABLES)
+    # NCCL takes prefixes, exact names after `=`, and names to avoid after `^`. Gloo needs each.
+    exact, wanted = nccl.startswith("="), tuple(nccl.removeprefix("=").split(","))
+    works = (
+        nccl.startswith("^") or any(n in wanted if exact else n.startswith(wanted) for n in real),
+        not gloo or set(gloo.split(",")) <= set(real),
+    )
+    broken = [name for name, fine in zip(_INTERFACE_VARIABLES, works, strict=True) if not fine]
+    warnings = (
+        f"{name}={environ[name]} names no interface here, so vLLM gets {loopback}."
+        for name in broken
+    )
+    return dict.fromkeys(broken, loopback), tuple(warnings)

@@ -1,8 +1,8 @@
-"""Runs a command, and ends all of its descendants when it exits or standard input closes.
+"""Runs a command, and ends all of its descendants when it exits or a pipe closes.
 
 Berth holds the other end of that pipe, which closes however Berth dies. A parent-death signal
 would miss grandchildren; as a subreaper, the keeper inherits even those that were orphaned.
-Its arguments are the CPUs to pin the command to, which may be empty, and the command.
+Its arguments are the pipe's descriptor, the CPUs to pin the command to (if any), and the command.
 """
 
 import contextlib
@@ -27,11 +27,12 @@ def _end_descendants() -> None:
         for process in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(stop)
+                process.resume()  # one that is stopped would never see the signal
         psutil.wait_procs(descendants, timeout=_GRACE_SECONDS)
         stop = signal.SIGKILL
 
 
-def keep(command: list[str], cpus: list[int]) -> int:
+def keep(lifeline: int, cpus: list[int], command: list[str]) -> int:
     """Returns the command's status as a shell would, or 0 if the keeper had to end it."""
     if sys.platform == "linux":
         if cpus:  # memory then comes from the same node, as it is first touched
@@ -39,14 +40,17 @@ def keep(command: list[str], cpus: list[int]) -> int:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     over = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: over.set())
+    for number in (signal.SIGINT, signal.SIGHUP):  # from a terminal, these reach the command too
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     try:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        child = subprocess.Popen(command)
     except OSError as error:
         print(f"Cannot run {command[0]}: {error.strerror}.", file=sys.stderr)
         return 127
 
     def watch_parent() -> None:
-        while os.read(0, 1024):
+        while os.read(lifeline, 1024):
             pass
         over.set()
 
@@ -63,4 +67,4 @@ def keep(command: list[str], cpus: list[int]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(sys.argv[2:], parse_ranges(sys.argv[1])))
+    sys.exit(keep(int(sys.argv[1]), parse_ranges(sys.argv[2]), sys.argv[3:]))

@@ -3,37 +3,144 @@
 import asyncio
 import contextlib
 import os
-import signal
+import secrets
+import subprocess
 import sys
-from collections.abc import AsyncIterator
+import threading
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
-from berth.engines.adapter import Launch
+import psutil
+
 from berth.units import ranges_text
+
+_MARK_VARIABLE = "BERTH_PROCESS_TREE"
+_MOST_LINE_BYTES = 8192
+_LAST_LINES_SECONDS = 2
+
+Listener = Callable[[str], None]
+
+
+class Tree:
+    """A keeper, its command, and whatever that starts."""
+
+    def __init__(self, keeper: "subprocess.Popen[bytes]", mark: str) -> None:
+        self._keeper = psutil.Process(keeper.pid)
+        loop = asyncio.get_running_loop()
+        # The command's status, as a shell gives it, once every process is gone.
+        self.exited: asyncio.Future[int] = loop.create_future()
+
+        def wait() -> None:
+            if (status := keeper.wait()) < 0:  # the keeper itself was killed, and ended nothing
+                _end_marked(mark)
+            loop.call_soon_threadsafe(
+                self.exited.set_result, 128 - status if status < 0 else status
+            )
+
+        threading.Thread(target=wait, daemon=True).start()
+
+    def processes(self, recursive: bool = True) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            return self._keeper.children(recursive=recursive)
+        return []
+
+    def command_pid(self) -> int | None:
+        children = self.processes(recursive=False)
+        with contextlib.suppress(psutil.Error, ValueError):
+            return min(children, key=lambda child: (child.create_time(), child.pid)).pid
+        return None
+
+    def cpu_seconds(self) -> float:
+        seconds = 0.0
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:2])
+        return seconds
+
+    def listens_on(self, port: int) -> bool:
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                sockets = process.net_connections("tcp")
+                if any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets):
+                    return True
+        return False
 
 
 @contextlib.asynccontextmanager
-async def kept(launch: Launch) -> AsyncIterator["asyncio.Task[int]"]:
-    """Yields a task that ends with the exit status. On leaving, the whole tree is gone."""
-    keeper = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "berth.fleet.keeper", ranges_text(launch.cpus)),
-        *launch.command,
-        env={**os.environ, **launch.env},
-        stdin=asyncio.subprocess.PIPE,
-        stdout=sys.__stderr__,  # standard output is Berth's own
-        start_new_session=True,  # so that Ctrl-C reaches Berth alone, which then stops in order
-    )
-    assert keeper.stdin is not None
+async def kept(
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    cpus: Sequence[int] = (),
+    on_line: Listener | None = None,
+) -> AsyncIterator[Tree]:
+    """On leaving, the whole tree is gone. With no `on_line` the command has Berth's terminal.
 
-    async def wait() -> int:
-        status = await keeper.wait()
-        if status < 0:  # the keeper itself was killed, and ended nothing
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(keeper.pid, signal.SIGKILL)
-        return 128 - status if status < 0 else status
-
-    exited = asyncio.create_task(wait())
+    `on_line` is called on a thread of its own, so a slow reader of the log holds up no request.
+    """
+    mark = secrets.token_hex(8)
+    theirs, lifeline = os.pipe()
     try:
-        yield exited
+        keeper = subprocess.Popen(  # noqa: ASYNC220 (it only forks)
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "berth.fleet.keeper",
+                str(theirs),
+                ranges_text(cpus),
+                *command,
+            ],
+            env={**environ, _MARK_VARIABLE: mark},
+            pass_fds=[theirs],
+            stdin=subprocess.DEVNULL if on_line else None,
+            stdout=subprocess.PIPE if on_line else None,
+            stderr=subprocess.STDOUT if on_line else None,
+            # So that Ctrl-C reaches Berth alone, which then stops in order.
+            start_new_session=bool(on_line),
+        )
+    except BaseException:
+        os.close(lifeline)
+        raise
     finally:
-        keeper.stdin.close()
-        await asyncio.shield(exited)
+        os.close(theirs)
+    tree = Tree(keeper, mark)
+    reader = threading.Thread(target=_read_lines, args=(keeper, on_line), daemon=True)
+    reader.start()
+    try:
+        yield tree
+    finally:
+        os.close(lifeline)
+        interrupted = False
+        while not tree.exited.done():  # whatever else is cancelled, this is seen through
+            try:
+                await asyncio.shield(tree.exited)
+            except asyncio.CancelledError:
+                interrupted = True
+        if interrupted:
+            raise asyncio.CancelledError
+        await asyncio.to_thread(reader.join, _LAST_LINES_SECONDS)
+
+
+def _read_lines(keeper: "subprocess.Popen[bytes]", on_line: Listener | None) -> None:
+    if keeper.stdout and on_line:
+        with keeper.stdout as output:
+            while line := output.readline(_MOST_LINE_BYTES):
+                on_line(line.decode(errors="replace"))
+
+
+def _end_marked(mark: str) -> None:
+    """Finds descendants by a variable that they inherit, whatever session they have moved to."""
+    while marked := [
+        process
+        for process in psutil.process_iter()
+        if _variables(process).get(_MARK_VARIABLE) == mark
+    ]:
+        for process in marked:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(marked, timeout=0.1)
+
+
+def _variables(process: psutil.Process) -> dict[str, str]:
+    with contextlib.suppress(psutil.Error, OSError):
+        return process.environ()
+    return {}

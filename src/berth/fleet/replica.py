@@ -1,118 +1,218 @@
-"""One engine process, from launch to exit, and the requests sent to it."""
+"""One replica, kept alive: started, watched, restarted, or given up on."""
 
 import asyncio
 import contextlib
 import secrets
-import signal
-import socket
-from collections.abc import AsyncIterator, Iterator
-from typing import Any
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
-import aiohttp
-
-from berth.api.backend import Reply
-from berth.api.errors import ApiError
-from berth.api.events import EVENT_END, EVENT_STREAM
-from berth.api.requests import GenerationRequest
 from berth.engines import ADAPTERS
-from berth.engines.adapter import Binding, EngineAdapter, bound
-from berth.errors import BerthError, InputError
-from berth.fleet.process import kept
+from berth.engines.adapter import Binding
+from berth.errors import InputError
+from berth.fleet import diagnosis
+from berth.fleet.log import Log
+from berth.fleet.ports import lent_port
+from berth.fleet.process import Tree, kept
+from berth.fleet.upstream import EngineClient
+from berth.fleet.watchdog import until_stalled
 from berth.planner.plan import ReplicaPlan
+from berth.settings.runtime import Service
 
-_POLL_SECONDS = 0.05
-_KEEP_ALIVE_SECONDS = 4  # below every engine's own, so it never closes a connection being reused
+State = Literal["starting", "ready", "restarting", "failed", "stopped"]
+
+_FIRST_DELAY_SECONDS = 0.25
+_MOST_DELAY_SECONDS = 30
+_STEADY_SECONDS = 60  # of being up, after which earlier failures are forgotten
+_MOST_FIRST_STARTS = 3
+_MOST_BARREN_RUNS = 6  # in a row, with no request answered
+_MOST_PORT_CLASHES = 5
+_PROGRESS_SECONDS = 15
+_PROBE_SECONDS = 5
+_TAIL_LINES = 20
+_BLINDING_FLAGS = ("--disable-log-stats", "--no-slots")  # only answers then show progress
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    service: Service
+    environ: Mapping[str, str]
+    report: Callable[[str], None]
+    on_change: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Failure:
+    what: str
+    cause: str | None
+    log_tail: tuple[str, ...]
+    bad_input: bool = False  # the model's files are at fault, so no other start would do better
+    port_taken: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.what}." + (f" Likely cause: {self.cause}." if self.cause else "")
 
 
 class Replica:
+    """Only `keep_alive` changes its state."""
+
     def __init__(
-        self, adapter: EngineAdapter, session: aiohttp.ClientSession, exited: "asyncio.Task[int]"
+        self,
+        title: str,
+        plan: ReplicaPlan,
+        around: Surroundings,
+        locks: Sequence[asyncio.Lock] = (),
     ) -> None:
-        self._adapter = adapter
-        self._session = session
-        self._exited = exited
-        self.in_flight = 0
+        """`locks` are held while it starts."""
+        self.title = title
+        self.plan = plan
+        self.adapter = ADAPTERS[plan.route.build.engine]
+        self._around = around
+        self._locks = locks
+        self._tree: Tree | None = None
+        self.state: State = "starting"
+        self.client: EngineClient | None = None  # while it is ready
+        self.answering = True
+        self.description = ""  # once it has been ready
+        self.failure: Failure | None = None  # the latest
+        self.restarts = 0
 
-    async def wait_until_ready(self) -> dict[str, Any]:
-        """Returns the engine's answer on /health."""
-        while not self._exited.done():
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                patience = aiohttp.ClientTimeout(total=5)
-                async with self._session.get("/health", timeout=patience) as response:
-                    if response.ok:
-                        return dict(await response.json(content_type=None) or {})
-            await asyncio.wait([self._exited], timeout=_POLL_SECONDS)
-        if self._exited.result() == InputError.exit_status:
-            raise InputError(f"The {self._adapter.name} engine did not start.")
-        raise await self.failure()
+    @property
+    def pid(self) -> int | None:
+        return self._tree.command_pid() if self._tree else None
 
-    async def failure(self) -> BerthError:
-        """Waits for the engine to exit, and says what happened."""
-        status = await asyncio.shield(self._exited)
-        cause = f"exited with status {status}"
-        if status == 128 + signal.SIGKILL:
-            cause = "was killed, perhaps for lack of memory"
-        elif status - 128 in signal.valid_signals():
-            cause = f"was ended by a signal ({signal.strsignal(status - 128)})"
-        return BerthError(f"The {self._adapter.name} engine {cause}.")
-
-    @contextlib.asynccontextmanager
-    async def generate(self, request: GenerationRequest) -> AsyncIterator[Reply]:
-        body = self._adapter.translate(request)
-        self.in_flight += 1
+    async def keep_alive(self) -> None:
+        """Returns when it has failed for good."""
+        setbacks = barren = clashes = 0
         try:
-            async with self._exchange(request, body) as reply:
-                yield reply
+            while True:
+                failure, up_seconds, answered = await self._run_once()
+                self.failure, steady = failure, up_seconds > _STEADY_SECONDS
+                if failure.port_taken and (clashes := clashes + 1) <= _MOST_PORT_CLASHES:
+                    self._around.report(f"{self.title} found its port taken, and gets another.")
+                    continue
+                setbacks = 0 if steady else setbacks + 1
+                barren = 0 if steady or answered else barren + 1
+                clashes = 0 if up_seconds else clashes
+                most = _MOST_BARREN_RUNS if self.description else _MOST_FIRST_STARTS
+                if barren >= most or (failure.bad_input and not self.description):
+                    self._become("failed")
+                    return
+                delay = min(_MOST_DELAY_SECONDS, _FIRST_DELAY_SECONDS * 2 ** min(setbacks, 16))
+                self._become("restarting")
+                self._around.report(f"{self.title} {failure.what}. It restarts in {delay:g} s.")
+                await asyncio.sleep(delay)
+                self.restarts += 1
         finally:
-            self.in_flight -= 1
+            if self.state != "failed":
+                self._become("stopped")
 
-    @contextlib.asynccontextmanager
-    async def _exchange(self, request: GenerationRequest, body: bytes) -> AsyncIterator[Reply]:
-        with _engine_may_vanish():
-            response = await self._session.post(request.route, data=aiohttp.BytesPayload(body))
-        # Leaving early closes the connection, which is how an engine learns to stop.
-        async with response:
-            if response.content_type == EVENT_STREAM:
-                yield Reply(_whole_events(response))
-            else:
-                with _engine_may_vanish():
-                    content = await response.read()
-                yield Reply(content, response.status)
+    def _become(self, state: State) -> None:
+        self.state = state
+        self._around.on_change()
+
+    def _note_answering(self, answering: bool) -> None:
+        if answering != self.answering:
+            self.answering = answering
+            self._around.on_change()
+
+    async def _run_once(self) -> tuple[Failure, float, bool]:
+        """How it ended, for how long it was ready, and whether it answered any request."""
+        plan, problem, up_seconds = self.plan, None, 0.0
+        async with contextlib.AsyncExitStack() as turn, contextlib.AsyncExitStack() as running:
+            for lock in self._locks:
+                await turn.enter_async_context(lock)
+            binding = Binding(running.enter_context(lent_port()), secrets.token_urlsafe())
+            log = Log(self.title, binding.key, self._around.report)
+            command = [*plan.command, "--port", str(binding.port)]
+            environ = {**self._around.environ, **plan.env, self.adapter.key_variable: binding.key}
+            try:
+                tree = await running.enter_async_context(kept(command, environ, plan.cpus, log.add))
+            except OSError as error:
+                return Failure(f"could not be started ({error.strerror})", None, ()), 0, False
+            client = EngineClient(self.adapter.dialect, binding)
+            running.push_async_callback(client.close)  # first, so that its requests move at once
+            self._tree = tree
+            try:
+                if (
+                    not (problem := await self._until_ready(client, tree, log, binding))
+                    and self.client
+                ):
+                    await turn.aclose()
+                    ready_at = time.monotonic()
+                    problem = await self._until_over(client, tree)
+                    up_seconds = time.monotonic() - ready_at
+            finally:
+                self.client = None
+                if self.state == "ready":
+                    self._become("restarting")
+        self._tree = None
+        return (
+            self._post_mortem(problem, tree.exited.result(), log, up_seconds),
+            up_seconds,
+            bool(client.received),
+        )
+
+    def _post_mortem(
+        self, problem: str | None, status: int, log: Log, up_seconds: float
+    ) -> Failure:
+        lines = log.lines()
+        clashed = not up_seconds and any(map(diagnosis.PORT_TAKEN.search, lines))
+        refused = self.adapter.name == "builtin" and status == InputError.exit_status
+        cause = diagnosis.likely_cause(self.plan, status, lines)
+        what = problem or diagnosis.ending(status)
+        return Failure(what, cause, tuple(lines[-_TAIL_LINES:]), refused and not clashed, clashed)
+
+    async def _until_ready(
+        self, client: EngineClient, tree: Tree, log: Log, binding: Binding
+    ) -> str | None:
+        """Returns what went wrong, unless it became ready or exited."""
+        started = reported = time.monotonic()
+        while not tree.exited.done():
+            health = await client.probe("/health", _PROBE_SECONDS, keyed=False)
+            if health and health[0] == 200 and await _is_ours(client, tree, binding):
+                self.description = self.adapter.describe(self.plan, health[1])
+                self.client, self.answering = client, True
+                self._around.report(
+                    f"{self.title} is ready, after {time.monotonic() - started:.1f} s."
+                )
+                self._become("ready")
+                return None
+            now = time.monotonic()
+            if now - log.last_heard > (limit := self._around.service.start_seconds):
+                return f"was silent for {limit:g} s without becoming ready (--start-seconds)"
+            if now - reported > _PROGRESS_SECONDS:
+                self._around.report(f"{self.title} is still loading, after {now - started:.0f} s.")
+                reported = now
+            await asyncio.wait([tree.exited], timeout=min(1, 0.05 + (now - started) / 50))
+        return None
+
+    async def _until_over(self, client: EngineClient, tree: Tree) -> str | None:
+        patience = self._around.service.stall_seconds
+        if self.plan.flags.find(*_BLINDING_FLAGS):
+            patience *= 10
+        watching = asyncio.ensure_future(
+            until_stalled(client, self.adapter.dialect, tree, patience, self._note_answering)
+        )
+        try:
+            endings: list[asyncio.Future[Any]] = [watching, tree.exited]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watching.cancel()
+        if tree.exited.done():
+            return None
+        return f"had work and produced nothing for {watching.result():.0f} s (--stall-seconds)"
 
 
-@contextlib.asynccontextmanager
-async def run_replica(plan: ReplicaPlan) -> AsyncIterator[Replica]:
-    adapter = ADAPTERS[plan.route.build.engine]
-    binding = Binding(_free_port(), secrets.token_urlsafe())
-    session = aiohttp.ClientSession(
-        f"http://127.0.0.1:{binding.port}",
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
-        headers={"Authorization": f"Bearer {binding.key}", "Content-Type": "application/json"},
-        timeout=aiohttp.ClientTimeout(total=None),
-    )
-    async with session, kept(bound(adapter, plan, binding)) as exited:
-        yield Replica(adapter, session, exited)
-
-
-async def _whole_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """Passes events on unparsed, but never half of one, so that an error event can follow."""
-    held = b""
-    with _engine_may_vanish():
-        async for data in response.content.iter_any():
-            events, end, held = (held + data).rpartition(EVENT_END)
-            if end:
-                yield events + end
-
-
-@contextlib.contextmanager
-def _engine_may_vanish() -> Iterator[None]:
-    try:
-        yield
-    except aiohttp.ClientError as error:
-        raise ApiError("The engine stopped before it had answered.", status=502) from error
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port: int = probe.getsockname()[1]
-    return port
+async def _is_ours(client: EngineClient, tree: Tree, binding: Binding) -> bool:
+    """Another program may have taken the port. An engine in a container is known by its key."""
+    if tree.listens_on(binding.port):
+        return True
+    statuses = []
+    for keyed in (False, True):
+        answer = await client.probe("/v1/completions", _PROBE_SECONDS, keyed=keyed, body=b"[]")
+        statuses.append(answer and answer[0])
+        if statuses[0] != 401:
+            return False
+    return statuses[1] not in (None, 401)

@@ -1,37 +1,129 @@
-"""Sends each request to the least loaded replica of its model."""
+"""Takes each request to a replica of its model, and to another if that one is lost."""
 
-from contextlib import AbstractAsyncContextManager
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from berth.api.app import find_model
 from berth.api.backend import Reply, ServedModel
 from berth.api.errors import ApiError
-from berth.api.requests import GenerationRequest
-from berth.fleet.replica import Replica
+from berth.api.requests import CompletionRequest, GenerationRequest
+from berth.fleet.upstream import EngineLost
+from berth.gateway.affinity import prefix_keys
+from berth.gateway.metrics import Metrics
+from berth.gateway.rotation import Member, Rotation, Ticket
+from berth.planner.plan import ModelPlan
+from berth.settings.lemonade import other_spelling
+
+# A replica that drops a request has most likely died, which its keeper takes a moment to tell.
+_DOUBT_SECONDS = 4
+_CLIENT_LEFT = 499
+
+
+@dataclass(frozen=True)
+class Model:
+    plan: ModelPlan
+    names: tuple[str, ...]
+    sampling: Mapping[str, Any]
+    rotation: Rotation
 
 
 class Router:
     def __init__(self) -> None:
-        self._upstreams: dict[ServedModel, list[Replica]] = {}
-
-    def add(self, model: ServedModel, replicas: list[Replica]) -> None:
-        self._upstreams[model] = replicas
-
-    def clear(self) -> None:
-        self._upstreams.clear()
+        self.entries: list[Model] = []
+        self.metrics = Metrics(lambda: [model.rotation for model in self.entries])
+        self.draining = False
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._active = 0
 
     def health(self) -> dict[str, Any]:
         self.models()
         return {}
 
     def models(self) -> list[ServedModel]:
-        if not self._upstreams:
-            raise ApiError(
-                "No model is ready yet; try again shortly.", status=503, code="not_ready"
-            )
-        return list(self._upstreams)
+        """Not until every model has been up or has failed, so that a script may wait on it."""
+        self._check_open()
+        rotations = [model.rotation for model in self.entries]
+        for rotation in rotations:
+            if not rotation.has_been_ready and not rotation.has_failed:
+                raise rotation.unavailable()
+        if not any(rotation.is_ready for rotation in rotations):
+            raise rotations[0].unavailable()
+        living = [model for model in self.entries if not model.rotation.has_failed]
+        return [ServedModel(name, model.plan.context) for model in living for name in model.names]
 
-    def generate(self, request: GenerationRequest) -> AbstractAsyncContextManager[Reply]:
-        model = find_model(self.models(), request.model)
-        replica = min(self._upstreams[model], key=lambda replica: replica.in_flight)
-        return replica.generate(request.model_copy(update={"model": model.name}))
+    def _check_open(self) -> None:
+        if self.draining:
+            raise ApiError("The server is stopping.", status=503, code="draining")
+        if not self.entries:
+            message = "No model is ready yet; try again shortly."
+            raise ApiError(message, status=503, code="not_ready", retry_seconds=5)
+
+    def _find(self, asked: str | None) -> tuple[Model, str]:
+        self._check_open()
+        by_name = {name: model for model in self.entries for name in model.names}
+        if asked and asked not in by_name and other_spelling(asked) in by_name:
+            asked = other_spelling(asked)
+        served = [ServedModel(name, model.plan.context) for name, model in by_name.items()]
+        name = find_model(served, asked).name
+        return by_name[name], name
+
+    @contextlib.asynccontextmanager
+    async def generate(self, request: GenerationRequest) -> AsyncIterator[Reply]:
+        model, name = self._find(request.model)
+        started, status = time.monotonic(), _CLIENT_LEFT
+        self._active += 1
+        self.idle.clear()
+        try:
+            async with self._answer(model, request.with_defaults(name, model.sampling)) as reply:
+                yield replace(reply, body=self.metrics.watch(model.plan.name, reply.body, started))
+                status = reply.status
+        except ApiError as error:
+            status = error.status
+            raise
+        finally:
+            self.metrics.count(model.plan.name, status, started)
+            self._active -= 1
+            if not self._active:
+                self.idle.set()
+
+    @contextlib.asynccontextmanager
+    async def _answer(self, model: Model, request: GenerationRequest) -> AsyncIterator[Reply]:
+        rotation = model.rotation
+        asked = rotation.members[0].replica.adapter.dialect.translate(request)
+        prompts = len(request.prompt) if isinstance(request, CompletionRequest) else 1
+        ticket = Ticket(prefix_keys(request), prompts * max(request.width or 1, request.n))
+        for is_last in (False, True):
+            async with contextlib.AsyncExitStack() as stack:
+                member, client = await stack.enter_async_context(rotation.slot(ticket))
+                ticket = Ticket(ticket.keys, ticket.sequences, failed_on=client)
+                try:
+                    reply = await stack.enter_async_context(client.generate(request, asked))
+                except EngineLost:
+                    _doubt(member, rotation)
+                    if is_last:
+                        raise
+                    if not rotation.has_other_than(client):  # lets its death be noticed
+                        await client.closed_within(_DOUBT_SECONDS)
+                    continue
+                if reply.status >= 500 and not is_last and rotation.has_other_than(client):
+                    continue
+                if isinstance(reply.body, bytes):  # counted before the client can ask
+                    member.served += reply.status < 400
+                yield reply
+                member.served += not isinstance(reply.body, bytes)
+                return
+
+
+def _doubt(member: Member, rotation: Rotation) -> None:
+    def forget() -> None:
+        member.lost = None
+        rotation.dispatch()
+
+    if member.lost is None:
+        member.lost = member.replica.client
+        asyncio.get_running_loop().call_later(_DOUBT_SECONDS, forget)

@@ -35,7 +35,7 @@ def reconcile(
             device = pairs.get(entry)
             if device is None and any(_could_be(entry, d) for d in known if d.pci_address):
                 continue  # a second driver for a card that is paired already
-            device = _also_called(device or _adopt(entry, devices, host), entry)
+            device = _also_called(device or _adopt(entry, entries, devices, host), entry)
             devices[device.id] = device
             aliases[path, backend][device.id] = entry.name
             listings[path][entry.name] = device.id
@@ -95,7 +95,9 @@ def _pair(entries: Sequence[Listed], devices: Sequence[Device]) -> dict[Listed, 
     return pairs
 
 
-def _adopt(entry: Listed, known: Mapping[str, Device], host: Host) -> Device:
+def _adopt(
+    entry: Listed, listing: Sequence[Listed], known: Mapping[str, Device], host: Host
+) -> Device:
     index = split_name(entry.name)[1] or 0
     while f"{entry.backend}:{index}" in known:
         index += 1
@@ -103,8 +105,13 @@ def _adopt(entry: Listed, known: Mapping[str, Device], host: Host) -> Device:
     shared = entry.integrated and entry.memory_bytes <= host.cpu.memory_bytes * 1.1
     free_bytes = min(entry.free_bytes, host.cpu.free_bytes) if shared else entry.free_bytes
     device_id = f"{entry.backend}:{index}"
-    return Device(
+    device = Device(
         device_id, entry.product, entry.memory_bytes, free_bytes, entry.integrated, shared
+    )
+    # A child's mask goes by PCI order, which CUDA's own is only among like cards.
+    in_order = entry.backend == "rocm" or len({other.product for other in listing}) == 1
+    return replace(
+        device, mask_entry=masks.entry_for(entry.name, host.environ) if in_order else None
     )
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from berth.hardware.inventory import Device
+from berth.hardware.inventory import Device, split_name
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 CUDA_ORDER = "CUDA_DEVICE_ORDER"
@@ -31,6 +31,16 @@ def for_child(devices: Sequence[Device]) -> dict[str, str]:
         "rocm": {HIP: mask, CUDA: mask},  # vLLM refuses them if they differ
         "xpu": {LEVEL_ZERO: mask, ONEAPI: "level_zero:*"},
     }.get(backends.pop(), {})
+
+
+def entry_for(listed_name: str, environ: Mapping[str, str]) -> str | None:
+    """For a card that no probe found, from its number under the inherited mask."""
+    backend, number = split_name(listed_name)
+    variables = {"cuda": (CUDA,), "rocm": (HIP, CUDA)}.get(backend)
+    if not variables or number is None:
+        return None
+    mask = next((environ[name].split(",") for name in variables if name in environ), None)
+    return str(number) if mask is None else next(iter(mask[number:]), None)
 
 
 def hiding(variable: str, environ: Mapping[str, str]) -> str:

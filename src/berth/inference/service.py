@@ -25,7 +25,7 @@ class Service:
         self._kernels = kernels
 
     def health(self) -> dict[str, Any]:
-        return {"kernels": self._kernels}
+        return {"kernels": self._kernels, "steps": self._worker.steps}
 
     def models(self) -> list[ServedModel]:
         return [ServedModel(self._name, self._intake.context)]

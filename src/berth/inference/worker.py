@@ -21,6 +21,7 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._listeners: dict[int, Listener] = {}
+        self.steps = 0  # the gateway's sign of life
         self._ids = itertools.count()
         # Holds the exception if a step ever fails: the engine's state cannot be trusted after.
         self.failure: asyncio.Future[None] = self._loop.create_future()
@@ -43,6 +44,7 @@ class Worker:
                     self._commands.get()()
                 if progress := self._engine.step():
                     self._loop.call_soon_threadsafe(self._deliver, progress)
+                self.steps += 1
         except Exception as error:
             self._loop.call_soon_threadsafe(self.failure.set_exception, error)
 

@@ -24,11 +24,12 @@ def _model(model: ModelPlan) -> dict[str, Any]:
         "reasons": list(model.reasons),
         "replicas": [_replica(replica) for replica in model.replicas],
         "alternatives": [asdict(alternative) for alternative in model.alternatives],
+        "settings": [asdict(origin) for origin in model.origins],
     }
 
 
 def _replica(replica: ReplicaPlan) -> dict[str, Any]:
-    ids = ["cpu" if device.backend == "cpu" else device.id for device in replica.devices]
+    ids = replica.device_ids
     return {
         "devices": ids,
         "backend": replica.route.backend,

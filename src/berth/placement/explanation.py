@@ -49,6 +49,10 @@ def _model(model: ModelPlan) -> Iterator[list[str]]:
     header = ["Replica", "Devices", "Split", "Threads", "Cache tokens", "Contexts"]
     yield _section("", table([header, *rows], right=(3, 4, 5)) + _more(len(replicas)))
     yield _section("Why", _bullets(model.reasons))
+    # What was typed just now needs no reminder, unless it has been merged with something.
+    if any(not given.origin.startswith("--") for given in model.origins):
+        rows = [[f"{g.setting} {g.value}".strip()[:70], f"from {g.origin}"] for g in model.origins]
+        yield _section("Settings", table(rows))
     others = [
         f"{other.layout} would hold {counted(other.full_contexts, 'context')} of "
         f"{other.context:,} tokens, for {other.gain}: {other.options}"

@@ -1,7 +1,6 @@
 """The hardware and the engines to plan with: this machine's, or a described one's."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from berth.engines.builds import assumed_builds, llama_builds, parse_version, vllm_build
@@ -16,17 +15,20 @@ from berth.settings.runtime import Engine
 
 
 def this_machine(
-    engine_paths: Sequence[str] = (), engine: Engine | None = None, *, with_vllm: bool = False
+    engine_paths: Mapping[str, Engine | None],
+    environ: Mapping[str, str],
+    *,
+    with_vllm: bool = False,
 ) -> tuple[Inventory, list[Build]]:
     """vLLM is looked at only if it is wanted, as that can be slow."""
-    programs = find_programs(engine_paths, engine, os.environ)
-    envs = {program: library_env(program, os.environ) for program in programs["llamacpp"]}
-    inventory = discover(envs)
+    programs = find_programs(engine_paths, environ)
+    envs = {program: library_env(program, environ) for program in programs["llamacpp"]}
+    inventory = discover(envs, environ=environ)
     builds = [BuiltinAdapter.build, *llama_builds(inventory, envs)]
     warnings = []
     for program in programs["vllm"] if with_vllm else ():
         try:
-            builds.append(vllm_build(program, os.environ))
+            builds.append(vllm_build(program, environ))
         except (BerthError, OSError) as error:
             warnings.append(f"{program} --version {error}, so it is not used.")
     return replace(inventory, warnings=(*inventory.warnings, *warnings)), builds

@@ -1,32 +1,31 @@
 """Reads the models and the machine, plans, and writes each replica's command."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from berth.checkpoints.source import locate
+from berth.checkpoints.source import Source, locate
 from berth.engines import ADAPTERS
 from berth.engines.adapter import Served
 from berth.engines.builds import parse_version
 from berth.engines.builtin import builtin_objection
+from berth.engines.flags.table import FlagTable, installed_table
 from berth.errors import InputError
+from berth.hardware.inventory import Inventory
 from berth.placement.document import plan_json
 from berth.placement.explanation import explain
 from berth.placement.machine import described_machine, this_machine
-from berth.planner.inputs import ModelRequest
-from berth.planner.plan import ModelPlan, Plan
+from berth.placement.resolving import Resolved, check_installed, resolve
+from berth.planner.inputs import Build, ModelRequest
+from berth.planner.plan import ModelPlan, Origin, Plan
 from berth.planner.planning import make_plan
-from berth.settings.runtime import Runtime
-
-
-@dataclass(frozen=True)
-class Order:
-    models: Sequence[str]
-    names: Sequence[str]
-    runtime: Runtime
-    hardware: str | None = None
-    engine_version: str | None = None
+from berth.settings.flags import Flags
+from berth.settings.layers import overlay, to_runtime
+from berth.settings.order import Order
+from berth.settings.recipes import Recipe
+from berth.settings.runtime import Engine
 
 
 @dataclass(frozen=True)
@@ -44,71 +43,114 @@ class Placement(Plan):
     def complete(self, *, remote: bool) -> None:
         """Checks the models that are on this machine, or downloads those that are not."""
         for model, served in zip(self.models, self.served, strict=True):
-            if bool(served.source.repository) == remote:
+            if bool(served.source.downloads or served.source.repository) == remote:
                 ADAPTERS[model.engine].complete(served.source)
 
 
-def place(order: Order) -> Placement:
-    runtime = order.runtime
-    given = runtime.engine_args.text("-mm", "--mmproj")
-    projector = Path(given).absolute() if given else None
-    served = [
-        Served(names, locate(model, projector))
-        for model, names in zip(order.models, _names(order), strict=True)
-    ]
-    if order.hardware is not None:
-        inventory, builds = described_machine(order.hardware, order.engine_version)
-    else:
-        has_safetensors = any(each.source.shape.format == "safetensors" for each in served)
-        with_vllm = has_safetensors and runtime.engine in (None, "vllm")
-        inventory, builds = this_machine(runtime.engine_paths, runtime.engine, with_vllm=with_vllm)
-        if order.engine_version is not None:
-            version = parse_version(order.engine_version)
-            builds = [replace(b, version=version) if b.engine == "vllm" else b for b in builds]
+def place(
+    order: Order, hardware: str | None = None, engine_version: str | None = None
+) -> Placement:
+    sources = [_locate(recipe) for recipe in order.recipes]
+    inventory, builds = _machine(order, sources, hardware, engine_version)
+    table_of = cache(lambda build: installed_table(build, order.environ))
 
+    def resolved(recipe: Recipe, source: Source) -> Resolved:
+        engine: Engine = "llamacpp" if source.shape.format == "gguf" else "vllm"
+        # Spellings seldom differ between builds. The one that is chosen checks the result.
+        own = [build for build in builds if build.engine == engine]
+        has_flags = any(layer.flags for layer in recipe.layers)
+        table = table_of(own[0]) if own and has_flags else FlagTable(engine)
+        return resolve(recipe.layers, engine, table, order.environ, order.trusts_files)
+
+    settled = list(map(resolved, order.recipes, sources))
     requests = [
-        ModelRequest(each.names[0], each.source.shape, runtime, builtin_objection(each.source))
-        for each in served
+        ModelRequest(recipe.names[0], source.shape, each.runtime, builtin_objection(source))
+        for recipe, source, each in zip(order.recipes, sources, settled, strict=True)
     ]
     plan = make_plan(requests, inventory, builds)
-    models = [_with_commands(model, each) for model, each in zip(plan.models, served, strict=True)]
-    warnings = [*plan.warnings, *(warning for each in served for warning in _cautions(each))]
-    return Placement(inventory, tuple(models), plan.unused, tuple(warnings), tuple(served))
+
+    models, served, warnings = [], [], list(plan.warnings)
+    for model, recipe, source, each in zip(
+        plan.models, order.recipes, sources, settled, strict=True
+    ):
+        if each.runtime.engine_args:
+            for build in dict.fromkeys(replica.route.build for replica in model.replicas):
+                check_installed(each.runtime.engine_args, table_of(build), build.program)
+        sampling = {key: setting.value for key, setting in recipe.sampling.items()}
+        served.append(Served(recipe.names, source, sampling))
+        # Nothing of this process's environment holds on a machine that is only described.
+        model, overrides = _with_commands(model, served[-1], {} if hardware else order.environ)
+        models.append(replace(model, origins=_origins(recipe, each)))
+        warnings += [*overrides, *_cautions(model, recipe, source, each)]
+    return Placement(
+        inventory, tuple(models), plan.unused, tuple(dict.fromkeys(warnings)), tuple(served)
+    )
 
 
-def _names(order: Order) -> list[tuple[str, ...]]:
-    models, names = order.models, order.names or order.models
-    if not models:
-        raise InputError("Name a model.")
-    if any(not name.strip() for name in order.names):
-        raise InputError("--name is empty. Give a name, or leave the option out.")
-    if len(models) == 1:
-        return [tuple(dict.fromkeys(names))]
-    if len(names) != len(models):
-        raise InputError(f"With {len(models)} models, give --name once for each, or not at all.")
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise InputError(
-            f"Two models are called {repeated[0]!r}. Give each a --name, or use --replicas."
-        )
-    return [(name,) for name in names]
+def _locate(recipe: Recipe) -> Source:
+    typed = [flag for layer in recipe.layers if not layer.is_file for flag in layer.flags.items]
+    given = Flags(tuple(typed)).text("-mm", "--mmproj")
+    return locate(recipe.source, str(Path(given).absolute()) if given else recipe.projector)
 
 
-def _with_commands(model: ModelPlan, served: Served) -> ModelPlan:
-    launches = [ADAPTERS[model.engine].launch(served, replica) for replica in model.replicas]
+def _machine(
+    order: Order, sources: list[Source], hardware: str | None, engine_version: str | None
+) -> tuple[Inventory, list[Build]]:
+    if hardware is not None:
+        return described_machine(hardware, engine_version)
+    runtimes = [to_runtime(overlay(recipe.layers)[0], Flags()) for recipe in order.recipes]
+    paths = {path: runtime.engine for runtime in runtimes for path in runtime.engine_paths}
+    with_vllm = any(
+        source.shape.format == "safetensors" and runtime.engine in (None, "vllm")
+        for source, runtime in zip(sources, runtimes, strict=True)
+    )
+    inventory, builds = this_machine(paths, order.environ, with_vllm=with_vllm)
+    if engine_version is not None:
+        version = parse_version(engine_version)
+        builds = [replace(b, version=version) if b.engine == "vllm" else b for b in builds]
+    return inventory, builds
+
+
+def _with_commands(
+    model: ModelPlan, served: Served, environ: Mapping[str, str]
+) -> tuple[ModelPlan, list[str]]:
+    adapter = ADAPTERS[model.engine]
+    if problem := adapter.dialect.objection(served.sampling):
+        raise InputError(f"The sampling defaults of {model.name} cannot be used: {problem}")
+    launches = [adapter.launch(served, replica, environ) for replica in model.replicas]
     replicas = [
         replace(replica, command=tuple(launch.command), env=launch.env)
         for replica, launch in zip(model.replicas, launches, strict=True)
     ]
     notes = dict.fromkeys(note for launch in launches for note in launch.notes)
     reasons = (*model.reasons, *notes, f"Its size is from {served.source.basis}.")
-    return replace(model, replicas=tuple(replicas), reasons=reasons)
+    warnings = [warning for launch in launches for warning in launch.warnings]
+    return replace(model, replicas=tuple(replicas), reasons=reasons), warnings
 
 
-def _cautions(served: Served) -> list[str]:
-    repository = served.source.repository
-    cautions = [f"{served.names[0]}: {warning}" for warning in served.source.warnings]
-    if repository and repository.unreachable:
+def _origins(recipe: Recipe, resolved: Resolved) -> tuple[Origin, ...]:
+    def shown(key: str, value: object) -> str:
+        if key == "context" and value == 0:
+            return "the model's own"
+        if isinstance(value, tuple):
+            return ",".join(value)
+        return "auto" if value is None else str(value)
+
+    settings = {**resolved.origins, **recipe.sampling}
+    return tuple(Origin(key, shown(key, s.value), s.origin) for key, s in settings.items())
+
+
+def _cautions(model: ModelPlan, recipe: Recipe, source: Source, resolved: Resolved) -> list[str]:
+    cautions = [*recipe.warnings, *resolved.warnings]
+    cautions += [f"{model.name}: {warning}" for warning in source.warnings]
+    backends = {replica.route.backend for replica in model.replicas}
+    if (wish := resolved.origins.get("preferred_backend")) and wish.value not in (None, *backends):
         cautions.append(
-            f"Using the cached copy of {repository.name} without asking the hub for a newer one."
+            f"{wish.origin} names the back end {wish.value}, and {model.name} runs on "
+            f"{' and '.join(sorted(backends))}."
+        )
+    if source.repository and source.repository.unreachable:
+        cautions.append(
+            f"Using the cached copy of {source.repository.name} without asking the hub."
         )
     return cautions

@@ -21,15 +21,16 @@ def summary(splits: Sequence[Split]) -> str:
 
 
 def alternatives(booking: Booking, pool: Pool) -> tuple[Alternative, ...]:
-    """On the model's own devices, and those that nothing uses."""
-    if booking.seats[0].on_cpu:
+    """On the model's own devices, and those that nothing uses. Each meets the settings."""
+    if booking.seats[0].on_cpu or booking.job.runtime.replicas:
         return ()
     own = {device.id for seat in booking.seats for device in seat.devices}
     tier = tuple(d for d in booking.layout.tier if d.id in own or pool.is_empty(d))
     for seat in booking.seats:
         pool.release(seat)
     found = _gaining(booking, pool, replace(booking.layout, tier=tier, shares_cards=True))
-    best = tuple(islice(found, _MOST_SHOWN))
+    wanted = booking.job.runtime.concurrency or 1
+    best = tuple(islice((other for other in found if other.full_contexts >= wanted), _MOST_SHOWN))
     for seat in booking.seats:
         pool.take(seat)
     return best

@@ -52,7 +52,8 @@ class Job:
         self._adopt(request, builds, selection)
         if not self.routes and not given.engine and self.engine == "vllm" and selection.cpu_allowed:
             has_cpu_build = any(b.engine == "vllm" and "cpu" in b.backends for b in builds)
-            if not (request.builtin_objection and has_cpu_build):
+            meant_for_vllm = self.sizers and any(not f.from_file for f in given.engine_args.items)
+            if not meant_for_vllm and not (request.builtin_objection and has_cpu_build):
                 self.engine = "builtin"
                 self._adopt(request, builds, selection)
         usable = [device for device in selection.devices if device.id in self.routes]
@@ -64,6 +65,7 @@ class Job:
         if given.spread and usable:
             self._spread_over(usable)
         self.sizer = next(iter(self.sizers.values()))
+        self.warnings += self.sizer.warnings
         self.splits = self.sizer.splits()
         self.needless_splits = set(filter(self.sizer.is_needless, self.splits))
         self.kinds = _kinds(usable)
@@ -80,7 +82,7 @@ class Job:
     def _adopt(self, request: ModelRequest, builds: Sequence[Build], selection: Selection) -> None:
         own = [build for build in builds if build.engine == self.engine]
         on_cpu = selection.cpu_allowed and any("cpu" in build.backends for build in own)
-        routes = _routes(own, selection)
+        routes = _routes(own, selection, request.runtime.preferred_backend)
         # An engine that is only a first choice has no say in the settings until it has a device.
         if not routes and not (on_cpu and (request.runtime.engine or self.engine != "vllm")):
             own = own if request.builtin_objection and on_cpu else []
@@ -92,6 +94,12 @@ class Job:
         self.sizers = {build: SIZERS[self.engine](self.shape, self.runtime, build) for build in own}
         for device in selection.devices:
             objections = {r: self.sizers[r.build].objection(device) for r in routes[device.id]}
+            if (
+                self.engine == "vllm"
+                and device.mask_entry is None
+                and len(selection.devices) + len(selection.left_out) > 1
+            ):
+                objections = dict.fromkeys(objections, "its driver gave no number to point vLLM at")
             if usable := [route for route, objection in objections.items() if not objection]:
                 self.routes[device.id] = usable
             elif objections:
@@ -190,7 +198,9 @@ def _first_choice(request: ModelRequest) -> Engine:
     return asked or ("llamacpp" if is_gguf else "vllm")
 
 
-def _routes(builds: Sequence[Build], selection: Selection) -> dict[str, list[Route]]:
+def _routes(
+    builds: Sequence[Build], selection: Selection, preferred: str | None
+) -> dict[str, list[Route]]:
     routes: dict[str, list[Route]] = defaultdict(list)
     listed: dict[str, list[Route]] = defaultdict(list)
     for build in builds:
@@ -198,9 +208,13 @@ def _routes(builds: Sequence[Build], selection: Selection) -> dict[str, list[Rou
             listed[device_id].append(Route(build, split_name(name)[0]))
     by_driver = [build for build in builds if build.engine != "llamacpp"]
 
-    def rank(route: Route) -> tuple[bool, bool]:
+    def rank(route: Route) -> tuple[bool, ...]:
         is_named = route.backend in selection.named_backends
-        return not is_named, route.backend not in VENDOR_BACKENDS.values()
+        return (
+            not is_named,
+            route.backend != preferred,
+            route.backend not in VENDOR_BACKENDS.values(),
+        )
 
     for device in selection.devices:
         backend = device.backend

@@ -68,7 +68,8 @@ class Layout:
                     del left[device.id]
                     served.add(job.kinds[device.id])
                 yield seat
-            if served and not freely:  # what is over does not get a slower split
+            # What is over does not get a slower split, unless a number was asked for.
+            if served and not freely and not job.runtime.replicas:
                 left = {key: room for key, room in left.items() if job.kinds[key] not in served}
 
     def _alike(self, job: Job, rooms: Sequence[Room], split: Split) -> Iterator[Seat]:
@@ -109,11 +110,12 @@ class Layout:
                 yield seat
 
 
-def layouts(job: Job, pool: Pool, context: int) -> Iterator[Layout]:
-    """Those with a seat at all, the best first."""
+def layouts(job: Job, pool: Pool, context: int, frugal: bool = False) -> Iterator[Layout]:
+    """Those with a seat at all: the best first, or those with the fewest devices."""
+    splits = sorted(job.splits, key=lambda split: split.size * frugal)
     for tier in job.tiers:
         for shares_cards in (False, True) if not all(map(pool.is_empty, tier)) else (False,):
-            layout = Layout(tier, tuple(job.splits), context, shares_cards)
+            layout = Layout(tier, tuple(splits), context, shares_cards)
             while first := next(layout.seats(job, pool), None):
                 yield layout
                 later = layout.splits[layout.splits.index(first.demand.split) + 1 :]

@@ -54,11 +54,16 @@ class ReplicaPlan:
     spare_host_bytes: int  # its part of what no replica has claimed
     kv_tokens: int
     full_contexts: float
+    slots: int  # requests that it works on at once
     flags: Flags  # the user's and the memory model's
     tuning: Mapping[str, str]  # the memory model's variables
     # Written by the engine's adapter:
     command: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def device_ids(self) -> list[str]:
+        return ["cpu" if device.backend == "cpu" else device.id for device in self.devices]
 
     @property
     def memory(self) -> Memory:
@@ -79,6 +84,15 @@ class Alternative:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a value was given."""
+
+    setting: str  # an option, a sampling default, or an engine flag with its values
+    value: str
+    origin: str
+
+
+@dataclass(frozen=True)
 class ModelPlan:
     name: str
     engine: Engine
@@ -86,6 +100,7 @@ class ModelPlan:
     replicas: tuple[ReplicaPlan, ...]
     reasons: tuple[str, ...]  # a sentence for each choice
     alternatives: tuple[Alternative, ...] = ()
+    origins: tuple[Origin, ...] = ()
 
     @property
     def full_contexts(self) -> int:

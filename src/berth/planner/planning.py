@@ -11,7 +11,7 @@ from berth.planner.job import Job
 from berth.planner.plan import ModelPlan, Plan, ReplicaPlan
 from berth.planner.pool import Seat
 from berth.planner.refusal import refusal
-from berth.planner.seating import add_replicas, grow_caches, seat_least
+from berth.planner.seating import add_replicas, grow_caches, seat_off_the_cpu_if_possible
 
 
 def make_plan(
@@ -19,7 +19,7 @@ def make_plan(
 ) -> Plan:
     """Raises InputError, with advice, if they do not all fit. Their names must differ."""
     jobs = [Job(request, inventory, builds) for request in requests]
-    seating = seat_least(jobs, inventory)
+    seating = seat_off_the_cpu_if_possible(jobs, inventory)
     if seating.unseated:
         raise refusal(seating, requests, inventory, builds)
     add_replicas(seating)
@@ -63,6 +63,7 @@ def _replica(seat: Seat, cores: Cores, spare_host_bytes: int) -> ReplicaPlan:
         spare_host_bytes=spare_host_bytes,
         kv_tokens=fit.kv_tokens,
         full_contexts=fit.full_contexts,
+        slots=fit.slots,
         flags=fit.flags,
         tuning=fit.tuning,
     )

@@ -21,11 +21,12 @@ def choices(booking: Booking, alone: bool) -> Iterator[str]:
     for seat in reversed(examples.values()):
         yield from _split(job, seat)
     yield from _replicas(booking, alone)
-    if (
-        all(device.integrated for device in booking.layout.tier)
-        and booking.layout.tier != job.tiers[0]
-    ):
-        yield "It goes to the integrated GPU, as no discrete card holds it."
+    tier = booking.layout.tier
+    if tier != job.tiers[0] and all(device.integrated for device in tier):
+        yield (
+            "It goes to the integrated GPU, as the discrete cards do not hold it with these "
+            "settings and this context; --device discrete shows what they would."
+        )
     if busy := [device for seat in seats for device in seat.devices if is_busy(device)]:
         yield f"Other programs hold memory on {named(busy)}; the plan uses only what is free."
     for seat in reversed(examples.values()):
@@ -35,6 +36,8 @@ def choices(booking: Booking, alone: bool) -> Iterator[str]:
 def cautions(booking: Booking) -> Iterator[str]:
     job, context = booking.job, booking.layout.context
     yield from job.warnings
+    if booking.seats[0].on_cpu and job.tiers[0][0].backend != "cpu":
+        yield f"{job.name} RUNS ON THE CPU, which --device allows, as the GPUs do not hold it."
     if not job.fixed_context and context < min(SHORT_CONTEXT, job.shape.context):
         yield f"{job.name} gets a context of only {context:,} tokens."
     for seat in booking.seats:
@@ -77,7 +80,8 @@ def _split(job: Job, seat: Seat) -> Iterator[str]:
     if runtime.spread:
         yield f"Its layers are spread over {named(seat.devices)}, as asked."
         return
-    asked = runtime.tensor_parallel or runtime.pipeline_parallel
+    given = Split(runtime.tensor_parallel or 1, runtime.pipeline_parallel or 1)
+    asked = split == given
     if split.size == 1:
         yield f"One {first.name} holds the weights and a full context, so it is not split."
         return
@@ -97,8 +101,9 @@ def _split(job: Job, seat: Seat) -> Iterator[str]:
     yield f"A replica takes {split.size} cards{f' on {link}' if link else ''}" + (
         ", as asked." if asked else f": {why}."
     )
-    if split.pipeline > 1 and not asked and not job.sizer.spreads_freely:
-        problem = job.sizer.obstacle(split.size) or "no tensor split of like cards holds it"
+    if split.pipeline > given.pipeline and not job.sizer.spreads_freely:
+        obstacle = split.tensor == 1 and given.size == 1 and job.sizer.obstacle(split.size)
+        problem = obstacle or "no tensor split meets the settings"
         yield f"Its layers are divided into {split.pipeline} stages, since {problem}."
 
 
@@ -145,6 +150,8 @@ def _why_unused(
         return "it is integrated, and a discrete card is faster; --device integrated picks it"
     if job.runtime.replicas and in_tier:
         return f"--replicas {job.runtime.replicas} is met without it"
+    if not in_tier:
+        return "the model does not fit there with these settings and this context"
     if (size := sizes.get(job.kinds[device.id], 1)) > 1:
-        return f"a replica takes {size} like cards, and too few are left"
+        return f"a replica takes {size} cards, and too few like it are left"
     return f"its {size_text(device.free_bytes)} is too little for a replica"

@@ -32,8 +32,8 @@ class Seating:
     unseated: Job | None = None  # the first that found no place, beside those booked
 
 
-def book(job: Job, pool: Pool, context: int) -> Booking | None:
-    for layout in layouts(job, pool, context):
+def book(job: Job, pool: Pool, context: int, frugal: bool = False) -> Booking | None:
+    for layout in layouts(job, pool, context, frugal):
         if seats := fewest_seats(job, pool, layout.seats(job, pool)):
             return Booking(job, layout, seats)
     return None
@@ -45,26 +45,49 @@ def longest_context(most: int, holds: Callable[[int], bool]) -> int | None:
     return steps and min(most, steps * _CONTEXT_STEP)
 
 
-def seat_least(jobs: Sequence[Job], inventory: Inventory) -> Seating:
-    """Contexts that are left to Berth shrink together, and then each grows back if it can."""
+def seat_under(jobs: Sequence[Job], inventory: Inventory, cap: int) -> Seating:
+    """With no context that is left to Berth above `cap`."""
     # Those with the least choice go first, and among them the largest.
     jobs = sorted(jobs, key=lambda job: (len(job.routes), -_size_bytes(job)))
 
-    def under(cap: int) -> Seating:
+    def attempt(frugal: bool) -> Seating:
         pool, bookings = Pool(inventory), list[Booking]()
         for job in jobs:
-            if not (booking := book(job, pool, job.context_under(cap))):
+            if not (booking := book(job, pool, job.context_under(cap), frugal)):
                 return Seating(pool, bookings, job)
             bookings.append(_taken(booking, pool))
         return Seating(pool, bookings)
 
+    seating = attempt(frugal=False)
+    # An earlier model's best split may have taken the cards that a later one needs.
+    if seating.unseated and seating.bookings and not (second := attempt(frugal=True)).unseated:
+        return second
+    return seating
+
+
+def seat_least(jobs: Sequence[Job], inventory: Inventory) -> Seating:
+    """Contexts that are left to Berth shrink together, and then each grows back if it can."""
     longest = max(job.shape.context for job in jobs)
-    if not (seating := under(longest)).unseated:
+    if not (seating := seat_under(jobs, inventory, longest)).unseated:
         return seating
-    seating = under(longest_context(longest, lambda cap: not under(cap).unseated) or _CONTEXT_STEP)
+    cap = longest_context(longest, lambda length: not seat_under(jobs, inventory, length).unseated)
+    seating = seat_under(jobs, inventory, cap or _CONTEXT_STEP)
     if not seating.unseated and len(jobs) > 1:
         seating.bookings[:] = [_lengthened(booking, seating.pool) for booking in seating.bookings]
     return seating
+
+
+def seat_off_the_cpu_if_possible(jobs: Sequence[Job], inventory: Inventory) -> Seating:
+    """Where both are candidates, a longer context is no reason to leave the GPUs."""
+    all_tiers = [job.tiers for job in jobs]
+    for job in jobs:
+        job.tiers = [tier for tier in job.tiers if tier[0].backend != "cpu"] or job.tiers
+    seating = seat_least(jobs, inventory)
+    if not seating.unseated or all_tiers == [job.tiers for job in jobs]:
+        return seating
+    for job, tiers in zip(jobs, all_tiers, strict=True):
+        job.tiers = tiers
+    return seat_least(jobs, inventory)
 
 
 def _size_bytes(job: Job) -> float:

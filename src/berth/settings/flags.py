@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from berth.errors import InputError
 
@@ -14,6 +14,17 @@ _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)  # `-1` is a value
 class Flag:
     name: str
     values: tuple[str, ...] = ()
+    origin: str = field(default="", compare=False)  # where it was given; empty for Berth's own
+    engine: str | None = None  # the only one that it is for
+    from_file: bool = field(default=False, compare=False)
+
+    def __str__(self) -> str:
+        return shlex.join([self.name, *self.values])
+
+    @property
+    def title(self) -> str:
+        """For the start of a sentence."""
+        return f"The engine flag {self.name}" + (f" (from {self.origin})" if self.from_file else "")
 
     @property
     def key(self) -> str:
@@ -26,22 +37,38 @@ class Flag:
 class Flags:
     items: tuple[Flag, ...] = ()
 
-    @classmethod
-    def parse(cls, given: str | Sequence[str], origin: str = "--engine-args") -> "Flags":
+    @staticmethod
+    def split(text: str, origin: str) -> list[str]:
+        """As a shell would. A word processor may have curled the quotes and joined the dashes."""
+        text = re.sub(r"\\\s+(?=-)|\xa0", " ", text)  # lines continued, as in a script
+        text = re.sub(r"(?<!\S)[\u2013\u2014]-?(?=[a-z])", "--", text)
+        if re.search("(?<!\\S)[\u2018\u201c]", text) and not re.search("['\"]", text):
+            raise InputError(f"{origin} has curly quotes. Use straight ones.")
         try:
-            words = shlex.split(given) if isinstance(given, str) else [str(w) for w in given]
+            return shlex.split(text)
         except ValueError as error:
             raise InputError(f"{origin} cannot be split into words: {error}.") from error
+
+    @classmethod
+    def parse(
+        cls, given: str | Sequence[str], origin: str = "--engine-args", engine: str | None = None
+    ) -> "Flags":
         items: list[Flag] = []
-        for word in words:
+        for word in cls.split(given, origin) if isinstance(given, str) else map(str, given):
             if _FLAG.fullmatch(word):
                 name, equals, value = word.partition("=")  # llama-server refuses that form
-                items.append(Flag(name, (value,) if equals else ()))
+                items.append(Flag(name, (value,) if equals else (), origin, engine))
             elif items:
-                items[-1] = Flag(items[-1].name, (*items[-1].values, word))
+                items[-1] = replace(items[-1], values=(*items[-1].values, word))
             else:
                 raise InputError(f"{origin} begins with {word!r}, which is not a flag.")
         return cls(tuple(items))
+
+    def __add__(self, other: "Flags") -> "Flags":
+        return Flags(self.items + other.items)
+
+    def __bool__(self) -> bool:
+        return bool(self.items)
 
     def words(self) -> list[str]:
         return [word for flag in self.items for word in (flag.name, *flag.values)]
@@ -59,7 +86,7 @@ class Flags:
     def text(self, *spellings: str) -> str | None:
         flag = self.find(*spellings)
         if flag and len(flag.values) != 1:
-            raise InputError(f"The engine flag {flag.name} takes one value.")
+            raise InputError(f"{flag.title} takes one value.")
         return flag.values[0] if flag else None
 
     def choice(self, *spellings: str, among: Sequence[str]) -> str | None:
@@ -90,4 +117,4 @@ class Flags:
     def _bad(self, spellings: Sequence[str], wanted: str) -> InputError:
         flag = self.find(*spellings)
         assert flag
-        return InputError(f"The engine flag {flag.name} is {flag.values[0]!r}; give {wanted}.")
+        return InputError(f"{flag.title} is {flag.values[0]!r}; give {wanted}.")

@@ -1,5 +1,6 @@
-"""The placement options, which the command line, `BERTH_*` variables and Python spell alike."""
+"""The options, which the command line, `BERTH_*` variables and Python spell alike."""
 
+import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,11 @@ from typing import Any
 
 from berth.errors import InputError
 from berth.settings.flags import Flags
+from berth.settings.layers import Layer, Rank, Setting, layer_of, overlay, to_runtime
 from berth.settings.runtime import Runtime
+from berth.units import parse_ranges
+
+_MOST_PORTS = 256
 
 Parser = Callable[[str, Any], Any]  # from the option's name, for errors, and what was given
 
@@ -32,10 +37,10 @@ class Option:
 
 def parse_count(option: str, given: object, *, least: int = 1, most: int = 2**30) -> int | None:
     """`auto`, or a whole number; `32k` is 32 x 1024, as contexts are named."""
-    word = str(given).strip().lower()
+    word = re.sub(r"(?<=[0-9])[,_\s](?=[0-9]{3}(?![0-9]))", "", str(given).strip().lower())
     if word == "auto":
         return None
-    if match := re.fullmatch(r"(-?[0-9]{1,12})(k?)", word):
+    if match := re.fullmatch(r"(-?[0-9]{1,12})(?:\.0+)? ?(k?)", word):
         count = int(match[1]) * (1024 if match[2] else 1)
         if least <= count <= most:
             return count
@@ -53,7 +58,7 @@ def _word(option: str, given: object, *, among: Sequence[str] = ()) -> str | Non
 
 
 def _several(given: object) -> list[str]:
-    return [str(part) for part in (given if isinstance(given, list | tuple) else [given])]
+    return [str(part) for part in (given if isinstance(given, list | tuple | range) else [given])]
 
 
 def _selectors(option: str, given: object) -> tuple[str, ...]:
@@ -71,6 +76,37 @@ def _flags(option: str, given: Any) -> Flags:
     return Flags.parse(given, option)
 
 
+def _flag_names(option: str, given: object) -> tuple[str, ...]:
+    return tuple(
+        word.lstrip("-") for part in _several(given) for word in re.findall(r"[^\s,]+", part)
+    )
+
+
+def _switch(option: str, given: object) -> bool:
+    return str(given).strip().lower() in ("1", "true", "yes", "on")
+
+
+def _text(option: str, given: object) -> str:
+    if not str(given).strip():
+        raise InputError(f"{option} is empty. Give a value, or leave the option out.")
+    return str(given).strip()
+
+
+def _ports(option: str, given: object) -> tuple[int, ...]:
+    text = ",".join(_several(given))
+    with contextlib.suppress(ValueError):
+        if len(text) < 4096 and 0 < len(ports := dict.fromkeys(parse_ranges(text))) <= _MOST_PORTS:
+            return tuple(ports)
+    raise InputError(f"{option} is {text!r}; give up to {_MOST_PORTS} ports, as 8000 or 6001-6008.")
+
+
+def _seconds(option: str, given: object) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(str(given).strip().removesuffix("s"))) <= 10**7:
+            return seconds
+    raise InputError(f"{option} is {given!r}; give a number of seconds above 0.")
+
+
 _ENGINES = partial(_word, among=("builtin", "vllm", "llamacpp"))
 _PRECISIONS = partial(_word, among=("float32", "bfloat16", "float16", "int8", "int4"))
 _SMALL = partial(parse_count, most=16384)
@@ -80,6 +116,8 @@ OPTIONS = (
     Option("engine", "auto|builtin|vllm|llamacpp", "What runs the model.", _ENGINES),
     Option("engine-path", "PATH", "A vllm or llama-server program, or its folder.", _paths, True),
     Option("engine-args", "FLAGS", "The engine's own flags, in one string.", _flags),
+    Option("drop-flags", "LIST", "Engine flags to take out of recipes.", _flag_names, True),
+    Option("trust-files", "", "Let files set any engine flag, program or address.", _switch),
     Option("backend", "NAME", "The driver stack: cpu, cuda, rocm, xpu, metal, vulkan.", _word),
     Option("replicas", "N", "Copies of each model; auto is as many as fit.", _SMALL),
     Option("tensor-parallel", "N", "Devices that share each layer.", _SMALL),
@@ -96,58 +134,36 @@ OPTIONS = (
         "ctx-size", "N", "Lemonade's --context; 0 is the model's.", partial(parse_count, least=-1)
     ),
 )
-_LEMONADE_TWINS = {
-    "llamacpp": "backend",
-    "llamacpp_device": "device",
-    "llamacpp_args": "engine_args",
-    "ctx_size": "context",
-}
+SERVICE_OPTIONS = (
+    Option("host", "HOST", "The address to listen on; 127.0.0.1 by default.", _text),
+    Option("port", "PORTS", "8000 by default; also 6001-6008, or 0 for any.", _ports, True),
+    Option("api-key", "KEY", "Required of clients on every route but /health.", _text),
+    Option("env-file", "FILE", "Variables for the engines, and for run's command.", _paths, True),
+    Option("max-queue", "N", "Requests that may wait for a model.", partial(parse_count, least=0)),
+    Option("start-seconds", "S", "How long a starting engine may be silent.", _seconds),
+    Option("stall-seconds", "S", "How long an engine with work may produce nothing.", _seconds),
+    Option("drain-seconds", "S", "How long SIGTERM waits for requests to end.", _seconds),
+)
+
+
+def operator_layers(given: Mapping[str, object], environ: Mapping[str, str]) -> list[Layer]:
+    """The variables' and the command line's. `given` is keyed as Python spells the options."""
+    options = {option.key: option for option in (*OPTIONS, *SERVICE_OPTIONS)}
+    if unknown := given.keys() - options.keys():
+        raise TypeError(f"unknown option {min(unknown)!r}; there are {', '.join(options)}")
+    variables, typed = {}, {}
+    for key, option in options.items():
+        value = given.get(key)
+        is_given = value is not None and value is not False and value not in ([], ())
+        if is_given:
+            typed[key] = Setting(option.parse(f"--{option.name}", value), f"--{option.name}")
+        # Flags merge, where any other variable is simply overridden.
+        if (text := environ.get(option.variable)) and (not is_given or key.endswith("_args")):
+            variables[key] = Setting(option.parse(option.variable, text), option.variable)
+    return [layer_of(Rank.VARIABLE, variables), layer_of(Rank.COMMAND_LINE, typed)]
 
 
 def runtime_from(given: Mapping[str, object], environ: Mapping[str, str]) -> Runtime:
-    """`given` is keyed as Python spells the options. A value of None was not given."""
-    options = {option.key: option for option in OPTIONS}
-    if unknown := given.keys() - options.keys():
-        raise TypeError(f"unknown option {min(unknown)!r}; there are {', '.join(options)}")
-    named = {key for key, value in given.items() if value not in (None, [], ())}
-    twins = _LEMONADE_TWINS | {ours: theirs for theirs, ours in _LEMONADE_TWINS.items()}
-    values: dict[str, Any] = {}
-    origins: dict[str, str] = {}
-    for key, option in options.items():
-        if key in named:
-            origins[key] = f"--{option.name}"
-            values[key] = option.parse(origins[key], given[key])
-        elif environ.get(option.variable) and twins.get(key) not in named:
-            origins[key] = option.variable
-            values[key] = option.parse(origins[key], environ[option.variable])
-
-    if lemonade := [key for key in _LEMONADE_TWINS if key != "ctx_size" and values.get(key)]:
-        if values.get("engine") not in (None, "llamacpp"):
-            raise InputError(f"{origins[lemonade[0]]} contradicts --engine {values['engine']}.")
-        values["engine"] = "llamacpp"
-    for theirs, ours in _LEMONADE_TWINS.items():
-        if theirs in values:
-            if values.get(ours, values[theirs]) != values[theirs]:
-                raise InputError(
-                    f"{origins[theirs]} and {origins[ours]} are one setting; give one."
-                )
-            values[ours] = values[theirs]
-    context = values.get("context")
-    return Runtime(
-        engine=values.get("engine"),
-        engine_paths=values.get("engine_path", ()),
-        engine_args=values.get("engine_args", Flags()),
-        backend=None if values.get("backend") == "system" else values.get("backend"),
-        devices=values.get("device", ()),
-        excluded=values.get("exclude_device", ()),
-        spread=bool(values.get("llamacpp_device")),
-        replicas=values.get("replicas"),
-        tensor_parallel=values.get("tensor_parallel"),
-        pipeline_parallel=values.get("pipeline_parallel"),
-        context=context if context and context > 0 else None,
-        own_context=context == 0,
-        concurrency=values.get("concurrency"),
-        threads=values.get("threads"),
-        precision=values.get("precision"),
-        kv_tokens=values.get("kv_tokens"),
-    )
+    """Where there are no files."""
+    lower, higher = operator_layers(given, environ)
+    return to_runtime(overlay([lower, higher])[0], lower.flags + higher.flags)

@@ -21,6 +21,7 @@ class Runtime:
     engine_paths: tuple[str, ...] = ()
     engine_args: Flags = field(default_factory=Flags)
     backend: str | None = None
+    preferred_backend: str | None = None  # where there is a choice
     devices: tuple[str, ...] = ()
     excluded: tuple[str, ...] = ()
     spread: bool = False  # one replica takes all of `devices`
@@ -36,7 +37,14 @@ class Runtime:
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class Service:
+    """What is true of the whole server. Each field is named after its option."""
+
     host: str = "127.0.0.1"
-    port: int = 8000
+    port: tuple[int, ...] = (8000,)
     api_key: str | None = field(default=None, repr=False)
+    env_file: tuple[str, ...] = ()
+    max_queue: int = 256
+    start_seconds: float = 900
+    stall_seconds: float = 60
+    drain_seconds: float = 30

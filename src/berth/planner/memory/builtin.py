@@ -12,6 +12,7 @@ from berth.settings.runtime import Runtime
 from berth.units import MIB, round_up
 
 _BLOCK_TOKENS = 16
+_SLOTS = 192  # sequences that decode in one step
 _OVERHEAD_BYTES = 300 * MIB
 _WEIGHT_BYTES = {"float32": 4, "int8": 1 + 2 / 64}  # int8 has a bfloat16 scale for each 64
 _CACHE_BYTES = {"float32": 4, "int8": 2}
@@ -25,7 +26,7 @@ class BuiltinSizer(Sizer):
             raise InputError(
                 f"--precision is {self._precision!r}; on a CPU it is auto, int8 or float32."
             )
-        if self.flags.items:
+        if any(not flag.from_file for flag in self.flags.items):
             raise InputError(
                 "The built-in engine takes no --engine-args. Leave them out, or choose the "
                 "--engine that they are for."
@@ -65,6 +66,11 @@ class BuiltinSizer(Sizer):
             shortfall(shares, rooms) + lacking_bytes,
             tokens,
             tokens / context_tokens,
+            _SLOTS,
             Flags().plus("--precision", self._precision).plus("--kv-tokens", tokens),
             reasons=() if self.runtime.precision else (rounded,),
+            warnings=tuple(
+                f"The engine flags in {flag.origin} are for vLLM, and do not apply here."
+                for flag in self.flags.items[:1]
+            ),
         )

@@ -52,7 +52,7 @@ class LlamaSizer(Sizer):
         ),
         ("-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo"): "Use MODEL",
         ("-a", "--alias"): "Use --name",
-        ("-dev", "--device", "-mg", "--main-gpu"): "Use Berth's --device or --llamacpp-device",
+        ("-dev", "--device"): "Name the devices once, with --device or --llamacpp-device",
     }
     stretching_flags = ("--rope-scaling", "--rope-scale", "--rope-freq-scale", "--override-kv")
     uncounted_flags = (
@@ -162,6 +162,7 @@ class LlamaSizer(Sizer):
             shortfall(shares, rooms) + too_few_slots,
             cells,
             contexts,
+            slots,
             flags,
             host_bytes=host_bytes,
             reasons=tuple(reasons),

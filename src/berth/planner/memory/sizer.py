@@ -37,6 +37,7 @@ class Fit:
     short_bytes: int  # over all rooms; 0 if it fits
     kv_tokens: int
     full_contexts: float
+    slots: int
     flags: Flags = field(default_factory=Flags)
     tuning: Mapping[str, str] = field(default_factory=dict)
     host_bytes: int = 0
@@ -65,6 +66,7 @@ class Sizer(ABC):
         self.runtime = runtime
         self.build = build
         self.flags = runtime.engine_args
+        self.warnings: list[str] = []
 
     @classmethod
     def settle(cls, runtime: Runtime) -> Runtime:
@@ -72,7 +74,7 @@ class Sizer(ABC):
         flags = runtime.engine_args
         for spellings, instead in cls.reserved_flags.items():
             if flag := flags.find(*spellings):
-                raise InputError(f"Berth sets the engine flag {flag.name} itself. {instead}.")
+                raise InputError(f"{flag.title} is one that Berth sets itself. {instead}.")
         settled: dict[str, Any] = {}
         for spellings, name in cls.twin_flags.items():
             if not (flag := flags.find(*spellings)):
@@ -81,7 +83,7 @@ class Sizer(ABC):
             if value and value > 0:
                 if getattr(runtime, name) not in (None, value):
                     option = f"--{name.replace('_', '-')} {getattr(runtime, name)}"
-                    raise InputError(f"The engine flag {flag.name} {value} contradicts {option}.")
+                    raise InputError(f"{flag.title} {value} contradicts {option}.")
                 settled[name] = value
             flags = flags.without(*spellings)
         return replace(runtime, engine_args=flags, **settled)

@@ -29,6 +29,7 @@ from berth.units import GIB, ceil_div, round_up, size_text
 CURRENT_VERSION = (0, 35, 0)
 _MOST_TENSOR = 8  # unless asked for; NVLink usually ends there
 _MOST_STAGES = 16
+_FEW_STAGES = 4  # a longer pipeline idles so much that more cards are the better price
 # Shares of a card, in thousandths. Above the first, starts run out of memory in warm-up.
 _MOST_SHARE = 950
 _MOST_SHARE_OF_HOST = 800  # where the GPU's memory is the host's
@@ -85,6 +86,11 @@ class VllmSizer(Sizer):
             raise InputError(
                 f"The engine flag --dtype contradicts --precision {runtime.precision}."
             )
+        if (runtime.concurrency or 0) > (self._given.sequences or 2**31) * (runtime.replicas or 1):
+            self.warnings.append(
+                f"--max-num-seqs {self._given.sequences} lets each replica work on only so many "
+                "requests, whatever its cache holds."
+            )
         self._obstacles: dict[int, str | None] = {}
         self._layer_bytes: dict[weights.Sharding, list[int]] = {}
         self._pagings: dict[tuple[int, int, CacheSettings], Paging] = {}
@@ -103,7 +109,9 @@ class VllmSizer(Sizer):
             for width in ([tensor] if tensor else tensors)
             for depth in ([stages] if stages else range(1, min(layers, _MOST_STAGES) + 1))
         ]
-        return sorted(splits, key=lambda split: (split.pipeline > 1, split.size, split.pipeline))
+        return sorted(
+            splits, key=lambda s: (s.pipeline > 1, s.pipeline > _FEW_STAGES, s.size, s.pipeline)
+        )
 
     def obstacle(self, tensor: int) -> str | None:
         if tensor not in self._obstacles:
@@ -174,6 +182,10 @@ class VllmSizer(Sizer):
         kv_tokens = blocks * demand.context // context_blocks
         if self._version < (0, 21) or tightest.group_count == 1:  # as that version logs it
             kv_tokens = blocks // max(1, tightest.group_count) * tightest.block_tokens
+        if kv_tokens < demand.context <= blocks * demand.context // context_blocks:
+            reasons.append(
+                "This vLLM logs fewer cache tokens than fit, as if no layer had a window."
+            )
         if not self._given.sequences:
             sequences = max(1, min(sequences, blocks - 1)) if tightest.states else sequences
             flags = flags.plus("--max-num-seqs", sequences)
@@ -183,6 +195,7 @@ class VllmSizer(Sizer):
             short_bytes or lacking,
             kv_tokens,
             max(0, blocks - 1) / context_blocks,
+            sequences,
             flags,
             tuning,
             self._given.offload_bytes * len(rooms),

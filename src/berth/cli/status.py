@@ -1,0 +1,44 @@
+"""`berth status`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from berth.cli.shared import AsJson
+from berth.text import printable, table
+
+
+def status(
+    url: Annotated[
+        str | None, typer.Option(envvar="BERTH_URL", help="In place of --host and --port.")
+    ] = None,
+    host: Annotated[str | None, typer.Option(help="127.0.0.1 by default.")] = None,
+    port: Annotated[str | None, typer.Option(help="8000 by default.")] = None,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a running server's replicas."""
+    from berth.client.connection import Connection
+
+    report = Connection.from_options(url, host=host, port=port, api_key=api_key).status()
+    print(json.dumps(report, indent=2) if as_json else _listing(report))
+
+
+def _listing(report: dict[str, Any]) -> str:
+    rows = [["Model", "Replica", "State", "Devices", "PID", "In flight", "Served", "Restarts"]]
+    notes = ["It is stopping."] if report.get("draining") else []
+    for model in report["models"]:
+        if model["queued"]:
+            notes.append(f"{model['name']} has {model['queued']} waiting.")
+        for number, replica in enumerate(model["replicas"], 1):
+            counts = [str(replica[key]) for key in ("in_flight", "served", "restarts")]
+            where = [",".join(replica["devices"]), str(replica["pid"] or "-")]
+            rows.append([model["name"], str(number), replica["state"], *where, *counts])
+            if replica["last_error"]:
+                notes.append(f"{model['name']}, replica {number}: {replica['last_error']}")
+            if replica["state"] == "failed":
+                notes += [f"  {line}" for line in replica["log_tail"]]
+    if not report["models"]:
+        return "It is planning, or downloading its models."
+    return "\n".join([*table(rows, right=range(4, 8)), *[""] * bool(notes), *map(printable, notes)])

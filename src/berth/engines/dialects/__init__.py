@@ -1,0 +1,1 @@
+"""How each engine is asked. What one would ignore is done here, or refused."""

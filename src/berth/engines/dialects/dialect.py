@@ -1,0 +1,65 @@
+"""What a dialect does, and the built-in engine's, which is Berth's own."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from berth.api.errors import ApiError, invalid
+from berth.api.requests import ChatRequest, GenerationRequest
+
+Json = dict[str, Any]
+Post = Callable[[str, Json], Awaitable[Json]]  # to a route of the same replica
+DEFAULT_COMPLETION_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Translation:
+    body: Json
+    rewrite: Callable[[Json], Json] | None = None  # of the answer, or of each event
+    restream: bool = False  # the engine answers whole, and the client asked for a stream
+
+
+class Dialect:
+    progress_route = "/health"
+
+    def translate(self, request: GenerationRequest) -> Translation:
+        """Raises ApiError for what the engine cannot do."""
+        if isinstance(request, ChatRequest):
+            request.check_plain_text()
+        return Translation(request.model_dump(exclude_unset=True))
+
+    async def cut_to_fit(self, body: Json, refusal: bytes, post: Post) -> Json | None:
+        """The request again with fewer `max_tokens`, if the engine refused it for too many."""
+        return None
+
+    def progress(self, report: bytes) -> object:
+        """From the answer on `progress_route`, a value that changes whenever work is done."""
+        return report
+
+    def objection(self, sampling: Mapping[str, Any]) -> str | None:
+        """Why a model's defaults would fail every request."""
+        try:
+            self.translate(ChatRequest.model_construct(messages=[], **sampling))
+        except ApiError as error:
+            return str(error)
+        return None
+
+
+def refuse(request: GenerationRequest, fields: Iterable[str], why: str) -> None:
+    for field in fields:
+        if getattr(request, field, None):
+            raise invalid(field, f"{why}. Leave it out, or serve the model with --engine builtin.")
+
+
+def common_body(request: GenerationRequest) -> Json:
+    """In the fields that OpenAI-style servers share. Of Berth's own, only the width's effect."""
+    own = {"num_beams", "beam_width", "beam_size", "use_beam_search", "best_of", "suffix"}
+    own |= {"length_penalty", "early_stopping", "max_completion_tokens"}
+    body = request.model_dump(exclude_unset=True, exclude=own)
+    if request.token_limit or not isinstance(request, ChatRequest):
+        body["max_tokens"] = request.token_limit or DEFAULT_COMPLETION_TOKENS
+    if request.width == 1:
+        body.setdefault("temperature", 0)
+    if not request.stream:
+        body.pop("stream_options", None)
+    return body

@@ -1,0 +1,82 @@
+"""llama-server's dialect. It passes over any field that it does not know."""
+
+from berth.api.errors import invalid
+from berth.api.requests import ChatRequest, CompletionRequest, GenerationRequest
+from berth.engines.dialects.dialect import Dialect, Json, Translation, common_body, refuse
+
+_LACKS = "llama.cpp, which runs this model, does not have it"
+_RANDOM_SEED = 2**32 - 1
+
+
+class LlamaDialect(Dialect):
+    progress_route = "/slots"
+
+    def translate(self, request: GenerationRequest) -> Translation:
+        if (request.width or 1) > 1:
+            refuse(
+                request,
+                [str(request.width_field)],
+                "llama.cpp, which runs this model, has no beams",
+            )
+        refuse(
+            request,
+            ("stop_token_ids", "return_token_ids", "cache_salt", "echo", "functions"),
+            _LACKS,
+        )
+        body = common_body(request)
+        if least := body.pop("min_tokens", 0):
+            ends_at_limit = request.ignore_eos or least == body.get("max_tokens")
+            if request.stop or not ends_at_limit:
+                raise invalid(
+                    "min_tokens", f"{_LACKS}, unless it equals max_tokens and there is no stop."
+                )
+            body["ignore_eos"] = True
+        if "repetition_penalty" in body:
+            body["repeat_penalty"] = body.pop("repetition_penalty")
+        if request.seed is not None:
+            body["seed"] = request.seed % _RANDOM_SEED
+        if request.top_k is not None:
+            body["top_k"] = min(max(request.top_k, 0), 2**31 - 1)
+        if "logit_bias" in body:
+            body["logit_bias"] = [[int(token), bias] for token, bias in request.logit_bias.items()]
+
+        wanted = request.alternatives
+        if wanted is None:
+            return Translation(body)
+        # With no alternatives asked for, it would leave out the chosen token's too.
+        body["top_logprobs" if isinstance(request, ChatRequest) else "logprobs"] = max(1, wanted)
+        return Translation(body, _Logprobs(wanted, isinstance(request, CompletionRequest)))
+
+    def progress(self, report: bytes) -> object:
+        """It answers between batches, so one that says it is at work has just finished a batch."""
+        return object() if b'"is_processing":true' in report.replace(b" ", b"") else None
+
+
+class _Logprobs:
+    """It gives chat's shape on both routes."""
+
+    def __init__(self, wanted: int, for_completions: bool) -> None:
+        self._wanted = wanted
+        self._for_completions = for_completions
+        self._offsets: dict[int, int] = {}  # by choice
+
+    def __call__(self, answer: Json) -> Json:
+        for choice in answer.get("choices") or ():
+            tokens = (choice.get("logprobs") or {}).get("content")
+            for token in tokens or ():
+                token["top_logprobs"] = token.get("top_logprobs", [])[: self._wanted]
+            if tokens is not None and self._for_completions:
+                choice["logprobs"] = self._columns(tokens, choice.get("index", 0))
+        return answer
+
+    def _columns(self, tokens: list[Json], index: int) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets.get(index, 0))
+            self._offsets[index] = offsets[-1] + len(token["token"])
+        return {
+            "tokens": [token["token"] for token in tokens],
+            "token_logprobs": [token["logprob"] for token in tokens],
+            "top_logprobs": [{t["token"]: t["logprob"] for t in x["top_logprobs"]} for x in tokens],
+            "text_offset": offsets,
+        }

@@ -1,0 +1,193 @@
+"""Requests to one running engine."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator
+
+import aiohttp
+from pydantic_core import from_json, to_json
+
+from berth.api.backend import Reply
+from berth.api.errors import ApiError
+from berth.api.events import DONE, EVENT_END, EVENT_STREAM, event
+from berth.api.requests import GenerationRequest
+from berth.engines.adapter import Binding
+from berth.engines.dialects.dialect import Dialect, Json, Translation
+
+_KEEP_ALIVE_SECONDS = 3  # below every engine's own, so it never closes a connection being reused
+_TAIL_BYTES = 1024
+
+
+class EngineLost(ApiError):
+    """The engine, and not the request, is at fault, so another replica may do better."""
+
+    def __init__(self) -> None:
+        super().__init__("The engine stopped before it had answered.", status=502)
+
+
+class EngineClient:
+    def __init__(self, dialect: Dialect, binding: Binding) -> None:
+        self._dialect = dialect
+        self._key = {"Authorization": f"Bearer {binding.key}"}
+        self._session = aiohttp.ClientSession(
+            f"http://127.0.0.1:{binding.port}",
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
+            headers={"Content-Type": "application/json"},
+            timeout=aiohttp.ClientTimeout(total=None),
+        )
+        # For the watchdog. A request whose client is slow to read is not waiting on the engine.
+        self.waiting = 0
+        self.received = 0
+        self.has_work = asyncio.Event()
+        self._closed = asyncio.Event()
+
+    async def close(self) -> None:
+        self._closed.set()
+        await self._session.close()
+
+    async def closed_within(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._closed.wait(), seconds)
+
+    async def probe(
+        self, route: str, seconds: float, *, keyed: bool = True, body: bytes | None = None
+    ) -> tuple[int, bytes] | None:
+        """The status and the content, or None if there is no answer in time."""
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                route,
+                data=body,
+                headers=self._key if keyed else None,
+                timeout=aiohttp.ClientTimeout(total=seconds),
+                allow_redirects=False,
+            ) as response:
+                return response.status, await response.read()
+        return None
+
+    @contextlib.asynccontextmanager
+    async def generate(
+        self, request: GenerationRequest, asked: Translation
+    ) -> AsyncIterator[Reply]:
+        """Raises EngineLost only while the client has been sent nothing."""
+        response = await self._post(request.route, asked.body)
+        if response.status == 400 and (
+            shorter := await self._dialect.cut_to_fit(
+                asked.body, await self._read(response), self._ask
+            )
+        ):
+            response = await self._post(request.route, shorter)
+        # Leaving early closes the connection, which is how an engine learns to stop.
+        async with response:
+            if response.content_type == EVENT_STREAM and response.ok:
+                events = self._events(response, asked.rewrite)
+                yield Reply(_chained(await anext(events), events))
+            else:
+                yield _whole(request, asked, response.status, await self._read(response))
+
+    @contextlib.contextmanager
+    def _awaiting(self) -> Iterator[None]:
+        self.waiting += 1
+        self.has_work.set()
+        try:
+            yield
+        except (aiohttp.ClientError, OSError) as error:
+            raise EngineLost from error
+        finally:
+            self.waiting -= 1
+
+    async def _post(self, route: str, body: Json) -> aiohttp.ClientResponse:
+        if self._session.closed:
+            raise EngineLost
+        with self._awaiting():
+            data = aiohttp.BytesPayload(to_json(body))
+            return await self._session.post(
+                route, data=data, headers=self._key, allow_redirects=False
+            )
+
+    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
+        try:
+            with self._awaiting():
+                content = await response.read()
+        except BaseException:
+            response.close()
+            raise
+        self.received += response.ok
+        return content
+
+    async def _ask(self, route: str, body: Json) -> Json:
+        return _parsed(await self._read(await self._post(route, body))) or {}
+
+    async def _events(
+        self, response: aiohttp.ClientResponse, rewrite: Callable[[Json], Json] | None
+    ) -> AsyncIterator[bytes]:
+        """Passes events on unparsed, but never half of one, so that an error event can follow."""
+        held = last = b""
+        while True:
+            with self._awaiting():
+                data = await response.content.readany()
+            if not data:
+                break
+            events, end, held = (held + data).replace(b"\r\n", b"\n").rpartition(EVENT_END)
+            if b"data:" in events:  # else it is only a comment, to keep the connection open
+                self.received += 1
+                last = _rewritten(events, rewrite) if rewrite else events + end
+                yield last
+        if held.strip() == DONE.strip():
+            yield DONE
+        elif not last.endswith(DONE) and b'data: {"error"' not in last[-_TAIL_BYTES:]:
+            raise EngineLost
+
+
+async def _chained(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    yield first
+    async for events in rest:
+        yield events
+
+
+def _parsed(content: bytes) -> Json | None:
+    with contextlib.suppress(ValueError):
+        if isinstance(parsed := from_json(content), dict):
+            return parsed
+    return None
+
+
+def _rewritten(events: bytes, rewrite: Callable[[Json], Json]) -> bytes:
+    pairs = [(each, _parsed(each.removeprefix(b"data:"))) for each in events.split(EVENT_END)]
+    return b"".join(
+        event(to_json(rewrite(json))) if json else raw + EVENT_END for raw, json in pairs
+    )
+
+
+def _whole(request: GenerationRequest, asked: Translation, status: int, content: bytes) -> Reply:
+    if status >= 300:
+        return _error(status, content)
+    if not asked.rewrite or not (answer := _parsed(content)):
+        return Reply(content)
+    answer = asked.rewrite(answer)
+    return Reply(_as_stream(request, answer) if asked.restream else to_json(answer))
+
+
+def _error(status: int, content: bytes) -> Reply:
+    """In OpenAI's shape, which older engines do not keep to."""
+    parsed = _parsed(content) or {}
+    if 400 <= status != 401 and isinstance(parsed.get("error"), dict):
+        return Reply(content, status)
+    message = (
+        parsed.get("message") or parsed.get("detail") or content[:500].decode(errors="replace")
+    )
+    status = status if 400 <= status != 401 else 502  # the engine's key is not the client's affair
+    return Reply(ApiError(f"The engine says: {message}", status=status).body(), status)
+
+
+async def _as_stream(request: GenerationRequest, answer: Json) -> AsyncIterator[bytes]:
+    usage, choices = answer.pop("usage", None), answer.pop("choices")
+    if answer.get("object") == "chat.completion":
+        answer["object"] += ".chunk"
+    for choice in choices:
+        if "message" in choice:
+            choice["delta"] = choice.pop("message")
+        yield event(to_json(answer | {"choices": [choice]}))
+    if request.stream_options.include_usage:
+        yield event(to_json(answer | {"choices": [], "usage": usage}))
+    yield DONE

@@ -1,0 +1,80 @@
+"""One model's layers of settings and flags become its runtime, with the origin of each value."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from berth.engines.flags import merging
+from berth.engines.flags.safety import is_harmless
+from berth.engines.flags.table import FlagTable
+from berth.errors import InputError
+from berth.settings.flags import Flag, Flags
+from berth.settings.layers import Layer, Setting, overlay, to_runtime
+from berth.settings.options import OPTIONS
+from berth.settings.runtime import Engine, Runtime
+from berth.text import shell_word
+
+
+@dataclass(frozen=True)
+class Resolved:
+    runtime: Runtime
+    origins: Mapping[str, Setting]  # by option, or by flag
+    warnings: tuple[str, ...]
+
+
+def resolve(
+    layers: Sequence[Layer],
+    engine: Engine,
+    table: FlagTable,
+    environ: Mapping[str, str],
+    trust: bool,
+) -> Resolved:
+    """`engine` is the external one for the model's format."""
+    dropping = overlay(layers)[0].get("drop_flags")
+    unwanted = set(dropping.value if dropping else ())
+    kept = [merging.inherited(engine, environ)]
+    dropped: list[Flag] = []
+    for layer in layers:
+        flags: list[Flag] = []
+        for flag in (f for f in layer.flags.items if f.engine in (None, engine)):
+            names = {name.lstrip("-") for name in (flag.key, *table.spellings(flag))}
+            goes = layer.is_file and not unwanted.isdisjoint(names)
+            (dropped if goes else flags).append(replace(flag, from_file=layer.is_file))
+        kept.append(replace(layer, flags=Flags(tuple(flags))))
+    if not trust:
+        _check_harmless([flag for layer in kept for flag in layer.flags.items], engine, table)
+
+    kept, overruled = merging.reconciled(kept, engine, table)
+    settings, warnings = overlay(kept)
+    merged = merging.merge([layer.flags for layer in kept], table)
+    shown = {option.key for option in OPTIONS} | {"preferred_backend"}
+    origins = {key: setting for key, setting in settings.items() if key in shown}
+    origins |= {str(flag): Setting("", flag.origin) for flag in merged.items}
+    origins |= {str(flag): Setting("dropped", flag.origin) for flag in dropped}
+    return Resolved(to_runtime(settings, merged), origins, (*warnings, *overruled))
+
+
+def _check_harmless(flags: Sequence[Flag], engine: Engine, table: FlagTable) -> None:
+    # One that the engine lacks is no danger, and is reported as what it is.
+    risky = [flag for flag in flags if flag.from_file and not is_harmless(flag, engine, table)]
+    if risky := [flag for flag in risky if not table.objection(flag)]:
+        names = ", ".join(dict.fromkeys(flag.name for flag in risky))
+        raise InputError(
+            f"{risky[0].origin}: a file may not set {names} by itself, as only flags that tune the "
+            "engine are known not to open a port, write a file or run code. If you trust it, add "
+            f"--trust-files; or else {_dropping(risky)}."
+        )
+
+
+def check_installed(flags: Flags, table: FlagTable, program: str) -> None:
+    refused = {flag: problem for flag in flags.items if (problem := table.objection(flag))}
+    if not refused:
+        return
+    lines = [f"{program} does not take:"]
+    lines += [f"  {flag.name}, from {flag.origin}: {problem}" for flag, problem in refused.items()]
+    if in_files := [flag for flag in refused if flag.from_file]:
+        lines.append(f"To go on without editing the file, add {_dropping(in_files)}")
+    raise InputError("\n".join(lines))
+
+
+def _dropping(flags: Sequence[Flag]) -> str:
+    return "--drop-flags " + shell_word(",".join(dict.fromkeys(f.key.lstrip("-") for f in flags)))

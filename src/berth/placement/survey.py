@@ -1,0 +1,51 @@
+"""The engines on this machine, as `berth engines --json` writes them."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from berth.engines import ADAPTERS
+from berth.hardware.inventory import Inventory
+from berth.placement.machine import this_machine
+from berth.planner.inputs import Build
+from berth.planner.installing import install_advice
+from berth.settings.options import runtime_from
+from berth.settings.runtime import Engine
+
+
+def survey(engine_paths: Sequence[str] | None) -> dict[str, Any]:
+    runtime = runtime_from({"engine_path": engine_paths}, os.environ)
+    paths = dict.fromkeys(runtime.engine_paths, runtime.engine)
+    inventory, builds = this_machine(paths, os.environ, with_vllm=True)
+    engines = [
+        _engine(name, [b for b in builds if b.engine == name], inventory) for name in ADAPTERS
+    ]
+    return {"engines": engines, "warnings": list(inventory.warnings)}
+
+
+def _engine(name: Engine, builds: list[Build], inventory: Inventory) -> dict[str, Any]:
+    reached = [_reached(build, inventory) for build in builds]
+    covered = {device for devices in reached for device in devices}
+    lacking = [device.backend for device in inventory.devices if device.id not in covered]
+    lacking = [] if name == "builtin" else lacking or ([] if covered else ["cpu"])
+    return {
+        "name": name,
+        "runs": ADAPTERS[name].runs,
+        "beams": ADAPTERS[name].beams,
+        "builds": [
+            {
+                "program": build.program,
+                "version": ".".join(map(str, build.version)) or None,
+                "backends": list(build.backends),
+                "devices": devices,
+            }
+            for build, devices in zip(builds, reached, strict=True)
+        ],
+        "missing": {backend: install_advice(name, backend) for backend in lacking},
+    }
+
+
+def _reached(build: Build, inventory: Inventory) -> list[str]:
+    by_driver = [device.id for device in inventory.devices if device.backend in build.backends]
+    cards = build.device_names.values() if build.engine == "llamacpp" else by_driver
+    return list(dict.fromkeys([*["cpu"] * ("cpu" in build.backends), *cards]))

@@ -1,0 +1,115 @@
+"""Settings from several places, and how one place's give way to another's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any
+
+from berth.errors import InputError
+from berth.settings.flags import Flags
+from berth.settings.runtime import Runtime
+
+_CHOICE_KEYS = ("device", "exclude_device", "backend")
+
+
+class Rank(IntEnum):
+    INHERITED = 0  # an engine's own variables
+    RECIPE = 1
+    DEPLOYMENT = 2
+    VARIABLE = 3
+    COMMAND_LINE = 4
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any  # None is an `auto` that was asked for
+    origin: str  # `--context`, `BERTH_CONTEXT` or `qwen.yaml:4`
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`settings` is keyed by option. `spread` goes with `device`, and context 0 is the model's."""
+
+    rank: Rank
+    settings: Mapping[str, Setting] = field(default_factory=dict)
+    flags: Flags = field(default_factory=Flags)
+
+    @property
+    def is_file(self) -> bool:
+        return self.rank in (Rank.RECIPE, Rank.DEPLOYMENT)
+
+    def chooses_devices(self, keys: Sequence[str] = _CHOICE_KEYS) -> bool:
+        return any(key in self.settings and self.settings[key].value for key in keys)
+
+
+def overlay(layers: Sequence[Layer]) -> tuple[dict[str, Setting], list[str]]:
+    """The highest layer's value of each setting, and warnings. The lowest comes first."""
+    settings: dict[str, Setting] = {}
+    warnings = []
+    for index, layer in enumerate(layers):
+        own = dict(layer.settings)
+        above = [higher for higher in layers[index + 1 :] if higher.rank > layer.rank]
+        # Exclusions narrow a deployment's list. A recipe's would be left with nothing.
+        keys = _CHOICE_KEYS if layer.rank == Rank.RECIPE else ("device", "backend")
+        overruled = layer.is_file and any(higher.chooses_devices(keys) for higher in above)
+        if overruled and (device := own.pop("device", None)):
+            own.pop("spread", None)
+            chosen = [h.settings["device"].value for h in above if "device" in h.settings]
+            if device.value and [device.value] != chosen[-1:]:
+                named = ",".join(device.value)
+                warnings.append(f"{device.origin} names the device {named}; your choice stands.")
+        # A recipe travels between machines, so its back end is only a wish.
+        backend = own.get("backend")
+        if backend and (overruled or (layer.rank == Rank.RECIPE and backend.value != "cpu")):
+            own["preferred_backend"] = own.pop("backend")
+        if "device" in own:
+            settings.pop("spread", None)
+        settings |= own
+    return settings, warnings
+
+
+def to_runtime(settings: Mapping[str, Setting], flags: Flags) -> Runtime:
+    values = {key: setting.value for key, setting in settings.items()}
+    context = values.get("context")
+    return Runtime(
+        engine=values.get("engine"),
+        engine_paths=values.get("engine_path") or (),
+        engine_args=flags,
+        backend=values.get("backend"),
+        preferred_backend=values.get("preferred_backend"),
+        devices=values.get("device") or (),
+        excluded=values.get("exclude_device") or (),
+        spread=bool(values.get("spread")),
+        replicas=values.get("replicas"),
+        tensor_parallel=values.get("tensor_parallel"),
+        pipeline_parallel=values.get("pipeline_parallel"),
+        context=context or None,
+        own_context=context == 0,
+        concurrency=values.get("concurrency"),
+        threads=values.get("threads"),
+        precision=values.get("precision"),
+        kv_tokens=values.get("kv_tokens"),
+    )
+
+
+def layer_of(rank: Rank, given: Mapping[str, Setting]) -> Layer:
+    """From parsed options, among which may be Lemonade's spellings."""
+    settings = dict(given)
+    twins = {"llamacpp": "backend", "llamacpp_device": "device", "ctx_size": "context"}
+    lemonade = [settings.get(key) for key in ("llamacpp", "llamacpp_device", "llamacpp_args")]
+    if first := next((setting for setting in lemonade if setting and setting.value), None):
+        if (engine := settings.get("engine")) and engine.value not in (None, "llamacpp"):
+            raise InputError(f"{first.origin} contradicts --engine {engine.value}.")
+        settings["engine"] = Setting("llamacpp", first.origin)
+    if (spread := settings.get("llamacpp_device")) and spread.value:
+        settings["spread"] = replace(spread, value=True)
+    for theirs, ours in twins.items():
+        if setting := settings.pop(theirs, None):
+            if setting.value in (-1, "system"):  # Lemonade's words for `auto`
+                setting = replace(setting, value=None)
+            if settings.setdefault(ours, setting).value != setting.value:
+                raise InputError(
+                    f"{setting.origin} and {settings[ours].origin} are one setting; give one."
+                )
+    lists = [settings.pop(key).value for key in ("engine_args", "llamacpp_args") if key in settings]
+    return Layer(rank, settings, Flags(tuple(flag for flags in lists for flag in flags.items)))

@@ -1,0 +1,166 @@
+"""Lemonade's recipe files, and its `user_models.json` and `recipe_options.json`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from berth.errors import InputError
+from berth.settings.documents import Value, nearest, read_document
+from berth.settings.layers import Layer, Rank, Setting, layer_of
+from berth.settings.options import OPTIONS
+from berth.settings.recipes import Recipe, beside, read_flags
+
+_MODELS_FILE = "user_models.json"
+_OPTIONS_FILE = "recipe_options.json"
+_PREFIX = "user."
+_ENGINES = ("llamacpp", "vllm")
+_RECIPE_KEYS = (
+    "model_name",
+    "id",
+    "recipe",
+    "checkpoint",
+    "checkpoints",
+    "recipe_options",
+    "mmproj",
+    "labels",
+    "size",
+    "source",
+    "suggested",
+    "components",
+    "image_defaults",
+)
+_OPTIONS = {
+    "ctx_size": "ctx_size",
+    "llamacpp_backend": "llamacpp",
+    "llamacpp_device": "llamacpp_device",
+}
+_OPTION_KEYS = (*_OPTIONS, "llamacpp_args", "vllm_args", "merge_args")
+# For other engines, or for loading on demand.
+_IDLE_KEYS = (
+    "whispercpp_backend",
+    "whispercpp_args",
+    "vllm_backend",
+    "pinned",
+    "auto_evict",
+    "evict_idle_timeout",
+    "downsize_idle_timeout",
+    "evict_weight_factor",
+)
+
+
+def is_recipe(document: Value) -> bool:
+    content = document.content
+    telling = {"model_name", "checkpoint", "checkpoints", "recipe_options"}
+    return isinstance(content, dict) and bool(telling & content.keys())
+
+
+def is_table(document: Value) -> bool:
+    """Of models, or of their options."""
+    rows = document.content.values() if isinstance(document.content, dict) else ()
+    known = {"recipe", "checkpoint", "checkpoints", *_OPTION_KEYS, *_IDLE_KEYS}
+    contents = [row.content for row in rows]
+    return all(isinstance(row, dict) for row in contents) and any(
+        known & row.keys() for row in contents if isinstance(row, dict)
+    )
+
+
+def read_recipe(document: Value, name: str | None = None, saved: Value | None = None) -> Recipe:
+    """`saved` is its row in `recipe_options.json`."""
+    warnings: list[str] = []
+    section = _known(document, "a Lemonade recipe", _RECIPE_KEYS, warnings)
+    if named := section.get("model_name") or section.get("id"):
+        name = name or named.text("model_name")
+    engine = section["recipe"].text("recipe").lower() if "recipe" in section else "llamacpp"
+    if engine not in _ENGINES:
+        raise section["recipe"].error(f"it is for {engine}; Berth runs {' and '.join(_ENGINES)}.")
+    files = section["checkpoints"].entries("checkpoints") if "checkpoints" in section else {}
+    if not (main := files.get("main") or section.get("checkpoint")):
+        raise document.error("a Lemonade recipe needs a checkpoint, or checkpoints.main.")
+    source, projector = beside(main, "checkpoint"), None
+    if (given := files.get("mmproj") or section.get("mmproj")) and given.text("mmproj"):
+        projector = beside(given, "mmproj")
+    warnings += [
+        f"{value.place}: the {role} checkpoint is not used."
+        for role, value in files.items()
+        if role not in ("main", "mmproj")
+    ]
+    layers = [Layer(Rank.RECIPE, {"engine": Setting(engine, section.get("recipe", main).place)})]
+    layers += [
+        _options(each, engine, warnings) for each in (section.get("recipe_options"), saved) if each
+    ]
+    names = (name or document.path.stem,)
+    return Recipe(source, names, projector, layers=tuple(layers), warnings=tuple(warnings))
+
+
+def read_table(document: Value, only: str | None = None) -> list[Recipe]:
+    """Either file brings in the other from beside it."""
+    folder, rows = document.path.parent, document.entries("it")
+    if any(map(is_recipe, rows.values())):
+        models, saved = rows, _rows(folder / _OPTIONS_FILE)
+    elif models := _rows(folder / _MODELS_FILE):
+        saved = rows
+    else:
+        raise document.error(f"it holds options alone. Put {_MODELS_FILE} beside it.")
+    recipes, passed_over = [], []
+    for key, row in models.items():
+        bare = key.removeprefix(_PREFIX)
+        kind = row.entries(key).get("recipe")
+        if only is None and kind and kind.text("recipe").lower() not in _ENGINES:
+            passed_over.append(f"{row.place}: {key} is for {kind.text('recipe')}, and is left out.")
+        elif only in (None, bare):
+            recipes.append(
+                read_recipe(row, _PREFIX + bare, saved.get(_PREFIX + bare) or saved.get(bare))
+            )
+    if not recipes and only is None:
+        raise InputError(
+            "\n".join([f"{document.path} has no model that Berth runs.", *passed_over[:4]])
+        )
+    return [replace(recipe, warnings=(*recipe.warnings, *passed_over)) for recipe in recipes]
+
+
+def installed(name: str, environ: Mapping[str, str]) -> Recipe | None:
+    """A model that this user has registered with Lemonade."""
+    home = Path(environ.get("HOME", "/"))
+    folders = [Path(environ.get("XDG_CONFIG_HOME") or home / ".config") / "lemonade"]
+    folders.append(Path(environ.get("LEMONADE_CACHE_DIR") or home / ".cache/lemonade"))
+    for path in (folder / _MODELS_FILE for folder in folders):
+        if _rows(path) and (found := read_table(read_document(path), name.removeprefix(_PREFIX))):
+            return found[0]
+    return None
+
+
+def other_spelling(name: str) -> str:
+    return name.removeprefix(_PREFIX) if name.startswith(_PREFIX) else _PREFIX + name
+
+
+def _rows(path: Path) -> dict[str, Value]:
+    return read_document(path).entries("it") if path.is_file() else {}
+
+
+def _known(value: Value, what: str, keys: tuple[str, ...], warnings: list[str]) -> dict[str, Value]:
+    """Lemonade gains keys, so only one that looks misspelt is an error."""
+    entries = value.entries(what)
+    for key, entry in entries.items():
+        if key not in keys:
+            if near := nearest(key.lower(), keys, 0.85):
+                raise entry.error(f"{what} has no key {key!r}. Did you mean {near}?")
+            warnings.append(f"{entry.place}: {key[:60]!r} means nothing to Berth.")
+    return entries
+
+
+def _options(value: Value, engine: str, warnings: list[str]) -> Layer:
+    entries = _known(value, "recipe_options", (*_OPTION_KEYS, *_IDLE_KEYS), warnings)
+    entries = {key: entry for key, entry in entries.items() if entry.content not in ("", "auto")}
+    parsers = {option.key: option.parse for option in OPTIONS}
+    given = {
+        ours: Setting(
+            parsers[ours](f"{entry.place}: {key}", ",".join(entry.texts(key))), entry.place
+        )
+        for key, ours in _OPTIONS.items()
+        if (entry := entries.get(key)) and (engine == "llamacpp" or key == "ctx_size")
+    }
+    if flags := entries.get(f"{engine}_args"):
+        given["engine_args"] = Setting(read_flags(flags, f"{engine}_args"), flags.place)
+    if (merging := entries.get("merge_args")) and not merging.truth("merge_args"):
+        warnings.append(f"{merging.place}: merge_args is false, but your own flags still apply.")
+    return layer_of(Rank.RECIPE, given)

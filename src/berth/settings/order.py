@@ -1,0 +1,135 @@
+"""All that was asked for: the models, told apart by their content, and the options over them."""
+
+import io
+import ipaddress
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+from dotenv.parser import parse_stream
+from dotenv.variables import parse_variables
+
+from berth.errors import InputError
+from berth.files import begins_with, read_text
+from berth.settings import lemonade
+from berth.settings.documents import read_document
+from berth.settings.layers import Layer, Setting, overlay
+from berth.settings.options import operator_layers
+from berth.settings.recipes import Contents, Recipe, is_deployment, read_deployment, read_recipe
+from berth.settings.runtime import Service
+
+_DOCUMENT_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+@dataclass(frozen=True)
+class Order:
+    recipes: tuple[Recipe, ...]  # each with the operator's layers on top
+    service: Service
+    environ: Mapping[str, str]  # that engines inherit
+    trusts_files: bool
+
+
+def read_order(models: Sequence[str], names: Sequence[str], options: Mapping[str, object]) -> Order:
+    if not models:
+        raise InputError("Name a model.")
+    operator = operator_layers(options, os.environ)
+    chosen = overlay(operator)[0]
+    trusts_files = bool("trust_files" in chosen and chosen["trust_files"].value)
+    contents = [_read_model(model) for model in models]
+    recipes = _named([recipe for each in contents for recipe in each.recipes], names)
+    from_files = {key: setting for each in contents for key, setting in each.service.items()}
+    if not trusts_files:
+        layers = [layer for recipe in recipes for layer in recipe.layers]
+        _check_harmless({k: s for k, s in from_files.items() if k not in chosen}, layers)
+
+    settings = from_files | chosen
+    given = {f.name: settings[f.name].value for f in fields(Service) if f.name in settings}
+    service = Service(**{key: value for key, value in given.items() if value is not None})
+    environ = dict(os.environ)
+    for path in service.env_file:
+        _read_variables(Path(path).expanduser(), environ)
+    recipes = [replace(recipe, layers=(*recipe.layers, *operator)) for recipe in recipes]
+    return Order(tuple(recipes), service, environ, trusts_files)
+
+
+def _read_model(model: str, within_deployment: bool = False) -> Contents:
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (the method can raise)
+    if not os.path.isfile(path):  # noqa: PTH113 (likewise)
+        if not os.path.exists(path) and path.suffix.lower() in _DOCUMENT_SUFFIXES:  # noqa: PTH110
+            raise InputError(f"There is no file {model}.")
+        known = "/" not in model and not os.path.exists(path)  # noqa: PTH110
+        recipe = lemonade.installed(model, os.environ) if known else None
+        return Contents((recipe or Recipe(model, (model,)),))
+    if path.suffix.lower() == ".gguf" or begins_with(path, b"GGUF"):
+        return Contents((Recipe(model, (model,)),))
+    if path.name == "config.json" and '"model_type"' in read_text(path):
+        return Contents((Recipe(model, (model,)),))
+
+    document = read_document(path)
+    if is_deployment(document):
+        if within_deployment:
+            raise InputError(f"{path} is a deployment, and one cannot hold another.")
+        return read_deployment(document, lambda inner: _read_model(inner, within_deployment=True))
+    if lemonade.is_recipe(document):
+        return Contents((lemonade.read_recipe(document),))
+    if lemonade.is_table(document):
+        return Contents(tuple(lemonade.read_table(document)))
+    if not isinstance(document.content, dict):
+        raise InputError(f"{path} is not a GGUF file or a recipe. Name one, or a model's folder.")
+    return Contents((read_recipe(document),))
+
+
+def _named(recipes: list[Recipe], names: Sequence[str]) -> list[Recipe]:
+    if any(not name.strip() for name in names):
+        raise InputError("--name is empty. Give a name, or leave the option out.")
+    if names and len(recipes) == 1:
+        recipes = [replace(recipes[0], names=tuple(dict.fromkeys(names)))]
+    elif names:
+        if len(names) != len(recipes):
+            raise InputError(
+                f"With {len(recipes)} models, give --name once for each, or not at all."
+            )
+        recipes = [replace(r, names=(name,)) for r, name in zip(recipes, names, strict=True)]
+    taken = [name for recipe in recipes for name in recipe.names]
+    if repeated := [name for name in taken if taken.count(name) > 1]:
+        raise InputError(
+            f"Two models are called {repeated[0]!r}. Give each a --name, or use --replicas."
+        )
+    return recipes
+
+
+def _check_harmless(service: Mapping[str, Setting], layers: Sequence[Layer]) -> None:
+    """Nothing marks a file as the operator's own, so none may open ports or run programs."""
+    risky = [("engine_path", layer.settings.get("engine_path")) for layer in layers]
+    risky.append(("env_file", service.get("env_file")))
+    if "host" in service and not _is_loopback(service["host"].value):
+        risky.append(("host", service["host"]))
+    for key, setting in risky:
+        if setting:
+            raise InputError(
+                f"{setting.origin}: a file may not set {key} by itself. Give it as "
+                f"--{key.replace('_', '-')}, or add --trust-files if the file is yours."
+            )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _read_variables(path: Path, environ: dict[str, str]) -> None:
+    """As `source` would, but running nothing."""
+    for binding in parse_stream(io.StringIO(read_text(path), newline=None)):
+        key, value, text = binding.key, binding.value, binding.original.string
+        if binding.error or "\0" in text or (key and value is None and "export" not in text):
+            line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+            raise InputError(f"{path}:{line}: this line should be NAME=value.")
+        if key and value is not None:
+            if not re.search(r"=\s*'", text):
+                braced = re.sub(r"\$([A-Za-z_]\w*)", r"${\1}", value)
+                value = "".join(atom.resolve(environ) for atom in parse_variables(braced))
+            environ[key] = value

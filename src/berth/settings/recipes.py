@@ -1,0 +1,203 @@
+"""Berth's recipe and deployment files."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from berth.api.errors import ApiError
+from berth.api.requests import ChatRequest
+from berth.errors import InputError
+from berth.settings.documents import Value, key_of
+from berth.settings.flags import Flags
+from berth.settings.layers import Layer, Rank, Setting, layer_of
+from berth.settings.options import OPTIONS, SERVICE_OPTIONS, Option, parse_count
+from berth.settings.runtime import ENGINE_TITLES
+
+FORMAT_VERSION = 1
+_ANY_MESSAGE = {"role": "user", "content": ""}
+_BY_KEY = {option.key: option for option in (*OPTIONS, *SERVICE_OPTIONS)}
+_MODEL_KEYS = ("source", "mmproj", "name", "description", "sampling")
+_FILE_KEYS = ("version", "$schema")
+_RECIPE_OPTIONS = ("engine", "engine_args", "context", "precision", "backend", "device")
+PLACEMENT_KEYS = tuple(o.key for o in OPTIONS if o.key not in ("drop_flags", "trust_files"))
+SERVICE_KEYS = tuple(o.key for o in SERVICE_OPTIONS if o.key != "api_key")
+RECIPE_KEYS = (*_FILE_KEYS, *_MODEL_KEYS, *_RECIPE_OPTIONS)
+ENTRY_KEYS = ("recipe", *_MODEL_KEYS, *PLACEMENT_KEYS)
+DEPLOYMENT_KEYS = (*_FILE_KEYS, "models", *PLACEMENT_KEYS, *SERVICE_KEYS)
+SAMPLING_KEYS = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "stop"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("num_beams", "length_penalty", "early_stopping", "chat_template_kwargs"),
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One model, with what files have said of it."""
+
+    source: str
+    names: tuple[str, ...]
+    projector: str | None = None
+    sampling: Mapping[str, Setting] = field(default_factory=dict)
+    layers: tuple[Layer, ...] = ()  # the lowest first
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What one MODEL argument stands for."""
+
+    recipes: tuple[Recipe, ...]
+    service: Mapping[str, Setting] = field(default_factory=dict)
+
+
+def read_recipe(document: Value) -> Recipe:
+    section = document.section("a recipe", RECIPE_KEYS)
+    _check_version(section)
+    if "source" not in section:
+        raise document.error("a recipe needs a source: a hub id, a folder or a .gguf file.")
+    return _extended(Recipe("", (document.path.stem,)), section, Rank.RECIPE)
+
+
+def read_deployment(document: Value, read_model: Callable[[str], Contents]) -> Contents:
+    """`read_model` opens the recipes that it names."""
+    section = document.section("a deployment", DEPLOYMENT_KEYS)
+    _check_version(section)
+    listed = section["models"]
+    if not isinstance(listed.content, list) or not listed.content:
+        raise listed.error("models should be a list, each with a source or a recipe.")
+    common = _layer(section, Rank.DEPLOYMENT)
+    recipes = []
+    for entry in listed.content:
+        if isinstance(entry.content, str):
+            entry = replace(entry, content={"source": entry})
+        own = entry.section("a model", ENTRY_KEYS)
+        if ("source" in own) == ("recipe" in own):
+            raise entry.error("give a model either a source or a recipe.")
+        key = "source" if "source" in own else "recipe"
+        named = own.pop(key)
+        try:
+            found = read_model(beside(named, key)).recipes
+        except InputError as error:
+            raise named.error(str(error)) from error
+        if len(found) != 1:
+            raise named.error(f"{key} should be one model, and it holds {len(found)}.")
+        recipe = replace(found[0], layers=(*found[0].layers, common))
+        if not found[0].layers:  # it is no file, and so is called as it is written
+            recipe = replace(recipe, names=(named.text(key),))
+        recipes.append(_extended(recipe, own, Rank.DEPLOYMENT))
+    service = {key: _setting(_BY_KEY[key], section[key]) for key in SERVICE_KEYS if key in section}
+    return Contents(tuple(recipes), service)
+
+
+def is_deployment(document: Value) -> bool:
+    return isinstance(document.content, dict) and any(
+        key_of(key) == "models" and value.content is not None
+        for key, value in document.content.items()
+    )
+
+
+def _check_version(section: Mapping[str, Value]) -> None:
+    version = section.get("version")
+    if version and version.text("version").removesuffix(".0") != str(FORMAT_VERSION):
+        raise version.error(
+            f"this Berth reads files of version {FORMAT_VERSION}. A later one may read this."
+        )
+
+
+def _extended(recipe: Recipe, section: Mapping[str, Value], rank: Rank) -> Recipe:
+    if "source" in section:
+        recipe = replace(recipe, source=beside(section["source"], "source"))
+    if "mmproj" in section:
+        recipe = replace(recipe, projector=beside(section["mmproj"], "mmproj"))
+    if "name" in section:
+        if not (names := section["name"].texts("name")) or not all(names):
+            raise section["name"].error("name is empty.")
+        recipe = replace(recipe, names=tuple(names))
+    sampling = _sampling(section["sampling"]) if "sampling" in section else {}
+    layers = (*recipe.layers, _layer(section, rank))
+    return replace(recipe, sampling={**recipe.sampling, **sampling}, layers=layers)
+
+
+def beside(value: Value, key: str) -> str:
+    """A path in a file is relative to that file. Anything else is left as it is."""
+    if not (text := value.text(key)):
+        raise value.error(f"{key} is empty.")
+    path = os.path.join(value.path.parent, os.path.expanduser(text))  # noqa: PTH111, PTH118
+    return path if text.startswith((".", "~")) or os.path.exists(path) else text  # noqa: PTH110
+
+
+def _layer(section: Mapping[str, Value], rank: Rank) -> Layer:
+    given = {key: _setting(_BY_KEY[key], section[key]) for key in PLACEMENT_KEYS if key in section}
+    return layer_of(rank, given)
+
+
+def _setting(option: Option, value: Value) -> Setting:
+    key, label = option.key, f"{value.place}: {option.key}"
+    if key.endswith("_args"):
+        return Setting(read_flags(value, key), value.place)
+    if key in ("engine_path", "env_file"):
+        parts = value.content if isinstance(value.content, list) else [value]
+        return Setting(option.parse(label, [beside(part, key) for part in parts]), value.place)
+    given = value.texts(key) if option.repeatable else value.text(key)
+    return Setting(option.parse(label, given), value.place)
+
+
+def read_flags(value: Value, key: str, engine: str | None = None) -> Flags:
+    """A string, a list, a mapping of flags to values, or one of those for each engine."""
+    content = value.content
+    if not isinstance(content, dict):
+        words = value.texts(key)
+        if isinstance(content, list):  # an item may be a flag with its value
+            pieces = (
+                Flags.split(w, value.place) if re.match(r"--?[\w.-]+ ", w) else [w] for w in words
+            )
+            return Flags.parse([word for piece in pieces for word in piece], value.place, engine)
+        return Flags.parse(words[0], value.place, engine)
+    flags = Flags()
+    for name, inner in value.entries(key).items():
+        if name in ENGINE_TITLES and not engine:
+            flags += read_flags(inner, key, name)
+        else:
+            flags += Flags.parse(_flag_words(name, inner), inner.place, engine)
+    return flags
+
+
+def _flag_words(name: str, value: Value) -> list[str]:
+    plain = value.plain()
+    flag = name if name.startswith("-") else f"--{name.replace('_', '-')}"
+    if isinstance(value.content, dict):
+        return [flag, json.dumps(plain)]
+    if isinstance(plain, bool) and value.text(name).lower() not in ("on", "off"):
+        return [flag if plain else f"--no-{flag.lstrip('-')}"]
+    return [flag, *value.texts(name)]
+
+
+def _sampling(value: Value) -> dict[str, Setting]:
+    settings = {}
+    for key, given in value.section("sampling", SAMPLING_KEYS).items():
+        plain: Any = given.plain()
+        if key == "stop":
+            plain = (
+                [p.content for p in given.content]
+                if isinstance(given.content, list)
+                else given.content
+            )
+        elif isinstance(given.content, str):  # a number is one in quotes too
+            plain = replace(given, content=given.text(key), quoted=False).plain()
+            if key == "max_tokens":
+                plain = parse_count(f"{given.place}: {key}", given.text(key))
+        try:
+            request = ChatRequest.model_validate({"messages": [_ANY_MESSAGE], key: plain})
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].removeprefix("Input ").removeprefix("Value error, ")
+            raise given.error(f"{key} {problem}.") from error
+        except ApiError as error:
+            raise given.error(str(error)) from error
+        settings[key] = Setting(getattr(request, key), given.place)
+    return settings

@@ -1,0 +1,136 @@
+"""The real llama-server behind Berth, and Lemonade's builds of it."""
+
+import json
+import re
+
+import openai
+import pytest
+
+from berth.engines.flags.table import installed_table
+from berth.planner.inputs import Build
+from berth.settings.flags import Flag
+from tests.support.llamacpp import THREE_VULKAN_DEVICES, real_server
+from tests.support.servers import fetch, run_berth, serving
+from tests.support.shapes import dense_gguf
+from tests.support.stand_ins import StandIn
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def write_recipe(folder, model, **options):
+    recipe = {"model_name": "user.Smol", "recipe": "llamacpp", "checkpoint": str(model)}
+    (folder / "recipe.json").write_text(json.dumps(recipe | {"recipe_options": options}))
+    return folder / "recipe.json"
+
+
+def test_two_vulkan_devices_and_both_sets_of_flags(smollm_gguf, tmp_path):
+    recipe = write_recipe(
+        tmp_path, smollm_gguf, ctx_size=512, llamacpp_args="-b 128 -ub 32 --no-warmup"
+    )
+    options = ["--llamacpp", "vulkan", "--llamacpp-device", "Vulkan0,Vulkan2"]
+    options += ["--llamacpp-args", "--ubatch-size=16 -lv 4", "--engine-path", real_server()]
+    with serving(recipe, *options, env=THREE_VULKAN_DEVICES) as server:
+        answer = server.client.completions.create(
+            model="Smol", prompt="The capital of France is", max_tokens=1, temperature=0
+        )
+        assert answer.choices[0].text == " Paris"
+        assert set(re.findall(r"(Vulkan\d) model buffer size", server.log)) == {
+            "Vulkan0",
+            "Vulkan2",
+        }
+        assert re.search(r"n_batch += 128\n.*n_ubatch += 16\n", server.log)
+
+
+@pytest.fixture(scope="module")
+def llama(smollm_gguf, tmp_path_factory):
+    recipe = write_recipe(tmp_path_factory.mktemp("r"), smollm_gguf, llamacpp_backend="vulkan")
+    options = ["--llamacpp", "cpu", "--ctx-size", 256, "--engine-path", real_server()]
+    with serving(recipe, *options, "--stall-seconds", 2, env=THREE_VULKAN_DEVICES) as server:
+        yield server
+
+
+def test_on_the_cpu_whatever_the_recipe_says(llama):
+    assert "names the back end vulkan, and user.Smol runs on cpu" in llama.log
+    fields = {"model": "user.Smol", "messages": QUESTION, "temperature": 0, "max_tokens": 8}
+    whole = llama.client.chat.completions.create(**fields, logprobs=True).choices[0]
+    chunks = llama.client.chat.completions.create(**fields, stream=True)
+    assert "Paris" in whole.message.content and whole.logprobs.content[0].top_logprobs == []
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.message.content
+    )
+
+
+def test_its_port_needs_the_key(llama):
+    port = llama.descendants()[-1].cmdline()[-1]
+    assert fetch(f"http://127.0.0.1:{port}/v1/completions", {"prompt": "a"})[0] == 401
+
+
+def test_fields_are_translated(llama):
+    def complete(prompt="The capital of France is", **fields):
+        return llama.client.completions.create(model="Smol", prompt=prompt, extra_body=fields)
+
+    assert complete(ignore_eos=True).usage.completion_tokens == 16
+    assert complete(logit_bias={"504": 100}, max_tokens=2, seed=-5).choices[0].text == "TheThe"
+    logprobs = complete(num_beams=1, max_tokens=2, logprobs=2).choices[0].logprobs
+    assert (logprobs.tokens[0], logprobs.text_offset, len(logprobs.top_logprobs[0])) == (
+        " Paris",
+        [0, 6],
+        2,
+    )
+    cut = complete([504] * 240, max_tokens=10000, ignore_eos=True)
+    assert (cut.choices[0].finish_reason, cut.usage.total_tokens) == ("length", 256)
+    assert llama.replicas()[0]["restarts"] == 0
+    for field, value in [("num_beams", 2), ("min_tokens", 2), ("echo", True), ("cache_salt", "s")]:
+        with pytest.raises(openai.BadRequestError, match=field):
+            complete(**{field: value})
+
+
+def test_its_flags_are_read_from_its_help():
+    table = installed_table(Build("llamacpp", str(real_server()), ("cpu",)), {})
+    for spellings in ("-td --threads-draft", "--mmap --no-mmap", "-nr --repack", "-to --timeout"):
+        assert len({table.identity(Flag(name)) for name in spellings.split()}) == 1
+    assert table.objection(Flag("--top_k")) is None
+    assert "--top-k" in table.objection(Flag("--topk"))
+
+
+def test_a_flag_that_it_has_dropped_can_be_dropped(smollm_gguf, tmp_path):
+    recipe = write_recipe(tmp_path, smollm_gguf, llamacpp_args="--top-k 7 --draft-max 64 --gone 1")
+    arguments = ["plan", recipe, "--engine-path", real_server()]
+    result = run_berth(*arguments)
+    assert (
+        result.returncode == 2
+        and f"--draft-max, from {recipe}:1: it has been removed" in result.stderr
+    )
+    mended = run_berth(*arguments, *re.search(r"--drop-flags \S+", result.stderr)[0].split())
+    command = re.search("llama-server -m.*", mended.stdout)[0]
+    assert "--top-k 7" in command and "draft" not in command
+
+
+def test_lemonades_rocm_build_is_picked_for_a_recipe_that_says_vulkan(tmp_path):
+    builds = tmp_path / ".cache/lemonade/bin/llamacpp"
+    card = "AMD Radeon RX 7900 XTX (24560 MiB, 24524 MiB free)"
+    vulkan = StandIn(builds / "vulkan/build/bin", "llama-server", devices=f"  Vulkan0: {card}")
+    rocm = StandIn(builds / "rocm-stable", "llama-server", devices=f"  ROCm0: {card}")
+    (rocm.folder / "libamdhip64.so.7").touch()
+    model = dense_gguf(tmp_path / "m.gguf", 1)
+    recipe = write_recipe(tmp_path, model, llamacpp_backend="vulkan", llamacpp_device="Vulkan0")
+    env = {"HOME": str(tmp_path), "PATH": "/nowhere"}
+    with serving(recipe, "--llamacpp", "rocm", "--llamacpp-device", "Rocm0", env=env) as server:
+        assert "names the device Vulkan0; your choice stands" in server.log
+        image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+        for url, status in [("http://127.0.0.1:1/a.png", 400), (image["image_url"]["url"], 200)]:
+            message = {"role": "user", "content": [image | {"image_url": {"url": url}}]}
+            assert fetch(f"{server.url}/v1/chat/completions", {"messages": [message]})[0] == status
+    ((start,), (request,)) = rocm.noted("starts"), rocm.noted("requests")
+    assert "ROCm0" in start["argv"] and start["env"]["LD_LIBRARY_PATH"].startswith(str(rocm.folder))
+    assert request["body"]["messages"][0]["content"] == [image] and not vulkan.noted("starts")
+    with serving(recipe, env=env):
+        assert "Vulkan0" in vulkan.noted("starts")[0]["argv"]
+
+
+def test_a_multi_device_failure_suggests_one_device(tmp_path):
+    listing = "\n".join(f"  Vulkan{n}: A GPU (8000 MiB, 8000 MiB free)" for n in (0, 1))
+    engine = StandIn(tmp_path / "bin", "llama-server", devices=listing, faults="crash")
+    options = ["--engine-path", engine.program, "--llamacpp-device", "Vulkan0,Vulkan1", "--port", 0]
+    result = run_berth("serve", dense_gguf(tmp_path / "m.gguf", 1), *options)
+    assert result.returncode == 1 and "Try one device" in result.stderr

@@ -1,0 +1,38 @@
+import asyncio
+
+import pytest
+
+from berth.api.errors import ApiError
+from berth.api.requests import CompletionRequest
+from berth.engines.dialects.vllm import VllmDialect
+
+
+def translate(**fields):
+    return VllmDialect().translate(CompletionRequest(prompt=["a", "b"], **fields))
+
+
+def test_the_width_becomes_n_and_the_best_are_kept():
+    asked = translate(beam_size=3, n=2, temperature=0.7, length_penalty=0.5, stream=True)
+    wanted = {"use_beam_search": True, "n": 3, "temperature": 0, "length_penalty": 0.5}
+    assert asked.body == {"prompt": ["a", "b"], "max_tokens": 16, **wanted} and asked.restream
+    answer = asked.rewrite({"choices": [{"index": i, "text": "abcdef"[i]} for i in range(6)]})
+    assert [(c["index"], c["text"]) for c in answer["choices"]] == list(enumerate("abde"))
+
+
+@pytest.mark.parametrize(
+    "field", [{"stop": "x"}, {"logprobs": 0}, {"repetition_penalty": 1.2}, {"early_stopping": True}]
+)
+def test_what_its_search_would_ignore_is_refused(field):
+    with pytest.raises(ApiError, match=next(iter(field))):
+        translate(num_beams=2, **field)
+
+
+def test_several_prompts_are_cut_to_fit_the_longest():
+    async def post(route, body):
+        return {"count": 5 if body["prompt"] == "a" else 30, "max_model_len": 100}
+
+    body, dialect = translate(max_tokens=90).body, VllmDialect()
+    assert (
+        asyncio.run(dialect.cut_to_fit(body, b"maximum context length", post))["max_tokens"] == 70
+    )
+    assert asyncio.run(dialect.cut_to_fit(body, b"another problem", post)) is None

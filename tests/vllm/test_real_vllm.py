@@ -1,0 +1,77 @@
+"""Real vLLM on the CPU. `make test-vllm` runs these, and `make test` does not."""
+
+import os
+import socket
+
+import openai
+import pytest
+
+from tests.support.servers import run_berth, serving
+
+PROMPT = "The capital of France is"
+
+
+@pytest.fixture(scope="module")
+def options():
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "use `make test-vllm`"
+    return ["--engine", "vllm", "--engine-path", os.environ["BERTH_TEST_VLLM"], "--name", "m"]
+
+
+@pytest.fixture(scope="module")
+def vllm(smollm, options):
+    more = ["--precision", "float32", "--context", 128, "--stall-seconds", 10]
+    with serving(smollm, *options, *more, "--engine-args", "--enforce-eager", wait=False) as server:
+        server.wait_until_ready(600)
+        yield server
+        assert server.replicas()[0]["restarts"] == 0
+
+
+@pytest.fixture(scope="module")
+def builtin(smollm):
+    with serving(smollm, "--name", "m", "--precision", "float32") as server:
+        yield server
+
+
+def complete(server, prompt=PROMPT, stream=False, **fields):
+    return server.client.completions.create(
+        model="m", prompt=prompt, stream=stream, extra_body=fields
+    )
+
+
+@pytest.mark.parametrize("fields", [{"temperature": 0}, {"num_beams": 1}, {"num_beams": 3, "n": 2}])
+def test_it_answers_as_the_built_in_engine_does(vllm, builtin, fields):
+    theirs, ours = (complete(server, max_tokens=6, **fields).choices for server in (vllm, builtin))
+    assert [choice.text for choice in theirs] == [choice.text for choice in ours]
+
+
+def test_streams_with_and_without_beams(vllm):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    for fields in ({"temperature": 0}, {"num_beams": 2}):
+        chunks = vllm.client.chat.completions.create(
+            model="m", messages=messages, max_tokens=8, stream=True, extra_body=fields
+        )
+        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+
+def test_a_width_beyond_its_default_limit(vllm):
+    assert len(complete(vllm, max_tokens=2, num_beams=12).choices) == 1
+
+
+def test_max_tokens_is_cut_to_fit(vllm):
+    for prompt in ([504] * 120, [[504] * 120, [504] * 100]):
+        answer = complete(vllm, prompt, max_tokens=10000, ignore_eos=True, return_token_ids=True)
+        assert (answer.choices[0].finish_reason, len(answer.choices[0].token_ids)) == ("length", 8)
+    with pytest.raises(openai.BadRequestError):
+        complete(vllm, [504] * 200)
+
+
+def test_stop_with_beams_is_refused(vllm):
+    with pytest.raises(openai.BadRequestError, match="stop"):
+        complete(vllm, num_beams=2, stop=".")
+
+
+def test_a_flag_that_it_has_dropped_is_caught_by_the_plan(smollm, options):
+    result = run_berth(
+        "plan", smollm, *options, "--engine-args", "--disable-log-requests -O0 --seed 1"
+    )
+    assert result.returncode == 2 and result.stderr.count(", from --engine-args") == 1
