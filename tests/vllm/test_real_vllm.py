@@ -23,7 +23,7 @@ def vllm(smollm, options):
     with serving(smollm, *options, *more, "--engine-args", "--enforce-eager", wait=False) as server:
         server.wait_until_ready(600)
         yield server
-        assert server.replicas()[0]["restarts"] == 0
+        assert server.replicas()[0]["restarts"] == 0, server.log
 
 
 @pytest.fixture(scope="module")

@@ -53,7 +53,7 @@ class Tree:
         seconds = 0.0
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
-                seconds += sum(process.cpu_times()[:2])
+                seconds += sum(process.cpu_times()[:4])  # with children that ended, as compilers do
         return seconds
 
     def listens_on(self, port: int) -> bool:
