@@ -1,6 +1,7 @@
 """`berth run`, and `berth.serve` from Python."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -48,6 +49,24 @@ def test_the_command_ends_with_berth(folder, stop, status):
         process.send_signal(stop)
         assert process.wait(60) == status
         eventually(lambda: not alive(processes))
+
+
+def test_a_command_ends_in_its_own_time_when_the_whole_group_is_told(folder):
+    script = "trap 'trap \"\" TERM; sleep 4; exit 7' TERM; echo up; sleep 600 & wait"
+    command = [*BERTH, "run", folder, "--port", "0", "--", "sh", "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
+        process.stdout.readline()
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.wait(60) == 7
+
+
+def test_a_fork_does_not_keep_the_engines_alive(folder):
+    with berth.serve(folder, port=0):
+        fork = multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True)
+        fork.start()
+    assert fork.is_alive()
+    fork.kill()
+    fork.join()
 
 
 def test_from_python(folder):

@@ -85,11 +85,42 @@ def test_fields_are_translated(llama):
             complete(**{field: value})
 
 
+def test_constraints_are_heeded_and_mistakes_are_the_clients(llama):
+    def chat(**fields):
+        return fetch(
+            f"{llama.url}/v1/chat/completions", {"messages": QUESTION, "max_tokens": 4, **fields}
+        )
+
+    assert (
+        chat(response_format={"type": "json_object"})[1]["choices"][0]["message"]["content"].lstrip(
+            "`json\n"
+        )[0]
+        == "{"
+    )
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    assert chat(messages=[{"role": "user", "content": [image]}])[0] == 400
+    assert chat(tools=[{"x": 1}])[0] == chat(tool_choice={"function": {"name": "f"}})[0] == 400
+    assert chat(max_tokens=2**32 + 1, stop="Paris")[1]["choices"][0]["finish_reason"] == "stop"
+
+
+def test_a_flag_that_only_the_chosen_build_has_is_still_not_for_a_file(smollm_gguf, tmp_path):
+    listing = "".join(f"--flag-{n} N    about\n" for n in range(9))
+    other = StandIn(
+        tmp_path / "a", "llama-server", help=listing, devices="  Vulkan0: A (9 MiB, 9 MiB free)"
+    )
+    recipe = write_recipe(tmp_path, smollm_gguf, llamacpp_args="--log-file x")
+    builds = ["--engine-path", other.program, "--engine-path", real_server()]
+    result = run_berth("plan", recipe, *builds, "--llamacpp", "cpu")
+    assert result.returncode == 2 and "a file may not set --log-file" in result.stderr
+
+
 def test_its_flags_are_read_from_its_help():
     table = installed_table(Build("llamacpp", str(real_server()), ("cpu",)), {})
     for spellings in ("-td --threads-draft", "--mmap --no-mmap", "-nr --repack", "-to --timeout"):
         assert len({table.identity(Flag(name)) for name in spellings.split()}) == 1
-    assert table.objection(Flag("--top_k")) is None
+    assert table.objection(Flag("--top_k", ("1",))) is None
+    assert "takes 1 value, and has 2" in table.objection(Flag("--top-k", ("1", "2")))
+    assert table.lacks_only_negation(Flag("--no-mlock"))
     assert "--top-k" in table.objection(Flag("--topk"))
 
 

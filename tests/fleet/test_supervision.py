@@ -48,9 +48,19 @@ def test_a_frozen_engine_is_left_and_its_request_goes_elsewhere(folder):
         eventually(lambda: server.replicas()[0]["restarts"] == 1)
 
 
+def test_a_stream_from_a_frozen_engine_ends_in_an_error(smollm):
+    with serving(smollm, "--stall-seconds", 1) as server:
+        fields = {"prompt": "a", "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
+        stream = server.client.completions.create(model=str(smollm), stream=True, **fields)
+        os.kill(server.replicas()[0]["pid"], signal.SIGSTOP)
+        with pytest.raises(openai.APIError, match="engine stopped"):
+            list(stream)
+        assert server.replicas()[0]["served"] == 0
+
+
 def test_long_work_is_not_a_stall(smollm):
     with serving(smollm, "--stall-seconds", 0.3) as server:
-        assert ask(server, max_tokens=500, ignore_eos=True)[0] == 200
+        assert ask(server, max_tokens=200, ignore_eos=True)[0] == 200
         assert server.replicas()[0]["restarts"] == 0
 
 

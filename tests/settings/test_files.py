@@ -59,6 +59,8 @@ def essence(placement):
         ("true", "Yes", "utf-8"),
         (": ", ":\xa0", "utf-8"),
         ("[Vulkan0, Vulkan1]", "vulkan0, Vulkan1", "utf-8"),
+        ("[m, other]", "m, other", "utf-8"),
+        ("--temp 0.6 --no-mmap", "|\n  --temp 0.6  # warm\n  --no-mmap", "utf-8"),
         ("engine_args", "Engine-Args", "utf-8"),
         ("--temp 0.6 --no-mmap", "[--temp, 0.6, --no-mmap]", "utf-8"),
         ("--temp 0.6 --no-mmap", "[--temp 0.6, --no-mmap]", "utf-8"),
@@ -129,6 +131,21 @@ def test_flags_merge_one_by_one(plan, recipe, typed, merged):
     assert flags_of(placement) == f"{merged} -c 32768 -ngl 999"
 
 
+def test_flags_as_a_mapping(plan):
+    text = "source: m.gguf\nengine_args: {jinja: , b: 64, fa: false, logit_bias: [1-1, 2+1]}"
+    assert flags_of(plan(text)).startswith(
+        "--jinja -b 64 --flash-attn off --logit-bias 1-1 --logit-bias 2+1"
+    )
+
+
+def test_a_deployments_devices_stand_where_they_can(plan):
+    text = "exclude_device: 0\nmodels:\n- {source: m.gguf, exclude_device: 1}"
+    assert groups(plan(text)) == [["cuda:2"]]
+    text = "device: Vulkan1\nmodels: [m.gguf]"
+    assert groups(plan(text, backend="vulkan")) == [["cuda:1"]]
+    assert groups(plan(text, backend="cpu")) == [["cpu"]]
+
+
 def test_precedence_and_where_each_value_came_from(plan, tmp_path, monkeypatch):
     (tmp_path / "m.yaml").write_text(
         "source: m.gguf\ncontext: 1k\nengine_args: -b 1 -ub 1 -s 1 --keep 1"
@@ -165,6 +182,7 @@ def test_an_option_and_its_flag_go_by_their_layers(plan):
         "device: 0,1",
         "engine_args: --device CUDA0,CUDA1 -ts 1,1",
         "engine_args: -ngl 0",
+        "engine_args: -ot blk=CUDA1",
         "backend: cpu",
     ],
 )

@@ -1,4 +1,4 @@
-"""Runs a command, and ends all of its descendants when it exits or a pipe closes.
+"""Runs a command, and ends all of its descendants when it exits or a pipe stirs or closes.
 
 Berth holds the other end of that pipe, which closes however Berth dies. A parent-death signal
 would miss grandchildren; as a subreaper, the keeper inherits even those that were orphaned.
@@ -39,8 +39,8 @@ def keep(lifeline: int, cpus: list[int], command: list[str]) -> int:
             os.sched_setaffinity(0, cpus)
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     over = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: over.set())
-    for number in (signal.SIGINT, signal.SIGHUP):  # from a terminal, these reach the command too
+    # Sent to a whole group, these reach the command too. It is for Berth to say when it must go.
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
     try:
@@ -50,8 +50,7 @@ def keep(lifeline: int, cpus: list[int], command: list[str]) -> int:
         return 127
 
     def watch_parent() -> None:
-        while os.read(lifeline, 1024):
-            pass
+        os.read(lifeline, 1)
         over.set()
 
     def watch_child() -> None:

@@ -19,6 +19,17 @@ _LAST_LINES_SECONDS = 2
 
 Listener = Callable[[str], None]
 
+_lifelines: set[int] = set()
+
+
+def _drop_lifelines() -> None:
+    """A fork of a program that embeds Berth must not keep its engines alive."""
+    while _lifelines:
+        os.close(_lifelines.pop())
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)
+
 
 class Tree:
     """A keeper, its command, and whatever that starts."""
@@ -102,12 +113,16 @@ async def kept(
         raise
     finally:
         os.close(theirs)
+    _lifelines.add(lifeline)
     tree = Tree(keeper, mark)
     reader = threading.Thread(target=_read_lines, args=(keeper, on_line), daemon=True)
     reader.start()
     try:
         yield tree
     finally:
+        _lifelines.discard(lifeline)
+        with contextlib.suppress(OSError):
+            os.write(lifeline, b"x")
         os.close(lifeline)
         interrupted = False
         while not tree.exited.done():  # whatever else is cancelled, this is seen through

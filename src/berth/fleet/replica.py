@@ -40,6 +40,7 @@ class Surroundings:
     environ: Mapping[str, str]
     report: Callable[[str], None]
     on_change: Callable[[], None]
+    is_stopping: Callable[[], bool]
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ class Replica:
             while True:
                 failure, up_seconds, answered = await self._run_once()
                 self.failure, steady = failure, up_seconds > _STEADY_SECONDS
+                if self._around.is_stopping():
+                    return
                 if failure.port_taken and (clashes := clashes + 1) <= _MOST_PORT_CLASHES:
                     self._around.report(f"{self.title} found its port taken, and gets another.")
                     continue

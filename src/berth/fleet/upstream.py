@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 
 import aiohttp
@@ -11,11 +12,14 @@ from berth.api.backend import Reply
 from berth.api.errors import ApiError
 from berth.api.events import DONE, EVENT_END, EVENT_STREAM, event
 from berth.api.requests import GenerationRequest
+from berth.api.speech import SpeechRequest
+from berth.audio.recording import Recording
 from berth.engines.adapter import Binding
 from berth.engines.dialects.dialect import Dialect, Json, Translation
 
 _KEEP_ALIVE_SECONDS = 3  # below every engine's own, so it never closes a connection being reused
 _TAIL_BYTES = 1024
+_PIECE_BYTES = 2**18
 
 
 class EngineLost(ApiError):
@@ -40,9 +44,13 @@ class EngineClient:
         self.received = 0
         self.has_work = asyncio.Event()
         self._closed = asyncio.Event()
+        self._open: weakref.WeakSet[aiohttp.ClientResponse] = weakref.WeakSet()
 
     async def close(self) -> None:
         self._closed.set()
+        for response in self._open:  # closing the session does not wake their readers
+            if not response.content.is_eof():
+                response.content.set_exception(aiohttp.ClientConnectionError())
         await self._session.close()
 
     async def closed_within(self, seconds: float) -> None:
@@ -67,10 +75,10 @@ class EngineClient:
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, request: GenerationRequest, asked: Translation
+        self, request: GenerationRequest | SpeechRequest, asked: Translation
     ) -> AsyncIterator[Reply]:
         """Raises EngineLost only while the client has been sent nothing."""
-        response = await self._post(request.route, asked.body)
+        response = await self._post(request.route, asked.body, asked.audio)
         if response.status == 400 and (
             shorter := await self._dialect.cut_to_fit(
                 asked.body, await self._read(response), self._ask
@@ -83,7 +91,10 @@ class EngineClient:
                 events = self._events(response, asked.rewrite)
                 yield Reply(_chained(await anext(events), events))
             else:
-                yield _whole(request, asked, response.status, await self._read(response))
+                content = await self._read(response)
+                if response.status == 500 and (problem := self._dialect.client_error(content)):
+                    raise problem
+                yield _whole(request, asked, response.status, content)
 
     @contextlib.contextmanager
     def _awaiting(self) -> Iterator[None]:
@@ -96,14 +107,19 @@ class EngineClient:
         finally:
             self.waiting -= 1
 
-    async def _post(self, route: str, body: Json) -> aiohttp.ClientResponse:
+    async def _post(
+        self, route: str, body: Json, audio: Recording | None = None
+    ) -> aiohttp.ClientResponse:
         if self._session.closed:
             raise EngineLost
         with self._awaiting():
-            data = aiohttp.BytesPayload(to_json(body))
-            return await self._session.post(
+            head = to_json(body)
+            data = aiohttp.BytesPayload(head) if audio is None else _with_audio(head, audio)
+            response = await self._session.post(
                 route, data=data, headers=self._key, allow_redirects=False
             )
+        self._open.add(response)
+        return response
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytes:
         try:
@@ -139,6 +155,12 @@ class EngineClient:
             raise EngineLost
 
 
+async def _with_audio(head: bytes, audio: Recording) -> AsyncIterator[bytes]:
+    yield head + b"\n"
+    for offset in range(0, audio.size_bytes, _PIECE_BYTES):
+        yield audio.read_bytes(offset, _PIECE_BYTES)
+
+
 async def _chained(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     yield first
     async for events in rest:
@@ -159,13 +181,17 @@ def _rewritten(events: bytes, rewrite: Callable[[Json], Json]) -> bytes:
     )
 
 
-def _whole(request: GenerationRequest, asked: Translation, status: int, content: bytes) -> Reply:
+def _whole(
+    request: GenerationRequest | SpeechRequest, asked: Translation, status: int, content: bytes
+) -> Reply:
     if status >= 300:
         return _error(status, content)
     if not asked.rewrite or not (answer := _parsed(content)):
         return Reply(content)
     answer = asked.rewrite(answer)
-    return Reply(_as_stream(request, answer) if asked.restream else to_json(answer))
+    if asked.restream and isinstance(request, GenerationRequest):
+        return Reply(_as_stream(request, answer))
+    return Reply(to_json(answer))
 
 
 def _error(status: int, content: bytes) -> Reply:

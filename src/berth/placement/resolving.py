@@ -35,13 +35,15 @@ def resolve(
     dropped: list[Flag] = []
     for layer in layers:
         flags: list[Flag] = []
-        for flag in (f for f in layer.flags.items if f.engine in (None, engine)):
+        own = (flag for flag in layer.flags.items if flag.engine in (None, engine))
+        for flag in merging.as_meant(own, table):
             names = {name.lstrip("-") for name in (flag.key, *table.spellings(flag))}
             goes = layer.is_file and not unwanted.isdisjoint(names)
             (dropped if goes else flags).append(replace(flag, from_file=layer.is_file))
         kept.append(replace(layer, flags=Flags(tuple(flags))))
-    if not trust:
-        _check_harmless([flag for layer in kept for flag in layer.flags.items], engine, table)
+    if not trust:  # one that this build lacks is reported as that, once a build is chosen
+        given = [flag for layer in kept for flag in layer.flags.items]
+        check_harmless([flag for flag in given if not table.objection(flag)], engine, table)
 
     kept, overruled = merging.reconciled(kept, engine, table)
     settings, warnings = overlay(kept)
@@ -53,10 +55,8 @@ def resolve(
     return Resolved(to_runtime(settings, merged), origins, (*warnings, *overruled))
 
 
-def _check_harmless(flags: Sequence[Flag], engine: Engine, table: FlagTable) -> None:
-    # One that the engine lacks is no danger, and is reported as what it is.
-    risky = [flag for flag in flags if flag.from_file and not is_harmless(flag, engine, table)]
-    if risky := [flag for flag in risky if not table.objection(flag)]:
+def check_harmless(flags: Sequence[Flag], engine: Engine, table: FlagTable) -> None:
+    if risky := [flag for flag in flags if flag.from_file and not is_harmless(flag, engine, table)]:
         names = ", ".join(dict.fromkeys(flag.name for flag in risky))
         raise InputError(
             f"{risky[0].origin}: a file may not set {names} by itself, as only flags that tune the "

@@ -40,6 +40,7 @@ class Flags:
     @staticmethod
     def split(text: str, origin: str) -> list[str]:
         """As a shell would. A word processor may have curled the quotes and joined the dashes."""
+        text = re.sub(r"(?m)(^|\s)#\s[^'\"\n]*$", "", text)  # comments
         text = re.sub(r"\\\s+(?=-)|\xa0", " ", text)  # lines continued, as in a script
         text = re.sub(r"(?<!\S)[\u2013\u2014]-?(?=[a-z])", "--", text)
         if re.search("(?<!\\S)[\u2018\u201c]", text) and not re.search("['\"]", text):

@@ -1,5 +1,6 @@
 """Settings from several places, and how one place's give way to another's."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -9,7 +10,7 @@ from berth.errors import InputError
 from berth.settings.flags import Flags
 from berth.settings.runtime import Runtime
 
-_CHOICE_KEYS = ("device", "exclude_device", "backend")
+CHOICE_KEYS = ("device", "exclude_device", "backend")
 
 
 class Rank(IntEnum):
@@ -38,7 +39,7 @@ class Layer:
     def is_file(self) -> bool:
         return self.rank in (Rank.RECIPE, Rank.DEPLOYMENT)
 
-    def chooses_devices(self, keys: Sequence[str] = _CHOICE_KEYS) -> bool:
+    def chooses_devices(self, keys: Sequence[str] = CHOICE_KEYS) -> bool:
         return any(key in self.settings and self.settings[key].value for key in keys)
 
 
@@ -50,9 +51,9 @@ def overlay(layers: Sequence[Layer]) -> tuple[dict[str, Setting], list[str]]:
         own = dict(layer.settings)
         above = [higher for higher in layers[index + 1 :] if higher.rank > layer.rank]
         # Exclusions narrow a deployment's list. A recipe's would be left with nothing.
-        keys = _CHOICE_KEYS if layer.rank == Rank.RECIPE else ("device", "backend")
+        keys = CHOICE_KEYS if layer.rank == Rank.RECIPE else ("device", "backend")
         overruled = layer.is_file and any(higher.chooses_devices(keys) for higher in above)
-        if overruled and (device := own.pop("device", None)):
+        if overruled and not _survives(layer, above) and (device := own.pop("device", None)):
             own.pop("spread", None)
             chosen = [h.settings["device"].value for h in above if "device" in h.settings]
             if device.value and [device.value] != chosen[-1:]:
@@ -64,8 +65,21 @@ def overlay(layers: Sequence[Layer]) -> tuple[dict[str, Setting], list[str]]:
             own["preferred_backend"] = own.pop("backend")
         if "device" in own:
             settings.pop("spread", None)
+        if (more := own.get("exclude_device")) and (excluded := settings.get("exclude_device")):
+            origin = f"{more.origin} and {excluded.origin}"
+            own["exclude_device"] = Setting((*excluded.value, *more.value), origin)
         settings |= own
     return settings, warnings
+
+
+def _survives(layer: Layer, above: Sequence[Layer]) -> bool:
+    """A deployment's devices stand under a back end that is chosen later, if it can reach them."""
+    if layer.rank != Rank.DEPLOYMENT or any(h.chooses_devices(["device"]) for h in above):
+        return False
+    backend = [h.settings["backend"].value for h in above if "backend" in h.settings][-1]
+    words = layer.settings["device"].value if "device" in layer.settings else ()
+    named = (re.match("cpu|cuda|rocm|vulkan|metal|xpu", word.lower()) for word in words)
+    return all(match[0] == backend if match else backend != "cpu" for match in named)
 
 
 def to_runtime(settings: Mapping[str, Setting], flags: Flags) -> Runtime:

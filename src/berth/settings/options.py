@@ -100,6 +100,14 @@ def _ports(option: str, given: object) -> tuple[int, ...]:
     raise InputError(f"{option} is {text!r}; give up to {_MOST_PORTS} ports, as 8000 or 6001-6008.")
 
 
+def _grpc_port(option: str, given: object) -> int | str | None:
+    return (
+        "off"
+        if str(given).strip().lower() == "off"
+        else parse_count(option, given, least=0, most=65535)
+    )
+
+
 def _seconds(option: str, given: object) -> float:
     with contextlib.suppress(ValueError):
         if 0 < (seconds := float(str(given).strip().removesuffix("s"))) <= 10**7:
@@ -137,6 +145,9 @@ OPTIONS = (
 SERVICE_OPTIONS = (
     Option("host", "HOST", "The address to listen on; 127.0.0.1 by default.", _text),
     Option("port", "PORTS", "8000 by default; also 6001-6008, or 0 for any.", _ports, True),
+    Option(
+        "grpc-port", "PORT", "8001 if a speech model is served and it is free; or off.", _grpc_port
+    ),
     Option("api-key", "KEY", "Required of clients on every route but /health.", _text),
     Option("env-file", "FILE", "Variables for the engines, and for run's command.", _paths, True),
     Option("max-queue", "N", "Requests that may wait for a model.", partial(parse_count, least=0)),

@@ -116,7 +116,10 @@ def _extended(recipe: Recipe, section: Mapping[str, Value], rank: Rank) -> Recip
     if "mmproj" in section:
         recipe = replace(recipe, projector=beside(section["mmproj"], "mmproj"))
     if "name" in section:
-        if not (names := section["name"].texts("name")) or not all(names):
+        names = section["name"].texts("name")
+        if isinstance(section["name"].content, str):
+            names = [name.strip() for name in names[0].split(",")]
+        if not names or not all(names):
             raise section["name"].error("name is empty.")
         recipe = replace(recipe, names=tuple(names))
     sampling = _sampling(section["sampling"]) if "sampling" in section else {}
@@ -160,9 +163,9 @@ def read_flags(value: Value, key: str, engine: str | None = None) -> Flags:
             return Flags.parse([word for piece in pieces for word in piece], value.place, engine)
         return Flags.parse(words[0], value.place, engine)
     flags = Flags()
-    for name, inner in value.entries(key).items():
+    for name, inner in content.items():
         if name in ENGINE_TITLES and not engine:
-            flags += read_flags(inner, key, name)
+            flags += Flags() if inner.content is None else read_flags(inner, key, name)
         else:
             flags += Flags.parse(_flag_words(name, inner), inner.place, engine)
     return flags
@@ -171,6 +174,8 @@ def read_flags(value: Value, key: str, engine: str | None = None) -> Flags:
 def _flag_words(name: str, value: Value) -> list[str]:
     plain = value.plain()
     flag = name if name.startswith("-") else f"--{name.replace('_', '-')}"
+    if plain is None:
+        return [flag]
     if isinstance(value.content, dict):
         return [flag, json.dumps(plain)]
     if isinstance(plain, bool) and value.text(name).lower() not in ("on", "off"):

@@ -42,6 +42,7 @@ class Service:
 
     host: str = "127.0.0.1"
     port: tuple[int, ...] = (8000,)
+    grpc_port: int | Literal["off"] | None = None
     api_key: str | None = field(default=None, repr=False)
     env_file: tuple[str, ...] = ()
     max_queue: int = 256

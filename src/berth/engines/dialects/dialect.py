@@ -6,6 +6,7 @@ from typing import Any
 
 from berth.api.errors import ApiError, invalid
 from berth.api.requests import ChatRequest, GenerationRequest
+from berth.audio.recording import Recording
 
 Json = dict[str, Any]
 Post = Callable[[str, Json], Awaitable[Json]]  # to a route of the same replica
@@ -17,6 +18,7 @@ class Translation:
     body: Json
     rewrite: Callable[[Json], Json] | None = None  # of the answer, or of each event
     restream: bool = False  # the engine answers whole, and the client asked for a stream
+    audio: Recording | None = None  # follows the body, after a newline
 
 
 class Dialect:
@@ -30,6 +32,10 @@ class Dialect:
 
     async def cut_to_fit(self, body: Json, refusal: bytes, post: Post) -> Json | None:
         """The request again with fewer `max_tokens`, if the engine refused it for too many."""
+        return None
+
+    def client_error(self, content: bytes) -> ApiError | None:
+        """For a 500 that is the request's fault, and so not worth another replica."""
         return None
 
     def progress(self, report: bytes) -> object:
@@ -57,7 +63,7 @@ def common_body(request: GenerationRequest) -> Json:
     own |= {"length_penalty", "early_stopping", "max_completion_tokens"}
     body = request.model_dump(exclude_unset=True, exclude=own)
     if request.token_limit or not isinstance(request, ChatRequest):
-        body["max_tokens"] = request.token_limit or DEFAULT_COMPLETION_TOKENS
+        body["max_tokens"] = min(request.token_limit or DEFAULT_COMPLETION_TOKENS, 2**30)
     if request.width == 1:
         body.setdefault("temperature", 0)
     if not request.stream:

@@ -1,10 +1,15 @@
 """llama-server's dialect. It passes over any field that it does not know."""
 
-from berth.api.errors import invalid
+import re
+
+from berth.api.errors import ApiError, invalid
 from berth.api.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.engines.dialects.dialect import Dialect, Json, Translation, common_body, refuse
 
 _LACKS = "llama.cpp, which runs this model, does not have it"
+_CLIENT_FAULT = re.compile(
+    rb"(Failed to (parse (tools|messages)|load image)|Jinja Exception)[^\"\\]*"
+)
 _RANDOM_SEED = 2**32 - 1
 
 
@@ -40,6 +45,9 @@ class LlamaDialect(Dialect):
         if "logit_bias" in body:
             body["logit_bias"] = [[int(token), bias] for token, bias in request.logit_bias.items()]
 
+        if isinstance(request, ChatRequest):
+            body |= _constraints(request)
+
         wanted = request.alternatives
         if wanted is None:
             return Translation(body)
@@ -47,9 +55,34 @@ class LlamaDialect(Dialect):
         body["top_logprobs" if isinstance(request, ChatRequest) else "logprobs"] = max(1, wanted)
         return Translation(body, _Logprobs(wanted, isinstance(request, CompletionRequest)))
 
+    def client_error(self, content: bytes) -> ApiError | None:
+        if b"image input is not supported" in content:
+            return invalid("messages", "this model reads only text, as it has no projector.")
+        match = _CLIENT_FAULT.search(content)
+        return ApiError(f"llama.cpp says: {match[0].decode(errors='replace')}") if match else None
+
     def progress(self, report: bytes) -> object:
         """It answers between batches, so one that says it is at work has just finished a batch."""
         return object() if b'"is_processing":true' in report.replace(b" ", b"") else None
+
+
+def _constraints(request: ChatRequest) -> Json:
+    """In the forms that every build heeds."""
+    changes: Json = {}
+    if request.response_format == {"type": "json_object"}:
+        changes["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
+    if not isinstance(request.tool_choice, str):
+        wanted = _function_name(request.tool_choice)
+        tools = [tool for tool in request.tools if wanted and _function_name(tool) == wanted]
+        if not tools:
+            raise invalid("tool_choice", "should name a function that is among the tools.")
+        changes |= {"tools": tools, "tool_choice": "required"}
+    return changes
+
+
+def _function_name(entry: object) -> object:
+    function = entry.get("function") if isinstance(entry, dict) else None
+    return function.get("name") if isinstance(function, dict) else None
 
 
 class _Logprobs:

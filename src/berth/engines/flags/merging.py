@@ -1,12 +1,12 @@
 """Layers of flags become one list, option by option."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from berth.engines.flags.table import FlagTable
 from berth.planner.memory import SIZERS
 from berth.settings.flags import Flag, Flags
-from berth.settings.layers import Layer, Rank, Setting
+from berth.settings.layers import CHOICE_KEYS, Layer, Rank, Setting
 from berth.settings.runtime import Engine
 
 # llama-server takes each of these once, as a list with commas. Entries are told apart by what comes
@@ -14,6 +14,7 @@ from berth.settings.runtime import Engine
 _LISTS = {"--override-tensor": "=", "--override-kv": "=", "--lora": ",", "--control-vector": ","}
 _LISTS |= {"--lora-scaled": ":", "--control-vector-scaled": ":"}
 _REPEATABLE = ("--logit-bias", "--dry-sequence-breaker", "--reverse-prompt", "--middleware")
+_ON_OR_OFF = ("--flash-attn", "--fit", "--reasoning")
 _DEVICE = ("-dev", "--device")
 _ABOUT_DEVICES = ("--tensor-split", "--main-gpu", "--split-mode")
 # Those of llama-server's variables that change what it takes.
@@ -35,7 +36,27 @@ def merge(layers: Sequence[Flags], table: FlagTable) -> Flags:
                 flag = _joined(earlier[0], flag, _LISTS[option])
             merged[option] = [*earlier, flag] if option in fresh & set(_REPEATABLE) else [flag]
             fresh.add(option)
-    return Flags(tuple(flag for flags_of_option in merged.values() for flag in flags_of_option))
+    # Turning off a switch that has no negation is leaving it out.
+    every = (flag for flags_of_option in merged.values() for flag in flags_of_option)
+    return Flags(tuple(flag for flag in every if not table.lacks_only_negation(flag)))
+
+
+def as_meant(flags: Iterable[Flag], table: FlagTable) -> Iterator[Flag]:
+    """Mends what a mapping of flags cannot say: one dash, `on` for true, and lists."""
+    for flag in flags:
+        if not table.knows(flag.key) and table.knows(flag.key[1:]):
+            flag = replace(flag, name=flag.key[1:])
+        elif not table.knows(flag.key) and table.knows(short := flag.key.removeprefix("--no")):
+            flag = replace(flag, name=f"--no-{table.identity(Flag(short))[2:]}")
+        option = table.identity(flag)
+        if option in _ON_OR_OFF and not flag.values:
+            flag = replace(
+                flag, name=option, values=("off" if flag.key.startswith("--no-") else "on",)
+            )
+        if option in _REPEATABLE:
+            yield from (replace(flag, values=(value,)) for value in flag.values)
+        else:
+            yield replace(flag, values=(",".join(flag.values),)) if option in _LISTS else flag
 
 
 def _joined(lower: Flag, higher: Flag, separator: str) -> Flag:
@@ -69,9 +90,9 @@ def reconciled(
                 flags = flags.without(*spellings)
             if any(higher.flags.find(*spellings) for higher in above):
                 settings.pop(key, None)
-        if layer.rank <= Rank.RECIPE and any(
-            h.chooses_devices() for h in above if h.rank > Rank.RECIPE
-        ):
+        overruling = (h for h in above if h.rank > max(layer.rank, Rank.RECIPE))
+        keys = ["device"] if layer.rank == Rank.DEPLOYMENT else CHOICE_KEYS
+        if layer.rank <= Rank.DEPLOYMENT and any(h.chooses_devices(keys) for h in overruling):
             for flag in [flag for flag in flags.items if _picks_devices(flag, table)]:
                 flags = flags.without(flag.key)
                 warnings.append(
@@ -83,6 +104,8 @@ def reconciled(
 
 def _picks_devices(flag: Flag, table: FlagTable) -> bool:
     option = table.identity(flag)
+    if option == "--override-tensor":
+        return any(not entry.upper().endswith("=CPU") for entry in ",".join(flag.values).split(","))
     return option in _ABOUT_DEVICES or (option == "--gpu-layers" and flag.values == ("0",))
 
 

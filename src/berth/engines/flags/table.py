@@ -14,6 +14,7 @@ from berth.hardware.probes.host import output_of
 from berth.planner.inputs import Build
 from berth.settings.flags import Flag
 from berth.settings.runtime import Engine
+from berth.units import counted
 
 _SPELLING = r"--?[A-Za-z][\w.-]*"
 _OPTION_LINE = re.compile(rf"(?m)^ {{0,2}}({_SPELLING}.*)((?:\n {{3,}}.*)*)")
@@ -39,6 +40,7 @@ _COMMON: dict[Engine, str] = {
 class Listed:
     spellings: tuple[str, ...]  # with its negations
     removal: str | None = None  # what the engine says of one that it no longer takes
+    values: int | None = None  # how many it takes, if that is known
 
 
 class FlagTable:
@@ -58,6 +60,13 @@ class FlagTable:
             dot = path = ""
         return tuple(each + dot + path for each in (known.spellings if known else (positive,)))
 
+    def knows(self, spelling: str) -> bool:
+        return spelling in self._known
+
+    def lacks_only_negation(self, flag: Flag) -> bool:
+        positive = self.listed.get(re.sub("^--no-", "--", flag.key))
+        return flag.key not in self.listed and positive is not None and not flag.values
+
     def identity(self, flag: Flag) -> str:
         """The same for every spelling of an option, and for its negation."""
         spellings = self.spellings(flag)
@@ -66,13 +75,15 @@ class FlagTable:
     def objection(self, flag: Flag) -> str | None:
         """Why this build would refuse it. None too if the build's options are not known."""
         option = self.listed.get(flag.key) or self.listed.get(flag.key.partition(".")[0])
+        if option and not option.removal and option.values not in (None, len(flag.values)):
+            return f"it takes {counted(option.values or 0, 'value')}, and has {len(flag.values)}"
         if option or not self.listed or (self._engine == "vllm" and flag.key.startswith("-O")):
             return option.removal if option else None
         near = difflib.get_close_matches(flag.key, self.listed, 1, 0.8)
         return "it has no such flag" + (f"; it has {near[0]}" if near else "")
 
 
-def parse_help(text: str) -> list[Listed]:
+def parse_help(text: str, counts_values: bool = False) -> list[Listed]:
     options = []
     for line, rest in _OPTION_LINE.findall(text):
         head = re.split(r"(?<!,) {2,}(?! )", re.sub(", +", ", ", line))[0]
@@ -80,14 +91,17 @@ def parse_help(text: str) -> list[Listed]:
         about = " ".join((line + rest).split())
         removal = re.search(r"has been removed(?:\. (.*?))?(?: \(env: |$)", about)
         note = removal and "it has been removed" + (f"; {removal[1]}" if removal[1] else "")
-        options.append(Listed(spellings, note or None))
+        # llama.cpp shows a word for each value, between the spellings and the description.
+        shown = head.rpartition(", -")[2].split()[1:]
+        values = 2 if shown == ["START", "END"] else min(1, len(shown))
+        options.append(Listed(spellings, note or None, values if counts_values else None))
     return options if len(options) >= _LEAST_OPTIONS else []
 
 
 def installed_table(build: Build, environ: Mapping[str, str]) -> FlagTable:
     if build.assumed or build.engine == "builtin":
         return FlagTable(build.engine)
-    return FlagTable(build.engine, parse_help(_help(build, environ)))
+    return FlagTable(build.engine, parse_help(_help(build, environ), build.engine == "llamacpp"))
 
 
 def _help(build: Build, environ: Mapping[str, str]) -> str:
