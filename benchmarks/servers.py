@@ -13,6 +13,11 @@ from pathlib import Path
 
 from benchmarks import peers
 
+CTRANSLATE2_LIBRARIES = {
+    "oneDNN": {"CT2_USE_MKL": "0"},
+    "MKL packed": {"CT2_USE_MKL": "1", "CT2_USE_EXPERIMENTAL_PACKED_GEMM": "1"},
+}
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -53,10 +58,7 @@ class Sides:
         command = [sys.executable, script, *files, self.threads]
         limits = ("CT2_FORCE_CPU_ISA", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
         env = dict.fromkeys(limits if self.avx2 else (), "AVX2")
-        choices = {
-            "oneDNN": {"CT2_USE_MKL": "0"},
-            "MKL packed": {"CT2_USE_MKL": "1", "CT2_USE_EXPERIMENTAL_PACKED_GEMM": "1"},
-        }
+        choices = CTRANSLATE2_LIBRARIES
         return [Setup(f"CTranslate2 {name}", command, env | more) for name, more in choices.items()]
 
 

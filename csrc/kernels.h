@@ -60,23 +60,27 @@ static inline char *keys_at(const Cache *cache, int head, int block) {
     return cache->data + ((size_t)head * cache->blocks + block) * 2 * keys_bytes(cache);
 }
 
-/* out = x @ matrix.T + bias + residual. When gated, each strip is 16 gate columns and then
- * their 16 partners, and gives 16 outputs: silu(gate) * partner. */
+/* When GATED, each strip is 16 gate columns and then their 16 partners, and gives 16 outputs:
+ * silu(gate) * partner. */
+typedef enum { PLAIN, GATED, GELU } Activation;
+
+/* out = activation(x @ matrix.T + bias) + residual. Rows of x may overlap, as a convolution's do. */
 typedef struct {
     Rows out, x, residual;
     Matrix matrix;
     const float *bias; /* [strips * STRIP] or NULL */
-    bool gated;
+    Activation activation;
 } Linear;
 
 static inline size_t linear_scratch_bytes(const Matrix *matrix, int rows) {
     return (size_t)rows * matrix->groups * (matrix->group + 1) * sizeof(float);
 }
 
-/* Normalises each run of `size` columns: a whole row, or each head. */
+/* Normalises each run of `size` columns: a whole row, or each head. With a bias it is a layer
+ * norm, and first takes away the mean; without, an RMS norm. */
 typedef struct {
     Rows out, x;
-    const float *weight;
+    const float *weight, *bias;
     int size;
     float epsilon;
 } Norm;
@@ -121,7 +125,7 @@ typedef struct {
     const char *name;
     bool (*supported)(void);
     void (*linear)(const Linear *, int rows, void *scratch);
-    void (*rms_norm)(const Norm *, int rows);
+    void (*normalise)(const Norm *, int rows);
     void (*rotate)(const Rotation *, int rows);
     void (*store)(const Store *, int rows);
     void (*attend)(const Attention *, int rows, void *scratch);

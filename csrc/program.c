@@ -17,6 +17,7 @@ typedef struct {
     float scale;
     const int32_t *indices;
     int limit;
+    bool adds; /* source rows are added to out */
 } Lookup;
 
 typedef struct {
@@ -99,13 +100,15 @@ static const char *run_linear(const Program *self, const Operation *op, int rows
 
 static PyObject *add_linear(Program *self, PyObject *args) {
     PyObject *count, *out, *x, *matrix, *bias, *residual;
-    int gated;
-    if (!PyArg_ParseTuple(args, "OOOOOOp", &count, &out, &x, &matrix, &bias, &residual, &gated))
+    int kind;
+    if (!PyArg_ParseTuple(args, "OOOOOOi", &count, &out, &x, &matrix, &bias, &residual, &kind))
         return NULL;
     Operation op = begin(self, count);
     op.run = run_linear;
     Linear *linear = &op.linear;
-    *linear = (Linear){.gated = gated};
+    require(kind >= PLAIN && kind <= GELU, "there is no such activation");
+    *linear = (Linear){.activation = kind};
+    bool gated = kind == GATED;
     linear->out = rows_for(self, &op, out, "out", WRITE);
     linear->x = rows_for(self, &op, x, "x", READ);
     linear->matrix = borrow_matrix(&self->loans, matrix, linear->x.width, READ);
@@ -124,19 +127,24 @@ static PyObject *add_linear(Program *self, PyObject *args) {
     return record(self, &op, linear_scratch_bytes(&linear->matrix, op.capacity));
 }
 
-static const char *run_rms_norm(const Program *self, const Operation *op, int rows) {
-    self->kernels->rms_norm(&op->norm, rows);
+static const char *run_norm(const Program *self, const Operation *op, int rows) {
+    self->kernels->normalise(&op->norm, rows);
     return NULL;
 }
 
-static PyObject *add_rms_norm(Program *self, PyObject *args) {
-    PyObject *count, *out, *x, *weight;
+static PyObject *add_normalise(Program *self, PyObject *args) {
+    PyObject *count, *out, *x, *weight, *bias;
     float epsilon;
-    if (!PyArg_ParseTuple(args, "OOOOf", &count, &out, &x, &weight, &epsilon)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOOOOf", &count, &out, &x, &weight, &bias, &epsilon)) return NULL;
     Operation op = begin(self, count);
-    op.run = run_rms_norm;
+    op.run = run_norm;
     Vector weights = borrow_vector(&self->loans, weight, "weight", 'f', READ);
     op.norm = (Norm){.weight = weights.data, .size = weights.length, .epsilon = epsilon};
+    if (bias != Py_None) {
+        Vector biases = borrow_vector(&self->loans, bias, "bias", 'f', READ);
+        require(biases.length == weights.length, "bias must be as long as the weight");
+        op.norm.bias = biases.data;
+    }
     op.norm.out = rows_for(self, &op, out, "out", WRITE);
     op.norm.x = rows_for(self, &op, x, "x", READ);
     require(weights.length && op.norm.x.width % weights.length == 0 &&
@@ -239,6 +247,8 @@ static const char *run_lookup(const Program *self, const Operation *op, int rows
         float *out = row_at(lookup->out, row);
         int index = lookup->indices[row], width = lookup->out.width;
         if (lookup->matrix.data) unpack_row(out, width, &lookup->matrix, index);
+        else if (lookup->adds)
+            for (int i = 0; i < width; i++) out[i] += row_at(lookup->source, index)[i];
         else if (lookup->source.data) memmove(out, row_at(lookup->source, index), width * 4);
         else rotary_angles(out, index, lookup->frequencies.data, width / 2, lookup->scale);
     }
@@ -263,13 +273,22 @@ static PyObject *add_embed(Program *self, PyObject *args) {
     return record(self, &op, 0);
 }
 
-static PyObject *add_gather(Program *self, PyObject *args) {
+static PyObject *record_gather(Program *self, PyObject *args, bool adds) {
     PyObject *count, *out, *indices, *x;
     if (!PyArg_ParseTuple(args, "OOOO", &count, &out, &indices, &x)) return NULL;
     Operation op = begin_lookup(self, count, out, indices);
+    op.lookup.adds = adds;
     op.lookup.source = borrow_rows(&self->loans, x, "x", READ, &op.lookup.limit);
     require(op.lookup.source.width == op.lookup.out.width, "out must be as wide as x");
     return record(self, &op, 0);
+}
+
+static PyObject *add_gather(Program *self, PyObject *args) {
+    return record_gather(self, args, false);
+}
+
+static PyObject *add_add_rows(Program *self, PyObject *args) {
+    return record_gather(self, args, true);
 }
 
 static PyObject *add_angles(Program *self, PyObject *args) {
@@ -345,9 +364,10 @@ static void destroy(Program *self) {
 #define RECORDER(name) {#name, (PyCFunction)add_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
-    RECORDER(linear), RECORDER(rms_norm), RECORDER(rotate), RECORDER(store),
-    RECORDER(attend), RECORDER(embed),    RECORDER(gather), RECORDER(angles),
-    RECORDER(copy_blocks), {"run", (PyCFunction)run, METH_NOARGS, NULL}, {0},
+    RECORDER(linear), RECORDER(normalise), RECORDER(rotate), RECORDER(store),
+    RECORDER(attend), RECORDER(embed),     RECORDER(gather), RECORDER(angles),
+    RECORDER(add_rows), RECORDER(copy_blocks),
+    {"run", (PyCFunction)run, METH_NOARGS, NULL}, {0},
 };
 
 static PyType_Slot slots[] = {

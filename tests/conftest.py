@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from berth.inference.executors.cpu import _kernels
-from tests.support import checkpoints, llamacpp
+from tests.support import checkpoints, llamacpp, speech
 from tests.support.servers import serving
 
 settings.register_profile(
@@ -71,4 +71,19 @@ def smollm_gguf(smollm, tmp_path_factory):
 def server(smollm):
     names = ["--name", "smol", "--name", checkpoints.SMALL]
     with serving(checkpoints.SMALL, *names, "--context", 512, "--kv-tokens", "4k") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def whisper_tiny():
+    return checkpoints.download(speech.TINY)
+
+
+@pytest.fixture(scope="session")
+def listener(whisper_tiny, random_checkpoint):
+    """Whisper, beside a small language model."""
+    names = ["--name", "whisper", "--name", "org/text"]
+    with serving(whisper_tiny, random_checkpoint("llama"), *names, "--grpc-port", 0) as running:
+        running.wait_for("(?s)Serving .*Serving ")
+        running.grpc_address = "127.0.0.1:" + running.wait_for(r"gRPC is on port (\d+)")[1]
         yield running

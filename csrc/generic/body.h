@@ -16,4 +16,4 @@
 #include "rows.h"
 
 #define KERNEL_TABLE(name, supported) \
-    {name, supported, linear, rms_norm, rotate, store, attend, log_sum_exp, top_k, sample}
+    {name, supported, linear, normalise, rotate, store, attend, log_sum_exp, top_k, sample}

@@ -6,20 +6,24 @@ static void normalise_row(const void *context, int row) {
     for (int first = 0; first < op->x.width; first += size) {
         const float *x = row_at(op->x, row) + first;
         float *out = row_at(op->out, row) + first;
-        Floats squares = splat(0);
+        Floats sums = splat(0), squares = splat(0);
+        for (int i = 0; op->bias && i < size; i += LANES) sums += load_some(x + i, size - i, 0);
+        float mean = sum_lanes(sums) / (float)size;
         for (int i = 0; i < size; i += LANES) {
-            Floats values = load_some(x + i, size - i, 0);
+            Floats values = load_some(x + i, size - i, mean) - mean;
             squares = multiply_add(values, values, squares);
         }
         float inverse = 1 / sqrtf(sum_lanes(squares) / (float)size + op->epsilon);
         for (int i = 0; i < size; i += LANES) {
-            Floats values = load_some(x + i, size - i, 0) * inverse;
-            save_some(out + i, values * load_some(op->weight + i, size - i, 0), size - i);
+            Floats values = (load_some(x + i, size - i, 0) - mean) * inverse;
+            values *= load_some(op->weight + i, size - i, 0);
+            if (op->bias) values += load_some(op->bias + i, size - i, 0);
+            save_some(out + i, values, size - i);
         }
     }
 }
 
-static void rms_norm(const Norm *op, int rows) { for_each_row(normalise_row, op, rows); }
+static void normalise(const Norm *op, int rows) { for_each_row(normalise_row, op, rows); }
 
 static void rotate_row(const void *context, int row) {
     const Rotation *op = context;

@@ -80,6 +80,17 @@ INLINE Floats silu(Floats x) {
     return x * choose(x < 0, decay, splat(1)) / (1 + decay);
 }
 
+/* x times the normal distribution function. The tail is Abramowitz and Stegun's 7.1.26 for erfc,
+ * which is within 1.5e-7. */
+INLINE Floats gelu(Floats x) {
+    static const float series[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    Floats t = 1 / multiply_add(magnitude(x), splat(0.3275911f * 0.70710678f), splat(1));
+    Floats sum = splat(1.061405429f);
+    UNROLL for (int i = 0; i < 4; i++) sum = multiply_add(sum, t, splat(series[i]));
+    Floats tail = 0.5f * t * sum * exp_nonpositive(-0.5f * x * x);
+    return x * choose(x < 0, tail, 1 - tail);
+}
+
 /* Row operations go to the pool in batches; a single batch runs on the caller alone. */
 #define BATCH_ROWS 8
 

@@ -1,26 +1,26 @@
 """The routes, as an ASGI application."""
 
-import asyncio
 import hmac
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from berth.api.backend import Backend, ServedModel
+from berth.api.answering import Accept, Answering, read_body
+from berth.api.backend import Backend, Reply, ServedModel
 from berth.api.errors import ApiError, excerpt
-from berth.api.events import EVENT_STREAM, event
 from berth.api.parsing import parse_request
 from berth.api.requests import ChatRequest, CompletionRequest, GenerationRequest
 
-MAX_BODY_BYTES = 32 * 2**20
+_OPEN_ROUTES = ("/health", "/v2/health/live", "/v2/health/ready")
 _JSON = "application/json"
 
 
@@ -40,10 +40,16 @@ def build_app(backend: Backend, api_key: str | None, more: Sequence[Route] = ())
     async def get_model(request: Request) -> Response:
         return JSONResponse(card(find_model(backend.models(), request.path_params["name"])))
 
+    def generating(kind: type[GenerationRequest]) -> Accept:
+        async def accept(request: Request) -> AbstractAsyncContextManager[Reply]:
+            return backend.generate(parse_request(kind, await read_body(request)))
+
+        return accept
+
     openai_routes: list[tuple[str, Any, str]] = [
         ("/v1/models", list_models, "GET"),
         ("/v1/models/{name:path}", get_model, "GET"),
-        *((k.route, _Generate(backend, k), "POST") for k in (CompletionRequest, ChatRequest)),
+        *((k.route, Answering(generating(k)), "POST") for k in (CompletionRequest, ChatRequest)),
     ]
     return Starlette(
         routes=[
@@ -74,88 +80,37 @@ def find_model(models: list[ServedModel], name: str | None) -> ServedModel:
     )
 
 
-class _Generate:
-    """Answers one kind of request, and drops the work the moment its client leaves."""
-
-    def __init__(self, backend: Backend, kind: type[GenerationRequest]) -> None:
-        self._backend = backend
-        self._kind = kind
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            request = parse_request(self._kind, await _read_body(Request(scope, receive)))
-        except ClientDisconnect:
-            return
-        answering = asyncio.ensure_future(self._answer(request, scope, receive, send))
-        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
-        try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            answering.cancel()
-            leaving.cancel()
-            await asyncio.wait([answering])
-        if not answering.cancelled():
-            answering.result()
-
-    async def _answer(
-        self, request: GenerationRequest, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        async with self._backend.generate(request) as reply:
-            if isinstance(reply.body, bytes):
-                await Response(reply.body, reply.status, media_type=_JSON)(scope, receive, send)
-                return
-            await _send_events(reply.body, send)
-        # Last, since finishing a response looks like a disconnect and cancels this task.
-        await send({"type": "http.response.body"})
-
-
-async def _send_events(events: AsyncIterator[bytes], send: Send) -> None:
-    headers = [
-        (b"content-type", EVENT_STREAM.encode() + b"; charset=utf-8"),
-        (b"cache-control", b"no-cache"),
-    ]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    try:
-        async for data in events:
-            await send({"type": "http.response.body", "body": data, "more_body": True})
-    except ApiError as error:
-        await send({"type": "http.response.body", "body": event(error.body()), "more_body": True})
-
-
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise ApiError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
-    return bytes(body)
+def has_key(authorization: bytes, key: str) -> bool:
+    scheme, _, given = authorization.partition(b" ")
+    return scheme.lower() == b"bearer" and hmac.compare_digest(given, key.encode())
 
 
 class _RequireKey:
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
-        self._key = key.encode()
+        self._key = key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] != "/health":
-            scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-            if scheme.lower() != b"bearer" or not hmac.compare_digest(key, self._key):
-                message = "This server needs its API key, as `Authorization: Bearer KEY`."
-                app = _error_response(ApiError(message, status=401, code="invalid_api_key"))
+        guarded = scope["type"] == "http" and scope["path"] not in _OPEN_ROUTES
+        if guarded and not has_key(dict(scope["headers"]).get(b"authorization", b""), self._key):
+            message = "This server needs its API key, as `Authorization: Bearer KEY`."
+            app = _error_response(scope, ApiError(message, status=401, code="invalid_api_key"))
         await app(scope, receive, send)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
+    scope = request.scope
     if isinstance(error, ApiError):
-        return _error_response(error)
+        return _error_response(scope, error)
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {excerpt(request.scope['path'])}"
-        response = _error_response(ApiError(message, status=error.status_code))
+        message = f"{error.detail}: {request.method} {excerpt(scope['path'])}"
+        response = _error_response(scope, ApiError(message, status=error.status_code))
         response.headers.update(error.headers or {})
         return response
-    return _error_response(ApiError("The server failed; its log has the cause.", status=500))
+    return _error_response(scope, ApiError("The server failed; its log has the cause.", status=500))
 
 
-def _error_response(error: ApiError) -> Response:
-    return Response(error.body(), error.status, error.headers, media_type=_JSON)
+def _error_response(scope: Scope, error: ApiError) -> Response:
+    body = error.plain_body() if scope["path"].startswith("/v2") else error.body()
+    return Response(body, error.status, error.headers, media_type=_JSON)

@@ -1,20 +1,25 @@
 """What stands behind the routes: the gateway's replicas, or the built-in engine itself."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from berth.api.requests import GenerationRequest
 
+Health = Callable[[], dict[str, Any]]
+
 
 @dataclass(frozen=True)
 class Reply:
-    """A JSON body, or a stream of whole events. A stream that raises ApiError ends in an error
+    """A whole body, or a stream of whole events. A stream that raises ApiError ends in an error
     event."""
 
     body: bytes | AsyncIterator[bytes]
     status: int = 200
+    media_type: str = "application/json"
+    headers: dict[str, str] | None = None
+    queued_seconds: float = 0
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,10 @@ class ApiError(Exception):
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return to_json({"error": error})
 
+    def plain_body(self) -> bytes:
+        """In KServe's shape."""
+        return to_json({"error": str(self)})
+
 
 def invalid(param: str, problem: str, *, code: str | None = None) -> ApiError:
     return ApiError(f"{param}: {problem}", param=param, code=code)

@@ -21,7 +21,7 @@ MAX_BEAMS = 64
 MAX_CHOICES = 128
 MAX_PROMPTS = 2048
 MAX_LOGPROBS = 20
-_WIDTH_SPELLINGS = ("num_beams", "beam_width", "beam_size")
+WIDTH_SPELLINGS = ("num_beams", "beam_width", "beam_size")
 
 
 def _whole(value: object) -> object:
@@ -161,7 +161,7 @@ class GenerationRequest(WireModel):
     @property
     def width_field(self) -> str | None:
         """The field that sets the beam width, as the client spelt it."""
-        given = next((name for name in _WIDTH_SPELLINGS if getattr(self, name)), None)
+        given = next((name for name in WIDTH_SPELLINGS if getattr(self, name)), None)
         if given is None and self.use_beam_search:
             return "best_of" if self.best_of else "n"
         return given
@@ -202,7 +202,7 @@ class GenerationRequest(WireModel):
 
     def agreeing(self) -> Self:
         width, width_field = self.width, self.width_field
-        for name in _WIDTH_SPELLINGS:
+        for name in WIDTH_SPELLINGS:
             if getattr(self, name) not in (None, width):
                 raise invalid(name, f"disagrees with {width_field}; they are one setting.")
         if width_field and width and width > MAX_BEAMS:

@@ -23,7 +23,7 @@ def listen(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise InputError(
-                f"Port {port} on {host} is in use. Stop what holds it, or choose another --port."
+                f"Port {port} on {host} is in use. Stop what holds it, or choose another port."
             ) from error
         reason = getattr(error, "strerror", None) or error
         raise InputError(

@@ -36,7 +36,9 @@ def shape_of_config(config: dict[str, Any], path: Path) -> tuple[ModelShape, lis
     section = decoder_section(config)
     outer = validate(_Outer, section | config, path)
     if outer.is_encoder_decoder:
-        raise InputError(f"{path} describes an encoder-decoder, and Berth serves only decoders.")
+        raise InputError(
+            f"{path} describes an encoder-decoder, and of those Berth serves only Whisper."
+        )
     dims = validate(Dimensions, section, path)
     built = [layers.build_layer(dims, index) for index in range(dims.layers)]
     kinds = {layers.kind_of(dims, index) for index in range(dims.layers)}

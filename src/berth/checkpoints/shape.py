@@ -66,6 +66,13 @@ class Quantisation:
 
 
 @dataclass(frozen=True)
+class Speech:
+    window_values: int  # the keys and values of one window of audio, for all of the decoder
+    encoder_values: int  # in the encoder's buffers
+    multilingual: bool
+
+
+@dataclass(frozen=True)
 class ModelShape:
     format: Format
     family: str
@@ -87,6 +94,7 @@ class ModelShape:
     other_embedding_weights: int = 0
     tower_weights: int = 0  # vision and audio encoders, with their projectors
     layer_scale: float = 1  # the layers' size in the safetensors headers, over that in `matrices`
+    speech: Speech | None = None
     # From a GGUF header:
     embedding_bytes: int = 0
     output_bytes: int = 0

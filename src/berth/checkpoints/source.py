@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from berth.checkpoints import gguf_files, hub, weights
+from berth.checkpoints import gguf_files, hub, weights, whisper
 from berth.checkpoints.config import CONFIG_FILE
 from berth.checkpoints.config_shape import refined, shape_of_config
 from berth.checkpoints.generation import GENERATION_FILE
@@ -106,7 +106,13 @@ def _local(path: Path, is_folder: bool, projector: str | None) -> Source:
 
 def _from_config(path: Path, repository: hub.Repository | None) -> Source:
     folder = path.parent
-    shape, warnings = shape_of_config(read_json(path), path)
+    config = read_json(path)
+    if config.get("model_type") == whisper.FAMILY:
+        if repository:
+            repository.fetch(GENERATION_FILE)
+        shape = whisper.whisper_shape(whisper.read_whisper_config(folder))
+        return Source(folder, shape, CONFIG_FILE, repository)
+    shape, warnings = shape_of_config(config, path)
     tensors: dict[str, weights.TensorEntry] = {}
     if repository and weights.SINGLE_FILE not in repository.files:
         repository.fetch(weights.INDEX_FILE)

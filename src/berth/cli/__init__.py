@@ -13,11 +13,12 @@ from berth.cli.plan import plan
 from berth.cli.schema import schema
 from berth.cli.serve import run, serve
 from berth.cli.status import status
+from berth.cli.transcribe import transcribe
 from berth.errors import BerthError
 from berth.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, run, plan, devices, engines, status, schema):
+for command in (serve, run, plan, devices, engines, status, transcribe, schema):
     app.command()(command)
 
 

@@ -30,7 +30,7 @@ _NO_OTHER_POOLS = {
 
 class BuiltinAdapter:
     name = "builtin"
-    runs = "Llama, Mistral, Qwen2 and Qwen3 models in safetensors, on a CPU"
+    runs = "Llama, Mistral, Qwen2, Qwen3 and Whisper models in safetensors, on a CPU"
     beams = "any width, with streaming, stop strings and logprobs"
     dialect = Dialect()
     key_variable = "BERTH_ENGINE_KEY"
@@ -54,6 +54,9 @@ def builtin_objection(source: Source) -> str | None:
     """Why the engine cannot run the model. Only config.json need have been downloaded."""
     if source.shape.format == "gguf":
         return "it is a GGUF"
+    if source.shape.speech:
+        quantised = read_json(source.path / CONFIG_FILE).get("quantization_config")
+        return "it is already quantised" if quantised else None
     try:
         return _unsupported(source.path)
     except InputError as error:  # another engine may be less particular

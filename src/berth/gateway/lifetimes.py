@@ -25,6 +25,7 @@ class Server:
     url: str  # of its first port, with no path
     ports: Sequence[int]
     plan: Placement
+    grpc_port: int | None
 
 
 class _Work:
@@ -143,7 +144,9 @@ def in_background(order: Order, report: Report) -> Iterator[Server]:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             if starting.cancel():
                 return
-            ready.set_result(Server(gateway.url, gateway.ports, starting.result()))
+            ready.set_result(
+                Server(gateway.url, gateway.ports, starting.result(), gateway.grpc_port)
+            )
             await left
             await gateway.drain()
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
@@ -40,6 +41,8 @@ class Rotation:
         self.queue: list[Ticket] = []
         self._max_queue = max_queue
         self._homes = Homes()
+        self._was_ready = False
+        self._last_ready = 0.0
         self._turns = itertools.count(1)
 
     @property
@@ -69,6 +72,7 @@ class Rotation:
         """Waits its turn. A second attempt goes to the front."""
         if not self.has_been_ready:
             raise self.unavailable()
+        arrived = time.monotonic()
         ticket.granted = asyncio.get_running_loop().create_future()
         self.queue.insert(0 if ticket.failed_on else len(self.queue), ticket)
         try:
@@ -83,8 +87,13 @@ class Rotation:
                 )
                 raise ApiError(message, status=429, code="overloaded", retry_seconds=1)
             while not ticket.granted.done():
-                await asyncio.wait([ticket.granted], timeout=_RESTART_WAIT_SECONDS)
-                if not ticket.granted.done() and not self.is_ready:
+                await asyncio.wait([ticket.granted], timeout=_RESTART_WAIT_SECONDS / 10)
+                waited = time.monotonic() - max(arrived, self._last_ready)
+                if (
+                    not ticket.granted.done()
+                    and not self.is_ready
+                    and waited > _RESTART_WAIT_SECONDS
+                ):
                     raise self.unavailable()
             yield ticket.granted.result()
         finally:
@@ -97,7 +106,10 @@ class Rotation:
                 self.dispatch()
 
     def dispatch(self) -> None:
-        """To be called whenever a slot may have come free."""
+        """To be called whenever a slot may have come free, or a replica has changed."""
+        if self._was_ready:
+            self._last_ready = time.monotonic()
+        self._was_ready = self.is_ready
         if self.queue and self.has_failed:
             for ticket in self.queue:
                 ticket.granted.set_exception(self.unavailable())

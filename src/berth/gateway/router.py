@@ -3,14 +3,18 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from berth.api.app import find_model
 from berth.api.backend import Reply, ServedModel
-from berth.api.errors import ApiError
+from berth.api.errors import ApiError, invalid
 from berth.api.requests import CompletionRequest, GenerationRequest
+from berth.api.speech import SpeechRequest
+from berth.audio.recording import Recording
+from berth.engines.dialects.dialect import Translation
 from berth.fleet.upstream import EngineLost
 from berth.gateway.affinity import prefix_keys
 from berth.gateway.metrics import Metrics
@@ -29,6 +33,13 @@ class Model:
     names: tuple[str, ...]
     sampling: Mapping[str, Any]
     rotation: Rotation
+    is_speech: bool
+
+
+class _Errand(NamedTuple):
+    request: GenerationRequest | SpeechRequest
+    asked: Translation
+    ticket: Ticket
 
 
 class Router:
@@ -63,23 +74,52 @@ class Router:
             message = "No model is ready yet; try again shortly."
             raise ApiError(message, status=503, code="not_ready", retry_seconds=5)
 
-    def _find(self, asked: str | None) -> tuple[Model, str]:
+    def find(self, asked: str | None, *, speech: bool | None = None) -> tuple[Model, str]:
+        """With its name as it is served. With no name, the first of the kind."""
         self._check_open()
-        by_name = {name: model for model in self.entries for name in model.names}
+        in_order = sorted(self.entries, key=lambda model: speech not in (None, model.is_speech))
+        by_name = {name: model for model in in_order for name in model.names}
         if asked and asked not in by_name and other_spelling(asked) in by_name:
             asked = other_spelling(asked)
         served = [ServedModel(name, model.plan.context) for name, model in by_name.items()]
         name = find_model(served, asked).name
+        if speech not in (None, by_name[name].is_speech):
+            does = (
+                "writes text, and does not hear"
+                if speech
+                else "transcribes audio, and takes no prompt alone"
+            )
+            raise invalid("model", f"{name!r} {does}.")
         return by_name[name], name
 
+    def generate(self, request: GenerationRequest) -> AbstractAsyncContextManager[Reply]:
+        model, name = self.find(request.model, speech=False)
+
+        def prepare() -> _Errand:
+            full = request.with_defaults(name, model.sampling)
+            asked = model.rotation.members[0].replica.adapter.dialect.translate(full)
+            prompts = len(full.prompt) if isinstance(full, CompletionRequest) else 1
+            return _Errand(
+                full, asked, Ticket(prefix_keys(full), prompts * max(full.width or 1, full.n))
+            )
+
+        return self._counted(model, prepare)
+
+    def transcribe(
+        self, request: SpeechRequest, audio: Recording
+    ) -> AbstractAsyncContextManager[Reply]:
+        model, name = self.find(request.model, speech=True)
+        full = request.with_defaults(name, model.sampling)
+        errand = _Errand(full, Translation(full.model_dump(), audio=audio), Ticket([], full.beams))
+        return self._counted(model, lambda: errand)
+
     @contextlib.asynccontextmanager
-    async def generate(self, request: GenerationRequest) -> AsyncIterator[Reply]:
-        model, name = self._find(request.model)
+    async def _counted(self, model: Model, prepare: Callable[[], _Errand]) -> AsyncIterator[Reply]:
         started, status = time.monotonic(), _CLIENT_LEFT
         self._active += 1
         self.idle.clear()
         try:
-            async with self._answer(model, request.with_defaults(name, model.sampling)) as reply:
+            async with self._answer(model.rotation, *prepare()) as reply:
                 yield replace(reply, body=self.metrics.watch(model.plan.name, reply.body, started))
                 status = reply.status
         except ApiError as error:
@@ -92,14 +132,18 @@ class Router:
                 self.idle.set()
 
     @contextlib.asynccontextmanager
-    async def _answer(self, model: Model, request: GenerationRequest) -> AsyncIterator[Reply]:
-        rotation = model.rotation
-        asked = rotation.members[0].replica.adapter.dialect.translate(request)
-        prompts = len(request.prompt) if isinstance(request, CompletionRequest) else 1
-        ticket = Ticket(prefix_keys(request), prompts * max(request.width or 1, request.n))
+    async def _answer(
+        self,
+        rotation: Rotation,
+        request: GenerationRequest | SpeechRequest,
+        asked: Translation,
+        ticket: Ticket,
+    ) -> AsyncIterator[Reply]:
+        arrived = time.monotonic()
         for is_last in (False, True):
             async with contextlib.AsyncExitStack() as stack:
                 member, client = await stack.enter_async_context(rotation.slot(ticket))
+                queued_seconds = time.monotonic() - arrived
                 ticket = Ticket(ticket.keys, ticket.sequences, failed_on=client)
                 try:
                     reply = await stack.enter_async_context(client.generate(request, asked))
@@ -114,7 +158,7 @@ class Router:
                     continue
                 if isinstance(reply.body, bytes):  # counted before the client can ask
                     member.served += reply.status < 400
-                yield reply
+                yield replace(reply, queued_seconds=queued_seconds)
                 member.served += not isinstance(reply.body, bytes)
                 return
 

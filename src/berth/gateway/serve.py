@@ -13,9 +13,12 @@ from berth.api.app import build_app
 from berth.api.server import listen, serving
 from berth.errors import BerthError, InputError
 from berth.fleet.replica import Replica, Surroundings
+from berth.gateway.kserve.http import kserve_routes
+from berth.gateway.kserve.service import KServe
 from berth.gateway.rotation import Rotation
 from berth.gateway.router import Model, Router
 from berth.gateway.status import status_routes
+from berth.gateway.transcriptions import audio_routes
 from berth.placement.place import Placement, place
 from berth.settings.order import Order
 from berth.text import printable
@@ -25,6 +28,7 @@ Result = TypeVar("Result")
 Report = Callable[[str], None]
 
 _THREAD_NAME = "berth-prepare"
+_USUAL_GRPC_PORT = 8001
 
 
 class Gateway:
@@ -38,6 +42,10 @@ class Gateway:
             f"http://[{host}]:{self.ports[0]}" if ":" in host else f"http://{host}:{self.ports[0]}"
         )
         self.router = Router()
+        self.kserve = KServe(self.router)
+        self.grpc_port: int | None = None
+        self.resources = contextlib.AsyncExitStack()  # closed after the replicas have stopped
+        self._bound_host: str = listeners[0].getsockname()[0]
         self._announced: set[object] = set()
         self._settled = asyncio.Event()  # each model has been ready, or has failed
         self._keepers: list[asyncio.Task[None]] = []
@@ -45,8 +53,17 @@ class Gateway:
     async def start(self, *, need_all: bool) -> Placement:
         """Returns when each model has a replica ready, or has failed beside one that has."""
         order = self._order
+        if isinstance(port := order.service.grpc_port, int):
+            await self._open_grpc(port)
         placement = await _abandonable(self._prepare)
-        around = Surroundings(order.service, order.environ, self._say, self._on_change)
+        if port is None and any(served.source.shape.speech for served in placement.served):
+            try:
+                await self._open_grpc(_USUAL_GRPC_PORT)
+            except InputError:
+                self._say(f"Port {_USUAL_GRPC_PORT} is taken, so gRPC is off; see --grpc-port.")
+        around = Surroundings(
+            order.service, order.environ, self._say, self._on_change, lambda: self.router.draining
+        )
         # vLLM measures a card as it starts, so those that share one take turns.
         locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         for number, (model, served) in enumerate(
@@ -58,7 +75,11 @@ class Gateway:
                 cards = sorted(set(plan.device_ids) - {"cpu"})
                 replicas.append(Replica(title, plan, around, [locks[card] for card in cards]))
             rotation = Rotation(model.name, replicas, order.service.max_queue)
-            self.router.entries.append(Model(model, served.names, served.sampling, rotation))
+            self.router.entries.append(
+                Model(
+                    model, served.names, served.sampling, rotation, bool(served.source.shape.speech)
+                )
+            )
             self._say(f"Starting {counted(len(replicas), 'replica')} of {model.name}.")
             self._keepers += [asyncio.create_task(replica.keep_alive()) for replica in replicas]
         await self._settled.wait()
@@ -82,6 +103,16 @@ class Gateway:
         for outcome in await asyncio.gather(*self._keepers, return_exceptions=True):
             if isinstance(outcome, Exception):
                 raise outcome
+
+    async def _open_grpc(self, port: int) -> None:
+        from berth.gateway.kserve.grpc_server import (
+            serving_grpc,  # a language model seldom needs it
+        )
+
+        listen(self._bound_host, port).close()  # gRPC would log its own failure at length
+        server = serving_grpc(self.kserve, self._bound_host, port, self._order.service.api_key)
+        self.grpc_port = await self.resources.enter_async_context(server)
+        self._say(f"gRPC is on port {self.grpc_port}.")
 
     def _say(self, line: str) -> None:
         self._report(printable(line))
@@ -123,8 +154,11 @@ async def open_gateway(order: Order, report: Report) -> AsyncIterator[Gateway]:
     async with contextlib.AsyncExitStack() as stack:
         listeners = [stack.enter_context(listen(service.host, port)) for port in service.port]
         gateway = Gateway(order, report, listeners)
-        app = build_app(gateway.router, service.api_key, status_routes(gateway.router))
+        router = gateway.router
+        routes = [*status_routes(router), *audio_routes(router), *kserve_routes(gateway.kserve)]
+        app = build_app(router, service.api_key, routes)
         await stack.enter_async_context(serving(app, *listeners))
+        await stack.enter_async_context(gateway.resources)
         stack.push_async_callback(gateway.stop_replicas)
         yield gateway
 

@@ -8,14 +8,22 @@ import sys
 from pathlib import Path
 
 import uvloop
+from starlette.routing import Route
 
+from berth.api.answering import Answering
 from berth.api.app import build_app
+from berth.api.backend import Backend, Health
 from berth.api.server import listen, serving
-from berth.checkpoints.config import read_config
+from berth.api.speech import SpeechRequest
+from berth.checkpoints.config import ModelConfig, read_config
+from berth.checkpoints.whisper import WhisperConfig, read_whisper_config
 from berth.errors import BerthError
 from berth.inference.engine import STEP_ROWS, Engine
 from berth.inference.executors.cpu.executor import CpuExecutor
 from berth.inference.service import Service
+from berth.inference.speech.service import SpeechService
+from berth.inference.speech.transcriber import Transcriber
+from berth.inference.speech.vocabulary import Vocabulary
 from berth.inference.step import blocks_for
 from berth.inference.text.intake import Intake
 from berth.inference.worker import Worker
@@ -27,26 +35,53 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--precision", choices=["float32", "int8"], required=True)
     for number in ("--port", "--threads", "--context", "--kv-tokens"):
         parser.add_argument(number, type=int, required=True)
+    parser.add_argument("--windows", type=int, help="of audio at once; for a speech model")
     return parser.parse_args()
 
 
-async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None:
-    folder, context, blocks = arguments.folder, arguments.context, blocks_for(arguments.kv_tokens)
-    config = read_config(folder)
-    intake = Intake(folder, config.vocab_size, context, blocks)
+def _load(
+    arguments: argparse.Namespace, config: ModelConfig | WhisperConfig
+) -> tuple[Worker, Health]:
+    blocks = blocks_for(arguments.kv_tokens)
     executor = CpuExecutor(
-        folder,
+        arguments.folder,
         config,
         precision=arguments.precision,
         threads=arguments.threads,
-        context=context,
+        context=arguments.context,
         cache_blocks=blocks,
         step_rows=STEP_ROWS,
+        windows=arguments.windows or 0,
     )
-    worker = Worker(Engine(executor, blocks))
-    service = Service(str(folder), intake, worker, executor.instruction_set)
+    worker = Worker(Engine(executor, blocks, encoding=executor.encoding))
+    return worker, lambda: {"kernels": executor.instruction_set, "steps": worker.steps}
+
+
+def _for_text(arguments: argparse.Namespace) -> tuple[Worker, Backend, list[Route]]:
+    folder, config = arguments.folder, read_config(arguments.folder)
+    intake = Intake(folder, config.vocab_size, arguments.context, blocks_for(arguments.kv_tokens))
+    worker, health = _load(arguments, config)
+    return worker, Service(str(folder), intake, worker, health), []
+
+
+def _for_speech(arguments: argparse.Namespace) -> tuple[Worker, Backend, list[Route]]:
+    folder, config = arguments.folder, read_whisper_config(arguments.folder)
+    words = Vocabulary(folder, config)
+    worker, health = _load(arguments, config)
+    most_beams = blocks_for(arguments.kv_tokens) // blocks_for(arguments.context)
+    transcriber = Transcriber(words, worker, config.num_mel_bins, most_beams)
+    service = SpeechService(str(folder), transcriber, health)
+    return (
+        worker,
+        service,
+        [Route(SpeechRequest.route, Answering(service.accept), methods=["POST"])],
+    )
+
+
+async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None:
+    worker, service, routes = (_for_speech if arguments.windows else _for_text)(arguments)
     gc.freeze()  # what is loaded stays, so no collection needs to walk it
-    async with serving(build_app(service, os.environ.get("BERTH_ENGINE_KEY")), listener):
+    async with serving(build_app(service, os.environ.get("BERTH_ENGINE_KEY"), routes), listener):
         await worker.failure
 
 

@@ -4,10 +4,10 @@ from berth.inference.cache.paged import PagedCache
 from berth.inference.decoding.beams import BeamSearch
 from berth.inference.decoding.decoder import Decoder
 from berth.inference.decoding.hypothesis import Rules
-from berth.inference.decoding.job import Job, Progress
+from berth.inference.decoding.job import EncodedJob, Job, Progress
 from berth.inference.decoding.sampling import Sampler
-from berth.inference.scheduler import Request, Scheduler
-from berth.inference.step import Executor, Query
+from berth.inference.scheduler import Request, Scheduler, Work
+from berth.inference.step import Encoding, Executor, Query, blocks_for
 
 # Enough rows to make weights cheap to stream, few enough that a prompt chunk is a short pause.
 STEP_ROWS = 256
@@ -15,24 +15,64 @@ MAX_SEQUENCES = 192
 
 
 class Engine:
-    def __init__(self, executor: Executor, cache_blocks: int, step_rows: int = STEP_ROWS) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        cache_blocks: int,
+        step_rows: int = STEP_ROWS,
+        encoding: Encoding | None = None,
+    ) -> None:
         self._executor = executor
+        self._encoding = encoding
+        cross_blocks = encoding.at_once * blocks_for(encoding.positions) if encoding else 0
         cache = PagedCache(dict.fromkeys(executor.cache_kinds, cache_blocks))
-        self.scheduler = Scheduler(cache, step_rows, min(MAX_SEQUENCES, step_rows - 1))
+        self.scheduler = Scheduler(
+            cache, step_rows, min(MAX_SEQUENCES, step_rows - 1), cross_blocks
+        )
         self._jobs: dict[int, tuple[Request, Decoder]] = {}
+        self._encoded: dict[int, EncodedJob] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._jobs)
 
-    def add(self, job_id: int, job: Job) -> None:
+    def add(self, job_id: int, job: Job | EncodedJob) -> None:
+        if isinstance(job, EncodedJob):
+            self._add_encoded(job_id, job)
+            return
         options = job.options
         request = Request(job_id, job.prompt, options.max_tokens, options.width, job.salt)
         self.scheduler.add(request)
         rules = Rules(options, job.prompt, job.spell)
         self._jobs[job_id] = request, BeamSearch(rules) if options.searches else Sampler(rules)
 
+    def _add_encoded(self, job_id: int, job: EncodedJob) -> None:
+        assert self._encoding
+        stages, positions, _, context = self._encoding
+        prompt, decoder = next(job.passes)
+        # It is added as if from one token, since a later pass may share no more than that.
+        request = Request(
+            job_id, prompt[:1], context, job.width, None, stages, positions, job.features
+        )
+        self.scheduler.add(request)
+        request.sequences[0].tokens = list(prompt)
+        self._jobs[job_id], self._encoded[job_id] = (request, decoder), job
+
+    def _next_pass(self, work: Work) -> Progress | None:
+        """None unless that was its last."""
+        request = work.request
+        try:
+            prompt, decoder = next(self._encoded[request.id].passes)
+        except StopIteration as end:
+            self.scheduler.complete(work, [])
+            del self._jobs[request.id], self._encoded[request.id]
+            return Progress(request.id, (), True, 0, result=end.value)
+        self.scheduler.start_over(work, prompt)
+        self._jobs[request.id] = request, decoder
+        return None
+
     def cancel(self, job_id: int) -> None:
+        self._encoded.pop(job_id, None)
         if job := self._jobs.pop(job_id, None):
             self.scheduler.remove(job[0])
 
@@ -48,7 +88,7 @@ class Engine:
             spans.append(slice(start, len(queries)))
         answers = self._executor.run(step, queries)
 
-        progress = []
+        progress: list[Progress] = []
         for work, span in zip(scheduled, spans, strict=True):
             if not work.decodes:
                 self.scheduler.complete(work, [])
@@ -58,10 +98,15 @@ class Engine:
                 (branches, updates), error = decoder.advance(answers[span]), None
             else:
                 branches, updates, error = [], [], "The model gave no token a finite score."
+            if request.id in self._encoded and not branches and not error:
+                progress += filter(None, [self._next_pass(work)])
+                continue
             self.scheduler.complete(work, branches)
-            request.width = decoder.width
+            if request.id not in self._encoded:
+                request.width = decoder.width
             if not branches:
                 del self._jobs[request.id]
+                self._encoded.pop(request.id, None)
             if updates or not branches:
                 progress.append(
                     Progress(request.id, updates, not branches, request.cached_tokens, error)

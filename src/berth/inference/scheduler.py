@@ -19,10 +19,11 @@ class Request:
     prompt: list[int]
     max_tokens: int
     width: int = 1  # the most sequences it can still have at once; it may fall
-    salt: bytes = b""
+    salt: bytes | None = b""
     # An encoder's share: how many stages precede the prompt, and the positions that they fill.
     stages: int = 0
     cross_tokens: int = 0
+    features: object = None
     # Guesses at a lone sequence's next tokens. The next step checks as many as it has room for.
     draft: list[int] = field(default_factory=list)
 
@@ -106,7 +107,9 @@ class Scheduler:
                 scheduled.append(work)
         # One stage a step: decoding waits for a layer of an encoder, never for all of it.
         if encoding := next((r for r in self.running if r.stages_done < r.stages), None):
-            step.stage = Stage(encoding.id, encoding.stages_done, encoding.cross_blocks)
+            step.stage = Stage(
+                encoding.id, encoding.stages_done, encoding.cross_blocks, encoding.features
+            )
             encoding.stages_done += 1
         return step, scheduled
 
@@ -137,6 +140,20 @@ class Scheduler:
         for parent in parents:
             if parent not in continued:
                 self.cache.release(parent)
+
+    def start_over(self, work: Work, prompt: list[int]) -> None:
+        """In place of `complete`: the request goes on with another prompt, and keeps its encoder's
+        blocks. That prompt and its answer must be within the length that it was added with."""
+        request, first = work.request, work.request.sequences[0]
+        kept = len(request.sequences) == 1 and len(prompt) > len(first.tokens)
+        if kept and prompt[: len(first.tokens)] == first.tokens:
+            self.cache.commit(first, len(first.tokens))
+            first.tokens = list(prompt)
+            return
+        for sequence, rows in work.growth:
+            self.cache.commit(sequence, sequence.computed + rows)
+            self.cache.release(sequence)
+        request.sequences = [self.cache.new_sequence(prompt, request.salt)]
 
     def _admit(self) -> None:
         if not self.waiting:

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
-from berth.api.backend import Reply, ServedModel
+from berth.api.backend import Health, Reply, ServedModel
 from berth.api.errors import ApiError
 from berth.api.requests import GenerationRequest
 from berth.inference.decoding.job import Job, Progress
@@ -18,14 +18,14 @@ _SEQUENCES_AT_ONCE = 32
 
 
 class Service:
-    def __init__(self, name: str, intake: Intake, worker: Worker, kernels: str) -> None:
+    def __init__(self, name: str, intake: Intake, worker: Worker, health: Health) -> None:
         self._name = name
         self._intake = intake
         self._worker = worker
-        self._kernels = kernels
+        self._health = health
 
     def health(self) -> dict[str, Any]:
-        return {"kernels": self._kernels, "steps": self._worker.steps}
+        return self._health()
 
     def models(self) -> list[ServedModel]:
         return [ServedModel(self._name, self._intake.context)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 BLOCK_TOKENS = 16
 NO_BLOCK = -1  # a table's entry for a block that a sliding window has left behind
@@ -29,12 +29,22 @@ class Tables:
     copies: list[int] = field(default_factory=list)  # source, target, ...; made before any write
 
 
+class Encoding(NamedTuple):
+    """Of a model with an encoder."""
+
+    stages: int
+    positions: int  # of its output
+    at_once: int  # outputs that there is room for
+    context: int  # the decoder's
+
+
 class Stage(NamedTuple):
     """One piece of the work that fills a request's cross-attention blocks: an encoder layer."""
 
     request_id: int
     number: int
     block_ids: Sequence[int]
+    features: Any = None  # the encoder's input, as [frames, channels]
 
 
 @dataclass
@@ -64,6 +74,16 @@ class Filters:
     output: Sequence[int]
 
 
+@dataclass(frozen=True, slots=True)
+class Mask:
+    """Takes tokens out of a row before anything else, so the rest share all the probability."""
+
+    banned: Sequence[int]
+    banned_ranges: Sequence[tuple[int, int | None]]
+    # If the tokens from this one on are together likelier than any one below it, only they remain.
+    favoured_from: int | None = None
+
+
 class Draw(NamedTuple):
     temperature: float
     top_k: int  # 0 for no limit
@@ -81,6 +101,9 @@ class Query:
     filters: Filters | None = None
     filter_logprobs: bool = False  # normalise before filtering, as transformers' beams do
     alternatives: int = 0  # how many of the unfiltered best to report as well
+    mask: Mask | None = None
+    reported: Sequence[int] = ()  # tokens whose log-probabilities are wanted too
+    alignment: bool = False  # asks for the whole sequence's cross-attention scores
 
 
 @dataclass(slots=True)
@@ -91,6 +114,8 @@ class Candidates:
     logprobs: list[float]  # the model's own, before filters and temperature
     scores: list[float]  # after filters
     alternatives: list[tuple[int, float]]
+    reported: Sequence[float] = ()
+    alignment: Any = None  # [watched heads, positions, encoder positions], before the softmax
 
 
 class Branch(NamedTuple):

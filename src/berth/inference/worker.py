@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from berth.inference.decoding.job import Job, Progress
+from berth.inference.decoding.job import EncodedJob, Job, Progress
 from berth.inference.engine import Engine
 
 Listener = Callable[[Progress], None]
@@ -27,7 +27,7 @@ class Worker:
         self.failure: asyncio.Future[None] = self._loop.create_future()
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
-    def submit(self, job: Job, listener: Listener) -> int:
+    def submit(self, job: Job | EncodedJob, listener: Listener) -> int:
         job_id = next(self._ids)
         self._listeners[job_id] = listener
         self._commands.put(partial(self._engine.add, job_id, job))

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from berth.api.speech import speech_objection
 from berth.checkpoints.source import Source, locate
 from berth.engines import ADAPTERS
 from berth.engines.adapter import Served
@@ -17,7 +18,7 @@ from berth.hardware.inventory import Inventory
 from berth.placement.document import plan_json
 from berth.placement.explanation import explain
 from berth.placement.machine import described_machine, this_machine
-from berth.placement.resolving import Resolved, check_installed, resolve
+from berth.placement.resolving import Resolved, check_harmless, check_installed, resolve
 from berth.planner.inputs import Build, ModelRequest
 from berth.planner.plan import ModelPlan, Origin, Plan
 from berth.planner.planning import make_plan
@@ -76,6 +77,8 @@ def place(
         if each.runtime.engine_args:
             for build in dict.fromkeys(replica.route.build for replica in model.replicas):
                 check_installed(each.runtime.engine_args, table_of(build), build.program)
+                if not order.trusts_files and model.engine != "builtin":
+                    check_harmless(each.runtime.engine_args.items, model.engine, table_of(build))
         sampling = {key: setting.value for key, setting in recipe.sampling.items()}
         served.append(Served(recipe.names, source, sampling))
         # Nothing of this process's environment holds on a machine that is only described.
@@ -101,7 +104,9 @@ def _machine(
     runtimes = [to_runtime(overlay(recipe.layers)[0], Flags()) for recipe in order.recipes]
     paths = {path: runtime.engine for runtime in runtimes for path in runtime.engine_paths}
     with_vllm = any(
-        source.shape.format == "safetensors" and runtime.engine in (None, "vllm")
+        source.shape.format == "safetensors"
+        and not source.shape.speech
+        and runtime.engine in (None, "vllm")
         for source, runtime in zip(sources, runtimes, strict=True)
     )
     inventory, builds = this_machine(paths, order.environ, with_vllm=with_vllm)
@@ -115,7 +120,8 @@ def _with_commands(
     model: ModelPlan, served: Served, environ: Mapping[str, str]
 ) -> tuple[ModelPlan, list[str]]:
     adapter = ADAPTERS[model.engine]
-    if problem := adapter.dialect.objection(served.sampling):
+    objection = speech_objection if served.source.shape.speech else adapter.dialect.objection
+    if problem := objection(served.sampling):
         raise InputError(f"The sampling defaults of {model.name} cannot be used: {problem}")
     launches = [adapter.launch(served, replica, environ) for replica in model.replicas]
     replicas = [

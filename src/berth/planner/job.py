@@ -112,7 +112,7 @@ class Job:
         for device in selection.devices:
             if device.id in self.routes:
                 continue
-            if request.runtime.engine == "builtin":
+            if request.runtime.engine == "builtin" or self.shape.speech:
                 why = advice = "the built-in engine runs only on a CPU"
             elif device.id in self.left_out:
                 why = advice = self.left_out[device.id]
@@ -158,6 +158,8 @@ class Job:
 
     def _check_context(self) -> None:
         flags, own = self.runtime.engine_args, self.shape.context
+        if self.shape.speech:  # its window is fixed, so a --context is for the models beside it
+            self.runtime = replace(self.runtime, context=None)
         if (self.runtime.context or 0) > own and not flags.find(*self.sizer.stretching_flags):
             raise InputError(
                 f"--context {self.runtime.context} is beyond the model's {own} tokens. "
@@ -168,7 +170,9 @@ class Job:
 
     @property
     def fixed_context(self) -> int | None:
-        return self.runtime.context or (self.shape.context if self.runtime.own_context else None)
+        return self.runtime.context or (
+            self.shape.context if self.runtime.own_context or self.shape.speech else None
+        )
 
     def context_under(self, cap: int) -> int:
         return self.fixed_context or min(self.shape.context, cap)
@@ -188,6 +192,12 @@ class Job:
 
 
 def _first_choice(request: ModelRequest) -> Engine:
+    if request.shape.speech:
+        if request.runtime.engine not in (None, "builtin"):
+            raise InputError(
+                f"{request.name} is a speech model, which only the built-in engine runs."
+            )
+        return "builtin"
     asked, is_gguf = request.runtime.engine, request.shape.format == "gguf"
     if asked and is_gguf != (asked == "llamacpp"):
         has, needs = ("GGUF", "safetensors") if is_gguf else ("safetensors", "GGUF")

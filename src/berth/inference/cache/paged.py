@@ -15,7 +15,9 @@ class Sequence:
     """`tokens[:computed]` are in the cache; between steps each table covers exactly those."""
 
     tokens: list[int]
-    salt: bytes  # whatever else conditions the tokens, so that unlike prefixes never match
+    # Whatever else conditions the tokens, so that unlike prefixes never match. None for a sequence
+    # whose blocks no other could use, and so are not kept.
+    salt: bytes | None
     tables: dict[CacheKind, list[int]]
     computed: int = 0
     keys: list[bytes] = field(default_factory=list)  # of the first full blocks, filled on demand
@@ -27,7 +29,7 @@ class Sequence:
     def key(self, block: int) -> bytes:
         """A digest of the salt and all tokens to the block's end, too long to collide."""
         for index in range(len(self.keys), block + 1):
-            previous = self.keys[-1] if index else hashlib.sha256(self.salt).digest()
+            previous = self.keys[-1] if index else hashlib.sha256(self.salt or b"").digest()
             tokens = array("i", self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
             self.keys.append(hashlib.sha256(previous + tokens.tobytes()).digest())
         return self.keys[block]
@@ -57,7 +59,7 @@ class PagedCache:
     def available(self) -> int:
         return min(pool.available for pool in self.pools.values())
 
-    def new_sequence(self, tokens: Iterable[int], salt: bytes) -> Sequence:
+    def new_sequence(self, tokens: Iterable[int], salt: bytes | None) -> Sequence:
         return Sequence(list(tokens), salt, {kind: [] for kind in self.pools})
 
     def fork(self, parent: Sequence) -> Sequence:
@@ -76,6 +78,8 @@ class PagedCache:
 
     def reuse_prefix(self, sequence: Sequence, limit: int) -> int:
         """Moves `computed` over cached blocks, to at most `limit`. Returns the tokens skipped."""
+        if sequence.salt is None:
+            return 0
         own, count = sequence.computed // BLOCK_TOKENS, limit // BLOCK_TOKENS
         best = own
         # Per pool, the block after its latest miss. A sliding pool may miss what no one will see.
@@ -135,7 +139,7 @@ class PagedCache:
             table = sequence.tables[kind]
             while len(table) > blocks_for(computed):
                 pool.release(table.pop())
-            for block in filled:
+            for block in filled if sequence.salt is not None else ():
                 table[block] = pool.publish(table[block], sequence.key(block))
             for block in range(
                 _first_needed(kind, sequence.computed), _first_needed(kind, computed)

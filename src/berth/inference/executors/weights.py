@@ -48,7 +48,7 @@ class WeightReader:
             return
         raise InputError(
             f"{self.folder} {problem}. Check that its weights and config.json belong to the same "
-            "unquantised language model."
+            "unquantised model."
         )
 
     def read(self, name: str, *shape: int) -> NDArray[Any]:

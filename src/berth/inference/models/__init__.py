@@ -1,4 +1,4 @@
-"""Model families. Each has a module named after its `model_type`, with a `build` function."""
+"""Model families. Each decoder has a module named after its `model_type`, with a `build`."""
 
 from importlib import import_module
 

@@ -25,7 +25,7 @@ class Operations(Protocol):
     def tied_name(self, names: tuple[str, str], outputs: int, inputs: int) -> str | None:
         """Which of two tied modules to load for both; None if the checkpoint has them unequal."""
 
-    def load_vector(self, name: str, size: int) -> Vector: ...
+    def load_vector(self, name: str, *shape: int) -> Vector: ...
 
     def constant(self, values: Sequence[float]) -> Vector: ...
 
@@ -57,3 +57,45 @@ class Operations(Protocol):
 class Model(Protocol):
     def forward(self) -> Tensor:
         """Logits for the step's output rows."""
+
+
+class EncoderOperations(Operations, Protocol):
+    """For a model with an encoder, which is recorded first, in stages, on all of its positions."""
+
+    def load_biased(
+        self, outputs: Mapping[str, int], inputs: int, *, unbiased: str = "", gelu: bool = False
+    ) -> Matrix:
+        """Like `load_matrix`, with a bias for each module but `unbiased`."""
+
+    def load_convolution(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """Three wide, with a bias, and followed by GELU."""
+
+    def load_table(self, name: str, rows: int, width: int) -> Tensor:
+        """Position embeddings, which are not rounded."""
+
+    def new_cross_cache(self, heads: int, head_size: int) -> LayerCache: ...
+
+    def features(self, frames: int, channels: int) -> Tensor:
+        """The encoder's input. It begins the first stage."""
+
+    def next_stage(self) -> None:
+        """Other requests may take a step here."""
+
+    def end_encoder(self) -> None: ...
+
+    def convolve(
+        self, x: Tensor, matrix: Matrix, stride: int, *, add: Tensor | None = None
+    ) -> Tensor:
+        """`x` is the features or a convolution."""
+
+    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor: ...
+
+    def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
+        """In the encoder: every position sees every other."""
+
+    def store_cross(self, keys: Tensor, values: Tensor, cache: LayerCache) -> None: ...
+
+    def embed_at_positions(self, table: Matrix, positions: Tensor) -> Tensor: ...
+
+    def attend_cross(self, queries: Tensor, cache: LayerCache, watched: Sequence[int]) -> Tensor:
+        """The scores of the `watched` heads can be asked for afterwards."""

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 
-from berth.checkpoints.shape import ModelShape
+from berth.checkpoints.shape import ModelShape, Speech
 from berth.errors import InputError
 from berth.planner.inputs import Build
 from berth.planner.memory.sizer import DEFAULT_HOST_KV_TOKENS, Demand, Fit, Room, Sizer, shortfall
 from berth.planner.plan import Memory, Split
 from berth.settings.flags import Flags
 from berth.settings.runtime import Runtime
-from berth.units import MIB, round_up
+from berth.units import MIB, counted, round_up
 
 _BLOCK_TOKENS = 16
 _SLOTS = 192  # sequences that decode in one step
+_USUAL_BEAMS = 5
+_USUAL_WINDOWS = 16
 _OVERHEAD_BYTES = 300 * MIB
 _WEIGHT_BYTES = {"float32": 4, "int8": 1 + 2 / 64}  # int8 has a bfloat16 scale for each 64
 _CACHE_BYTES = {"float32": 4, "int8": 2}
@@ -35,6 +37,8 @@ class BuiltinSizer(Sizer):
             raise InputError(
                 f"--kv-tokens {runtime.kv_tokens} cannot hold one --context of {runtime.context}."
             )
+        rounded = "Weights are rounded to int8; --precision float32 keeps them exact."
+        self._reasons = () if runtime.precision else (rounded,)
         self._weights_bytes = int(shape.weights * _WEIGHT_BYTES[self._precision])
         attentions = [layer.attention for layer in shape.layers if layer.attention]
         values = sum(2 * each.kv_heads * round_up(each.key_size, 16) for each in attentions)
@@ -49,6 +53,8 @@ class BuiltinSizer(Sizer):
         return [Split()]
 
     def fit(self, rooms: Sequence[Room], demand: Demand) -> Fit:
+        if self.shape.speech:
+            return self._fit_speech(rooms, demand, self.shape.speech)
         context_tokens = round_up(demand.context, _BLOCK_TOKENS)
         needed_tokens = tokens = demand.contexts * context_tokens
         if self.runtime.kv_tokens:
@@ -60,7 +66,6 @@ class BuiltinSizer(Sizer):
             tokens = max(tokens, min(DEFAULT_HOST_KV_TOKENS, spare_tokens))
         shares = (Memory(self._weights_bytes, _OVERHEAD_BYTES, tokens * self._token_bytes),)
         lacking_bytes = max(0, needed_tokens - tokens) * self._token_bytes
-        rounded = "Weights are rounded to int8; --precision float32 keeps them exact."
         return Fit(
             shares,
             shortfall(shares, rooms) + lacking_bytes,
@@ -68,9 +73,37 @@ class BuiltinSizer(Sizer):
             tokens / context_tokens,
             _SLOTS,
             Flags().plus("--precision", self._precision).plus("--kv-tokens", tokens),
-            reasons=() if self.runtime.precision else (rounded,),
+            reasons=self._reasons,
             warnings=tuple(
                 f"The engine flags in {flag.origin} are for vLLM, and do not apply here."
                 for flag in self.flags.items[:1]
             ),
+        )
+
+    def _fit_speech(self, rooms: Sequence[Room], demand: Demand, speech: Speech) -> Fit:
+        """A context is a window of audio, with the tokens of a search of the usual width."""
+        overhead_bytes = _OVERHEAD_BYTES + 4 * speech.encoder_values
+        window_bytes = speech.window_values * _CACHE_BYTES[self._precision]
+        search_tokens = _USUAL_BEAMS * round_up(demand.context, _BLOCK_TOKENS)
+        windows = demand.contexts
+        if demand.fill:
+            spare_bytes = (rooms[0].free_bytes - self._weights_bytes - overhead_bytes) // 2
+            each_bytes = window_bytes + search_tokens * self._token_bytes
+            windows = max(windows, min(_USUAL_WINDOWS, spare_bytes // each_bytes))
+        tokens = round_up(self.runtime.kv_tokens or windows * search_tokens, _BLOCK_TOKENS)
+        cache_bytes = windows * window_bytes + tokens * self._token_bytes
+        shares = (Memory(self._weights_bytes, overhead_bytes, cache_bytes),)
+        lacking_bytes = max(0, search_tokens - tokens) * self._token_bytes
+        flags = Flags().plus("--precision", self._precision).plus("--kv-tokens", tokens)
+        reasons = [
+            f"It hears {counted(windows, 'window')} of 30 s at once; --concurrency asks for more."
+        ]
+        return Fit(
+            shares,
+            shortfall(shares, rooms) + lacking_bytes,
+            tokens,
+            windows,
+            2 * windows,  # so that the next is ready as one ends
+            flags.plus("--windows", windows),
+            reasons=(*reasons, *self._reasons),
         )

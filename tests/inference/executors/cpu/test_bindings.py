@@ -33,7 +33,7 @@ MISTAKES = {
     "row count": ("linear", ints(3), rows(40), rows(70), MATRIX, None, None, False),
     "x must be a contiguous": ("rotate", ONE, rows(8), rows(16)[:, ::2], rows(8)),
     "out must be a contiguous": ("rotate", ONE, rows(8, np.float16), rows(8), rows(8)),
-    "multiple of the weight": ("rms_norm", ONE, rows(8), rows(8), rows(5)[0], 1.0),
+    "multiple of the weight": ("normalise", ONE, rows(8), rows(8), rows(5)[0], None, 1.0),
     "index is out": ("embed", ONE, rows(70), ints(64), MATRIX),
     "an index is out": ("gather", ONE, rows(4), ints(-1), rows(4)),
     "slot is outside": ("store", ONE, CACHE, 8, rows(16), rows(16), ints(48)),

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from berth.inference.executors.cpu import _kernels
+from berth.inference.executors.cpu import _kernels, packing
+from berth.inference.executors.cpu.memory import WeightArena
 from tests.inference.executors.cpu import twins
 
 COUNT = np.array([20], np.int32)
@@ -13,7 +14,7 @@ def test_rms_norm(instruction_set, width, size):
     x, weight = rng.standard_normal((20, width), np.float32), rng.standard_normal(size, np.float32)
     x[3] = 0
     out, program = np.empty_like(x), _kernels.Program(instruction_set)
-    program.rms_norm(COUNT, out, x, weight, 1e-5)
+    program.normalise(COUNT, out, x, weight, None, 1e-5)
     program.run()
     np.testing.assert_allclose(out, twins.rms_norm(x, weight, 1e-5), rtol=2e-6)
 
@@ -29,3 +30,25 @@ def test_rotation(instruction_set, size):
     program.rotate(COUNT, out, x, angles)
     program.run()
     np.testing.assert_allclose(out, twins.rotate(x, positions, frequencies, 1.25), atol=2e-6)
+
+
+@pytest.mark.parametrize("size", [7, 384])
+def test_layer_norm(instruction_set, size):
+    rng = np.random.default_rng(0)
+    x, weight, bias = (rng.standard_normal(shape, np.float32) for shape in [(20, size), size, size])
+    x += 30
+    out, program = np.empty_like(x), _kernels.Program(instruction_set)
+    program.normalise(COUNT, out, x, weight, bias, 1e-5)
+    program.run()
+    centred = x - x.mean(-1, keepdims=True, dtype=float)
+    np.testing.assert_allclose(out, twins.rms_norm(centred, weight, 1e-5) + bias, atol=3e-5)
+
+
+def test_gelu(instruction_set):
+    x = np.linspace(-12, 12, 20 * 33, dtype=np.float32).reshape(20, 33)
+    x[0, :2] = -1e30, 1e30
+    out, program = np.empty_like(x), _kernels.Program(instruction_set)
+    identity = packing.pack(np.eye(33), "float32", WeightArena())
+    program.linear(COUNT, out, x, identity, None, None, packing.Activation.GELU)
+    program.run()
+    np.testing.assert_allclose(out, twins.gelu(x), atol=5e-7, rtol=3e-7)

@@ -1,5 +1,7 @@
 """Slow, plain NumPy versions of the kernels, in float64."""
 
+import math
+
 import numpy as np
 
 
@@ -16,6 +18,10 @@ def round_weights(weights, group):
 
 def silu(x):
     return x * (1 + np.tanh(x / 2)) / 2
+
+
+def gelu(x):
+    return x * np.vectorize(math.erfc)(-x.astype(float) / math.sqrt(2)) / 2
 
 
 def rms_norm(x, weight, epsilon):

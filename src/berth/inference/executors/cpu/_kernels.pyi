@@ -41,11 +41,19 @@ class Program:
         matrix: _Packed,
         bias: _Floats | None,
         residual: _Floats | None,
-        gated: bool,
+        activation: int,
         /,
-    ) -> None: ...
-    def rms_norm(
-        self, count: _Ints, out: _Floats, x: _Floats, weight: _Floats, epsilon: float, /
+    ) -> None:
+        """`activation` is one of `packing.Activation`."""
+    def normalise(
+        self,
+        count: _Ints,
+        out: _Floats,
+        x: _Floats,
+        weight: _Floats,
+        bias: _Floats | None,
+        epsilon: float,
+        /,
     ) -> None: ...
     def rotate(self, count: _Ints, out: _Floats, x: _Floats, angles: _Floats, /) -> None: ...
     def store(
@@ -75,6 +83,7 @@ class Program:
     ) -> None: ...
     def embed(self, count: _Ints, out: _Floats, tokens: _Ints, matrix: _Packed, /) -> None: ...
     def gather(self, count: _Ints, out: _Floats, indices: _Ints, x: _Floats, /) -> None: ...
+    def add_rows(self, count: _Ints, out: _Floats, indices: _Ints, x: _Floats, /) -> None: ...
     def angles(
         self, count: _Ints, out: _Floats, positions: _Ints, frequencies: _Floats, scale: float, /
     ) -> None: ...

@@ -8,14 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from berth.checkpoints.config import ModelConfig
+from berth.checkpoints.whisper import WhisperConfig
 from berth.errors import InputError
 from berth.inference.executors.cpu import _kernels
+from berth.inference.executors.cpu.encoder import EncoderRecorder
 from berth.inference.executors.cpu.inputs import StepInputs
 from berth.inference.executors.cpu.recorder import Recorder
 from berth.inference.executors.cpu.selection import select
 from berth.inference.executors.weights import WeightReader
 from berth.inference.models import build_model
-from berth.inference.step import BLOCK_TOKENS, Candidates, Query, Step
+from berth.inference.models.operations import Model
+from berth.inference.models.whisper import Whisper
+from berth.inference.step import BLOCK_TOKENS, Candidates, Encoding, Query, Step
 from berth.settings.runtime import Precision
 
 assert BLOCK_TOKENS == _kernels.BLOCK_TOKENS
@@ -35,26 +39,38 @@ class CpuExecutor:
     def __init__(
         self,
         folder: Path,
-        config: ModelConfig,
+        config: ModelConfig | WhisperConfig,
         *,
         precision: Precision,
         threads: int,
         context: int,
         cache_blocks: int,
         step_rows: int,
+        windows: int = 1,
     ) -> None:
         self.instruction_set = choose_instruction_set()
         _kernels.set_threads(threads)
         self._inputs = StepInputs(step_rows, context)
         self._program = _kernels.Program(self.instruction_set)
         weights = WeightReader(folder)
-        recorder = Recorder(self._program, self._inputs, weights, precision, cache_blocks)
-        self._logits: NDArray[np.float32] = build_model(config, recorder).forward().array
+        parts = (self._program, self._inputs, weights, precision, cache_blocks)
+        self._encoder: EncoderRecorder | None = None
+        self.encoding: Encoding | None = None
+        if isinstance(config, WhisperConfig):
+            positions = config.max_source_positions
+            self._encoder = EncoderRecorder(*parts, self.instruction_set, positions, windows)
+            model: Model = Whisper(config, self._encoder)
+            self.encoding = Encoding(len(self._encoder.stages), positions, windows, context)
+        else:
+            model = build_model(config, Recorder(*parts))
+        self._logits: NDArray[np.float32] = model.forward().array
         self.cache_kinds = list(self._inputs.tables)
 
     def forward(self, step: Step) -> NDArray[np.float32]:
         """Logits for the step's output rows. The next step overwrites them."""
-        if step.stage:
+        if self._encoder:
+            self._encoder.prepare(step)
+        elif step.stage:
             raise ValueError("this model has no encoder")
         self._inputs.fill(step)
         self._program.run()
@@ -63,4 +79,8 @@ class CpuExecutor:
     def run(self, step: Step, queries: Sequence[tuple[int, Query]]) -> list[Candidates]:
         logits = self.forward(step)
         rows = [logits[output] for output, _ in queries]
-        return select(self.instruction_set, rows, [query for _, query in queries])
+        answers = select(self.instruction_set, rows, [query for _, query in queries])
+        for (output, query), answer in zip(queries, answers, strict=True):
+            if query.alignment and self._encoder:
+                answer.alignment = self._encoder.watched_scores(step, step.output_rows[output])
+        return answers

@@ -1,6 +1,7 @@
 """Weights and caches in the layouts that the kernels read (see csrc/kernels.h)."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,19 @@ GROUP = 64  # inputs that share an int8 scale
 _STRIPS_AT_ONCE = 16  # bounds the float32 copy made while packing
 
 
+class Activation(IntEnum):
+    PLAIN = 0
+    GATED = 1
+    GELU = 2
+
+
 @dataclass(frozen=True)
 class PackedMatrix:
     data: NDArray[Any]
     bias: NDArray[np.float32] | None
     outputs: int
     inputs: int
-    gated: bool = False
+    activation: Activation = Activation.PLAIN
 
 
 def pack(

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from berth.inference.executors.cpu import _kernels, packing
 from berth.inference.executors.cpu.inputs import StepInputs
 from berth.inference.executors.cpu.memory import WeightArena, sparse_array
-from berth.inference.executors.cpu.packing import PackedMatrix
+from berth.inference.executors.cpu.packing import Activation, PackedMatrix
 from berth.inference.executors.weights import WeightReader
 from berth.inference.step import CacheKind
 from berth.settings.runtime import Precision
@@ -50,7 +50,8 @@ class Recorder:
         self._precision = precision
         self._cache_blocks = cache_blocks
         self._arena = WeightArena()
-        self._spare: defaultdict[int, list[Floats]] = defaultdict(list)  # by width
+        self._spare: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)  # by shape
+        self._most_rows = inputs.rows
 
     def load_matrix(
         self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False
@@ -72,13 +73,13 @@ class Recorder:
 
         data = self._pack(paired("weight", inputs), f"{gate} or {up}")
         biases = packing.pad_bias(paired("bias")) if bias else None
-        return PackedMatrix(data, biases, outputs, inputs, gated=True)
+        return PackedMatrix(data, biases, outputs, inputs, Activation.GATED)
 
     def tied_name(self, names: tuple[str, str], outputs: int, inputs: int) -> str | None:
         return self._weights.tied_name(names, outputs, inputs)
 
-    def load_vector(self, name: str, size: int) -> Floats:
-        vector = self._weights.read(name, size).astype(np.float32)
+    def load_vector(self, name: str, *shape: int) -> Floats:
+        vector = self._weights.read(name, *shape).astype(np.float32)
         if not np.isfinite(vector).all():
             raise self._weights.not_finite(name)
         return vector
@@ -106,13 +107,13 @@ class Recorder:
         out = self._new_rows(matrix.outputs, x.count)
         residual = add.array if add else None
         self._program.linear(
-            x.count, out.array, x.array, matrix.data, matrix.bias, residual, matrix.gated
+            x.count, out.array, x.array, matrix.data, matrix.bias, residual, matrix.activation
         )
         return out
 
     def rms_norm(self, x: Rows, weight: Floats, epsilon: float) -> Rows:
         out = self._new_rows(x.array.shape[1], x.count)
-        self._program.rms_norm(x.count, out.array, x.array, weight, epsilon)
+        self._program.normalise(x.count, out.array, x.array, weight, None, epsilon)
         return out
 
     def split(self, x: Rows, widths: Sequence[int]) -> list[Rows]:
@@ -127,21 +128,29 @@ class Recorder:
         return out
 
     def attend(self, queries: Rows, keys: Rows, values: Rows, cache: LayerCache) -> Rows:
-        program, inputs, size = self._program, self._inputs, cache.head_size
-        tables = inputs.tables_for(cache.kind)
-        out = self._new_rows(queries.array.shape[1], queries.count)
+        inputs, tables = self._inputs, self._inputs.tables_for(cache.kind)
+        self._append(keys, values, cache)
+        where = (inputs.positions, inputs.requests, tables.starts, tables.block_ids)
+        return self._attend(queries, cache, *(indices.values for indices in where))
+
+    def _append(self, keys: Rows, values: Rows, cache: LayerCache) -> None:
+        program, tables, size = self._program, self._inputs.tables_for(cache.kind), cache.head_size
         program.copy_blocks(tables.copies.count, cache.data, size, tables.copies.values)
         program.store(keys.count, cache.data, size, keys.array, values.array, tables.slots.values)
-        program.attend(
+
+    def _attend(self, queries: Rows, cache: LayerCache, *where: NDArray[np.int32]) -> Rows:
+        positions, requests, starts, block_ids = where
+        out, size = self._new_rows(queries.array.shape[1], queries.count), cache.head_size
+        self._program.attend(
             out.count,
             out.array,
             queries.array,
             cache.data,
             size,
-            inputs.positions.values,
-            inputs.requests.values,
-            tables.starts.values,
-            tables.block_ids.values,
+            positions,
+            requests,
+            starts,
+            block_ids,
             cache.kind.window or 0,
             size**-0.5,
         )
@@ -155,8 +164,8 @@ class Recorder:
 
     def _new_rows(self, width: int, count: NDArray[np.int32]) -> Rows:
         """Operations run in the order recorded, so a buffer is free once its handle is gone."""
-        spare = self._spare[width]
-        array = spare.pop() if spare else sparse_array((self._inputs.rows, width), np.float32)
+        spare = self._spare[self._most_rows, width]
+        array = spare.pop() if spare else sparse_array((self._most_rows, width), np.float32)
         rows = Rows(array, count)
         weakref.finalize(rows, spare.append, array)
         return rows

@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from berth.inference.executors.cpu import _kernels
-from berth.inference.step import Candidates, Filters, Query
+from berth.inference.step import Candidates, Filters, Mask, Query
 
 Floats = NDArray[np.float32]
 
 
 def select(instruction_set: str, rows: list[Floats], queries: Sequence[Query]) -> list[Candidates]:
     """`rows[i]` is read for `queries[i]` and left as it is: queries may share a row."""
+    rows = [_masked(r, q.mask) if q.mask else r for r, q in zip(rows, queries, strict=True)]
     # Without filters, the pass that normalises a row also finds its candidates.
     counts = [max(q.alternatives, 0 if q.filters or q.draw else q.count) for q in queries]
     normalisers, best = _rank(instruction_set, rows, counts)
@@ -52,8 +53,21 @@ def select(instruction_set: str, rows: list[Floats], queries: Sequence[Query]) -
         if query.alternatives:
             top = _found(best[i][: query.alternatives])
             alternatives = list(zip(top.tolist(), (row[top] - normaliser).tolist(), strict=True))
-        answers.append(Candidates(ids.tolist(), logprobs, scores, alternatives))
+        reported = (row[_ids(query.reported)] - normaliser).tolist() if query.reported else ()
+        answers.append(Candidates(ids.tolist(), logprobs, scores, alternatives, reported))
     return answers
+
+
+def _masked(logits: Floats, mask: Mask) -> Floats:
+    row = logits.copy()
+    row[_ids(mask.banned)] = -np.inf
+    for start, end in mask.banned_ranges:
+        row[start:end] = -np.inf
+    if (first := mask.favoured_from) and (peak := row[first:].max()) > -np.inf:
+        together = peak + np.log(np.exp(row[first:] - peak).sum())
+        if together > row[:first].max():
+            row[:first] = -np.inf
+    return row
 
 
 def apply_filters(scores: Floats, filters: Filters) -> None:

@@ -1,0 +1,80 @@
+"""Sends a reply, whole or as events, and drops the work the moment its client leaves."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from berth.api.backend import Reply
+from berth.api.errors import ApiError
+from berth.api.events import EVENT_STREAM, event
+
+MAX_BODY_BYTES = 32 * 2**20
+_STREAM_HEADERS = [
+    (b"content-type", EVENT_STREAM.encode() + b"; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+]
+
+Work = AbstractAsyncContextManager[Reply]
+Accept = Callable[[Request], Awaitable[Work]]  # reads the whole body
+
+
+class Answering:
+    def __init__(
+        self, accept: Accept, error_body: Callable[[ApiError], bytes] = ApiError.body
+    ) -> None:
+        self._accept = accept
+        self._error_body = error_body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            work = await self._accept(Request(scope, receive))
+        except ClientDisconnect:
+            return
+        answering = asyncio.ensure_future(self._answer(work, scope, receive, send))
+        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answering.cancel()
+            leaving.cancel()
+            await asyncio.wait([answering])
+        if not answering.cancelled():
+            answering.result()
+
+    async def _answer(self, work: Work, scope: Scope, receive: Receive, send: Send) -> None:
+        streaming, ending = False, b""
+        try:
+            async with work as reply:
+                if isinstance(reply.body, bytes):
+                    whole = Response(reply.body, reply.status, reply.headers, reply.media_type)
+                    await whole(scope, receive, send)
+                    return
+                streaming = True
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                )
+                async for data in reply.body:
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+        except ApiError as error:
+            if not streaming:
+                raise
+            ending = event(self._error_body(error))
+        # Last, since finishing a response looks like a disconnect and cancels this task.
+        await send({"type": "http.response.body", "body": ending})
+
+
+async def bounded(request: Request, most_bytes: int) -> AsyncGenerator[bytes, None]:
+    size_bytes = 0
+    async for chunk in request.stream():
+        size_bytes += len(chunk)
+        if size_bytes > most_bytes:
+            raise ApiError(f"The body is larger than {most_bytes >> 20} MiB.", status=413)
+        yield chunk
+
+
+async def read_body(request: Request, most_bytes: int = MAX_BODY_BYTES) -> bytes:
+    return b"".join([chunk async for chunk in bounded(request, most_bytes)])

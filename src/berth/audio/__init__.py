@@ -1,0 +1,1 @@
+"""From an upload to samples, and from samples to log-mel frames."""

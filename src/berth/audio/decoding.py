@@ -1,0 +1,116 @@
+"""From a file in any common format, or from raw samples, to a recording."""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from berth.audio.recording import SAMPLE_RATE, Recording, Samples
+
+MOST_HOURS = 4
+_MOST_SAMPLES = MOST_HOURS * 3600 * SAMPLE_RATE
+_LOUDEST = 1e6  # full scale is 1, though some send 32768
+# Those that hold their own media. A playlist would make FFmpeg open what it names.
+_CONTAINERS = (
+    "wav,w64,aiff,caf,au,flac,wv,mp3,aac,ac3,amr,ogg,matroska,webm,mov,mp4,asf,avi,mpeg,mpegts"
+)
+_OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+_FORMATS = "WAV, FLAC, MP3, Ogg, Opus, WebM or M4A"
+_FEW_BAD_PACKETS = 2  # as a tag at the end of an MP3 makes; or else a hundredth of them
+
+
+class BadAudio(ValueError):
+    """Its message follows the name of the field."""
+
+
+class TooLong(BadAudio):
+    def __init__(self) -> None:
+        super().__init__(f"is longer than {MOST_HOURS} hours. Send it in parts.")
+
+
+def from_samples(samples: Samples) -> Recording:
+    return _recorded(iter([samples]))
+
+
+def from_file(file: IO[bytes]) -> Recording:
+    import av
+
+    if not file.read(1):
+        raise BadAudio("is empty.")
+    file.seek(0)
+    try:
+        with av.open(
+            _Nameless(file), "r", container_options=_OPTIONS, metadata_errors="ignore"
+        ) as container:
+            if not container.streams.audio:
+                raise BadAudio("has no sound track.")
+            return _recorded(_mono(_frames(container)))
+    except BadAudio:
+        raise
+    except (av.FFmpegError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise BadAudio(
+            f"is damaged, or is not audio in a format such as {_FORMATS} ({reason})."
+        ) from error
+
+
+class _Nameless:
+    """The format is told from the content alone."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.read, self.tell, self._file = file.read, file.tell, file
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        try:
+            return self._file.seek(offset, whence)
+        except (OSError, ValueError, OverflowError):  # a damaged index may point anywhere
+            return -1
+
+
+def _frames(container: Any) -> Iterator[Any]:
+    import av
+
+    packets = bad_packets = 0
+    for packet in container.demux(container.streams.best("audio") or container.streams.audio[0]):
+        packets += 1
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            bad_packets += 1
+    if bad_packets > max(_FEW_BAD_PACKETS, packets // 100):
+        raise BadAudio(f"is damaged: {bad_packets} of its {packets} packets cannot be decoded.")
+
+
+def _mono(frames: Iterator[Any]) -> Iterator[Samples]:
+    """The mean of the channels. A stream may change its rate or layout as it goes."""
+    import av
+
+    resampler, form = None, None
+    for frame in frames:
+        if (own := (frame.format.name, frame.layout.name, frame.sample_rate)) != form:
+            yield from _means(resampler.resample(None) if resampler else [])
+            resampler, form = av.AudioResampler("flt", frame.layout, SAMPLE_RATE, SAMPLE_RATE), own
+        assert resampler
+        frame.pts = None
+        yield from _means(resampler.resample(frame))
+    yield from _means(resampler.resample(None) if resampler else [])
+
+
+def _means(frames: list[Any]) -> Iterator[Samples]:
+    for frame in frames:
+        with np.errstate(all="ignore"):
+            samples = frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
+        yield samples
+
+
+def _recorded(pieces: Iterator[Samples]) -> Recording:
+    recording = Recording()
+    for samples in pieces:
+        if len(recording) + len(samples) > _MOST_SAMPLES:
+            raise TooLong
+        if not (np.abs(samples) < _LOUDEST).all():
+            raise BadAudio("has samples that are NaN, infinite or far beyond -1 to 1.")
+        recording.append(samples.astype("<f4").tobytes())
+    if not len(recording):
+        raise BadAudio("has no samples.")
+    return recording

@@ -1,0 +1,179 @@
+"""The routes under /v2, with JSON or binary tensors."""
+
+import asyncio
+import contextlib
+import re
+import zlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from berth.api.answering import Answering, Work, read_body
+from berth.api.backend import Reply
+from berth.api.errors import ApiError, invalid
+from berth.api.events import event
+from berth.api.parsing import parse_object, validated
+from berth.gateway.kserve.service import MOST_MESSAGE_BYTES, VERSION, KServe
+from berth.gateway.kserve.tensors import Inference, Tensor, read_tensor
+
+_HEADER_LENGTH = "Inference-Header-Content-Length"
+_MOST_JSON_BYTES = 64 * 2**20
+_PATH = re.compile(
+    r"(?s)(?P<name>.*?)(?:/versions/(?P<version>[^/]+))?"
+    r"(?:/(?P<call>ready|config|stats|infer|generate|generate_stream))?"
+)
+
+
+class _Output(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    name: str
+    parameters: dict[str, Any] = {}
+
+
+class _Input(_Output):
+    datatype: str
+    shape: list[int]
+    data: Any = None
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    id: str = ""
+    parameters: dict[str, Any] = {}
+    inputs: list[_Input] = Field(max_length=64)
+    outputs: list[_Output] = Field([], max_length=64)
+
+
+def kserve_routes(kserve: KServe) -> list[Route]:
+    async def server(request: Request) -> Response:
+        return JSONResponse(kserve.server_metadata())
+
+    async def health(request: Request) -> Response:
+        is_well = request.url.path.endswith("live") or kserve.is_ready()
+        return Response(status_code=200 if is_well else 400)
+
+    async def index(request: Request) -> Response:
+        asked = parse_object(await read_body(request) or b"{}")
+        return JSONResponse(kserve.repository_index(bool(asked.get("ready"))))
+
+    async def about(request: Request) -> Response:
+        name, version, call = _parts(request)
+        if call == "ready":
+            return Response(status_code=200 if name and kserve.is_ready(name, version) else 400)
+        if call == "stats" or (name, call) == ("stats", None):
+            return JSONResponse(kserve.statistics(name if call else "", version))
+        if call not in ("config", None):
+            raise ApiError(f"{call} takes POST.", status=405)
+        return JSONResponse((kserve.model_config if call else kserve.model_metadata)(name, version))
+
+    async def accept(request: Request) -> Work:
+        name, version, call = _parts(request)
+        if call == "infer":
+            body = await read_body(request, MOST_MESSAGE_BYTES)
+            return _infer(kserve, *await asyncio.to_thread(_read_inference, request, body))
+        if call not in ("generate", "generate_stream"):
+            raise ApiError("POST goes to infer, generate or generate_stream.", status=405)
+        fields = parse_object(await read_body(request))
+        if not isinstance(parameters := fields.pop("parameters", None) or {}, dict):
+            raise invalid("parameters", "should be an object.")
+        return _generate(kserve, name, version, parameters | fields, call == "generate_stream")
+
+    return [
+        Route("/v2", server),
+        *(Route(f"/v2/health/{kind}", health) for kind in ("live", "ready")),
+        Route("/v2/repository/index", index, methods=["POST"]),
+        Route("/v2/models/{rest:path}", about),
+        Route("/v2/models/{rest:path}", Answering(accept, ApiError.plain_body), methods=["POST"]),
+    ]
+
+
+def _parts(request: Request) -> tuple[str, str, str | None]:
+    """A model's name may have slashes of its own."""
+    match = _PATH.fullmatch(request.path_params["rest"])
+    assert match
+    return match["name"], match["version"] or "", match["call"]
+
+
+def _read_inference(request: Request, data: bytes) -> tuple[Inference, _Body]:
+    if request.headers.get("content-encoding", "identity") != "identity":
+        data = _inflated(data)
+    length = request.headers.get(_HEADER_LENGTH, str(len(data)))
+    if not re.fullmatch("[0-9]{1,12}", length) or int(length) > len(data):
+        raise invalid(_HEADER_LENGTH, "should be a number of bytes within the body.")
+    if int(length) > _MOST_JSON_BYTES:
+        raise ApiError(
+            f"The JSON is over {_MOST_JSON_BYTES >> 20} MiB. Send binary tensors.", status=413
+        )
+    body, raw = validated(_Body, parse_object(data[: int(length)])), memoryview(data)[int(length) :]
+    tensors = []
+    for given in body.inputs:
+        content, size = given.data, given.parameters.get("binary_data_size")
+        if size is not None:
+            if type(size) is not int or not 0 <= size <= len(raw):
+                raise invalid(given.name, "has a binary_data_size that is beyond the body.")
+            content, raw = raw[:size], raw[size:]
+        elif not isinstance(content, list):
+            raise invalid(given.name, "needs a list as data, or a binary_data_size.")
+        tensors.append(read_tensor(given.name, given.datatype, given.shape, content))
+    if raw:
+        raise ApiError(f"The body has {len(raw)} bytes that belong to no input.")
+    name, version, _ = _parts(request)
+    return Inference(name, version, tensors, body.parameters, [o.name for o in body.outputs]), body
+
+
+def _inflated(data: bytes) -> bytes:
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip or deflate, by its header
+    with contextlib.suppress(zlib.error):
+        data = inflater.decompress(data, MOST_MESSAGE_BYTES)
+        if inflater.eof:
+            return data
+    raise ApiError(f"The body is not gzip or deflate data of up to {MOST_MESSAGE_BYTES >> 20} MiB.")
+
+
+@contextlib.asynccontextmanager
+async def _infer(kserve: KServe, inference: Inference, body: _Body) -> AsyncIterator[Reply]:
+    (tensors,) = [answer async for answer in kserve.infer(inference, may_stream=False)]
+    by_default = body.parameters.get("binary_data_output", False)
+    binary = {out.name: out.parameters.get("binary_data", by_default) for out in body.outputs}
+    raws = {t.name: t.raw() for t in tensors if binary.get(t.name, by_default)}
+
+    def listed(tensor: Tensor) -> dict[str, Any]:
+        if tensor.name in raws:
+            return tensor.description() | {
+                "parameters": {"binary_data_size": len(raws[tensor.name])}
+            }
+        return tensor.description() | {"data": tensor.values.ravel().tolist()}
+
+    about = {"model_name": inference.model, "model_version": VERSION, "id": body.id}
+    head = to_json(about | {"outputs": list(map(listed, tensors))})
+    if raws:
+        headers = {_HEADER_LENGTH: str(len(head))}
+        yield Reply(head + b"".join(raws.values()), 200, "application/octet-stream", headers)
+    else:
+        yield Reply(head)
+
+
+@contextlib.asynccontextmanager
+async def _generate(
+    kserve: KServe, name: str, version: str, fields: dict[str, Any], as_events: bool
+) -> AsyncIterator[Reply]:
+    about = {"model_name": name, "model_version": VERSION}
+    about |= {"id": fields["id"]} if "id" in fields else {}
+
+    def written(outputs: dict[str, list[Any]]) -> bytes:
+        return to_json(about | {k: v[0] if len(v) == 1 else v for k, v in outputs.items()})
+
+    stream = fields.pop("stream", True) is not False and as_events
+    async with kserve.generate(name, version, fields, stream=stream) as pieces:
+        if as_events:
+            yield Reply(event(written(outputs)) async for outputs in pieces)
+            return
+        (whole,) = [written(outputs) async for outputs in pieces]
+    yield Reply(whole)

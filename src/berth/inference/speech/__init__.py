@@ -1,0 +1,1 @@
+"""Whisper's own rules: windows, searches, fallback and timestamps."""
