@@ -19,7 +19,7 @@ def test_log_mel_is_transformers(bins):
     theirs = WhisperFeatureExtractor(feature_size=bins)(samples, sampling_rate=RATE).input_features[
         0
     ]
-    ours = Spectrogram(from_samples(samples), bins).window(0, silence_after=True)
+    ours = Spectrogram(from_samples(samples), bins).window(0)
     np.testing.assert_allclose(ours.T, theirs, atol=2e-4)
 
 
@@ -28,10 +28,10 @@ def test_a_window_of_a_long_recording_is_whispers():
 
     samples = monologue(14)[0]
     samples[: 40 * RATE] /= 10  # the loudest frame, which sets the range, is in a later window
-    whole = whisper.log_mel_spectrogram(samples, padding=30 * RATE)[:, : len(samples) // 160]
+    whole = whisper.log_mel_spectrogram(samples, padding=30 * RATE)
     spectrogram = Spectrogram(from_samples(samples), 80)
     for start in (0, 1, 2871, spectrogram.frames - 5):
-        theirs = whisper.pad_or_trim(whole[:, start : start + 3000], 3000)
+        theirs = whole[:, start : start + 3000]
         np.testing.assert_allclose(spectrogram.window(start).T, theirs, atol=2e-4)
 
 

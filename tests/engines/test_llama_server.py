@@ -91,12 +91,8 @@ def test_constraints_are_heeded_and_mistakes_are_the_clients(llama):
             f"{llama.url}/v1/chat/completions", {"messages": QUESTION, "max_tokens": 4, **fields}
         )
 
-    assert (
-        chat(response_format={"type": "json_object"})[1]["choices"][0]["message"]["content"].lstrip(
-            "`json\n"
-        )[0]
-        == "{"
-    )
+    answer = chat(response_format={"type": "json_object"}, max_tokens=24, temperature=0)[1]
+    assert answer["choices"][0]["message"]["content"].lstrip("`json \n").startswith("{")
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     assert chat(messages=[{"role": "user", "content": [image]}])[0] == 400
     assert chat(tools=[{"x": 1}])[0] == chat(tool_choice={"function": {"name": "f"}})[0] == 400

@@ -67,3 +67,23 @@ def test_vllm_is_told_its_cache_and_cores(on_cpu):
 def test_or_refused_with_advice(on_cpu, gib, options, advice):
     with pytest.raises(InputError, match=advice):
         on_cpu(host(gib), **options)
+
+
+WHISPER_LARGE = {"model_type": "whisper", "vocab_size": 51866, "num_mel_bins": 128, "d_model": 1280}
+for half in ("encoder", "decoder"):
+    WHISPER_LARGE |= {f"{half}_layers": 32, f"{half}_attention_heads": 20, f"{half}_ffn_dim": 5120}
+
+
+def test_whisper_beside_a_language_model(plan):
+    placement = plan("RTX-4090+16GiB-RAM", WHISPER_LARGE, LLAMA_8B, context="8k")
+    speech, text = placement.models
+    (replica,) = speech.replicas
+    assert (speech.engine, speech.context, text.engine, text.context) == (
+        "builtin",
+        448,
+        "vllm",
+        8192,
+    )
+    assert replica.memory.weights_bytes == pytest.approx(1.54e9 * 33 / 32, rel=0.01)
+    assert 1 < int(flag(replica, "--windows")) < 16 and replica.memory.total_bytes < 14.4 * GIB
+    assert "RUNS ON THE CPU" in placement.warnings[0]

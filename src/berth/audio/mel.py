@@ -44,12 +44,10 @@ class Spectrogram:
         peaks = (self._powers(start, WINDOW_FRAMES).max() for start in later)
         self._floor = max(self._first.max(), *peaks, np.log10(_FLOOR)) - _RANGE
 
-    def window(self, start: int, *, silence_after: bool = False) -> Frames:
-        """[WINDOW_FRAMES, bins]. Past the end come zeros, as in Whisper's long form, or silence."""
+    def window(self, start: int) -> Frames:
+        """[WINDOW_FRAMES, bins]. Past the end comes silence, as it did in training."""
         powers = self._powers(start, WINDOW_FRAMES) if start else self._first
         window: Frames = ((np.maximum(powers, self._floor) + 4) / 4).astype(np.float32)
-        if not silence_after:
-            window[self.frames - start :] = 0
         return window
 
     def _powers(self, start: int, count: int) -> Frames:

@@ -1,6 +1,7 @@
 """In float32, against transformers and Whisper's own package."""
 
 import asyncio
+import importlib
 
 import numpy as np
 import pytest
@@ -18,6 +19,17 @@ from berth.inference.speech.window import Window
 from berth.inference.step import Candidates, Stage, Step, Tables
 from berth.inference.worker import Worker
 from tests.support.speech import RATE, SENTENCES, monologue, reference, spoken
+
+
+@pytest.fixture
+def silence_after(monkeypatch):
+    """The package's long form cuts off the silence that it added, and fills with zeros. This lets
+    a window run on into that silence, as in its own `decode` example and in transformers."""
+
+    def extended(window, frames):
+        return window.as_strided((len(window), frames), window.stride())
+
+    monkeypatch.setattr(importlib.import_module("whisper.transcribe"), "pad_or_trim", extended)
 
 
 def load(folder, blocks):
@@ -76,7 +88,7 @@ def test_greedy_tokens_are_transformers(whisper_tiny):
         assert ours.segments[0].tokens == [token for token in theirs if token < 50257]
 
 
-def test_searches_are_whispers(whisper_tiny):
+def test_searches_are_whispers(whisper_tiny, silence_after):
     cases = [
         (noisy(1), {"num_beams": 1}),
         (noisy(1), {"num_beams": 5}),
@@ -101,7 +113,7 @@ def test_searches_are_whispers(whisper_tiny):
                 assert getattr(mine, key) == pytest.approx(other[key], abs=2e-3)
 
 
-def test_words_are_timed_as_whisper_times_them(whisper_tiny):
+def test_words_are_timed_as_whisper_times_them(whisper_tiny, silence_after):
     samples = np.pad(spoken(SENTENCES[2]), (0, RATE))
     fields = {
         "num_beams": 1,

@@ -62,9 +62,7 @@ class Transcriber:
             samples = recording.read(start * HOP_SAMPLES, (start + frames) * HOP_SAMPLES)
             if np.ptp(samples) >= 2 * _QUIETEST:
                 window = Window(request, words, language, previous, start, frames, timestamps)
-                features = await asyncio.to_thread(
-                    spectrogram.window, start, silence_after=not timestamps
-                )
+                features = await asyncio.to_thread(spectrogram.window, start)
                 heard = await self._hear(EncodedJob(features, request.beams, window.passes()))
                 if not heard.is_silence:
                     language, done = heard.language, heard.cut.frames_done
