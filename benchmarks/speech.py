@@ -74,9 +74,7 @@ def peer_setups(model, threads, clients):
 
 
 def speed(berth, model, threads, clips):
-    print(
-        "| Work | faster-whisper at its best | Berth | Peer | Ratio (range) |\n|---|---|---|---|---|"
-    )
+    print("| Work | Peer at its best | Berth | Peer | Ratio (range) |\n|---|---|---|---|---|")
     for title, widths in _WORK.items():
         trials = []
         for setup in peer_setups(model, threads, len(widths)):
