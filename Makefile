@@ -20,7 +20,7 @@ test: $(KERNELS) .venv/test.group
 
 test-vllm: $(KERNELS) .venv/test.group $(VLLM)
 	$(BIN)/python -c 'from tests.support.checkpoints import *; download(SMALL)'
-	BERTH_TEST_VLLM=$(VLLM) tests/vllm/offline $(BIN)/pytest tests/vllm/test_real_vllm.py $(ARGS)
+	BERTH_TEST_VLLM=$(VLLM) tests/offline $(BIN)/pytest tests/vllm/test_real_vllm.py $(ARGS)
 
 .venv/vllm/bin/vllm: | .venv/created
 	tests/vllm/install $(PYTHON) .venv/vllm

@@ -72,7 +72,7 @@ def running(setup: Setup):
         process = subprocess.Popen(command, env=os.environ | setup.env, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + 300
-            while not _healthy(url):
+            while not healthy(url):
                 if process.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"{setup.label} did not start:\n{Path(log.name).read_text()[-2000:]}")
                 time.sleep(0.2)
@@ -82,7 +82,7 @@ def running(setup: Setup):
             process.wait()
 
 
-def _healthy(url: str) -> bool:
+def healthy(url: str) -> bool:
     try:
         urllib.request.urlopen(f"{url}/health", timeout=5).close()
     except OSError:

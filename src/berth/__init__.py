@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from berth.gateway.lifetimes import Server
     from berth.hardware.inventory import Inventory
     from berth.placement.place import Placement
+    from berth.planner.offers import Node
     from berth.settings.order import Order
 
-__all__ = ["devices", "plan", "serve"]
+__all__ = ["devices", "nodes", "plan", "serve"]
 
 
 def devices(*, engine_path: str | Sequence[str] | None = None) -> "Inventory":
@@ -24,6 +25,14 @@ def devices(*, engine_path: str | Sequence[str] | None = None) -> "Inventory":
     return this_machine(dict.fromkeys(runtime.engine_paths, "llamacpp"), os.environ)[0]
 
 
+def nodes(ray: str = "auto", **options: object) -> "list[Node]":
+    """What `berth devices --ray` shows. It takes `engine_path` and `ray_seconds`."""
+    from berth.opening import surveyed
+    from berth.settings.order import bare_order
+
+    return surveyed(bare_order({"ray": ray, **options}))
+
+
 def plan(
     *models: str | os.PathLike[str],
     name: str | Sequence[str] = (),
@@ -32,10 +41,10 @@ def plan(
     **options: object,
 ) -> "Placement":
     """What `berth plan` shows, from the same options. Raises `berth.errors.InputError`."""
-    from berth.placement.place import place
+    from berth.opening import planned
 
     described = None if hardware is None else os.fspath(hardware)
-    return place(_order(models, name, options), described, engine_version)
+    return planned(_order(models, name, options), described, engine_version)
 
 
 def serve(
@@ -47,9 +56,10 @@ def serve(
     """
     import logging
 
-    from berth.gateway.lifetimes import in_background
+    from berth.gateway.lifetimes import for_block
+    from berth.opening import opened
 
-    return in_background(_order(models, name, options), logging.getLogger("berth").info)
+    return for_block(opened(_order(models, name, options), logging.getLogger("berth").info))
 
 
 def _order(

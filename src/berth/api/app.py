@@ -85,6 +85,13 @@ def has_key(authorization: bytes, key: str) -> bool:
     return scheme.lower() == b"bearer" and hmac.compare_digest(given, key.encode())
 
 
+def _routed_path(scope: Scope) -> str:
+    """Without the prefix that Ray Serve may have put the application under."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
+
+
 class _RequireKey:
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
@@ -92,7 +99,7 @@ class _RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        guarded = scope["type"] == "http" and scope["path"] not in _OPEN_ROUTES
+        guarded = scope["type"] == "http" and _routed_path(scope) not in _OPEN_ROUTES
         if guarded and not has_key(dict(scope["headers"]).get(b"authorization", b""), self._key):
             message = "This server needs its API key, as `Authorization: Bearer KEY`."
             app = _error_response(scope, ApiError(message, status=401, code="invalid_api_key"))
@@ -112,5 +119,5 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 
 def _error_response(scope: Scope, error: ApiError) -> Response:
-    body = error.plain_body() if scope["path"].startswith("/v2") else error.body()
+    body = error.plain_body() if _routed_path(scope).startswith("/v2") else error.body()
     return Response(body, error.status, error.headers, media_type=_JSON)

@@ -32,6 +32,7 @@ class Source:
     projector: Path | None = None
     warnings: tuple[str, ...] = ()
     lacks: str | None = None  # why it can be planned and not served
+    builtin_objection: str | None = None  # noted where its files are, for a planner elsewhere
 
     def complete(self) -> None:
         """Downloads whatever is missing, and checks that the weights are whole."""

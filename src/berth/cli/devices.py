@@ -1,18 +1,47 @@
 """`berth devices`."""
 
 import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 import berth
-from berth.cli.shared import AsJson, EnginePaths
+from berth.cli.shared import AsJson, EnginePaths, without_chatter
 from berth.hardware.inventory import Device, Inventory
 from berth.text import printable, table
 from berth.units import counted, ranges_text, size_text
 
+if TYPE_CHECKING:
+    from berth.planner.offers import Node
 
-def devices(as_json: AsJson = False, engine_paths: EnginePaths = None) -> None:
+
+def devices(
+    as_json: AsJson = False,
+    engine_paths: EnginePaths = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="auto|ADDRESS", envvar="BERTH_RAY", help="A Ray cluster's nodes."),
+    ] = None,
+) -> None:
     """List the processors here, under every name that they go by."""
-    inventory = berth.devices(engine_path=engine_paths)
-    print(json.dumps(inventory.to_json(), indent=2) if as_json else _listing(inventory))
+    if ray is None:
+        inventory = berth.devices(engine_path=engine_paths)
+        print(json.dumps(inventory.to_json(), indent=2) if as_json else _listing(inventory))
+        return
+    with without_chatter():
+        nodes = berth.nodes(ray, engine_path=engine_paths)
+    if as_json:
+        print(json.dumps({"nodes": [node.to_json() for node in nodes]}, indent=2))
+    else:
+        print("\n\n".join(f"{_heading(node)}\n{_listing(node.inventory)}" for node in nodes))
+
+
+def _heading(node: "Node") -> str:
+    offered = [counted(int(node.resources.get(kind, 0)), kind) for kind in ("CPU", "GPU")]
+    kind = f" of type {printable(node.accelerator_type)}" if node.accelerator_type else ""
+    return (
+        f"{'Head' if node.is_head else 'Node'} {node.name} gives Ray {' and '.join(offered)}{kind}."
+    )
 
 
 def _listing(inventory: Inventory) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import berth
-from berth.cli.shared import AsJson, Models, Names, with_options
+from berth.cli.shared import AsJson, Models, Names, with_options, without_chatter
 
 
 @with_options
@@ -29,7 +29,8 @@ def plan(
     **options: object,
 ) -> None:
     """Show where the models would run, and why. Starts nothing, and downloads no weights."""
-    placement = berth.plan(
-        *models, name=names or (), hardware=hardware, engine_version=engine_version, **options
-    )
+    with without_chatter():
+        placement = berth.plan(
+            *models, name=names or (), hardware=hardware, engine_version=engine_version, **options
+        )
     print(json.dumps(placement.to_json(), indent=2) if as_json else placement)

@@ -1,6 +1,8 @@
 """The arguments and options that several commands take."""
 
+import contextlib
 import inspect
+import io
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -23,6 +25,16 @@ EnginePaths = Annotated[
     typer.Option("--engine-path", metavar="PATH", help="An engine, or its folder. Repeatable."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+
+
+def without_chatter() -> contextlib.AbstractContextManager[object]:
+    """Ray prints its cluster's events on standard output, which is for a command's result."""
+    return contextlib.redirect_stdout(_Discarding())
+
+
+class _Discarding(io.StringIO):
+    def write(self, text: str) -> int:
+        return len(text)
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from berth.checkpoints.source import Source
 from berth.engines.dialects.dialect import Dialect
 from berth.planner.plan import ReplicaPlan
+from berth.settings.hosting import Hosting
+from berth.settings.runtime import Service
 
 
 @dataclass(frozen=True)
@@ -14,14 +16,19 @@ class Served:
     names: tuple[str, ...]  # the first is the plan's
     source: Source
     sampling: Mapping[str, Any]  # for requests that leave these fields out
+    hosting: Hosting
+
+    def max_queue(self, service: Service) -> int:
+        return service.max_queue if self.hosting.max_queue is None else self.hosting.max_queue
 
 
 @dataclass(frozen=True)
 class Binding:
     """What a replica is given at launch, and not by its plan."""
 
-    port: int  # on loopback
+    port: int
     key: str
+    host: str = "127.0.0.1"
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class BuiltinAdapter:
 
     def launch(self, served: Served, plan: ReplicaPlan, environ: Mapping[str, str]) -> Launch:
         # -P keeps the working directory, which may be a stranger's model, off the import path.
-        command = [sys.executable, "-P", "-m", "berth.inference", str(served.source.path)]
+        command = [plan.route.build.program, "-P", "-m", "berth.inference", str(served.source.path)]
         command += ["--threads", str(plan.threads), "--context", str(plan.context)]
         return Launch([*command, *plan.flags.words()], masks.NO_ACCELERATOR | _NO_OTHER_POOLS)
 

@@ -47,12 +47,15 @@ class VllmAdapter:
                 binding = "nobind"
             env = masks.NO_ACCELERATOR | {"VLLM_CPU_OMP_THREADS_BIND": binding}
         else:
-            env = masks.for_child(plan.devices)
+            env = {} if plan.spans_nodes else masks.for_child(plan.devices)
+        # Inside a placement group vLLM would choose Ray's, and wait for GPUs that Berth holds.
+        if plan.claim and not plan.flags.find("--distributed-executor-backend"):
+            command += ["--distributed-executor-backend", "ray" if plan.spans_nodes else "mp"]
         env |= {"OMP_NUM_THREADS": str(max(1, plan.threads // split.size))}
         if not plan.flags.find("--max-logprobs"):  # each step of a search asks for twice its width
             command += ["--max-logprobs", str(2 * MAX_BEAMS)]
         command += [*plan.flags.words(), "--host", "127.0.0.1"]
-        interfaces, warnings = _interfaces(environ)
+        interfaces, warnings = _interfaces({} if plan.spans_nodes else environ)
         env = {**build.env, **env, **interfaces, **plan.tuning, **_NO_REPORTING}
         return Launch(command, env, warnings=warnings)
 

@@ -34,8 +34,9 @@ os.register_at_fork(after_in_child=_drop_lifelines)
 class Tree:
     """A keeper, its command, and whatever that starts."""
 
-    def __init__(self, keeper: "subprocess.Popen[bytes]", mark: str) -> None:
+    def __init__(self, keeper: "subprocess.Popen[bytes]", mark: str, doubled: bool) -> None:
         self._keeper = psutil.Process(keeper.pid)
+        self._doubled = doubled
         loop = asyncio.get_running_loop()
         # The command's status, as a shell gives it, once every process is gone.
         self.exited: asyncio.Future[int] = loop.create_future()
@@ -49,15 +50,17 @@ class Tree:
 
         threading.Thread(target=wait, daemon=True).start()
 
-    def processes(self, recursive: bool = True) -> list[psutil.Process]:
+    def processes(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
-            return self._keeper.children(recursive=recursive)
+            return self._keeper.children(recursive=True)
         return []
 
     def command_pid(self) -> int | None:
-        children = self.processes(recursive=False)
         with contextlib.suppress(psutil.Error, ValueError):
-            return min(children, key=lambda child: (child.create_time(), child.pid)).pid
+            process = self._keeper
+            for _ in range(1 + self._doubled):
+                process = min(process.children(), key=lambda each: (each.create_time(), each.pid))
+            return process.pid
         return None
 
     def cpu_seconds(self) -> float:
@@ -82,6 +85,7 @@ async def kept(
     environ: Mapping[str, str],
     cpus: Sequence[int] = (),
     on_line: Listener | None = None,
+    doubled: bool = False,
 ) -> AsyncIterator[Tree]:
     """On leaving, the whole tree is gone. With no `on_line` the command has Berth's terminal.
 
@@ -96,6 +100,7 @@ async def kept(
                 "-P",
                 "-m",
                 "berth.fleet.keeper",
+                *["--doubled"] * doubled,
                 str(theirs),
                 ranges_text(cpus),
                 *command,
@@ -114,7 +119,7 @@ async def kept(
     finally:
         os.close(theirs)
     _lifelines.add(lifeline)
-    tree = Tree(keeper, mark)
+    tree = Tree(keeper, mark, doubled)
     reader = threading.Thread(target=_read_lines, args=(keeper, on_line), daemon=True)
     reader.start()
     try:

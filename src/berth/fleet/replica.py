@@ -78,6 +78,7 @@ class Replica:
         self.description = ""  # once it has been ready
         self.failure: Failure | None = None  # the latest
         self.restarts = 0
+        self.whereabouts: Mapping[str, str] = {}
 
     @property
     def pid(self) -> int | None:
@@ -131,7 +132,9 @@ class Replica:
             command = [*plan.command, "--port", str(binding.port)]
             environ = {**self._around.environ, **plan.env, self.adapter.key_variable: binding.key}
             try:
-                tree = await running.enter_async_context(kept(command, environ, plan.cpus, log.add))
+                tree = await running.enter_async_context(
+                    kept(command, environ, plan.cpus, log.add, doubled=bool(plan.claim))
+                )
             except OSError as error:
                 return Failure(f"could not be started ({error.strerror})", None, ()), 0, False
             client = EngineClient(self.adapter.dialect, binding)

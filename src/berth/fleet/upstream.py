@@ -13,13 +13,14 @@ from berth.api.errors import ApiError
 from berth.api.events import DONE, EVENT_END, EVENT_STREAM, event
 from berth.api.requests import GenerationRequest
 from berth.api.speech import SpeechRequest
+from berth.audio.framing import framed
 from berth.audio.recording import Recording
 from berth.engines.adapter import Binding
 from berth.engines.dialects.dialect import Dialect, Json, Translation
 
 _KEEP_ALIVE_SECONDS = 3  # below every engine's own, so it never closes a connection being reused
 _TAIL_BYTES = 1024
-_PIECE_BYTES = 2**18
+_CONNECT_SECONDS = 10
 
 
 class EngineLost(ApiError):
@@ -33,11 +34,12 @@ class EngineClient:
     def __init__(self, dialect: Dialect, binding: Binding) -> None:
         self._dialect = dialect
         self._key = {"Authorization": f"Bearer {binding.key}"}
+        host = f"[{binding.host}]" if ":" in binding.host else binding.host
         self._session = aiohttp.ClientSession(
-            f"http://127.0.0.1:{binding.port}",
+            f"http://{host}:{binding.port}",
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
             headers={"Content-Type": "application/json"},
-            timeout=aiohttp.ClientTimeout(total=None),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
         )
         # For the watchdog. A request whose client is slow to read is not waiting on the engine.
         self.waiting = 0
@@ -114,7 +116,7 @@ class EngineClient:
             raise EngineLost
         with self._awaiting():
             head = to_json(body)
-            data = aiohttp.BytesPayload(head) if audio is None else _with_audio(head, audio)
+            data = aiohttp.BytesPayload(head) if audio is None else framed(head, audio)
             response = await self._session.post(
                 route, data=data, headers=self._key, allow_redirects=False
             )
@@ -153,12 +155,6 @@ class EngineClient:
             yield DONE
         elif not last.endswith(DONE) and b'data: {"error"' not in last[-_TAIL_BYTES:]:
             raise EngineLost
-
-
-async def _with_audio(head: bytes, audio: Recording) -> AsyncIterator[bytes]:
-    yield head + b"\n"
-    for offset in range(0, audio.size_bytes, _PIECE_BYTES):
-        yield audio.read_bytes(offset, _PIECE_BYTES)
 
 
 async def _chained(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

@@ -9,13 +9,13 @@ import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import uvloop
 
 from berth.errors import InputError
 from berth.fleet.process import Tree, kept
-from berth.gateway.serve import Gateway, Report, has_abandoned_work, open_gateway
+from berth.gateway.threads import has_abandoned_work
 from berth.placement.place import Placement
 from berth.settings.order import Order
 
@@ -26,6 +26,20 @@ class Server:
     ports: Sequence[int]
     plan: Placement
     grpc_port: int | None
+
+
+class Serving(Protocol):
+    """A gateway with its replicas, on this machine or on a cluster."""
+
+    async def start(self, *, need_all: bool) -> Server: ...
+
+    async def stay(self) -> None:
+        """Ends only if it fails."""
+
+    async def drain(self) -> None: ...
+
+
+Opening = contextlib.AbstractAsyncContextManager[Serving]
 
 
 class _Work:
@@ -56,12 +70,12 @@ class _Work:
         return None
 
 
-def until_signal(order: Order, report: Report) -> None:
+def until_signal(opening: Opening) -> None:
     """SIGTERM drains first. Any other signal, or a second, does not."""
     work = _Work()
 
     async def serve() -> int:
-        async with open_gateway(order, report) as gateway:
+        async with opening as gateway:
             life = asyncio.create_task(_start_and_stay(gateway))
             terminated: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -85,22 +99,22 @@ def until_signal(order: Order, report: Report) -> None:
     _leave_if_abandoned(0)
 
 
-async def _start_and_stay(gateway: Gateway) -> None:
+async def _start_and_stay(gateway: Serving) -> None:
     await gateway.start(need_all=False)
-    await asyncio.Event().wait()
+    await gateway.stay()
 
 
-def for_command(order: Order, command: Sequence[str], report: Report) -> int:
+def for_command(opening: Opening, order: Order, command: Sequence[str]) -> int:
     """Returns the command's status."""
     if not shutil.which(command[0], path=order.environ.get("PATH")):
         raise InputError(f"There is no program {command[0]!r} to run.")
     work = _Work()
 
     async def run() -> int:
-        async with open_gateway(order, report) as gateway:
-            await gateway.start(need_all=True)
+        async with opening as gateway:
+            server = await gateway.start(need_all=True)
             key = order.service.api_key or order.environ.get("OPENAI_API_KEY") or "EMPTY"
-            address = {"OPENAI_BASE_URL": f"{gateway.url}/v1", "OPENAI_API_KEY": key}
+            address = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": key}
             async with kept(command, {**order.environ, **address}) as tree:
                 work.on_signal = lambda number: _pass_on(number, tree)
                 status = await asyncio.shield(tree.exited)
@@ -132,21 +146,19 @@ def _leave_if_abandoned(status: int) -> None:
 
 
 @contextlib.contextmanager
-def in_background(order: Order, report: Report) -> Iterator[Server]:
+def for_block(opening: Opening) -> Iterator[Server]:
     ready: concurrent.futures.Future[Server] = concurrent.futures.Future()
     leaving: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     async def serve() -> None:
-        async with open_gateway(order, report) as gateway:
+        async with opening as gateway:
             starting = asyncio.create_task(gateway.start(need_all=True))
             left = asyncio.wrap_future(leaving)
             endings: list[asyncio.Future[Any]] = [starting, left]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             if starting.cancel():
                 return
-            ready.set_result(
-                Server(gateway.url, gateway.ports, starting.result(), gateway.grpc_port)
-            )
+            ready.set_result(starting.result())
             await left
             await gateway.drain()
 

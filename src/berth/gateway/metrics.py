@@ -71,8 +71,8 @@ class Metrics(Collector):
         restarts = CounterMetricFamily("berth_replica_restarts", "Restarts.", labels=labels)
         for rotation in self._rotations():
             queued.add_metric([rotation.name], len(rotation.queue))
-            for number, member in enumerate(rotation.members, 1):
-                own = [rotation.name, str(number)]
+            for member in rotation.members:
+                own = [rotation.name, str(member.number)]
                 ready.add_metric(own, member.replica.state == "ready")
                 in_flight.add_metric(own, member.in_flight)
                 served.add_metric(own, member.served)

@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
 from berth.api.errors import ApiError
-from berth.fleet.replica import Replica
-from berth.fleet.upstream import EngineClient
+from berth.fleet.seated import Client, Seated
 from berth.gateway.affinity import Homes
 from berth.gateway.policy import Candidate, choose
 
@@ -18,46 +17,64 @@ _RESTART_WAIT_SECONDS = 30  # for a request that finds no replica ready
 
 @dataclass(eq=False)
 class Member:
-    replica: Replica
+    replica: Seated
+    number: int
     in_flight: int = 0
     sequences: int = 0
     served: int = 0
     last_chosen: int = 0
-    lost: EngineClient | None = None  # the run of its engine that last dropped a request
+    lost: Client | None = None  # the run of its engine that last dropped a request
 
 
 @dataclass(eq=False)
 class Ticket:
     keys: list[int]
     sequences: int
-    failed_on: EngineClient | None = None
-    granted: "asyncio.Future[tuple[Member, EngineClient]]" = field(init=False)
+    failed_on: Client | None = None
+    granted: "asyncio.Future[tuple[Member, Client]]" = field(init=False)
 
 
 class Rotation:
-    def __init__(self, name: str, replicas: Sequence[Replica], max_queue: int) -> None:
+    def __init__(self, name: str, replicas: Sequence[Seated], max_queue: int) -> None:
         self.name = name
-        self.members = [Member(replica) for replica in replicas]
+        self.members: list[Member] = []
+        self.patience_seconds: float = _RESTART_WAIT_SECONDS
+        self._numbers = itertools.count(1)
+        self._had_ready = False
         self.queue: list[Ticket] = []
         self._max_queue = max_queue
         self._homes = Homes()
         self._was_ready = False
         self._last_ready = 0.0
         self._turns = itertools.count(1)
+        for replica in replicas:
+            self.add(replica)
+
+    def add(self, replica: Seated) -> None:
+        self.members.append(Member(replica, next(self._numbers)))
+
+    def remove(self, replica: Seated) -> None:
+        """Its requests in flight go on."""
+        self.members = [member for member in self.members if member.replica is not replica]
 
     @property
     def is_ready(self) -> bool:
         return any(member.replica.client for member in self.members)
 
     @property
+    def is_available(self) -> bool:
+        """Whether a request would be served."""
+        return self.is_ready
+
+    @property
     def has_been_ready(self) -> bool:
-        return any(member.replica.description for member in self.members)
+        return self._had_ready
 
     @property
     def has_failed(self) -> bool:
         return all(member.replica.state in ("failed", "stopped") for member in self.members)
 
-    def has_other_than(self, client: EngineClient) -> bool:
+    def has_other_than(self, client: Client) -> bool:
         return any(member.replica.client not in (None, client) for member in self.members)
 
     def unavailable(self) -> ApiError:
@@ -68,7 +85,7 @@ class Rotation:
         return ApiError(message, status=503, code="not_ready", retry_seconds=5)
 
     @contextlib.asynccontextmanager
-    async def slot(self, ticket: Ticket) -> AsyncIterator[tuple[Member, EngineClient]]:
+    async def slot(self, ticket: Ticket) -> AsyncIterator[tuple[Member, Client]]:
         """Waits its turn. A second attempt goes to the front."""
         if not self.has_been_ready:
             raise self.unavailable()
@@ -92,7 +109,7 @@ class Rotation:
                 if (
                     not ticket.granted.done()
                     and not self.is_ready
-                    and waited > _RESTART_WAIT_SECONDS
+                    and waited > self.patience_seconds
                 ):
                     raise self.unavailable()
             yield ticket.granted.result()
@@ -110,15 +127,16 @@ class Rotation:
         if self._was_ready:
             self._last_ready = time.monotonic()
         self._was_ready = self.is_ready
+        self._had_ready |= self._was_ready
         if self.queue and self.has_failed:
             for ticket in self.queue:
                 ticket.granted.set_exception(self.unavailable())
             self.queue.clear()
         while self.queue and (candidates := self._candidates(self.queue[0])):
             ticket = self.queue.pop(0)
-            index = choose(candidates, self._homes.find(ticket.keys), ticket.sequences)
-            self._homes.note(ticket.keys, index)
-            member = self.members[index]
+            number = choose(candidates, self._homes.find(ticket.keys), ticket.sequences)
+            self._homes.note(ticket.keys, number)
+            member = next(member for member in self.members if member.number == number)
             member.in_flight += 1
             member.sequences += ticket.sequences
             member.last_chosen = next(self._turns)
@@ -126,13 +144,13 @@ class Rotation:
             ticket.granted.set_result((member, member.replica.client))
 
     def _candidates(self, ticket: Ticket) -> list[Candidate]:
-        ready = [(i, member) for i, member in enumerate(self.members) if member.replica.client]
+        ready = [member for member in self.members if member.replica.client]
         # Each doubt is heeded only while it leaves some replica.
-        ready = [(i, m) for i, m in ready if m.replica.client is not ticket.failed_on] or ready
-        ready = [(i, m) for i, m in ready if m.replica.client is not m.lost] or ready
-        ready = [(i, m) for i, m in ready if m.replica.answering] or ready
+        ready = [m for m in ready if m.replica.client is not ticket.failed_on] or ready
+        ready = [m for m in ready if m.replica.client is not m.lost] or ready
+        ready = [m for m in ready if m.replica.answering] or ready
         return [
-            Candidate(index, m.sequences, max(1, m.replica.plan.kv_tokens), m.last_chosen)
-            for index, m in ready
+            Candidate(m.number, m.sequences, max(1, m.replica.plan.kv_tokens), m.last_chosen)
+            for m in ready
             if m.in_flight < m.replica.plan.slots
         ]

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,7 +14,8 @@ from berth.api.errors import ApiError, invalid
 from berth.api.requests import CompletionRequest, GenerationRequest
 from berth.api.speech import SpeechRequest
 from berth.audio.recording import Recording
-from berth.engines.dialects.dialect import Translation
+from berth.engines.adapter import Served
+from berth.engines.dialects.dialect import Dialect, Translation
 from berth.fleet.upstream import EngineLost
 from berth.gateway.affinity import prefix_keys
 from berth.gateway.metrics import Metrics
@@ -30,10 +31,17 @@ _CLIENT_LEFT = 499
 @dataclass(frozen=True)
 class Model:
     plan: ModelPlan
-    names: tuple[str, ...]
-    sampling: Mapping[str, Any]
+    served: Served
     rotation: Rotation
-    is_speech: bool
+    dialect: Dialect
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.served.names
+
+    @property
+    def is_speech(self) -> bool:
+        return bool(self.served.source.shape.speech)
 
 
 class _Errand(NamedTuple):
@@ -62,7 +70,7 @@ class Router:
         for rotation in rotations:
             if not rotation.has_been_ready and not rotation.has_failed:
                 raise rotation.unavailable()
-        if not any(rotation.is_ready for rotation in rotations):
+        if not any(rotation.is_available for rotation in rotations):
             raise rotations[0].unavailable()
         living = [model for model in self.entries if not model.rotation.has_failed]
         return [ServedModel(name, model.plan.context) for model in living for name in model.names]
@@ -96,8 +104,8 @@ class Router:
         model, name = self.find(request.model, speech=False)
 
         def prepare() -> _Errand:
-            full = request.with_defaults(name, model.sampling)
-            asked = model.rotation.members[0].replica.adapter.dialect.translate(full)
+            full = request.with_defaults(name, model.served.sampling)
+            asked = model.dialect.translate(full)
             prompts = len(full.prompt) if isinstance(full, CompletionRequest) else 1
             return _Errand(
                 full, asked, Ticket(prefix_keys(full), prompts * max(full.width or 1, full.n))
@@ -109,7 +117,7 @@ class Router:
         self, request: SpeechRequest, audio: Recording
     ) -> AbstractAsyncContextManager[Reply]:
         model, name = self.find(request.model, speech=True)
-        full = request.with_defaults(name, model.sampling)
+        full = request.with_defaults(name, model.served.sampling)
         errand = _Errand(full, Translation(full.model_dump(), audio=audio), Ticket([], full.beams))
         return self._counted(model, lambda: errand)
 

@@ -39,6 +39,7 @@ def _replica(member: Member) -> dict[str, Any]:
         "state": replica.state,
         "pid": replica.pid,
         "devices": replica.plan.device_ids,
+        **replica.whereabouts,
         "in_flight": member.in_flight,
         "served": member.served,
         "restarts": replica.restarts,

@@ -8,11 +8,20 @@ import re
 from dataclasses import dataclass
 
 from berth.errors import InputError
-from berth.hardware.inventory import Cpu, Device, Inventory, Links, vendor_of
+from berth.hardware.inventory import (
+    VENDOR_BACKENDS,
+    Cpu,
+    Device,
+    Inventory,
+    Links,
+    is_of_type,
+    vendor_of,
+)
 from berth.units import GIB, MIB
 
 MOST_DEVICES = 16384
 _CORES_PER_CARD = 8
+_UNKNOWN_CARD_MIB = 24 * 1024
 
 
 @dataclass(frozen=True)
@@ -128,6 +137,21 @@ def _devices(cards: list[Card], cpu: Cpu) -> tuple[Device, ...]:
             )
         )
     return tuple(devices)
+
+
+def declared_devices(accelerator_type: str | None, ids: list[str]) -> list[Device]:
+    """For GPUs that Ray was told of and no probe finds. Its label is all there is to go by."""
+    label = accelerator_type or "a GPU"
+    known = (card for card in CARDS.values() if is_of_type(card.name, label))
+    card = next(known, Card(label, _UNKNOWN_CARD_MIB))
+    backend = VENDOR_BACKENDS.get(vendor_of("", card.name), "cuda")
+    size = card.memory_mib * MIB
+    return [
+        Device(
+            f"{backend}:{n}", card.name, size, size, architecture=card.architecture, mask_entry=n
+        )
+        for n in ids
+    ]
 
 
 def architecture_of(product: str) -> str | None:

@@ -37,6 +37,17 @@ def vendor_of(backend: str, product: str) -> str:
     return next(by_backend, "") or next(by_name, "")
 
 
+def is_of_type(product: str, accelerator_type: str) -> bool:
+    """By Ray's names, word for word: `L4` is no L40S, and `A100-80G` is an A100-SXM4-80GB."""
+
+    def words(text: str) -> set[str]:
+        text = re.sub(r"(?<=[0-9])gb\b", "g", text.lower())
+        return set(re.findall("[a-z0-9]+", re.sub(r"\ba10g\b", "a10", text)))
+
+    wanted = words(accelerator_type) - set(VENDOR_BACKENDS)
+    return bool(wanted) and wanted <= words(product)
+
+
 @dataclass(frozen=True)
 class Links:
     """From the fastest level to the slowest. Devices with the same label are joined at it."""
@@ -64,6 +75,11 @@ class Device:
     other_names: tuple[str, ...] = ()  # the product, as other drivers call it
     mask_entry: str | None = None  # selects it in a child's mask; None if that is not known
     hidden_by: str | None = None  # why this process may not use it
+    node: str | None = None  # on a cluster
+
+    @property
+    def label(self) -> str:
+        return f"{self.node}/{self.id}" if self.node else self.id
 
     @property
     def backend(self) -> str:

@@ -5,7 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from berth.errors import InputError
-from berth.hardware.inventory import VENDOR_BACKENDS, Device, Inventory, backend_named, split_name
+from berth.hardware.inventory import (
+    VENDOR_BACKENDS,
+    Device,
+    Inventory,
+    backend_named,
+    is_of_type,
+    split_name,
+)
 from berth.units import size_text
 
 _COMMON_BACKENDS = ("cpu", *VENDOR_BACKENDS.values(), "vulkan")
@@ -116,6 +123,8 @@ def _matching(
         return known
     if word in ("integrated", "igpu", "discrete", "dgpu"):
         return [device for device in known if device.integrated == word.startswith("i")]
+    if word.startswith("type:"):
+        return [d for d in known if any(is_of_type(n, word[5:]) for n in (d.name, *d.other_names))]
     if word in VENDOR_BACKENDS:
         return [device for device in known if device.vendor == word]
     if backend_named(word) in _COMMON_BACKENDS:

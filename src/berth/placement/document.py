@@ -21,6 +21,7 @@ def _model(model: ModelPlan) -> dict[str, Any]:
         "engine": model.engine,
         "context": model.context,
         "full_contexts": model.full_contexts,
+        **dict(zip(("min_replicas", "max_replicas"), model.scaling or (), strict=False)),
         "reasons": list(model.reasons),
         "replicas": [_replica(replica) for replica in model.replicas],
         "alternatives": [asdict(alternative) for alternative in model.alternatives],
@@ -29,8 +30,16 @@ def _model(model: ModelPlan) -> dict[str, Any]:
 
 
 def _replica(replica: ReplicaPlan) -> dict[str, Any]:
-    ids = replica.device_ids
+    ids = keys = replica.device_ids
+    on_cluster: dict[str, Any] = {}
+    if replica.claim:
+        keys = [device.label for device in replica.devices]
+        on_cluster = {
+            "nodes": list(dict.fromkeys(device.node for device in replica.devices)),
+            "bundles": [dict(bundle) for bundle in replica.claim.bundles],
+        }
     return {
+        **on_cluster,
         "devices": ids,
         "backend": replica.route.backend,
         "tensor_parallel": replica.split.tensor,
@@ -38,7 +47,7 @@ def _replica(replica: ReplicaPlan) -> dict[str, Any]:
         "threads": replica.threads,
         "cpus": ranges_text(replica.cpus) or None,
         "memory": asdict(replica.memory),
-        "device_memory": dict(zip(ids, map(asdict, replica.shares), strict=True)),
+        "device_memory": dict(zip(keys, map(asdict, replica.shares), strict=True)),
         "host_bytes": replica.host_bytes,
         "kv_tokens": replica.kv_tokens,
         "full_contexts": int(replica.full_contexts),

@@ -1,7 +1,8 @@
 """A plan as people read it."""
 
+import json
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
@@ -38,7 +39,7 @@ def _model(model: ModelPlan) -> Iterator[list[str]]:
     rows = [
         [
             str(number),
-            ",".join(device.id for device in replica.devices),
+            _where(replica),
             str(replica.split) if replica.split.size > 1 else "none",
             str(replica.threads),
             f"{replica.kv_tokens:,}",
@@ -48,6 +49,11 @@ def _model(model: ModelPlan) -> Iterator[list[str]]:
     ]
     header = ["Replica", "Devices", "Split", "Threads", "Cache tokens", "Contexts"]
     yield _section("", table([header, *rows], right=(3, 4, 5)) + _more(len(replicas)))
+    claims = Counter(json.dumps(replica.claim.bundles) for replica in replicas if replica.claim)
+    bounds = "{} to {}".format(*model.scaling) if model.scaling else None
+    yield _section(
+        "Bundles", [f"{bounds or count} x {printable(b)}" for b, count in claims.items()]
+    )
     yield _section("Why", _bullets(model.reasons))
     # What was typed just now needs no reminder, unless it has been merged with something.
     if any(not given.origin.startswith("--") for given in model.origins):
@@ -61,6 +67,13 @@ def _model(model: ModelPlan) -> Iterator[list[str]]:
     yield _section("Other layouts", _bullets(others))
     commands = [command_line(replica) for replica in replicas[:_MOST_ROWS]] + _more(len(replicas))
     yield _section("Commands (each gets a private --port and key as it starts)", commands)
+
+
+def _where(replica: ReplicaPlan) -> str:
+    by_node: dict[str | None, list[str]] = defaultdict(list)
+    for device in replica.devices:
+        by_node[device.node].append(device.id)
+    return " ".join((f"{node}/" if node else "") + ",".join(ids) for node, ids in by_node.items())
 
 
 def command_line(replica: ReplicaPlan) -> str:
@@ -85,7 +98,7 @@ def _memory(plan: Plan) -> list[str]:
         ]
         parts.append(device.memory_bytes - sum(parts))
         sizes = [size_text(part) if part else "-" for part in parts]
-        rows.append([device.id, f"[{_bar(parts)}]", *sizes, device.name])
+        rows.append([device.label, f"[{_bar(parts)}]", *sizes, device.name])
     return _section("Memory", table(rows, right=range(2, 7)) + _more(len(shares)))
 
 

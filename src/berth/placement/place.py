@@ -1,6 +1,6 @@
 """Reads the models and the machine, plans, and writes each replica's command."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -38,6 +38,10 @@ class Placement(Plan):
     def __str__(self) -> str:
         return explain(self)
 
+    @property
+    def has_speech(self) -> bool:
+        return any(served.source.shape.speech for served in self.served)
+
     def to_json(self) -> dict[str, Any]:
         return plan_json(self)
 
@@ -51,9 +55,46 @@ class Placement(Plan):
 def place(
     order: Order, hardware: str | None = None, engine_version: str | None = None
 ) -> Placement:
-    sources = [_locate(recipe) for recipe in order.recipes]
-    inventory, builds = _machine(order, sources, hardware, engine_version)
-    table_of = cache(lambda build: installed_table(build, order.environ))
+    sources = [locate_recipe(recipe) for recipe in order.recipes]
+    if hardware is not None:
+        inventory, builds = described_machine(hardware, engine_version)
+    else:
+        inventory, builds = machine_for(order, sources)
+        if engine_version is not None:
+            version = parse_version(engine_version)
+            builds = [replace(b, version=version) if b.engine == "vllm" else b for b in builds]
+
+    def plan(requests: Sequence[ModelRequest]) -> Plan:
+        made = make_plan(list(map(_unscaled, requests)), inventory, builds)
+        notes = [
+            f"{request.name} keeps one number of replicas, as only --ray follows the load."
+            for request in requests
+            if request.runtime.max_replicas not in (None, request.runtime.min_replicas)
+        ]
+        return replace(made, warnings=(*made.warnings, *notes))
+
+    return place_with(order, sources, builds, plan, is_here=hardware is None)
+
+
+def _unscaled(request: ModelRequest) -> ModelRequest:
+    runtime = request.runtime
+    if not runtime.max_replicas:
+        return request
+    return replace(request, runtime=replace(runtime, replicas=runtime.min_replicas or 1))
+
+
+def place_with(
+    order: Order,
+    sources: Sequence[Source],
+    builds: Sequence[Build],
+    planner: Callable[[Sequence[ModelRequest]], Plan],
+    *,
+    is_here: bool = False,
+) -> Placement:
+    """Unless the builds are here, neither they nor this process's variables are consulted."""
+    table_of = cache(
+        lambda b: installed_table(b, order.environ) if is_here else FlagTable(b.engine)
+    )
 
     def resolved(recipe: Recipe, source: Source) -> Resolved:
         engine: Engine = "llamacpp" if source.shape.format == "gguf" else "vllm"
@@ -65,10 +106,10 @@ def place(
 
     settled = list(map(resolved, order.recipes, sources))
     requests = [
-        ModelRequest(recipe.names[0], source.shape, each.runtime, builtin_objection(source))
+        ModelRequest(recipe.names[0], source.shape, each.runtime, source.builtin_objection)
         for recipe, source, each in zip(order.recipes, sources, settled, strict=True)
     ]
-    plan = make_plan(requests, inventory, builds)
+    plan = planner(requests)
 
     models, served, warnings = [], [], list(plan.warnings)
     for model, recipe, source, each in zip(
@@ -80,40 +121,34 @@ def place(
                 if not order.trusts_files and model.engine != "builtin":
                     check_harmless(each.runtime.engine_args.items, model.engine, table_of(build))
         sampling = {key: setting.value for key, setting in recipe.sampling.items()}
-        served.append(Served(recipe.names, source, sampling))
-        # Nothing of this process's environment holds on a machine that is only described.
-        model, overrides = _with_commands(model, served[-1], {} if hardware else order.environ)
+        served.append(Served(recipe.names, source, sampling, each.runtime.hosting))
+        model, overrides = _with_commands(model, served[-1], order.environ if is_here else {})
         models.append(replace(model, origins=_origins(recipe, each)))
         warnings += [*overrides, *_cautions(model, recipe, source, each)]
     return Placement(
-        inventory, tuple(models), plan.unused, tuple(dict.fromkeys(warnings)), tuple(served)
+        plan.inventory, tuple(models), plan.unused, tuple(dict.fromkeys(warnings)), tuple(served)
     )
 
 
-def _locate(recipe: Recipe) -> Source:
+def locate_recipe(recipe: Recipe) -> Source:
     typed = [flag for layer in recipe.layers if not layer.is_file for flag in layer.flags.items]
     given = Flags(tuple(typed)).text("-mm", "--mmproj")
-    return locate(recipe.source, str(Path(given).absolute()) if given else recipe.projector)
+    source = locate(recipe.source, str(Path(given).absolute()) if given else recipe.projector)
+    return replace(source, builtin_objection=builtin_objection(source))
 
 
-def _machine(
-    order: Order, sources: list[Source], hardware: str | None, engine_version: str | None
+def machine_for(
+    order: Order, sources: Sequence[Source], *, lenient: bool = False
 ) -> tuple[Inventory, list[Build]]:
-    if hardware is not None:
-        return described_machine(hardware, engine_version)
+    """If `lenient`, as on a cluster, an engine's path may be for another machine."""
     runtimes = [to_runtime(overlay(recipe.layers)[0], Flags()) for recipe in order.recipes]
     paths = {path: runtime.engine for runtime in runtimes for path in runtime.engine_paths}
-    with_vllm = any(
-        source.shape.format == "safetensors"
-        and not source.shape.speech
-        and runtime.engine in (None, "vllm")
-        for source, runtime in zip(sources, runtimes, strict=True)
+    if lenient:
+        paths = {path: kind for path, kind in paths.items() if Path(path).expanduser().exists()}
+    with_vllm = any(runtime.engine in (None, "vllm") for runtime in runtimes) and any(
+        source.shape.format == "safetensors" and not source.shape.speech for source in sources
     )
-    inventory, builds = this_machine(paths, order.environ, with_vllm=with_vllm)
-    if engine_version is not None:
-        version = parse_version(engine_version)
-        builds = [replace(b, version=version) if b.engine == "vllm" else b for b in builds]
-    return inventory, builds
+    return this_machine(paths, order.environ, with_vllm=with_vllm)
 
 
 def _with_commands(
@@ -149,6 +184,10 @@ def _origins(recipe: Recipe, resolved: Resolved) -> tuple[Origin, ...]:
 def _cautions(model: ModelPlan, recipe: Recipe, source: Source, resolved: Resolved) -> list[str]:
     cautions = [*recipe.warnings, *resolved.warnings]
     cautions += [f"{model.name}: {warning}" for warning in source.warnings]
+    foreign = [f for layer in recipe.layers for f in layer.flags.items if f.engine == "vllm"]
+    if foreign and model.engine == "llamacpp" and resolved.runtime.hosting.is_from_ray:
+        names = ", ".join(flag.name for flag in foreign)
+        cautions.append(f"{foreign[0].origin}: llama.cpp runs it, so these do not apply: {names}.")
     backends = {replica.route.backend for replica in model.replicas}
     if (wish := resolved.origins.get("preferred_backend")) and wish.value not in (None, *backends):
         cautions.append(

@@ -8,7 +8,7 @@ from berth.hardware.inventory import Cpu
 from berth.planner.pool import WHOLE_CPU, Seat, cpu_nodes
 from berth.units import counted
 
-_MOST_FEEDING_THREADS = 8  # for a replica that computes on a GPU
+MOST_FEEDING_THREADS = 8  # for a replica that computes on a GPU
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ def share_cores(
     """Each seat comes with the threads asked for, if any. Returns their cores, and warnings."""
     each = max(1, cpu.cores // len(seats))
     cores = [
-        Cores(asked or (each if seat.fit.computes_on_host else min(each, _MOST_FEEDING_THREADS)))
+        Cores(asked or (each if seat.fit.computes_on_host else min(each, MOST_FEEDING_THREADS)))
         for seat, asked in seats
     ]
     nodes = {device.id: cpus for device, cpus in cpu_nodes(cpu).items()}

@@ -41,7 +41,7 @@ class Job:
     ) -> None:
         self.name, self.shape = request.name, request.shape
         given = request.runtime
-        selection = select(inventory, given.devices, given.excluded, given.backend)
+        selection = _selection(inventory, given)
         self.left_out = dict(selection.left_out)  # device id -> why
         self.warnings: list[str] = []
         self.routes: dict[str, list[Route]] = {}  # device id -> the ways to it, the best first
@@ -53,6 +53,7 @@ class Job:
         if not self.routes and not given.engine and self.engine == "vllm" and selection.cpu_allowed:
             has_cpu_build = any(b.engine == "vllm" and "cpu" in b.backends for b in builds)
             meant_for_vllm = self.sizers and any(not f.from_file for f in given.engine_args.items)
+            meant_for_vllm = meant_for_vllm or (self.sizers and given.hosting.is_from_ray)
             if not meant_for_vllm and not (request.builtin_objection and has_cpu_build):
                 self.engine = "builtin"
                 self._adopt(request, builds, selection)
@@ -84,7 +85,8 @@ class Job:
         on_cpu = selection.cpu_allowed and any("cpu" in build.backends for build in own)
         routes = _routes(own, selection, request.runtime.preferred_backend)
         # An engine that is only a first choice has no say in the settings until it has a device.
-        if not routes and not (on_cpu and (request.runtime.engine or self.engine != "vllm")):
+        is_wanted = request.runtime.engine or request.runtime.hosting.is_from_ray
+        if not routes and not (on_cpu and (is_wanted or self.engine != "vllm")):
             own = own if request.builtin_objection and on_cpu else []
         self.runtime: Runtime = request.runtime
         if own:
@@ -189,6 +191,18 @@ class Job:
         if (key := (route, demand, *likeness)) not in self._fits:
             self._fits[key] = self.sizers[route.build].fit(rooms, demand)
         return self._fits[key]
+
+
+def _selection(inventory: Inventory, runtime: Runtime) -> Selection:
+    hosting = runtime.hosting
+    if hosting.unmet and runtime.devices == hosting.devices:
+        try:
+            select(inventory, runtime.devices)
+        except InputError as error:
+            products = dict.fromkeys(device.name for device in inventory.devices)
+            here = f" The GPUs here: {', '.join(products)}." if products else ""
+            raise InputError("\n".join([hosting.unmet + here, *inventory.warnings])) from error
+    return select(inventory, runtime.devices, runtime.excluded, runtime.backend)
 
 
 def _first_choice(request: ModelRequest) -> Engine:

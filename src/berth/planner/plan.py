@@ -42,6 +42,16 @@ class Route:
 
 
 @dataclass(frozen=True)
+class Claim:
+    """What a replica asks of a cluster."""
+
+    bundles: tuple[Mapping[str, float], ...]  # of its placement group
+    shunned: tuple[str, ...]  # the ids of nodes that have those resources and cannot run it
+    memory_bytes: int  # its part of the host's
+    contexts: int  # full ones that it must hold
+
+
+@dataclass(frozen=True)
 class ReplicaPlan:
     route: Route
     devices: tuple[Device, ...]  # in rank order; a CPU or a NUMA node counts as one
@@ -60,6 +70,11 @@ class ReplicaPlan:
     # Written by the engine's adapter:
     command: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
+    claim: Claim | None = None  # on a cluster
+
+    @property
+    def spans_nodes(self) -> bool:
+        return self.claim is not None and len(self.claim.bundles) > 1
 
     @property
     def device_ids(self) -> list[str]:
@@ -101,6 +116,7 @@ class ModelPlan:
     reasons: tuple[str, ...]  # a sentence for each choice
     alternatives: tuple[Alternative, ...] = ()
     origins: tuple[Origin, ...] = ()
+    scaling: tuple[int, int] | None = None  # the least and most replicas, where load sets the count
 
     @property
     def full_contexts(self) -> int:

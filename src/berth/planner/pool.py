@@ -50,6 +50,11 @@ def cpu_nodes(cpu: Cpu) -> dict[Device, tuple[int, ...]]:
     }
 
 
+def host_bytes_for(needed_bytes: int) -> int:
+    """What must be free for a pool to have so much, after its reserve."""
+    return needed_bytes + min(_HOST_RESERVE_BYTES, needed_bytes // 9 + 1)
+
+
 class Pool:
     def __init__(self, inventory: Inventory) -> None:
         free_bytes = inventory.cpu.free_bytes

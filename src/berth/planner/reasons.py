@@ -54,6 +54,8 @@ def _engine(job: Job, seat: Seat) -> str:
     title += f" {'.'.join(map(str, build.version))}" if build.version else ""
     why = "it is a GGUF" if job.engine == "llamacpp" else "it is the fastest on these devices"
     why = "the built-in engine cannot" if job.engine == "vllm" and seat.on_cpu else why
+    if job.engine == "vllm" and seat.on_cpu and job.runtime.hosting.is_from_ray:
+        why = "a Ray config prefers it; --engine builtin is often faster on a CPU"
     found = "assumed to be installed" if build.assumed else build.program
     reason = "as asked" if job.runtime.engine else f"since {why}"
     return f"{title} ({found}) runs it on {seat.route.backend}, {reason}."
@@ -107,12 +109,16 @@ def _split(job: Job, seat: Seat) -> Iterator[str]:
         yield f"Its layers are divided into {split.pipeline} stages, since {problem}."
 
 
+def as_asked(replicas: int) -> str:
+    return f"It has {counted(replicas, 'replica')}, as asked."
+
+
 def _replicas(booking: Booking, alone: bool) -> Iterator[str]:
     job, count = booking.job, len(booking.seats)
     if job.runtime.spread:
         return
     if job.runtime.replicas:
-        yield f"It has {counted(count, 'replica')}, as asked."
+        yield as_asked(count)
     elif not booking.seats[0].on_cpu:
         share = "as many as fit" if alone else "its fair part of the devices"
         yield f"It has {counted(count, 'replica')}, {share}."

@@ -3,8 +3,9 @@
 import difflib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class Value:
 
     @property
     def place(self) -> str:
-        return f"{self.path}:{self.line}"
+        return f"{self.path}:{self.line}" if self.line else str(self.path)
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.place}: {problem}")
@@ -88,6 +89,17 @@ class Value:
         if re.fullmatch(r"-?(0|[1-9][0-9]{0,19})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?", self.content):
             return json.loads(self.content)
         return _TRUTHS.get(self.content.lower(), self.content)
+
+
+def from_python(content: object, title: str) -> Value:
+    """What a program gives in place of a file. `title` stands for the file's name."""
+    path = Path(title)
+    if isinstance(content, Mapping):
+        return Value({str(k): from_python(v, title) for k, v in content.items()}, path, 0)
+    if isinstance(content, list | tuple):
+        return Value([from_python(part, title) for part in content], path, 0)
+    content = content.value if isinstance(content, Enum) else content
+    return Value(None if content is None else str(content), path, 0, isinstance(content, str))
 
 
 def key_of(written: str) -> str:

@@ -8,9 +8,12 @@ from typing import Any
 
 from berth.errors import InputError
 from berth.settings.flags import Flags
+from berth.settings.hosting import Hosting
 from berth.settings.runtime import Runtime
 
 CHOICE_KEYS = ("device", "exclude_device", "backend")
+_FIXED_COUNT = ("replicas",)
+_SCALING = ("min_replicas", "max_replicas")
 
 
 class Rank(IntEnum):
@@ -65,6 +68,9 @@ def overlay(layers: Sequence[Layer]) -> tuple[dict[str, Setting], list[str]]:
             own["preferred_backend"] = own.pop("backend")
         if "device" in own:
             settings.pop("spread", None)
+        for ours, theirs in ((_FIXED_COUNT, _SCALING), (_SCALING, _FIXED_COUNT)):
+            if not own.keys().isdisjoint(ours):  # either way to count replaces the other
+                settings = {key: setting for key, setting in settings.items() if key not in theirs}
         if (more := own.get("exclude_device")) and (excluded := settings.get("exclude_device")):
             origin = f"{more.origin} and {excluded.origin}"
             own["exclude_device"] = Setting((*excluded.value, *more.value), origin)
@@ -85,6 +91,13 @@ def _survives(layer: Layer, above: Sequence[Layer]) -> bool:
 def to_runtime(settings: Mapping[str, Setting], flags: Flags) -> Runtime:
     values = {key: setting.value for key, setting in settings.items()}
     context = values.get("context")
+    least, most = values.get("min_replicas"), values.get("max_replicas")
+    if least is not None and (most or 0) < max(1, least):
+        origin = settings["min_replicas"].origin
+        raise InputError(f"{origin} needs a --max-replicas of at least {max(1, least)}.")
+    if most and values.get("replicas"):
+        origins = f"{settings['replicas'].origin} and {settings['max_replicas'].origin}"
+        raise InputError(f"{origins} both set the number of replicas; give one.")
     return Runtime(
         engine=values.get("engine"),
         engine_paths=values.get("engine_path") or (),
@@ -95,6 +108,8 @@ def to_runtime(settings: Mapping[str, Setting], flags: Flags) -> Runtime:
         excluded=values.get("exclude_device") or (),
         spread=bool(values.get("spread")),
         replicas=values.get("replicas"),
+        min_replicas=least,
+        max_replicas=most,
         tensor_parallel=values.get("tensor_parallel"),
         pipeline_parallel=values.get("pipeline_parallel"),
         context=context or None,
@@ -103,6 +118,7 @@ def to_runtime(settings: Mapping[str, Setting], flags: Flags) -> Runtime:
         threads=values.get("threads"),
         precision=values.get("precision"),
         kv_tokens=values.get("kv_tokens"),
+        hosting=values.get("hosting") or Hosting(),
     )
 
 

@@ -128,6 +128,8 @@ OPTIONS = (
     Option("trust-files", "", "Let files set any engine flag, program or address.", _switch),
     Option("backend", "NAME", "The driver stack: cpu, cuda, rocm, xpu, metal, vulkan.", _word),
     Option("replicas", "N", "Copies of each model; auto is as many as fit.", _SMALL),
+    Option("min-replicas", "N", "With --ray, the fewest as load falls.", partial(_SMALL, least=0)),
+    Option("max-replicas", "N", "With --ray, the most as load rises.", _SMALL),
     Option("tensor-parallel", "N", "Devices that share each layer.", _SMALL),
     Option("pipeline-parallel", "N", "Stages that the layers are divided into.", _SMALL),
     Option("context", "N", "Tokens in a prompt and its answer.", partial(parse_count, least=2)),
@@ -154,6 +156,8 @@ SERVICE_OPTIONS = (
     Option("start-seconds", "S", "How long a starting engine may be silent.", _seconds),
     Option("stall-seconds", "S", "How long an engine with work may produce nothing.", _seconds),
     Option("drain-seconds", "S", "How long SIGTERM waits for requests to end.", _seconds),
+    Option("ray", "auto|ADDRESS", "Place the replicas on this Ray cluster.", _text),
+    Option("ray-seconds", "S", "How long Ray may take to answer, or to find room.", _seconds),
 )
 
 

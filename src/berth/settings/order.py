@@ -13,14 +13,18 @@ from dotenv.variables import parse_variables
 
 from berth.errors import InputError
 from berth.files import begins_with, read_text
-from berth.settings import lemonade
-from berth.settings.documents import read_document
+from berth.settings import lemonade, ray_configs
+from berth.settings.documents import Value, read_document
 from berth.settings.layers import Layer, Setting, overlay
 from berth.settings.options import operator_layers
 from berth.settings.recipes import Contents, Recipe, is_deployment, read_deployment, read_recipe
 from berth.settings.runtime import Service
 
 _DOCUMENT_SUFFIXES = (".yaml", ".yml", ".json")
+_TUNING = re.compile(
+    r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_HUB_(OFFLINE|ENABLE_HF_TRANSFER)|NCCL_DEBUG"
+    r"|VLLM_(USE_\w+|DISABLE_COMPILE_CACHE|ATTENTION_BACKEND|CPU_\w+|LOGGING_LEVEL)"
+)
 
 
 @dataclass(frozen=True)
@@ -31,27 +35,40 @@ class Order:
     trusts_files: bool
 
 
-def read_order(models: Sequence[str], names: Sequence[str], options: Mapping[str, object]) -> Order:
+def read_order(
+    models: Sequence[str | Value], names: Sequence[str], options: Mapping[str, object]
+) -> Order:
+    """A model may also be a document that a program has made."""
     if not models:
         raise InputError("Name a model.")
     operator = operator_layers(options, os.environ)
     chosen = overlay(operator)[0]
     trusts_files = bool("trust_files" in chosen and chosen["trust_files"].value)
-    contents = [_read_model(model) for model in models]
+    contents = [_read_model(m) if isinstance(m, str) else _contents(m) for m in models]
     recipes = _named([recipe for each in contents for recipe in each.recipes], names)
     from_files = {key: setting for each in contents for key, setting in each.service.items()}
     if not trusts_files:
         layers = [layer for recipe in recipes for layer in recipe.layers]
         _check_harmless({k: s for k, s in from_files.items() if k not in chosen}, layers)
 
-    settings = from_files | chosen
-    given = {f.name: settings[f.name].value for f in fields(Service) if f.name in settings}
-    service = Service(**{key: value for key, value in given.items() if value is not None})
+    service = _service(from_files | chosen)
     environ = dict(os.environ)
     for path in service.env_file:
         _read_variables(Path(path).expanduser(), environ)
     recipes = [replace(recipe, layers=(*recipe.layers, *operator)) for recipe in recipes]
     return Order(tuple(recipes), service, environ, trusts_files)
+
+
+def bare_order(options: Mapping[str, object]) -> Order:
+    """For looking at machines. Its one recipe has no source, and only carries the options."""
+    operator = operator_layers(options, os.environ)
+    recipe = Recipe("", ("",), layers=tuple(operator))
+    return Order((recipe,), _service(overlay(operator)[0]), dict(os.environ), trusts_files=False)
+
+
+def _service(settings: Mapping[str, Setting]) -> Service:
+    given = {f.name: settings[f.name].value for f in fields(Service) if f.name in settings}
+    return Service(**{key: value for key, value in given.items() if value is not None})
 
 
 def _read_model(model: str, within_deployment: bool = False) -> Contents:
@@ -67,7 +84,13 @@ def _read_model(model: str, within_deployment: bool = False) -> Contents:
     if path.name == "config.json" and '"model_type"' in read_text(path):
         return Contents((Recipe(model, (model,)),))
 
-    document = read_document(path)
+    return _contents(read_document(path), within_deployment)
+
+
+def _contents(document: Value, within_deployment: bool = False) -> Contents:
+    path = document.path
+    if ray_configs.is_ray_config(document):
+        return ray_configs.read_ray_file(document)
     if is_deployment(document):
         if within_deployment:
             raise InputError(f"{path} is a deployment, and one cannot hold another.")
@@ -106,6 +129,14 @@ def _check_harmless(service: Mapping[str, Setting], layers: Sequence[Layer]) -> 
     risky.append(("env_file", service.get("env_file")))
     if "host" in service and not _is_loopback(service["host"].value):
         risky.append(("host", service["host"]))
+    for hosting in (layer.settings["hosting"] for layer in layers if "hosting" in layer.settings):
+        names = [key for key in hosting.value.runtime_env if key != "env_vars"]
+        names += [name for name in hosting.value.variables if not _TUNING.fullmatch(name)]
+        if names:
+            raise InputError(
+                f"{hosting.origin}: a file may not set {names[0]!r} in runtime_env by itself, as "
+                "that can run code. Add --trust-files if the file is yours."
+            )
     for key, setting in risky:
         if setting:
             raise InputError(

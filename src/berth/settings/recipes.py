@@ -15,7 +15,7 @@ from berth.errors import InputError
 from berth.settings.documents import Value, key_of
 from berth.settings.flags import Flags
 from berth.settings.layers import Layer, Rank, Setting, layer_of
-from berth.settings.options import OPTIONS, SERVICE_OPTIONS, Option, parse_count
+from berth.settings.options import OPTIONS, SERVICE_OPTIONS, parse_count
 from berth.settings.runtime import ENGINE_TITLES
 
 FORMAT_VERSION = 1
@@ -25,7 +25,7 @@ _MODEL_KEYS = ("source", "mmproj", "name", "description", "sampling")
 _FILE_KEYS = ("version", "$schema")
 _RECIPE_OPTIONS = ("engine", "engine_args", "context", "precision", "backend", "device")
 PLACEMENT_KEYS = tuple(o.key for o in OPTIONS if o.key not in ("drop_flags", "trust_files"))
-SERVICE_KEYS = tuple(o.key for o in SERVICE_OPTIONS if o.key != "api_key")
+SERVICE_KEYS = tuple(o.key for o in SERVICE_OPTIONS if o.key not in ("api_key", "ray"))
 RECIPE_KEYS = (*_FILE_KEYS, *_MODEL_KEYS, *_RECIPE_OPTIONS)
 ENTRY_KEYS = ("recipe", *_MODEL_KEYS, *PLACEMENT_KEYS)
 DEPLOYMENT_KEYS = (*_FILE_KEYS, "models", *PLACEMENT_KEYS, *SERVICE_KEYS)
@@ -91,7 +91,7 @@ def read_deployment(document: Value, read_model: Callable[[str], Contents]) -> C
         if not found[0].layers:  # it is no file, and so is called as it is written
             recipe = replace(recipe, names=(named.text(key),))
         recipes.append(_extended(recipe, own, Rank.DEPLOYMENT))
-    service = {key: _setting(_BY_KEY[key], section[key]) for key in SERVICE_KEYS if key in section}
+    service = {key: read_setting(key, section[key]) for key in SERVICE_KEYS if key in section}
     return Contents(tuple(recipes), service)
 
 
@@ -136,12 +136,12 @@ def beside(value: Value, key: str) -> str:
 
 
 def _layer(section: Mapping[str, Value], rank: Rank) -> Layer:
-    given = {key: _setting(_BY_KEY[key], section[key]) for key in PLACEMENT_KEYS if key in section}
+    given = {key: read_setting(key, section[key]) for key in PLACEMENT_KEYS if key in section}
     return layer_of(rank, given)
 
 
-def _setting(option: Option, value: Value) -> Setting:
-    key, label = option.key, f"{value.place}: {option.key}"
+def read_setting(key: str, value: Value) -> Setting:
+    option, label = _BY_KEY[key], f"{value.place}: {key}"
     if key.endswith("_args"):
         return Setting(read_flags(value, key), value.place)
     if key in ("engine_path", "env_file"):

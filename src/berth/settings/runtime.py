@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from berth.settings.flags import Flags
+from berth.settings.hosting import Hosting
 
 Engine = Literal["builtin", "vllm", "llamacpp"]
 Precision = Literal["float32", "int8"]  # of the built-in engine on a CPU
@@ -26,6 +27,8 @@ class Runtime:
     excluded: tuple[str, ...] = ()
     spread: bool = False  # one replica takes all of `devices`
     replicas: int | None = None
+    min_replicas: int | None = None
+    max_replicas: int | None = None  # given whenever the count follows the load
     tensor_parallel: int | None = None
     pipeline_parallel: int | None = None
     context: int | None = None
@@ -34,6 +37,7 @@ class Runtime:
     threads: int | None = None
     precision: str | None = None
     kv_tokens: int | None = None
+    hosting: Hosting = field(default_factory=Hosting)
 
 
 @dataclass(frozen=True)
@@ -49,3 +53,5 @@ class Service:
     start_seconds: float = 900
     stall_seconds: float = 60
     drain_seconds: float = 30
+    ray: str | None = None
+    ray_seconds: float = 60

@@ -39,7 +39,7 @@ class KServe:
     def is_ready(self, name: str | None = None, model_version: str = "") -> bool:
         try:
             return (
-                self._model(name, model_version).rotation.is_ready
+                self._model(name, model_version).rotation.is_available
                 if name
                 else bool(self._router.models())
             )

@@ -13,6 +13,7 @@ from berth.api.events import DONE, event
 from berth.api.requests import GenerationRequest
 from berth.api.speech import SpeechRequest
 from berth.api.transcripts import Transcript
+from berth.audio.framing import unframed
 from berth.audio.recording import Recording
 from berth.inference.speech.transcriber import Transcriber
 
@@ -33,16 +34,7 @@ class SpeechService:
         raise ApiError("This model transcribes speech.")
 
     async def accept(self, http: Request) -> contextlib.AbstractAsyncContextManager[Reply]:
-        """The body is a line of JSON, and then the samples."""
-        head, recording = b"", None
-        async for data in http.stream():
-            if recording is None:
-                head, newline, data = (head + data).partition(b"\n")
-                recording = Recording() if newline else None
-            if recording is not None:
-                recording.append(data)
-        if recording is None:
-            raise ApiError("The body has no samples.")
+        head, recording = await unframed(http.stream())
         request = SpeechRequest.model_validate_json(head)
         self._transcriber.check(request)
         return self._answer(request, recording)

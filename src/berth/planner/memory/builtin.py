@@ -23,7 +23,20 @@ _CACHE_BYTES = {"float32": 4, "int8": 2}
 class BuiltinSizer(Sizer):
     def __init__(self, shape: ModelShape, runtime: Runtime, build: Build) -> None:
         super().__init__(shape, runtime, build)
-        self._precision = runtime.precision or "int8"
+        # A file's flags are vLLM's. Of those, only a dtype means something here.
+        dtype = self.flags.find("--dtype")
+        as_given = dtype and dtype.values != ("auto",) and not runtime.precision
+        self._precision = runtime.precision or ("float32" if as_given else "int8")
+        if dtype and as_given and dtype.values not in (("float32",), ("float",)):
+            self.warnings.append(
+                f"{dtype.origin}: dtype {' '.join(dtype.values)} runs as float32, as the built-in "
+                "engine has no 16-bit arithmetic on a CPU. --precision int8 is faster."
+            )
+        if idle := [flag for flag in self.flags.items if flag.key != "--dtype"]:
+            self.warnings.append(
+                f"The engine flags in {idle[0].origin} are for vLLM, and do not apply here: "
+                f"{', '.join(flag.name for flag in idle)}."
+            )
         if self._precision not in _WEIGHT_BYTES:
             raise InputError(
                 f"--precision is {self._precision!r}; on a CPU it is auto, int8 or float32."
@@ -38,7 +51,7 @@ class BuiltinSizer(Sizer):
                 f"--kv-tokens {runtime.kv_tokens} cannot hold one --context of {runtime.context}."
             )
         rounded = "Weights are rounded to int8; --precision float32 keeps them exact."
-        self._reasons = () if runtime.precision else (rounded,)
+        self._reasons = () if runtime.precision or as_given else (rounded,)
         self._weights_bytes = int(shape.weights * _WEIGHT_BYTES[self._precision])
         attentions = [layer.attention for layer in shape.layers if layer.attention]
         values = sum(2 * each.kv_heads * round_up(each.key_size, 16) for each in attentions)
@@ -74,10 +87,6 @@ class BuiltinSizer(Sizer):
             _SLOTS,
             Flags().plus("--precision", self._precision).plus("--kv-tokens", tokens),
             reasons=self._reasons,
-            warnings=tuple(
-                f"The engine flags in {flag.origin} are for vLLM, and do not apply here."
-                for flag in self.flags.items[:1]
-            ),
         )
 
     def _fit_speech(self, rooms: Sequence[Room], demand: Demand, speech: Speech) -> Fit:
