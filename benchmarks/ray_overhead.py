@@ -118,7 +118,7 @@ def main():
     )
     print("|---|---|---|---|---|---|")
     for title, work in _WORKS.items():
-        tokens = work.clients * work.output_tokens
+        tokens = work.clients * work.new_tokens
         for label in sides:
             pairs = list(zip(runs[title, label], runs[title, "No Ray"], strict=True))
             seconds = statistics.median(ours[0] for ours, _ in pairs)

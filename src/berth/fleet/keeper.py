@@ -3,7 +3,7 @@
 Berth holds the other end of that pipe, which closes however Berth dies. A parent-death signal
 would miss grandchildren; as a subreaper, the keeper inherits even those that were orphaned.
 Its arguments are the pipe's descriptor, the CPUs to pin the command to (if any), and the command.
-Before them, `--doubled` makes it two: Ray kills a dying actor's children, and the second is not one.
+Before them, `--doubled` makes it two, as Ray kills a dying actor's own children.
 """
 
 import contextlib
