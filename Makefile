@@ -2,6 +2,7 @@
 
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
+DEVICE ?= cuda
 VLLM ?= .venv/vllm/bin/vllm
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
@@ -10,7 +11,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := .venv/bin
 KERNELS := src/berth/inference/executors/cpu/_kernels.abi3.so
 
-.PHONY: serve test test-vllm lint bench clean
+.PHONY: serve test test-vllm test-gpu lint bench bench-gpu clean
 
 serve: $(KERNELS)
 	exec $(BIN)/berth serve "$(MODEL)" $(ARGS)
@@ -21,6 +22,15 @@ test: $(KERNELS) .venv/test.group
 test-vllm: $(KERNELS) .venv/test.group $(VLLM)
 	$(BIN)/python -c 'from tests.support.checkpoints import *; download(SMALL)'
 	BERTH_TEST_VLLM=$(VLLM) tests/offline $(BIN)/pytest tests/vllm/test_real_vllm.py $(ARGS)
+
+# The tests that PyTorch's executor is in, less those that download a model.
+test-gpu: $(KERNELS) .venv/test.group
+	BERTH_TEST_DEVICE=$(DEVICE) HF_HUB_OFFLINE=1 $(BIN)/pytest --no-downloads --timeout 1800 \
+		tests/inference/test_conformance.py tests/inference/speech tests/inference/executors/torch \
+		tests/gpu/test_serving_on_torch.py $(if $(filter cuda,$(DEVICE)),tests/gpu/on_cuda.py) $(ARGS)
+
+bench-gpu: $(KERNELS) .venv/test.group
+	BERTH_TEST_DEVICE=$(DEVICE) $(BIN)/python -m benchmarks.gpu
 
 .venv/vllm/bin/vllm: | .venv/created
 	tests/vllm/install $(PYTHON) .venv/vllm

@@ -44,11 +44,10 @@ def _child(*command):
 @contextlib.contextmanager
 def _cluster():
     options = ["--num-cpus=2", "--include-dashboard=false", "--disable-usage-stats", "--block"]
+    subprocess.run([_BIN / "ray", "get-auth-token", "--generate"], capture_output=True)
     with _child(_BIN / "ray", "start", "--head", *options):
-        while subprocess.run(
-            [_BIN / "ray", "health-check", "--address", _ADDRESS], capture_output=True
-        ).returncode:
-            time.sleep(0.5)
+        check = [_BIN / "ray", "health-check", "--address", _ADDRESS]
+        subprocess.run(check, capture_output=True, timeout=60, check=True)  # it waits
         yield
 
 

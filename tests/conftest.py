@@ -10,6 +10,9 @@ from berth.inference.executors.cpu import _kernels
 from tests.support import checkpoints, llamacpp, speech
 from tests.support.servers import serving
 
+if os.environ.get("BERTH_TEST_DEVICE", "cpu") == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # it must be set before Triton is imported
+
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -18,6 +21,13 @@ settings.load_profile("repeatable")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail if a test lacks a program")
+    parser.addoption("--no-downloads", action="store_true", help="leave out real models")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--no-downloads"):
+        real = {"smollm", "larger_smollm", "whisper_tiny"}
+        items[:] = [item for item in items if real.isdisjoint(item.fixturenames)]
 
 
 def pytest_sessionfinish(session):
@@ -60,6 +70,11 @@ def folder(random_checkpoint, tmp_path):
 @pytest.fixture(scope="session")
 def smollm():
     return checkpoints.download(checkpoints.SMALL)
+
+
+@pytest.fixture(scope="session")
+def larger_smollm():
+    return checkpoints.download(checkpoints.LARGE)
 
 
 @pytest.fixture(scope="session")

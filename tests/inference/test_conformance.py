@@ -1,4 +1,4 @@
-"""float32 against transformers, and int8 against float32."""
+"""float32 against transformers, on both executors, and int8 against float32."""
 
 import itertools
 import random
@@ -17,7 +17,7 @@ from berth.inference.engine import Engine
 from berth.inference.text.chat_template import ChatTemplate
 from berth.inference.text.tokenizer import Tokenizer
 from tests.support import checkpoints
-from tests.support.engines import all_logits, endings, job, load_executor, run_jobs
+from tests.support.engines import EXECUTORS, all_logits, endings, job, load_executor, run_jobs
 
 WIDTHS, PENALTIES, MODES = (2, 3, 5, 8), (-1.0, 0.0, 1.0, 2.0), (False, True, "never")
 SEARCHES = [(1, 1.0, False), *itertools.product(WIDTHS, PENALTIES, MODES)]
@@ -70,19 +70,20 @@ def check_searches(folder, prompts, max_tokens, searches, *, options=None, extra
         job(prompt, num_beams=w, choices=w, length_penalty=p, early_stopping=m, **common)
         for prompt, (w, p, m) in cases
     ]
-    results, lengths = run_jobs(Engine(load_executor(folder), 512), jobs), set()
-    for (prompt, search), progress in zip(cases, results, strict=True):
+    results = [run_jobs(Engine(load_executor(folder, kind=k), 512), jobs) for k in EXECUTORS]
+    lengths = set()
+    for (prompt, search), *progresses in zip(cases, *results, strict=True):
         expected, scores, margin = reference_search(
             model, prompt, max_tokens, ends, *search, **(extras or {})
         )
-        found = endings(progress)
-        if margin < MARGIN and [list(end.tokens) for end in found] != expected:
-            warnings.warn(f"{search} parted at a margin of {margin}", stacklevel=1)
-            continue
-        assert [list(end.tokens) for end in found] == expected, search
-        if scores:
-            assert [end.score for end in found] == pytest.approx(scores, rel=1e-4, abs=1e-4)
-        lengths |= set(map(len, expected))
+        for kind, found in zip(EXECUTORS, map(endings, progresses), strict=True):
+            if margin < MARGIN and [list(end.tokens) for end in found] != expected:
+                warnings.warn(f"{kind}: {search} parted at a margin of {margin}", stacklevel=1)
+                continue
+            assert [list(end.tokens) for end in found] == expected, (kind, search)
+            if scores:
+                assert [end.score for end in found] == pytest.approx(scores, rel=1e-4, abs=1e-4)
+            lengths |= set(map(len, expected))
     return lengths
 
 
@@ -99,7 +100,9 @@ def check_logits(folder):
     (tokens,) = random_prompts(400)
     with torch.no_grad():
         expected = checkpoints.load_reference(folder)(torch.tensor([tokens])).logits[0]
-    np.testing.assert_allclose(all_logits(load_executor(folder), tokens), expected, atol=5e-4)
+    for kind in EXECUTORS:
+        found = all_logits(load_executor(folder, kind=kind), tokens)
+        np.testing.assert_allclose(found, expected, atol=5e-4, err_msg=kind)
 
 
 @pytest.mark.parametrize("variant", checkpoints.VARIANTS)
@@ -174,8 +177,8 @@ def test_searches_on_smollm(smollm):
     assert len(lengths) > 5
 
 
-def test_int8_stays_close_to_float32():
-    folder = checkpoints.download(checkpoints.LARGE)
+def test_int8_stays_close_to_float32(larger_smollm):
+    folder = larger_smollm
     prose = " ".join((Path(__file__).parent / "prose.txt").read_text().split())
     tokens = Tokenizer(folder).encode(prose, add_special_tokens=False)[:512]
     assert len(tokens) == 512

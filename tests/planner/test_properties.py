@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from berth.checkpoints.config_shape import shape_of_config
 from berth.checkpoints.shape import Layer
 from berth.engines.builds import assumed_builds
-from berth.engines.builtin import BuiltinAdapter
 from berth.errors import InputError
 from berth.hardware.inventory import Cpu, Device, Inventory, Links, NumaNode
 from berth.placement.explanation import explain
@@ -110,7 +109,7 @@ def problems(draw):
             engine_args=Flags.parse(draw(flags) or ""),
         )
         requests.append(ModelRequest(name, as_gguf(shape) if is_gguf else shape, runtime))
-    return requests, inventory, [BuiltinAdapter.build, *builds], sources
+    return requests, inventory, builds, sources
 
 
 def check_split(config, replica):

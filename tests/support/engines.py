@@ -1,6 +1,8 @@
 """The engine in the test's own process."""
 
+import os
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 
@@ -10,12 +12,20 @@ from berth.inference.decoding.options import DecodingOptions
 from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.executor import CpuExecutor
 from berth.inference.executors.cpu.selection import select
+from berth.inference.executors.torch.executor import TorchExecutor
 from berth.inference.step import BLOCK_TOKENS, CacheKind, Step, Tables, blocks_for
 
+DEVICE = os.environ.get("BERTH_TEST_DEVICE", "cpu")  # as PyTorch calls it
+EXECUTORS = {"cpu": CpuExecutor, "torch": partial(TorchExecutor, device=DEVICE)}
 
-def load_executor(folder, precision="float32", *, threads=2, blocks=512):
-    sizes = {"context": 1024, "cache_blocks": blocks, "step_rows": 256}
-    return CpuExecutor(folder, read_config(folder), precision=precision, threads=threads, **sizes)
+
+def load_executor(folder, precision="float32", *, threads=2, blocks=512, kind="cpu"):
+    sizes = {"context": 1024, "cache_blocks": blocks, "step_rows": 256, "threads": threads}
+    return EXECUTORS[kind](folder, read_config(folder), precision=precision, **sizes)
+
+
+def as_array(logits):
+    return np.array(logits if isinstance(logits, np.ndarray) else logits.float().cpu().numpy())
 
 
 def job(prompt, *, spell=lambda token, first: b"", salt=b"", **options):
@@ -49,7 +59,7 @@ def all_logits(executor, tokens, chunk=256):
         step = Step(dict.fromkeys(executor.cache_kinds, tables), tokens[start : start + chunk])
         step.positions, step.requests = positions, zeros
         step.output_rows = list(range(len(positions)))
-        rows.append(executor.forward(step).copy())
+        rows.append(as_array(executor.forward(step)))
     return np.concatenate(rows)
 
 

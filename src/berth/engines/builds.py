@@ -2,13 +2,15 @@
 
 import re
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from berth.errors import BerthError, InputError
 from berth.hardware import sysfs
-from berth.hardware.inventory import Inventory, split_name
+from berth.hardware.inventory import VENDOR_BACKENDS, Inventory, backend_named, split_name
 from berth.hardware.probes.host import output_of
 from berth.planner.inputs import Build, Version
 from berth.planner.memory.vllm import CURRENT_VERSION
@@ -69,6 +71,20 @@ def _site_folders(program: Path, environ: Mapping[str, str]) -> Iterator[Path]:
         yield from sorted(prefix.glob("lib*/python3*/*-packages"))
 
 
+def builtin_builds() -> list[Build]:
+    """One for the CPU, and one for the GPUs that PyTorch is built for. That is not imported."""
+    spec = find_spec("torch")
+    about = sysfs.text(Path(spec.origin).with_name("version.py")) if spec and spec.origin else ""
+    stated = re.findall(r"(?m)^(hip|cuda|xpu)\b[^=\n]*= *['\"]", about)
+    backends = [backend_named(name) for name in stated[:1]]
+    if about and sys.platform == "darwin":
+        backends = ["metal"]
+    return [
+        Build("builtin", sys.executable, (name,), has_torch=bool(about))
+        for name in ("cpu", *backends)
+    ]
+
+
 def llama_builds(inventory: Inventory, envs: Mapping[Path, Mapping[str, str]]) -> list[Build]:
     builds = []
     for path, names in inventory.listings.items():
@@ -81,6 +97,8 @@ def assumed_builds(inventory: Inventory, version: Version) -> tuple[Inventory, l
     """One for each back end. Devices get the names that those builds would list them by."""
     version = version or CURRENT_VERSION
     builds = [Build("vllm", "vllm", (name,), version, assumed=True) for name in _VLLM_BACKENDS]
+    for name in ("cpu", *VENDOR_BACKENDS.values()):
+        builds.append(Build("builtin", sys.executable, (name,), assumed=True, has_torch=True))
     listings: dict[str, dict[str, str]] = {"cpu": {}}
     for device in inventory.devices:
         own = [device.id] if re.fullmatch("[A-Z][A-Za-z]+[0-9]*", device.id) else []  # llama.cpp's

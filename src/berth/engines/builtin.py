@@ -1,7 +1,6 @@
 """Berth's own engine, reached as a process like any other."""
 
 import json
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from berth.engines.dialects.dialect import Dialect
 from berth.errors import InputError
 from berth.files import read_json
 from berth.hardware import masks
-from berth.planner.inputs import Build
 from berth.planner.plan import ReplicaPlan
 from berth.units import counted
 
@@ -20,6 +18,7 @@ from berth.units import counted
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 _MAX_HEAD_SIZE = 256
+_TORCH_DEVICES = {"rocm": "cuda", "metal": "mps"}
 # The kernels have their own threads; these libraries' pools would only fight them for cores.
 _NO_OTHER_POOLS = {
     "OPENBLAS_NUM_THREADS": "1",
@@ -30,11 +29,10 @@ _NO_OTHER_POOLS = {
 
 class BuiltinAdapter:
     name = "builtin"
-    runs = "Llama, Mistral, Qwen2, Qwen3 and Whisper models in safetensors, on a CPU"
+    runs = "Llama, Mistral, Qwen2, Qwen3 and Whisper models in safetensors; on GPUs, with PyTorch"
     beams = "any width, with streaming, stop strings and logprobs"
     dialect = Dialect()
     key_variable = "BERTH_ENGINE_KEY"
-    build = Build("builtin", sys.executable, ("cpu",))
 
     def complete(self, source: Source) -> None:
         source.complete()
@@ -43,11 +41,15 @@ class BuiltinAdapter:
         # -P keeps the working directory, which may be a stranger's model, off the import path.
         command = [plan.route.build.program, "-P", "-m", "berth.inference", str(served.source.path)]
         command += ["--threads", str(plan.threads), "--context", str(plan.context)]
-        return Launch([*command, *plan.flags.words()], masks.NO_ACCELERATOR | _NO_OTHER_POOLS)
+        command += plan.flags.words()
+        if plan.route.backend == "cpu":
+            return Launch(command, masks.NO_ACCELERATOR | _NO_OTHER_POOLS)
+        command += ["--device", _TORCH_DEVICES.get(plan.route.backend, plan.route.backend)]
+        return Launch(command, masks.for_child(plan.devices) | _NO_OTHER_POOLS)
 
     def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         precision, threads = plan.flags.text("--precision"), counted(plan.threads, "thread")
-        return f"built-in engine, {precision}, {json.loads(health)['kernels']} kernels, {threads}"
+        return f"built-in engine, {precision}, {json.loads(health)['executor']}, {threads}"
 
 
 def builtin_objection(source: Source) -> str | None:

@@ -18,13 +18,12 @@ from berth.api.speech import SpeechRequest
 from berth.checkpoints.config import ModelConfig, read_config
 from berth.checkpoints.whisper import WhisperConfig, read_whisper_config
 from berth.errors import BerthError
-from berth.inference.engine import STEP_ROWS, Engine
-from berth.inference.executors.cpu.executor import CpuExecutor
+from berth.inference.engine import ACCELERATOR_STEP_ROWS, STEP_ROWS, Engine
 from berth.inference.service import Service
 from berth.inference.speech.service import SpeechService
 from berth.inference.speech.transcriber import Transcriber
 from berth.inference.speech.vocabulary import Vocabulary
-from berth.inference.step import blocks_for
+from berth.inference.step import Loaded, blocks_for
 from berth.inference.text.intake import Intake
 from berth.inference.worker import Worker
 
@@ -32,7 +31,9 @@ from berth.inference.worker import Worker
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m berth.inference")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--precision", choices=["float32", "int8"], required=True)
+    parser.add_argument("--precision", required=True)
+    parser.add_argument("--executor", choices=["cpu", "torch"], default="cpu")
+    parser.add_argument("--device", default="cpu", help="as PyTorch calls it")
     for number in ("--port", "--threads", "--context", "--kv-tokens"):
         parser.add_argument(number, type=int, required=True)
     parser.add_argument("--windows", type=int, help="of audio at once; for a speech model")
@@ -43,18 +44,20 @@ def _load(
     arguments: argparse.Namespace, config: ModelConfig | WhisperConfig
 ) -> tuple[Worker, Health]:
     blocks = blocks_for(arguments.kv_tokens)
-    executor = CpuExecutor(
-        arguments.folder,
-        config,
-        precision=arguments.precision,
-        threads=arguments.threads,
-        context=arguments.context,
-        cache_blocks=blocks,
-        step_rows=STEP_ROWS,
-        windows=arguments.windows or 0,
-    )
-    worker = Worker(Engine(executor, blocks, encoding=executor.encoding))
-    return worker, lambda: {"kernels": executor.instruction_set, "steps": worker.steps}
+    rows = STEP_ROWS if arguments.device == "cpu" else ACCELERATOR_STEP_ROWS
+    settings = {name: getattr(arguments, name) for name in ("precision", "threads", "context")}
+    settings |= {"cache_blocks": blocks, "step_rows": rows, "windows": arguments.windows or 0}
+    executor: Loaded
+    if arguments.executor == "torch":  # each is imported only where it is used
+        from berth.inference.executors.torch.executor import TorchExecutor
+
+        executor = TorchExecutor(arguments.folder, config, device=arguments.device, **settings)
+    else:
+        from berth.inference.executors.cpu.executor import CpuExecutor
+
+        executor = CpuExecutor(arguments.folder, config, **settings)
+    worker = Worker(Engine(executor, blocks, rows, executor.encoding))
+    return worker, lambda: {"executor": executor.description, "steps": worker.steps}
 
 
 def _for_text(arguments: argparse.Namespace) -> tuple[Worker, Backend, list[Route]]:

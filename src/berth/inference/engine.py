@@ -7,11 +7,15 @@ from berth.inference.decoding.hypothesis import Rules
 from berth.inference.decoding.job import EncodedJob, Job, Progress
 from berth.inference.decoding.sampling import Sampler
 from berth.inference.scheduler import Request, Scheduler, Work
-from berth.inference.step import Encoding, Executor, Query, blocks_for
+from berth.inference.step import MAX_SEQUENCES, DeviceFull, Encoding, Executor, Query, blocks_for
 
 # Enough rows to make weights cheap to stream, few enough that a prompt chunk is a short pause.
 STEP_ROWS = 256
-MAX_SEQUENCES = 192
+ACCELERATOR_STEP_ROWS = 2048
+_DEVICE_FULL = (
+    "The device ran out of memory during this request. Try again; if it happens often, stop what "
+    "else uses the device, or start with a lower --kv-tokens."
+)
 
 
 class Engine:
@@ -86,7 +90,14 @@ class Engine:
                 _, decoder = self._jobs[work.request.id]
                 queries += [(work.first_output + i, query) for i, query in decoder.queries()]
             spans.append(slice(start, len(queries)))
-        answers = self._executor.run(step, queries)
+        try:
+            answers = self._executor.run(step, queries)
+        except DeviceFull:
+            involved = [work.request.id for work in scheduled]
+            involved += [step.stage.request_id] if step.stage else []
+            for job_id in involved:
+                self.cancel(job_id)
+            return [Progress(job_id, (), True, 0, _DEVICE_FULL) for job_id in involved]
 
         progress: list[Progress] = []
         for work, span in zip(scheduled, spans, strict=True):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 BLOCK_TOKENS = 16
+MAX_SEQUENCES = 192  # that one step holds
 NO_BLOCK = -1  # a table's entry for a block that a sliding window has left behind
 
 
@@ -125,9 +126,22 @@ class Branch(NamedTuple):
     tokens: Sequence[int]  # accepted draft tokens, if any, and then one new token
 
 
+class DeviceFull(Exception):
+    """A step ran out of the device's memory. Only what that step wrote is in doubt."""
+
+
 class Executor(Protocol):
     @property
     def cache_kinds(self) -> Sequence[CacheKind]: ...
 
     def run(self, step: Step, queries: Sequence[tuple[int, Query]]) -> list[Candidates]:
         """Answers each query, which comes with its row's index in `step.output_rows`."""
+
+
+class Loaded(Executor, Protocol):
+    """An executor with a real model in it."""
+
+    encoding: Encoding | None
+
+    @property
+    def description(self) -> str: ...

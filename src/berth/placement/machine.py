@@ -3,8 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from berth.engines.builds import assumed_builds, llama_builds, parse_version, vllm_build
-from berth.engines.builtin import BuiltinAdapter
+from berth.engines.builds import (
+    assumed_builds,
+    builtin_builds,
+    llama_builds,
+    parse_version,
+    vllm_build,
+)
 from berth.engines.programs import find_programs, library_env
 from berth.errors import BerthError
 from berth.hardware.description import described
@@ -24,7 +29,7 @@ def this_machine(
     programs = find_programs(engine_paths, environ)
     envs = {program: library_env(program, environ) for program in programs["llamacpp"]}
     inventory = discover(envs, environ=environ)
-    builds = [BuiltinAdapter.build, *llama_builds(inventory, envs)]
+    builds = [*builtin_builds(), *llama_builds(inventory, envs)]
     warnings = []
     for program in programs["vllm"] if with_vllm else ():
         try:
@@ -36,5 +41,4 @@ def this_machine(
 
 def described_machine(hardware: str, engine_version: str | None) -> tuple[Inventory, list[Build]]:
     version = () if engine_version is None else parse_version(engine_version)
-    inventory, builds = assumed_builds(described(hardware), version)
-    return inventory, [BuiltinAdapter.build, *builds]
+    return assumed_builds(described(hardware), version)

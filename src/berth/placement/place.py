@@ -71,6 +71,11 @@ def place(
             for request in requests
             if request.runtime.max_replicas not in (None, request.runtime.min_replicas)
         ]
+        notes += [
+            f"{request.name} has {key} in its runtime_env, which only --ray applies."
+            for request in requests
+            for key in request.runtime.hosting.runtime_env.keys() - {"env_vars"}
+        ]
         return replace(made, warnings=(*made.warnings, *notes))
 
     return place_with(order, sources, builds, plan, is_here=hardware is None)
@@ -106,7 +111,9 @@ def place_with(
 
     settled = list(map(resolved, order.recipes, sources))
     requests = [
-        ModelRequest(recipe.names[0], source.shape, each.runtime, source.builtin_objection)
+        ModelRequest(
+            recipe.names[0], source.shape, each.runtime, source.builtin_objection, _searches(recipe)
+        )
         for recipe, source, each in zip(order.recipes, sources, settled, strict=True)
     ]
     plan = planner(requests)
@@ -128,6 +135,11 @@ def place_with(
     return Placement(
         plan.inventory, tuple(models), plan.unused, tuple(dict.fromkeys(warnings)), tuple(served)
     )
+
+
+def _searches(recipe: Recipe) -> bool:
+    width = recipe.sampling.get("num_beams")
+    return bool(width and (width.value or 1) > 1)
 
 
 def locate_recipe(recipe: Recipe) -> Source:

@@ -27,7 +27,7 @@ def _engine(name: Engine, builds: list[Build], inventory: Inventory) -> dict[str
     reached = [_reached(build, inventory) for build in builds]
     covered = {device for devices in reached for device in devices}
     lacking = [device.backend for device in inventory.devices if device.id not in covered]
-    lacking = [] if name == "builtin" else lacking or ([] if covered else ["cpu"])
+    lacking = lacking or ([] if covered else ["cpu"])
     return {
         "name": name,
         "runs": ADAPTERS[name].runs,

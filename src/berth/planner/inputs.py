@@ -20,6 +20,7 @@ class Build:
     device_names: Mapping[str, str] = field(default_factory=dict)  # llama.cpp's -> the device's id
     env: Mapping[str, str] = field(default_factory=dict)  # that it needs to run at all
     assumed: bool = False  # for a machine that is only described
+    has_torch: bool = False  # of the built-in engine
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,4 @@ class ModelRequest:
     shape: ModelShape
     runtime: Runtime
     builtin_objection: str | None = None  # why the built-in engine cannot run it
+    searches: bool = False  # its requests use beams unless they say otherwise

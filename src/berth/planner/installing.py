@@ -10,11 +10,25 @@ _COMMANDS: dict[tuple[Engine, str], str] = {
     ("llamacpp", "cuda"): f"{_CONDA} 'llama.cpp=*=cuda*'",
     ("llamacpp", "metal"): "brew install llama.cpp",
 }
+_TORCH_WHEELS = " --index-url https://download.pytorch.org/whl"
+_TORCH_SOURCES = {"cuda": "", "rocm": f"{_TORCH_WHEELS}/rocm6.4", "xpu": f"{_TORCH_WHEELS}/xpu"}
 _VULKAN = f"{_CONDA} llama.cpp"  # on Linux it has the CPU and Vulkan back ends
 _VLLM_BUILDS = "https://docs.vllm.ai/en/latest/getting_started/installation/"
 
 
+def torch_advice(backend: str) -> str:
+    """A build for another device must be replaced, and pip would not do that by itself."""
+    if backend in ("cpu", "metal"):
+        return "Run `pip install torch` in Berth's environment"
+    if backend not in _TORCH_SOURCES:
+        return f"PyTorch has no build for {backend}"
+    command = f"pip install --force-reinstall torch{_TORCH_SOURCES[backend]}"
+    return f"Run `{command}` in Berth's environment"
+
+
 def install_advice(engine: Engine, backend: str) -> str:
+    if engine == "builtin":
+        return torch_advice(backend)
     if command := _COMMANDS.get((engine, backend)):
         return f"Run `{command}`, or give a build's --engine-path"
     if engine == "llamacpp":

@@ -7,8 +7,9 @@ from dataclasses import replace
 from berth.errors import InputError
 from berth.hardware.inventory import VENDOR_BACKENDS, Device, Inventory, split_name
 from berth.hardware.selectors import Selection, select
+from berth.planner.choice import builtin_cards, first_choice, held_to_the_cpu
 from berth.planner.inputs import Build, ModelRequest
-from berth.planner.installing import install_advice
+from berth.planner.installing import install_advice, torch_advice
 from berth.planner.memory import SIZERS
 from berth.planner.memory.sizer import Demand, Fit, Room, Sizer
 from berth.planner.plan import Route
@@ -39,7 +40,7 @@ class Job:
     def __init__(
         self, request: ModelRequest, inventory: Inventory, builds: Sequence[Build]
     ) -> None:
-        self.name, self.shape = request.name, request.shape
+        self.name, self.shape, self.searches = request.name, request.shape, request.searches
         given = request.runtime
         selection = _selection(inventory, given)
         self.left_out = dict(selection.left_out)  # device id -> why
@@ -48,9 +49,10 @@ class Job:
         self.sizers: dict[Build, Sizer] = {}
         self._fits: dict[object, Fit] = {}
 
-        self.engine: Engine = _first_choice(request)
+        self.engine: Engine = first_choice(request, builds, selection.devices)
         self._adopt(request, builds, selection)
-        if not self.routes and not given.engine and self.engine == "vllm" and selection.cpu_allowed:
+        has_room = selection.cpu_allowed or builtin_cards(request, builds, selection.devices)
+        if not self.routes and not given.engine and self.engine == "vllm" and has_room:
             has_cpu_build = any(b.engine == "vllm" and "cpu" in b.backends for b in builds)
             meant_for_vllm = self.sizers and any(not f.from_file for f in given.engine_args.items)
             meant_for_vllm = meant_for_vllm or (self.sizers and given.hosting.is_from_ray)
@@ -82,6 +84,8 @@ class Job:
 
     def _adopt(self, request: ModelRequest, builds: Sequence[Build], selection: Selection) -> None:
         own = [build for build in builds if build.engine == self.engine]
+        if self.engine == "builtin":
+            own = _builtin_builds(request, own, selection)
         on_cpu = selection.cpu_allowed and any("cpu" in build.backends for build in own)
         routes = _routes(own, selection, request.runtime.preferred_backend)
         # An engine that is only a first choice has no say in the settings until it has a device.
@@ -97,31 +101,45 @@ class Job:
         for device in selection.devices:
             objections = {r: self.sizers[r.build].objection(device) for r in routes[device.id]}
             if (
-                self.engine == "vllm"
+                self.engine != "llamacpp"
                 and device.mask_entry is None
                 and len(selection.devices) + len(selection.left_out) > 1
             ):
-                objections = dict.fromkeys(objections, "its driver gave no number to point vLLM at")
+                objections = dict.fromkeys(
+                    objections, "its driver gave no number to point an engine at"
+                )
             if usable := [route for route, objection in objections.items() if not objection]:
                 self.routes[device.id] = usable
+                self.left_out.pop(device.id, None)  # by the engine that was tried before
             elif objections:
                 self.left_out[device.id] = str(next(iter(objections.values())))
 
     def _check_reach(self, request: ModelRequest, selection: Selection, can_use_cpu: bool) -> None:
         """Accelerators that go unused for want of an engine are never passed over in silence."""
         wanted: Engine = "llamacpp" if self.shape.format == "gguf" else "vllm"
+        asked = request.runtime
+        only_builtin = asked.engine == "builtin" or bool(asked.executor or self.shape.speech)
         stranded: dict[str, list[Device]] = defaultdict(list)
         for device in selection.devices:
             if device.id in self.routes:
                 continue
-            if request.runtime.engine == "builtin" or self.shape.speech:
-                why = advice = "the built-in engine runs only on a CPU"
+            backend = selection.backend or device.backend
+            needs_torch = f"a PyTorch built for {backend}. {torch_advice(backend)}"
+            if self.engine == "builtin" and (option := held_to_the_cpu(request)):
+                why = advice = f"{option} is for a CPU"
+            elif only_builtin and device.id in self.left_out:
+                why = advice = self.left_out[device.id]
+            elif only_builtin:
+                why = f"the built-in engine has no PyTorch built for {backend}"
+                advice = f"the built-in engine needs {needs_torch}"
             elif device.id in self.left_out:
                 why = advice = self.left_out[device.id]
                 advice += "; llama.cpp may run a GGUF of the model there"
             else:
                 why = f"no installed build of {ENGINE_TITLES[wanted]} can use it"
-                advice = f"{why}. {install_advice(wanted, selection.backend or device.backend)}"
+                advice = f"{why}. {install_advice(wanted, backend)}"
+                if wanted == "vllm" and not (request.runtime.engine or request.builtin_objection):
+                    advice += f". Or the built-in engine can, with {needs_torch}"
             self.left_out[device.id] = why
             stranded[advice].append(device)
         problems = [f"{named(devices)}: {advice}." for advice, devices in stranded.items()]
@@ -136,7 +154,7 @@ class Job:
                 advice = install_advice(self.engine, "cpu")
                 problems = [f"No installed build of {title} runs on a CPU. {advice}."]
             raise InputError("\n".join([f"{self.name} has no device to run on.", *problems]))
-        if request.runtime.engine != "builtin":
+        if not held_to_the_cpu(request):
             loud = "" if self.routes else f"{self.name} RUNS ON THE CPU, though a GPU is here. "
             self.warnings += [loud + problem for problem in problems]
 
@@ -193,6 +211,14 @@ class Job:
         return self._fits[key]
 
 
+def _builtin_builds(request: ModelRequest, own: list[Build], selection: Selection) -> list[Build]:
+    """Only those that may be used, as each has its own say in the settings."""
+    backends = {card.backend for card in builtin_cards(request, own, selection.devices)}
+    if not backends or (selection.cpu_allowed and request.runtime.devices):
+        backends.add("cpu")
+    return [build for build in own if backends.issuperset(build.backends)]
+
+
 def _selection(inventory: Inventory, runtime: Runtime) -> Selection:
     hosting = runtime.hosting
     if hosting.unmet and runtime.devices == hosting.devices:
@@ -203,23 +229,6 @@ def _selection(inventory: Inventory, runtime: Runtime) -> Selection:
             here = f" The GPUs here: {', '.join(products)}." if products else ""
             raise InputError("\n".join([hosting.unmet + here, *inventory.warnings])) from error
     return select(inventory, runtime.devices, runtime.excluded, runtime.backend)
-
-
-def _first_choice(request: ModelRequest) -> Engine:
-    if request.shape.speech:
-        if request.runtime.engine not in (None, "builtin"):
-            raise InputError(
-                f"{request.name} is a speech model, which only the built-in engine runs."
-            )
-        return "builtin"
-    asked, is_gguf = request.runtime.engine, request.shape.format == "gguf"
-    if asked and is_gguf != (asked == "llamacpp"):
-        has, needs = ("GGUF", "safetensors") if is_gguf else ("safetensors", "GGUF")
-        raise InputError(
-            f"{request.name} is in {has}, and Berth runs {ENGINE_TITLES[asked]} on {needs}. Name "
-            "a copy in that format, or leave the engine to Berth."
-        )
-    return asked or ("llamacpp" if is_gguf else "vllm")
 
 
 def _routes(

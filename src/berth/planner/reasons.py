@@ -46,9 +46,18 @@ def cautions(booking: Booking) -> Iterator[str]:
 
 def _engine(job: Job, seat: Seat) -> str:
     build = seat.route.build
+    if job.engine == "builtin" and not seat.on_cpu:
+        why = "as no vLLM here can"
+        if job.runtime.engine or job.runtime.executor:
+            why = "as asked"
+        elif job.shape.speech or job.searches:
+            why = "as it batches beams of any width"
+        return f"The built-in engine runs it under PyTorch on {seat.route.backend}, {why}."
     if job.engine == "builtin":
         return "The built-in engine runs it on the CPU" + (
-            ", as asked." if job.runtime.engine else ", with nothing more to install."
+            ", as asked."
+            if job.runtime.engine or job.runtime.executor
+            else ", with nothing more to install."
         )
     title = "vLLM" if job.engine == "vllm" else "llama.cpp"
     title += f" {'.'.join(map(str, build.version))}" if build.version else ""

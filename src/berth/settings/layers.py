@@ -117,6 +117,7 @@ def to_runtime(settings: Mapping[str, Setting], flags: Flags) -> Runtime:
         concurrency=values.get("concurrency"),
         threads=values.get("threads"),
         precision=values.get("precision"),
+        executor=values.get("executor"),
         kv_tokens=values.get("kv_tokens"),
         hosting=values.get("hosting") or Hosting(),
     )

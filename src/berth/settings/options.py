@@ -117,6 +117,7 @@ def _seconds(option: str, given: object) -> float:
 
 _ENGINES = partial(_word, among=("builtin", "vllm", "llamacpp"))
 _PRECISIONS = partial(_word, among=("float32", "bfloat16", "float16", "int8", "int4"))
+_EXECUTORS = partial(_word, among=("cpu", "torch"))
 _SMALL = partial(parse_count, most=16384)
 OPTIONS = (
     Option("device", "LIST", "Candidates, as in cpu, 0-3, cuda:1, integrated.", _selectors, True),
@@ -136,6 +137,7 @@ OPTIONS = (
     Option("concurrency", "N", "Full contexts that a model's replicas hold at once.", _SMALL),
     Option("threads", "N", "Threads for each replica.", partial(parse_count, most=512)),
     Option("precision", "TYPE", "How weights are held; on a CPU, auto is int8.", _PRECISIONS),
+    Option("executor", "auto|cpu|torch", "What the built-in engine computes with.", _EXECUTORS),
     Option("kv-tokens", "N", "Tokens in each built-in replica's cache.", parse_count),
     Option("llamacpp", "BACKEND", "Lemonade's --engine llamacpp --backend BACKEND.", _word),
     Option("llamacpp-device", "LIST", "One replica, spread over these.", _selectors, True),

@@ -36,6 +36,7 @@ class Runtime:
     concurrency: int | None = None
     threads: int | None = None
     precision: str | None = None
+    executor: str | None = None
     kv_tokens: int | None = None
     hosting: Hosting = field(default_factory=Hosting)
 

@@ -11,13 +11,13 @@ from berth.api.speech import SpeechRequest
 from berth.audio.decoding import from_samples
 from berth.checkpoints.whisper import read_whisper_config
 from berth.inference.engine import Engine
-from berth.inference.executors.cpu.executor import CpuExecutor
 from berth.inference.speech.alignment import split_words
 from berth.inference.speech.transcriber import Transcriber
 from berth.inference.speech.vocabulary import Vocabulary
 from berth.inference.speech.window import Window
 from berth.inference.step import Candidates, Stage, Step, Tables
 from berth.inference.worker import Worker
+from tests.support.engines import EXECUTORS, as_array
 from tests.support.speech import RATE, SENTENCES, monologue, reference, spoken
 
 
@@ -32,14 +32,21 @@ def silence_after(monkeypatch):
     monkeypatch.setattr(importlib.import_module("whisper.transcribe"), "pad_or_trim", extended)
 
 
-def load(folder, blocks):
+@pytest.fixture(params=EXECUTORS)
+def kind(request):
+    return request.param
+
+
+def load(kind, folder, blocks):
     sizes = {"context": 448, "cache_blocks": blocks, "step_rows": 256, "windows": 3}
-    return CpuExecutor(folder, read_whisper_config(folder), precision="float32", threads=2, **sizes)
+    return EXECUTORS[kind](
+        folder, read_whisper_config(folder), precision="float32", threads=2, **sizes
+    )
 
 
-def hear(folder, *errands, blocks=2000):
+def hear(kind, folder, *errands, blocks=2000):
     """Each errand is samples and a request's fields. They run at once."""
-    config, executor = read_whisper_config(folder), load(folder, blocks)
+    config, executor = read_whisper_config(folder), load(kind, folder, blocks)
     engine = Engine(executor, blocks, encoding=executor.encoding)
 
     async def one(transcriber, samples, fields):
@@ -74,13 +81,15 @@ def test_the_suppressed_tokens_are_whispers(whisper_tiny):
     assert max(ours.encode("a <|endoftext|><|de|>")) < ours.end
 
 
-def test_greedy_tokens_are_transformers(whisper_tiny):
+def test_greedy_tokens_are_transformers(kind, whisper_tiny):
     from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration
 
     model = WhisperForConditionalGeneration.from_pretrained(whisper_tiny)
     clips = [spoken(SENTENCES[0]), noisy(1)]
     fields = {"num_beams": 1, "language": "en", "timestamps": False}
-    for clip, ours in zip(clips, hear(whisper_tiny, *((c, fields) for c in clips)), strict=True):
+    for clip, ours in zip(
+        clips, hear(kind, whisper_tiny, *((c, fields) for c in clips)), strict=True
+    ):
         features = WhisperFeatureExtractor()(
             clip, sampling_rate=RATE, return_tensors="pt"
         ).input_features
@@ -97,9 +106,9 @@ def test_searches_are_whispers(whisper_tiny, silence_after):
         (spoken(SENTENCES[4]), {"num_beams": 2, "task": "translate", "language": "de"}),
         (monologue(9)[0], {"num_beams": 2}),
     ]
-    transcripts = hear(whisper_tiny, *cases)
-    assert transcripts[0].segments != transcripts[1].segments
-    for (samples, fields), ours in zip(cases, transcripts, strict=True):
+    heard = [hear(kind, whisper_tiny, *cases) for kind in EXECUTORS]
+    assert heard[0][0].segments != heard[0][1].segments
+    for (samples, fields), *transcripts in zip(cases, *heard, strict=True):
         options = {
             key: value for key, value in fields.items() if key not in ("num_beams", "prompt")
         }
@@ -107,20 +116,21 @@ def test_searches_are_whispers(whisper_tiny, silence_after):
         theirs = reference(whisper_tiny).transcribe(
             samples, temperature=0, fp16=False, initial_prompt=fields.get("prompt"), **options
         )["segments"]
-        assert [s.tokens for s in ours.segments] == [s["tokens"] for s in theirs]
-        for mine, other in zip(ours.segments, theirs, strict=True):
-            for key in ("seek", "start", "avg_logprob", "no_speech_prob", "compression_ratio"):
-                assert getattr(mine, key) == pytest.approx(other[key], abs=2e-3)
+        for ours in transcripts:
+            assert [s.tokens for s in ours.segments] == [s["tokens"] for s in theirs]
+            for mine, other in zip(ours.segments, theirs, strict=True):
+                for key in ("seek", "start", "avg_logprob", "no_speech_prob", "compression_ratio"):
+                    assert getattr(mine, key) == pytest.approx(other[key], abs=2e-3)
 
 
-def test_words_are_timed_as_whisper_times_them(whisper_tiny, silence_after):
+def test_words_are_timed_as_whisper_times_them(kind, whisper_tiny, silence_after):
     samples = np.pad(spoken(SENTENCES[2]), (0, RATE))
     fields = {
         "num_beams": 1,
         "response_format": "verbose_json",
         "timestamp_granularities": ["word"],
     }
-    (ours,) = hear(whisper_tiny, (samples, fields))
+    (ours,) = hear(kind, whisper_tiny, (samples, fields))
     result = reference(whisper_tiny).transcribe(
         samples, temperature=0, fp16=False, word_timestamps=True
     )
@@ -137,18 +147,18 @@ def test_words_of_a_script_without_spaces():
     ]
 
 
-def test_fallback_is_seeded_and_survives_a_full_cache(whisper_tiny):
+def test_fallback_is_seeded_and_survives_a_full_cache(kind, whisper_tiny):
     garbled = spoken(SENTENCES[0])[::-1].copy()
     fields = {"fallback": True, "language": "en", "num_beams": 2}
     errands = [(garbled, fields), (garbled, fields), (garbled, fields | {"seed": 1})]
-    first, second, other = hear(whisper_tiny, *errands, blocks=56)
+    first, second, other = hear(kind, whisper_tiny, *errands, blocks=56)
     assert first == second != other and first.segments[0].temperature > 0
 
 
 @pytest.mark.parametrize(
     ("bins", "vocabulary", "layers"), [(128, 51866, (3, 1)), (80, 51864, (1, 7))]
 )
-def test_other_sizes_on_random_weights(tmp_path, bins, vocabulary, layers):
+def test_other_sizes_on_random_weights(kind, tmp_path, bins, vocabulary, layers):
     """As large-v3-turbo's bins and depths differ, and as the English models' vocabulary does."""
     import torch
     from transformers import WhisperConfig, WhisperForConditionalGeneration
@@ -165,17 +175,17 @@ def test_other_sizes_on_random_weights(tmp_path, bins, vocabulary, layers):
     with torch.no_grad():
         theirs = model(features, decoder_input_ids=torch.tensor([tokens])).logits[0]
 
-    executor, blocks = load(tmp_path, 4), list(range(200, 106, -1))
-    (kind,) = executor.cache_kinds
+    executor, blocks = load(kind, tmp_path, 4), list(range(200, 106, -1))
+    (pool,) = executor.cache_kinds
     for number in range(executor.encoding.stages):
         executor.forward(
-            Step({kind: Tables()}, stage=Stage(0, number, blocks, features[0].T.numpy()))
+            Step({pool: Tables()}, stage=Stage(0, number, blocks, features[0].T.numpy()))
         )
     rows, zeros = [0, 1, 2], [0, 0, 0]
     step = Step(
-        {kind: Tables(rows, zeros, [0])}, tokens, rows, zeros, rows, Tables([], zeros, blocks)
+        {pool: Tables(rows, zeros, [0])}, tokens, rows, zeros, rows, Tables([], zeros, blocks)
     )
-    np.testing.assert_allclose(executor.forward(step), theirs, atol=2e-4)
+    np.testing.assert_allclose(as_array(executor.forward(step)), theirs, atol=2e-4)
 
 
 def test_an_english_model_is_given_no_language_or_task(whisper_tiny):

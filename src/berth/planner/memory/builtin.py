@@ -1,10 +1,14 @@
-"""The built-in engine on a CPU."""
+"""The built-in engine: on its own kernels on a CPU, or under PyTorch anywhere."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from berth.checkpoints.shape import ModelShape, Speech
+from berth.checkpoints.shape import ModelShape
 from berth.errors import InputError
+from berth.hardware.inventory import Device
 from berth.planner.inputs import Build
+from berth.planner.installing import torch_advice
+from berth.planner.memory import builtin_torch
 from berth.planner.memory.sizer import DEFAULT_HOST_KV_TOKENS, Demand, Fit, Room, Sizer, shortfall
 from berth.planner.plan import Memory, Split
 from berth.settings.flags import Flags
@@ -14,48 +18,73 @@ from berth.units import MIB, counted, round_up
 _BLOCK_TOKENS = 16
 _SLOTS = 192  # sequences that decode in one step
 _USUAL_BEAMS = 5
-_USUAL_WINDOWS = 16
+_HOST_WINDOWS = 16
+_CARD_WINDOWS = 48
 _OVERHEAD_BYTES = 300 * MIB
 _WEIGHT_BYTES = {"float32": 4, "int8": 1 + 2 / 64}  # int8 has a bfloat16 scale for each 64
 _CACHE_BYTES = {"float32": 4, "int8": 2}
+_DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
+
+
+@dataclass(frozen=True)
+class _Costs:
+    """On one device."""
+
+    precision: str
+    weights_bytes: int
+    overhead_bytes: int
+    value_bytes: int  # in the cache
+    token_bytes: int
+    spare_bytes: int  # that the cache may grow into
 
 
 class BuiltinSizer(Sizer):
     def __init__(self, shape: ModelShape, runtime: Runtime, build: Build) -> None:
         super().__init__(shape, runtime, build)
-        # A file's flags are vLLM's. Of those, only a dtype means something here.
-        dtype = self.flags.find("--dtype")
-        as_given = dtype and dtype.values != ("auto",) and not runtime.precision
-        self._precision = runtime.precision or ("float32" if as_given else "int8")
-        if dtype and as_given and dtype.values not in (("float32",), ("float",)):
-            self.warnings.append(
-                f"{dtype.origin}: dtype {' '.join(dtype.values)} runs as float32, as the built-in "
-                "engine has no 16-bit arithmetic on a CPU. --precision int8 is faster."
+        self._on_torch = runtime.executor == "torch" or "cpu" not in build.backends
+        if self._on_torch and not build.has_torch:
+            raise InputError(f"--executor torch needs PyTorch. {torch_advice('cpu')}.")
+        if any(not flag.from_file for flag in self.flags.items):
+            raise InputError(
+                "The built-in engine takes no --engine-args. Leave them out, or choose the "
+                "--engine that they are for."
+            )
+        self._precision = runtime.precision or self._from_dtype()
+        if self._on_torch and self._precision not in (None, *builtin_torch.VALUE_BYTES):
+            raise InputError(
+                f"--precision is {self._precision!r}; under PyTorch it is auto, bfloat16, float16 "
+                "or float32."
+            )
+        if not self._on_torch and self._precision not in (None, *_WEIGHT_BYTES):
+            raise InputError(
+                f"--precision is {self._precision!r}; on a CPU it is auto, int8 or float32."
             )
         if idle := [flag for flag in self.flags.items if flag.key != "--dtype"]:
             self.warnings.append(
                 f"The engine flags in {idle[0].origin} are for vLLM, and do not apply here: "
                 f"{', '.join(flag.name for flag in idle)}."
             )
-        if self._precision not in _WEIGHT_BYTES:
-            raise InputError(
-                f"--precision is {self._precision!r}; on a CPU it is auto, int8 or float32."
-            )
-        if any(not flag.from_file for flag in self.flags.items):
-            raise InputError(
-                "The built-in engine takes no --engine-args. Leave them out, or choose the "
-                "--engine that they are for."
-            )
         if runtime.kv_tokens and (runtime.context or 0) > runtime.kv_tokens:
             raise InputError(
                 f"--kv-tokens {runtime.kv_tokens} cannot hold one --context of {runtime.context}."
             )
-        rounded = "Weights are rounded to int8; --precision float32 keeps them exact."
-        self._reasons = () if runtime.precision or as_given else (rounded,)
-        self._weights_bytes = int(shape.weights * _WEIGHT_BYTES[self._precision])
-        attentions = [layer.attention for layer in shape.layers if layer.attention]
-        values = sum(2 * each.kv_heads * round_up(each.key_size, 16) for each in attentions)
-        self._token_bytes = max(1, values) * _CACHE_BYTES[self._precision]
+
+    def _from_dtype(self) -> str | None:
+        """A file's flags are vLLM's. Of those, only this one means something here."""
+        flag = self.flags.find("--dtype")
+        given = self.flags.choice(
+            "--dtype", among=("auto", *_DTYPE_SPELLINGS, *builtin_torch.VALUE_BYTES)
+        )
+        if not flag or given in (None, "auto"):
+            return None
+        dtype = _DTYPE_SPELLINGS.get(given or "", given)
+        if self._on_torch or dtype == "float32":
+            return dtype
+        self.warnings.append(
+            f"{flag.origin}: dtype {given} runs as float32, as the built-in engine has no 16-bit "
+            "arithmetic on a CPU. --precision int8 is faster."
+        )
+        return "float32"
 
     def splits(self) -> list[Split]:
         if (self.runtime.tensor_parallel or 1) * (self.runtime.pipeline_parallel or 1) > 1:
@@ -65,54 +94,81 @@ class BuiltinSizer(Sizer):
             )
         return [Split()]
 
-    def fit(self, rooms: Sequence[Room], demand: Demand) -> Fit:
-        if self.shape.speech:
-            return self._fit_speech(rooms, demand, self.shape.speech)
-        context_tokens = round_up(demand.context, _BLOCK_TOKENS)
-        needed_tokens = tokens = demand.contexts * context_tokens
-        if self.runtime.kv_tokens:
-            tokens = round_up(self.runtime.kv_tokens, _BLOCK_TOKENS)
-        elif demand.fill:
-            # Half of what remains is left to everything else on the machine.
-            spare_bytes = (rooms[0].free_bytes - self._weights_bytes - _OVERHEAD_BYTES) // 2
-            spare_tokens = spare_bytes // self._token_bytes // _BLOCK_TOKENS * _BLOCK_TOKENS
-            tokens = max(tokens, min(DEFAULT_HOST_KV_TOKENS, spare_tokens))
-        shares = (Memory(self._weights_bytes, _OVERHEAD_BYTES, tokens * self._token_bytes),)
-        lacking_bytes = max(0, needed_tokens - tokens) * self._token_bytes
-        return Fit(
-            shares,
-            shortfall(shares, rooms) + lacking_bytes,
-            tokens,
-            tokens / context_tokens,
-            _SLOTS,
-            Flags().plus("--precision", self._precision).plus("--kv-tokens", tokens),
-            reasons=self._reasons,
+    def objection(self, device: Device) -> str | None:
+        if self._precision == "bfloat16" and (capability := device.compute_capability or 80) < 80:
+            return f"bfloat16 needs compute capability 8.0, and it has {capability / 10}"
+        return None
+
+    def _costs(self, room: Room) -> _Costs:
+        shape, device = self.shape, room.device
+        if self._on_torch:
+            precision = self._precision or builtin_torch.usual_precision(shape, device)
+            value_bytes = builtin_torch.VALUE_BYTES[precision]
+            weights_bytes = int(shape.weights * value_bytes)
+            overhead_bytes = builtin_torch.overhead_bytes(shape, value_bytes)
+        else:
+            precision = self._precision or "int8"
+            value_bytes = _CACHE_BYTES[precision]
+            weights_bytes = int(shape.weights * _WEIGHT_BYTES[precision])
+            overhead_bytes = _OVERHEAD_BYTES + (
+                4 * shape.speech.encoder_values if shape.speech else 0
+            )
+        lanes = 1 if self._on_torch else 16
+        attentions = [layer.attention for layer in shape.layers if layer.attention]
+        values = sum(2 * each.kv_heads * round_up(each.key_size, lanes) for each in attentions)
+        # Of the host's memory, half of what remains is left to everything else on the machine.
+        share = 0.5 if device.shared_memory else 0.9
+        spare_bytes = int((room.free_bytes - weights_bytes - overhead_bytes) * share)
+        token_bytes = max(1, values) * value_bytes
+        return _Costs(
+            precision, weights_bytes, overhead_bytes, value_bytes, token_bytes, spare_bytes
         )
 
-    def _fit_speech(self, rooms: Sequence[Room], demand: Demand, speech: Speech) -> Fit:
-        """A context is a window of audio, with the tokens of a search of the usual width."""
-        overhead_bytes = _OVERHEAD_BYTES + 4 * speech.encoder_values
-        window_bytes = speech.window_values * _CACHE_BYTES[self._precision]
-        search_tokens = _USUAL_BEAMS * round_up(demand.context, _BLOCK_TOKENS)
-        windows = demand.contexts
-        if demand.fill:
-            spare_bytes = (rooms[0].free_bytes - self._weights_bytes - overhead_bytes) // 2
-            each_bytes = window_bytes + search_tokens * self._token_bytes
-            windows = max(windows, min(_USUAL_WINDOWS, spare_bytes // each_bytes))
-        tokens = round_up(self.runtime.kv_tokens or windows * search_tokens, _BLOCK_TOKENS)
-        cache_bytes = windows * window_bytes + tokens * self._token_bytes
-        shares = (Memory(self._weights_bytes, overhead_bytes, cache_bytes),)
-        lacking_bytes = max(0, search_tokens - tokens) * self._token_bytes
-        flags = Flags().plus("--precision", self._precision).plus("--kv-tokens", tokens)
-        reasons = [
-            f"It hears {counted(windows, 'window')} of 30 s at once; --concurrency asks for more."
-        ]
+    def fit(self, rooms: Sequence[Room], demand: Demand) -> Fit:
+        costs, device = self._costs(rooms[0]), rooms[0].device
+        context_tokens = round_up(demand.context, _BLOCK_TOKENS)
+        reasons, flags, window_bytes, windows = [], Flags(), 0, 0
+        if speech := self.shape.speech:
+            # A context is a window of audio, with the tokens of a search of the usual width.
+            needed_tokens = _USUAL_BEAMS * context_tokens
+            window_bytes = speech.window_values * costs.value_bytes
+            windows = self._windows(costs, demand, device, window_bytes, needed_tokens)
+            tokens = windows * needed_tokens
+            flags = flags.plus("--windows", windows)
+            heard = counted(windows, "window")
+            reasons.append(f"It hears {heard} of 30 s at once; --concurrency asks for more.")
+        else:
+            needed_tokens = tokens = demand.contexts * context_tokens
+            if demand.fill:
+                spare_tokens = (
+                    costs.spare_bytes // costs.token_bytes // _BLOCK_TOKENS * _BLOCK_TOKENS
+                )
+                most = DEFAULT_HOST_KV_TOKENS if device.shared_memory else _SLOTS * context_tokens
+                tokens = max(tokens, min(most, spare_tokens))
+        tokens = round_up(self.runtime.kv_tokens or tokens, _BLOCK_TOKENS)
+        cache_bytes = windows * window_bytes + tokens * costs.token_bytes
+        shares = (Memory(costs.weights_bytes, costs.overhead_bytes, cache_bytes),)
+        if not self._precision and costs.precision == "int8":
+            reasons.append("Weights are rounded to int8; --precision float32 keeps them exact.")
+        elif not self._precision:
+            reasons.append(f"It computes in {costs.precision}; --precision chooses another type.")
+        flags = Flags().plus("--precision", costs.precision).plus("--kv-tokens", tokens) + flags
         return Fit(
             shares,
-            shortfall(shares, rooms) + lacking_bytes,
+            shortfall(shares, rooms) + max(0, needed_tokens - tokens) * costs.token_bytes,
             tokens,
-            windows,
-            2 * windows,  # so that the next is ready as one ends
-            flags.plus("--windows", windows),
-            reasons=(*reasons, *self._reasons),
+            windows or tokens / context_tokens,
+            2 * windows or _SLOTS,  # so that the next window is ready as one ends
+            flags.plus("--executor", "torch") if self._on_torch else flags,
+            host_bytes=builtin_torch.HOST_BYTES if device.backend != "cpu" else 0,
+            reasons=tuple(reasons),
         )
+
+    def _windows(
+        self, costs: _Costs, demand: Demand, device: Device, window_bytes: int, search_tokens: int
+    ) -> int:
+        if not demand.fill:
+            return demand.contexts
+        usual = _HOST_WINDOWS if device.shared_memory else _CARD_WINDOWS
+        each_bytes = window_bytes + search_tokens * costs.token_bytes
+        return max(demand.contexts, min(usual, costs.spare_bytes // each_bytes))

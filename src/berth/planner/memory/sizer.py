@@ -115,6 +115,7 @@ class Sizer(ABC):
     def _refuse_builtin_options(self, precisions: Sequence[str] = ()) -> None:
         title = ENGINE_TITLES[self.build.engine]
         option = "--kv-tokens" if self.runtime.kv_tokens else None
+        option = "--executor" if self.runtime.executor else option
         if self.runtime.precision not in (None, *precisions):
             option = f"--precision {self.runtime.precision}"
         if option:

@@ -49,6 +49,7 @@ class CpuExecutor:
         windows: int = 1,
     ) -> None:
         self.instruction_set = choose_instruction_set()
+        self.description = f"{self.instruction_set} kernels"
         _kernels.set_threads(threads)
         self._inputs = StepInputs(step_rows, context)
         self._program = _kernels.Program(self.instruction_set)

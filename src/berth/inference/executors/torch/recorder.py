@@ -1,0 +1,147 @@
+"""The model's operations in PyTorch. Loading happens at once; computing is recorded on a tape."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from berth.errors import InputError
+from berth.inference.executors.torch import attention
+from berth.inference.executors.torch.batch import Batch
+from berth.inference.executors.torch.cache import Caches, LayerCache, Shape
+from berth.inference.executors.torch.tape import Handle, Tape
+from berth.inference.executors.weights import WeightReader
+from berth.inference.step import CacheKind
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+    activation: Callable[[Tensor], Tensor] | None = None
+
+
+class Recorder:
+    """Before a tape is played, `batch` is set to its step."""
+
+    batch: Batch
+
+    def __init__(
+        self, weights: WeightReader, caches: Caches, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._weights = weights
+        self._caches = caches
+        self._dtype = dtype
+        self._device = device
+        self.tape = self._recording = Tape()
+        self.attend_lone: attention.AttendLone = attention.attend_lone_plainly
+
+    def load_matrix(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Matrix:
+        def stacked(part: str, *rest: int) -> Tensor:
+            parts = [self.load_vector(f"{n}.{part}", size, *rest) for n, size in outputs.items()]
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+        return Matrix(stacked("weight", inputs), stacked("bias") if bias else None)
+
+    def load_gated(
+        self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool = False
+    ) -> Matrix:
+        both = self.load_matrix({gate: outputs, up: outputs}, inputs, bias=bias)
+        return Matrix(both.weight, both.bias, _gated)
+
+    def tied_name(self, names: tuple[str, str], outputs: int, inputs: int) -> str | None:
+        return self._weights.tied_name(names, outputs, inputs)
+
+    def load_vector(self, name: str, *shape: int) -> Tensor:
+        array = self._weights.read(name, *shape)
+        if array.dtype.name == "bfloat16":  # PyTorch does not know NumPy's
+            stored = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            stored = torch.from_numpy(array.astype(np.float32) if array.itemsize > 4 else array)
+        tensor = stored.to(self._device, self._dtype)
+        if all(extreme.isfinite() for extreme in tensor.aminmax()):
+            return tensor
+        if not stored.isfinite().all():
+            raise self._weights.not_finite(name)
+        raise InputError(
+            f"{name} holds values beyond float16. Use --precision bfloat16 or float32."
+        )
+
+    def constant(self, values: Sequence[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self._device)
+
+    def new_cache(self, kind: CacheKind, heads: int, head_size: int) -> LayerCache:
+        return self._caches.add(Shape(kind, heads, head_size))
+
+    def embed(self, table: Matrix) -> Handle:
+        return self._recording.record(lambda: table.weight.index_select(0, self.batch.tokens))
+
+    def angles(self, frequencies: Tensor, scale: float) -> Handle:
+        # A head's first half turns by minus the sine, so that one product serves both halves.
+        signed = torch.cat([-frequencies, frequencies])
+
+        def angles() -> Tensor:
+            turned = self.batch.positions[:, None, None] * signed
+            return (torch.stack([turned.cos(), turned.sin()]) * scale).to(self._dtype)
+
+        return self._recording.record(angles)
+
+    def linear(self, x: Handle, matrix: Matrix, *, add: Handle | None = None) -> Handle:
+        def linear(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            out = functional.linear(x, matrix.weight, matrix.bias)
+            out = matrix.activation(out) if matrix.activation else out
+            return out if residual is None else out.add_(residual)
+
+        return self._recording.record(linear, x, *filter(None, [add]))
+
+    def rms_norm(self, x: Handle, weight: Tensor, epsilon: float) -> Handle:
+        def rms_norm(x: Tensor) -> Tensor:
+            runs = x.unflatten(1, (x.shape[1] // len(weight), len(weight)))
+            return functional.rms_norm(runs, weight.shape, weight, epsilon).flatten(1)
+
+        return self._recording.record(rms_norm, x)
+
+    def split(self, x: Handle, widths: Sequence[int]) -> list[Handle]:
+        def columns(start: int, end: int) -> Handle:
+            return self._recording.record(lambda x: x[:, start:end], x)
+
+        ends = accumulate(widths)
+        return [columns(end - width, end) for width, end in zip(widths, ends, strict=True)]
+
+    def rotate(self, x: Handle, angles: Handle) -> Handle:
+        def rotate(x: Tensor, angles: Tensor) -> Tensor:
+            size = angles.shape[-1]
+            heads: Tensor = x.unflatten(1, (-1, size))
+            return (heads * angles[0]).addcmul_(heads.roll(size // 2, 2), angles[1]).flatten(1)
+
+        return self._recording.record(rotate, x, angles)
+
+    def attend(self, queries: Handle, keys: Handle, values: Handle, cache: LayerCache) -> Handle:
+        self._append(keys, values, cache)
+        return self._attend(queries, cache)
+
+    def _append(self, keys: Handle, values: Handle, cache: LayerCache) -> None:
+        def append(keys: Tensor, values: Tensor) -> None:
+            cache.store(self.batch.readings[cache.shape.pool].slots, keys, values)
+
+        self._recording.record(append, keys, values)
+
+    def _attend(self, queries: Handle, cache: LayerCache) -> Handle:
+        def attend(queries: Tensor) -> Tensor:
+            heads = queries.unflatten(1, (-1, cache.shape.head_size))
+            reading = self.batch.readings[cache.shape.pool]
+            return attention.attend(heads, cache, reading, self.attend_lone).flatten(1)
+
+        return self._recording.record(attend, queries)
+
+    def output_rows(self, x: Handle) -> Handle:
+        return self._recording.record(lambda x: x.index_select(0, self.batch.output_rows), x)
+
+
+def _gated(both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, dim=1)
+    return functional.silu(gate).mul_(up)

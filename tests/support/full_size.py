@@ -1,0 +1,69 @@
+"""Random weights in the shapes of real models, for a GPU. Nothing is downloaded."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSpeechSeq2Seq
+
+from berth.api.languages import LANGUAGES
+from tests.support.engines import DEVICE
+
+# On a CPU the same tests and benchmarks are rehearsed with these in place of the real sizes.
+_REHEARSED = DEVICE == "cpu"
+
+LLAMA_8B = {
+    **{"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336},
+    **{"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8},
+    **{"max_position_embeddings": 131072, "bos_token_id": 128000, "eos_token_id": 128001},
+    "rope_parameters": {
+        **{"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0},
+        **{"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        "original_max_position_embeddings": 8192,
+    },
+}
+_SMALL_LLAMA = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 8}
+WHISPER_LARGE_V3 = {"vocab_size": 51866, "num_mel_bins": 128, "d_model": 1280} | {
+    f"{side}_{key}": size
+    for side in ("encoder", "decoder")
+    for key, size in (("layers", 32), ("attention_heads", 20), ("ffn_dim", 5120))
+}
+_SMALL_WHISPER = {"d_model": 40, "max_target_positions": 32} | {
+    f"{side}_{key}": size
+    for side in ("encoder", "decoder")
+    for key, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 64))
+}
+
+
+def write_llama(folder):
+    config = AutoConfig.for_model("llama", **LLAMA_8B | (_SMALL_LLAMA if _REHEARSED else {}))
+    _write_weights(folder, AutoModelForCausalLM, config, torch.bfloat16)
+    _write_tokenizer(folder, 128000, ["<|begin_of_text|>", "<|end_of_text|>"])
+    return folder
+
+
+def write_whisper(folder):
+    sizes = WHISPER_LARGE_V3 | (_SMALL_WHISPER if _REHEARSED else {})
+    config = AutoConfig.for_model("whisper", **sizes)
+    _write_weights(folder, AutoModelForSpeechSeq2Seq, config, torch.float16)
+    controls = ["endoftext", "startoftranscript", *LANGUAGES, "translate", "transcribe"]
+    controls += ["startoflm", "startofprev", "nospeech", "notimestamps"]
+    _write_tokenizer(folder, 50257, [f"<|{name}|>" for name in controls])
+    return folder
+
+
+def _write_weights(folder, family, config, dtype):
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        family.from_config(config, dtype=dtype).save_pretrained(folder, max_shard_size="2GB")
+    if not _REHEARSED:
+        torch.get_device_module(DEVICE).empty_cache()
+
+
+def _write_tokenizer(folder, size, controls):
+    """Bytes, and then a made-up word for each other token."""
+    words = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words += [f"\u0120w{number}" for number in range(len(words), size)]
+    tokenizer = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(controls)
+    tokenizer.save(str(folder / "tokenizer.json"))
