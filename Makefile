@@ -11,16 +11,16 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := .venv/bin
 KERNELS := src/berth/inference/executors/cpu/_kernels.abi3.so
 
-.PHONY: serve test test-vllm test-gpu lint bench bench-gpu clean
+.PHONY: serve test test-vllm test-gpu lint bench bench-gpu bench-ray clean
 
 serve: $(KERNELS)
 	exec $(BIN)/berth serve "$(MODEL)" $(ARGS)
 
 test: $(KERNELS) .venv/test.group
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-vllm: $(KERNELS) .venv/test.group $(VLLM)
-	$(BIN)/python -c 'from tests.support.checkpoints import *; download(SMALL)'
+	$(BIN)/python -c 'from tests.support.checkpoints import *; download(SMALL); download(EMBEDDER)'
 	BERTH_TEST_VLLM=$(VLLM) tests/offline $(BIN)/pytest tests/vllm/test_real_vllm.py $(ARGS)
 
 # The tests that PyTorch's executor is in, less those that download a model.
@@ -31,6 +31,10 @@ test-gpu: $(KERNELS) .venv/test.group
 
 bench-gpu: $(KERNELS) .venv/test.group
 	BERTH_TEST_DEVICE=$(DEVICE) $(BIN)/python -m benchmarks.gpu
+
+bench-ray: $(KERNELS) .venv/bench.group
+	$(BIN)/python -c 'from benchmarks.ray_overhead import fetch; fetch()'
+	tests/offline $(BIN)/python -m benchmarks.ray_overhead
 
 .venv/vllm/bin/vllm: | .venv/created
 	tests/vllm/install $(PYTHON) .venv/vllm

@@ -1,4 +1,4 @@
-"""One replica with Ray and without: tests/offline python -m benchmarks.ray_overhead
+"""One replica with Ray and without: make bench-ray
 
 Each side is started afresh for each round, so that Ray's idle processes never slow the other.
 """
@@ -101,11 +101,15 @@ def _spread(values, style):
     return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 
+def fetch():
+    name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+
+
 def main():
     if "RAY_TMPDIR" not in os.environ:
         sys.exit("Ray calls out as it starts. Run this under tests/offline.")
-    name = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    model = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    model = fetch()
     sides = {"No Ray": _berth, "`berth serve --ray`": _own_ports, "`serve run`": _behind_the_proxy}
     prompts, runs = Prompts(model), defaultdict(list)
     for _ in range(_ROUNDS):

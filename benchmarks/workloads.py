@@ -1,14 +1,13 @@
 """The work that is timed. Both sides get the same prompts, and must do all of it."""
 
-import asyncio
-import json
 import random
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import aiohttp
 from tokenizers import Tokenizer
+
+from berth.client.connection import Connection
+from berth.client.load_test import run_load
 
 
 class Prompts:
@@ -49,32 +48,23 @@ class Workload:
 
     def seconds(self, url: str, prompts: list[list[int]]) -> float:
         """From sending the requests to the end of the last answer."""
-        return asyncio.run(self._time(url, prompts))
+        bodies = list(map(self._body, prompts))
+        outcomes, seconds = run_load(Connection(url, None), bodies, len(bodies), 3600)
+        for outcome in outcomes:
+            if outcome.error or outcome.output_tokens != self.new_tokens or outcome.cached_tokens:
+                problem = outcome.error or outcome.usage
+                raise RuntimeError(f"a server did other work than was asked: {problem}")
+        return seconds
 
-    async def _time(self, url: str, prompts: list[list[int]]) -> float:
-        async with aiohttp.ClientSession(url, raise_for_status=True) as session:
-            start = time.perf_counter()
-            await asyncio.gather(*(self._complete(session, prompt) for prompt in prompts))
-            return time.perf_counter() - start
-
-    async def _complete(self, session: aiohttp.ClientSession, prompt: list[int]) -> None:
-        request = {"prompt": prompt, "max_tokens": self.new_tokens, "temperature": 0}
+    def _body(self, prompt: list[int]) -> dict:
+        body = {"prompt": prompt, "max_tokens": self.new_tokens, "temperature": 0}
         if self.width > 1:  # CTranslate2 cannot stream beams
-            request |= {"num_beams": self.width, "min_tokens": self.new_tokens}
-        else:
-            request |= {
-                "ignore_eos": True,
-                "stream": True,
-                "stream_options": {"include_usage": True},
-            }
-        async with session.post("/v1/completions", json=request) as response:
-            body = await response.read()
-        if self.width == 1:
-            body = [line for line in body.splitlines() if line.startswith(b"data: {")][-1][6:]
-        usage = json.loads(body)["usage"]
-        cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
-        if usage["completion_tokens"] != self.new_tokens or cached:
-            raise RuntimeError(f"a server did other work than was asked: {usage}")
+            return body | {"num_beams": self.width, "min_tokens": self.new_tokens}
+        return body | {
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
 
 
 WORKLOADS = {

@@ -61,8 +61,12 @@ static inline char *keys_at(const Cache *cache, int head, int block) {
 }
 
 /* When GATED, each strip is 16 gate columns and then their 16 partners, and gives 16 outputs:
- * silu(gate) * partner. */
-typedef enum { PLAIN, GATED, GELU } Activation;
+ * silu(gate) * partner. GATED_GELU has the tanh form of GELU in place of silu. */
+typedef enum { PLAIN, GATED, GELU, GATED_GELU } Activation;
+
+static inline int strip_outputs(Activation kind) {
+    return kind == GATED || kind == GATED_GELU ? STRIP / 2 : STRIP;
+}
 
 /* out = activation(x @ matrix.T + bias) + residual. Rows of x may overlap, as a convolution's do. */
 typedef struct {
@@ -85,9 +89,10 @@ typedef struct {
     float epsilon;
 } Norm;
 
-/* A row of `angles` is a head's cosines and then its sines. */
+/* A row of `angles` is cosines and then sines. The columns of a head beyond them do not turn. */
 typedef struct {
     Rows out, x, angles;
+    int head_size;
 } Rotation;
 
 typedef struct {
@@ -140,6 +145,18 @@ extern const Kernels portable_kernels;
 #if defined(__x86_64__)
 extern const Kernels avx2_kernels, avx512_kernels;
 #endif
+
+/* out = residual + the `active` experts with the best scores, weighted by their softmax: over all
+ * experts, or `among_chosen`. Each matrix holds every expert's strips, one after another. */
+typedef struct {
+    Rows out, x, scores, residual;
+    Matrix gate_up, down;
+    int inner, active;
+    bool among_chosen;
+} Mixture;
+
+size_t mixture_scratch_bytes(const Mixture *, int rows);
+void mix_experts(const Kernels *, const Mixture *, int rows, void *scratch);
 
 /* Work that gains nothing from vectors, in scalar.c. */
 

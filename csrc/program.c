@@ -32,6 +32,7 @@ struct Operation {
     int capacity;
     union {
         Linear linear;
+        Mixture mixture;
         Norm norm;
         Rotation rotation;
         Store store;
@@ -106,13 +107,12 @@ static PyObject *add_linear(Program *self, PyObject *args) {
     Operation op = begin(self, count);
     op.run = run_linear;
     Linear *linear = &op.linear;
-    require(kind >= PLAIN && kind <= GELU, "there is no such activation");
+    require(kind >= PLAIN && kind <= GATED_GELU, "there is no such activation");
     *linear = (Linear){.activation = kind};
-    bool gated = kind == GATED;
     linear->out = rows_for(self, &op, out, "out", WRITE);
     linear->x = rows_for(self, &op, x, "x", READ);
     linear->matrix = borrow_matrix(&self->loans, matrix, linear->x.width, READ);
-    require(linear->matrix.strips == divide_up(linear->out.width, gated ? STRIP / 2 : STRIP),
+    require(linear->matrix.strips == divide_up(linear->out.width, strip_outputs(kind)),
             "the matrix was packed for another number of outputs");
     if (bias != Py_None) {
         Vector vector = borrow_vector(&self->loans, bias, "bias", 'f', READ);
@@ -125,6 +125,39 @@ static PyObject *add_linear(Program *self, PyObject *args) {
         require(linear->residual.width == linear->out.width, "residual must be as wide as out");
     }
     return record(self, &op, linear_scratch_bytes(&linear->matrix, op.capacity));
+}
+
+static const char *run_mixture(const Program *self, const Operation *op, int rows) {
+    mix_experts(self->kernels, &op->mixture, rows, self->scratch);
+    return NULL;
+}
+
+static PyObject *add_mix_experts(Program *self, PyObject *args) {
+    PyObject *count, *out, *x, *scores, *residual, *gate_up, *down;
+    int inner, active, among_chosen;
+    if (!PyArg_ParseTuple(args, "OOOOOOOiip", &count, &out, &x, &scores, &residual, &gate_up, &down,
+                          &inner, &active, &among_chosen) ||
+        !require(inner > 0 && inner <= 1 << 26, "an expert's width is out of range"))
+        return NULL;
+    Operation op = begin(self, count);
+    op.run = run_mixture;
+    Mixture *mixture = &op.mixture;
+    *mixture = (Mixture){.inner = inner, .active = active, .among_chosen = among_chosen};
+    mixture->out = rows_for(self, &op, out, "out", WRITE);
+    mixture->x = rows_for(self, &op, x, "x", READ);
+    mixture->scores = rows_for(self, &op, scores, "scores", READ);
+    mixture->residual = rows_for(self, &op, residual, "residual", READ);
+    int width = mixture->x.width;
+    int64_t experts = mixture->scores.width;
+    mixture->gate_up = borrow_matrix(&self->loans, gate_up, width, READ);
+    mixture->down = borrow_matrix(&self->loans, down, inner, READ);
+    require(active > 0 && active <= experts, "active must be from 1 to the number of experts");
+    require(mixture->out.width == width && mixture->residual.width == width,
+            "out, x and residual must have one width");
+    require(mixture->gate_up.strips == experts * divide_up(inner, STRIP / 2) &&
+                mixture->down.strips == experts * divide_up(width, STRIP),
+            "the matrices were packed for other experts");
+    return record(self, &op, mixture_scratch_bytes(mixture, op.capacity));
 }
 
 static const char *run_norm(const Program *self, const Operation *op, int rows) {
@@ -160,15 +193,18 @@ static const char *run_rotate(const Program *self, const Operation *op, int rows
 
 static PyObject *add_rotate(Program *self, PyObject *args) {
     PyObject *count, *out, *x, *angles;
-    if (!PyArg_ParseTuple(args, "OOOO", &count, &out, &x, &angles)) return NULL;
+    int head;
+    if (!PyArg_ParseTuple(args, "OOOOi", &count, &out, &x, &angles, &head)) return NULL;
     Operation op = begin(self, count);
     op.run = run_rotate;
     op.rotation.out = rows_for(self, &op, out, "out", WRITE);
     op.rotation.x = rows_for(self, &op, x, "x", READ);
     op.rotation.angles = rows_for(self, &op, angles, "angles", READ);
-    int head = op.rotation.angles.width, width = op.rotation.x.width;
-    require(head && head % 2 == 0 && width % head == 0 && op.rotation.out.width == width,
-            "out and x must have one width, a multiple of the angles' even width");
+    op.rotation.head_size = head;
+    int turning = op.rotation.angles.width, width = op.rotation.x.width;
+    require(turning && turning % 2 == 0 && head >= turning && width % head == 0 &&
+                op.rotation.out.width == width,
+            "out and x must have one width, of whole heads that cover the angles' even width");
     return record(self, &op, 0);
 }
 
@@ -366,7 +402,7 @@ static void destroy(Program *self) {
 static PyMethodDef methods[] = {
     RECORDER(linear), RECORDER(normalise), RECORDER(rotate), RECORDER(store),
     RECORDER(attend), RECORDER(embed),     RECORDER(gather), RECORDER(angles),
-    RECORDER(add_rows), RECORDER(copy_blocks),
+    RECORDER(add_rows), RECORDER(copy_blocks), RECORDER(mix_experts),
     {"run", (PyCFunction)run, METH_NOARGS, NULL}, {0},
 };
 

@@ -13,6 +13,9 @@ from tests.support.servers import serving
 if os.environ.get("BERTH_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # it must be set before Triton is imported
 
+# Two files are tested at once, and PyTorch's idle threads would spin on the other's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -25,8 +28,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    longest = ("test_on_a_cluster.py", "test_conformance.py")  # so that no worker ends on them
+    items.sort(key=lambda item: item.path.name not in longest)
     if config.getoption("--no-downloads"):
-        real = {"smollm", "larger_smollm", "whisper_tiny"}
+        real = {"smollm", "larger_smollm", "whisper_tiny", "minilm"}
         items[:] = [item for item in items if real.isdisjoint(item.fixturenames)]
 
 
@@ -35,6 +40,13 @@ def pytest_sessionfinish(session):
     skipped = [r for r in reporter.stats.get("skipped", []) if "reference_data" not in r.keywords]
     if session.config.getoption("--no-skips") and skipped:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_weight_cache(tmp_path_factory):
+    folder = os.environ["BERTH_WEIGHT_CACHE"] = str(tmp_path_factory.mktemp("weights"))
+    yield
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")
@@ -102,3 +114,8 @@ def listener(whisper_tiny, random_checkpoint):
         running.wait_for("(?s)Serving .*Serving ")
         running.grpc_address = "127.0.0.1:" + running.wait_for(r"gRPC is on port (\d+)")[1]
         yield running
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return checkpoints.download(checkpoints.EMBEDDER)

@@ -147,11 +147,12 @@ INLINE void finish_row(const Linear *op, int row, int strip, float *totals) {
     if (op->bias)
         for (int i = 0; i < STRIP; i += LANES)
             save(totals + i, load(totals + i) + load(op->bias + strip * STRIP + i));
-    int outputs = op->activation == GATED ? STRIP / 2 : STRIP, first = strip * outputs;
+    int outputs = strip_outputs(op->activation), first = strip * outputs;
     int count = smaller(outputs, op->out.width - first);
     for (int i = 0; i < count; i += LANES) {
         Floats result = load(totals + i);
         if (op->activation == GATED) result = silu(result) * load(totals + STRIP / 2 + i);
+        if (op->activation == GATED_GELU) result = tanh_gelu(result) * load(totals + STRIP / 2 + i);
         if (op->activation == GELU) result = gelu(result);
         if (op->residual.data)
             result += load_some(row_at(op->residual, row) + first + i, count - i, 0);

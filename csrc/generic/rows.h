@@ -29,7 +29,7 @@ static void rotate_row(const void *context, int row) {
     const Rotation *op = context;
     const float *angles = row_at(op->angles, row);
     int half = op->angles.width / 2;
-    for (int first = 0; first < op->x.width; first += 2 * half) {
+    for (int first = 0; first < op->x.width; first += op->head_size) {
         const float *x = row_at(op->x, row) + first;
         float *out = row_at(op->out, row) + first;
         for (int i = 0; i < half; i += LANES) {
@@ -40,6 +40,7 @@ static void rotate_row(const void *context, int row) {
             save_some(out + i, low * cosine - high * sine, left);
             save_some(out + half + i, high * cosine + low * sine, left);
         }
+        for (int i = 2 * half; i < op->head_size; i++) out[i] = x[i];
     }
 }
 

@@ -75,9 +75,16 @@ INLINE Floats exp_nonpositive(Floats x) {
     return choose(x < -80, splat(0), power * two_to_the);
 }
 
-INLINE Floats silu(Floats x) {
-    Floats decay = exp_nonpositive(-magnitude(x));
-    return x * choose(x < 0, decay, splat(1)) / (1 + decay);
+INLINE Floats times_sigmoid(Floats x, Floats of) {
+    Floats decay = exp_nonpositive(-magnitude(of));
+    return x * choose(of < 0, decay, splat(1)) / (1 + decay);
+}
+
+INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
+
+/* (1 + tanh(y)) / 2 is the sigmoid of 2y. */
+INLINE Floats tanh_gelu(Floats x) {
+    return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
 }
 
 /* x times the normal distribution function. The tail is Abramowitz and Stegun's 7.1.26 for erfc,

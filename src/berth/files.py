@@ -1,6 +1,7 @@
 """Small files that people supply, with errors that name the file."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,10 @@ def damaged(path: Path, problem: object) -> InputError:
         else "Mend or replace it"
     )
     return InputError(f"{path} is damaged or incomplete ({problem}). {fix}.")
+
+
+def cache_folder(environ: Mapping[str, str]) -> Path:
+    return Path(environ.get("XDG_CACHE_HOME") or Path(environ.get("HOME", "/")) / ".cache", "berth")
 
 
 def is_present(path: Path) -> bool:

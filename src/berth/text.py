@@ -13,6 +13,11 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def printable_lines(text: str) -> str:
+    """The same, but lines and tabs stay."""
+    return re.sub(r"[^\n\t]+", lambda match: printable(match[0]), text)
+
+
 def shell_word(word: str) -> str:
     """Quoted so that a shell reads it back as it is, on one line."""
     if not _UNSAFE.search(word):

@@ -2,17 +2,20 @@
 
 import json
 import re
+import shlex
 
+import numpy as np
 import openai
 import pytest
 
 from berth.engines.flags.table import installed_table
 from berth.planner.inputs import Build
 from berth.settings.flags import Flag
-from tests.support.llamacpp import THREE_VULKAN_DEVICES, real_server
+from tests.support.llamacpp import THREE_VULKAN_DEVICES, convert_minilm, real_server
 from tests.support.servers import fetch, run_berth, serving
 from tests.support.shapes import dense_gguf
 from tests.support.stand_ins import StandIn
+from tests.support.tools import CHATML_WITH_TOOLS, check_agent_requests
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -161,3 +164,28 @@ def test_a_multi_device_failure_suggests_one_device(tmp_path):
     options = ["--engine-path", engine.program, "--llamacpp-device", "Vulkan0,Vulkan1", "--port", 0]
     result = run_berth("serve", dense_gguf(tmp_path / "m.gguf", 1), *options)
     assert result.returncode == 1 and "Try one device" in result.stderr
+
+
+@pytest.mark.parametrize("template", [None, CHATML_WITH_TOOLS], ids=["plain", "with tools"])
+def test_tools_and_schemas(smollm_gguf, template):
+    options = ["--llamacpp", "cpu", "--ctx-size", 1024, "--engine-path", real_server()]
+    options += ["--engine-args", shlex.join(["--chat-template", template])] if template else []
+    with serving(smollm_gguf, "--name", "m", *options) as server:
+        check_agent_requests(server.client, "m")
+
+
+def test_embeddings_pass_through(minilm, tmp_path):
+    model = convert_minilm(minilm, tmp_path / "mini.gguf")
+    options = ["--name", "gguf", "--name", "own", "--device", "cpu", "--engine-path", real_server()]
+    with serving(model, minilm, *options) as server:
+        server.wait_for("(?s)Serving .*Serving ")
+        theirs, ours = (
+            [
+                item.embedding
+                for item in server.client.embeddings.create(model=name, input=["A cat", "sat"]).data
+            ]
+            for name in ("gguf", "own")
+        )
+        np.testing.assert_allclose(theirs, ours, atol=2e-3)
+        with pytest.raises(openai.BadRequestError, match="dimensions"):
+            server.client.embeddings.create(model="gguf", input="a", dimensions=8)

@@ -2,9 +2,11 @@ import asyncio
 
 import pytest
 
+import berth
 from berth.api.errors import ApiError
 from berth.api.requests import CompletionRequest
 from berth.engines.dialects.vllm import VllmDialect
+from tests.support.tools import TEMPLATES
 
 
 def translate(**fields):
@@ -36,3 +38,20 @@ def test_several_prompts_are_cut_to_fit_the_longest():
         asyncio.run(dialect.cut_to_fit(body, b"maximum context length", post))["max_tokens"] == 70
     )
     assert asyncio.run(dialect.cut_to_fit(body, b"another problem", post)) is None
+
+
+@pytest.mark.parametrize(
+    ("family", "parser"),
+    [("hermes", "hermes"), ("llama", "llama3_json"), ("mistral", "mistral"), ("none", None)],
+)
+def test_its_parsers_follow_the_template(folder, family, parser):
+    def command(**options):
+        return " ".join(
+            berth.plan(folder, hardware="H100", **options).models[0].replicas[0].command
+        )
+
+    (folder / "chat_template.jinja").write_text(TEMPLATES[family])
+    assert (f"--tool-call-parser {parser} --enable-auto-tool-choice" in command()) == bool(parser)
+    assert "--reasoning-parser" not in command()
+    assert "--reasoning-parser deepseek_r1" in command(split_reasoning=True)
+    assert command(engine_args="--tool-call-parser pythonic").count("--tool-call-parser") == 1

@@ -1,6 +1,7 @@
 """float32 against transformers, on both executors, and int8 against float32."""
 
 import itertools
+import json
 import random
 import warnings
 from pathlib import Path
@@ -151,6 +152,40 @@ def test_the_trained_context_may_stand_outside_the_rope_settings(folder):
         folder / "config.json", rope_parameters=rope, original_max_position_embeddings=64
     )
     check_logits(folder)
+
+
+def test_experts_whose_shares_are_not_normalised(tmp_path):
+    settings = {"num_experts": 4, "num_experts_per_tok": 1, "decoder_sparse_step": 3}
+    check_logits(checkpoints.write_random(tmp_path, "qwen3_moe", settings))
+
+
+@pytest.mark.parametrize(("trained", "kind"), [(128, "longrope"), (2048, "su")])
+def test_phi3s_long_and_short_factors(tmp_path, trained, kind):
+    """Both the test's prompt and its context are beyond the first length, and within the second."""
+    folder = checkpoints.write_random(tmp_path, *checkpoints.VARIANTS["phi3"])
+    rope = {"type": kind, "short_factor": [1.0, 1.3, 2.0], "long_factor": [1.1, 7.0, 30.0]}
+    rope["original_max_position_embeddings"] = trained
+    lengths = {"max_position_embeddings": 8192, "original_max_position_embeddings": trained}
+    checkpoints.edit_json(
+        folder / "config.json", rope_parameters=None, rope_scaling=rope, **lengths
+    )
+    check_logits(folder)
+
+
+def test_gemma3_as_it_is_published_with_a_vision_tower(random_checkpoint, tmp_path):
+    alone = random_checkpoint("gemma3")
+    text = json.loads((alone / "config.json").read_text())
+    text = {k: v for k, v in text.items() if k not in ("rope_parameters", "layer_types")}
+    text |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    tensors = {"vision_tower.weight": torch.ones(2)}
+    for shard in alone.glob("*.safetensors"):
+        tensors |= {f"language_model.{name}": each for name, each in load_file(shard).items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tokens,) = random_prompts(60)
+    np.testing.assert_array_equal(
+        *(all_logits(load_executor(f), tokens) for f in (alone, tmp_path))
+    )
 
 
 @pytest.mark.parametrize("variant", checkpoints.VARIANTS)

@@ -110,7 +110,10 @@ def test_across_nodes_only_where_no_node_holds_it(large):
 
 def test_nodes_without_the_engine_are_kept_from_ray(small):
     resources, inventory, builds = node(8, 1, "L4")
-    nodes = [(resources, inventory, builds[:1]), node(8, 1, "L4")]
+    nodes = [
+        (resources, inventory, [b for b in builds if b.backends == ("cpu",)]),
+        node(8, 1, "L4"),
+    ]
     (replica,) = plan([small], nodes).models[0].replicas
     assert replica.claim.shunned == ("id0",)
 

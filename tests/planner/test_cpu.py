@@ -75,7 +75,12 @@ for half in ("encoder", "decoder"):
 
 
 def test_whisper_beside_a_language_model(plan):
-    placement = plan("RTX-4090+16GiB-RAM", WHISPER_LARGE, LLAMA_8B, context="8k")
+    both = plan("RTX-A6000", WHISPER_LARGE, LLAMA_8B, context="8k").models
+    assert [model.replicas[0].device_ids for model in both] == [["cuda:0"]] * 2
+    with pytest.raises(InputError, match=r"does not fit beside(.|\n)*--on-demand"):
+        plan("RTX-4090+16GiB-RAM", WHISPER_LARGE, LLAMA_8B, context="8k")
+
+    placement = plan("RTX-4090+16GiB-RAM", WHISPER_LARGE, LLAMA_8B, context="8k", device="gpu,cpu")
     speech, text = placement.models
     (replica,) = speech.replicas
     assert (speech.engine, speech.context, text.engine, text.context) == (

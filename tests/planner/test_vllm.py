@@ -189,9 +189,11 @@ def test_only_some_layers_of_a_hybrid_cost_cache(plan):
 
 def test_old_cards(plan):
     assert flag(plan("2xT4", LLAMA_8B).models[0].replicas[0], "--dtype") == "float16"
-    placement = plan("P40+128GB-RAM", LLAMA_8B)
-    assert placement.models[0].engine == "builtin" and "RUNS ON THE CPU" in placement.warnings[0]
-    assert "compute capability" in placement.unused["cuda:0"]
+    (model,) = plan("P40+128GB-RAM", LLAMA_8B).models
+    assert (model.engine, model.replicas[0].device_ids) == ("builtin", ["cuda:0"])
+    assert flag(model.replicas[0], "--precision") == "float16"
+    with pytest.raises(InputError, match="compute capability"):
+        plan("P40+128GB-RAM", LLAMA_8B, engine="vllm", device="gpu")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 # No size is a multiple of a tile, and the head size is not hidden / heads.
 SHAPE = {
@@ -42,6 +43,27 @@ VARIANTS = {
     "mistral": ("mistral", {"sliding_window": 21}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"num_key_value_heads": 1, "head_dim": 128}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {
+            **{"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 22},
+            **{"norm_topk_prob": True, "mlp_only_layers": [1]},
+        },
+    ),
+    "phi3": (
+        "phi3",
+        {"head_dim": 12, "sliding_window": 50, "partial_rotary_factor": 0.5, "pad_token_id": 0},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {
+            **{"sliding_window": 21, "sliding_window_pattern": 2, "query_pre_attn_scalar": 40},
+            **{
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+                "tie_word_embeddings": False,
+            },
+        },
+    ),
 }
 
 
@@ -58,7 +80,7 @@ def write_random(folder, family, settings, *, dtype="bfloat16", shard="100KB"):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | settings))
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.normal_(1 if "norm" in name else 0, 0.15)
+            weight.normal_(1 if "norm" in name and "gemma" not in family else 0, 0.15)
         model.lm_head.weight[257:] *= 2.5  # so that answers end early, and at different lengths
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     write_byte_tokenizer(folder)

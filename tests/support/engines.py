@@ -9,7 +9,7 @@ import numpy as np
 from berth.checkpoints.config import read_config
 from berth.inference.decoding.job import Job
 from berth.inference.decoding.options import DecodingOptions
-from berth.inference.executors.cpu import _kernels
+from berth.inference.executors.cpu import _kernels, packing
 from berth.inference.executors.cpu.executor import CpuExecutor
 from berth.inference.executors.cpu.selection import select
 from berth.inference.executors.torch.executor import TorchExecutor
@@ -22,6 +22,10 @@ EXECUTORS = {"cpu": CpuExecutor, "torch": partial(TorchExecutor, device=DEVICE)}
 def load_executor(folder, precision="float32", *, threads=2, blocks=512, kind="cpu"):
     sizes = {"context": 1024, "cache_blocks": blocks, "step_rows": 256, "threads": threads}
     return EXECUTORS[kind](folder, read_config(folder), precision=precision, **sizes)
+
+
+def pack(weights, precision, group=packing.GROUP):
+    return np.concatenate(list(packing.packed_pieces(weights, precision, group)))
 
 
 def as_array(logits):

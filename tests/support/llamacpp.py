@@ -63,6 +63,40 @@ def convert_smollm(folder, path):
             weight = weight.view(count, 2, -1, weight.shape[1]).transpose(1, 2).flatten(0, 2)
         weight = weight.half() if weight.dim() == 2 else weight.float()
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.numpy())
+    return _written(writer, path)
+
+
+def convert_minilm(folder, path):
+    from safetensors.numpy import load_file
+
+    config, tokenizer = (
+        json.loads((folder / f"{n}.json").read_text()) for n in ("config", "tokenizer")
+    )
+    writer = gguf.GGUFWriter(path, "bert")
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_layer_norm_eps(config["layer_norm_eps"])
+    writer.add_causal_attention(False)
+    writer.add_pooling_type(gguf.PoolingType.MEAN)
+    writer.add_token_type_count(config["type_vocab_size"])
+    vocabulary = tokenizer["model"]["vocab"]
+    writer.add_tokenizer_model("bert")
+    # llama.cpp marks a word's start, where BERT marks its continuations.
+    pieces = [
+        p if p[0] == "[" != p else f"\u2581{p}" for p in sorted(vocabulary, key=vocabulary.get)
+    ]
+    writer.add_token_list([piece.removeprefix("\u2581##") for piece in pieces])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if "pooler" not in name and "position_ids" not in name:
+            writer.add_tensor(names.get_name(name, try_suffixes=[".weight", ".bias"]), weight)
+    return _written(writer, path)
+
+
+def _written(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -19,6 +19,19 @@ import psutil
 BERTH = [sys.executable, "-m", "berth"]
 
 
+def with_memory(free_bytes):
+    """Berth, on a machine that seems to have no more free."""
+    script = f"""
+import dataclasses
+from berth.__main__ import main
+from berth.hardware import discovery
+real = discovery.probe_cpu
+discovery.probe_cpu = lambda *more: dataclasses.replace(real(*more), free_bytes={free_bytes})
+main()
+"""
+    return [sys.executable, "-c", script]
+
+
 def eventually(condition, seconds=120):
     """The deadline only turns a hang into a failure."""
     deadline = time.monotonic() + seconds

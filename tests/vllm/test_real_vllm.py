@@ -1,12 +1,14 @@
 """Real vLLM on the CPU. `make test-vllm` runs these, and `make test` does not."""
 
 import os
+import shutil
 import socket
 
 import openai
 import pytest
 
 from tests.support.servers import run_berth, serving
+from tests.support.tools import CHATML_WITH_TOOLS, check_agent_requests
 
 PROMPT = "The capital of France is"
 
@@ -75,3 +77,23 @@ def test_a_flag_that_it_has_dropped_is_caught_by_the_plan(smollm, options):
         "plan", smollm, *options, "--engine-args", "--disable-log-requests -O0 --seed 1"
     )
     assert result.returncode == 2 and result.stderr.count(", from --engine-args") == 1
+
+
+@pytest.mark.parametrize("template", [None, CHATML_WITH_TOOLS], ids=["plain", "with tools"])
+def test_tools_and_schemas(smollm, options, tmp_path, template):
+    folder = shutil.copytree(smollm, tmp_path / "model")
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    more = ["--precision", "float32", "--context", 1024, "--engine-args", "--enforce-eager"]
+    with serving(folder, *options, *more, wait=False) as server:
+        server.wait_until_ready(600)
+        check_agent_requests(server.client, "m")
+
+
+def test_embeddings_pass_through(minilm, options):
+    answers = []
+    for engine in ([*options, "--engine-args", "--enforce-eager"], ["--name", "m"]):
+        with serving(minilm, *engine, "--precision", "float32", wait=False) as server:
+            server.wait_until_ready(600)
+            answers.append(server.client.embeddings.create(model="m", input="A cat").data[0])
+    assert answers[0].embedding == pytest.approx(answers[1].embedding, abs=1e-3)

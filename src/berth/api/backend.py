@@ -5,8 +5,11 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from berth.api.embeddings import EmbeddingRequest
 from berth.api.requests import GenerationRequest
+from berth.api.speech import SpeechRequest
 
+AnyRequest = GenerationRequest | SpeechRequest | EmbeddingRequest
 Health = Callable[[], dict[str, Any]]
 
 

@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     FailFast,
@@ -14,19 +13,15 @@ from pydantic import (
     model_validator,
 )
 
+from berth.api import shapes
 from berth.api.errors import excerpt, invalid
-from berth.files import without_nulls
+from berth.api.shapes import Json
+from berth.api.wire import Integer, Prompts, WireModel
 
 MAX_BEAMS = 64
 MAX_CHOICES = 128
-MAX_PROMPTS = 2048
 MAX_LOGPROBS = 20
 WIDTH_SPELLINGS = ("num_beams", "beam_width", "beam_size")
-
-
-def _whole(value: object) -> object:
-    """JSON has one number type, and some clients write 16 as 16.0."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _listed(value: object) -> object:
@@ -43,19 +38,6 @@ def _token_key(key: str) -> str:
     if not (key.isascii() and key.isdigit() and len(key) <= 10):
         raise ValueError("keys should be token ids")
     return key
-
-
-def _prompts(value: object) -> list[Any]:
-    def is_tokens(item: object) -> bool:
-        return isinstance(item, list) and all(type(token) is int for token in item)
-
-    if isinstance(value, str) or is_tokens(value):
-        return [value]
-    if not isinstance(value, list) or not all(isinstance(p, str) or is_tokens(p) for p in value):
-        raise ValueError("should be a string, a list of token ids, or a list of either")
-    if len(value) > MAX_PROMPTS:
-        raise ValueError(f"holds {len(value)} prompts; send at most {MAX_PROMPTS} at a time")
-    return value
 
 
 def _content(value: object) -> str | list[dict[str, Any]]:
@@ -85,25 +67,16 @@ def _part(index: int, part: object) -> dict[str, Any]:
     return {"type": kind, kind: fields["text"]}
 
 
-Integer = Annotated[int, BeforeValidator(_whole)]
 Width = Annotated[Integer, Field(ge=1, le=MAX_BEAMS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
-class WireModel(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, content: object) -> object:
-        return without_nulls(content)
-
-
 class StreamOptions(WireModel):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
+    continuous_usage_stats: bool = False  # vLLM's; load testers send it, and read the last
 
 
 class GenerationRequest(WireModel):
@@ -146,6 +119,7 @@ class GenerationRequest(WireModel):
     length_penalty: float | None = Field(None, ge=-10, le=10)
     early_stopping: Annotated[Any, PlainValidator(_early_stopping)] = None
 
+    response_format: Annotated[Json, AfterValidator(shapes.checked_format)] = {"type": "text"}
     return_token_ids: bool = False
     cache_salt: str = ""
 
@@ -177,6 +151,10 @@ class GenerationRequest(WireModel):
     @property
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def is_shaped(self) -> bool:
+        return bool(self.response_format["type"] != "text")
 
     @property
     def alternatives(self) -> int | None:
@@ -213,13 +191,16 @@ class GenerationRequest(WireModel):
             raise invalid("best_of", "is not supported; num_beams searches for the best answers.")
         if self.token_limit and self.min_tokens > self.token_limit:
             raise invalid("min_tokens", f"is above {self.token_limit_field}.")
+        for name in ("min_tokens", "ignore_eos") if self.is_shaped else ():
+            if getattr(self, name):
+                raise invalid(name, "cannot be used with response_format or tools, which end it.")
         return self
 
 
 class CompletionRequest(GenerationRequest):
     route = "/v1/completions"
 
-    prompt: Annotated[list[Any], PlainValidator(_prompts)]  # each a string or a list of token ids
+    prompt: Prompts
     logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
     suffix: str = ""
@@ -248,6 +229,7 @@ class Message(WireModel):
     def _check_content(self) -> Self:
         if "content" not in self.model_fields_set and self.role != "assistant":
             raise ValueError("content is required")
+        shapes.check_calls((self.model_extra or {}).get("tool_calls", []))
         return self
 
 
@@ -261,10 +243,29 @@ class ChatRequest(GenerationRequest):
 
     modalities: Annotated[list[Literal["text"]], FailFast()] = ["text"]
     functions: list[Any] = []
-    tools: list[Any] = []
-    tool_choice: Any = "none"
+    tools: Annotated[list[Annotated[Json, AfterValidator(shapes.checked_tool)]], FailFast()] = (
+        Field([], max_length=shapes.MAX_TOOLS)
+    )
+    tool_choice: Annotated[Any, PlainValidator(shapes.checked_choice)] = "auto"
     parallel_tool_calls: bool = True
-    response_format: dict[str, Any] = {"type": "text"}
+
+    @property
+    def callable_tools(self) -> list[Json]:
+        if named := shapes.function_name(self.tool_choice):
+            return [tool for tool in self.tools if shapes.function_name(tool) == named]
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def may_call_several(self) -> bool:
+        return self.parallel_tool_calls and isinstance(self.tool_choice, str)
+
+    @property
+    def is_shaped(self) -> bool:
+        return super().is_shaped or bool(self.callable_tools)
 
     @property
     def alternatives(self) -> int | None:
@@ -277,17 +278,15 @@ class ChatRequest(GenerationRequest):
         for name in ("messages", "chat_template"):
             if name in self.chat_template_kwargs:
                 raise invalid("chat_template_kwargs", f"cannot set {name}.")
+        if self.functions:
+            raise invalid("functions", "is an older form; send tools in its place.")
+        if len({shapes.function_name(tool) for tool in self.tools}) < len(self.tools):
+            raise invalid("tools", "has two functions of one name.")
+        if self.must_call and not self.callable_tools:
+            raise invalid("tool_choice", "asks for a function that is not among the tools.")
         return self
 
-    def check_plain_text(self) -> None:
-        """For an engine that reads and writes nothing else."""
-        calls = {"tools": self.tools, "functions": self.functions}
-        calls["tool_choice"] = [] if self.tool_choice in ("none", "auto") else [self.tool_choice]
-        for name, asked in calls.items():
-            if asked:
-                raise invalid(name, "the built-in engine does not make tool calls.")
-        if self.response_format.get("type") != "text":
-            raise invalid("response_format", 'the built-in engine takes only {"type": "text"}.')
+    def check_text_only(self) -> None:
         for index, message in enumerate(self.messages):
             if not isinstance(message.content, str):
                 raise invalid(f"messages[{index}].content", "this model reads only text.")

@@ -37,6 +37,7 @@ class SpeechRequest(BaseModel):
     prompt: str = Field("", max_length=2**16)
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     timestamp_granularities: list[Literal["segment", "word"]] = []
+    return_beams: bool = False
     stream: bool = False
 
     num_beams: int | None = Field(None, ge=1, le=MAX_BEAMS)
@@ -67,6 +68,8 @@ class SpeechRequest(BaseModel):
             raise invalid(
                 "timestamp_granularities", "words need a response_format of verbose_json."
             )
+        if self.return_beams and self.response_format != "verbose_json":
+            raise invalid("return_beams", "needs a response_format of verbose_json.")
         if self.stream and self.response_format in ("srt", "vtt"):
             raise invalid(
                 "stream", f"cannot be used with {self.response_format}; use verbose_json."

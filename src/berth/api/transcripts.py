@@ -27,12 +27,19 @@ class Word(BaseModel):
     end: float
 
 
+class Beam(BaseModel):
+    seek: int  # its window's first frame
+    text: str
+    score: float
+
+
 class Transcript(BaseModel):
     task: str
     language: str
     duration: float
     segments: list[Segment] = []
     words: list[Word] = []
+    beams: list[Beam] = []  # window by window, the best first
 
     @property
     def text(self) -> str:
@@ -40,7 +47,8 @@ class Transcript(BaseModel):
 
     def as_json(self, verbose: bool, with_words: bool) -> dict[str, Any]:
         usage = {"type": "duration", "seconds": math.ceil(self.duration)}
-        details = self.model_dump(exclude=set() if with_words else {"words"}) if verbose else {}
+        unasked = {key for key, on in (("words", with_words), ("beams", self.beams)) if not on}
+        details = self.model_dump(exclude=unasked) if verbose else {}
         return {"text": self.text, **details, "usage": usage}
 
     def formatted(self, response_format: str, with_words: bool) -> tuple[bytes, str]:

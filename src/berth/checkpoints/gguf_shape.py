@@ -91,6 +91,7 @@ def shape_of_gguf(shards: Sequence[Header], projector: Header | None = None) -> 
         experts=keys.number("expert_count"),
         active_experts=keys.number("expert_used_count"),
         expert_width=keys.number("expert_feed_forward_length", keys.number("feed_forward_length")),
+        embeds=keys.number("pooling_type") > 0 or keys.raw("attention.causal") is False,
         embedding_bytes=embedding_bytes,
         output_bytes=output_bytes + tied_bytes,
         tied_bytes=tied_bytes,

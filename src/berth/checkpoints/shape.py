@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 Format = Literal["safetensors", "gguf"]
+Task = Literal["text", "speech", "embedding"]
 Role = Literal["attention", "recurrent", "mlp", "shared_expert", "expert"]
 # How tensor parallelism divides a matrix. `kv` is by outputs, down to one KV head.
 Axis = Literal["outputs", "inputs", "kv", "none"]
@@ -85,6 +86,7 @@ class ModelShape:
     experts: int = 0
     active_experts: int = 0
     expert_width: int = 0
+    embeds: bool = False  # it gives vectors, and writes no text
     # From a config:
     dtype: str = "bfloat16"
     quantisation: Quantisation | None = None
@@ -100,6 +102,10 @@ class ModelShape:
     output_bytes: int = 0
     tied_bytes: int = 0  # counted in both of those
     projector_bytes: int = 0
+
+    @property
+    def task(self) -> Task:
+        return "speech" if self.speech else "embedding" if self.embeds else "text"
 
     @cached_property
     def weights(self) -> int:

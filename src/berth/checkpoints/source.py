@@ -1,24 +1,23 @@
 """From the MODEL that the user typed to its files and its shape, with no weights downloaded."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from berth.checkpoints import gguf_files, hub, weights, whisper
+from berth.checkpoints import bert, gguf_files, hub, weights, whisper
 from berth.checkpoints.config import CONFIG_FILE
 from berth.checkpoints.config_shape import refined, shape_of_config
 from berth.checkpoints.generation import GENERATION_FILE
 from berth.checkpoints.gguf_header import Header, read_header
 from berth.checkpoints.gguf_shape import shape_of_gguf
 from berth.checkpoints.shape import ModelShape
+from berth.checkpoints.templates import TEMPLATE_FILES, read_templates
 from berth.errors import BerthError, InputError
 from berth.files import begins_with, damaged, read_json
 
 TOKENIZER_FILE = "tokenizer.json"
-TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
-CHAT_TEMPLATE_FILE = "chat_template.jinja"
-_OPTIONAL_FILES = (GENERATION_FILE, TOKENIZER_CONFIG_FILE, SPECIAL_TOKENS_FILE, CHAT_TEMPLATE_FILE)
+_OPTIONAL_FILES = (GENERATION_FILE, SPECIAL_TOKENS_FILE, *TEMPLATE_FILES)
 _HEADERS_AT_ONCE = 8
 
 
@@ -33,6 +32,7 @@ class Source:
     warnings: tuple[str, ...] = ()
     lacks: str | None = None  # why it can be planned and not served
     builtin_objection: str | None = None  # noted where its files are, for a planner elsewhere
+    tool_template: str = ""  # the chat template that a request with tools would get
 
     def complete(self) -> None:
         """Downloads whatever is missing, and checks that the weights are whole."""
@@ -113,7 +113,16 @@ def _from_config(path: Path, repository: hub.Repository | None) -> Source:
             repository.fetch(GENERATION_FILE)
         shape = whisper.whisper_shape(whisper.read_whisper_config(folder))
         return Source(folder, shape, CONFIG_FILE, repository)
+    if repository:
+        for name in bert.SENTENCE_FILES:
+            repository.fetch(name)
+    has_modules = (folder / bert.MODULES_FILE).exists()
+    if config.get("model_type") in bert.FAMILIES:
+        guess = f"It has no {bert.MODULES_FILE}, so an embedding is the mean of its tokens' states."
+        shape = bert.bert_shape(bert.read_bert_config(folder))
+        return Source(folder, shape, CONFIG_FILE, repository, warnings=(guess,) * (not has_modules))
     shape, warnings = shape_of_config(config, path)
+    shape = replace(shape, embeds=has_modules)
     tensors: dict[str, weights.TensorEntry] = {}
     if repository and weights.SINGLE_FILE not in repository.files:
         repository.fetch(weights.INDEX_FILE)
@@ -128,7 +137,17 @@ def _from_config(path: Path, repository: hub.Repository | None) -> Source:
         except BerthError as error:
             warnings.append(f"{error} Its size is from {CONFIG_FILE} alone.")
     basis = f"{CONFIG_FILE} and the safetensors headers" if tensors else f"{CONFIG_FILE} alone"
-    return Source(folder, refined(shape, tensors), basis, repository, warnings=tuple(warnings))
+    if repository:
+        for name in TEMPLATE_FILES:
+            repository.fetch(name)
+    return Source(
+        folder,
+        refined(shape, tensors),
+        basis,
+        repository,
+        warnings=tuple(warnings),
+        tool_template=read_templates(folder).for_tools,
+    )
 
 
 @dataclass(frozen=True)
@@ -179,6 +198,8 @@ def _from_parts(
     shape = _gguf_shape(first, [part.header for part in shards], vision.header if vision else None)
     empty = [part.path for part in parts if not part.header.has_data]
     lacks = f"{empty[0]} has a header and no weights. Download it whole." if empty else None
+    metadata = shards[0].header.metadata
+    templates = (metadata.get(f"tokenizer.chat_template{name}") for name in (".tool_use", ""))
     return Source(
         first,
         shape,
@@ -188,6 +209,7 @@ def _from_parts(
         vision.path if vision else None,
         (lacks,) if lacks else (),
         lacks,
+        tool_template=next((text for text in templates if isinstance(text, str)), ""),
     )
 
 

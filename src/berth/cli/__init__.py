@@ -7,8 +7,11 @@ from typing import Annotated
 
 import typer
 
+from berth.cli.bench import bench
+from berth.cli.chat import chat
 from berth.cli.devices import devices
 from berth.cli.engines import engines
+from berth.cli.load import load, unload
 from berth.cli.plan import plan
 from berth.cli.schema import schema
 from berth.cli.serve import run, serve
@@ -17,8 +20,21 @@ from berth.cli.transcribe import transcribe
 from berth.errors import BerthError
 from berth.text import printable
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, run, plan, devices, engines, status, transcribe, schema):
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (
+    serve,
+    run,
+    plan,
+    devices,
+    engines,
+    status,
+    load,
+    unload,
+    chat,
+    transcribe,
+    bench,
+    schema,
+):
     app.command()(command)
 
 

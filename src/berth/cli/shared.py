@@ -3,13 +3,20 @@
 import contextlib
 import inspect
 import io
-from collections.abc import Callable
-from typing import Annotated, Any
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from berth.settings.options import OPTIONS, SERVICE_OPTIONS
+from berth.settings.options import OPTIONS, SERVICE_OPTIONS, Option
+from berth.text import printable
 
+if TYPE_CHECKING:
+    from berth.client.connection import Connection
+
+Command = Callable[..., None]
 Models = Annotated[
     list[str],
     typer.Argument(
@@ -24,6 +31,10 @@ EnginePaths = Annotated[
     list[str] | None,
     typer.Option("--engine-path", metavar="PATH", help="An engine, or its folder. Repeatable."),
 ]
+Url = Annotated[str | None, typer.Option(envvar="BERTH_URL", help="In place of --host and --port.")]
+Host = Annotated[str | None, typer.Option(help="127.0.0.1 by default.")]
+Port = Annotated[str | None, typer.Option(help="8000 by default.")]
+ApiKey = Annotated[str | None, typer.Option(metavar="KEY")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 
@@ -37,11 +48,35 @@ class _Discarding(io.StringIO):
         return len(text)
 
 
-def with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Declares every option to Typer, which hands them to the command's `**options`."""
+@contextlib.contextmanager
+def private_server(model: str) -> "Iterator[Connection]":
+    """For one command's own use."""
+    import secrets
+
+    import berth
+    from berth.client.connection import Connection
+
+    key = secrets.token_urlsafe()
+    print(f"Loading {printable(model)}", file=sys.stderr)
+    with berth.serve(
+        model, host="127.0.0.1", port=0, grpc_port="off", api_key=key, drain_seconds=0.1
+    ) as server:
+        yield Connection(server.url, key)
+
+
+def declaring(options: Sequence[Option]) -> Callable[[Command], Command]:
+    """Declares them to Typer, which hands them to the command's `**options`."""
+    return partial(_declare, options)
+
+
+def with_options(command: Command) -> Command:
+    return _declare((*OPTIONS, *SERVICE_OPTIONS), command)
+
+
+def _declare(options: Sequence[Option], command: Command) -> Command:
     signature = inspect.signature(command)
     parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-    for option in (*OPTIONS, *SERVICE_OPTIONS):
+    for option in options:
         panel = "Lemonade's spellings" if option.name.startswith(("llama", "ctx")) else "Placement"
         panel = "Service" if option in SERVICE_OPTIONS else panel
         declared = typer.Option(
@@ -49,6 +84,7 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
             metavar=option.metavar or None,
             help=option.help,
             rich_help_panel=panel,
+            autocompletion=_completer(option) if "|" in option.metavar else None,
         )
         kind: Any = list[str] if option.repeatable else str if option.metavar else bool
         parameters.append(
@@ -62,3 +98,7 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
+
+
+def _completer(option: Option) -> Callable[[], list[str]]:
+    return lambda: [word for word in option.metavar.split("|") if word.islower()]

@@ -1,21 +1,17 @@
 """`berth status`."""
 
 import json
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from berth.cli.shared import AsJson
+from berth.cli.shared import ApiKey, AsJson, Host, Port, Url
 from berth.text import printable, table
 
 
 def status(
-    url: Annotated[
-        str | None, typer.Option(envvar="BERTH_URL", help="In place of --host and --port.")
-    ] = None,
-    host: Annotated[str | None, typer.Option(help="127.0.0.1 by default.")] = None,
-    port: Annotated[str | None, typer.Option(help="8000 by default.")] = None,
-    api_key: Annotated[str | None, typer.Option(metavar="KEY")] = None,
+    url: Url = None,
+    host: Host = None,
+    port: Port = None,
+    api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a running server's replicas."""
@@ -31,6 +27,10 @@ def _listing(report: dict[str, Any]) -> str:
     for model in report["models"]:
         if model["queued"]:
             notes.append(f"{model['name']} has {model['queued']} waiting.")
+        if not model["replicas"]:
+            rows.append([model["name"], "-", model["state"], *["-"] * 5])
+        if model["last_error"]:
+            notes += model["last_error"].split("\n")
         for number, replica in enumerate(model["replicas"], 1):
             counts = [str(replica[key]) for key in ("in_flight", "served", "restarts")]
             where = [",".join(replica["devices"]), str(replica["pid"] or "-")]

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from berth.cli.shared import private_server
 from berth.errors import BerthError, InputError
 from berth.text import printable
 
@@ -123,22 +123,14 @@ def _write(target: Path, content: bytes) -> None:
         raise BerthError(f"Cannot write {target}: {error.strerror}.") from error
 
 
-@contextlib.contextmanager
-def _server(url: str | None, model: str | None, api_key: str | None) -> "Iterator[Connection]":
-    import secrets
-
-    import berth
+def _server(
+    url: str | None, model: str | None, api_key: str | None
+) -> "contextlib.AbstractContextManager[Connection]":
     from berth.client.connection import Connection
 
     if url:
-        yield Connection.from_options(url, api_key=api_key)
-        return
-    model, key = model or _DEFAULT_MODEL, secrets.token_urlsafe()
-    print(f"Loading {printable(model)}", file=sys.stderr)
-    with berth.serve(
-        model, host="127.0.0.1", port=0, grpc_port="off", api_key=key, drain_seconds=0.1
-    ) as server:
-        yield Connection(server.url, key)
+        return contextlib.nullcontext(Connection.from_options(url, api_key=api_key))
+    return private_server(model or _DEFAULT_MODEL)
 
 
 def _show(path: Path, seconds: float, duration: float) -> None:

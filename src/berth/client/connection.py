@@ -1,10 +1,12 @@
-"""Where a server is, and its key."""
+"""Where a server is, its key, and plain calls to it."""
 
+import contextlib
 import http.client
 import json
 import os
 import urllib.error
 import urllib.request
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +14,8 @@ from berth.errors import BerthError, InputError
 from berth.settings.layers import overlay
 from berth.settings.options import operator_layers
 from berth.settings.runtime import Service
+
+Json = dict[str, Any]
 
 _SECONDS = 10
 
@@ -32,27 +36,68 @@ class Connection:
         url = url if "://" in url else f"http://{url}"
         if not url.startswith(("http://", "https://")):
             raise InputError(f"--url is {url!r}; give one such as http://127.0.0.1:8000.")
-        return cls(url.rstrip("/").removesuffix("/v1"), service.api_key)
+        return cls(url.rstrip("/").removesuffix("/v1"), service.admin_key or service.api_key)
 
-    def status(self) -> dict[str, Any]:
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+
+    def status(self) -> Json:
+        with contextlib.suppress(_Unexpected):
+            if {"models", "draining"} <= (report := self.call("/status")).keys():
+                return report
+        raise BerthError(f"What answers at {self.url} is not Berth. Check --port or --url.")
+
+    def call(self, route: str, body: Mapping[str, object] | None = None) -> Json:
+        with self._opened(route, body) as response:
+            if not isinstance(content := json.load(response), dict):
+                raise ValueError("it is not an object")
+            return content
+
+    def events(self, route: str, body: Mapping[str, object]) -> Iterator[Json]:
+        with self._opened(route, body) as response:
+            for line in response:
+                if line.strip() == b"data: [DONE]":
+                    return
+                if line.startswith(b"data:"):
+                    if "error" in (event := json.loads(line.removeprefix(b"data:"))):
+                        raise BerthError(str(error_message(line.removeprefix(b"data:"))))
+                    yield event
+        raise BerthError("The server stopped before the end of its answer.")
+
+    @contextlib.contextmanager
+    def _opened(self, route: str, body: Mapping[str, object] | None) -> Iterator[Any]:
+        """A request with a body may wait for a model, and so has no time limit."""
         try:
-            request = urllib.request.Request(f"{self.url}/status")
-            if self.api_key:
-                request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
+            data = None if body is None else json.dumps(body).encode()
+            request = urllib.request.Request(self.url + route, data)
+            for name, value in {**self.headers, "Content-Type": "application/json"}.items():
+                request.add_unredirected_header(name, value)
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            with direct.open(request, timeout=_SECONDS) as response:
-                report = json.load(response)
+            with direct.open(request, timeout=None if data else _SECONDS) as response:
+                yield response
         except urllib.error.HTTPError as error:
             if error.code == 401:
                 raise InputError(
                     f"{self.url} needs its key, as --api-key or BERTH_API_KEY."
                 ) from error
-            report = None
+            if not (message := error_message(error.read())) or route == "/status":
+                raise _Unexpected(f"{self.url}{route} answered {error.code}.") from error
+            raise (InputError if error.code < 500 else BerthError)(message) from error
         except OSError as error:
             reason = getattr(error, "reason", error)
             raise BerthError(f"Nothing answers at {self.url} ({reason}). Check --port.") from error
-        except (ValueError, http.client.HTTPException):
-            report = None
-        if not isinstance(report, dict) or not {"models", "draining"} <= report.keys():
-            raise BerthError(f"What answers at {self.url} is not Berth. Check --port or --url.")
-        return report
+        except (ValueError, http.client.HTTPException) as error:
+            raise _Unexpected(f"{self.url}{route} gave no answer that can be read.") from error
+
+
+class _Unexpected(BerthError):
+    pass
+
+
+def error_message(content: bytes | str) -> str | None:
+    """From an error in OpenAI's shape."""
+    try:
+        return str(json.loads(content)["error"]["message"])
+    except (ValueError, KeyError, TypeError):
+        return None

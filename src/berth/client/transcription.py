@@ -9,7 +9,7 @@ from typing import IO
 import aiohttp
 
 from berth.api.transcripts import Transcript
-from berth.client.connection import Connection
+from berth.client.connection import Connection, error_message
 from berth.errors import BerthError, InputError
 
 Progress = Callable[[float, float], None]  # seconds done, of how many
@@ -46,10 +46,9 @@ async def _post(
     form.add_field("response_format", "verbose_json")
     form.add_field("stream", "true")
     form.add_field("file", file, filename="audio")
-    headers = {"Authorization": f"Bearer {connection.api_key}"} if connection.api_key else {}
     async with (
         aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None, connect=30)) as session,
-        session.post(route, data=form, headers=headers) as response,
+        session.post(route, data=form, headers=connection.headers) as response,
     ):
         if not response.ok:
             raise _refusal(path, response.status, await response.text(errors="replace"))
@@ -69,8 +68,5 @@ async def _post(
 
 
 def _refusal(path: Path, status: int, content: str) -> BerthError:
-    try:
-        message = json.loads(content)["error"]["message"]
-    except (ValueError, KeyError, TypeError):
-        message = f"the server answered {status}."
+    message = error_message(content) or f"the server answered {status}."
     return (InputError if status < 500 else BerthError)(f"{path}: {message.removeprefix('file: ')}")

@@ -17,6 +17,9 @@ class Served:
     source: Source
     sampling: Mapping[str, Any]  # for requests that leave these fields out
     hosting: Hosting
+    splits_reasoning: bool = False
+    is_pinned: bool = False
+    idle_seconds: float | None = None
 
     def max_queue(self, service: Service) -> int:
         return service.max_queue if self.hosting.max_queue is None else self.hosting.max_queue

@@ -1,10 +1,12 @@
 """Berth's own engine, reached as a process like any other."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from berth.checkpoints.config import CONFIG_FILE, read_config
+from berth.checkpoints import bert
+from berth.checkpoints.config import CONFIG_FILE, read_config, text_section
 from berth.checkpoints.source import Source
 from berth.engines.adapter import Launch, Served
 from berth.engines.dialects.dialect import Dialect
@@ -15,8 +17,13 @@ from berth.planner.plan import ReplicaPlan
 from berth.units import counted
 
 # Each names a module in berth.inference.models.
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "phi3", "gemma3_text")
+_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_UNSUPPORTED_KEYS = (
+    "final_logit_softcapping",
+    "attn_logit_softcapping",
+    "use_bidirectional_attention",
+)
 _MAX_HEAD_SIZE = 256
 _TORCH_DEVICES = {"rocm": "cuda", "metal": "mps"}
 # The kernels have their own threads; these libraries' pools would only fight them for cores.
@@ -29,7 +36,7 @@ _NO_OTHER_POOLS = {
 
 class BuiltinAdapter:
     name = "builtin"
-    runs = "Llama, Mistral, Qwen2, Qwen3 and Whisper models in safetensors; on GPUs, with PyTorch"
+    runs = "Llama, Mistral, Qwen, Phi-3, Gemma 3, BERT and Whisper; on GPUs, with PyTorch"
     beams = "any width, with streaming, stop strings and logprobs"
     dialect = Dialect()
     key_variable = "BERTH_ENGINE_KEY"
@@ -42,6 +49,8 @@ class BuiltinAdapter:
         command = [plan.route.build.program, "-P", "-m", "berth.inference", str(served.source.path)]
         command += ["--threads", str(plan.threads), "--context", str(plan.context)]
         command += plan.flags.words()
+        if served.splits_reasoning and served.source.shape.task == "text":
+            command.append("--split-reasoning")
         if plan.route.backend == "cpu":
             return Launch(command, masks.NO_ACCELERATOR | _NO_OTHER_POOLS)
         command += ["--device", _TORCH_DEVICES.get(plan.route.backend, plan.route.backend)]
@@ -60,14 +69,14 @@ def builtin_objection(source: Source) -> str | None:
         quantised = read_json(source.path / CONFIG_FILE).get("quantization_config")
         return "it is already quantised" if quantised else None
     try:
-        return _unsupported(source.path)
+        return (_unsupported_embedder if source.shape.embeds else _unsupported)(source.path)
     except InputError as error:  # another engine may be less particular
         return str(error).rstrip(".")
 
 
 def _unsupported(folder: Path) -> str | None:
     raw = read_json(folder / CONFIG_FILE)
-    if raw.get("model_type") not in FAMILIES:
+    if (text := text_section(raw)).get("model_type") not in FAMILIES:
         return f"its model_type is {raw.get('model_type')!r}, not one of {', '.join(FAMILIES)}"
     if raw.get("quantization_config") or raw.get("quantization"):
         return "it is already quantised. Name the original, and Berth rounds it to int8 as it loads"
@@ -75,10 +84,28 @@ def _unsupported(folder: Path) -> str | None:
     rope = config.rope_parameters
     if rope.rope_type not in _ROPE_TYPES:
         return f"its rope_type is {rope.rope_type!r}, not one of {', '.join(_ROPE_TYPES)}"
-    if rope.partial_rotary_factor != 1:
-        return f"its partial_rotary_factor is {rope.partial_rotary_factor}, not 1"
-    if config.hidden_act not in ("silu", "swish"):
-        return f"its hidden_act is {config.hidden_act!r}, not silu"
     if config.head_size % 2 or not 0 < config.head_size <= _MAX_HEAD_SIZE:
         return f"its head_dim is {config.head_size}, not an even number up to {_MAX_HEAD_SIZE}"
+    if config.rotary_size % 2 or not 0 < config.rotary_size <= config.head_size:
+        return f"its heads would turn {config.rotary_size} of {config.head_size} dimensions"
+    if config.model_type != "phi3" and rope.partial_rotary_factor != 1:
+        return f"its partial_rotary_factor is {rope.partial_rotary_factor}, not 1"
+    usual = ("gelu_pytorch_tanh",) if config.model_type == "gemma3_text" else ("silu", "swish")
+    if config.hidden_act not in usual:
+        return f"its hidden_act is {config.hidden_act!r}, not {usual[0]}"
+    if key := next(filter(text.get, _UNSUPPORTED_KEYS), None):
+        return f"it has {key}"
     return None
+
+
+def _unsupported_embedder(folder: Path) -> str | None:
+    if (family := read_json(folder / CONFIG_FILE).get("model_type")) not in bert.FAMILIES:
+        return f"it gives embeddings, and is {family!r}, not one of {', '.join(bert.FAMILIES)}"
+    config = bert.read_bert_config(folder)
+    bert.read_pooling(folder)
+    if any(re.search("Classification|QuestionAnswering", name) for name in config.architectures):
+        return "it classifies, and gives no embeddings"
+    if (config.hidden_act, config.position_embedding_type) != ("gelu", "absolute"):
+        return f"it has {config.hidden_act} and {config.position_embedding_type} positions"
+    too_wide = config.hidden_size > config.num_attention_heads * _MAX_HEAD_SIZE
+    return f"its heads are wider than {_MAX_HEAD_SIZE}" if too_wide else None

@@ -12,6 +12,7 @@ from berth.hardware.inventory import split_name
 from berth.planner.plan import ReplicaPlan
 from berth.units import MIB
 
+_POOLING_FLAGS = ("--embedding", "--embeddings", "--rerank", "--reranking")
 _PROMPT_CACHE_MIB = 8192  # what each process may take from the host, unless it is told
 
 
@@ -37,7 +38,11 @@ class LlamaAdapter:
         elif source.projector:  # it would take the first GPU of all
             env["MTMD_BACKEND_DEVICE"] = names.partition(",")[0]
         if not plan.flags.find("--reasoning-format") and "LLAMA_ARG_THINK" not in environ:
-            env["LLAMA_ARG_THINK"] = "none"  # <think> stays in the content, as on other engines
+            env["LLAMA_ARG_THINK"] = "deepseek" if served.splits_reasoning else "none"
+        if not plan.flags.find("--jinja", "--no-jinja") and "LLAMA_ARG_JINJA" not in environ:
+            env["LLAMA_ARG_JINJA"] = "1"  # without it, older builds refuse tools
+        if source.shape.embeds and not plan.flags.find(*_POOLING_FLAGS):
+            command.append("--embeddings")
         spare_mib = plan.spare_host_bytes // 2 // MIB // 256 * 256
         if spare_mib < _PROMPT_CACHE_MIB and not plan.flags.find("-cram", "--cache-ram"):
             env["LLAMA_ARG_CACHE_RAM"] = str(spare_mib)

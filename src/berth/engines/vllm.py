@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Mapping
 
+from berth.api.calls.formats import format_of
 from berth.api.requests import MAX_BEAMS
 from berth.checkpoints import weights
 from berth.checkpoints.source import Source
@@ -12,6 +13,7 @@ from berth.engines.dialects.vllm import VllmDialect
 from berth.errors import InputError
 from berth.hardware import masks
 from berth.planner.plan import ReplicaPlan
+from berth.settings.flags import Flags
 from berth.units import ranges_text
 
 _NO_REPORTING = {"VLLM_NO_USAGE_STATS": "1"}
@@ -54,13 +56,28 @@ class VllmAdapter:
         env |= {"OMP_NUM_THREADS": str(max(1, plan.threads // split.size))}
         if not plan.flags.find("--max-logprobs"):  # each step of a search asks for twice its width
             command += ["--max-logprobs", str(2 * MAX_BEAMS)]
-        command += [*plan.flags.words(), "--host", "127.0.0.1"]
+        command += [*_parser_flags(served, plan.flags), *plan.flags.words(), "--host", "127.0.0.1"]
         interfaces, warnings = _interfaces({} if plan.spans_nodes else environ)
         env = {**build.env, **env, **interfaces, **plan.tuning, **_NO_REPORTING}
         return Launch(command, env, warnings=warnings)
 
     def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         return f"vLLM, {plan.route.backend}"
+
+
+def _parser_flags(served: Served, given: Flags) -> list[str]:
+    """It looks for calls only in the answers to requests that have tools."""
+    template, words = served.source.tool_template, []
+    form = format_of(template)
+    parser = form.vllm_parser if form else "qwen3_coder" if "<function=" in template else None
+    if parser and not given.find("--tool-call-parser"):
+        words += ["--tool-call-parser", parser]
+    has_parser = words or given.find("--tool-call-parser")
+    if has_parser and not given.find("--enable-auto-tool-choice", "--no-enable-auto-tool-choice"):
+        words.append("--enable-auto-tool-choice")
+    if served.splits_reasoning and not given.find("--reasoning-parser"):
+        words += ["--reasoning-parser", "qwen3" if "enable_thinking" in template else "deepseek_r1"]
+    return words if served.source.shape.task == "text" else []
 
 
 def _interfaces(environ: Mapping[str, str]) -> tuple[dict[str, str], tuple[str, ...]]:

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from berth.api.backend import Reply
-from berth.api.requests import GenerationRequest
-from berth.api.speech import SpeechRequest
+from berth.api.backend import AnyRequest, Reply
 from berth.engines.dialects.dialect import Translation
 from berth.fleet.replica import Failure, State
 from berth.planner.plan import ReplicaPlan
@@ -16,7 +14,7 @@ class Client(Protocol):
     """For one run of an engine."""
 
     def generate(
-        self, request: GenerationRequest | SpeechRequest, asked: Translation
+        self, request: AnyRequest, asked: Translation
     ) -> AbstractAsyncContextManager[Reply]: ...
 
     async def closed_within(self, seconds: float) -> None: ...

@@ -8,11 +8,10 @@ from collections.abc import AsyncIterator, Callable, Iterator
 import aiohttp
 from pydantic_core import from_json, to_json
 
-from berth.api.backend import Reply
+from berth.api.backend import AnyRequest, Reply
 from berth.api.errors import ApiError
 from berth.api.events import DONE, EVENT_END, EVENT_STREAM, event
 from berth.api.requests import GenerationRequest
-from berth.api.speech import SpeechRequest
 from berth.audio.framing import framed
 from berth.audio.recording import Recording
 from berth.engines.adapter import Binding
@@ -76,9 +75,7 @@ class EngineClient:
         return None
 
     @contextlib.asynccontextmanager
-    async def generate(
-        self, request: GenerationRequest | SpeechRequest, asked: Translation
-    ) -> AsyncIterator[Reply]:
+    async def generate(self, request: AnyRequest, asked: Translation) -> AsyncIterator[Reply]:
         """Raises EngineLost only while the client has been sent nothing."""
         response = await self._post(request.route, asked.body, asked.audio)
         if response.status == 400 and (
@@ -177,9 +174,7 @@ def _rewritten(events: bytes, rewrite: Callable[[Json], Json]) -> bytes:
     )
 
 
-def _whole(
-    request: GenerationRequest | SpeechRequest, asked: Translation, status: int, content: bytes
-) -> Reply:
+def _whole(request: AnyRequest, asked: Translation, status: int, content: bytes) -> Reply:
     if status >= 300:
         return _error(status, content)
     if not asked.rewrite or not (answer := _parsed(content)):

@@ -5,12 +5,18 @@ import contextlib
 import socket
 from collections.abc import Callable
 
-from berth.api.app import build_app
+from starlette.routing import Route
+
+from berth.api.app import build_app, embedding_routes
+from berth.api.guards import Access
 from berth.api.server import listen, serving
 from berth.errors import InputError
+from berth.gateway.admin import Admin
 from berth.gateway.kserve.http import kserve_routes
 from berth.gateway.kserve.service import KServe
-from berth.gateway.router import Model, Router
+from berth.gateway.model import Model
+from berth.gateway.page import front_page
+from berth.gateway.router import Router
 from berth.gateway.status import status_routes
 from berth.gateway.transcriptions import audio_routes
 from berth.settings.runtime import Service
@@ -23,13 +29,19 @@ _USUAL_GRPC_PORT = 8001
 
 
 class Front:
-    def __init__(self, service: Service, report: Report) -> None:
+    def __init__(self, service: Service, report: Report, *, behind_proxy: bool = False) -> None:
         self._service = service
         self._report = report
         self.router = router = Router()
         self._kserve = KServe(router)
         routes = [*status_routes(router), *audio_routes(router), *kserve_routes(self._kserve)]
-        self.app = build_app(router, service.api_key, routes)
+        routes += [*embedding_routes(router.embed), *Admin(router, service).routes()]
+        routes.append(Route("/", lambda _: front_page(200)))
+        # Where it has many names and a key, the key alone keeps strangers' pages out.
+        is_public = service.api_key and (behind_proxy or not service.is_loopback)
+        hosts = service.allow_host or (["*"] if is_public else [])
+        access = Access(service.keys, service.allow_origin, hosts, front_page)
+        self.app = build_app(router, access, routes)
         self.url = ""
         self.ports: list[int] = []
         self.grpc_port: int | None = None
@@ -62,7 +74,7 @@ class Front:
 
         with listen(self._service.host, port) as probe:  # gRPC would log its failure at length
             host = probe.getsockname()[0]
-        server = serving_grpc(self._kserve, host, port, self._service.api_key)
+        server = serving_grpc(self._kserve, host, port, self._service.keys)
         self.grpc_port = await self._resources.enter_async_context(server)
         self.say(f"gRPC is on port {self.grpc_port}.")
 

@@ -5,22 +5,23 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from berth.api.app import find_model
-from berth.api.backend import Reply, ServedModel
+from berth.api.backend import AnyRequest, Reply, ServedModel
+from berth.api.embeddings import EmbeddingRequest
 from berth.api.errors import ApiError, invalid
 from berth.api.requests import CompletionRequest, GenerationRequest
 from berth.api.speech import SpeechRequest
 from berth.audio.recording import Recording
-from berth.engines.adapter import Served
-from berth.engines.dialects.dialect import Dialect, Translation
+from berth.checkpoints.shape import Task
+from berth.engines.dialects.dialect import Translation
 from berth.fleet.upstream import EngineLost
 from berth.gateway.affinity import prefix_keys
 from berth.gateway.metrics import Metrics
+from berth.gateway.model import Lodging, Model
 from berth.gateway.rotation import Member, Rotation, Ticket
-from berth.planner.plan import ModelPlan
 from berth.settings.lemonade import other_spelling
 
 # A replica that drops a request has most likely died, which its keeper takes a moment to tell.
@@ -28,24 +29,20 @@ _DOUBT_SECONDS = 4
 _CLIENT_LEFT = 499
 
 
-@dataclass(frozen=True)
-class Model:
-    plan: ModelPlan
-    served: Served
-    rotation: Rotation
-    dialect: Dialect
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.served.names
-
-    @property
-    def is_speech(self) -> bool:
-        return bool(self.served.source.shape.speech)
+_DOES = {
+    "text": "writes text",
+    "speech": "transcribes audio",
+    "embedding": "gives embeddings",
+}
+_LACKS = {
+    "text": "takes no prompt alone",
+    "speech": "does not hear",
+    "embedding": "gives no embeddings",
+}
 
 
 class _Errand(NamedTuple):
-    request: GenerationRequest | SpeechRequest
+    request: AnyRequest
     asked: Translation
     ticket: Ticket
 
@@ -54,6 +51,7 @@ class Router:
     def __init__(self) -> None:
         self.entries: list[Model] = []
         self.metrics = Metrics(lambda: [model.rotation for model in self.entries])
+        self.lodging = Lodging()
         self.draining = False
         self.idle = asyncio.Event()
         self.idle.set()
@@ -66,13 +64,12 @@ class Router:
     def models(self) -> list[ServedModel]:
         """Not until every model has been up or has failed, so that a script may wait on it."""
         self._check_open()
-        rotations = [model.rotation for model in self.entries]
-        for rotation in rotations:
-            if not rotation.has_been_ready and not rotation.has_failed:
-                raise rotation.unavailable()
-        if not any(rotation.is_available for rotation in rotations):
-            raise rotations[0].unavailable()
-        living = [model for model in self.entries if not model.rotation.has_failed]
+        for model in self.entries:
+            if not (model.on_call or model.rotation.has_been_ready or model.has_failed):
+                raise model.rotation.unavailable()
+        if not any(model.is_available for model in self.entries):
+            raise self.entries[0].rotation.unavailable()
+        living = [model for model in self.entries if not model.has_failed]
         return [ServedModel(name, model.plan.context) for model in living for name in model.names]
 
     def _check_open(self) -> None:
@@ -82,28 +79,26 @@ class Router:
             message = "No model is ready yet; try again shortly."
             raise ApiError(message, status=503, code="not_ready", retry_seconds=5)
 
-    def find(self, asked: str | None, *, speech: bool | None = None) -> tuple[Model, str]:
+    def find(self, asked: str | None, task: Task | None = None) -> tuple[Model, str]:
         """With its name as it is served. With no name, the first of the kind."""
         self._check_open()
-        in_order = sorted(self.entries, key=lambda model: speech not in (None, model.is_speech))
+        in_order = sorted(self.entries, key=lambda model: task not in (None, model.task))
         by_name = {name: model for model in in_order for name in model.names}
         if asked and asked not in by_name and other_spelling(asked) in by_name:
             asked = other_spelling(asked)
         served = [ServedModel(name, model.plan.context) for name, model in by_name.items()]
         name = find_model(served, asked).name
-        if speech not in (None, by_name[name].is_speech):
-            does = (
-                "writes text, and does not hear"
-                if speech
-                else "transcribes audio, and takes no prompt alone"
-            )
-            raise invalid("model", f"{name!r} {does}.")
-        return by_name[name], name
+        model = by_name[name]
+        # Another engine may be able to pool a language model's states, and knows if it is not.
+        may_pool = (task, model.task) == ("embedding", "text") and model.plan.engine != "builtin"
+        if task and task != model.task and not may_pool:
+            raise invalid("model", f"{name!r} {_DOES[model.task]}, and {_LACKS[task]}.")
+        return model, name
 
     def generate(self, request: GenerationRequest) -> AbstractAsyncContextManager[Reply]:
-        model, name = self.find(request.model, speech=False)
+        found, name = self.find(request.model, "text")
 
-        def prepare() -> _Errand:
+        def prepare(model: Model) -> _Errand:
             full = request.with_defaults(name, model.served.sampling)
             asked = model.dialect.translate(full)
             prompts = len(full.prompt) if isinstance(full, CompletionRequest) else 1
@@ -111,25 +106,40 @@ class Router:
                 full, asked, Ticket(prefix_keys(full), prompts * max(full.width or 1, full.n))
             )
 
-        return self._counted(model, prepare)
+        return self._counted(found, prepare)
+
+    def embed(self, request: EmbeddingRequest) -> AbstractAsyncContextManager[Reply]:
+        found, name = self.find(request.model, "embedding")
+        full = request.model_copy(update={"model": name})
+        ticket = Ticket([], len(full.input))
+        return self._counted(
+            found, lambda model: _Errand(full, model.dialect.translate_embedding(full), ticket)
+        )
 
     def transcribe(
         self, request: SpeechRequest, audio: Recording
     ) -> AbstractAsyncContextManager[Reply]:
-        model, name = self.find(request.model, speech=True)
+        model, name = self.find(request.model, "speech")
         full = request.with_defaults(name, model.served.sampling)
         errand = _Errand(full, Translation(full.model_dump(), audio=audio), Ticket([], full.beams))
-        return self._counted(model, lambda: errand)
+        return self._counted(model, lambda _: errand)
 
     @contextlib.asynccontextmanager
-    async def _counted(self, model: Model, prepare: Callable[[], _Errand]) -> AsyncIterator[Reply]:
+    async def _counted(
+        self, model: Model, prepare: Callable[[Model], _Errand]
+    ) -> AsyncIterator[Reply]:
         started, status = time.monotonic(), _CLIENT_LEFT
         self._active += 1
         self.idle.clear()
         try:
-            async with self._answer(model.rotation, *prepare()) as reply:
-                yield replace(reply, body=self.metrics.watch(model.plan.name, reply.body, started))
-                status = reply.status
+            errand = prepare(model)  # what it refuses loads nothing
+            async with self.lodging.hold(model) as loaded:
+                if loaded.plan.engine != model.plan.engine:
+                    errand = prepare(loaded)
+                async with self._answer(loaded.rotation, *errand) as reply:
+                    body = self.metrics.watch(model.plan.name, reply.body, started)
+                    yield replace(reply, body=body)
+                    status = reply.status
         except ApiError as error:
             status = error.status
             raise
@@ -143,7 +153,7 @@ class Router:
     async def _answer(
         self,
         rotation: Rotation,
-        request: GenerationRequest | SpeechRequest,
+        request: AnyRequest,
         asked: Translation,
         ticket: Ticket,
     ) -> AsyncIterator[Reply]:

@@ -1,5 +1,7 @@
 """The gateway's own routes: /status and /metrics."""
 
+from dataclasses import asdict
+from importlib.metadata import version
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -7,14 +9,24 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from berth.gateway.model import Model
 from berth.gateway.rotation import Member
-from berth.gateway.router import Model, Router
+from berth.gateway.router import Router
+from berth.hardware.inventory import Device
 
 
 def status_routes(router: Router) -> list[Route]:
+    own_version = version("berth")
+
     async def status(request: Request) -> Response:
-        models = [_model(model) for model in router.entries]
-        return JSONResponse({"draining": router.draining, "models": models})
+        return JSONResponse(
+            {
+                "version": own_version,
+                "draining": router.draining,
+                "models": [_model(router, model) for model in router.entries],
+                "devices": _devices(router),
+            }
+        )
 
     async def metrics(request: Request) -> Response:
         return Response(router.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -22,13 +34,20 @@ def status_routes(router: Router) -> list[Route]:
     return [Route("/status", status), Route("/metrics", metrics)]
 
 
-def _model(model: Model) -> dict[str, Any]:
+def _model(router: Router, model: Model) -> dict[str, Any]:
+    presence = router.lodging.presence(model)
     return {
         "name": model.plan.name,
         "names": model.names,
+        "task": model.task,
+        "state": "failed" if model.has_failed else presence.state,
+        "pinned": model.served.is_pinned,
+        "last_error": presence.last_error,
         "engine": model.plan.engine,
         "context": model.plan.context,
-        "queued": len(model.rotation.queue),
+        "queued": len(model.rotation.queue) + presence.waiting,
+        "totals": router.metrics.totals(model.plan.name),
+        "reasons": model.plan.reasons,
         "replicas": [_replica(member) for member in model.rotation.members],
     }
 
@@ -46,3 +65,35 @@ def _replica(member: Member) -> dict[str, Any]:
         "last_error": failure and f"It {failure}",
         "log_tail": failure.log_tail if failure else [],
     }
+
+
+def _devices(router: Router) -> list[dict[str, Any]]:
+    """With what plans give each replica. On a cluster, only the devices that have one."""
+
+    def listing(device: Device, node: str | None, unused: str | None) -> dict[str, Any]:
+        return {
+            "id": device.id,
+            "node": node,
+            "name": device.name,
+            "memory_bytes": device.memory_bytes,
+            "others_bytes": device.memory_bytes - device.free_bytes,
+            "unused": unused,
+            "replicas": [],
+        }
+
+    listed: dict[tuple[str | None, str], dict[str, Any]] = {
+        (None, device.id): listing(device, None, why)
+        for device, why in router.lodging.devices().items()
+    }
+    for model in router.lodging.residents(router.entries):
+        for number, member in enumerate(model.rotation.members, 1):
+            replica, plan = member.replica, member.replica.plan
+            where = replica.whereabouts
+            for name, device, share in zip(plan.device_ids, plan.devices, plan.shares, strict=True):
+                entry = listed.setdefault(
+                    (where.get("node_id"), name), listing(device, where.get("node"), None)
+                )
+                own = {"model": model.plan.name, "replica": number, "state": replica.state}
+                entry["replicas"].append(own | asdict(share))
+                entry["unused"] = None
+    return list(listed.values())

@@ -49,7 +49,7 @@ async def _accept(router: Router, task: str, http: Request) -> Work:
         if not isinstance(upload := form.get("file"), UploadFile):
             raise invalid("file", "is required, as an upload. No path or URL is opened.")
         request = validated(SpeechRequest, _fields(form) | {"task": task})
-        router.find(request.model, speech=True)
+        router.find(request.model, "speech")
         try:
             recording = await asyncio.to_thread(from_file, upload.file)
         except BadAudio as error:

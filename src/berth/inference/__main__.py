@@ -5,27 +5,34 @@ import gc
 import os
 import socket
 import sys
+from collections.abc import Awaitable
 from pathlib import Path
 
 import uvloop
 from starlette.routing import Route
 
 from berth.api.answering import Answering
-from berth.api.app import build_app
+from berth.api.app import build_app, embedding_routes
 from berth.api.backend import Backend, Health
+from berth.api.guards import Access
 from berth.api.server import listen, serving
 from berth.api.speech import SpeechRequest
-from berth.checkpoints.config import ModelConfig, read_config
+from berth.checkpoints import bert
+from berth.checkpoints.config import CONFIG_FILE, ModelConfig, read_config
 from berth.checkpoints.whisper import WhisperConfig, read_whisper_config
 from berth.errors import BerthError
+from berth.files import read_json
+from berth.inference.embedding.service import EmbeddingService
 from berth.inference.engine import ACCELERATOR_STEP_ROWS, STEP_ROWS, Engine
 from berth.inference.service import Service
 from berth.inference.speech.service import SpeechService
 from berth.inference.speech.transcriber import Transcriber
 from berth.inference.speech.vocabulary import Vocabulary
-from berth.inference.step import Loaded, blocks_for
+from berth.inference.step import Embedder, Loaded, blocks_for
 from berth.inference.text.intake import Intake
 from berth.inference.worker import Worker
+
+_Running = tuple[Awaitable[None], Backend, list[Route]]  # the first ends only if it fails
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -37,6 +44,7 @@ def _parse_arguments() -> argparse.Namespace:
     for number in ("--port", "--threads", "--context", "--kv-tokens"):
         parser.add_argument(number, type=int, required=True)
     parser.add_argument("--windows", type=int, help="of audio at once; for a speech model")
+    parser.add_argument("--split-reasoning", action="store_true")
     return parser.parse_args()
 
 
@@ -60,14 +68,35 @@ def _load(
     return worker, lambda: {"executor": executor.description, "steps": worker.steps}
 
 
-def _for_text(arguments: argparse.Namespace) -> tuple[Worker, Backend, list[Route]]:
+def _for_text(arguments: argparse.Namespace) -> _Running:
     folder, config = arguments.folder, read_config(arguments.folder)
-    intake = Intake(folder, config.vocab_size, arguments.context, blocks_for(arguments.kv_tokens))
+    sizes = (config.vocab_size, arguments.context, blocks_for(arguments.kv_tokens))
+    intake = Intake(folder, *sizes, arguments.split_reasoning)
     worker, health = _load(arguments, config)
-    return worker, Service(str(folder), intake, worker, health), []
+    return worker.failure, Service(str(folder), intake, worker, health), []
 
 
-def _for_speech(arguments: argparse.Namespace) -> tuple[Worker, Backend, list[Route]]:
+def _for_embeddings(arguments: argparse.Namespace) -> _Running:
+    folder, config, rows = (
+        arguments.folder,
+        bert.read_bert_config(arguments.folder),
+        arguments.kv_tokens,
+    )
+    settings = {"precision": arguments.precision, "threads": arguments.threads}
+    embedder: Embedder
+    if arguments.executor == "torch":
+        from berth.inference.executors.torch.embedder import TorchEmbedder
+
+        embedder = TorchEmbedder(folder, config, device=arguments.device, **settings)
+    else:
+        from berth.inference.executors.cpu.embedder import CpuEmbedder
+
+        embedder = CpuEmbedder(folder, config, rows=rows, **settings)
+    service = EmbeddingService(folder, config, embedder, arguments.context, rows)
+    return service.batcher.failure, service, embedding_routes(service.embed)
+
+
+def _for_speech(arguments: argparse.Namespace) -> _Running:
     folder, config = arguments.folder, read_whisper_config(arguments.folder)
     words = Vocabulary(folder, config)
     worker, health = _load(arguments, config)
@@ -75,17 +104,20 @@ def _for_speech(arguments: argparse.Namespace) -> tuple[Worker, Backend, list[Ro
     transcriber = Transcriber(words, worker, config.num_mel_bins, most_beams)
     service = SpeechService(str(folder), transcriber, health)
     return (
-        worker,
+        worker.failure,
         service,
         [Route(SpeechRequest.route, Answering(service.accept), methods=["POST"])],
     )
 
 
 async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None:
-    worker, service, routes = (_for_speech if arguments.windows else _for_text)(arguments)
+    family = read_json(arguments.folder / CONFIG_FILE).get("model_type")
+    start = _for_embeddings if family in bert.FAMILIES else _for_text
+    failure, service, routes = (_for_speech if arguments.windows else start)(arguments)
     gc.freeze()  # what is loaded stays, so no collection needs to walk it
-    async with serving(build_app(service, os.environ.get("BERTH_ENGINE_KEY"), routes), listener):
-        await worker.failure
+    access = Access([key] if (key := os.environ.get("BERTH_ENGINE_KEY")) else [])
+    async with serving(build_app(service, access, routes), listener):
+        await failure
 
 
 def main() -> None:

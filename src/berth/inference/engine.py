@@ -3,6 +3,7 @@
 from berth.inference.cache.paged import PagedCache
 from berth.inference.decoding.beams import BeamSearch
 from berth.inference.decoding.decoder import Decoder
+from berth.inference.decoding.guide import GrammarFailed
 from berth.inference.decoding.hypothesis import Rules
 from berth.inference.decoding.job import EncodedJob, Job, Progress
 from berth.inference.decoding.sampling import Sampler
@@ -83,12 +84,15 @@ class Engine:
     def step(self) -> list[Progress]:
         step, scheduled = self.scheduler.schedule()
         queries: list[tuple[int, Query]] = []
-        spans = []
+        spans, errors = [], {}
         for work in scheduled:
             start = len(queries)
             if work.decodes:
                 _, decoder = self._jobs[work.request.id]
-                queries += [(work.first_output + i, query) for i, query in decoder.queries()]
+                try:
+                    queries += [(work.first_output + i, query) for i, query in decoder.queries()]
+                except GrammarFailed as failure:
+                    errors[work.request.id] = f"The schema cannot be followed further: {failure}."
             spans.append(slice(start, len(queries)))
         try:
             answers = self._executor.run(step, queries)
@@ -105,10 +109,10 @@ class Engine:
                 self.scheduler.complete(work, [])
                 continue
             request, decoder = self._jobs[work.request.id]
-            if all(candidates.tokens for candidates in answers[span]):
-                (branches, updates), error = decoder.advance(answers[span]), None
-            else:
-                branches, updates, error = [], [], "The model gave no token a finite score."
+            error = errors.get(request.id)
+            if not all(candidates.tokens for candidates in answers[span]):
+                error = "The model gave no token a finite score."
+            branches, updates = ([], []) if error else decoder.advance(answers[span])
             if request.id in self._encoded and not branches and not error:
                 progress += filter(None, [self._next_pass(work)])
                 continue

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 BLOCK_TOKENS = 16
 MAX_SEQUENCES = 192  # that one step holds
+MAX_TEXTS = 64  # that one step of an embedding model holds
 NO_BLOCK = -1  # a table's entry for a block that a sliding window has left behind
 
 
@@ -73,6 +74,7 @@ class Filters:
     banned: Sequence[int]
     prompt: Sequence[int]
     output: Sequence[int]
+    allowed: bytes | None = None  # a bit for each token, the lowest first; the rest are banned
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,3 +147,10 @@ class Loaded(Executor, Protocol):
 
     @property
     def description(self) -> str: ...
+
+
+class Embedder(Protocol):
+    description: str
+
+    def hidden_states(self, texts: Sequence[Sequence[int]]) -> Any:
+        """As [all of their tokens, hidden size]. The next call may overwrite them."""

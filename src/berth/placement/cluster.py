@@ -103,7 +103,18 @@ def place_on_cluster(order: Order, reports: Sequence[tuple[Member, Findings]]) -
             )
         sources += [source for _, source in found[:1] if isinstance(source, Source)]
     builds = [build for node in nodes for build in node.builds]
-    return place_with(order, sources, builds, lambda wanted: make_cluster_plan(wanted, nodes))
+
+    def plan(wanted: Sequence[ModelRequest]) -> Plan:
+        if order.service.max_loaded or any(
+            r.runtime.on_demand or r.runtime.idle_seconds for r in wanted
+        ):
+            raise InputError(
+                "On Ray, models do not take turns. In place of --on-demand, --idle-seconds or "
+                "--max-loaded, give --min-replicas 0 and --max-replicas."
+            )
+        return make_cluster_plan(wanted, nodes)
+
+    return place_with(order, sources, builds, plan)
 
 
 def replica_order(order: Order, index: int, planned: ReplicaPlan) -> Order:

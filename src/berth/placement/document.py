@@ -20,6 +20,7 @@ def _model(model: ModelPlan) -> dict[str, Any]:
         "name": model.name,
         "engine": model.engine,
         "context": model.context,
+        "on_demand": model.on_demand,
         "full_contexts": model.full_contexts,
         **dict(zip(("min_replicas", "max_replicas"), model.scaling or (), strict=False)),
         "reasons": list(model.reasons),

@@ -84,9 +84,11 @@ def command_line(replica: ReplicaPlan) -> str:
 
 def _memory(plan: Plan) -> list[str]:
     shares: dict[Device, list[Memory]] = defaultdict(list)
-    for replica in (replica for model in plan.models for replica in model.replicas):
+    for replica in (r for model in plan.models if not model.on_demand for r in model.replicas):
         for device, share in zip(replica.devices, replica.shares, strict=True):
             shares[device].append(share)
+    if not shares:
+        return []
     order = {device.id: index for index, device in enumerate(plan.inventory.devices)}
     rows = [["", "", *(f"{mark} {part}" for part, mark in _MARKS.items()), ""]]
     for device in sorted(shares, key=lambda d: order.get(d.id, len(order)))[:_MOST_ROWS]:

@@ -21,12 +21,14 @@ from berth.placement.machine import described_machine, this_machine
 from berth.placement.resolving import Resolved, check_harmless, check_installed, resolve
 from berth.planner.inputs import Build, ModelRequest
 from berth.planner.plan import ModelPlan, Origin, Plan
-from berth.planner.planning import make_plan
+from berth.planner.turns import plan_in_turns
 from berth.settings.flags import Flags
 from berth.settings.layers import overlay, to_runtime
 from berth.settings.order import Order
 from berth.settings.recipes import Recipe
 from berth.settings.runtime import Engine
+
+Planner = Callable[[Sequence[ModelRequest]], Plan]
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Placement(Plan):
     """A plan, with the files that it is for. `str()` gives its explanation."""
 
     served: tuple[Served, ...]  # for each of `models`
+    builds: tuple[Build, ...] = ()
 
     def __str__(self) -> str:
         return explain(self)
@@ -46,9 +49,10 @@ class Placement(Plan):
         return plan_json(self)
 
     def complete(self, *, remote: bool) -> None:
-        """Checks the models that are on this machine, or downloads those that are not."""
+        """Checks the models that are on this machine, or downloads those that load at the start."""
         for model, served in zip(self.models, self.served, strict=True):
-            if bool(served.source.downloads or served.source.repository) == remote:
+            is_remote = bool(served.source.downloads or served.source.repository)
+            if is_remote == remote and not (remote and model.on_demand):
                 ADAPTERS[model.engine].complete(served.source)
 
 
@@ -65,7 +69,9 @@ def place(
             builds = [replace(b, version=version) if b.engine == "vllm" else b for b in builds]
 
     def plan(requests: Sequence[ModelRequest]) -> Plan:
-        made = make_plan(list(map(_unscaled, requests)), inventory, builds)
+        made = plan_in_turns(
+            list(map(_unscaled, requests)), inventory, builds, order.service.max_loaded
+        )
         notes = [
             f"{request.name} keeps one number of replicas, as only --ray follows the load."
             for request in requests
@@ -92,7 +98,7 @@ def place_with(
     order: Order,
     sources: Sequence[Source],
     builds: Sequence[Build],
-    planner: Callable[[Sequence[ModelRequest]], Plan],
+    planner: Planner,
     *,
     is_here: bool = False,
 ) -> Placement:
@@ -128,13 +134,14 @@ def place_with(
                 if not order.trusts_files and model.engine != "builtin":
                     check_harmless(each.runtime.engine_args.items, model.engine, table_of(build))
         sampling = {key: setting.value for key, setting in recipe.sampling.items()}
-        served.append(Served(recipe.names, source, sampling, each.runtime.hosting))
+        runtime = each.runtime
+        terms = (runtime.splits_reasoning, runtime.pinned, runtime.idle_seconds)
+        served.append(Served(recipe.names, source, sampling, runtime.hosting, *terms))
         model, overrides = _with_commands(model, served[-1], order.environ if is_here else {})
         models.append(replace(model, origins=_origins(recipe, each)))
         warnings += [*overrides, *_cautions(model, recipe, source, each)]
-    return Placement(
-        plan.inventory, tuple(models), plan.unused, tuple(dict.fromkeys(warnings)), tuple(served)
-    )
+    told = tuple(dict.fromkeys(warnings))
+    return Placement(plan.inventory, tuple(models), plan.unused, told, tuple(served), tuple(builds))
 
 
 def _searches(recipe: Recipe) -> bool:
@@ -185,6 +192,8 @@ def _origins(recipe: Recipe, resolved: Resolved) -> tuple[Origin, ...]:
     def shown(key: str, value: object) -> str:
         if key == "context" and value == 0:
             return "the model's own"
+        if isinstance(value, bool):
+            return str(value).lower()
         if isinstance(value, tuple):
             return ",".join(value)
         return "auto" if value is None else str(value)

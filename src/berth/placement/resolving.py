@@ -8,7 +8,7 @@ from berth.engines.flags.safety import is_harmless
 from berth.engines.flags.table import FlagTable
 from berth.errors import InputError
 from berth.settings.flags import Flag, Flags
-from berth.settings.layers import Layer, Setting, overlay, to_runtime
+from berth.settings.layers import Layer, Rank, Setting, overlay, to_runtime
 from berth.settings.options import OPTIONS
 from berth.settings.runtime import Engine, Runtime
 from berth.text import shell_word
@@ -35,11 +35,12 @@ def resolve(
     dropped: list[Flag] = []
     for layer in layers:
         flags: list[Flag] = []
+        is_foreign = layer.is_file or layer.rank == Rank.REQUEST
         own = (flag for flag in layer.flags.items if flag.engine in (None, engine))
         for flag in merging.as_meant(own, table):
             names = {name.lstrip("-") for name in (flag.key, *table.spellings(flag))}
             goes = layer.is_file and not unwanted.isdisjoint(names)
-            (dropped if goes else flags).append(replace(flag, from_file=layer.is_file))
+            (dropped if goes else flags).append(replace(flag, from_file=is_foreign))
         kept.append(replace(layer, flags=Flags(tuple(flags))))
     if not trust:  # one that this build lacks is reported as that, once a build is chosen
         given = [flag for layer in kept for flag in layer.flags.items]

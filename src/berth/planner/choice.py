@@ -29,6 +29,8 @@ def first_choice(
         )
     if asked or is_gguf:
         return asked or "llamacpp"
+    if request.shape.embeds and not request.builtin_objection and not runtime.engine_args:
+        return "builtin"  # vLLM would take a whole card for it
     return "builtin" if runtime.executor or _suits_beams(request, builds, devices) else "vllm"
 
 

@@ -178,7 +178,8 @@ class Job:
 
     def _check_context(self) -> None:
         flags, own = self.runtime.engine_args, self.shape.context
-        if self.shape.speech:  # its window is fixed, so a --context is for the models beside it
+        # Whisper's window is fixed, so a --context is for the models beside it. Likewise here.
+        if self.shape.speech or (self.shape.embeds and (self.runtime.context or 0) > own):
             self.runtime = replace(self.runtime, context=None)
         if (self.runtime.context or 0) > own and not flags.find(*self.sizer.stretching_flags):
             raise InputError(

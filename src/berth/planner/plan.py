@@ -117,6 +117,7 @@ class ModelPlan:
     alternatives: tuple[Alternative, ...] = ()
     origins: tuple[Origin, ...] = ()
     scaling: tuple[int, int] | None = None  # the least and most replicas, where load sets the count
+    on_demand: bool = False
 
     @property
     def full_contexts(self) -> int:

@@ -50,6 +50,8 @@ def _engine(job: Job, seat: Seat) -> str:
         why = "as no vLLM here can"
         if job.runtime.engine or job.runtime.executor:
             why = "as asked"
+        elif job.shape.embeds:
+            why = "as it takes little of a card"
         elif job.shape.speech or job.searches:
             why = "as it batches beams of any width"
         return f"The built-in engine runs it under PyTorch on {seat.route.backend}, {why}."
@@ -128,6 +130,8 @@ def _replicas(booking: Booking, alone: bool) -> Iterator[str]:
         return
     if job.runtime.replicas:
         yield as_asked(count)
+    elif job.runtime.is_sparing:
+        yield "It takes little more than it needs, to leave room; see --replicas and --concurrency."
     elif not booking.seats[0].on_cpu:
         share = "as many as fit" if alone else "its fair part of the devices"
         yield f"It has {counted(count, 'replica')}, {share}."
@@ -165,6 +169,8 @@ def _why_unused(
         return "it is integrated, and a discrete card is faster; --device integrated picks it"
     if job.runtime.replicas and in_tier:
         return f"--replicas {job.runtime.replicas} is met without it"
+    if job.runtime.is_sparing and in_tier:
+        return "it is left for whichever model loads next"
     if not in_tier:
         return "the model does not fit there with these settings and this context"
     if (size := sizes.get(job.kinds[device.id], 1)) > 1:

@@ -11,7 +11,7 @@ from berth.planner.layouts import capacity, layouts
 from berth.planner.memory.sizer import Demand, Fit, Room
 from berth.planner.plan import Route, Split
 from berth.planner.remedies import Trials
-from berth.planner.seating import Seating
+from berth.planner.seating import Seating, seat_least
 from berth.units import size_text
 
 
@@ -27,6 +27,8 @@ def refusal(
     beside += " and the others" * (len(seating.bookings) > 3)
     lines = [f"{job.name} does not fit{beside and f' beside {beside}'}. {_gap(job, seating)}"]
     remedies = list(Trials(job, requests, inventory, builds).remedies())
+    if seating.bookings and not job.runtime.pinned and not seat_least([job], inventory).unseated:
+        remedies.append("--on-demand, with which the models take turns")
     lines.append("Any of these would fit:" if remedies[1:] else "This would fit:")
     lines += [f"  - {remedy}" for remedy in remedies or ["a smaller model"]]
     passed_over = [f"{device}: {why}" for device, why in list(job.left_out.items())[:4]]

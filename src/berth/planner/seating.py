@@ -115,7 +115,11 @@ def _lengthened(booking: Booking, pool: Pool) -> Booking:
 def add_replicas(seating: Seating) -> None:
     """Empty devices go to the models that have the fewest."""
     pool = seating.pool
-    active = [booking for booking in seating.bookings if not booking.job.runtime.replicas]
+    active = [
+        booking
+        for booking in seating.bookings
+        if not (booking.job.runtime.replicas or booking.job.runtime.is_sparing)
+    ]
     while active:
         empty = {d.id for booking in active for d in booking.layout.tier if pool.is_empty(d)}
         fair_count = (len(empty) + sum(booking.device_count for booking in active)) // len(active)
@@ -137,27 +141,33 @@ def add_replicas(seating: Seating) -> None:
 
 
 def grow_caches(seating: Seating) -> None:
-    """What a device has left is divided among its replicas."""
+    """What a device has left is divided among its replicas.
+
+    One that must leave room gets what --concurrency asks, or else as much again as its weights.
+    """
     pool = seating.pool
     waiting = Counter(d.id for b in seating.bookings for seat in b.seats for d in seat.devices)
     on_host = sum(d.shared_memory for b in seating.bookings for s in b.seats for d in s.devices)
 
-    def widened(seat: Seat) -> Seat:
+    def widened(seat: Seat, is_sparing: bool) -> Seat:
         rooms = []
         for device, share in zip(seat.devices, seat.fit.shares, strict=True):
             more_bytes = pool.room(device).free_bytes // waiting[device.id]
             if device.shared_memory:
                 more_bytes = min(more_bytes, pool.host_bytes // on_host)
+            if is_sparing:
+                more_bytes = min(more_bytes, share.weights_bytes)
             rooms.append(Room(device, share.total_bytes + more_bytes))
         return replace(seat, rooms=tuple(rooms))
 
     # llama.cpp takes no more than it needs, so it goes first and leaves the rest to the others.
     for booking in sorted(seating.bookings, key=lambda booking: booking.job.engine != "llamacpp"):
         job, wanted = booking.job, booking.job.runtime.concurrency or 1
-        seats = [widened(seat) for seat in booking.seats]
+        seats = [widened(seat, job.runtime.is_sparing and wanted == 1) for seat in booking.seats]
         capacities = [capacity(job, seat, wanted, _host_allowance(seat)) for seat in seats]
+        fill = wanted == 1 or not job.runtime.is_sparing
         for index, contexts in enumerate(levelled(capacities, wanted)):
-            least, grown = booking.seats[index], holding(job, seats[index], contexts, fill=True)
+            least, grown = booking.seats[index], holding(job, seats[index], contexts, fill=fill)
             if not grown.fit.short_bytes:
                 pool.release(least)
                 pool.take(grown)

@@ -15,13 +15,14 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from berth.api.answering import Answering, Work, read_body
-from berth.api.backend import Reply
+from berth.api.backend import AnyRequest, Reply
+from berth.api.embeddings import EmbeddingRequest
 from berth.api.errors import ApiError
 from berth.api.parsing import parse_request
 from berth.api.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.api.speech import SpeechRequest
 from berth.audio.framing import unframed
-from berth.engines.dialects.dialect import Translation
+from berth.engines.dialects.dialect import Dialect, Translation
 from berth.fleet.replica import Replica
 from berth.fleet.upstream import EngineLost
 
@@ -36,7 +37,8 @@ class Visit:
 
 
 class Door:
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: Replica, dialect: Dialect) -> None:
+        self._dialect = dialect
         self._replica = replica
         self._expected: dict[bytes, Visit] = {}  # by hash, so a look-up's time tells nothing
         self._answering = Answering(self._accept)
@@ -69,15 +71,16 @@ class Door:
     async def _accept(self, http: Request) -> Work:
         if kind := _KINDS.get(http.scope["path"]):
             request = parse_request(kind, await read_body(http, 2**32))  # the gateway has the limit
-            return self._answer(request, self._replica.adapter.dialect.translate(request))
+            return self._answer(request, self._dialect.translate(request))
+        if http.scope["path"] == EmbeddingRequest.route:
+            texts = parse_request(EmbeddingRequest, await read_body(http, 2**32))
+            return self._answer(texts, self._dialect.translate_embedding(texts))
         head, recording = await unframed(http.stream())
         speech = SpeechRequest.model_validate_json(head)
         return self._answer(speech, Translation(speech.model_dump(), audio=recording))
 
     @contextlib.asynccontextmanager
-    async def _answer(
-        self, request: GenerationRequest | SpeechRequest, asked: Translation
-    ) -> AsyncIterator[Reply]:
+    async def _answer(self, request: AnyRequest, asked: Translation) -> AsyncIterator[Reply]:
         if not (client := self._replica.client):
             raise EngineLost
         async with client.generate(request, asked) as reply:

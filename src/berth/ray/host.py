@@ -11,11 +11,13 @@ from typing import Any
 import ray
 
 from berth.api.server import listen, serving
+from berth.engines import dialect_for
 from berth.engines.adapter import Binding
 from berth.errors import BerthError
 from berth.fleet.replica import Replica, Surroundings
-from berth.gateway.serve import start_failure
+from berth.gateway.failures import start_failure
 from berth.placement.cluster import place_replica
+from berth.placement.place import Placement
 from berth.planner.plan import ReplicaPlan
 from berth.ray.door import Door
 from berth.ray.failures import marked
@@ -43,7 +45,8 @@ class EngineHost:
         context = ray.get_runtime_context()
         given = map(str, context.get_accelerator_ids().get("GPU", ()))
         gpu_ids = sorted(given, key=lambda gpu_id: (len(gpu_id), gpu_id))
-        plan = await asyncio.to_thread(_prepare, order, planned, gpu_ids)
+        placement = await asyncio.to_thread(_prepare, order, planned, gpu_ids)
+        (plan,) = placement.models[0].replicas
         if planned.spans_nodes:
             group = {GROUP_VARIABLE: str(context.get_placement_group_id())}
             plan = replace(plan, env={**plan.env, **group, "RAY_ADDRESS": context.gcs_address})
@@ -58,7 +61,7 @@ class EngineHost:
                 raise start_failure(self._name, replica)
             changed.clear()
             await changed.wait()
-        self._door = Door(replica)
+        self._door = Door(replica, dialect_for(placement.models[0], placement.served[0]))
         listener: socket.socket = self._resources.enter_context(listen(self._address, 0))
         self._port = listener.getsockname()[1]
         await self._resources.enter_async_context(serving(self._door, listener))
@@ -106,8 +109,8 @@ class EngineHost:
         await self._resources.aclose()
 
 
-def _prepare(order: Order, planned: ReplicaPlan, gpu_ids: list[str]) -> ReplicaPlan:
+def _prepare(order: Order, planned: ReplicaPlan, gpu_ids: list[str]) -> Placement:
     placement = place_replica(order, planned, gpu_ids)
     for remote in (False, True):
         placement.complete(remote=remote)
-    return placement.models[0].replicas[0]
+    return placement

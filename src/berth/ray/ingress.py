@@ -14,11 +14,12 @@ from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
-from berth.engines import ADAPTERS
+from berth.engines import dialect_for
 from berth.errors import BerthError
 from berth.gateway.front import Front
-from berth.gateway.router import Model
+from berth.gateway.model import Model
 from berth.placement.place import Placement
+from berth.ray.batching import BatchedStreams
 from berth.ray.failures import marked
 from berth.ray.remote import RayRotation, RelayDialect, Shape
 from berth.settings.runtime import Service
@@ -46,7 +47,9 @@ class Ingress:
         own_ports: bool,
     ) -> None:
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
-        self._front = front = Front(service, self._report)
+        self._front = front = Front(service, self._report, behind_proxy=not own_ports)
+        if not own_ports:
+            front.app.add_middleware(BatchedStreams)
         self._announced: set[str] = set()
         self._tether: asyncio.Task[None] | None = None
         try:
@@ -69,7 +72,7 @@ class Ingress:
                 service.start_seconds if may_sleep else None,
                 front.say,
             )
-            dialect = RelayDialect(ADAPTERS[model.engine].dialect)
+            dialect = RelayDialect(dialect_for(model, served))
             front.router.entries.append(Model(model, served, rotation, dialect))
 
     def __serve_build_asgi_app__(self) -> Starlette:

@@ -10,9 +10,8 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from berth.api.backend import Reply
+from berth.api.backend import AnyRequest, Reply
 from berth.api.requests import GenerationRequest
-from berth.api.speech import SpeechRequest
 from berth.engines.dialects.dialect import Dialect, Translation
 from berth.fleet.replica import Failure, State
 from berth.fleet.upstream import EngineClient, EngineLost
@@ -79,9 +78,7 @@ class LeasedClient:
             await asyncio.wait_for(self.gone.wait(), seconds)
 
     @contextlib.asynccontextmanager
-    async def generate(
-        self, request: GenerationRequest | SpeechRequest, asked: Translation
-    ) -> AsyncIterator[Reply]:
+    async def generate(self, request: AnyRequest, asked: Translation) -> AsyncIterator[Reply]:
         lease: Any = self._handle.remote(replica=self._replica_id)
         try:
             async with asyncio.timeout(_LEASE_SECONDS):

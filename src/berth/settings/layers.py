@@ -22,6 +22,7 @@ class Rank(IntEnum):
     DEPLOYMENT = 2
     VARIABLE = 3
     COMMAND_LINE = 4
+    REQUEST = 5  # to load a model
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,11 @@ def to_runtime(settings: Mapping[str, Setting], flags: Flags) -> Runtime:
         executor=values.get("executor"),
         kv_tokens=values.get("kv_tokens"),
         hosting=values.get("hosting") or Hosting(),
+        splits_reasoning=bool(values.get("split_reasoning")),
+        on_demand=bool(values.get("on_demand")),
+        pinned=bool(values.get("pinned")),
+        idle_seconds=values.get("idle_seconds"),
+        is_listed=bool(values.get("listed")),
     )
 
 

@@ -34,15 +34,14 @@ _OPTIONS = {
     "llamacpp_backend": "llamacpp",
     "llamacpp_device": "llamacpp_device",
 }
-_OPTION_KEYS = (*_OPTIONS, "llamacpp_args", "vllm_args", "merge_args")
-# For other engines, or for loading on demand.
+_OPTION_KEYS: tuple[str, ...] = (*_OPTIONS, "llamacpp_args", "vllm_args", "merge_args")
+_OPTION_KEYS += ("pinned", "auto_evict", "evict_idle_timeout")
+_IDLE_SECONDS = 300
+# For other engines, or for ways to evict that Berth lacks.
 _IDLE_KEYS = (
     "whispercpp_backend",
     "whispercpp_args",
     "vllm_backend",
-    "pinned",
-    "auto_evict",
-    "evict_idle_timeout",
     "downsize_idle_timeout",
     "evict_weight_factor",
 )
@@ -115,7 +114,23 @@ def read_table(document: Value, only: str | None = None) -> list[Recipe]:
         raise InputError(
             "\n".join([f"{document.path} has no model that Berth runs.", *passed_over[:4]])
         )
-    return [replace(recipe, warnings=(*recipe.warnings, *passed_over)) for recipe in recipes]
+    listed = Layer(Rank.RECIPE, {"listed": Setting(only is None, document.place)})
+    return [
+        replace(recipe, layers=(listed, *recipe.layers), warnings=(*recipe.warnings, *passed_over))
+        for recipe in recipes
+    ]
+
+
+def as_options(fields: Mapping[str, object]) -> dict[str, object]:
+    """From a request to load a model, in either spelling."""
+    renamed = {"llamacpp_backend": "llamacpp", "vllm_args": "engine_args"}
+    renamed["evict_idle_timeout"] = "idle_seconds"
+    defaults = {"save_options": False, "merge_args": True}  # all that Berth does
+    return {
+        renamed.get(key, key): value
+        for key, value in fields.items()
+        if value != "" and (key not in defaults or value != defaults[key])
+    }
 
 
 def installed(name: str, environ: Mapping[str, str]) -> Recipe | None:
@@ -161,6 +176,13 @@ def _options(value: Value, engine: str, warnings: list[str]) -> Layer:
     }
     if flags := entries.get(f"{engine}_args"):
         given["engine_args"] = Setting(read_flags(flags, f"{engine}_args"), flags.place)
+    if pinned := entries.get("pinned"):
+        given["pinned"] = Setting(pinned.truth("pinned"), pinned.place)
+    if (evicting := entries.get("auto_evict")) and evicting.truth("auto_evict"):
+        after = entries.get("evict_idle_timeout")
+        text = after.text("evict_idle_timeout") if after else _IDLE_SECONDS
+        place = (after or evicting).place
+        given["idle_seconds"] = Setting(parsers["idle_seconds"](f"{place}: it", text), place)
     if (merging := entries.get("merge_args")) and not merging.truth("merge_args"):
         warnings.append(f"{merging.place}: merge_args is false, but your own flags still apply.")
     return layer_of(Rank.RECIPE, given)

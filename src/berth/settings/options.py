@@ -83,7 +83,14 @@ def _flag_names(option: str, given: object) -> tuple[str, ...]:
 
 
 def _switch(option: str, given: object) -> bool:
-    return str(given).strip().lower() in ("1", "true", "yes", "on")
+    word = str(given).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise InputError(f"{option} is {given!r}; give true or false.")
+    return word in ("1", "true", "yes", "on")
+
+
+def _names(option: str, given: object) -> tuple[str, ...]:
+    return tuple(word.lower().rstrip("/") for word in _flag_names(option, given))
 
 
 def _text(option: str, given: object) -> str:
@@ -139,6 +146,10 @@ OPTIONS = (
     Option("precision", "TYPE", "How weights are held; on a CPU, auto is int8.", _PRECISIONS),
     Option("executor", "auto|cpu|torch", "What the built-in engine computes with.", _EXECUTORS),
     Option("kv-tokens", "N", "Tokens in each built-in replica's cache.", parse_count),
+    Option("split-reasoning", "", "Give <think> text as reasoning_content.", _switch),
+    Option("on-demand", "", "Load at the first request, and unload when idle.", _switch),
+    Option("pinned", "", "Never unload, unless asked to.", _switch),
+    Option("idle-seconds", "S", "Unload after so long unused; 300 if on demand.", _seconds),
     Option("llamacpp", "BACKEND", "Lemonade's --engine llamacpp --backend BACKEND.", _word),
     Option("llamacpp-device", "LIST", "One replica, spread over these.", _selectors, True),
     Option("llamacpp-args", "FLAGS", "Lemonade's --engine-args.", _flags),
@@ -153,6 +164,10 @@ SERVICE_OPTIONS = (
         "grpc-port", "PORT", "8001 if a speech model is served and it is free; or off.", _grpc_port
     ),
     Option("api-key", "KEY", "Required of clients on every route but /health.", _text),
+    Option("admin-key", "KEY", "Required to load other models, or with options.", _text),
+    Option("allow-host", "NAME", "A public name that leads to this server.", _names, True),
+    Option("allow-origin", "URL", "A site whose pages may call this server.", _names, True),
+    Option("max-loaded", "N", "Models that may be loaded at once.", _SMALL),
     Option("env-file", "FILE", "Variables for the engines, and for run's command.", _paths, True),
     Option("max-queue", "N", "Requests that may wait for a model.", partial(parse_count, least=0)),
     Option("start-seconds", "S", "How long a starting engine may be silent.", _seconds),
@@ -161,6 +176,10 @@ SERVICE_OPTIONS = (
     Option("ray", "auto|ADDRESS", "Place the replicas on this Ray cluster.", _text),
     Option("ray-seconds", "S", "How long Ray may take to answer, or to find room.", _seconds),
 )
+_FIRST_ONLY = ("engine_path", "trust_files", "min_replicas", "max_replicas", "on_demand")
+LATER_OPTIONS = tuple(
+    option for option in OPTIONS if option.key not in _FIRST_ONLY
+)  # `berth load`'s
 
 
 def operator_layers(given: Mapping[str, object], environ: Mapping[str, str]) -> list[Layer]:

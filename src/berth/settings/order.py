@@ -1,7 +1,6 @@
 """All that was asked for: the models, told apart by their content, and the options over them."""
 
 import io
-import ipaddress
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -15,8 +14,8 @@ from berth.errors import InputError
 from berth.files import begins_with, read_text
 from berth.settings import lemonade, ray_configs
 from berth.settings.documents import Value, read_document
-from berth.settings.layers import Layer, Setting, overlay
-from berth.settings.options import operator_layers
+from berth.settings.layers import Layer, Rank, Setting, layer_of, overlay
+from berth.settings.options import OPTIONS, operator_layers
 from berth.settings.recipes import Contents, Recipe, is_deployment, read_deployment, read_recipe
 from berth.settings.runtime import Service
 
@@ -33,6 +32,7 @@ class Order:
     service: Service
     environ: Mapping[str, str]  # that engines inherit
     trusts_files: bool
+    operator: tuple[Layer, ...] = ()  # for models that are loaded later
 
 
 def read_order(
@@ -52,11 +52,34 @@ def read_order(
         _check_harmless({k: s for k, s in from_files.items() if k not in chosen}, layers)
 
     service = _service(from_files | chosen)
-    environ = dict(os.environ)
+    environ = {name: value for name, value in os.environ.items() if name != "BERTH_ADMIN_KEY"}
     for path in service.env_file:
         _read_variables(Path(path).expanduser(), environ)
     recipes = [replace(recipe, layers=(*recipe.layers, *operator)) for recipe in recipes]
-    return Order(tuple(recipes), service, environ, trusts_files)
+    return Order(tuple(recipes), service, environ, trusts_files, tuple(operator))
+
+
+def later_recipe(
+    order: Order, model: str, name: str | None, options: Mapping[str, object]
+) -> Recipe:
+    """For a model that is asked of a running server."""
+    contents = _read_model(model)
+    if len(contents.recipes) != 1:
+        raise InputError(f"{model} holds {len(contents.recipes)} models. Load one at a time.")
+    (recipe,) = _named(list(contents.recipes), [name] if name else [])
+    if not order.trusts_files:
+        _check_harmless({}, recipe.layers)
+    return amended(replace(recipe, layers=(*recipe.layers, *order.operator)), options)
+
+
+def amended(recipe: Recipe, options: Mapping[str, object]) -> Recipe:
+    """A request's options go over all else, and in place of an earlier request's."""
+    if not options:
+        return recipe
+    parsers = {option.key: option.parse for option in OPTIONS}
+    given = {key: Setting(parsers[key](key, value), key) for key, value in options.items()}
+    kept = (layer for layer in recipe.layers if layer.rank != Rank.REQUEST)
+    return replace(recipe, layers=(*kept, layer_of(Rank.REQUEST, given)))
 
 
 def bare_order(options: Mapping[str, object]) -> Order:
@@ -126,8 +149,8 @@ def _named(recipes: list[Recipe], names: Sequence[str]) -> list[Recipe]:
 def _check_harmless(service: Mapping[str, Setting], layers: Sequence[Layer]) -> None:
     """Nothing marks a file as the operator's own, so none may open ports or run programs."""
     risky = [("engine_path", layer.settings.get("engine_path")) for layer in layers]
-    risky.append(("env_file", service.get("env_file")))
-    if "host" in service and not _is_loopback(service["host"].value):
+    risky += [(key, service.get(key)) for key in ("env_file", "allow_host", "allow_origin")]
+    if "host" in service and not Service(host=service["host"].value).is_loopback:
         risky.append(("host", service["host"]))
     for hosting in (layer.settings["hosting"] for layer in layers if "hosting" in layer.settings):
         names = [key for key in hosting.value.runtime_env if key != "env_vars"]
@@ -143,13 +166,6 @@ def _check_harmless(service: Mapping[str, Setting], layers: Sequence[Layer]) -> 
                 f"{setting.origin}: a file may not set {key} by itself. Give it as "
                 f"--{key.replace('_', '-')}, or add --trust-files if the file is yours."
             )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _read_variables(path: Path, environ: dict[str, str]) -> None:

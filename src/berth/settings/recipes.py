@@ -23,9 +23,17 @@ _ANY_MESSAGE = {"role": "user", "content": ""}
 _BY_KEY = {option.key: option for option in (*OPTIONS, *SERVICE_OPTIONS)}
 _MODEL_KEYS = ("source", "mmproj", "name", "description", "sampling")
 _FILE_KEYS = ("version", "$schema")
-_RECIPE_OPTIONS = ("engine", "engine_args", "context", "precision", "backend", "device")
+_RECIPE_OPTIONS = (
+    "engine",
+    "engine_args",
+    "context",
+    "precision",
+    "backend",
+    "device",
+    "split_reasoning",
+)
 PLACEMENT_KEYS = tuple(o.key for o in OPTIONS if o.key not in ("drop_flags", "trust_files"))
-SERVICE_KEYS = tuple(o.key for o in SERVICE_OPTIONS if o.key not in ("api_key", "ray"))
+SERVICE_KEYS = tuple(o.key for o in SERVICE_OPTIONS if o.key not in ("api_key", "admin_key", "ray"))
 RECIPE_KEYS = (*_FILE_KEYS, *_MODEL_KEYS, *_RECIPE_OPTIONS)
 ENTRY_KEYS = ("recipe", *_MODEL_KEYS, *PLACEMENT_KEYS)
 DEPLOYMENT_KEYS = (*_FILE_KEYS, "models", *PLACEMENT_KEYS, *SERVICE_KEYS)
@@ -72,6 +80,7 @@ def read_deployment(document: Value, read_model: Callable[[str], Contents]) -> C
     if not isinstance(listed.content, list) or not listed.content:
         raise listed.error("models should be a list, each with a source or a recipe.")
     common = _layer(section, Rank.DEPLOYMENT)
+    common = replace(common, settings={**common.settings, "listed": Setting(True, listed.place)})
     recipes = []
     for entry in listed.content:
         if isinstance(entry.content, str):

@@ -1,5 +1,6 @@
 """Runtime settings: where and how a model runs on this machine. None means "choose for me"."""
 
+import ipaddress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -39,6 +40,12 @@ class Runtime:
     executor: str | None = None
     kv_tokens: int | None = None
     hosting: Hosting = field(default_factory=Hosting)
+    splits_reasoning: bool = False
+    on_demand: bool = False
+    pinned: bool = False
+    idle_seconds: float | None = None
+    is_listed: bool = False  # in a file of several, which may hold more than fit
+    is_sparing: bool = False  # it leaves room for models that come later
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,10 @@ class Service:
     port: tuple[int, ...] = (8000,)
     grpc_port: int | Literal["off"] | None = None
     api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    allow_host: tuple[str, ...] = ()
+    allow_origin: tuple[str, ...] = ()
+    max_loaded: int | None = None
     env_file: tuple[str, ...] = ()
     max_queue: int = 256
     start_seconds: float = 900
@@ -56,3 +67,15 @@ class Service:
     drain_seconds: float = 30
     ray: str | None = None
     ray_seconds: float = 60
+
+    @property
+    def keys(self) -> list[str]:
+        """Any of which a client needs."""
+        return list(filter(None, [self.api_key, self.api_key and self.admin_key]))
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"

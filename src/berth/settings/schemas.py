@@ -66,6 +66,8 @@ def _property(key: str) -> dict[str, Any]:
         schema = {"type": ["string", "array", "object"]}
     elif option.repeatable:
         schema = {"type": ["string", "integer", "array"], "items": _SCALAR}
+    elif not option.metavar:
+        schema = {"type": "boolean"}
     elif "|" in option.metavar:
         schema = {"enum": option.metavar.split("|")}
     elif option.metavar == "N":

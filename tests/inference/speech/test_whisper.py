@@ -152,7 +152,9 @@ def test_fallback_is_seeded_and_survives_a_full_cache(kind, whisper_tiny):
     fields = {"fallback": True, "language": "en", "num_beams": 2}
     errands = [(garbled, fields), (garbled, fields), (garbled, fields | {"seed": 1})]
     first, second, other = hear(kind, whisper_tiny, *errands, blocks=56)
-    assert first == second != other and first.segments[0].temperature > 0
+    tokens = [[segment.tokens for segment in each.segments] for each in (first, second, other)]
+    assert tokens[0] == tokens[1] != tokens[2] and first.segments[0].temperature > 0
+    assert first == second or kind == "torch"  # whose last bits depend on the batch
 
 
 @pytest.mark.parametrize(

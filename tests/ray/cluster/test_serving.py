@@ -1,15 +1,19 @@
+import contextlib
 import itertools
 import json
+import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import openai
 import psutil
 import pytest
 import tritonclient.grpc as triton
+import yaml
 
 from tests.support.servers import alive, eventually, fetch, run_berth, serving
 from tests.support.speech import SENTENCES, encoded, spoken, words_of
@@ -188,3 +192,30 @@ def test_devices(nodes):
     assert head["head"] and not head["devices"] and node["resources"]["CPU"] == 3
     assert node["accelerator_type"] == "H100" and len(node["devices"]) == 2
     assert "declares 2 GPUs that Berth cannot find" in node["warnings"][0]
+
+
+def test_the_kuberay_examples_application(nodes, tmp_path):
+    """As there, it is deployed before any worker has joined."""
+    example = yaml.safe_load(
+        (Path(__file__).parents[3] / "examples/kuberay/service.yaml").read_text()
+    )
+    (tmp_path / "serve.yaml").write_text(example["spec"]["serveConfigV2"])
+    program = Path(sys.executable).with_name("serve")
+    command = [program, "run", "--address", nodes.address, tmp_path / "serve.yaml"]
+    log = tmp_path / "log"
+
+    def answer():
+        assert serve.poll() is None, log.read_text()
+        with contextlib.suppress(OSError, ValueError):
+            body = {"model": "small", "prompt": "The capital of France is", "temperature": 0}
+            return fetch("http://127.0.0.1:8000/v1/completions", body)[1].get("choices")
+
+    with subprocess.Popen(command, stdout=log.open("w"), stderr=subprocess.STDOUT) as serve:
+        try:
+            eventually(
+                lambda: "Importing and building" in log.read_text() or "Deploy" in log.read_text()
+            )
+            nodes.add(2)
+            assert "Paris" in eventually(answer, 200)[0]["text"]
+        finally:
+            serve.send_signal(signal.SIGINT)

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from berth.api.embeddings import EmbeddingRequest
 from berth.api.errors import ApiError, invalid
 from berth.api.requests import ChatRequest, GenerationRequest
 from berth.audio.recording import Recording
@@ -11,6 +12,7 @@ from berth.audio.recording import Recording
 Json = dict[str, Any]
 Post = Callable[[str, Json], Awaitable[Json]]  # to a route of the same replica
 DEFAULT_COMPLETION_TOKENS = 16
+TOOL_FIELDS = {"tools", "tool_choice", "parallel_tool_calls"}
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,10 @@ class Dialect:
     def translate(self, request: GenerationRequest) -> Translation:
         """Raises ApiError for what the engine cannot do."""
         if isinstance(request, ChatRequest):
-            request.check_plain_text()
+            request.check_text_only()
+        return Translation(request.model_dump(exclude_unset=True))
+
+    def translate_embedding(self, request: EmbeddingRequest) -> Translation:
         return Translation(request.model_dump(exclude_unset=True))
 
     async def cut_to_fit(self, body: Json, refusal: bytes, post: Post) -> Json | None:
@@ -51,7 +56,7 @@ class Dialect:
         return None
 
 
-def refuse(request: GenerationRequest, fields: Iterable[str], why: str) -> None:
+def refuse(request: object, fields: Iterable[str], why: str) -> None:
     for field in fields:
         if getattr(request, field, None):
             raise invalid(field, f"{why}. Leave it out, or serve the model with --engine builtin.")
@@ -68,4 +73,6 @@ def common_body(request: GenerationRequest) -> Json:
         body.setdefault("temperature", 0)
     if not request.stream:
         body.pop("stream_options", None)
+    if isinstance(request, ChatRequest) and not request.tools:  # vLLM refuses the rest alone
+        body = {key: value for key, value in body.items() if key not in TOOL_FIELDS}
     return body

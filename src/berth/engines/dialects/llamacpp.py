@@ -2,13 +2,16 @@
 
 import re
 
+from berth.api.embeddings import EmbeddingRequest
 from berth.api.errors import ApiError, invalid
 from berth.api.requests import ChatRequest, CompletionRequest, GenerationRequest
+from berth.api.shapes import answer_schema
 from berth.engines.dialects.dialect import Dialect, Json, Translation, common_body, refuse
 
 _LACKS = "llama.cpp, which runs this model, does not have it"
 _CLIENT_FAULT = re.compile(
-    rb"(Failed to (parse (tools|messages)|load image)|Jinja Exception)[^\"\\]*"
+    rb"(Failed to (parse (tools|messages)|load image)|Jinja Exception|JSON schema conversion failed"
+    rb"|input[^\"]* is too large to process)[^\"\\]*"
 )
 _RANDOM_SEED = 2**32 - 1
 
@@ -25,7 +28,7 @@ class LlamaDialect(Dialect):
             )
         refuse(
             request,
-            ("stop_token_ids", "return_token_ids", "cache_salt", "echo", "functions"),
+            ("stop_token_ids", "return_token_ids", "cache_salt", "echo"),
             _LACKS,
         )
         body = common_body(request)
@@ -45,8 +48,7 @@ class LlamaDialect(Dialect):
         if "logit_bias" in body:
             body["logit_bias"] = [[int(token), bias] for token, bias in request.logit_bias.items()]
 
-        if isinstance(request, ChatRequest):
-            body |= _constraints(request)
+        body |= _constraints(request)
 
         wanted = request.alternatives
         if wanted is None:
@@ -54,6 +56,10 @@ class LlamaDialect(Dialect):
         # With no alternatives asked for, it would leave out the chosen token's too.
         body["top_logprobs" if isinstance(request, ChatRequest) else "logprobs"] = max(1, wanted)
         return Translation(body, _Logprobs(wanted, isinstance(request, CompletionRequest)))
+
+    def translate_embedding(self, request: EmbeddingRequest) -> Translation:
+        refuse(request, ("dimensions", "truncate_prompt_tokens"), _LACKS)
+        return super().translate_embedding(request)
 
     def client_error(self, content: bytes) -> ApiError | None:
         if b"image input is not supported" in content:
@@ -66,23 +72,21 @@ class LlamaDialect(Dialect):
         return object() if b'"is_processing":true' in report.replace(b" ", b"") else None
 
 
-def _constraints(request: ChatRequest) -> Json:
+def _constraints(request: GenerationRequest) -> Json:
     """In the forms that every build heeds."""
     changes: Json = {}
-    if request.response_format == {"type": "json_object"}:
-        changes["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
-    if not isinstance(request.tool_choice, str):
-        wanted = _function_name(request.tool_choice)
-        tools = [tool for tool in request.tools if wanted and _function_name(tool) == wanted]
-        if not tools:
-            raise invalid("tool_choice", "should name a function that is among the tools.")
-        changes |= {"tools": tools, "tool_choice": "required"}
+    schema = answer_schema(request.response_format)
+    if not isinstance(request, ChatRequest):
+        return {} if schema is None else {"json_schema": schema}
+    if schema is not None:
+        changes["response_format"] = {"type": "json_object", "schema": schema or {"type": "object"}}
+    if request.tools:  # it insists on fields that OpenAI does not
+        bare = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        offered = request.callable_tools or request.tools
+        changes["tools"] = [tool | {"function": bare | tool["function"]} for tool in offered]
+        changes["tool_choice"] = "required" if request.must_call else request.tool_choice
+        changes["parallel_tool_calls"] = request.may_call_several
     return changes
-
-
-def _function_name(entry: object) -> object:
-    function = entry.get("function") if isinstance(entry, dict) else None
-    return function.get("name") if isinstance(function, dict) else None
 
 
 class _Logprobs:

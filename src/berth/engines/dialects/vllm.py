@@ -29,7 +29,6 @@ class VllmDialect(Dialect):
     progress_route = "/metrics"
 
     def translate(self, request: GenerationRequest) -> Translation:
-        refuse(request, ["functions"], "vLLM, which runs this model, takes tools in its place")
         body, width = common_body(request), request.width or 1
         if request.seed is not None:
             body["seed"] = request.seed % 2**63
@@ -37,9 +36,6 @@ class VllmDialect(Dialect):
             body["top_k"] = request.top_k or -1
         if request.top_p == 0:  # it takes only values above 0
             body["top_p"] = 1e-9
-        if body.get("tools") == []:
-            del body["tools"]
-            body.pop("tool_choice", None)
         if width == 1:
             return Translation(body)
 

@@ -7,9 +7,9 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from berth.errors import BerthError
+from berth.files import cache_folder
 from berth.hardware.probes.host import output_of
 from berth.planner.inputs import Build
 from berth.settings.flags import Flag
@@ -114,8 +114,7 @@ def _help(build: Build, environ: Mapping[str, str]) -> str:
         return ask("--help")
     # vLLM takes many seconds to answer, so its answer is kept.
     stamp = f"{build.program} {build.version} {os.stat(build.program).st_mtime_ns}"  # noqa: PTH116
-    cache = Path(environ.get("XDG_CACHE_HOME") or Path(environ.get("HOME", "/")) / ".cache")
-    path = cache / "berth/help" / hashlib.sha256(os.fsencode(stamp)).hexdigest()
+    path = cache_folder(environ) / "help" / hashlib.sha256(os.fsencode(stamp)).hexdigest()
     with contextlib.suppress(OSError, UnicodeError):
         return path.read_text("utf-8")
     text = ask("serve", "--help=all")

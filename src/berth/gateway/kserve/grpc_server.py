@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
 
-from berth.api.app import has_key
 from berth.api.errors import ApiError, invalid
+from berth.api.guards import has_key
 from berth.errors import InputError
 from berth.gateway.kserve.messages import DATA_TYPES, message_class
 from berth.gateway.kserve.service import MOST_MESSAGE_BYTES, VERSION, Json, KServe
@@ -29,9 +29,9 @@ _GRACE_SECONDS = 2
 
 
 class _Calls:
-    def __init__(self, kserve: KServe, api_key: str | None) -> None:
+    def __init__(self, kserve: KServe, keys: Sequence[str]) -> None:
         self._kserve = kserve
-        self._api_key = api_key
+        self._keys = keys
 
     def handlers(self) -> dict[str, Any]:
         kserve = self._kserve
@@ -56,7 +56,7 @@ class _Calls:
 
     async def _check_key(self, context: Any) -> None:
         given = dict(context.invocation_metadata()).get("authorization", "")
-        if self._api_key and not has_key(given.encode(), self._api_key):
+        if self._keys and not has_key(given.encode(), *self._keys):
             await context.abort(
                 _CODES[401], "This server needs its key, as `authorization: Bearer KEY`."
             )
@@ -150,11 +150,11 @@ def _response(message: Any, tensors: list[Tensor]) -> Json:
 
 @contextlib.asynccontextmanager
 async def serving_grpc(
-    kserve: KServe, host: str, port: int, api_key: str | None
+    kserve: KServe, host: str, port: int, keys: Sequence[str]
 ) -> AsyncIterator[int]:
     """Yields the port."""
     options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES)]
-    handlers = _Calls(kserve, api_key).handlers()
+    handlers = _Calls(kserve, keys).handlers()
     service = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", handlers)
     server = grpc.aio.server(handlers=[service], options=options)
     try:

@@ -20,7 +20,8 @@ from berth.audio.recording import Recording
 from berth.gateway.kserve import speech, text
 from berth.gateway.kserve.statistics import Statistics
 from berth.gateway.kserve.tensors import Inference, Tensor
-from berth.gateway.router import Model, Router
+from berth.gateway.model import Model
+from berth.gateway.router import Router
 
 VERSION = "1"
 MOST_MESSAGE_BYTES = 512 * 2**20
@@ -39,7 +40,7 @@ class KServe:
     def is_ready(self, name: str | None = None, model_version: str = "") -> bool:
         try:
             return (
-                self._model(name, model_version).rotation.is_available
+                self._model(name, model_version).is_available
                 if name
                 else bool(self._router.models())
             )

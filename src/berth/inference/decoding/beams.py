@@ -40,6 +40,7 @@ class BeamSearch:
         branches = []
         ranked = heapq.merge(*(self._continuations(i, c) for i, c in enumerate(answers)))
         best = islice(ranked, width if last_step else self._considered)
+        taken = set()
         for place, (_, parent, rank) in enumerate(best):
             if len(live) == width:
                 break
@@ -49,13 +50,31 @@ class BeamSearch:
                 branches.append(Branch(parent, child.tokens[-1:]))
             elif place < width:
                 self._finished.append(child)
+                taken.add((parent, rank))
+        if rules.options.guide:
+            self._finished += self._forced_ends(answers, taken)
         self._live = live
-        self._finished = sorted(self._finished, key=rules.score, reverse=True)[:width]
+        self._finished = sorted(self._finished, key=self._merit, reverse=True)[:width]
 
         leaders = self._finished[: rules.options.choices]
         if self._is_done():
+            # A grammar may allow fewer answers than were asked for.
+            leaders += leaders[-1:] * (rules.options.choices - len(leaders))
             return [], [self._outbox.finish(beam, index) for index, beam in enumerate(leaders)]
         return branches, self._outbox.settle(live + leaders, range(rules.options.choices))
+
+    def _forced_ends(
+        self, answers: list[Candidates], taken: set[tuple[int, int]]
+    ) -> Iterator[Hypothesis]:
+        """A beam that has completed its grammar has no other way on, so its end always counts."""
+        for beam, candidates in enumerate(answers):
+            if (beam, 0) not in taken and self._rules.options.stop_tokens >= {*candidates.tokens}:
+                yield self._rules.extend(self._live[beam], candidates, 0)
+
+    def _merit(self, beam: Hypothesis) -> tuple[bool, float]:
+        """Under a grammar, an answer that was cut short is of no use beside a whole one."""
+        is_whole = beam.finish_reason == "stop" or not self._rules.options.guide
+        return is_whole, self._rules.score(beam)
 
     def _continuations(self, beam: int, candidates: Candidates) -> Iterator[tuple[float, int, int]]:
         total = self._live[beam].total

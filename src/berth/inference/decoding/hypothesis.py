@@ -7,6 +7,7 @@ from ctypes import c_float
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from berth.inference.decoding.guide import Guide
 from berth.inference.decoding.options import DecodingOptions
 from berth.inference.step import Candidates, Filters
 
@@ -32,6 +33,7 @@ class Hypothesis:
     logprobs: tuple[TokenLogprob, ...] = ()  # if asked for
     total: float = 0  # the summed scores of the tokens
     finish_reason: FinishReason | None = None
+    guide: Guide | None = None
 
 
 def add_scores(a: float, b: float) -> float:
@@ -56,12 +58,12 @@ class Rules:
         )
 
     def start(self) -> Hypothesis:
-        return Hypothesis(array("i"))
+        return Hypothesis(array("i"), guide=self.options.guide)
 
     def filters(self, hypothesis: Hypothesis) -> Filters | None:
         options = self.options
         banned = [*options.stop_tokens] if len(hypothesis.tokens) < options.min_tokens else []
-        if not (banned or self._always_filtered):
+        if not (banned or self._always_filtered or hypothesis.guide):
             return None
         return Filters(
             *self._bias,
@@ -71,6 +73,7 @@ class Rules:
             banned,
             self._prompt_tokens,
             hypothesis.tokens,
+            hypothesis.guide.allowed() if hypothesis.guide else None,
         )
 
     def extend(self, parent: Hypothesis, candidates: Candidates, rank: int) -> Hypothesis:
@@ -96,8 +99,9 @@ class Rules:
                     logprobs = tuple(entry for entry in logprobs if entry.text_offset < cut)
 
         score = candidates.scores[rank] if options.searches else logprob
+        guide = parent.guide.after(token) if parent.guide and not reason else None
         return Hypothesis(
-            tokens, text, unfinished, logprobs, add_scores(parent.total, score), reason
+            tokens, text, unfinished, logprobs, add_scores(parent.total, score), reason, guide
         )
 
     def score(self, hypothesis: Hypothesis, length: int | None = None) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from berth.api.calls.reader import Notation
 from berth.inference.decoding.decoder import Decoder
 from berth.inference.decoding.hypothesis import Speller
 from berth.inference.decoding.options import DecodingOptions
@@ -16,6 +17,7 @@ class Job:
     options: DecodingOptions
     spell: Speller
     salt: bytes = b""
+    notation: Notation | None = None  # for whoever writes its answer
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from berth.inference.decoding.guide import Guide
+
 
 @dataclass(frozen=True)
 class DecodingOptions:
@@ -19,6 +21,7 @@ class DecodingOptions:
     repetition_penalty: float = 1
     presence_penalty: float = 0
     frequency_penalty: float = 0
+    guide: Guide | None = None  # at the start of the answer's grammar
 
     temperature: float = 0
     top_k: int = 0

@@ -1,5 +1,6 @@
 """Tensors from a checkpoint, checked against the shapes that its config implies."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,28 @@ from berth.checkpoints.weights import list_tensors
 from berth.errors import InputError
 
 _FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
+# How a model's tensors are named inside a larger one, or by an older library.
+_RENAMINGS = (
+    (r"^(language_model|bert|roberta)\.", ""),
+    (r"^model\.language_model\.", "model."),
+    (r"LayerNorm\.gamma$", "LayerNorm.weight"),
+    (r"LayerNorm\.beta$", "LayerNorm.bias"),
+)
+
+
+def _usual_name(name: str) -> str:
+    for pattern, usual in _RENAMINGS:
+        name = re.sub(pattern, usual, name)
+    return name
 
 
 class WeightReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._tensors = list_tensors(folder)
+        self._stored_names = {_usual_name(name): name for name in self._tensors}
         # A model saved without its head has no "model." in its names.
-        self._headless = not any(name.startswith("model.") for name in self._tensors)
+        self._headless = not any(name.startswith("model.") for name in self._stored_names)
 
     def tied_name(self, names: tuple[str, str], *shape: int) -> str | None:
         first, second = (f"{name}.weight" for name in names)
@@ -34,7 +49,8 @@ class WeightReader:
         )
 
     def _stored_name(self, name: str) -> str:
-        return name.removeprefix("model.") if self._headless else name
+        name = name.removeprefix("model.") if self._headless else name
+        return self._stored_names.get(name, name)
 
     def _check(self, name: str, *shape: int) -> None:
         entry = self._tensors.get(name)

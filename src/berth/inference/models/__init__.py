@@ -6,6 +6,7 @@ from berth.checkpoints.config import ModelConfig
 from berth.inference.models.operations import Model, Operations
 
 
-def build_model(config: ModelConfig, ops: Operations) -> Model:
+def build_model(config: ModelConfig, ops: Operations, context: int) -> Model:
+    config = config.model_copy(update={"served_context": context})
     model: Model = import_module(f"{__name__}.{config.model_type}").build(config, ops)
     return model

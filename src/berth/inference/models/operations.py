@@ -11,16 +11,45 @@ Tensor: TypeAlias = Any  # [rows, width]
 Matrix: TypeAlias = Any
 Vector: TypeAlias = Any
 LayerCache: TypeAlias = Any
+Experts: TypeAlias = Any
 
 
 class Operations(Protocol):
-    def load_matrix(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Matrix:
-        """The checkpoint's named linear modules, stacked. `outputs` gives each one's size."""
+    def load_matrix(
+        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, exact: bool = False
+    ) -> Matrix:
+        """The checkpoint's named linear modules, stacked. `outputs` gives each one's size.
+
+        If `exact`, it is not rounded to integers.
+        """
+
+    def load_biased(
+        self, outputs: Mapping[str, int], inputs: int, *, unbiased: str = "", gelu: bool = False
+    ) -> Matrix:
+        """Like `load_matrix`, with a bias for each module but `unbiased`."""
 
     def load_gated(
-        self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool = False
+        self,
+        names: Sequence[str],
+        outputs: int,
+        inputs: int,
+        *,
+        bias: bool = False,
+        gelu: bool = False,
     ) -> Matrix:
-        """A matrix for which `linear` gives silu(gate(x)) * up(x)."""
+        """For which `linear` gives silu(gate(x)) * up(x), or the same with GELU's tanh form.
+
+        `names` are the gate and the up modules, or one that stacks them.
+        """
+
+    def load_experts(self, names: Sequence[str], inner: int, width: int) -> Experts:
+        """Each name is a gated MLP."""
+
+    def load_table(self, name: str, rows: int, width: int) -> Tensor:
+        """Position embeddings, which are not rounded."""
+
+    def load_scale(self, name: str, size: int, offset: float, factor: float = 1) -> Vector:
+        """(The stored vector + offset) * factor."""
 
     def tied_name(self, names: tuple[str, str], outputs: int, inputs: int) -> str | None:
         """Which of two tied modules to load for both; None if the checkpoint has them unequal."""
@@ -39,13 +68,28 @@ class Operations(Protocol):
 
     def linear(self, x: Tensor, matrix: Matrix, *, add: Tensor | None = None) -> Tensor: ...
 
-    def rms_norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
+    def mix_experts(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        experts: Experts,
+        active: int,
+        among_chosen: bool,
+        add: Tensor,
+    ) -> Tensor:
+        """Those with the best scores, weighted by a softmax over all or `among_chosen`."""
+
+    def rms_norm(
+        self, x: Tensor, weight: Vector, epsilon: float, *, add: Tensor | None = None
+    ) -> Tensor:
         """Normalises each run of columns as long as `weight`: the whole row, or each head."""
+
+    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor: ...
 
     def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]: ...
 
-    def rotate(self, x: Tensor, angles: Tensor) -> Tensor:
-        """Rotary embedding of each head, pairing its first half with its second."""
+    def rotate(self, x: Tensor, angles: Tensor, head_size: int) -> Tensor:
+        """Rotary embedding of the start of each head, pairing the two halves of that."""
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache) -> Tensor:
         """Stores the keys and values, then attends causally to what the cache holds."""
@@ -62,16 +106,8 @@ class Model(Protocol):
 class EncoderOperations(Operations, Protocol):
     """For a model with an encoder, which is recorded first, in stages, on all of its positions."""
 
-    def load_biased(
-        self, outputs: Mapping[str, int], inputs: int, *, unbiased: str = "", gelu: bool = False
-    ) -> Matrix:
-        """Like `load_matrix`, with a bias for each module but `unbiased`."""
-
     def load_convolution(self, name: str, outputs: int, inputs: int) -> Matrix:
         """Three wide, with a bias, and followed by GELU."""
-
-    def load_table(self, name: str, rows: int, width: int) -> Tensor:
-        """Position embeddings, which are not rounded."""
 
     def new_cross_cache(self, heads: int, head_size: int) -> LayerCache: ...
 
@@ -88,8 +124,6 @@ class EncoderOperations(Operations, Protocol):
     ) -> Tensor:
         """`x` is the features or a convolution."""
 
-    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor: ...
-
     def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
         """In the encoder: every position sees every other."""
 
@@ -99,3 +133,22 @@ class EncoderOperations(Operations, Protocol):
 
     def attend_cross(self, queries: Tensor, cache: LayerCache, watched: Sequence[int]) -> Tensor:
         """The scores of the `watched` heads can be asked for afterwards."""
+
+
+class EmbedderOperations(Operations, Protocol):
+    """For a model whose steps are whole texts."""
+
+    def embed_texts(self, table: Matrix, positions: Tensor, types: Tensor) -> Tensor:
+        """The sum of the three, where every token is of the first type."""
+
+    def attend_within(self, queries: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
+        """Each row sees all of its own text."""
+
+
+class LayerNorm:
+    def __init__(self, ops: Operations, name: str, size: int, epsilon: float = 1e-5) -> None:
+        self.ops, self.epsilon = ops, epsilon
+        self.weight, self.bias = (ops.load_vector(f"{name}.{p}", size) for p in ("weight", "bias"))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.layer_norm(x, self.weight, self.bias, self.epsilon)

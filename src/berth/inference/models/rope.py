@@ -6,9 +6,9 @@ from ctypes import c_float
 from berth.checkpoints.config import ModelConfig, RopeConfig
 
 
-def rotary_frequencies(config: ModelConfig) -> tuple[list[float], float]:
+def rotary_frequencies(config: ModelConfig, rope: RopeConfig) -> tuple[list[float], float]:
     """Radians per position for each pair in a head, and a scale for the cosines and sines."""
-    rope, size = config.rope_parameters, config.head_size
+    size = config.rotary_size
     # Rounded where training rounded: an ulp here is multiplied by the position.
     plain = [1 / _single(rope.rope_theta ** _single(pair / size)) for pair in range(0, size, 2)]
     trained = rope.original_max_position_embeddings or config.max_position_embeddings
@@ -19,6 +19,11 @@ def rotary_frequencies(config: ModelConfig) -> tuple[list[float], float]:
     match rope.rope_type:
         case "default" | "dynamic":  # dynamic scaling begins only past the stated context
             return plain, scale
+        case "longrope":  # cached keys cannot change halfway, so the context decides for all
+            factors = rope.long_factor if config.served_context > trained else rope.short_factor
+            scale = (1 + math.log(max(factor, 1)) / math.log(max(trained, 2))) ** 0.5
+            slowed = [frequency / by for frequency, by in zip(plain, factors, strict=True)]
+            return slowed, rope.attention_factor or scale
         case "linear":
             slowing = [1.0] * len(plain)
         case "llama3":

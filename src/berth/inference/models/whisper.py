@@ -1,20 +1,10 @@
 """Whisper: an encoder over 30 seconds of log-mel frames, and a decoder that attends to it."""
 
 from berth.checkpoints.whisper import WhisperConfig
-from berth.inference.models.operations import EncoderOperations, Tensor
+from berth.inference.models.operations import EncoderOperations, LayerNorm, Tensor
 from berth.inference.step import CacheKind
 
-_EPSILON = 1e-5
 _CROSS_LAYERS_IN_A_STAGE = 6  # about the work of one encoder layer
-
-
-class Norm:
-    def __init__(self, ops: EncoderOperations, name: str, size: int) -> None:
-        self.ops = ops
-        self.weight, self.bias = (ops.load_vector(f"{name}.{p}", size) for p in ("weight", "bias"))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.layer_norm(x, self.weight, self.bias, _EPSILON)
 
 
 class Block:
@@ -23,11 +13,11 @@ class Block:
     def __init__(self, ops: EncoderOperations, name: str, size: int, inner: int) -> None:
         self.ops, self.size = ops, size
         attention = f"{name}.self_attn"
-        self.attention_norm = Norm(ops, f"{attention}_layer_norm", size)
+        self.attention_norm = LayerNorm(ops, f"{attention}_layer_norm", size)
         qkv = {f"{attention}.{part}_proj": size for part in "qkv"}
         self.qkv = ops.load_biased(qkv, size, unbiased=f"{attention}.k_proj")
         self.output = ops.load_biased({f"{attention}.out_proj": size}, size)
-        self.mlp_norm = Norm(ops, f"{name}.final_layer_norm", size)
+        self.mlp_norm = LayerNorm(ops, f"{name}.final_layer_norm", size)
         self.up = ops.load_biased({f"{name}.fc1": inner}, size, gelu=True)
         self.down = ops.load_biased({f"{name}.fc2": size}, inner)
 
@@ -52,7 +42,7 @@ class DecoderLayer(Block):
         cross = f"{name}.encoder_attn"
         self.cache = ops.new_cache(CacheKind(), heads, size // heads)
         self.cross_cache = ops.new_cross_cache(heads, size // heads)
-        self.cross_norm = Norm(ops, f"{cross}_layer_norm", size)
+        self.cross_norm = LayerNorm(ops, f"{cross}_layer_norm", size)
         self.cross_query = ops.load_biased({f"{cross}.q_proj": size}, size)
         self.cross_output = ops.load_biased({f"{cross}.out_proj": size}, size)
         both = {f"{cross}.{part}_proj": size for part in "kv"}
@@ -77,7 +67,7 @@ class Whisper:
         self.ops = ops
         size, vocabulary = config.d_model, config.vocab_size
         self.layers = [DecoderLayer(config, ops, index) for index in range(config.decoder_layers)]
-        self.norm = Norm(ops, "model.decoder.layer_norm", size)
+        self.norm = LayerNorm(ops, "model.decoder.layer_norm", size)
         ends = ("model.decoder.embed_tokens", "proj_out")
         tied = ops.tied_name(ends, vocabulary, size)
         self.embedding = ops.load_matrix({tied or ends[0]: vocabulary}, size)
@@ -112,4 +102,4 @@ def _encode(config: WhisperConfig, ops: EncoderOperations) -> Tensor:
         block = Block(ops, f"{name}.layers.{index}", size, config.encoder_ffn_dim)
         attended = ops.attend_all(*block.project(hidden), config.encoder_attention_heads)
         hidden = block.feed_forward(ops.linear(attended, block.output, add=hidden))
-    return Norm(ops, f"{name}.layer_norm", size)(hidden)
+    return LayerNorm(ops, f"{name}.layer_norm", size)(hidden)

@@ -144,10 +144,14 @@ class Samples:
         return branches, []
 
 
-def best(attempts: Sequence[Attempt], length_penalty: float | None) -> Attempt:
+def ranked(
+    attempts: Sequence[Attempt], length_penalty: float | None
+) -> list[tuple[Attempt, float]]:
+    """Each with its score, the best first."""
+
     def score(attempt: Attempt) -> float:
         length = max(1, len(attempt.tokens))
         divisor: float = length if length_penalty is None else ((5 + length) / 6) ** length_penalty
         return attempt.logprob / divisor
 
-    return max(attempts, key=score)
+    return sorted(((attempt, score(attempt)) for attempt in attempts), key=lambda pair: -pair[1])

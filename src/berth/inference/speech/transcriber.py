@@ -8,7 +8,7 @@ import numpy as np
 from berth.api.errors import ApiError, invalid
 from berth.api.languages import LANGUAGES
 from berth.api.speech import SpeechRequest
-from berth.api.transcripts import Segment, Transcript, Word
+from berth.api.transcripts import Beam, Segment, Transcript, Word
 from berth.audio.mel import FRAMES_A_SECOND, HOP_SAMPLES, WINDOW_FRAMES, Spectrogram
 from berth.audio.recording import Recording
 from berth.inference.decoding.job import EncodedJob, Progress
@@ -70,6 +70,13 @@ class Transcriber:
                     previous = previous[-words.context :] + self._add_segments(
                         transcript, heard, start
                     )
+                    if request.return_beams:
+                        transcript.beams += [
+                            Beam(
+                                seek=start, text=words.text(list(each.tokens)).strip(), score=score
+                            )
+                            for each, score in heard.ranking
+                        ]
                     if heard.alignment is not None:
                         transcript.words += await asyncio.to_thread(
                             self._timed_words, heard, start, frames

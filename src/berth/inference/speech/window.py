@@ -29,6 +29,7 @@ class Heard:
     compression_ratio: float
     no_speech_prob: float
     cut: Cut
+    ranking: list[tuple[searches.Attempt, float]]
     alignment: Any = None  # scores for the prompt's control tokens, the text and the end
 
     @property
@@ -75,11 +76,12 @@ class Window:
                 seed = (request.seed * 2**32 + self.start_frame) * 8 + number
                 search = searches.Samples(rules, request.beams, temperature, seed)
             yield prompt, search
-            tokens, logprob = searches.best(search.finished, request.length_penalty)
+            ranking = searches.ranked(search.finished, request.length_penalty)
+            (tokens, logprob), _ = ranking[0]
             text = words.text(list(tokens)).strip().encode()
             ratio, mean = len(text) / len(zlib.compress(text)), logprob / (len(tokens) + 1)
             cut = cut_window(tokens, words.first_timestamp, self.frames)
-            heard = Heard(language, temperature, mean, ratio, no_speech_prob, cut)
+            heard = Heard(language, temperature, mean, ratio, no_speech_prob, cut, ranking)
             if not heard.is_doubtful:
                 break
 

@@ -3,18 +3,18 @@
 import time
 import uuid
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic_core import to_json
 
+from berth.api.calls.reader import MessageReader
 from berth.api.events import DONE, event
 from berth.api.requests import ChatRequest, CompletionRequest, GenerationRequest
+from berth.api.shapes import Json
 from berth.inference.decoding.hypothesis import TokenLogprob
 from berth.inference.decoding.job import Job, Progress
 from berth.inference.decoding.output import ChoiceUpdate
 from berth.inference.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
 
 
 class Answer:
@@ -38,6 +38,7 @@ class Answer:
         }
         self._choices: list[Json] = []  # kept only when not streaming
         self._begun: set[int] = set()
+        self._readers: dict[int, MessageReader] = {}
         self._completion_tokens = 0
         self._cached_tokens = 0
 
@@ -79,9 +80,9 @@ class Answer:
         wants_logprobs = self._request.alternatives is not None
         choice = {
             "index": index,
-            **self._text(prompt, update.text, first=index not in self._begun),
             "logprobs": self._logprobs(update.logprobs) if wants_logprobs else None,
             "finish_reason": update.finish_reason,
+            **self._text(prompt, update, first=index not in self._begun),
         }
         self._begun.add(index)
         if update.finish_reason:
@@ -99,7 +100,7 @@ class Answer:
         except UnicodeDecodeError:  # OpenAI's spelling for part of a character
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _text(self, prompt: int, text: str, *, first: bool) -> Json:
+    def _text(self, prompt: int, update: ChoiceUpdate, *, first: bool) -> Json:
         raise NotImplementedError
 
     def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
@@ -111,7 +112,8 @@ class CompletionAnswer(Answer):
     whole_object = chunk_object = "text_completion"
     _request: CompletionRequest
 
-    def _text(self, prompt: int, text: str, *, first: bool) -> Json:
+    def _text(self, prompt: int, update: ChoiceUpdate, *, first: bool) -> Json:
+        text = update.text
         if first and self._request.echo:
             given = self._request.prompt[prompt]
             text = (given if isinstance(given, str) else self._tokenizer.decode(given)) + text
@@ -140,9 +142,19 @@ class ChatAnswer(Answer):
         count = self._request.n if self._request.stream else 0
         return self._events([self._choice(0, ChoiceUpdate(i, "", ())) for i in range(count)])
 
-    def _text(self, prompt: int, text: str, *, first: bool) -> Json:
-        message = {"role": "assistant", "content": text} if first else {"content": text}
-        return {"delta" if self._request.stream else "message": message}
+    def _text(self, prompt: int, update: ChoiceUpdate, *, first: bool) -> Json:
+        field, text = "delta" if self._request.stream else "message", update.text
+        if not (notation := self._jobs[0].notation):
+            return {field: {"role": "assistant", "content": text} if first else {"content": text}}
+        if first:
+            self._readers[update.index] = MessageReader(notation)
+        reader = self._readers[update.index]
+        if not self._request.stream:
+            message = reader.message(text)
+        else:
+            opening = {"role": "assistant", "content": ""} if first else {}
+            message = opening | reader.delta(text, last=bool(update.finish_reason))
+        return {field: message, "finish_reason": reader.finish_reason(update.finish_reason)}
 
     def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
         content = [

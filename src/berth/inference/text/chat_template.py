@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,9 +13,11 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from berth.api.calls.formats import THINK, format_of
 from berth.api.errors import excerpt, invalid
-from berth.checkpoints.source import CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE
-from berth.files import is_present, read_json, read_text
+from berth.checkpoints.source import SPECIAL_TOKENS_FILE
+from berth.checkpoints.templates import TOKENIZER_CONFIG_FILE, read_templates
+from berth.files import read_json
 
 
 class _GenerationTag(Extension):
@@ -49,8 +51,7 @@ def _compile(source: str) -> jinja2.Template:
 
 class ChatTemplate:
     def __init__(self, folder: Path) -> None:
-        path = folder / TOKENIZER_CONFIG_FILE
-        settings = read_json(path, optional=True)
+        settings = read_json(folder / TOKENIZER_CONFIG_FILE, optional=True)
         self.special_tokens: dict[str, str] = {}  # such as bos_token
         older = read_json(folder / SPECIAL_TOKENS_FILE, optional=True)
         for name, value in [*older.items(), *settings.items()]:
@@ -58,32 +59,35 @@ class ChatTemplate:
             if name.endswith("_token") and isinstance(text, str):
                 self.special_tokens[name] = text
 
-        source = settings.get("chat_template")
-        if is_present(folder / CHAT_TEMPLATE_FILE):
-            path = folder / CHAT_TEMPLATE_FILE
-            source = read_text(path)
-        elif isinstance(source, list):
-            named = (entry for entry in source if isinstance(entry, dict))
-            source = next((e.get("template") for e in named if e.get("name") == "default"), None)
-        self._knows_developer = isinstance(source, str) and "developer" in source
+        sources = read_templates(folder)
+        self._knows_developer = "developer" in sources.usual
+        self.call_format = format_of(sources.for_tools)
+        self.mentions_thinking = THINK in sources.usual
 
-        self._template: jinja2.Template | None = None
+        self._templates: list[jinja2.Template] = []  # the usual one, and then that for tools
         self._lack = "this model has no chat template"
-        if source and isinstance(source, str):
-            try:
-                self._template = _compile(source)
-            except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
-                self._lack = f"the chat template in {path.name} does not compile ({error})"
-                print(f"Chat is off: {self._lack}.", file=sys.stderr)
+        try:
+            if sources.usual:
+                self._templates = list(
+                    map(_compile, dict.fromkeys([sources.usual, sources.for_tools]))
+                )
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            self._lack = f"the chat template in {sources.file} does not compile ({error})"
+            print(f"Chat is off: {self._lack}.", file=sys.stderr)
 
-    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any] = {}) -> str:
-        if self._template is None:
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        variables: Mapping[str, Any] = {},
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> str:
+        if not self._templates:
             raise invalid("messages", f"{self._lack}. Use /v1/completions.")
         if not self._knows_developer:  # OpenAI's newer name for the system role
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
-            given = {"add_generation_prompt": True, "tools": None, "documents": None}
-            return self._template.render(
+            given = {"add_generation_prompt": True, "tools": tools or None, "documents": None}
+            return self._templates[-1 if tools else 0].render(
                 {**given, **self.special_tokens, **variables, "messages": messages}
             )
         except Exception as error:  # a template is a program, and can fail like one

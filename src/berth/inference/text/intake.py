@@ -5,21 +5,34 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from berth.api.calls.formats import MARKERS
 from berth.api.errors import invalid
 from berth.api.requests import ChatRequest, CompletionRequest, GenerationRequest
+from berth.api.shapes import answer_schema
 from berth.checkpoints.generation import read_generation_defaults
 from berth.inference.decoding.job import Job
 from berth.inference.decoding.options import DecodingOptions
 from berth.inference.scheduler import most_new_tokens
 from berth.inference.step import BLOCK_TOKENS
 from berth.inference.text.chat_template import ChatTemplate
+from berth.inference.text.conversation import converse
+from berth.inference.text.grammars import Shape
+from berth.inference.text.guidance import Guidance
 from berth.inference.text.tokenizer import Tokenizer
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 
 class Intake:
-    def __init__(self, folder: Path, vocabulary: int, context: int, cache_blocks: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        vocabulary: int,
+        context: int,
+        cache_blocks: int,
+        splits_reasoning: bool = False,
+    ) -> None:
+        self._splits_reasoning = splits_reasoning
         self.tokenizer = Tokenizer(folder)
         self.context = context
         self._template = ChatTemplate(folder)
@@ -35,19 +48,31 @@ class Intake:
         self._turn_ends = set(self._text_ends)
         if turn_end is not None and turn_end < vocabulary:
             self._turn_ends.add(turn_end)
+        # Some models have control tokens for the markers of calls and of reasoning.
+        self._markers = {t for text, t in self.tokenizer.control_tokens.items() if text in MARKERS}
+        self._guidance = Guidance(self.tokenizer, vocabulary, self._turn_ends, self._markers)
 
     def jobs(self, request: GenerationRequest) -> Iterator[tuple[int, Job]]:
         """Each prompt's index and job. Those likeliest to be refused, or cheapest, come first."""
+        shape, notation = None, None
         if isinstance(request, ChatRequest):
-            messages = [message.model_dump() for message in request.messages]
-            prompts = [self._template.render(messages, request.chat_template_kwargs)]
+            chat = converse(
+                request,
+                self._template,
+                splits_reasoning=self._splits_reasoning,
+                leading_space=self.tokenizer.opens_with_space,
+            )
+            prompts, shape, notation = [chat.prompt], chat.shape, chat.notation
             field, ends, spell = "messages", self._turn_ends, self.tokenizer.spell_message
+            spell = self._spell_marked if shape or notation else spell
             limit = self.context
         else:
             assert isinstance(request, CompletionRequest)
             prompts = request.prompt
             field, ends, spell = "prompt", self._text_ends, self.tokenizer.spell_continuation
             limit = max(_COMPLETION_TOKENS, request.min_tokens)
+            if (schema := answer_schema(request.response_format)) is not None:
+                shape, ends, spell = Shape(schema), self._turn_ends, self._spell_marked
 
         options = self._options(request, ends, request.token_limit or limit)
         salt = request.cache_salt.encode()
@@ -57,10 +82,14 @@ class Intake:
             max_tokens = self._fit(request, options, len(tokens))
             # Without a seed, equal prompts in one request must still get different draws.
             seed = secrets.randbits(63) if request.seed is None else request.seed
-            yield (
-                index,
-                Job(tokens, replace(options, max_tokens=max_tokens, seed=seed), spell, salt),
-            )
+            guide = self._guidance.guide(shape) if shape else None
+            own = replace(options, max_tokens=max_tokens, seed=seed, guide=guide)
+            yield index, Job(tokens, own, spell, salt, notation)
+
+    def _spell_marked(self, token: int, first: bool) -> bytes:
+        if token in self._markers:
+            return self.tokenizer.token_bytes(token)
+        return self.tokenizer.spell_message(token, first)
 
     def _tokens(self, prompt: str | list[int], field: str) -> list[int]:
         limit = f"this model's context of {self.context} tokens must hold an answer as well."

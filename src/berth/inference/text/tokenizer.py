@@ -49,10 +49,11 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
         # SentencePiece models begin every text with a space, which decoding takes off again.
         spaced = self._inner.token_to_id("\u2581a")
-        self._opens_with_space = spaced is not None and self._inner.decode([spaced]) == "a"
+        self.opens_with_space = spaced is not None and self._inner.decode([spaced]) == "a"
 
         longest = max(map(len, self._inner.get_vocab()), default=1)
         self.most_characters_per_token = longest * (_MOST_COMPOSED if self._inner.normalizer else 1)
+        self.most_characters_per_word = max(self.most_characters_per_token, 1024)  # or white space
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
@@ -81,7 +82,7 @@ class Tokenizer:
     def spell_message(self, token: int, first: bool) -> bytes:
         """The same, in text that stands alone."""
         data = self.spell_continuation(token, first)
-        return data.removeprefix(b" ") if first and self._opens_with_space else data
+        return data.removeprefix(b" ") if first and self.opens_with_space else data
 
     def _look_up(self, token: int) -> bytes:
         piece: str | None = self._inner.id_to_token(token)

@@ -20,6 +20,8 @@ _SLOTS = 192  # sequences that decode in one step
 _USUAL_BEAMS = 5
 _HOST_WINDOWS = 16
 _CARD_WINDOWS = 48
+_HOST_TEXT_ROWS = 512
+_CARD_TEXT_ROWS = 8192
 _OVERHEAD_BYTES = 300 * MIB
 _WEIGHT_BYTES = {"float32": 4, "int8": 1 + 2 / 64}  # int8 has a bfloat16 scale for each 64
 _CACHE_BYTES = {"float32": 4, "int8": 2}
@@ -107,7 +109,8 @@ class BuiltinSizer(Sizer):
             weights_bytes = int(shape.weights * value_bytes)
             overhead_bytes = builtin_torch.overhead_bytes(shape, value_bytes)
         else:
-            precision = self._precision or "int8"
+            # Stored embeddings are compared with those of other servers, so they stay exact.
+            precision = self._precision or ("float32" if shape.embeds else "int8")
             value_bytes = _CACHE_BYTES[precision]
             weights_bytes = int(shape.weights * _WEIGHT_BYTES[precision])
             overhead_bytes = _OVERHEAD_BYTES + (
@@ -119,6 +122,8 @@ class BuiltinSizer(Sizer):
         # Of the host's memory, half of what remains is left to everything else on the machine.
         share = 0.5 if device.shared_memory else 0.9
         spare_bytes = int((room.free_bytes - weights_bytes - overhead_bytes) * share)
+        if shape.embeds:  # a token's activations
+            values = 2 * (12 * shape.hidden_size + shape.mlp_width)
         token_bytes = max(1, values) * value_bytes
         return _Costs(
             precision, weights_bytes, overhead_bytes, value_bytes, token_bytes, spare_bytes
@@ -137,6 +142,11 @@ class BuiltinSizer(Sizer):
             flags = flags.plus("--windows", windows)
             heard = counted(windows, "window")
             reasons.append(f"It hears {heard} of 30 s at once; --concurrency asks for more.")
+        elif self.shape.embeds:  # it keeps nothing between steps, and one layer's keys within one
+            needed_tokens = context_tokens
+            tokens = max(
+                context_tokens, _HOST_TEXT_ROWS if device.shared_memory else _CARD_TEXT_ROWS
+            )
         else:
             needed_tokens = tokens = demand.contexts * context_tokens
             if demand.fill:

@@ -27,6 +27,7 @@ _CELL_STEP = 256
 _DEFAULT_SLOTS = 4
 _MOST_SLOTS = 256
 _MOST_DEVICES = 16
+_MOST_EMBEDDING_STEP = 8192
 _PIPELINE_COPIES = 4  # of a step's inputs, when several devices work in turn
 # The driver's context and the back end's own pool, which the engine's figures leave out.
 _RUNTIME_BYTES = {"cuda": 600 * MIB, "rocm": 600 * MIB, "cpu": 200 * MIB}
@@ -75,6 +76,11 @@ class LlamaSizer(Sizer):
     def __init__(self, shape: ModelShape, runtime: Runtime, build: Build) -> None:
         super().__init__(shape, runtime, build)
         self._refuse_builtin_options()
+        if shape.embeds:  # it refuses a text that is longer than one step
+            longest = min(runtime.context or shape.context, _MOST_EMBEDDING_STEP)
+            for spellings in (("-b", "--batch-size"), ("-ub", "--ubatch-size")):
+                if not self.flags.find(*spellings):
+                    self.flags = self.flags.plus(spellings[0], max(longest, 512))
         flags, count = self.flags, len(shape.layers)
         self._slots, self._unified = _slots(flags)
         self._key_bits, self._value_bits = (

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from berth.inference.executors.cpu import _kernels, packing
-from berth.inference.executors.cpu.memory import WeightArena
+from tests.support.engines import pack
 
 
 def ints(*values):
@@ -15,7 +15,7 @@ def rows(width, dtype=np.float32):
     return np.zeros((2, width), dtype)
 
 
-MATRIX = packing.pack(np.ones((40, 70), np.float32), "int8", WeightArena())
+MATRIX = pack(np.ones((40, 70), np.float32), "int8")
 CACHE = packing.new_cache(2, 8, 3, "int8")
 ONE = ints(1)
 
@@ -31,8 +31,10 @@ MISTAKES = {
     "bias must be": ("linear", ONE, rows(40), rows(70), MATRIX, rows(40)[0], None, False),
     "residual must": ("linear", ONE, rows(40), rows(70), MATRIX, None, rows(8), False),
     "row count": ("linear", ints(3), rows(40), rows(70), MATRIX, None, None, False),
-    "x must be a contiguous": ("rotate", ONE, rows(8), rows(16)[:, ::2], rows(8)),
-    "out must be a contiguous": ("rotate", ONE, rows(8, np.float16), rows(8), rows(8)),
+    "x must be a contiguous": ("rotate", ONE, rows(8), rows(16)[:, ::2], rows(8), 8),
+    "out must be a contiguous": ("rotate", ONE, rows(8, np.float16), rows(8), rows(8), 8),
+    "whole heads": ("rotate", ONE, rows(8), rows(8), rows(8), 4),
+    "other experts": ("mix_experts", ONE, *[rows(70)] * 4, MATRIX, MATRIX, 70, 1, True),
     "multiple of the weight": ("normalise", ONE, rows(8), rows(8), rows(5)[0], None, 1.0),
     "index is out": ("embed", ONE, rows(70), ints(64), MATRIX),
     "an index is out": ("gather", ONE, rows(4), ints(-1), rows(4)),

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from berth.inference.executors.cpu import _kernels, packing
-from berth.inference.executors.cpu.memory import WeightArena
 from tests.inference.executors.cpu import twins
+from tests.support.engines import pack
 
 both_precisions = pytest.mark.parametrize("precision", ["float32", "int8"])
 
@@ -14,7 +14,7 @@ def normal(*shape, seed=0):
 
 def multiply(name, x, weights, precision, *, group=64, bias=None, residual=None, gated=0):
     out = np.full((len(x) + 1, (gated or len(weights)) + 3), 7, np.float32)
-    packed = packing.pack(weights, precision, WeightArena(), group)
+    packed = pack(weights, precision, group)
     program = _kernels.Program(name)
     count = np.array([len(x)], np.int32)
     program.linear(count, out[:, :-3], x, packed, bias, residual, bool(gated))
@@ -95,7 +95,7 @@ def test_zeros_stay_zero_and_nan_stays_in_its_row(instruction_set, precision):
 def test_embedding_reads_the_packed_rows(precision):
     table, tokens = normal(70, 100), np.array([69, 0, 33], np.int32)
     out, program = np.zeros((3, 100), np.float32), _kernels.Program("portable")
-    packed = packing.pack(table, precision, WeightArena())
+    packed = pack(table, precision)
     program.embed(np.array([3], np.int32), out, tokens, packed)
     program.run()
     np.testing.assert_array_equal(out, held(table, precision)[tokens])

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from berth.inference.executors.cpu import _kernels, packing
-from berth.inference.executors.cpu.memory import WeightArena
 from tests.inference.executors.cpu import twins
+from tests.support.engines import pack
 
 COUNT = np.array([20], np.int32)
 
@@ -27,7 +27,7 @@ def test_rotation(instruction_set, size):
     out, angles = np.empty_like(x), np.empty((20, size), np.float32)
     program = _kernels.Program(instruction_set)
     program.angles(COUNT, angles, positions, frequencies, 1.25)
-    program.rotate(COUNT, out, x, angles)
+    program.rotate(COUNT, out, x, angles, angles.shape[1])
     program.run()
     np.testing.assert_allclose(out, twins.rotate(x, positions, frequencies, 1.25), atol=2e-6)
 
@@ -48,7 +48,7 @@ def test_gelu(instruction_set):
     x = np.linspace(-12, 12, 20 * 33, dtype=np.float32).reshape(20, 33)
     x[0, :2] = -1e30, 1e30
     out, program = np.empty_like(x), _kernels.Program(instruction_set)
-    identity = packing.pack(np.eye(33), "float32", WeightArena())
+    identity = pack(np.eye(33), "float32")
     program.linear(COUNT, out, x, identity, None, None, packing.Activation.GELU)
     program.run()
     np.testing.assert_allclose(out, twins.gelu(x), atol=5e-7, rtol=3e-7)

@@ -55,7 +55,23 @@ class Program:
         epsilon: float,
         /,
     ) -> None: ...
-    def rotate(self, count: _Ints, out: _Floats, x: _Floats, angles: _Floats, /) -> None: ...
+    def mix_experts(
+        self,
+        count: _Ints,
+        out: _Floats,
+        x: _Floats,
+        scores: _Floats,
+        residual: _Floats,
+        gate_up: _Packed,
+        down: _Packed,
+        inner: int,
+        active: int,
+        among_chosen: bool,
+        /,
+    ) -> None: ...
+    def rotate(
+        self, count: _Ints, out: _Floats, x: _Floats, angles: _Floats, head_size: int, /
+    ) -> None: ...
     def store(
         self,
         count: _Ints,

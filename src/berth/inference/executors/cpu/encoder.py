@@ -1,6 +1,6 @@
 """The operations of a model with an encoder. Each stage of that is a Program of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from berth.inference.executors.cpu import _kernels, packing
 from berth.inference.executors.cpu.inputs import Indices, StepInputs
 from berth.inference.executors.cpu.memory import sparse_array
 from berth.inference.executors.cpu.packing import Activation, PackedMatrix
-from berth.inference.executors.cpu.recorder import Floats, LayerCache, Recorder, Rows
+from berth.inference.executors.cpu.recorder import Floats, LayerCache, Recorder, Rows, cell
+from berth.inference.executors.cpu.store import Store
 from berth.inference.executors.weights import WeightReader
 from berth.inference.step import BLOCK_TOKENS, CacheKind, Step, blocks_for
 from berth.settings.runtime import Precision
@@ -32,13 +33,9 @@ class _Watched:
     heads: Sequence[int]
 
 
-def _cell(count: int) -> NDArray[np.int32]:
-    return np.array([count], np.int32)
-
-
 def _frames(count: int, width: int) -> Frames:
     padded = sparse_array((count + 2, width), np.float32)
-    return Frames(padded[1:-1], _cell(count), padded=padded)
+    return Frames(padded[1:-1], cell(count), padded=padded)
 
 
 class EncoderRecorder(Recorder):
@@ -49,13 +46,14 @@ class EncoderRecorder(Recorder):
         program: _kernels.Program,
         inputs: StepInputs,
         weights: WeightReader,
+        store: Store,
         precision: Precision,
         cache_blocks: int,
         instruction_set: str,
         positions: int,
         windows: int,
     ) -> None:
-        super().__init__(program, inputs, weights, precision, cache_blocks)
+        super().__init__(program, inputs, weights, store, precision, cache_blocks)
         self.stages: list[_kernels.Program] = []
         self._decoder = program
         self._instruction_set = instruction_set
@@ -71,28 +69,14 @@ class EncoderRecorder(Recorder):
         self._cross_starts = Indices(inputs.rows)
         self._cross_ids = Indices(inputs.rows * blocks_for(positions))
 
-    def load_biased(
-        self, outputs: Mapping[str, int], inputs: int, *, unbiased: str = "", gelu: bool = False
-    ) -> PackedMatrix:
-        biases = [
-            np.zeros(size) if name == unbiased else self.load_vector(f"{name}.bias", size)
-            for name, size in outputs.items()
-        ]
-        matrix = self.load_matrix(outputs, inputs)
-        bias, activation = (
-            packing.pad_bias(np.concatenate(biases)),
-            Activation(gelu * Activation.GELU),
-        )
-        return PackedMatrix(matrix.data, bias, matrix.outputs, inputs, activation)
-
     def load_convolution(self, name: str, outputs: int, inputs: int) -> PackedMatrix:
-        taps = self._weights.read(f"{name}.weight", outputs, inputs, _TAPS)
-        data = self._pack(taps.transpose(0, 2, 1).reshape(outputs, -1), name)
+        def by_tap(_: int) -> NDArray[Any]:
+            taps = self._weights.read(f"{name}.weight", outputs, inputs, _TAPS)
+            return taps.transpose(0, 2, 1).reshape(outputs, -1)
+
+        data = self._pack(name, outputs, _TAPS * inputs, by_tap)
         bias = packing.pad_bias(self.load_vector(f"{name}.bias", outputs))
         return PackedMatrix(data, bias, outputs, _TAPS * inputs, Activation.GELU)
-
-    def load_table(self, name: str, rows: int, width: int) -> Rows:
-        return Rows(self.load_vector(name, rows, width), _cell(rows))
 
     def new_cross_cache(self, heads: int, head_size: int) -> LayerCache:
         data = packing.new_cache(heads, head_size, self._cross_blocks, self._precision)
@@ -125,11 +109,6 @@ class EncoderRecorder(Recorder):
         )
         return out
 
-    def layer_norm(self, x: Rows, weight: Floats, bias: Floats, epsilon: float) -> Rows:
-        out = self._new_rows(x.array.shape[1], x.count)
-        self._program.normalise(x.count, out.array, x.array, weight, bias, epsilon)
-        return out
-
     def attend_all(self, queries: Rows, keys: Rows, values: Rows, heads: int) -> Rows:
         if not self._own_cache:
             # Each key is read 1,500 times, so it is not worth halving and widening again.
@@ -142,16 +121,6 @@ class EncoderRecorder(Recorder):
 
     def store_cross(self, keys: Rows, values: Rows, cache: LayerCache) -> None:
         self._store(keys, values, cache, self._cross_slots)
-
-    def _store(self, keys: Rows, values: Rows, cache: LayerCache, slots: NDArray[np.int32]) -> None:
-        self._program.store(
-            keys.count, cache.data, cache.head_size, keys.array, values.array, slots
-        )
-
-    def embed_at_positions(self, table: PackedMatrix, positions: Rows) -> Rows:
-        out = self.embed(table)
-        self._program.add_rows(out.count, out.array, self._inputs.positions.values, positions.array)
-        return out
 
     def attend_cross(self, queries: Rows, cache: LayerCache, watched: Sequence[int]) -> Rows:
         if watched:  # their queries are kept with the sequence, as its keys and values are

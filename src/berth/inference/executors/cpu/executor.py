@@ -15,6 +15,7 @@ from berth.inference.executors.cpu.encoder import EncoderRecorder
 from berth.inference.executors.cpu.inputs import StepInputs
 from berth.inference.executors.cpu.recorder import Recorder
 from berth.inference.executors.cpu.selection import select
+from berth.inference.executors.cpu.store import Store, open_store
 from berth.inference.executors.weights import WeightReader
 from berth.inference.models import build_model
 from berth.inference.models.operations import Model
@@ -51,20 +52,24 @@ class CpuExecutor:
         self.instruction_set = choose_instruction_set()
         self.description = f"{self.instruction_set} kernels"
         _kernels.set_threads(threads)
-        self._inputs = StepInputs(step_rows, context)
-        self._program = _kernels.Program(self.instruction_set)
-        weights = WeightReader(folder)
-        parts = (self._program, self._inputs, weights, precision, cache_blocks)
         self._encoder: EncoderRecorder | None = None
         self.encoding: Encoding | None = None
-        if isinstance(config, WhisperConfig):
-            positions = config.max_source_positions
-            self._encoder = EncoderRecorder(*parts, self.instruction_set, positions, windows)
-            model: Model = Whisper(config, self._encoder)
-            self.encoding = Encoding(len(self._encoder.stages), positions, windows, context)
-        else:
-            model = build_model(config, Recorder(*parts))
-        self._logits: NDArray[np.float32] = model.forward().array
+        weights = WeightReader(folder)
+
+        def record(store: Store) -> None:
+            self._inputs = StepInputs(step_rows, context)
+            self._program = _kernels.Program(self.instruction_set)
+            parts = (self._program, self._inputs, weights, store, precision, cache_blocks)
+            if isinstance(config, WhisperConfig):
+                positions = config.max_source_positions
+                self._encoder = EncoderRecorder(*parts, self.instruction_set, positions, windows)
+                model: Model = Whisper(config, self._encoder)
+                self.encoding = Encoding(len(self._encoder.stages), positions, windows, context)
+            else:
+                model = build_model(config, Recorder(*parts), context)
+            self._logits: NDArray[np.float32] = model.forward().array
+
+        record(open_store(folder, precision, record))
         self.cache_kinds = list(self._inputs.tables)
 
     def forward(self, step: Step) -> NDArray[np.float32]:

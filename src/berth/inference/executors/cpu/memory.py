@@ -12,10 +12,14 @@ _SLAB_BYTES = 256 * 2**20
 _CACHE_LINE_BYTES = 64
 
 
+def advise(mapping: mmap.mmap, advice: str) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # only Linux takes advice on page sizes
+        mapping.madvise(getattr(mmap, advice))
+
+
 def _mapping(size_bytes: int, advice: str) -> mmap.mmap:
     mapping = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
-        mapping.madvise(getattr(mmap, advice))
+    advise(mapping, advice)
     return mapping
 
 

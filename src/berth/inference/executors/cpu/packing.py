@@ -1,5 +1,6 @@
 """Weights and caches in the layouts that the kernels read (see csrc/kernels.h)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from berth.inference.executors.cpu import _kernels
-from berth.inference.executors.cpu.memory import WeightArena, sparse_array
+from berth.inference.executors.cpu.memory import sparse_array
 from berth.settings.runtime import Precision
 
 GROUP = 64  # inputs that share an int8 scale
+DTYPES = {"float32": np.float32, "int8": np.int8}
 _STRIPS_AT_ONCE = 16  # bounds the float32 copy made while packing
 
 
@@ -19,6 +21,7 @@ class Activation(IntEnum):
     PLAIN = 0
     GATED = 1
     GELU = 2
+    GATED_GELU = 3
 
 
 @dataclass(frozen=True)
@@ -30,18 +33,29 @@ class PackedMatrix:
     activation: Activation = Activation.PLAIN
 
 
-def pack(
-    weights: NDArray[Any], precision: Precision, arena: WeightArena, group: int = GROUP
-) -> NDArray[Any]:
-    """Packs [outputs, inputs] of any float type. Raises FloatingPointError for NaN or infinity."""
-    outputs, inputs = weights.shape
-    strip = _kernels.STRIP
+def packed_shape(
+    outputs: int, inputs: int, precision: Precision, group: int = GROUP
+) -> tuple[int, int, int]:
     per_column = group + 2 if precision == "int8" else group
-    packed = arena.array((-(-outputs // strip), -(-inputs // group), per_column * strip), precision)
-    for first in range(0, len(packed), _STRIPS_AT_ONCE):
-        last = first + _STRIPS_AT_ONCE
-        _kernels.pack(packed[first:last], weights[first * strip : last * strip].astype(np.float32))
-    return packed
+    return -(-outputs // _kernels.STRIP), -(-inputs // group), per_column * _kernels.STRIP
+
+
+def packed_pieces(
+    weights: NDArray[Any], precision: Precision, group: int = GROUP
+) -> Iterator[NDArray[Any]]:
+    """Of [outputs, inputs] in any float type. Raises FloatingPointError for NaN or infinity."""
+    at_once = _STRIPS_AT_ONCE * _kernels.STRIP
+    for first in range(0, len(weights), at_once):
+        rows = weights[first : first + at_once].astype(np.float32)
+        piece = np.empty(
+            packed_shape(len(rows), rows.shape[1], precision, group), DTYPES[precision]
+        )
+        _kernels.pack(piece, rows)
+        yield piece
+
+
+def interleaved_rows(outputs: int) -> int:
+    return 2 * (outputs + -outputs % (_kernels.STRIP // 2))
 
 
 def pad_bias(bias: NDArray[Any]) -> NDArray[np.float32]:

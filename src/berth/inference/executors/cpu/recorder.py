@@ -2,8 +2,8 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from berth.inference.executors.cpu import _kernels, packing
 from berth.inference.executors.cpu.inputs import StepInputs
-from berth.inference.executors.cpu.memory import WeightArena, sparse_array
+from berth.inference.executors.cpu.memory import sparse_array
 from berth.inference.executors.cpu.packing import Activation, PackedMatrix
+from berth.inference.executors.cpu.store import Store, Wanted
 from berth.inference.executors.weights import WeightReader
 from berth.inference.step import CacheKind
 from berth.settings.runtime import Precision
@@ -35,12 +36,17 @@ class LayerCache:
     head_size: int
 
 
+def cell(count: int) -> NDArray[np.int32]:
+    return np.array([count], np.int32)
+
+
 class Recorder:
     def __init__(
         self,
         program: _kernels.Program,
         inputs: StepInputs,
         weights: WeightReader,
+        store: Store,
         precision: Precision,
         cache_blocks: int,
     ) -> None:
@@ -49,31 +55,79 @@ class Recorder:
         self._weights = weights
         self._precision = precision
         self._cache_blocks = cache_blocks
-        self._arena = WeightArena()
+        self._weight_store = store
         self._spare: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)  # by shape
         self._most_rows = inputs.rows
 
     def load_matrix(
-        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False
+        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, exact: bool = False
     ) -> PackedMatrix:
         def stacked(part: str, *rest: int) -> NDArray[Any]:
             parts = [self._weights.read(f"{n}.{part}", size, *rest) for n, size in outputs.items()]
             return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
-        data = self._pack(stacked("weight", inputs), " or ".join(outputs))
+        size, name = sum(outputs.values()), " or ".join(outputs)
+        data = self._pack(name, size, inputs, lambda _: stacked("weight", inputs), exact=exact)
         biases = packing.pad_bias(stacked("bias")) if bias else None
-        return PackedMatrix(data, biases, sum(outputs.values()), inputs)
+        return PackedMatrix(data, biases, size, inputs)
+
+    def load_biased(
+        self, outputs: Mapping[str, int], inputs: int, *, unbiased: str = "", gelu: bool = False
+    ) -> PackedMatrix:
+        biases = [
+            np.zeros(size) if name == unbiased else self.load_vector(f"{name}.bias", size)
+            for name, size in outputs.items()
+        ]
+        return replace(
+            self.load_matrix(outputs, inputs),
+            bias=packing.pad_bias(np.concatenate(biases)),
+            activation=Activation.GELU if gelu else Activation.PLAIN,
+        )
 
     def load_gated(
-        self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool = False
+        self,
+        names: Sequence[str],
+        outputs: int,
+        inputs: int,
+        *,
+        bias: bool = False,
+        gelu: bool = False,
     ) -> PackedMatrix:
-        def paired(part: str, *rest: int) -> NDArray[Any]:
-            parts = [self._weights.read(f"{name}.{part}", outputs, *rest) for name in (gate, up)]
-            return packing.interleave(*parts)
+        rows, name = packing.interleaved_rows(outputs), " or ".join(names)
+        data = self._pack(
+            name, rows, inputs, lambda _: self._paired(names, "weight", outputs, inputs)
+        )
+        biases = packing.pad_bias(self._paired(names, "bias", outputs)) if bias else None
+        activation = Activation.GATED_GELU if gelu else Activation.GATED
+        return PackedMatrix(data, biases, outputs, inputs, activation)
 
-        data = self._pack(paired("weight", inputs), f"{gate} or {up}")
-        biases = packing.pad_bias(paired("bias")) if bias else None
-        return PackedMatrix(data, biases, outputs, inputs, Activation.GATED)
+    def _paired(self, names: Sequence[str], part: str, outputs: int, *rest: int) -> NDArray[Any]:
+        rows = 2 * outputs // len(names)
+        stored = [self._weights.read(f"{name}.{part}", rows, *rest) for name in names]
+        return packing.interleave(stored[0][:outputs], stored[-1][-outputs:])
+
+    def load_experts(
+        self, names: Sequence[str], inner: int, width: int
+    ) -> tuple[NDArray[Any], NDArray[Any], int]:
+        def gate_up(index: int) -> NDArray[Any]:
+            pair = [f"{names[index]}.{part}_proj" for part in ("gate", "up")]
+            return self._paired(pair, "weight", inner, width)
+
+        def down(index: int) -> NDArray[Any]:
+            return self._weights.read(f"{names[index]}.down_proj.weight", width, inner)
+
+        name, rows = names[0].rpartition(".")[0], packing.interleaved_rows(inner)
+        return (
+            self._pack(f"{name}.*.gate_proj or up_proj", rows, width, gate_up, len(names)),
+            self._pack(f"{name}.*.down_proj", width, inner, down, len(names)),
+            inner,
+        )
+
+    def load_table(self, name: str, rows: int, width: int) -> Rows:
+        return Rows(self.load_vector(name, rows, width), cell(rows))
+
+    def load_scale(self, name: str, size: int, offset: float, factor: float = 1) -> Floats:
+        return ((self.load_vector(name, size) + offset) * factor).astype(np.float32)
 
     def tied_name(self, names: tuple[str, str], outputs: int, inputs: int) -> str | None:
         return self._weights.tied_name(names, outputs, inputs)
@@ -97,6 +151,11 @@ class Recorder:
         self._program.embed(out.count, out.array, tokens.values, table.data)
         return out
 
+    def embed_at_positions(self, table: PackedMatrix, positions: Rows) -> Rows:
+        out = self.embed(table)
+        self._program.add_rows(out.count, out.array, self._inputs.positions.values, positions.array)
+        return out
+
     def angles(self, frequencies: Floats, scale: float) -> Rows:
         positions = self._inputs.positions
         out = self._new_rows(2 * len(frequencies), positions.count)
@@ -111,9 +170,31 @@ class Recorder:
         )
         return out
 
-    def rms_norm(self, x: Rows, weight: Floats, epsilon: float) -> Rows:
+    def mix_experts(
+        self,
+        x: Rows,
+        scores: Rows,
+        experts: tuple[NDArray[Any], NDArray[Any], int],
+        active: int,
+        among_chosen: bool,
+        add: Rows,
+    ) -> Rows:
         out = self._new_rows(x.array.shape[1], x.count)
-        self._program.normalise(x.count, out.array, x.array, weight, None, epsilon)
+        self._program.mix_experts(
+            x.count, out.array, x.array, scores.array, add.array, *experts, active, among_chosen
+        )
+        return out
+
+    def rms_norm(self, x: Rows, weight: Floats, epsilon: float, *, add: Rows | None = None) -> Rows:
+        out = self.layer_norm(x, weight, None, epsilon)
+        if add:
+            in_order = np.arange(self._most_rows, dtype=np.int32)
+            self._program.add_rows(x.count, out.array, in_order, add.array)
+        return out
+
+    def layer_norm(self, x: Rows, weight: Floats, bias: Floats | None, epsilon: float) -> Rows:
+        out = self._new_rows(x.array.shape[1], x.count)
+        self._program.normalise(x.count, out.array, x.array, weight, bias, epsilon)
         return out
 
     def split(self, x: Rows, widths: Sequence[int]) -> list[Rows]:
@@ -122,9 +203,9 @@ class Recorder:
             for width, end in zip(widths, accumulate(widths), strict=True)
         ]
 
-    def rotate(self, x: Rows, angles: Rows) -> Rows:
+    def rotate(self, x: Rows, angles: Rows, head_size: int) -> Rows:
         out = self._new_rows(x.array.shape[1], x.count)
-        self._program.rotate(x.count, out.array, x.array, angles.array)
+        self._program.rotate(x.count, out.array, x.array, angles.array, head_size)
         return out
 
     def attend(self, queries: Rows, keys: Rows, values: Rows, cache: LayerCache) -> Rows:
@@ -136,7 +217,12 @@ class Recorder:
     def _append(self, keys: Rows, values: Rows, cache: LayerCache) -> None:
         program, tables, size = self._program, self._inputs.tables_for(cache.kind), cache.head_size
         program.copy_blocks(tables.copies.count, cache.data, size, tables.copies.values)
-        program.store(keys.count, cache.data, size, keys.array, values.array, tables.slots.values)
+        self._store(keys, values, cache, tables.slots.values)
+
+    def _store(self, keys: Rows, values: Rows, cache: LayerCache, slots: NDArray[np.int32]) -> None:
+        self._program.store(
+            keys.count, cache.data, cache.head_size, keys.array, values.array, slots
+        )
 
     def _attend(self, queries: Rows, cache: LayerCache, *where: NDArray[np.int32]) -> Rows:
         positions, requests, starts, block_ids = where
@@ -170,8 +256,17 @@ class Recorder:
         weakref.finalize(rows, spare.append, array)
         return rows
 
-    def _pack(self, weights: NDArray[Any], name: str) -> NDArray[Any]:
+    def _pack(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        read: Callable[[int], NDArray[Any]],
+        count: int = 1,
+        exact: bool = False,
+    ) -> NDArray[Any]:
+        precision = "float32" if exact else self._precision
         try:
-            return packing.pack(weights, self._precision, self._arena)
+            return self._weight_store.packed(Wanted(name, precision, outputs, inputs, read, count))
         except FloatingPointError as error:
             raise self._weights.not_finite(name) from error

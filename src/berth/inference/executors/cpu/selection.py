@@ -81,6 +81,10 @@ def apply_filters(scores: Floats, filters: Filters) -> None:
         tokens, counts = np.unique(_ids(filters.output), return_counts=True)
         scores[tokens] -= filters.presence_penalty + filters.frequency_penalty * counts
     scores[_ids(filters.banned)] = -np.inf
+    if filters.allowed:
+        bits = np.frombuffer(filters.allowed, np.uint8)
+        banned = np.unpackbits(~bits, count=len(scores), bitorder="little").view(bool)
+        np.putmask(scores, banned, -np.inf)
 
 
 def _rank(

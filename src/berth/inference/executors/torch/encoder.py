@@ -1,6 +1,6 @@
 """The operations of a model with an encoder. Each stage of that has a tape of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,22 +42,9 @@ class EncoderRecorder(Recorder):
         self._cross_slots = torch.empty(0)
         self._watched: list[_Watched] = []
 
-    def load_biased(
-        self, outputs: Mapping[str, int], inputs: int, *, unbiased: str = "", gelu: bool = False
-    ) -> Matrix:
-        weight = self.load_matrix(outputs, inputs).weight
-        biases = [
-            weight.new_zeros(size) if name == unbiased else self.load_vector(f"{name}.bias", size)
-            for name, size in outputs.items()
-        ]
-        return Matrix(weight, torch.cat(biases), functional.gelu if gelu else None)
-
     def load_convolution(self, name: str, outputs: int, inputs: int) -> Matrix:
         weight = self.load_vector(f"{name}.weight", outputs, inputs, _TAPS).flatten(1)
         return Matrix(weight, self.load_vector(f"{name}.bias", outputs), functional.gelu)
-
-    def load_table(self, name: str, rows: int, width: int) -> Handle:
-        return Handle(self.load_vector(name, rows, width), is_constant=True)
 
     def new_cross_cache(self, heads: int, head_size: int) -> LayerCache:
         return self._caches.add(Shape("cross", heads, head_size))
@@ -82,11 +69,6 @@ class EncoderRecorder(Recorder):
             return functional.pad(x, (0, 0, 1, 1)).unfold(0, _TAPS, stride).flatten(1)
 
         return self.linear(self._recording.record(patches, x), matrix, add=add)
-
-    def layer_norm(self, x: Handle, weight: Tensor, bias: Tensor, epsilon: float) -> Handle:
-        return self._recording.record(
-            lambda x: functional.layer_norm(x, weight.shape, weight, bias, epsilon), x
-        )
 
     def attend_all(self, queries: Handle, keys: Handle, values: Handle, heads: int) -> Handle:
         def attend(*parts: Tensor) -> Tensor:

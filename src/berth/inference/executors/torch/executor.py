@@ -56,7 +56,7 @@ class TorchExecutor:
         windows: int = 1,
     ) -> None:
         torch.set_num_threads(threads)
-        self._device, self._dtype = _usable(device), getattr(torch, precision)
+        self._device, self._dtype = usable(device), getattr(torch, precision)
         self._cross_positions, self._sharing = 0, 1
         self._encoder: EncoderRecorder | None = None
         self.encoding: Encoding | None = None
@@ -65,7 +65,7 @@ class TorchExecutor:
         try:
             self._load(WeightReader(folder), config, cache_blocks, windows, context)
         except RuntimeError as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             raise BerthError(
                 f"The {device} device ran out of memory as the model loaded. Another program has "
@@ -76,7 +76,8 @@ class TorchExecutor:
         cross = self._cross_positions
         size = packed_size(step_rows, MAX_SEQUENCES, len(self.cache_kinds), context, cross)
         self._packer = Packer(self._device, size, self._group_rows, self._caches.spare_slot, cross)
-        if device in ("cuda", "xpu") and self.use_kernel() and device == "cuda":
+        may_capture = device == "cuda" and not self._ops.waits_for_device
+        if device in ("cuda", "xpu") and self.use_kernel() and may_capture:
             self.use_graphs(graphs.CudaCapture())
 
     def _load(
@@ -102,7 +103,7 @@ class TorchExecutor:
             self._sharing = config.num_attention_heads // config.kv_heads
             self._caches = Caches(blocks, 0)
             self._ops = Recorder(weights, self._caches, self._dtype, self._device)
-            model = build_model(config, self._ops)
+            model = build_model(config, self._ops, context)
         self._logits: Handle = model.forward()
         self._free_scraps()  # of stacking the weights, which would leave no room for the cache
         self._caches.allocate(self._dtype, self._device)
@@ -186,7 +187,7 @@ class TorchExecutor:
         try:
             return self._answer(step, queries)
         except RuntimeError as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
         # Out here the traceback is gone, and with it the last hold on the step's tensors.
         self._ops.tape.forget()
@@ -210,7 +211,7 @@ class TorchExecutor:
             torch.get_device_module(self._device).empty_cache()
 
 
-def _usable(device: str) -> torch.device:
+def usable(device: str) -> torch.device:
     if not torch.get_device_module(device).is_available():
         raise InputError(
             f"PyTorch {torch.__version__} finds no {device} device. Check that its build suits "
@@ -219,7 +220,7 @@ def _usable(device: str) -> torch.device:
     return torch.device(device)
 
 
-def _is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: RuntimeError) -> bool:
     """Only CUDA's allocator and Intel's have a type for it."""
     words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)

@@ -3,7 +3,7 @@
 Their indices are worked out on the host, so nothing here waits for the device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,16 @@ def apply_filters(scores: Tensor, filters: Sequence[Filters | None]) -> None:
     if costs:
         flat.index_add_(0, _places(scores, counted), _floats(scores, costs))
     flat.index_fill_(0, _places(scores, banned), _NEVER)
+    if guided := {row: each.allowed for row, each in enumerate(filters) if each and each.allowed}:
+        _keep_allowed(scores, guided)
+
+
+def _keep_allowed(scores: Tensor, allowed: Mapping[int, bytes]) -> None:
+    """The bits are spread out on the device, so an eighth as much is sent there."""
+    rows = upload(list(allowed), scores)
+    packed = upload([np.frombuffer(bits, np.uint8) for bits in allowed.values()], scores, np.uint8)
+    bits = packed[:, :, None] & upload(1 << np.arange(8), scores, np.uint8)
+    scores[rows] = scores[rows].masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, _NEVER)
 
 
 def _places(scores: Tensor, tokens: Sequence[Sequence[int]]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -24,6 +25,10 @@ class Matrix:
     bias: Tensor | None = None
     activation: Callable[[Tensor], Tensor] | None = None
 
+    def __call__(self, x: Tensor) -> Tensor:
+        out = functional.linear(x, self.weight, self.bias)
+        return self.activation(out) if self.activation else out
+
 
 class Recorder:
     """Before a tape is played, `batch` is set to its step."""
@@ -37,21 +42,56 @@ class Recorder:
         self._caches = caches
         self._dtype = dtype
         self._device = device
+        self.waits_for_device = False  # in the middle of a step, which no graph can hold
         self.tape = self._recording = Tape()
         self.attend_lone: attention.AttendLone = attention.attend_lone_plainly
 
-    def load_matrix(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Matrix:
+    def load_matrix(
+        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, exact: bool = False
+    ) -> Matrix:
         def stacked(part: str, *rest: int) -> Tensor:
             parts = [self.load_vector(f"{n}.{part}", size, *rest) for n, size in outputs.items()]
             return torch.cat(parts) if len(parts) > 1 else parts[0]
 
         return Matrix(stacked("weight", inputs), stacked("bias") if bias else None)
 
-    def load_gated(
-        self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool = False
+    def load_biased(
+        self, outputs: Mapping[str, int], inputs: int, *, unbiased: str = "", gelu: bool = False
     ) -> Matrix:
-        both = self.load_matrix({gate: outputs, up: outputs}, inputs, bias=bias)
-        return Matrix(both.weight, both.bias, _gated)
+        weight = self.load_matrix(outputs, inputs).weight
+        biases = [
+            weight.new_zeros(size) if name == unbiased else self.load_vector(f"{name}.bias", size)
+            for name, size in outputs.items()
+        ]
+        return Matrix(weight, torch.cat(biases), functional.gelu if gelu else None)
+
+    def load_gated(
+        self,
+        names: Sequence[str],
+        outputs: int,
+        inputs: int,
+        *,
+        bias: bool = False,
+        gelu: bool = False,
+    ) -> Matrix:
+        both = self.load_matrix(dict.fromkeys(names, 2 * outputs // len(names)), inputs, bias=bias)
+        gate = partial(functional.gelu, approximate="tanh") if gelu else functional.silu
+        return Matrix(both.weight, both.bias, partial(_gated, gate))
+
+    def load_experts(self, names: Sequence[str], inner: int, width: int) -> list[Sequence[Matrix]]:
+        return [
+            (
+                self.load_gated([f"{name}.gate_proj", f"{name}.up_proj"], inner, width),
+                self.load_matrix({f"{name}.down_proj": width}, inner),
+            )
+            for name in names
+        ]
+
+    def load_table(self, name: str, rows: int, width: int) -> Handle:
+        return Handle(self.load_vector(name, rows, width), is_constant=True)
+
+    def load_scale(self, name: str, size: int, offset: float, factor: float = 1) -> Tensor:
+        return ((self.load_vector(name, size).float() + offset) * factor).to(self._dtype)
 
     def tied_name(self, names: tuple[str, str], outputs: int, inputs: int) -> str | None:
         return self._weights.tied_name(names, outputs, inputs)
@@ -91,19 +131,50 @@ class Recorder:
         return self._recording.record(angles)
 
     def linear(self, x: Handle, matrix: Matrix, *, add: Handle | None = None) -> Handle:
-        def linear(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            out = functional.linear(x, matrix.weight, matrix.bias)
-            out = matrix.activation(out) if matrix.activation else out
-            return out if residual is None else out.add_(residual)
+        return self._plus(matrix, x, add)
 
-        return self._recording.record(linear, x, *filter(None, [add]))
+    def _plus(self, function: Callable[[Tensor], Tensor], x: Handle, add: Handle | None) -> Handle:
+        if add is None:
+            return self._recording.record(function, x)
+        return self._recording.record(lambda x, residual: function(x).add_(residual), x, add)
 
-    def rms_norm(self, x: Handle, weight: Tensor, epsilon: float) -> Handle:
+    def mix_experts(
+        self,
+        x: Handle,
+        scores: Handle,
+        experts: Sequence[Sequence[Matrix]],
+        active: int,
+        among_chosen: bool,
+        add: Handle,
+    ) -> Handle:
+        def mix(x: Tensor, scores: Tensor, residual: Tensor) -> Tensor:
+            shares, chosen = scores.float().softmax(1).topk(active)
+            shares = shares / shares.sum(1, keepdim=True) if among_chosen else shares
+            order = chosen.flatten().argsort()
+            counts = chosen.flatten().bincount(minlength=len(experts)).tolist()
+            results = x.new_empty(len(order), x.shape[1])
+            for (gate_up, down), places in zip(experts, order.split(counts), strict=True):
+                if len(places):
+                    results[places] = down(gate_up(x[places // active]))
+            weighted: Tensor = results.unflatten(0, (len(x), active)) * shares[:, :, None]
+            return residual + weighted.sum(1).to(x.dtype)
+
+        self.waits_for_device = True
+        return self._recording.record(mix, x, scores, add)
+
+    def rms_norm(
+        self, x: Handle, weight: Tensor, epsilon: float, *, add: Handle | None = None
+    ) -> Handle:
         def rms_norm(x: Tensor) -> Tensor:
             runs = x.unflatten(1, (x.shape[1] // len(weight), len(weight)))
             return functional.rms_norm(runs, weight.shape, weight, epsilon).flatten(1)
 
-        return self._recording.record(rms_norm, x)
+        return self._plus(rms_norm, x, add)
+
+    def layer_norm(self, x: Handle, weight: Tensor, bias: Tensor, epsilon: float) -> Handle:
+        return self._recording.record(
+            lambda x: functional.layer_norm(x, weight.shape, weight, bias, epsilon), x
+        )
 
     def split(self, x: Handle, widths: Sequence[int]) -> list[Handle]:
         def columns(start: int, end: int) -> Handle:
@@ -112,11 +183,14 @@ class Recorder:
         ends = accumulate(widths)
         return [columns(end - width, end) for width, end in zip(widths, ends, strict=True)]
 
-    def rotate(self, x: Handle, angles: Handle) -> Handle:
+    def rotate(self, x: Handle, angles: Handle, head_size: int) -> Handle:
         def rotate(x: Tensor, angles: Tensor) -> Tensor:
-            size = angles.shape[-1]
-            heads: Tensor = x.unflatten(1, (-1, size))
-            return (heads * angles[0]).addcmul_(heads.roll(size // 2, 2), angles[1]).flatten(1)
+            size, heads = angles.shape[-1], x.unflatten(1, (-1, head_size))
+            part: Tensor = heads[:, :, :size]
+            part = (part * angles[0]).addcmul_(part.roll(size // 2, 2), angles[1])
+            return (torch.cat([part, heads[:, :, size:]], 2) if size < head_size else part).flatten(
+                1
+            )
 
         return self._recording.record(rotate, x, angles)
 
@@ -142,6 +216,6 @@ class Recorder:
         return self._recording.record(lambda x: x.index_select(0, self.batch.output_rows), x)
 
 
-def _gated(both: Tensor) -> Tensor:
+def _gated(activation: Callable[[Tensor], Tensor], both: Tensor) -> Tensor:
     gate, up = both.chunk(2, dim=1)
-    return functional.silu(gate).mul_(up)
+    return activation(gate).mul_(up)

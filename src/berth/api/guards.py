@@ -1,0 +1,96 @@
+"""Who may send a request: its key, and the page and the name that it came by."""
+
+import hmac
+import ipaddress
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from berth.api.errors import ApiError, excerpt
+
+_OPEN_ROUTES = ("/health", "/live", "/v2/health/live", "/v2/health/ready")
+_OTHER_PREFIXES = ("/api/v1/", "/api/v0/", "/v0/")  # Lemonade's
+# No one can register a name under these.
+_PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa", ".svc")
+
+
+@dataclass(frozen=True)
+class Access:
+    keys: Sequence[str] = field(default=(), repr=False)  # any will do; with none, all may come
+    origins: Sequence[str] = ()  # of other sites' pages
+    hosts: Sequence[str] = ()  # the public names that lead here
+    front_page: Callable[[int], Response] | None = None  # it holds no data, and asks for the key
+
+
+def has_key(authorization: bytes, *keys: str) -> bool:
+    scheme, _, given = authorization.partition(b" ")
+    matches = [hmac.compare_digest(given, key.encode()) for key in keys]
+    return scheme.lower() == b"bearer" and any(matches)
+
+
+def routed_path(scope: Scope) -> str:
+    """Without the prefix that Ray Serve may have put the application under."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
+
+
+def error_response(scope: Scope, error: ApiError) -> Response:
+    body = error.plain_body() if routed_path(scope).startswith("/v2") else error.body()
+    return Response(body, error.status, error.headers, media_type="application/json")
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+        self._hosts = {*access.hosts, socket.gethostname().lower()}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http":
+            path = routed_path(scope)
+            if path.startswith(_OTHER_PREFIXES):
+                rest = path.removeprefix("/api")[len("/v1") :]
+                scope = {**scope, "path": f"{scope['path'].removesuffix(path)}/v1{rest}"}
+            if path not in _OPEN_ROUTES and (refusal := self._refusal(Headers(scope=scope))):
+                page = self._access.front_page
+                asks = page and path == "/" and refusal.status == 401
+                app = page(401) if page and asks else error_response(scope, refusal)
+        await app(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> ApiError | None:
+        access, host, origin = self._access, headers.get("host", ""), headers.get("origin")
+        # A stranger's page can reach a local server under a name of its own, pointed here.
+        if "*" not in self._hosts and not self._is_ours(name := _host_name(host)):
+            message = f"This server is not called {excerpt(name)!r}. If it is, add --allow-host."
+            return ApiError(message, status=403, code="host_not_allowed")
+        is_own_page = origin is None or origin.partition("://")[2].lower() == host.lower()
+        if not is_own_page and not {"*", str(origin).lower()} & {*access.origins}:
+            message = f"Pages from {excerpt(str(origin))!r} may not call this; see --allow-origin."
+            return ApiError(message, status=403, code="origin_not_allowed")
+        given = headers.get("authorization", "").encode("latin-1")
+        if access.keys and not has_key(given, *access.keys):
+            message = "This server needs its API key, as `Authorization: Bearer KEY`."
+            return ApiError(message, status=401, code="invalid_api_key")
+        return None
+
+    def _is_ours(self, name: str) -> bool:
+        if name in self._hosts or name.endswith(_PRIVATE_SUFFIXES):
+            return True
+        try:
+            return "." not in name or bool(ipaddress.ip_address(name))
+        except ValueError:
+            return False
+
+
+def _host_name(host: str) -> str:
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return f"{host}."

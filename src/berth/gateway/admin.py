@@ -1,0 +1,147 @@
+"""Loading and unloading on a running server, and Lemonade's account of what is loaded."""
+
+import ipaddress
+import time
+from importlib.metadata import version
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from berth.api.answering import read_body
+from berth.api.errors import ApiError, excerpt, invalid
+from berth.api.guards import has_key
+from berth.api.parsing import parse_object
+from berth.gateway.model import Model
+from berth.gateway.router import Router
+from berth.settings.lemonade import as_options
+from berth.settings.options import LATER_OPTIONS
+from berth.settings.runtime import Service
+
+_MOST_BODY_BYTES = 2**16
+_OPTION_KEYS = tuple(option.key for option in LATER_OPTIONS)
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+_LEMONADE_TYPES = {"text": "llm", "speech": "transcription", "embedding": "embedding"}
+
+
+class Admin:
+    def __init__(self, router: Router, service: Service) -> None:
+        self._router = router
+        self._service = service
+
+    def routes(self) -> list[Route]:
+        posts = {"load": self._load, "unload": self._unload}
+        return [
+            *(
+                Route(f"{prefix}/{name}", endpoint, methods=["POST"])
+                for prefix in ("/v1", "")
+                for name, endpoint in posts.items()
+            ),
+            Route("/v1/health", self._health),
+            Route("/live", lambda _: JSONResponse({"status": "ok"})),
+        ]
+
+    async def _load(self, request: Request) -> Response:
+        asked, fields = await _fields(request)
+        if not asked:
+            raise invalid("model", "is required.")
+        name, options = _text(fields, "name"), as_options(fields)
+        if unknown := options.keys() - set(_OPTION_KEYS):
+            raise invalid(excerpt(min(unknown)), f"is not one of {', '.join(_OPTION_KEYS)}.")
+        try:
+            model: Model | str = self._router.find(asked)[0]
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            model = asked
+        if isinstance(model, str) or options:
+            self._require_admin(request, "load a model that is not configured, or with options")
+        if name and isinstance(model, Model) and name not in model.names:
+            raise invalid("name", f"cannot be changed; unload {model.plan.name!r} first.")
+        name = await self._router.lodging.load(model, name, options)
+        return _success(f"Loaded model: {name}", model_name=name)
+
+    async def _unload(self, request: Request) -> Response:
+        asked, fields = await _fields(request)
+        if fields:
+            raise invalid(excerpt(min(fields)), "is not a known field; give model alone.")
+        router = self._router
+        models = [router.find(asked)[0]] if asked else list(router.entries)
+        self._require_admin(request, "unload a model", unless=not self._service.admin_key)
+        for model in models:
+            await router.lodging.unload(model)
+        return _success(f"Unloaded {models[0].plan.name if asked else 'every model'}")
+
+    async def _health(self, request: Request) -> Response:
+        router = self._router
+        router.models()
+        pairs = [(model, router.lodging.presence(model)) for model in router.entries]
+        loaded = [
+            {
+                "model_name": model.plan.name,
+                "checkpoint": _checkpoint(model),
+                "last_use": time.time() - presence.idle_seconds,
+                "type": _LEMONADE_TYPES[model.task],
+                "device": "cpu" if model.plan.replicas[0].route.backend == "cpu" else "gpu",
+                "recipe": model.plan.engine,
+                "recipe_options": {"ctx_size": model.plan.context},
+                "pinned": model.served.is_pinned,
+            }
+            for model, presence in sorted(pairs, key=lambda pair: -pair[1].idle_seconds)
+            if presence.state == "loaded" and not model.has_failed
+        ]
+        most = dict.fromkeys(_LEMONADE_TYPES.values(), self._service.max_loaded or -1)
+        return JSONResponse(
+            {
+                "status": "ok",
+                "version": version("berth"),
+                "model_loaded": loaded[-1]["model_name"] if loaded else None,
+                "all_models_loaded": loaded,
+                "max_models": most,
+            }
+        )
+
+    def _require_admin(self, request: Request, deed: str, *, unless: bool = False) -> None:
+        service, given = self._service, request.headers.get("authorization", "").encode("latin-1")
+        if service.admin_key and has_key(given, service.admin_key):
+            return
+        has_no_key = not (service.admin_key or service.api_key)
+        if (has_no_key and _is_local(request)) or (unless and service.api_key):
+            return
+        fix = "Send it as" if service.admin_key else "Start the server with --admin-key, and send"
+        message = f"It takes the admin key to {deed}. {fix} `Authorization: Bearer KEY`."
+        raise ApiError(message, status=403, code="admin_key_required")
+
+
+def _is_local(request: Request) -> bool:
+    """Behind a proxy on this machine, everyone would seem to be."""
+    if not request.client or any(header in request.headers for header in _PROXY_HEADERS):
+        return False
+    address = ipaddress.ip_address(request.client.host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+async def _fields(request: Request) -> tuple[str | None, dict[str, Any]]:
+    """The model that is named, and the rest."""
+    given = parse_object((await read_body(request, _MOST_BODY_BYTES)).strip() or b"{}")
+    fields = {key: value for key, value in given.items() if value is not None}
+    names = {_text(fields, "model"), _text(fields, "model_name")} - {None}
+    if len(names) > 1:
+        raise invalid("model_name", "disagrees with model; they are one setting.")
+    return next(iter(names), None), fields
+
+
+def _text(fields: dict[str, Any], key: str) -> str | None:
+    if not isinstance(value := fields.pop(key, ""), str) or "\0" in value:
+        raise invalid(key, "should be a string.")
+    return value or None
+
+
+def _checkpoint(model: Model) -> str:
+    source = model.served.source
+    return source.repository.name if source.repository else str(source.path)
+
+
+def _success(message: str, **more: str) -> Response:
+    return JSONResponse({"status": "success", "message": message, **more})

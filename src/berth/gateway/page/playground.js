@@ -1,0 +1,111 @@
+let tasks = new Map(); // by the name of each model that can be tried here
+let messages = [];
+let running = null; // the AbortController of the request in flight
+
+const isSpeech = () => tasks.get(byId("model").value) === "speech";
+
+function offerModels(models) {
+  const usable = models.filter((model) => model.task !== "embedding");
+  tasks = new Map(usable.map((model) => [model.name, model.task]));
+  const chosen = byId("model").value;
+  draw("model", [...tasks.keys()], (name) => new Option(name, name, false, name === chosen));
+  showControls();
+}
+
+function showControls() {
+  byId("for-text").hidden = isSpeech();
+  byId("for-speech").hidden = !isSpeech();
+  byId("shown-width").textContent = byId("width").value;
+  byId("send").disabled = Boolean(running) || !tasks.size;
+  byId("stop").hidden = !running;
+}
+
+function beamTable(beams) {
+  const rows = beams.map((beam, index) => [index + 1, beam.score?.toFixed(3) ?? "…", beam.text]);
+  return table(["Rank", "Score", "Text"], rows);
+}
+
+async function chat(model, width, signal) {
+  const content = byId("message").value;
+  if (!content.trim()) throw new Error("Write a message first.");
+  const turn = [element("li", "user", content), element("li", "assistant", "…")];
+  const beams = Array.from({ length: width }, () => ({ text: "" }));
+  const asked = [...messages, { role: "user", content }];
+  const body = JSON.stringify({
+    model, messages: asked, max_tokens: Number(byId("limit").value), num_beams: width, n: width,
+    stream: true, stream_options: { include_usage: true },
+  });
+  let tokens = 0;
+  byId("conversation").append(...turn);
+  try {
+    for await (const event of events(await call("/v1/chat/completions", { method: "POST", body, signal }))) {
+      for (const { index, delta, score } of event.choices) {
+        beams[index].text += delta.content ?? "";
+        beams[index].score = score;
+      }
+      tokens = event.usage?.completion_tokens ?? tokens;
+      turn[1].textContent = beams[0].text || "…";
+      if (width > 1) byId("beams").replaceChildren(beamTable(beams));
+    }
+  } catch (error) {
+    turn.forEach((item) => item.remove()); // the message stays in its box, to be sent again
+    throw error;
+  }
+  messages = [...asked, { role: "assistant", content: beams[0].text }];
+  byId("message").value = "";
+  return `${tokens} tokens`;
+}
+
+async function transcribe(model, width, signal) {
+  const [file] = byId("audio").files;
+  if (!file) throw new Error("Choose a recording first.");
+  const body = new FormData();
+  const fields = { model, num_beams: width, response_format: "verbose_json", return_beams: true, stream: true, file };
+  for (const [name, value] of Object.entries(fields)) body.append(name, value);
+  const text = element("p", "");
+  byId("beams").append(text);
+  let seconds = 0;
+  for await (const event of events(await call("/v1/audio/transcriptions", { method: "POST", body, signal }))) {
+    text.append(event.delta ?? "");
+    seconds = event.duration;
+    const beams = event.beams ?? [];
+    for (const seek of new Set(beams.map((beam) => beam.seek))) {
+      const own = beams.filter((beam) => beam.seek === seek);
+      byId("beams").append(element("p", "quiet", `From ${(seek / 100).toFixed(0)} s`), beamTable(own));
+    }
+  }
+  return `${seconds.toFixed(1)} s of audio`;
+}
+
+byId("playground").onsubmit = async (event) => {
+  event.preventDefault();
+  if (running) return;
+  const [outcome, started] = [byId("outcome"), performance.now()];
+  running = new AbortController();
+  showControls();
+  byId("beams").replaceChildren();
+  Object.assign(outcome, { className: "quiet", textContent: "" });
+  try {
+    const work = isSpeech() ? transcribe : chat;
+    const done = await work(byId("model").value, Number(byId("width").value), running.signal);
+    outcome.textContent = `${done} in ${((performance.now() - started) / 1000).toFixed(1)} s`;
+  } catch (error) {
+    const textContent = running.signal.aborted ? "Stopped." : error.message;
+    Object.assign(outcome, { className: "problem", textContent });
+  }
+  running = null;
+  showControls();
+};
+
+byId("message").onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  byId("playground").requestSubmit();
+};
+byId("model").onchange = byId("width").oninput = showControls;
+byId("stop").onclick = () => running?.abort();
+byId("clear").onclick = () => {
+  running?.abort();
+  messages = [];
+  for (const id of ["conversation", "beams", "outcome"]) byId(id).replaceChildren();
+};

@@ -1,0 +1,338 @@
+"""The models on this machine: which are loaded, and who gives way to whom."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from berth.api.errors import ApiError
+from berth.engines import ADAPTERS, dialect_for
+from berth.errors import BerthError, InputError
+from berth.fleet.replica import Surroundings
+from berth.gateway.eviction import fewest_to_evict
+from berth.gateway.failures import start_failure
+from berth.gateway.model import Lodging, Model, Presence
+from berth.gateway.rotation import Rotation
+from berth.gateway.stay import Stay
+from berth.gateway.threads import abandonable
+from berth.hardware.inventory import Device
+from berth.placement.later import Lease, Placer
+from berth.placement.place import Placement
+from berth.planner.plan import ModelPlan
+from berth.planner.pool import whole_cpu
+from berth.settings.order import Order, amended, later_recipe
+from berth.units import counted
+
+_USUAL_IDLE_SECONDS = 300  # of a model that was loaded on demand
+_GRACE_SECONDS = 5  # for a busy model to fall idle, before new requests are held back from it
+_RETRY_SECONDS = 5  # after a load has failed
+
+
+class _Withdrawn(Exception):
+    """New terms have failed, and the old ones stand."""
+
+
+@dataclass(eq=False)
+class _Tenant:
+    lease: Lease
+    number: int
+    is_configured: bool
+    idle_seconds: float | None = None
+    stay: Stay | None = None  # that new requests go to
+    failure: tuple[float, ApiError] | None = None
+    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Tenancy(Lodging):
+    """It alone writes `entries`, which has each model as a request would find it."""
+
+    def __init__(
+        self, order: Order, placement: Placement, entries: list[Model], around: Surroundings
+    ) -> None:
+        self._order, self._first = order, placement
+        self._entries = entries
+        self._around = replace(around, on_change=self._on_change)
+        self._on_outer_change = around.on_change
+        self._placer = Placer(order, placement)
+        self._tenants: dict[str, _Tenant] = {}
+        self._stays: list[Stay] = []  # that hold memory
+        self._numbers = itertools.count(1)
+        self._cards: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._door = asyncio.Lock()  # room is made for one model at a time, in order of asking
+        self._vacated = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def open(self) -> None:
+        first = self._first
+        for recipe, plan, served in zip(
+            self._order.recipes, first.models, first.served, strict=True
+        ):
+            tenant = _Tenant(Lease(recipe, served, plan, first.builds), next(self._numbers), True)
+            tenant.idle_seconds = _USUAL_IDLE_SECONDS if plan.on_demand else None
+            self._tenants[plan.name] = tenant
+        for tenant in self._tenants.values():
+            if not tenant.lease.plan.on_demand:
+                tenant.stay = stay = Stay(tenant.lease, self._on_vacant)
+                stay.ready.set_result(self._launch(tenant, stay, tenant.lease))
+                self._spawn(self._start_idling(stay))
+        self._publish()
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*(stay.stop() for stay in self._stays))
+
+    @contextlib.asynccontextmanager
+    async def hold(self, model: Model) -> AsyncIterator[Model]:
+        while True:
+            tenant = self._tenant(model)
+            stay = tenant.stay or self._summon(tenant)
+            most = max(1, model.served.max_queue(self._order.service))
+            if not stay.ready.done() and stay.users >= most:
+                message = f"{stay.name} is loading, and {most} requests are waiting already."
+                raise ApiError(message, status=429, code="overloaded", retry_seconds=5)
+            with stay.held():
+                try:
+                    loaded = await asyncio.shield(stay.ready)
+                except _Withdrawn:
+                    continue
+                yield loaded
+                return
+
+    def presence(self, model: Model) -> Presence:
+        tenant = self._tenants[model.plan.name]
+        error = tenant.failure and str(tenant.failure[1])
+        if not (stay := tenant.stay):
+            is_here = any(each.name == model.plan.name for each in self._stays)
+            return Presence("unloading" if is_here else "unloaded", last_error=error)
+        if not stay.settled.is_set():
+            return Presence("loading", stay.users, last_error=error)
+        return Presence("loaded", 0, 0 if stay.users else time.monotonic() - stay.last_used, error)
+
+    def devices(self) -> Mapping[Device, str | None]:
+        inventory, unused = self._first.inventory, self._first.unused
+        return {d: unused.get(d.id) for d in (*inventory.devices, whole_cpu(inventory.cpu))}
+
+    def residents(self, listed: Sequence[Model]) -> Sequence[Model]:
+        return [stay.model for stay in self._stays if stay.model]
+
+    async def load(
+        self, model: Model | str, name: str | None, options: Mapping[str, object]
+    ) -> str:
+        """A string is one that is not served yet. It goes on if its caller leaves."""
+        work = (
+            self._add(model, name, options)
+            if isinstance(model, str)
+            else self._change(model, options)
+        )
+        try:
+            return str(await asyncio.shield(self._spawn(work)))
+        except BerthError as error:
+            raise ApiError(
+                str(error), status=400 if isinstance(error, InputError) else 500
+            ) from None
+
+    async def unload(self, model: Model) -> None:
+        tenant = self._tenant(model)
+        async with tenant.changing:
+            if not tenant.is_configured:
+                self._tenants.pop(model.plan.name, None)
+            if stay := tenant.stay:
+                await asyncio.shield(self._retire(stay, "as asked"))
+            self._publish()
+
+    async def _add(self, source: str, name: str | None, options: Mapping[str, object]) -> str:
+        recipe = await abandonable(partial(later_recipe, self._order, source, name, options))
+        lease = await abandonable(partial(self._placer.lease, recipe, None, self._pinned(None)))
+        if taken := {name for entry in self._entries for name in entry.names} & {*recipe.names}:
+            raise InputError(f"A model is called {min(taken)!r} already. Give another name.")
+        tenant = self._tenants[lease.plan.name] = _Tenant(lease, next(self._numbers), False)
+        try:
+            await self._settle(self._summon(tenant))
+        except ApiError:
+            self._tenants.pop(lease.plan.name, None)
+            self._publish()
+            raise
+        return lease.plan.name
+
+    async def _change(self, model: Model, options: Mapping[str, object]) -> str:
+        """The old replicas serve until the new are ready, if there is room for both."""
+        tenant, name = self._tenant(model), model.plan.name
+        async with tenant.changing:
+            recipe, old = amended(tenant.lease.recipe, options), tenant.stay
+            has_failed = old and old.model and old.model.rotation.has_failed
+            if recipe == tenant.lease.recipe and not has_failed:
+                tenant.failure = None
+                await self._settle(old or self._summon(tenant))
+                return name
+            lease = await abandonable(
+                partial(self._placer.lease, recipe, tenant.lease, self._pinned(name))
+            )
+            stay = Stay(lease, self._on_vacant)
+            with stay.held():
+                try:
+                    await self._admit(tenant, stay)
+                except BerthError:
+                    stay.ready.set_exception(_Withdrawn())
+                    self._retire(stay, "as it did not start")
+                    raise
+                old, tenant.lease = tenant.stay, lease
+                tenant.stay = old if stay.leaving else stay
+                self._publish()
+            if old and old is not stay:
+                await self._retire(old, "as its new replicas are ready")
+        return name
+
+    async def _settle(self, stay: Stay) -> None:
+        with stay.held():
+            await asyncio.shield(stay.ready)
+            await stay.settled.wait()
+
+    def _tenant(self, model: Model) -> _Tenant:
+        if tenant := self._tenants.get(model.plan.name):
+            return tenant
+        raise ApiError(f"{model.plan.name} has been unloaded.", status=404, code="model_not_found")
+
+    def _pinned(self, but: str | None) -> list[ModelPlan]:
+        stays = (t.stay for name, t in self._tenants.items() if name != but)
+        return [s.model.plan for s in stays if s and s.model and s.lease.served.is_pinned]
+
+    def _summon(self, tenant: _Tenant) -> Stay:
+        if tenant.failure and time.monotonic() - tenant.failure[0] < _RETRY_SECONDS:
+            raise tenant.failure[1].with_traceback(None)
+        tenant.stay = stay = Stay(tenant.lease, self._on_vacant)
+        self._publish()
+
+        async def arrive() -> None:
+            try:
+                await self._admit(tenant, stay)
+            except BerthError as error:
+                message = f"{stay.name} could not be loaded: {error}"
+                refusal = ApiError(message, status=503, code="model_failed")
+                tenant.failure = time.monotonic(), refusal
+                stay.ready.set_exception(refusal)
+                self._around.report(message)
+                self._retire(stay, "as it did not start")
+
+        self._spawn(arrive())
+        return stay
+
+    async def _admit(self, tenant: _Tenant, stay: Stay) -> None:
+        """Downloads it, makes room, and starts it."""
+        lease = stay.lease
+        await abandonable(partial(ADAPTERS[lease.plan.engine].complete, lease.served.source))
+        async with self._door:
+            victims, placed = await self._choose(stay)
+            if tenant.stay in victims or not tenant.stay:  # its requests wait for the new replicas
+                tenant.stay = stay
+            why = f"to make room for {stay.name}"
+            await asyncio.gather(*(asyncio.shield(self._retire(victim, why)) for victim in victims))
+            for warning in set(placed.warnings) - set(self._first.warnings):
+                self._around.report(f"WARNING: {warning}")
+            model = self._launch(tenant, stay, replace(lease, plan=placed.models[0]))
+            self._publish()
+        await stay.settled.wait()
+        if not model.rotation.has_been_ready:
+            raise start_failure(stay.name, model.rotation.members[-1].replica)
+        tenant.failure = None
+        stay.ready.set_result(model)
+        self._on_vacant(stay)
+
+    async def _choose(self, stay: Stay) -> tuple[list[Stay], Placement]:
+        """Its own older replicas go first, then idle models, the least recently used first."""
+        deadline, most = time.monotonic() + _GRACE_SECONDS, self._order.service.max_loaded
+
+        def is_free(each: Stay) -> bool:
+            return bool(each.leaving) or each.name == stay.name
+
+        def place_beside(others: list[Stay]) -> Placement | None:
+            if most and len({each.name for each in (*others, stay)}) > most:
+                return None
+            return self._placer.beside(stay.lease, [o.model.plan for o in others if o.model])
+
+        while True:
+            self._vacated.clear()
+            residents = list(self._stays)
+            candidates = [s for s in residents if is_free(s) or not s.lease.served.is_pinned]
+            candidates.sort(key=lambda s: (not s.leaving, not is_free(s), s.users > 0, s.last_used))
+            choice = await abandonable(
+                partial(fewest_to_evict, residents, candidates, place_beside)
+            )
+            if not choice:
+                raise InputError("There is no room for it beside the pinned models.")
+            left_seconds = deadline - time.monotonic()
+            if left_seconds <= 0 or all(is_free(each) or not each.users for each in choice[0]):
+                return choice
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._vacated.wait(), left_seconds)
+
+    def _launch(self, tenant: _Tenant, stay: Stay, terms: Lease) -> Model:
+        plan, prefix = terms.plan, f"{tenant.number}." * (len(self._tenants) > 1)
+        self._around.report(f"Starting {counted(len(plan.replicas), 'replica')} of {plan.name}.")
+        self._stays.append(stay)
+        return stay.launch(plan, terms.served, self._around, prefix, self._cards)
+
+    def _retire(self, stay: Stay, why: str) -> "asyncio.Task[None]":
+        """It gets no new requests, and stops when it has finished those that it has."""
+
+        async def leave() -> None:
+            await stay.stop_when_vacant()
+            if stay in self._stays:
+                self._stays.remove(stay)
+                self._around.report(f"Unloaded {stay.name}, {why}.")
+            self._publish()
+
+        if not stay.leaving:
+            stay.leaving = self._spawn(leave())
+            if (tenant := self._tenants.get(stay.name)) and tenant.stay is stay:
+                tenant.stay = None
+            self._publish()
+        return stay.leaving
+
+    async def _start_idling(self, stay: Stay) -> None:
+        await stay.settled.wait()
+        self._on_vacant(stay)
+
+    def _on_vacant(self, stay: Stay) -> None:
+        if stay.users:
+            return
+        self._vacated.set()
+        tenant, served = self._tenants.get(stay.name), stay.lease.served
+        seconds = served.idle_seconds or (tenant and tenant.idle_seconds)
+        if seconds and stay.settled.is_set() and not (served.is_pinned or stay.leaving):
+            if stay.idle_timer:
+                stay.idle_timer.cancel()
+            why = f"after {seconds:g} s idle"
+            stay.idle_timer = asyncio.get_running_loop().call_later(
+                seconds, self._retire, stay, why
+            )
+
+    def _on_change(self) -> None:
+        self._on_outer_change()
+        for stay in self._stays:  # so that the next request starts it afresh
+            is_first = stay.model and any(stay.model.plan is plan for plan in self._first.models)
+            if stay.model and not is_first and stay.ready.done() and stay.model.rotation.has_failed:
+                self._retire(stay, "as its replicas have failed")
+
+    def _publish(self) -> None:
+        def entry(tenant: _Tenant) -> Model:
+            plan, served = tenant.lease.plan, tenant.lease.served
+            if not tenant.stay or not (model := tenant.stay.model):
+                return Model(
+                    plan, served, Rotation(plan.name, [], 0), dialect_for(plan, served), True
+                )
+            return replace(model, on_call=all(model.plan is not p for p in self._first.models))
+
+        self._entries[:] = map(entry, self._tenants.values())
+
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
