@@ -12,6 +12,7 @@ LLAMA_PACKAGE = "llama_cpp_python-0.3.38"
 _AVX2_FLAGS = ["-DGGML_NATIVE=OFF"] + [
     f"-DGGML_{feature}=ON" for feature in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
 ]
+_PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
 FOLDER = Path(os.environ.get("BERTH_BENCH_DIR", Path.home() / ".cache/berth-bench"))
 
 
@@ -40,7 +41,7 @@ def llama_server(avx2: bool) -> Path:
         flags = ["-DCMAKE_BUILD_TYPE=Release", *(f"-D{option}=OFF" for option in off)]
         flags += _AVX2_FLAGS if avx2 else ["-DGGML_NATIVE=ON"]
         _run("cmake", "-S", _llama_source(), "-B", build, *flags)
-        _run("cmake", "--build", build, "-j", os.cpu_count(), "--target", "llama-server")
+        _run("cmake", "--build", build, "-j", os.cpu_count(), "--target", *_PROGRAMS)
     return build / "bin/llama-server"
 
 
