@@ -4,6 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
 DEVICE ?= cuda
 VLLM ?= .venv/vllm/bin/vllm
+PROXIES ?= .venv/proxies/bin
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
 	&& echo $$python && break; done)
@@ -11,7 +12,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := .venv/bin
 KERNELS := src/berth/inference/executors/cpu/_kernels.abi3.so
 
-.PHONY: serve test test-vllm test-gpu lint bench bench-gpu bench-ray clean
+.PHONY: serve test test-vllm test-kernels test-gpu lint bench bench-gpu bench-ray bench-vllm bench-proxies clean
 
 serve: $(KERNELS)
 	exec $(BIN)/berth serve "$(MODEL)" $(ARGS)
@@ -22,6 +23,9 @@ test: $(KERNELS) .venv/test.group
 test-vllm: $(KERNELS) .venv/test.group $(VLLM)
 	$(BIN)/python -c 'from tests.support.checkpoints import *; download(SMALL); download(EMBEDDER)'
 	BERTH_TEST_VLLM=$(VLLM) tests/offline $(BIN)/pytest tests/vllm/test_real_vllm.py $(ARGS)
+
+test-kernels: $(KERNELS) .venv/test.group
+	$(BIN)/pytest tests/kernels/emulated.py $(ARGS)
 
 # The tests that PyTorch's executor is in, less those that download a model.
 test-gpu: $(KERNELS) .venv/test.group
@@ -35,6 +39,18 @@ bench-gpu: $(KERNELS) .venv/test.group
 bench-ray: $(KERNELS) .venv/bench.group
 	$(BIN)/python -c 'from benchmarks.ray_overhead import fetch; fetch()'
 	tests/offline $(BIN)/python -m benchmarks.ray_overhead
+
+bench-vllm: $(KERNELS) .venv/bench.group $(VLLM)
+	$(BIN)/python -c 'from benchmarks.ray_overhead import fetch; fetch()'
+	tests/offline $(BIN)/python -m benchmarks.vllm_beams $(VLLM)
+
+bench-proxies: $(KERNELS) .venv/bench.group $(PROXIES)/litellm
+	$(BIN)/python -c 'from benchmarks.ray_overhead import fetch; fetch()'
+	tests/offline $(BIN)/python -m benchmarks.proxies $(PROXIES)
+
+.venv/proxies/bin/litellm: | .venv/created
+	$(PYTHON) -m venv .venv/proxies
+	.venv/proxies/bin/pip install --quiet 'litellm[proxy]' vllm-router
 
 .venv/vllm/bin/vllm: | .venv/created
 	tests/vllm/install $(PYTHON) .venv/vllm

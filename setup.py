@@ -19,6 +19,7 @@ setup(
                 "-O3",
                 "-ffp-contract=off",
                 "-fno-math-errno",
+                "-fno-trapping-math",
                 "-fvisibility=hidden",
                 "-pthread",
             ],

@@ -2,59 +2,61 @@
 
 import argparse
 import math
-import statistics
 import sys
-import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 from huggingface_hub import snapshot_download
 
-from benchmarks import servers
-from benchmarks.workloads import WORKLOADS, Prompts, Workload
+from benchmarks import limits, servers, speculation
+from benchmarks.pairs import HEADING, alternate, row
+from benchmarks.shapes import llama_3b
+from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS, Prompts, Workload
 from berth.checkpoints.config import read_config
 from berth.hardware.cpu import probe_cpu
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_SETTLE_SECONDS = 0.3  # lets the other side's threads stop spinning
 _ALLOWANCE_BYTES = 300e6
 
 
 def best_setup(setups: list[servers.Setup], work: Workload, prompts: Prompts) -> servers.Setup:
     """Rounds over all the settings, so that a slow minute does not count against one alone."""
     best = [math.inf] * len(setups)
-    for _ in range(2 if work.clients > 1 else 3):
+    for _ in range(1 if work.clients * work.prompt_tokens > 1024 else 2):
         for index, setup in enumerate(setups):
-            if 2 * min(best) < best[index] < math.inf:
+            if 1.5 * min(best) < best[index] < math.inf:
                 continue
             with servers.running(setup) as server:
-                replace(work, new_tokens=2, clients=1).seconds(server.url, [prompts.take(16)])
+                _warm_up(server, work, prompts)
                 best[index] = min(best[index], work.seconds(server.url, work.prompts(prompts)))
     for setup, seconds in zip(setups, best, strict=True):
         print(f"  {setup.label}: {work.figure(seconds)}", file=sys.stderr)
     return setups[best.index(min(best))]
 
 
+def _warm_up(server: servers.Server, work: Workload, prompts: Prompts) -> None:
+    replace(work, new_tokens=4, clients=1, is_deep=False).seconds(server.url, [prompts.take(16)])
+
+
 def compare(work: Workload, sides: servers.Sides, pairs: int) -> str:
     print(work.title, file=sys.stderr)
     prompts = Prompts(sides.model)
-    setups = sides.ctranslate2() if work.width > 1 else sides.llama(work.clients)
+    tokens = work.prompt_tokens + work.new_tokens
+    setups = (
+        sides.ctranslate2() if work.width > 1 else sides.llama(work.clients, tokens, work.precision)
+    )
+    if work.is_deep:  # of its settings, only the kind of attention bears on this
+        setups = [setups[0], setups[-1]]
     peer = best_setup(setups, work, prompts)
-
-    ours, theirs = [], []
-    with servers.running(sides.berth()) as berth, servers.running(peer) as other:
-        turns = [(berth, ours), (other, theirs)]
-        for _ in range(1 + pairs):  # the first pair only warms up
-            batch = work.prompts(prompts)
-            for server, times in turns:
-                time.sleep(_SETTLE_SECONDS)
-                times.append(work.seconds(server.url, batch))
-            turns.reverse()
-    ratios = [b / a for a, b in zip(ours[1:], theirs[1:], strict=True)]
-    figures = " | ".join(work.figure(statistics.median(times[1:])) for times in (ours, theirs))
-    spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-    return f"| {work.title} | {peer.label} | {figures} | {spread} | {work.target}x |"
+    batches = [work.prompts(prompts) for _ in range(pairs)]
+    with servers.running(sides.berth(work.precision)) as berth, servers.running(peer) as other:
+        for server in (berth, other):
+            _warm_up(server, work, prompts)
+        timed = (partial(work.seconds, server.url) for server in (berth, other))
+        times = alternate(*timed, batches[:1] * pairs if work.is_deep else batches)
+    return row(work.title, peer.label, times, work.figure, work.target)
 
 
 def memory(sides: servers.Sides) -> str:
@@ -63,7 +65,7 @@ def memory(sides: servers.Sides) -> str:
     token_bytes = 2 * 2 * config.num_hidden_layers * config.kv_heads * config.head_size
     cache_bytes = work.clients * (work.prompt_tokens + work.new_tokens) * token_bytes
 
-    def row(when: str, pid: int, in_use_bytes: int) -> str:
+    def line(when: str, pid: int, in_use_bytes: int) -> str:
         root = psutil.Process(pid)
         resident = sum(p.memory_info().rss for p in [root, *root.children(recursive=True)])
         limit = weights_bytes + in_use_bytes + _ALLOWANCE_BYTES
@@ -71,28 +73,33 @@ def memory(sides: servers.Sides) -> str:
 
     with servers.running(sides.berth()) as berth:
         print(berth.log.splitlines()[-1], file=sys.stderr)
-        rows = [row("Once loaded", berth.pid, 0)]
+        rows = [line("Once loaded", berth.pid, 0)]
         work.seconds(berth.url, work.prompts(Prompts(sides.model)))
-        rows.append(row(f"After {work.title}", berth.pid, cache_bytes))
+        rows.append(line(f"After {work.title}", berth.pid, cache_bytes))
     header = "| Resident, all processes | Berth | Weights + cache in use + 300 MB |\n|---|---|---|"
     return "\n".join([header, *rows])
 
 
 def main() -> None:
-    parts = [*WORKLOADS, "memory"]
+    parts = [*WORKLOADS, *LARGE_WORKLOADS, "speculation", "limits", "memory"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--pairs", type=int, default=7)
+    parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--threads", type=int, default=probe_cpu().cores)
     parser.add_argument("--avx2", action="store_true", help="hold every side to AVX2")
     options = parser.parse_args()
     model = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
     sides = servers.Sides(model, options.threads, options.avx2)
 
-    if chosen := [work for name, work in WORKLOADS.items() if name in options.only]:
-        rows = [compare(work, sides, options.pairs) for work in chosen]
-        print("| Work | Peer at its best | Berth | Peer | Ratio (range) | Target |")
-        print("|---|---|---|---|---|---|", *rows, "", sep="\n")
+    print(HEADING)
+    for name, work in (WORKLOADS | LARGE_WORKLOADS).items():
+        if name in options.only:
+            own = replace(sides, model=llama_3b(model)) if name in LARGE_WORKLOADS else sides
+            print(compare(work, own, options.pairs), flush=True)
+    if "speculation" in options.only:
+        print(*speculation.compare(sides, options.pairs), sep="\n")
+    if "limits" in options.only:
+        print(limits.measure(options.threads))
     if "memory" in options.only:
         print(memory(sides))
 

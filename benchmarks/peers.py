@@ -12,7 +12,7 @@ LLAMA_PACKAGE = "llama_cpp_python-0.3.38"
 _AVX2_FLAGS = ["-DGGML_NATIVE=OFF"] + [
     f"-DGGML_{feature}=ON" for feature in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
 ]
-_PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
+_PROGRAMS = ("llama-server", "llama-quantize")
 FOLDER = Path(os.environ.get("BERTH_BENCH_DIR", Path.home() / ".cache/berth-bench"))
 
 
@@ -45,12 +45,16 @@ def llama_server(avx2: bool) -> Path:
     return build / "bin/llama-server"
 
 
-def q8_gguf(model: Path) -> Path:
-    path = FOLDER / f"{model.name}-q8_0.gguf"
-    if not path.exists():
-        partial = path.with_suffix(".partial")
+def gguf(model: Path, kind: str) -> Path:
+    """As people make them: converted at 16 bits, and then rounded by llama-quantize."""
+    whole, path = (FOLDER / f"{model.name}-{each}.gguf" for each in ("BF16", kind))
+    partial = path.with_suffix(".partial")
+    if not path.exists() and not whole.exists():
         script = _llama_source() / "convert_hf_to_gguf.py"
-        _run(sys.executable, script, model, "--outtype", "q8_0", "--outfile", partial)
+        _run(sys.executable, script, model, "--outtype", "bf16", "--outfile", partial)
+        partial.rename(whole)
+    if not path.exists():
+        _run(llama_server(False).with_name("llama-quantize"), whole, partial, kind)
         partial.rename(path)
     return path
 

@@ -41,13 +41,17 @@ class Sides:
     threads: int
     avx2: bool
 
-    def berth(self) -> Setup:
+    def berth(self, precision: str = "int8", speculation: str = "off") -> Setup:
+        """It guesses only where that is what is measured, as forced answers often loop."""
         command = [sys.executable, "-m", "berth", "serve", self.model, "--threads", self.threads]
-        return Setup("Berth", [*command, "--port"], {"BERTH_KERNELS": "avx2"} if self.avx2 else {})
+        command += ["--precision", precision, "--speculation", speculation, "--port"]
+        label = "Berth" + " without speculation" * (speculation == "off")
+        return Setup(label, command, {"BERTH_KERNELS": "avx2"} if self.avx2 else {})
 
-    def llama(self, slots: int) -> list[Setup]:
-        common = [peers.llama_server(self.avx2), "-m", peers.q8_gguf(self.model)]
-        common += ["-t", self.threads, "-np", slots, "-c", 1024 * slots, "--cache-ram", 0]
+    def llama(self, slots: int, tokens: int, precision: str) -> list[Setup]:
+        file = peers.gguf(self.model, {"int8": "Q8_0", "int4": "Q4_0"}[precision])
+        common = [peers.llama_server(self.avx2), "-m", file, "-t", self.threads, "-np", slots]
+        common += ["-c", max(1024, tokens + 256) * slots, "--cache-ram", 0]
         extras = ["", "-ub 128", "--load-mode none", *(["-kvu"] if slots > 1 else [])]
         choices = [f"-fa on {extra}".strip() for extra in extras] + ["-fa off"]
         return [Setup(f"llama-server {c}", [*common, *c.split(), "--port"]) for c in choices]

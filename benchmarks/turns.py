@@ -31,7 +31,11 @@ def main():
                 models = connection.status()["models"]
                 pids.update(replica["pid"] for model in models for replica in model["replicas"])
 
-        print("| Seconds | Loads | Requests | Failed | Gateway | Its descriptors |", "|---" * 6 + "|", sep="\n")
+        print(
+            "| Seconds | Loads | Requests | Failed | Gateway | Its descriptors |",
+            "|---" * 6 + "|",
+            sep="\n",
+        )
         with ThreadPoolExecutor() as pool:
             clients = [pool.submit(client, name) for name in _NAMES]
             for sample in range(1, _SAMPLES + 1):

@@ -21,8 +21,9 @@ class Prompts:
         self._leaders = iter(self._random.sample(range(1000, 30000), 20000))
 
     def take(self, tokens: int) -> list[int]:
-        start = self._random.randrange(len(self._prose) - tokens)
-        return [next(self._leaders), *self._prose[start : start + tokens - 1]]
+        prose = self._prose * (1 + tokens // len(self._prose) * 2)
+        start = self._random.randrange(len(prose) - tokens)
+        return [next(self._leaders), *prose[start : start + tokens - 1]]
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Workload:
     new_tokens: int
     clients: int = 1
     width: int = 1
+    precision: str = "int8"
+    is_deep: bool = False  # its one prompt stays cached, and only the decoding is timed
 
     @property
     def times_first_token(self) -> bool:
@@ -51,9 +54,13 @@ class Workload:
         bodies = list(map(self._body, prompts))
         outcomes, seconds = run_load(Connection(url, None), bodies, len(bodies), 3600)
         for outcome in outcomes:
-            if outcome.error or outcome.output_tokens != self.new_tokens or outcome.cached_tokens:
+            is_cached = outcome.cached_tokens and not self.is_deep
+            if outcome.error or outcome.output_tokens != self.new_tokens or is_cached:
                 problem = outcome.error or outcome.usage
                 raise RuntimeError(f"a server did other work than was asked: {problem}")
+        if self.is_deep:
+            decoding = outcomes[0].seconds - outcomes[0].arrivals[0]
+            return decoding * self.new_tokens / (self.new_tokens - 1)
         return seconds
 
     def _body(self, prompt: list[int]) -> dict:
@@ -68,8 +75,16 @@ class Workload:
 
 
 WORKLOADS = {
-    "single": Workload("1 client, 16 in, 128 out", 1.0, 16, 128),
-    "batch": Workload("16 clients, 128 in, 64 out", 1.4, 128, 64, clients=16),
-    "prompt": Workload("First token of a 512-token prompt", 1.2, 512, 1),
-    "beams": Workload("Width 4, 32 in, 64 out", 1.5, 32, 64, width=4),
+    "single": Workload("1 client, 16 in, 128 out", 1.25, 16, 128),
+    "int4": Workload("1 client, int4 against Q4_0", 1.15, 16, 128, precision="int4"),
+    "batch": Workload("16 clients, 128 in, 64 out", 1.8, 128, 64, clients=16),
+    "prompt": Workload("First token of a 512-token prompt", 1.5, 512, 1),
+    "long": Workload("First token of a 4,096-token prompt", 1.5, 4096, 1),
+    "deep": Workload("1 client at 4,096 tokens of context", 1.2, 4096, 48, is_deep=True),
+    "width4": Workload("Width 4, 32 in, 64 out", 2.2, 32, 64, width=4),
+    "width8": Workload("Width 8, 32 in, 64 out", 2.2, 32, 64, width=8),
+}
+LARGE_WORKLOADS = {
+    "3b": Workload("3B shape, 1 client, 4 in, 32 out", 1.25, 4, 32),
+    "3b-int4": Workload("3B shape, 1 client, int4 against Q4_0", 1.15, 4, 32, precision="int4"),
 }

@@ -49,10 +49,12 @@ Rows borrow_rows(Loans *loans, PyObject *object, const char *name, Access access
 }
 
 Matrix borrow_matrix(Loans *loans, PyObject *object, int inputs, Access access) {
-    const Py_buffer *view = borrow(loans, object, "matrix", "bf", 3, access, true);
+    const Py_buffer *view = borrow(loans, object, "matrix", "bBf", 3, access, true);
     if (!view) return (Matrix){0};
-    Matrix matrix = {view->buf, (int)view->shape[0], (int)view->shape[1], 0, view->itemsize == 1};
-    matrix.group = (int)view->shape[2] / STRIP - (matrix.quantized ? 2 : 0);
+    Format format = view->format[0] == 'B' ? INT4 : view->format[0] == 'b' ? INT8 : FLOAT32;
+    int column = (int)view->shape[2] / STRIP;
+    int group = format == INT4 ? (column - 2) * 2 : format == INT8 ? column - 2 : column;
+    Matrix matrix = {view->buf, (int)view->shape[0], (int)view->shape[1], group, format};
     if (require(view->shape[2] % STRIP == 0 && matrix.group > 0 && matrix.group % CHUNK == 0 &&
                     matrix.group <= MAX_GROUP && (uintptr_t)view->buf % 2 == 0,
                 "a matrix's group size must be a multiple of 32, up to 512"))

@@ -30,7 +30,7 @@ Vector borrow_vector(Loans *, PyObject *, const char *name, char format, Access)
 /* A float32 matrix with contiguous rows. Lowers `*capacity` to its number of rows. */
 Rows borrow_rows(Loans *, PyObject *, const char *name, Access, int *capacity);
 
-/* An int8 or float32 array [strips][groups][one group], which must fit `inputs` columns. */
+/* An int8, uint8 (for int4) or float32 array [strips][groups][one group], which must fit `inputs` columns. */
 Matrix borrow_matrix(Loans *, PyObject *, int inputs, Access);
 
 /* A float16 or float32 array [heads][blocks][2][BLOCK_TOKENS * padded head]. */

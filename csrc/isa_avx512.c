@@ -1,13 +1,13 @@
 /* AVX-512 with VNNI: Zen 4, Cascade Lake and later. */
 #if defined(__x86_64__)
-#include <immintrin.h>
+#include "x86.h"
 
 #define LANES 16
 #include "generic/prelude.h"
 
 static bool supported(void) {
-    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+    return CPU_HAS(__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                   __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"));
 }
 
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
@@ -37,8 +37,12 @@ INLINE Ints load_pairs(const int8_t *source) {
 
 /* Given the intrinsic, GCC copies every accumulator on every turn of the loop. */
 INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
+#ifdef EMULATED
+    return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#else
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
+#endif
 }
 
 #include "generic/body.h"

@@ -9,7 +9,6 @@ static bool supported(void) { return true; }
 #define ATTENTION_ROWS 4
 #define ATTENTION_VECTORS 2
 
-typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
 typedef uint16_t ShortBits __attribute__((vector_size(LANES * 2)));
 typedef int8_t BytePairs __attribute__((vector_size(LANES * 2)));
 typedef int16_t ShortPairs __attribute__((vector_size(LANES * 4)));

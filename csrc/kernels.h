@@ -29,15 +29,26 @@ static inline float *row_at(Rows rows, int row) { return rows.data + row * rows.
 /* Weights, as [strips][groups] of
  *   float32: float [group][STRIP]
  *   int8:    int8 [group / 2][STRIP][2], then a bfloat16 scale for each of the STRIP columns.
+ *   int4:    uint16 [group / 8][STRIP][2], then a grid for each column. Nibble n of word w is
+ *            input 2n + w of its eight, and stands for (nibble - zero) * scale.
  * Both axes are padded with zeros. */
+typedef enum { FLOAT32, INT8, INT4 } Format;
+
 typedef struct {
     char *data;
     int strips, groups, group;
-    bool quantized;
+    Format format;
 } Matrix;
 
+/* A grid is 16 bits: a scale, with five of exponent and five of fraction; then four times the zero
+ * point. This is what to add to the scale's bits, moved to a float's places, to make it a float. */
+#define GRID_BIAS (103u << 23)
+
 static inline size_t group_bytes(const Matrix *matrix) {
-    return (size_t)STRIP * (matrix->quantized ? matrix->group + 2 : matrix->group * 4);
+    int group = matrix->group;
+    return (size_t)STRIP * (matrix->format == INT4 ? group / 2 + 2
+                            : matrix->format == INT8 ? group + 2
+                                                     : group * 4);
 }
 
 static inline char *group_at(const Matrix *matrix, int strip, int group) {
@@ -77,7 +88,7 @@ typedef struct {
 } Linear;
 
 static inline size_t linear_scratch_bytes(const Matrix *matrix, int rows) {
-    return (size_t)rows * matrix->groups * (matrix->group + 1) * sizeof(float);
+    return (size_t)rows * matrix->groups * (matrix->group + 2) * sizeof(float);
 }
 
 /* Normalises each run of `size` columns: a whole row, or each head. With a bias it is a layer
@@ -112,9 +123,11 @@ typedef struct {
     float scale;
 } Attention;
 
+#define PARTIALS_BYTES (4 << 20) /* for results that several threads contribute to */
+
 static inline size_t attention_scratch_bytes(const Attention *attention, int rows) {
     size_t query_heads = (size_t)(attention->queries.width / attention->cache.head_size);
-    return ((size_t)rows * query_heads + 1) * sizeof(int);
+    return PARTIALS_BYTES + ((size_t)rows * query_heads + 1) * sizeof(int);
 }
 
 static inline int first_visible(const Attention *attention, int position) {
@@ -141,10 +154,19 @@ typedef struct {
     int (*sample)(const float *logits, int size, const Sampling *, float *scratch);
 } Kernels;
 
-extern const Kernels portable_kernels;
-#if defined(__x86_64__)
-extern const Kernels avx2_kernels, avx512_kernels;
+/* Older assemblers do not know it. */
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 13)
+#define HAS_AVX_VNNI 1
+#else
+#define HAS_AVX_VNNI 0
 #endif
+
+extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, neon_kernels;
+/* Those that were compiled, fastest first, and then NULL. */
+extern const Kernels *const all_kernels[];
+
+/* Runs each kernel on a small problem. Returns one that differs from the portable one, or NULL. */
+const char *disagreement(const Kernels *);
 
 /* out = residual + the `active` experts with the best scores, weighted by their softmax: over all
  * experts, or `among_chosen`. Each matrix holds every expert's strips, one after another. */
@@ -158,7 +180,7 @@ typedef struct {
 size_t mixture_scratch_bytes(const Mixture *, int rows);
 void mix_experts(const Kernels *, const Mixture *, int rows, void *scratch);
 
-/* Work that gains nothing from vectors, in scalar.c. */
+/* Work that gains nothing from vectors, in packing.c and scalar.c. */
 
 /* Fills `matrix` from `source`'s rows, one for each output. False if a weight is not finite. */
 bool pack_matrix(const Matrix *matrix, Rows source, int outputs);

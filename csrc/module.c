@@ -7,19 +7,23 @@
 
 #include "pool.h"
 
-/* Fastest first. */
-static const Kernels *const all_kernels[] = {
-#if defined(__x86_64__)
-    &avx512_kernels,
-    &avx2_kernels,
-#endif
-    &portable_kernels,
-    NULL,
-};
+/* Each is checked once, when it is first asked about. */
+static bool is_usable(const Kernels *const *kernels) {
+    static enum { UNTRIED, GOOD, BAD } verdicts[8];
+    ptrdiff_t index = kernels - all_kernels;
+    if (verdicts[index] == UNTRIED && (*kernels)->supported()) {
+        const char *kernel = disagreement(*kernels);
+        verdicts[index] = kernel ? BAD : GOOD;
+        if (kernel)
+            PySys_FormatStderr("WARNING: The %s kernels are not used, as their %s is wrong here.\n",
+                               (*kernels)->name, kernel);
+    }
+    return verdicts[index] == GOOD;
+}
 
 const Kernels *find_kernels(const char *name) {
     for (const Kernels *const *kernels = all_kernels; *kernels; kernels++)
-        if (!strcmp((*kernels)->name, name) && (*kernels)->supported()) return *kernels;
+        if (!strcmp((*kernels)->name, name) && is_usable(kernels)) return *kernels;
     PyErr_Format(PyExc_ValueError, "this CPU has no kernels named '%s'", name);
     return NULL;
 }
@@ -28,7 +32,7 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
     PyObject *names = PyList_New(0);
     for (const Kernels *const *kernels = all_kernels; names && *kernels; kernels++) {
-        if (!(*kernels)->supported()) continue;
+        if (!is_usable(kernels)) continue;
         PyObject *name = PyUnicode_FromString((*kernels)->name);
         if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);
         Py_XDECREF(name);

@@ -131,6 +131,8 @@ void pool_run(TaskFunction function, const void *context, int count) {
     pthread_mutex_unlock(&one_caller);
 }
 
+int pool_threads(void) { return thread_count; }
+
 int pool_resize(int threads) {
     pthread_mutex_lock(&one_caller);
     closing = true;

@@ -12,4 +12,6 @@ int pool_resize(int threads);
 /* Runs tasks 0..count-1, in any order and on any thread, and returns when all are done. */
 void pool_run(TaskFunction function, const void *context, int count);
 
+int pool_threads(void);
+
 #endif

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 from functools import cache
@@ -28,8 +29,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    longest = ("test_on_a_cluster.py", "test_conformance.py")  # so that no worker ends on them
-    items.sort(key=lambda item: item.path.name not in longest)
+    # The longest file goes first, so that no worker ends on it, and what runs alone goes last.
+    places = {"test_conformance.py": -1, "test_on_a_cluster.py": 1}
+    items.sort(key=lambda item: places.get(item.path.name, 0))
     if config.getoption("--no-downloads"):
         real = {"smollm", "larger_smollm", "whisper_tiny", "minilm"}
         items[:] = [item for item in items if real.isdisjoint(item.fixturenames)]
@@ -47,6 +49,18 @@ def _own_weight_cache(tmp_path_factory):
     folder = os.environ["BERTH_WEIGHT_CACHE"] = str(tmp_path_factory.mktemp("weights"))
     yield
     shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def _take_turns(request, tmp_path_factory):
+    """A test marked `alone` has no other beside it. Ray's processes give way to all others."""
+    if not hasattr(request.config, "workerinput"):
+        yield
+        return
+    with (tmp_path_factory.getbasetemp().parent / "turns").open("a") as file:
+        is_alone = request.node.get_closest_marker("alone")
+        fcntl.flock(file, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,17 +1,28 @@
 /* Paged attention with a running softmax. Every query folds in the same tiles of absolute
  * positions in the same order, read from the stored cache, whether it belongs to a prompt or to
  * decoding. A task is one key-value head and a span of one request's queries; within it, queries
- * whose tables hold the same blocks for a tile go through that tile together. */
+ * whose tables hold the same blocks for a tile go through that tile together.
+ *
+ * The softmax starts afresh in each segment of positions, and segments are merged in order. So
+ * where there are too few tasks for the threads, a task can be one segment, to the same result. */
 
 #define TILE_BLOCKS 4
 #define TILE_TOKENS (TILE_BLOCKS * BLOCK_TOKENS)
+#define SEGMENT_TOKENS 512
 #define SPAN_QUERIES 48
+
+typedef struct {
+    float peak, weight_sum;
+    _Alignas(64) float mixed[MAX_HEAD];
+} Partial;
 
 typedef struct {
     const Attention *op;
     int sharing; /* query heads for each key-value head */
     int span_count;
     const int *span_starts; /* query q is head q % sharing of row q / sharing */
+    int segments;           /* tasks for each head and span */
+    Partial *partials;      /* [head][query][segment], if there are several */
 } AttentionJob;
 
 typedef struct {
@@ -181,57 +192,115 @@ static void fold_shared(Query *queries, int count, const Attention *op, int head
     for (int q = 0; q < count; q += few) fold_few(queries + q, smaller(few, count - q), &tile, op);
 }
 
+INLINE void clear_partial(Partial *partial, int padded_head) {
+    partial->peak = -FLT_MAX;
+    partial->weight_sum = 0;
+    memset(partial->mixed, 0, padded_head * sizeof(float));
+}
+
+/* Exact if either side is empty. */
+INLINE void merge(Partial *total, float peak, float weight_sum, const float *mixed, int padded_head) {
+    float top = greater(total->peak, peak);
+    Floats kept = exp_nonpositive(splat(total->peak - top));
+    Floats added = exp_nonpositive(splat(peak - top));
+    total->peak = top;
+    total->weight_sum = total->weight_sum * kept[0] + weight_sum * added[0];
+    for (int i = 0; i < padded_head; i += LANES)
+        save(total->mixed + i, load(total->mixed + i) * kept + load(mixed + i) * added);
+}
+
+INLINE int query_column(const AttentionJob *job, int head, int query) {
+    return (head * job->sharing + query % job->sharing) * job->op->cache.head_size;
+}
+
+INLINE void write_output(const AttentionJob *job, int head, int query, const Partial *total) {
+    float *out = row_at(job->op->out, query / job->sharing) + query_column(job, head, query);
+    float inverse = 1 / total->weight_sum;
+    for (int i = 0, size = job->op->cache.head_size; i < size; i += LANES)
+        save_some(out + i, load(total->mixed + i) * inverse, size - i);
+}
+
+INLINE Partial *partials_of(const AttentionJob *job, int head, int query) {
+    return job->partials + (head * job->span_starts[job->span_count] + query) * job->segments;
+}
+
 static void attend_span(const void *context, int task) {
     const AttentionJob *job = context;
     const Attention *op = job->op;
-    int head = task / job->span_count, head_size = op->cache.head_size;
-    int first = job->span_starts[task % job->span_count];
-    int count = job->span_starts[task % job->span_count + 1] - first;
+    int segment = task % job->segments, span = task / job->segments % job->span_count;
+    int head = task / job->segments / job->span_count;
+    int head_size = op->cache.head_size, padded_head = op->cache.padded_head;
+    int first = job->span_starts[span], count = job->span_starts[span + 1] - first;
+    bool whole = job->segments == 1;
 
     Query queries[SPAN_QUERIES];
-    float *outputs[SPAN_QUERIES];
+    Partial own[SPAN_QUERIES], *totals[SPAN_QUERIES];
     int begin = INT32_MAX, last = 0;
     for (int q = 0; q < count; q++) {
         int row = (first + q) / job->sharing;
-        int column = (head * job->sharing + (first + q) % job->sharing) * head_size;
         Query *query = queries + q;
-        query->weight_sum = splat(0);
-        query->peak = -FLT_MAX;
         query->position = op->positions[row];
         query->table = op->block_ids + op->table_starts[row];
-        const float *source = row_at(op->queries, row) + column;
+        const float *source = row_at(op->queries, row) + query_column(job, head, first + q);
         for (int i = 0; i < head_size; i += LANES)
             save(query->scaled + i, load_some(source + i, head_size - i, 0) * op->scale);
-        memset(query->mixed, 0, op->cache.padded_head * sizeof(float));
-        outputs[q] = row_at(op->out, row) + column;
+        totals[q] = whole ? own + q : partials_of(job, head, first + q) + segment;
+        clear_partial(totals[q], padded_head);
         begin = smaller(begin, first_visible(op, query->position));
         last = larger(last, query->position);
     }
-
-    for (int origin = begin - begin % TILE_TOKENS; origin <= last; origin += TILE_TOKENS) {
-        for (int q = 0, next; q < count; q = next) {
-            for (next = q + 1; next < count && share_tile(queries + q, queries + next, origin);)
-                next++;
-            fold_shared(queries + q, next - q, op, head, origin);
-        }
+    if (!whole) {
+        begin = larger(begin, segment * SEGMENT_TOKENS);
+        last = smaller(last, (segment + 1) * SEGMENT_TOKENS - 1);
     }
 
-    for (int q = 0; q < count; q++) {
-        float inverse = 1 / sum_lanes(queries[q].weight_sum);
-        for (int i = 0; i < head_size; i += LANES)
-            save_some(outputs[q] + i, load(queries[q].mixed + i) * inverse, head_size - i);
+    for (int origin = begin - begin % TILE_TOKENS; origin <= last;) {
+        for (Query *query = queries; query < queries + count; query++) {
+            query->weight_sum = splat(0);
+            query->peak = -FLT_MAX;
+            memset(query->mixed, 0, padded_head * sizeof(float));
+        }
+        do {
+            for (int q = 0, next; q < count; q = next) {
+                for (next = q + 1; next < count && share_tile(queries + q, queries + next, origin);)
+                    next++;
+                fold_shared(queries + q, next - q, op, head, origin);
+            }
+            origin += TILE_TOKENS;
+        } while (origin <= last && origin % SEGMENT_TOKENS);
+        for (int q = 0; q < count; q++)
+            merge(totals[q], queries[q].peak, sum_lanes(queries[q].weight_sum), queries[q].mixed,
+                  padded_head);
+    }
+    for (int q = 0; whole && q < count; q++) write_output(job, head, first + q, totals[q]);
+}
+
+static void merge_segments(const void *context, int head) {
+    const AttentionJob *job = context;
+    for (int query = 0; query < job->span_starts[job->span_count]; query++) {
+        Partial *parts = partials_of(job, head, query);
+        for (int s = 1; s < job->segments; s++)
+            merge(parts, parts[s].peak, parts[s].weight_sum, parts[s].mixed,
+                  job->op->cache.padded_head);
+        write_output(job, head, query, parts);
     }
 }
 
 static void attend(const Attention *op, int rows, void *scratch) {
-    int sharing = op->queries.width / op->cache.head_size / op->cache.heads;
-    int *span_starts = scratch, spans = 0;
+    int heads = op->cache.heads, sharing = op->queries.width / op->cache.head_size / heads;
+    int *span_starts = (int *)((char *)scratch + PARTIALS_BYTES), spans = 0, last = 0;
     for (int row = 0, end; row < rows; row = end) {
         for (end = row + 1; end < rows && op->requests[end] == op->requests[row];) end++;
         for (int query = row * sharing; query < end * sharing; query += SPAN_QUERIES)
             span_starts[spans++] = query;
     }
     span_starts[spans] = rows * sharing;
-    pool_run(attend_span, &(AttentionJob){op, sharing, spans, span_starts},
-             spans * op->cache.heads);
+    for (int row = 0; row < rows; row++) last = larger(last, op->positions[row]);
+    int segments = last / SEGMENT_TOKENS + 1;
+    bool fits = (int64_t)heads * rows * sharing * segments <= PARTIALS_BYTES / (int)sizeof(Partial);
+    if (!fits || spans * heads >= 4 * pool_threads()) segments = 1;
+
+    AttentionJob job = {op, sharing, spans, span_starts, segments, scratch};
+    pool_run(attend_span, &job, spans * heads * segments);
+    if (segments > 1) pool_run(merge_segments, &job, heads);
 }

@@ -10,6 +10,11 @@
  * falls in or by the thread that takes it. That is what makes results independent of the batch. */
 #include "vectors.h"
 
+#ifndef SPLIT_SUMS /* else the instruction set has its own form for what `dot_pairs` adds to */
+typedef Ints Sums;
+INLINE Ints joined(Sums sums) { return sums; }
+#endif
+
 #include "attention.h"
 #include "linear.h"
 #include "logits.h"

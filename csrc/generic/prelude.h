@@ -9,6 +9,7 @@
 
 typedef float Floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
+typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
 typedef int16_t Shorts __attribute__((vector_size(LANES * 2)));
 
 #define INLINE static inline __attribute__((always_inline))
@@ -16,7 +17,10 @@ typedef int16_t Shorts __attribute__((vector_size(LANES * 2)));
 
 /* Code between these two may use the named CPU features, whatever the compiler's flags. */
 #define PRAGMA(text) _Pragma(#text)
-#if defined(__clang__)
+#if defined(EMULATED)
+#define BEGIN_TARGET(features)
+#define END_TARGET
+#elif defined(__clang__)
 #define BEGIN_TARGET(features) \
     PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)

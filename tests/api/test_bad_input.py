@@ -64,7 +64,7 @@ CHAT = [
     ),
     ("top_logprobs", {"top_logprobs": 2}),
     ("tools", {"tools": [{"type": "function"}]}),
-    ("response_format", {"response_format": {"type": "json_object"}}),
+    ("response_format", {"response_format": {"type": "json_schema"}}),
 ]
 CASES = [
     *(("completions", p, {"prompt": "Hello", **f}) for p, f in EITHER_ROUTE + COMPLETIONS),

@@ -95,7 +95,7 @@ def test_serve_runs_the_planned_replicas(folder):
 
 def test_serve_runs_several_models(folder, random_checkpoint):
     with serving(folder, random_checkpoint("qwen3"), "--name", "a", "--name", "b") as server:
-        server.wait_for("Serving b")
+        server.wait_for("(?s)Serving .*Serving ")
         for name in "ab":
             assert server.client.completions.create(model=name, prompt="a").model == name
 

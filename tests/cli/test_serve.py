@@ -141,7 +141,7 @@ def test_a_busy_port(folder):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--precision", "int4"], "auto, int8 or float32"),
+        (["--precision", "float16"], "auto, int8, int4 or float32"),
         (["--threads", "0"], "--threads is '0'"),
         (["--context", "many"], "--context is 'many'"),
         (["--context", "1k"], "beyond the model's 512"),
@@ -168,7 +168,8 @@ def test_a_missing_model(tmp_path):
     [
         ({"model_type": "mamba"}, "'mamba', not one of llama"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope'"),
+        ({"rope_scaling": {"rope_type": "mrope"}}, "'mrope'"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "short_factor"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"hidden_size": "wide"}, "config.json: hidden_size"),
         ({"intermediate_size": 101}, "of shape [100, 72], not [101, 72]"),

@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from berth.checkpoints.generation import read_generation_defaults
 from berth.engines.builtin import FAMILIES
 from berth.inference.engine import Engine
+from berth.inference.executors.weights import WeightReader
 from berth.inference.text.chat_template import ChatTemplate
 from berth.inference.text.tokenizer import Tokenizer
 from tests.support import checkpoints
@@ -212,15 +214,26 @@ def test_searches_on_smollm(smollm):
     assert len(lengths) > 5
 
 
-def test_int8_stays_close_to_float32(larger_smollm):
-    folder = larger_smollm
+def test_rounding_stays_close_to_float32(larger_smollm, monkeypatch):
+    """Q4_0 is given float32 for all but its weights, which is more than llama.cpp gives it."""
     prose = " ".join((Path(__file__).parent / "prose.txt").read_text().split())
-    tokens = Tokenizer(folder).encode(prose, add_special_tokens=False)[:512]
+    tokens = Tokenizer(larger_smollm).encode(prose, add_special_tokens=False)[:512]
     assert len(tokens) == 512
-    exact, rounded = (
-        torch.tensor(all_logits(load_executor(folder, precision), tokens)).log_softmax(-1)
-        for precision in ("float32", "int8")
-    )
-    divergence = float((exact.exp() * (exact - rounded)).sum(-1).mean())
-    print(f"KL divergence: {divergence:.5f}")
-    assert divergence <= 0.004
+    read = WeightReader.read
+
+    def read_as_q4_0(self, name, *shape):
+        weights = read(self, name, *shape).astype(np.float32)
+        kind = gguf.GGMLQuantizationType["Q8_0" if "embed" in name else "Q4_0"]
+        return gguf.dequantize(gguf.quantize(weights, kind), kind) if shape[1:] else weights
+
+    def logprobs(precision):
+        logits = all_logits(load_executor(larger_smollm, precision), tokens)
+        return torch.tensor(logits).log_softmax(-1)
+
+    monkeypatch.setenv("BERTH_WEIGHT_CACHE", "off")
+    exact, *rounded = map(logprobs, ("float32", "int8", "int4"))
+    monkeypatch.setattr(WeightReader, "read", read_as_q4_0)
+    rounded.append(logprobs("float32"))
+    int8, int4, q4_0 = (float((exact.exp() * (exact - each)).sum(-1).mean()) for each in rounded)
+    print(f"KL divergence: int8 {int8:.5f}, int4 {int4:.4f}, Q4_0 {q4_0:.4f}")
+    assert int8 <= 0.004 and int4 <= q4_0

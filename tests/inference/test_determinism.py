@@ -4,10 +4,11 @@ import hashlib
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from berth.inference.engine import Engine
-from tests.support.engines import endings, job, load_executor, run_jobs
+from tests.support.engines import all_logits, endings, job, load_executor, run_jobs
 
 
 class Observed:
@@ -80,8 +81,8 @@ def check_independence(folder, precision):
     assert all(digests[tokens] == digest for tokens, digest in cramped.digests.items())
 
 
-@pytest.mark.parametrize("precision", ["float32", "int8"])
-@pytest.mark.parametrize("variant", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
+@pytest.mark.parametrize("variant", ["llama", "mistral", "qwen2", "qwen3_moe", "gemma3"])
 def test_random_checkpoints(random_checkpoint, variant, precision, instruction_set):
     check_independence(random_checkpoint(variant), precision)
 
@@ -89,3 +90,17 @@ def test_random_checkpoints(random_checkpoint, variant, precision, instruction_s
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 def test_smollm(smollm, precision):
     check_independence(smollm, precision)
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen2"])
+def test_segments_give_the_same_bits_on_one_thread_or_many(
+    random_checkpoint, variant, instruction_set
+):
+    tokens = random.Random(0).choices(range(256), k=1020)
+    found = [
+        all_logits(
+            load_executor(random_checkpoint(variant), "int8", threads=threads), tokens, chunk
+        )
+        for threads, chunk in ((1, 256), (3, 5))
+    ]
+    np.testing.assert_array_equal(*found)

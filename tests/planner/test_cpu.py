@@ -48,7 +48,7 @@ def test_one_that_no_node_holds_spans_them(on_cpu):
 
 
 def test_vllm_is_told_its_cache_and_cores(on_cpu):
-    _, second = on_cpu(host(256, 8, nodes=2), QWEN3_30B)
+    _, second = on_cpu(host(256, 8, nodes=2), QWEN3_30B, engine="vllm")
     assert second.env["VLLM_CPU_OMP_THREADS_BIND"] == "4-7"
     assert int(second.env["VLLM_CPU_KVCACHE_SPACE"]) * GIB == second.memory.kv_bytes >= 12 * GIB
 

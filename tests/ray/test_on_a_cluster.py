@@ -11,6 +11,7 @@ import pytest
 TESTS = Path(__file__).parents[1]
 
 
+@pytest.mark.alone
 @pytest.mark.timeout(900)
 def test_on_real_ray(smollm, whisper_tiny):
     can_isolate = shutil.which("unshare") and shutil.which("ip")

@@ -108,4 +108,5 @@ def load_reference(folder):
     import torch
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    plain = {"dtype": torch.float32, "experts_implementation": "eager"}  # which takes any width
+    return AutoModelForCausalLM.from_pretrained(folder, **plain).eval()

@@ -24,7 +24,7 @@ def load_executor(folder, precision="float32", *, threads=2, blocks=512, kind="c
     return EXECUTORS[kind](folder, read_config(folder), precision=precision, **sizes)
 
 
-def pack(weights, precision, group=packing.GROUP):
+def pack(weights, precision, group=0):
     return np.concatenate(list(packing.packed_pieces(weights, precision, group)))
 
 

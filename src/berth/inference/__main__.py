@@ -23,7 +23,7 @@ from berth.checkpoints.whisper import WhisperConfig, read_whisper_config
 from berth.errors import BerthError
 from berth.files import read_json
 from berth.inference.embedding.service import EmbeddingService
-from berth.inference.engine import ACCELERATOR_STEP_ROWS, STEP_ROWS, Engine
+from berth.inference.engine import ACCELERATOR_STEP_ROWS, SPECULATIVE_ROWS, STEP_ROWS, Engine
 from berth.inference.service import Service
 from berth.inference.speech.service import SpeechService
 from berth.inference.speech.transcriber import Transcriber
@@ -45,6 +45,7 @@ def _parse_arguments() -> argparse.Namespace:
         parser.add_argument(number, type=int, required=True)
     parser.add_argument("--windows", type=int, help="of audio at once; for a speech model")
     parser.add_argument("--split-reasoning", action="store_true")
+    parser.add_argument("--no-speculation", action="store_true")
     return parser.parse_args()
 
 
@@ -64,7 +65,11 @@ def _load(
         from berth.inference.executors.cpu.executor import CpuExecutor
 
         executor = CpuExecutor(arguments.folder, config, **settings)
-    worker = Worker(Engine(executor, blocks, rows, executor.encoding))
+    # Only there are a row's logits the same in any batch, and so the answer unchanged.
+    speculates = arguments.executor == "cpu" and not arguments.no_speculation
+    worker = Worker(
+        Engine(executor, blocks, rows, executor.encoding, SPECULATIVE_ROWS * speculates)
+    )
     return worker, lambda: {"executor": executor.description, "steps": worker.steps}
 
 

@@ -6,13 +6,15 @@ from berth.inference.decoding.decoder import Decoder
 from berth.inference.decoding.guide import GrammarFailed
 from berth.inference.decoding.hypothesis import Rules
 from berth.inference.decoding.job import EncodedJob, Job, Progress
-from berth.inference.decoding.sampling import Sampler
+from berth.inference.decoding.sampling import Sampler, Speculator
 from berth.inference.scheduler import Request, Scheduler, Work
 from berth.inference.step import MAX_SEQUENCES, DeviceFull, Encoding, Executor, Query, blocks_for
 
 # Enough rows to make weights cheap to stream, few enough that a prompt chunk is a short pause.
 STEP_ROWS = 256
 ACCELERATOR_STEP_ROWS = 2048
+# Up to about so many rows, a step on a CPU costs less for each row that it gains.
+SPECULATIVE_ROWS = 12
 _DEVICE_FULL = (
     "The device ran out of memory during this request. Try again; if it happens often, stop what "
     "else uses the device, or start with a lower --kv-tokens."
@@ -26,7 +28,9 @@ class Engine:
         cache_blocks: int,
         step_rows: int = STEP_ROWS,
         encoding: Encoding | None = None,
+        speculative_rows: int = 0,
     ) -> None:
+        self._speculative_rows = speculative_rows
         self._executor = executor
         self._encoding = encoding
         cross_blocks = encoding.at_once * blocks_for(encoding.positions) if encoding else 0
@@ -49,7 +53,10 @@ class Engine:
         request = Request(job_id, job.prompt, options.max_tokens, options.width, job.salt)
         self.scheduler.add(request)
         rules = Rules(options, job.prompt, job.spell)
-        self._jobs[job_id] = request, BeamSearch(rules) if options.searches else Sampler(rules)
+        decoder: Decoder = BeamSearch(rules) if options.searches else Sampler(rules)
+        if self._speculative_rows and options.width == 1 and not options.guide:
+            decoder = Speculator(rules, job.prompt)
+        self._jobs[job_id] = request, decoder
 
     def _add_encoded(self, job_id: int, job: EncodedJob) -> None:
         assert self._encoding
@@ -81,7 +88,20 @@ class Engine:
         if job := self._jobs.pop(job_id, None):
             self.scheduler.remove(job[0])
 
+    def _guess(self) -> None:
+        """Only with rows to spare: in a busy step, a guess costs as much as a token."""
+        running = self.scheduler.running
+        if not running or len(running) > self._speculative_rows // 2:
+            return
+        rows = sum(sequence.pending for request in running for sequence in request.sequences)
+        most = (self._speculative_rows - rows) // len(running)
+        for request in running:
+            decoder = self._jobs[request.id][1]
+            if isinstance(decoder, Speculator):
+                request.draft = decoder.drafter.guess(most) if most > 0 else []
+
     def step(self) -> list[Progress]:
+        self._guess()
         step, scheduled = self.scheduler.schedule()
         queries: list[tuple[int, Query]] = []
         spans, errors = [], {}
@@ -89,6 +109,8 @@ class Engine:
             start = len(queries)
             if work.decodes:
                 _, decoder = self._jobs[work.request.id]
+                if isinstance(decoder, Speculator):
+                    decoder.draft = work.request.draft
                 try:
                     queries += [(work.first_output + i, query) for i, query in decoder.queries()]
                 except GrammarFailed as failure:

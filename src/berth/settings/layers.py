@@ -119,6 +119,7 @@ def to_runtime(settings: Mapping[str, Setting], flags: Flags) -> Runtime:
         threads=values.get("threads"),
         precision=values.get("precision"),
         executor=values.get("executor"),
+        speculation=values.get("speculation"),
         kv_tokens=values.get("kv_tokens"),
         hosting=values.get("hosting") or Hosting(),
         splits_reasoning=bool(values.get("split_reasoning")),

@@ -52,7 +52,7 @@ def _word(option: str, given: object, *, among: Sequence[str] = ()) -> str | Non
     if word == "auto":
         return None
     if not word or (among and word not in among):
-        choices = f"auto, {', '.join(among[:-1])} or {among[-1]}" if among else "a name"
+        choices = f"{', '.join(['auto', *among[:-1]])} or {among[-1]}" if among else "a name"
         raise InputError(f"{option} is {given!r}; give {choices}.")
     return word
 
@@ -125,6 +125,7 @@ def _seconds(option: str, given: object) -> float:
 _ENGINES = partial(_word, among=("builtin", "vllm", "llamacpp"))
 _PRECISIONS = partial(_word, among=("float32", "bfloat16", "float16", "int8", "int4"))
 _EXECUTORS = partial(_word, among=("cpu", "torch"))
+_SPECULATIONS = partial(_word, among=("off",))
 _SMALL = partial(parse_count, most=16384)
 OPTIONS = (
     Option("device", "LIST", "Candidates, as in cpu, 0-3, cuda:1, integrated.", _selectors, True),
@@ -146,6 +147,7 @@ OPTIONS = (
     Option("precision", "TYPE", "How weights are held; on a CPU, auto is int8.", _PRECISIONS),
     Option("executor", "auto|cpu|torch", "What the built-in engine computes with.", _EXECUTORS),
     Option("kv-tokens", "N", "Tokens in each built-in replica's cache.", parse_count),
+    Option("speculation", "auto|off", "Guessing tokens from the prompt, on a CPU.", _SPECULATIONS),
     Option("split-reasoning", "", "Give <think> text as reasoning_content.", _switch),
     Option("on-demand", "", "Load at the first request, and unload when idle.", _switch),
     Option("pinned", "", "Never unload, unless asked to.", _switch),

@@ -8,7 +8,7 @@ from berth.settings.flags import Flags
 from berth.settings.hosting import Hosting
 
 Engine = Literal["builtin", "vllm", "llamacpp"]
-Precision = Literal["float32", "int8"]  # of the built-in engine on a CPU
+Precision = Literal["float32", "int8", "int4"]  # of the built-in engine on a CPU
 
 ENGINE_TITLES: dict[Engine, str] = {
     "builtin": "the built-in engine",
@@ -39,6 +39,7 @@ class Runtime:
     precision: str | None = None
     executor: str | None = None
     kv_tokens: int | None = None
+    speculation: str | None = None
     hosting: Hosting = field(default_factory=Hosting)
     splits_reasoning: bool = False
     on_demand: bool = False

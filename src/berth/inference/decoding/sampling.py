@@ -1,8 +1,11 @@
 """Independent choices, each sampled or greedy."""
 
 import hashlib
-from dataclasses import dataclass
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from berth.inference.decoding.drafts import Drafter
 from berth.inference.decoding.hypothesis import Hypothesis, Rules
 from berth.inference.decoding.output import ChoiceUpdate, Outbox
 from berth.inference.step import Branch, Candidates, Draw, Query
@@ -34,7 +37,9 @@ class Sampler:
         return len(self._live)
 
     def queries(self) -> list[tuple[int, Query]]:
-        return [(choice.sequence, self._query(choice)) for choice in self._live]
+        return [
+            (choice.sequence, self._query(choice.index, choice.hypothesis)) for choice in self._live
+        ]
 
     def advance(self, answers: list[Candidates]) -> tuple[list[Branch], list[ChoiceUpdate]]:
         branches: list[Branch] = []
@@ -50,10 +55,43 @@ class Sampler:
         self._live = [choice for choice in self._live if not choice.hypothesis.finish_reason]
         return branches, updates
 
-    def _query(self, choice: _Choice) -> Query:
+    def _query(self, index: int, hypothesis: Hypothesis) -> Query:
         options, draw = self._rules.options, None
         if options.temperature:
-            chance = uniform(options.seed, choice.index, len(choice.hypothesis.tokens))
+            chance = uniform(options.seed, index, len(hypothesis.tokens))
             draw = Draw(options.temperature, options.top_k, options.top_p, options.min_p, chance)
-        filters = self._rules.filters(choice.hypothesis)
+        filters = self._rules.filters(hypothesis)
         return Query(draw=draw, filters=filters, alternatives=options.top_logprobs or 0)
+
+
+class Speculator(Sampler):
+    """One choice, with guessed tokens checked in the same step.
+
+    Each position is asked just what it would be asked in its own step, draw included, and a guess
+    is kept only if that gives the same token. So the answer is the same with guesses as without.
+    """
+
+    def __init__(self, rules: Rules, prompt: Sequence[int]) -> None:
+        super().__init__(rules)
+        self.drafter = Drafter(prompt)
+        self.draft: Sequence[int] = ()  # what the step has room for, of the last guess
+
+    def queries(self) -> list[tuple[int, Query]]:
+        hypotheses = [self._live[0].hypothesis]
+        for token in self.draft:
+            last = hypotheses[-1]
+            hypotheses.append(replace(last, tokens=last.tokens + array("i", (token,))))
+        return [(output, self._query(0, each)) for output, each in enumerate(hypotheses)]
+
+    def advance(self, answers: list[Candidates]) -> tuple[list[Branch], list[ChoiceUpdate]]:
+        (choice,), tokens = self._live, []
+        for candidates, guess in zip(answers, [*self.draft, None], strict=True):
+            choice.hypothesis = self._rules.extend(choice.hypothesis, candidates, 0)
+            if choice.hypothesis.finish_reason:
+                self._live = []
+                return [], [choice.outbox.finish(choice.hypothesis, 0)]
+            tokens.append(candidates.tokens[0])
+            if tokens[-1] != guess:
+                break
+        self.drafter.add(tokens, len(self.draft))
+        return [Branch(0, tokens)], choice.outbox.settle([choice.hypothesis], [0])

@@ -9,7 +9,7 @@ from berth.inference.models.operations import EmbedderOperations, LayerNorm, Ten
 def record(config: BertConfig, ops: EmbedderOperations) -> Tensor:
     size, inner = config.hidden_size, config.intermediate_size
     norm = partial(LayerNorm, ops, size=size, epsilon=config.layer_norm_eps)
-    words = ops.load_matrix({"embeddings.word_embeddings": config.vocab_size}, size)
+    words = ops.load_matrix({"embeddings.word_embeddings": config.vocab_size}, size, least_bits=8)
     positions, types = (
         ops.load_table(f"embeddings.{name}_embeddings.weight", rows, size)
         for name, rows in (

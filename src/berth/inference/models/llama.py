@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from berth.checkpoints.config import ModelConfig
 from berth.inference.models.operations import Model, Operations, Tensor, Vector
@@ -89,10 +90,11 @@ class Decoder:
         vocabulary, hidden = config.vocab_size, config.hidden_size
         ends = ("model.embed_tokens", "lm_head")
         tied = ops.tied_name(ends, vocabulary, hidden) if config.tie_word_embeddings else None
-        self.embedding = ops.load_matrix({tied or ends[0]: vocabulary}, hidden)
+        load_table = partial(ops.load_matrix, inputs=hidden, least_bits=8)
+        self.embedding = load_table({tied or ends[0]: vocabulary})
         self.layers = [layer(config, ops, variant, i) for i in range(config.num_hidden_layers)]
         self.norm = ops.load_scale("model.norm.weight", hidden, norm_offset)
-        self.head = self.embedding if tied else ops.load_matrix({ends[1]: vocabulary}, hidden)
+        self.head = self.embedding if tied else load_table({ends[1]: vocabulary})
 
     def forward(self) -> Tensor:
         ops, config = self.ops, self.config

@@ -16,11 +16,11 @@ Experts: TypeAlias = Any
 
 class Operations(Protocol):
     def load_matrix(
-        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, exact: bool = False
+        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, least_bits: int = 4
     ) -> Matrix:
         """The checkpoint's named linear modules, stacked. `outputs` gives each one's size.
 
-        If `exact`, it is not rounded to integers.
+        Where weights are rounded to integers, these keep `least_bits`.
         """
 
     def load_biased(

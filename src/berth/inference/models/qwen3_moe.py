@@ -10,7 +10,7 @@ class SparseLayer(llama.Layer):
         config, ops = self.config, self.ops
         # Rounding the router's weights would change which experts are chosen.
         router = {f"{name}.gate": config.num_experts}
-        self.router = ops.load_matrix(router, config.hidden_size, exact=True)
+        self.router = ops.load_matrix(router, config.hidden_size, least_bits=32)
         names = [f"{name}.experts.{number}" for number in range(config.num_experts)]
         self.experts = ops.load_experts(names, config.moe_intermediate_size, config.hidden_size)
 

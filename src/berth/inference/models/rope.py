@@ -22,7 +22,7 @@ def rotary_frequencies(config: ModelConfig, rope: RopeConfig) -> tuple[list[floa
         case "longrope":  # cached keys cannot change halfway, so the context decides for all
             factors = rope.long_factor if config.served_context > trained else rope.short_factor
             scale = (1 + math.log(max(factor, 1)) / math.log(max(trained, 2))) ** 0.5
-            slowed = [frequency / by for frequency, by in zip(plain, factors, strict=True)]
+            slowed = [1 / _single(_single(by) / f) for f, by in zip(plain, factors, strict=True)]
             return slowed, rope.attention_factor or scale
         case "linear":
             slowing = [1.0] * len(plain)

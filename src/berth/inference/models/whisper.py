@@ -1,5 +1,7 @@
 """Whisper: an encoder over 30 seconds of log-mel frames, and a decoder that attends to it."""
 
+from functools import partial
+
 from berth.checkpoints.whisper import WhisperConfig
 from berth.inference.models.operations import EncoderOperations, LayerNorm, Tensor
 from berth.inference.step import CacheKind
@@ -70,8 +72,9 @@ class Whisper:
         self.norm = LayerNorm(ops, "model.decoder.layer_norm", size)
         ends = ("model.decoder.embed_tokens", "proj_out")
         tied = ops.tied_name(ends, vocabulary, size)
-        self.embedding = ops.load_matrix({tied or ends[0]: vocabulary}, size)
-        self.head = self.embedding if tied else ops.load_matrix({ends[1]: vocabulary}, size)
+        load_table = partial(ops.load_matrix, inputs=size, least_bits=8)
+        self.embedding = load_table({tied or ends[0]: vocabulary})
+        self.head = self.embedding if tied else load_table({ends[1]: vocabulary})
         self.positions = ops.load_table(
             "model.decoder.embed_positions.weight", config.max_target_positions, size
         )

@@ -23,8 +23,8 @@ _CARD_WINDOWS = 48
 _HOST_TEXT_ROWS = 512
 _CARD_TEXT_ROWS = 8192
 _OVERHEAD_BYTES = 300 * MIB
-_WEIGHT_BYTES = {"float32": 4, "int8": 1 + 2 / 64}  # int8 has a bfloat16 scale for each 64
-_CACHE_BYTES = {"float32": 4, "int8": 2}
+_WEIGHT_BYTES = {"float32": 4, "int8": 1 + 2 / 64, "int4": 1 / 2 + 2 / 32}  # with their scales
+_CACHE_BYTES = {"float32": 4, "int8": 2, "int4": 2}
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
 
 
@@ -59,7 +59,7 @@ class BuiltinSizer(Sizer):
             )
         if not self._on_torch and self._precision not in (None, *_WEIGHT_BYTES):
             raise InputError(
-                f"--precision is {self._precision!r}; on a CPU it is auto, int8 or float32."
+                f"--precision is {self._precision!r}; on a CPU it is auto, int8, int4 or float32."
             )
         if idle := [flag for flag in self.flags.items if flag.key != "--dtype"]:
             self.warnings.append(
@@ -112,7 +112,10 @@ class BuiltinSizer(Sizer):
             # Stored embeddings are compared with those of other servers, so they stay exact.
             precision = self._precision or ("float32" if shape.embeds else "int8")
             value_bytes = _CACHE_BYTES[precision]
-            weights_bytes = int(shape.weights * _WEIGHT_BYTES[precision])
+            each_bytes = _WEIGHT_BYTES[precision]
+            tables = shape.vocab_size * shape.hidden_size * (1 if shape.tied else 2)  # never int4
+            more_bytes = max(0, _WEIGHT_BYTES["int8"] - each_bytes)
+            weights_bytes = int(shape.weights * each_bytes + tables * more_bytes)
             overhead_bytes = _OVERHEAD_BYTES + (
                 4 * shape.speech.encoder_values if shape.speech else 0
             )
@@ -163,6 +166,8 @@ class BuiltinSizer(Sizer):
         elif not self._precision:
             reasons.append(f"It computes in {costs.precision}; --precision chooses another type.")
         flags = Flags().plus("--precision", costs.precision).plus("--kv-tokens", tokens) + flags
+        if self.runtime.speculation == "off" and not self._on_torch:
+            flags = flags.plus("--no-speculation")
         return Fit(
             shares,
             shortfall(shares, rooms) + max(0, needed_tokens - tokens) * costs.token_bytes,

@@ -5,14 +5,14 @@ from berth.inference.executors.cpu import _kernels, packing
 from tests.inference.executors.cpu import twins
 from tests.support.engines import pack
 
-both_precisions = pytest.mark.parametrize("precision", ["float32", "int8"])
+each_precision = pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
 
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
-def multiply(name, x, weights, precision, *, group=64, bias=None, residual=None, gated=0):
+def multiply(name, x, weights, precision, *, group=0, bias=None, residual=None, gated=0):
     out = np.full((len(x) + 1, (gated or len(weights)) + 3), 7, np.float32)
     packed = pack(weights, precision, group)
     program = _kernels.Program(name)
@@ -23,11 +23,15 @@ def multiply(name, x, weights, precision, *, group=64, bias=None, residual=None,
     return out[:-1, :-3]
 
 
-def held(weights, precision, group=64):
-    return twins.round_weights(weights, group) if precision == "int8" else weights.astype(float)
+def held(weights, precision, group=0):
+    if precision == "int4":
+        return twins.unpack_nibbles(pack(weights, precision, group), *weights.shape)
+    return (
+        twins.round_weights(weights, group or 64) if precision == "int8" else weights.astype(float)
+    )
 
 
-@both_precisions
+@each_precision
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "group"),
     [
@@ -44,19 +48,19 @@ def test_matches_its_twin(instruction_set, precision, rows, inputs, outputs, gro
     extras = {"group": group, "bias": packing.pad_bias(bias), "residual": residual}
     result = multiply(instruction_set, x, weights, precision, **extras)
     expected = x @ held(weights, precision, group).T + bias + residual
-    tolerance = (2e-4 if precision == "int8" else 5e-6) * inputs**0.5
+    tolerance = (2e-4 if precision != "float32" else 5e-6) * inputs**0.5
     np.testing.assert_allclose(result, expected, atol=tolerance, rtol=0)
 
 
-@both_precisions
+@each_precision
 def test_gated(instruction_set, precision):
     x, gate, up = normal(9, 70) * 5, normal(41, 70, seed=1), normal(41, 70, seed=2)
     result = multiply(instruction_set, x, packing.interleave(gate, up), precision, gated=41)
     expected = twins.silu(x @ held(gate, precision).T) * (x @ held(up, precision).T)
-    np.testing.assert_allclose(result, expected, atol=0.5 if precision == "int8" else 0.005)
+    np.testing.assert_allclose(result, expected, atol=0.5 if precision != "float32" else 0.005)
 
 
-@both_precisions
+@each_precision
 def test_a_row_does_not_depend_on_its_neighbours_or_the_threads(instruction_set, precision):
     x, weights = normal(160, 200), normal(100, 200)
     _kernels.set_threads(1)
@@ -82,7 +86,7 @@ def test_the_largest_group_does_not_overflow(instruction_set):
     assert multiply(instruction_set, x, weights, "int8", group=512) == pytest.approx(512 * 127)
 
 
-@both_precisions
+@each_precision
 def test_zeros_stay_zero_and_nan_stays_in_its_row(instruction_set, precision):
     x, weights = normal(3, 100), normal(40, 100)
     x[0], x[1, 70], weights[3] = 0, np.nan, 0
@@ -91,7 +95,7 @@ def test_zeros_stay_zero_and_nan_stays_in_its_row(instruction_set, precision):
     assert np.isfinite(result[2]).all() and result[2, 3] == 0
 
 
-@both_precisions
+@each_precision
 def test_embedding_reads_the_packed_rows(precision):
     table, tokens = normal(70, 100), np.array([69, 0, 33], np.int32)
     out, program = np.zeros((3, 100), np.float32), _kernels.Program("portable")
@@ -99,3 +103,12 @@ def test_embedding_reads_the_packed_rows(precision):
     program.embed(np.array([3], np.int32), out, tokens, packed)
     program.run()
     np.testing.assert_array_equal(out, held(table, precision)[tokens])
+
+
+def test_int4_rounds_better_than_a_plain_grid_and_keeps_constants():
+    weights = normal(64, 640)
+    groups = weights.reshape(-1, 32)
+    plain_error = (np.ptp(groups, axis=1) / 15 / 12**0.5).mean()
+    assert (held(weights, "int4") - weights).std() < 0.95 * plain_error
+    flat = np.repeat(np.float32([[0], [0.5], [-3]]), 70, axis=1)
+    np.testing.assert_allclose(held(flat, "int4"), flat, rtol=0.02)

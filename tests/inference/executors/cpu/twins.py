@@ -16,6 +16,19 @@ def round_weights(weights, group):
     return rounded
 
 
+def unpack_nibbles(packed, outputs, inputs):
+    """int4's layout, read back as [outputs, inputs]."""
+    strips, groups, _ = packed.shape
+    words = packed.view(np.uint16)
+    grids = words[..., -32:, None].astype(int)
+    scales, zeros = 2.0 ** ((grids >> 11) - 24) * (1 + (grids >> 6 & 31) / 32), (grids & 63) / 4
+    pairs = words[..., :-32].reshape(strips, groups, -1, 1, 32, 2)
+    levels = pairs >> np.uint16([0, 4, 8, 12])[:, None, None] & 15
+    levels = levels.transpose(0, 1, 4, 2, 3, 5).reshape(strips, groups, 32, -1)
+    values = (levels - zeros) * scales
+    return values.transpose(0, 2, 1, 3).reshape(strips * 32, -1)[:outputs, :inputs].astype(float)
+
+
 def silu(x):
     return x * (1 + np.tanh(x / 2)) / 2
 

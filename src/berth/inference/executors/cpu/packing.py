@@ -12,8 +12,8 @@ from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.memory import sparse_array
 from berth.settings.runtime import Precision
 
-GROUP = 64  # inputs that share an int8 scale
-DTYPES = {"float32": np.float32, "int8": np.int8}
+GROUPS = {"float32": 64, "int8": 64, "int4": 32}  # inputs that share a scale
+DTYPES = {"float32": np.float32, "int8": np.int8, "int4": np.uint8}
 _STRIPS_AT_ONCE = 16  # bounds the float32 copy made while packing
 
 
@@ -34,14 +34,15 @@ class PackedMatrix:
 
 
 def packed_shape(
-    outputs: int, inputs: int, precision: Precision, group: int = GROUP
+    outputs: int, inputs: int, precision: Precision, group: int = 0
 ) -> tuple[int, int, int]:
-    per_column = group + 2 if precision == "int8" else group
+    group = group or GROUPS[precision]
+    per_column = {"float32": group, "int8": group + 2, "int4": group // 2 + 2}[precision]
     return -(-outputs // _kernels.STRIP), -(-inputs // group), per_column * _kernels.STRIP
 
 
 def packed_pieces(
-    weights: NDArray[Any], precision: Precision, group: int = GROUP
+    weights: NDArray[Any], precision: Precision, group: int = 0
 ) -> Iterator[NDArray[Any]]:
     """Of [outputs, inputs] in any float type. Raises FloatingPointError for NaN or infinity."""
     at_once = _STRIPS_AT_ONCE * _kernels.STRIP
@@ -72,7 +73,7 @@ def interleave(gate: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:
 def new_cache(heads: int, head_size: int, blocks: int, precision: Precision) -> NDArray[Any]:
     padded_head = head_size + -head_size % _kernels.HEAD_ALIGN
     shape = (heads, blocks, 2, _kernels.BLOCK_TOKENS * padded_head)
-    return sparse_array(shape, np.float16 if precision == "int8" else np.float32)
+    return sparse_array(shape, np.float32 if precision == "float32" else np.float16)
 
 
 def _pad(rows: NDArray[Any], multiple: int) -> NDArray[Any]:

@@ -21,6 +21,8 @@ from berth.settings.runtime import Precision
 
 Floats = NDArray[np.float32]
 
+_BITS: dict[Precision, int] = {"int4": 4, "int8": 8, "float32": 32}
+
 
 @dataclass(eq=False)
 class Rows:
@@ -60,14 +62,16 @@ class Recorder:
         self._most_rows = inputs.rows
 
     def load_matrix(
-        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, exact: bool = False
+        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, least_bits: int = 4
     ) -> PackedMatrix:
         def stacked(part: str, *rest: int) -> NDArray[Any]:
             parts = [self._weights.read(f"{n}.{part}", size, *rest) for n, size in outputs.items()]
             return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
         size, name = sum(outputs.values()), " or ".join(outputs)
-        data = self._pack(name, size, inputs, lambda _: stacked("weight", inputs), exact=exact)
+        data = self._pack(
+            name, size, inputs, lambda _: stacked("weight", inputs), least_bits=least_bits
+        )
         biases = packing.pad_bias(stacked("bias")) if bias else None
         return PackedMatrix(data, biases, size, inputs)
 
@@ -263,9 +267,11 @@ class Recorder:
         inputs: int,
         read: Callable[[int], NDArray[Any]],
         count: int = 1,
-        exact: bool = False,
+        least_bits: int = 4,
     ) -> NDArray[Any]:
-        precision = "float32" if exact else self._precision
+        precision = next(
+            p for p, bits in _BITS.items() if bits >= max(least_bits, _BITS[self._precision])
+        )
         try:
             return self._weight_store.packed(Wanted(name, precision, outputs, inputs, read, count))
         except FloatingPointError as error:

@@ -47,7 +47,7 @@ class Recorder:
         self.attend_lone: attention.AttendLone = attention.attend_lone_plainly
 
     def load_matrix(
-        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, exact: bool = False
+        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, least_bits: int = 4
     ) -> Matrix:
         def stacked(part: str, *rest: int) -> Tensor:
             parts = [self.load_vector(f"{n}.{part}", size, *rest) for n, size in outputs.items()]

@@ -1,0 +1,42 @@
+"""What this machine could do at best: reading memory, and the kernel's product within its cache."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from berth.inference.executors.cpu import _kernels, packing
+from berth.inference.executors.cpu.memory import WeightArena
+
+
+def _best_seconds(work):
+    times = []
+    for _ in range(15):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _product_seconds(rows, inputs, outputs, repeats):
+    """int8. With one row, it does little but read."""
+    matrix = WeightArena().array(packing.packed_shape(outputs, inputs, "int8"), np.int8)
+    matrix[:] = 60
+    x, out = np.ones((rows, inputs), np.float32), np.empty((rows, outputs), np.float32)
+    program = _kernels.Program(_kernels.instruction_sets()[0])
+    for _ in range(repeats):
+        program.linear(np.array([rows], np.int32), out, x, matrix, None, None, 0)
+    return _best_seconds(program.run), matrix
+
+
+def measure(threads):
+    _kernels.set_threads(threads)
+    seconds, matrix = _product_seconds(1, 4096, 2**18, 1)
+    with ThreadPoolExecutor(threads) as pool:
+        parts = np.array_split(matrix.reshape(-1), threads)
+        by_numpy = matrix.nbytes / _best_seconds(lambda: list(pool.map(np.max, parts)))
+    products = 72 * 1024 * 4096 * 20 / _product_seconds(72, 1024, 4096, 20)[0]
+    return (
+        f"Memory reads at {by_numpy / 1e9:.1f} GB/s by NumPy, and {matrix.nbytes / seconds / 1e9:.1f} by the product. "
+        f"In cache, the product does {products / 1e9:.0f} billion multiply-adds a second."
+    )
