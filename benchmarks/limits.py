@@ -37,6 +37,7 @@ def measure(threads):
         by_numpy = matrix.nbytes / _best_seconds(lambda: list(pool.map(np.max, parts)))
     products = 72 * 1024 * 4096 * 20 / _product_seconds(72, 1024, 4096, 20)[0]
     return (
-        f"Memory reads at {by_numpy / 1e9:.1f} GB/s by NumPy, and {matrix.nbytes / seconds / 1e9:.1f} by the product. "
+        f"Memory reads at {by_numpy / 1e9:.1f} GB/s by NumPy, "
+        f"and {matrix.nbytes / seconds / 1e9:.1f} by the product. "
         f"In cache, the product does {products / 1e9:.0f} billion multiply-adds a second."
     )

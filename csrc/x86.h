@@ -8,6 +8,21 @@
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
 #define CPU_HAS(condition) true
+/* Conversions that SIMDe 0.7 has only at half the width. */
+#define BY_HALVES(To, From, convert, x)                                       \
+    ({                                                                        \
+        union { __typeof__(x) whole; From half[2]; } in = {x};                \
+        union { __typeof__(convert(in.half[0])) half[2]; To whole; } out = {  \
+            {convert(in.half[0]), convert(in.half[1])}};                      \
+        out.whole;                                                            \
+    })
+#define ROUNDED_TO_HALVES(x) _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)
+#undef _mm512_cvtps_ph
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtepu16_epi32
+#define _mm512_cvtps_ph(x, rounding) BY_HALVES(__m256i, __m256, ROUNDED_TO_HALVES, x)
+#define _mm512_cvtph_ps(x) BY_HALVES(__m512, __m128i, _mm256_cvtph_ps, x)
+#define _mm512_cvtepu16_epi32(x) BY_HALVES(__m512i, __m128i, _mm256_cvtepu16_epi32, x)
 #else
 #include <immintrin.h>
 #define CPU_HAS(condition) (condition)

@@ -68,7 +68,7 @@ function modelCard(model) {
     replica.log_tail.length > 0 &&
       details(`${name} ${index}`, "The end of its log", element("pre", "", replica.log_tail.join("\n"))),
   ] : []);
-  const counts = `${totals.requests} requests, ${totals.errors} refused or failed, ${model.queued} waiting`;
+  const counts = `${totals.requests} request${totals.requests === 1 ? "" : "s"}, ${totals.errors} refused or failed, ${model.queued} waiting`;
   const hits = totals.cached_tokens && `, ${percent(totals.cached_tokens, totals.prompt_tokens)} from the cache`;
   return element("div", "card",
     element("div", "row",
