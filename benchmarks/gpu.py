@@ -25,7 +25,7 @@ from tests.support.engines import DEVICE
 
 _PAIRS = 5
 _WIDTHS = [1, 2, 4, 8] * 8
-_PROMPT_TOKENS, _NEW_TOKENS = 128, 64
+_PROMPT_TOKENS, _NEW_TOKENS = (8, 2) if DEVICE == "cpu" else (128, 64)  # there it is only rehearsed
 _random = random.Random(0)
 
 
@@ -102,7 +102,9 @@ def main():
             sides = partial(_berth, server.url), lambda: [batch() for batch in batches]
             pairs = [list(map(_seconds, sides)) for _ in range(1 + _PAIRS)][1:]
             alone = [
-                256 / _seconds(partial(_complete, server.url, prompt, 1, 256))
+                4
+                * _NEW_TOKENS
+                / _seconds(partial(_complete, server.url, prompt, 1, 4 * _NEW_TOKENS))
                 for prompt in _prompts(_PAIRS, 16)
             ]
     tokens = len(_WIDTHS) * _NEW_TOKENS

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -37,6 +38,11 @@ def ask(server, name, headers=None, **fields):
 
 def loaded(server):
     return [model["name"] for model in server.status()["models"] if model["state"] != "unloaded"]
+
+
+def has_work(server, index):
+    model = server.status()["models"][index]
+    return model["queued"] or any(replica["in_flight"] for replica in model["replicas"])
 
 
 def engines(server):
@@ -123,6 +129,24 @@ def test_options_change_with_no_failed_request(folder, room):
         assert ("new replicas are ready" in server.log) == (room == 2)
 
 
+def test_a_model_that_is_unloaded_while_it_waits_for_room_can_load_again(three):
+    with serving(three(), "--max-loaded", 1) as server, ThreadPoolExecutor() as pool:
+        ask(server, "a")
+        (frozen,) = engines(server)
+        frozen.suspend()
+        waiting = []
+        for index, name in enumerate("abc"):  # a is busy, b waits for it, and c waits behind b
+            waiting.append(pool.submit(ask, server, name))
+            eventually(partial(has_work, server, index))
+        waiting.append(pool.submit(fetch, f"{server.url}/v1/unload", {"model": "c"}))
+        eventually(lambda: "c" not in loaded(server))
+        frozen.resume()
+        for each in waiting:
+            each.result()
+        ask(server, "c")
+        assert loaded(server) == ["c"] and len(engines(server)) == 1
+
+
 def test_one_that_cannot_load_says_why_and_leaves_the_others(folder, random_checkpoint):
     names = ["--name", "bad", "--name", "good"]
     with serving(folder, random_checkpoint("qwen2"), *names, "--on-demand") as server:
@@ -171,7 +195,12 @@ def test_lemonades_routes_and_who_may_use_them(folder, random_checkpoint, tmp_pa
 
 @pytest.mark.parametrize(
     "headers",
-    [{"Origin": "https://pages.example"}, {"Host": "pages.example"}, {"X-Forwarded-For": "::2"}],
+    [
+        {"Origin": "https://pages.example"},
+        {"Host": "pages.example"},
+        {"X-Forwarded-Proto": "https"},
+        {"Host": "box.local"},
+    ],
 )
 def test_with_no_key_only_this_machines_own_programs_may_load(server, folder, headers):
     assert fetch(f"{server.url}/v1/load", {"model": str(folder)}, headers)[0] == 403

@@ -1,6 +1,6 @@
 """An adapter for each engine: what it can run, how it starts, how it is spoken to."""
 
-from berth.api.calls.formats import reads_tools
+from berth.api.calls.formats import reads_system, reads_tools
 from berth.engines.adapter import EngineAdapter, Served
 from berth.engines.builtin import BuiltinAdapter
 from berth.engines.dialects.dialect import Dialect
@@ -26,5 +26,6 @@ def dialect_for(plan: ModelPlan, served: Served) -> Dialect:
     return ModelDialect(
         dialect,
         lacks_tools=bool(template) and not reads_tools(template) and not has_own,
+        has_system=reads_system(template),
         splits_reasoning=served.splits_reasoning,
     )

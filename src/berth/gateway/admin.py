@@ -1,6 +1,5 @@
 """Loading and unloading on a running server, and Lemonade's account of what is loaded."""
 
-import ipaddress
 import time
 from importlib.metadata import version
 from typing import Any
@@ -21,7 +20,7 @@ from berth.settings.runtime import Service
 
 _MOST_BODY_BYTES = 2**16
 _OPTION_KEYS = tuple(option.key for option in LATER_OPTIONS)
-_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+_PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 _LEMONADE_TYPES = {"text": "llm", "speech": "transcription", "embedding": "embedding"}
 
 
@@ -116,10 +115,10 @@ class Admin:
 
 def _is_local(request: Request) -> bool:
     """Behind a proxy on this machine, everyone would seem to be."""
-    if not request.client or any(header in request.headers for header in _PROXY_HEADERS):
+    if not request.client or any(name.startswith(_PROXY_HEADERS) for name in request.headers):
         return False
-    address = ipaddress.ip_address(request.client.host)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    names = (request.client.host.removeprefix("::ffff:"), request.url.hostname or "")
+    return all(Service(host=name).is_loopback for name in names)
 
 
 async def _fields(request: Request) -> tuple[str | None, dict[str, Any]]:

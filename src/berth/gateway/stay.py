@@ -32,6 +32,11 @@ class Stay:
         self._vacant.set()
         self._keepers: list[asyncio.Task[None]] = []
 
+    @property
+    def is_abandoned(self) -> bool:
+        """No request has it, and none can come to."""
+        return bool(self.leaving) and not self.users
+
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         self.users += 1
@@ -88,6 +93,7 @@ class Stay:
                 task.cancel()
         if self._keepers:
             await asyncio.wait(self._keepers)
+        self.settled.set()
         for task in self._keepers:
             if not task.cancelled():
                 task.result()

@@ -174,13 +174,17 @@ class Tenancy(Lodging):
             lease = await abandonable(
                 partial(self._placer.lease, recipe, tenant.lease, self._pinned(name))
             )
-            stay = Stay(lease, self._on_vacant)
+            stay, was_loaded = Stay(lease, self._on_vacant), bool(tenant.stay)
+            tenant.stay = tenant.stay or stay  # so that no request loads it on the old terms
             with stay.held():
                 try:
                     await self._admit(tenant, stay)
-                except BerthError:
+                except Exception:
                     stay.ready.set_exception(_Withdrawn())
                     self._retire(stay, "as it did not start")
+                    if was_loaded and not tenant.stay:
+                        tenant.failure = None
+                        self._summon(tenant)
                     raise
                 old, tenant.lease = tenant.stay, lease
                 tenant.stay = old if stay.leaving else stay
@@ -212,7 +216,7 @@ class Tenancy(Lodging):
         async def arrive() -> None:
             try:
                 await self._admit(tenant, stay)
-            except BerthError as error:
+            except Exception as error:  # whatever it is, its requests must hear of it
                 message = f"{stay.name} could not be loaded: {error}"
                 refusal = ApiError(message, status=503, code="model_failed")
                 tenant.failure = time.monotonic(), refusal
@@ -228,16 +232,22 @@ class Tenancy(Lodging):
         lease = stay.lease
         await abandonable(partial(ADAPTERS[lease.plan.engine].complete, lease.served.source))
         async with self._door:
+            if stay.is_abandoned:
+                return
             victims, placed = await self._choose(stay)
-            if tenant.stay in victims or not tenant.stay:  # its requests wait for the new replicas
+            if tenant.stay in victims and not stay.leaving:  # its requests wait for the new ones
                 tenant.stay = stay
             why = f"to make room for {stay.name}"
             await asyncio.gather(*(asyncio.shield(self._retire(victim, why)) for victim in victims))
+            if stay.is_abandoned:
+                return
             for warning in set(placed.warnings) - set(self._first.warnings):
                 self._around.report(f"WARNING: {warning}")
             model = self._launch(tenant, stay, replace(lease, plan=placed.models[0]))
             self._publish()
         await stay.settled.wait()
+        if stay.is_abandoned:
+            return
         if not model.rotation.has_been_ready:
             raise start_failure(stay.name, model.rotation.members[-1].replica)
         tenant.failure = None

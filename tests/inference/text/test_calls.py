@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from berth.api.calls.formats import HERMES, MARKERS
+from berth.api.calls.history import as_plain_text
 from berth.api.calls.reader import MessageReader, Notation
 from berth.api.errors import ApiError
 from berth.api.parsing import validated
@@ -200,3 +201,30 @@ def test_any_cutting_of_any_text_reads_as_the_whole_does(pieces, splits, seed):
     whole = gathered([MessageReader(notation).message(text)])
     assert gathered(deltas) == whole
     assert splits or whole[2] or whole[1] == text
+
+
+def test_llamas_call_is_held_to_its_schema_however_it_is_spaced(tmp_path):
+    script = '\n{"name":"weather",\n  "parameters":{"city":7}}'
+    ((_, arguments),) = gathered(
+        [
+            Model(tmp_path, "llama").answer(script, tools=[WEATHER], parallel_tool_calls=False)[
+                "message"
+            ]
+        ]
+    )[2]
+    assert isinstance(json.loads(arguments)["city"], str)
+
+
+def test_arguments_that_are_no_object_are_no_call():
+    text = '<tool_call>{"name": "f", "arguments": null}</tool_call>'
+    assert MessageReader(Notation(HERMES, ["f"])).message(text)["content"] == text
+
+
+def test_a_template_with_no_tools_and_no_system_gets_alternating_roles():
+    call = {"function": {"name": "weather", "arguments": '{"city": "\\ud83d"}'}}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}]
+    messages += [{"role": "tool", "content": "sun"}, {"role": "user", "content": "And now?"}]
+    plain = as_plain_text(messages, [WEATHER], has_system=False)
+    assert [message["role"] for message in plain] == ["user", "assistant", "user"]
+    assert "The weather" in plain[0]["content"] and plain[1]["content"].encode()
+    assert plain[2]["content"].endswith("</tool_response>\nAnd now?")

@@ -57,5 +57,10 @@ def reads_tools(template: str) -> bool:
     return "tools" in template and ("tool_call" in template.lower() or "ipython" in template)
 
 
+def reads_system(template: str) -> bool:
+    """Some refuse a system message, and some leave it out."""
+    return "system" in template and "System role not supported" not in template
+
+
 def new_call_id() -> str:
     return "".join(secrets.choice(_ID_LETTERS) for _ in range(ID_LENGTH))

@@ -5,6 +5,8 @@ import hashlib
 import json
 from collections.abc import Sequence
 
+from pydantic_core import from_json
+
 from berth.api.calls.formats import HERMES, ID_LENGTH, CallFormat
 from berth.api.shapes import Json
 
@@ -31,20 +33,20 @@ def for_template(messages: Sequence[Json], form: CallFormat) -> list[Json]:
     return adapted
 
 
-def as_plain_text(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
+def as_plain_text(messages: Sequence[Json], tools: Sequence[Json], has_system: bool) -> list[Json]:
     """For a template that knows nothing of tools. The model is asked for Hermes's format."""
     plain: list[Json] = []
     follows_result = False
     for message in messages:
         role, content = message["role"], message.get("content", "")
         if role == "tool":
-            text = f"<tool_response>\n{content}\n</tool_response>"
-            if follows_result:  # many templates want the roles to alternate
-                text = f"{plain.pop()['content']}\n{text}"
-            message = {"role": "user", "content": text}
+            message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
         elif calls := message.get("tool_calls"):
             written = "\n".join(filter(None, [str(content), *map(_written, calls)]))
             message = {"role": role, "content": written}
+        if follows_result and message["role"] == "user" and isinstance(message["content"], str):
+            # Many templates want the roles to alternate.
+            message = message | {"content": f"{plain.pop()['content']}\n{message['content']}"}
         plain.append(message)
         follows_result = role == "tool"
     if not tools:
@@ -53,14 +55,21 @@ def as_plain_text(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]
     text = _INSTRUCTIONS.format(tools=listed)
     if plain[0]["role"] in ("system", "developer") and isinstance(plain[0]["content"], str):
         text = f"{plain.pop(0)['content']}\n\n{text}"
+    if (
+        not has_system
+        and plain
+        and plain[0]["role"] == "user"
+        and isinstance(plain[0]["content"], str)
+    ):
+        return [plain[0] | {"content": f"{text}\n\n{plain[0]['content']}"}, *plain[1:]]
     return [{"role": "system", "content": text}, *plain]
 
 
 def _arguments(call: Json) -> object:
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):
-        with contextlib.suppress(ValueError, RecursionError):  # it may have been cut short
-            return json.loads(arguments)
+        with contextlib.suppress(ValueError):  # it may have been cut short
+            return from_json(arguments)
     return arguments
 
 

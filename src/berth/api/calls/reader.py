@@ -40,7 +40,7 @@ class Notation:
     ) -> None:
         self.splits_reasoning = splits_reasoning
         self.begins_thinking = begins_thinking
-        bare = {form.head_for(name): name for name in names}
+        bare = {form.head_for(name) + "{": name for name in names}
         opened = {form.opener + form.lead + head: name for head, name in bare.items()}
         between = (*form.tail.split(), form.ending, form.separator.replace(form.opener, ""))
         punctuation = dict.fromkeys(filter(str.strip, between), _PUNCTUATION)
@@ -54,9 +54,9 @@ class Notation:
 
 @dataclass
 class _Arguments:
-    """Follows a JSON object to its end."""
+    """Follows a JSON object from its opening brace to its end."""
 
-    depth: int = 0
+    depth: int = 1
     in_string: bool = False
     escaped: bool = False
 
@@ -136,7 +136,7 @@ class MessageReader:
             self._trims = notation.splits_reasoning
             self._markers = notation.in_thought if meaning == THINK else notation.after_thought
         elif meaning != _PUNCTUATION:
-            function = {"name": meaning, "arguments": ""}
+            function = {"name": meaning, "arguments": "{"}
             call = {"id": new_call_id(), "type": "function", "function": function}
             self._delta.setdefault("tool_calls", []).append({"index": self.calls, **call})
             self.calls += 1
@@ -144,8 +144,6 @@ class MessageReader:
         self._held, self._squeezed = [], ""
 
     def _add_to_arguments(self, letter: str, arguments: _Arguments) -> None:
-        if letter.isspace() and not arguments.depth:
-            return
         continued = [{"index": self.calls - 1, "function": {"arguments": ""}}]
         self._delta.setdefault("tool_calls", continued)[-1]["function"]["arguments"] += letter
         if arguments.ends_with(letter):

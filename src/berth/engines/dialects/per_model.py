@@ -20,9 +20,12 @@ Rewrite = Callable[[Json], Json]
 class ModelDialect(Dialect):
     """It only translates. A replica's client speaks its engine's own dialect."""
 
-    def __init__(self, engines: Dialect, *, lacks_tools: bool, splits_reasoning: bool) -> None:
+    def __init__(
+        self, engines: Dialect, *, lacks_tools: bool, has_system: bool, splits_reasoning: bool
+    ) -> None:
         self._engines = engines
         self._lacks_tools = lacks_tools
+        self._has_system = has_system
         self._splits_reasoning = splits_reasoning
 
     def translate_embedding(self, request: EmbeddingRequest) -> Translation:
@@ -33,9 +36,11 @@ class ModelDialect(Dialect):
         if not isinstance(request, ChatRequest):
             return asked
         if self._lacks_tools and (request.tools or any(map(_is_of_a_call, request.messages))):
-            asked = self._engines.translate(_without_tools(request))
+            asked = self._engines.translate(_without_tools(request, self._has_system))
             if request.callable_tools:
                 asked = _then(asked, _CallFinder(request))
+        elif request.tools and not request.callable_tools:
+            asked = self._engines.translate(request.model_copy(update={"tools": []}))
         elif request.must_call and not request.may_call_several:
             # Both engines would let the model write any amount of text first, and never call.
             held = request.model_copy(update={"tool_choice": "none", **_as_one_call(request)})
@@ -52,11 +57,13 @@ def _is_of_a_call(message: Any) -> bool:
     return message.role == "tool" or bool(getattr(message, "tool_calls", None))
 
 
-def _without_tools(request: ChatRequest) -> ChatRequest:
+def _without_tools(request: ChatRequest, has_system: bool) -> ChatRequest:
     """The engine would leave them out of the prompt, so they are written into it."""
     fields = request.model_dump(exclude_unset=True, exclude=TOOL_FIELDS)
     offered = request.tools if request.callable_tools else []
-    fields["messages"] = as_plain_text([m.model_dump() for m in request.messages], offered)
+    fields["messages"] = as_plain_text(
+        [m.model_dump() for m in request.messages], offered, has_system
+    )
     if request.must_call:
         fields |= _as_one_call(request)
     elif offered and request.response_format["type"] != "text":

@@ -13,7 +13,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from berth.api.calls.formats import THINK, format_of
+from berth.api.calls.formats import THINK, format_of, reads_system
 from berth.api.errors import excerpt, invalid
 from berth.checkpoints.source import SPECIAL_TOKENS_FILE
 from berth.checkpoints.templates import TOKENIZER_CONFIG_FILE, read_templates
@@ -62,6 +62,7 @@ class ChatTemplate:
         sources = read_templates(folder)
         self._knows_developer = "developer" in sources.usual
         self.call_format = format_of(sources.for_tools)
+        self.has_system = reads_system(sources.usual)
         self.mentions_thinking = THINK in sources.usual
 
         self._templates: list[jinja2.Template] = []  # the usual one, and then that for tools

@@ -27,7 +27,9 @@ def converse(
     if form:
         prompt = template.render(history.for_template(messages, form), variables, offered)
     else:
-        prompt = template.render(history.as_plain_text(messages, offered), variables)
+        prompt = template.render(
+            history.as_plain_text(messages, offered, template.has_system), variables
+        )
 
     schema = answer_schema(request.response_format)
     # Content that must be JSON has no place for reasoning, unless that is split from it.

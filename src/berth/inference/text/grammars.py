@@ -64,8 +64,11 @@ def _call_rules(shape: Shape) -> dict[str, str]:
         rest = f"arguments{index} {_quoted(form.tail)}"
         calls.append(f"{_quoted(head)} {rest}")
         if shape.may_be_bare:
-            rules[f"bare{index}[lazy]"] = _quoted(head)
-            bare.append(f"bare{index} {rest}")
+            # In free text it must take every spacing that the reader of calls would.
+            parts = re.findall(r'"[^"]*"|\S', head) if in_text else [head.rstrip()]
+            space = r" /\s*/ " * in_text
+            rules[f"bare{index}[lazy]"] = "".join(space + _quoted(part) for part in parts)
+            bare.append(f'bare{index} " "? {rest}')
     rules["call"] = " | ".join(calls)
     rules["opener[lazy]"] = f"{_TEXT if in_text else ''} {_quoted(form.opener)}"
     lead = f'" "? {_quoted(form.lead)}' if form.lead else ""
