@@ -147,7 +147,9 @@ class ClusterGateway:
             return None
         with contextlib.suppress(RayError, RayServeException, TimeoutError):  # Ray restarts it
             async with asyncio.timeout(_CALL_SECONDS):
-                news: News = await self._gateway.news.remote(self._lifeline)
+                news: News = await self._gateway.news.remote(
+                    self._lifeline, overview.status.value == "RUNNING"
+                )
             for line in news.lines:
                 self._report(line)
             return news

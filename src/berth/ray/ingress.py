@@ -82,13 +82,17 @@ class Ingress:
         _log.info(line)
         self._lines.append(line)
 
-    async def news(self, lifeline: ActorHandle[Any]) -> News:
+    async def news(self, lifeline: ActorHandle[Any], is_deployed: bool) -> News:
         """For `berth serve`. However that process ends, its actor does, and then all of this."""
         self._tether = self._tether or asyncio.create_task(_delete_after(lifeline))
         front = self._front
         for model in front.router.entries:
             descriptions = (member.replica.description for member in model.rotation.members)
-            if model.plan.name not in self._announced and (about := max(descriptions, default="")):
+            # One that may scale to none may have done so before it was ever seen here.
+            about = max(
+                descriptions, default="starts on demand" * (is_deployed and model.is_available)
+            )
+            if model.plan.name not in self._announced and about:
                 self._announced.add(model.plan.name)
                 front.announce(model, about)
         lines = [self._lines.popleft() for _ in range(len(self._lines))]

@@ -75,7 +75,8 @@ def test_two_accelerator_types_and_a_cpu_model_under_a_prefix(nodes, folder, tmp
     wide = [{"CPU": 1, "GPU": 2, "accelerator_type:B200": 0.001}]
     single = [{"CPU": 1, "GPU": 1, "accelerator_type:Next-Years-Card": 0.001}]
     bundles = [group for group, _ in groups]
-    assert sorted(bundles, key=str) == sorted([wide, single, single, [{"CPU": 1}]], key=str)
+    counts = [bundles.count(group) for group in (wide, single, [{"CPU": 1}])]
+    assert (counts, len(bundles)) == ([1, 2, 1], 4)
 
 
 _SHUT_DOWN = "import sys, ray; from ray import serve; ray.init(sys.argv[1]); serve.shutdown()"

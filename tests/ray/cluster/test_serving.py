@@ -210,7 +210,11 @@ def test_the_kuberay_examples_application(nodes, tmp_path):
             body = {"model": "small", "prompt": "The capital of France is", "temperature": 0}
             return fetch("http://127.0.0.1:8000/v1/completions", body)[1].get("choices")
 
-    with subprocess.Popen(command, stdout=log.open("w"), stderr=subprocess.STDOUT) as serve:
+    # A shell's background job ignores SIGINT, and would pass that on.
+    heeding = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(
+        command, stdout=log.open("w"), stderr=subprocess.STDOUT, **heeding
+    ) as serve:
         try:
             eventually(
                 lambda: "Importing and building" in log.read_text() or "Deploy" in log.read_text()
@@ -219,3 +223,6 @@ def test_the_kuberay_examples_application(nodes, tmp_path):
             assert "Paris" in eventually(answer, 200)[0]["text"]
         finally:
             serve.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                serve.wait(30)
+            serve.kill()
