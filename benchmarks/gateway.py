@@ -87,7 +87,7 @@ def routing():
 
 def cpu_time():
     model = _model("360M")
-    setup = servers.Setup("Berth", [sys.executable, "-m", "berth", "serve", model, "--port"])
+    setup = servers.Setup("Berth", [sys.executable, "-m", "berth", "serve", model, "--port"], {"BERTH_SPECULATION": "off"})
     print("| CPU time for a streamed token | Gateway | Engine | Share (range) |\n|---|---|---|---|")
     with servers.running(setup) as server:
         gateway, prompts = psutil.Process(server.pid), Prompts(model)

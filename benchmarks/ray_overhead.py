@@ -110,6 +110,7 @@ def main():
     if "RAY_TMPDIR" not in os.environ:
         sys.exit("Ray calls out as it starts. Run this under tests/offline.")
     model = fetch()
+    os.environ["BERTH_SPECULATION"] = "off"  # forced answers often loop, each in its own way
     sides = {"No Ray": _berth, "`berth serve --ray`": _own_ports, "`serve run`": _behind_the_proxy}
     prompts, runs = Prompts(model), defaultdict(list)
     for _ in range(_ROUNDS):
