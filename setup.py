@@ -1,10 +1,36 @@
 """Builds the CPU kernels. Everything else is in pyproject.toml."""
 
+import os
+import tempfile
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import BaseError, CCompilerError
+
+
+class BuildIfPossible(build_ext):
+    """With no compiler, Berth installs without its kernels. An error in them still fails."""
+
+    def build_extensions(self):
+        if os.environ.get("BERTH_REQUIRE_KERNELS") or self._can_compile():
+            super().build_extensions()
+        else:
+            self.warn("There is no C compiler, or no Python.h, so the CPU kernels are left out.")
+            self.extensions = []
+
+    def _can_compile(self):
+        with tempfile.TemporaryDirectory() as folder:
+            (source := Path(folder, "probe.c")).write_text("#include <Python.h>\n")
+            try:
+                self.compiler.compile([str(source)], output_dir=folder)
+            except (BaseError, CCompilerError, OSError):
+                return False
+        return True
+
 
 setup(
+    cmdclass={"build_ext": BuildIfPossible},
     ext_modules=[
         Extension(
             "berth.inference.executors.cpu._kernels",

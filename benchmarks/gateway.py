@@ -87,11 +87,15 @@ def routing():
 
 def cpu_time():
     model = _model("360M")
-    setup = servers.Setup("Berth", [sys.executable, "-m", "berth", "serve", model, "--port"], {"BERTH_SPECULATION": "off"})
+    setup = servers.Setup(
+        "Berth",
+        [sys.executable, "-m", "berth", "serve", model, "--port"],
+        {"BERTH_SPECULATION": "off"},
+    )
     print("| CPU time for a streamed token | Gateway | Engine | Share (range) |\n|---|---|---|---|")
     with servers.running(setup) as server:
         gateway, prompts = psutil.Process(server.pid), Prompts(model)
-        processes = gateway, gateway.children(recursive=True)[-1]
+        processes = gateway, gateway.children()[0].children()[0]
         for clients, tokens in ((1, 256), (16, 64)):
             work, rounds = Workload("", 0, 16, tokens, clients), []
             for _ in range(1 + _ROUNDS):  # the first only warms up

@@ -1,18 +1,18 @@
 """Sends a reply, whole or as events, and drops the work the moment its client leaves."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, ExitStack
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from berth.api.backend import Reply
-from berth.api.errors import ApiError
+from berth.api.errors import ApiError, needing_disk
 from berth.api.events import EVENT_STREAM, event
 
-MAX_BODY_BYTES = 32 * 2**20
+_ENDINGS = "berth.endings"  # in a request's scope
 _STREAM_HEADERS = [
     (b"content-type", EVENT_STREAM.encode() + b"; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -30,8 +30,13 @@ class Answering:
         self._error_body = error_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as scope[_ENDINGS]:
+            await self._serve(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            work = await self._accept(Request(scope, receive))
+            with needing_disk():
+                work = await self._accept(Request(scope, receive))
         except ClientDisconnect:
             return
         answering = asyncio.ensure_future(self._answer(work, scope, receive, send))
@@ -67,14 +72,5 @@ class Answering:
         await send({"type": "http.response.body", "body": ending})
 
 
-async def bounded(request: Request, most_bytes: int) -> AsyncGenerator[bytes, None]:
-    size_bytes = 0
-    async for chunk in request.stream():
-        size_bytes += len(chunk)
-        if size_bytes > most_bytes:
-            raise ApiError(f"The body is larger than {most_bytes >> 20} MiB.", status=413)
-        yield chunk
-
-
-async def read_body(request: Request, most_bytes: int = MAX_BODY_BYTES) -> bytes:
-    return b"".join([chunk async for chunk in bounded(request, most_bytes)])
+def on_ending(scope: Scope, callback: Callable[[], None]) -> None:
+    scope[_ENDINGS].callback(callback)

@@ -9,20 +9,20 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from berth.api.answering import Accept, Answering, Work, read_body
+from berth.api.answering import Accept, Answering, Work
 from berth.api.backend import Backend, Reply, ServedModel
+from berth.api.bodies import Bodies
 from berth.api.embeddings import EmbeddingRequest
 from berth.api.errors import ApiError, excerpt
 from berth.api.guards import Access, Guard, error_response
-from berth.api.parsing import parse_request
 from berth.api.requests import ChatRequest, CompletionRequest, GenerationRequest
 
 
-def build_app(backend: Backend, access: Access, more: Sequence[Route] = ()) -> Starlette:
+def build_app(backend: Backend, access: Access, bodies: Bodies, more: Sequence[Route]) -> Starlette:
     created = int(time.time())
 
     def card(model: ServedModel) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def build_app(backend: Backend, access: Access, more: Sequence[Route] = ()) -> S
 
     def generating(kind: type[GenerationRequest]) -> Accept:
         async def accept(request: Request) -> AbstractAsyncContextManager[Reply]:
-            return backend.generate(parse_request(kind, await read_body(request)))
+            return backend.generate(await bodies.parse(kind, request))
 
         return accept
 
@@ -61,13 +61,15 @@ def build_app(backend: Backend, access: Access, more: Sequence[Route] = ()) -> S
             *more,
         ],
         middleware=[*[sharing] * bool(access.origins), Middleware(Guard, access)],
-        exception_handlers={ApiError: _on_error, HTTPException: _on_error, Exception: _on_error},
+        exception_handlers=dict.fromkeys(
+            (ApiError, HTTPException, ClientDisconnect, Exception), _on_error
+        ),
     )
 
 
-def embedding_routes(embed: Callable[[EmbeddingRequest], Work]) -> list[Route]:
+def embedding_routes(embed: Callable[[EmbeddingRequest], Work], bodies: Bodies) -> list[Route]:
     async def accept(request: Request) -> Work:
-        return embed(parse_request(EmbeddingRequest, await read_body(request)))
+        return embed(await bodies.parse(EmbeddingRequest, request))
 
     paths = (EmbeddingRequest.route, EmbeddingRequest.route.removeprefix("/v1"))
     return [Route(path, Answering(accept), methods=["POST"]) for path in paths]

@@ -1,5 +1,9 @@
 """Errors in OpenAI's shape."""
 
+import contextlib
+import errno
+from collections.abc import Iterator
+
 from pydantic_core import to_json
 
 
@@ -32,6 +36,19 @@ class ApiError(Exception):
 
 def invalid(param: str, problem: str, *, code: str | None = None) -> ApiError:
     return ApiError(f"{param}: {problem}", param=param, code=code)
+
+
+@contextlib.contextmanager
+def needing_disk() -> Iterator[None]:
+    """Audio waits in temporary files."""
+    try:
+        yield
+    except OSError as error:
+        # Where no folder takes a file, tempfile says that it found none.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENOENT):
+            raise
+        message = "The server has no room for temporary files. Free some, or set its TMPDIR."
+        raise ApiError(message, status=507, code="disk_full") from error
 
 
 def excerpt(text: str) -> str:

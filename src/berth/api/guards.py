@@ -1,9 +1,11 @@
 """Who may send a request: its key, and the page and the name that it came by."""
 
+import hashlib
 import hmac
 import ipaddress
 import socket
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -18,6 +20,9 @@ _OTHER_PREFIXES = ("/api/v1/", "/api/v0/", "/v0/")  # Lemonade's
 # No one can register a name under these.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa", ".svc")
 
+# The number of the key that the present request came with.
+caller: ContextVar[int | None] = ContextVar("caller", default=None)
+
 
 @dataclass(frozen=True)
 class Access:
@@ -27,10 +32,23 @@ class Access:
     front_page: Callable[[int], Response] | None = None  # it holds no data, and asks for the key
 
 
-def has_key(authorization: bytes, *keys: str) -> bool:
+def has_key(authorization: bytes, key: str) -> bool:
+    return _key_number(authorization, [key]) is not None
+
+
+def _key_number(authorization: bytes, keys: Sequence[str]) -> int | None:
+    """Its time tells nothing of any key, not even its length."""
     scheme, _, given = authorization.partition(b" ")
-    matches = [hmac.compare_digest(given, key.encode()) for key in keys]
-    return scheme.lower() == b"bearer" and any(matches)
+    digest = hashlib.sha256(given).digest()
+    matches = [hmac.compare_digest(digest, hashlib.sha256(key.encode()).digest()) for key in keys]
+    return matches.index(True) if scheme.lower() == b"bearer" and any(matches) else None
+
+
+def admits(authorization: bytes, keys: Sequence[str]) -> bool:
+    """Notes the caller, too."""
+    if keys:
+        caller.set(_key_number(authorization, keys))
+    return not keys or caller.get() is not None
 
 
 def routed_path(scope: Scope) -> str:
@@ -74,8 +92,7 @@ class Guard:
         if not is_own_page and not {"*", str(origin).lower()} & {*access.origins}:
             message = f"Pages from {excerpt(str(origin))!r} may not call this; see --allow-origin."
             return ApiError(message, status=403, code="origin_not_allowed")
-        given = headers.get("authorization", "").encode("latin-1")
-        if access.keys and not has_key(given, *access.keys):
+        if not admits(headers.get("authorization", "").encode("latin-1"), access.keys):
             message = "This server needs its API key, as `Authorization: Bearer KEY`."
             return ApiError(message, status=401, code="invalid_api_key")
         return None

@@ -7,17 +7,24 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails, from_json
 
 from berth.api.errors import ApiError, excerpt, invalid
+from berth.api.limits import NO_LIMITS, Limits
 
-Request = TypeVar("Request", bound=BaseModel)
+Parsed = TypeVar("Parsed", bound=BaseModel)
 
 _MAX_FIELDS = 256  # more than exist; each unknown one would cost an error object
+_SCAN_BYTES = 2**18
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
+_ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 
 
-def parse_request(kind: type[Request], body: bytes) -> Request:
-    return validated(kind, parse_object(body))
+def parse_request(kind: type[Parsed], body: bytes, limits: Limits = NO_LIMITS) -> Parsed:
+    content = parse_object(body, limits)
+    limits.check_lists(content)
+    return validated(kind, content)
 
 
-def parse_object(body: bytes) -> dict[str, Any]:
+def parse_object(body: bytes, limits: Limits = NO_LIMITS) -> dict[str, Any]:
+    _check_structure(body, limits)
     try:
         # NaN gets through here so that validation can say which field holds it.
         content = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=True)
@@ -28,7 +35,31 @@ def parse_object(body: bytes) -> dict[str, Any]:
     return content
 
 
-def validated(kind: type[Request], content: dict[str, Any]) -> Request:
+def _check_structure(body: bytes, limits: Limits) -> None:
+    """Without building anything: as objects, `[],` takes twenty times its bytes."""
+    openings = body.count(b"[") + body.count(b"{")
+    if len(body) <= limits.max_json_values and openings <= limits.max_json_depth:
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in body else body
+    brackets, values, in_string = b"", 0, 0
+    for start in range(0, len(unescaped), _SCAN_BYTES):
+        piece = unescaped[start : start + _SCAN_BYTES]
+        parts = piece.translate(_ONE_KIND_OF_BRACKET, _ALL_BUT_STRUCTURE).split(b'"')
+        outside = b"".join(parts[in_string::2])
+        in_string ^= (len(parts) - 1) % 2
+        values += len(outside) - outside.count(b"]")  # each value or key follows one of the rest
+        brackets += outside.translate(None, b",:")
+        if values > limits.max_json_values:
+            most = f"{limits.max_json_values:,} values and keys (--max-json-values)"
+            raise ApiError(f"The body's JSON has more than {most}.", status=413)
+    for _ in range(limits.max_json_depth):
+        brackets = brackets.replace(b"[]", b"")  # the innermost level
+    if b"[]" in brackets:
+        most = f"{limits.max_json_depth} deep (--max-json-depth)"
+        raise ApiError(f"The body's JSON is nested more than {most}.")
+
+
+def validated(kind: type[Parsed], content: dict[str, Any]) -> Parsed:
     try:
         return kind.model_validate(content)
     except ValidationError as error:

@@ -1,5 +1,6 @@
 """The bodies of generating requests, and every check that needs no model."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -22,6 +23,7 @@ MAX_BEAMS = 64
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 WIDTH_SPELLINGS = ("num_beams", "beam_width", "beam_size")
+_TENANT_SALT = re.compile("berth-key-[0-9]+:")
 
 
 def _listed(value: object) -> object:
@@ -94,9 +96,7 @@ class GenerationRequest(WireModel):
     max_completion_tokens: Integer | None = Field(None, ge=1)
     min_tokens: Integer = Field(0, ge=0)
     ignore_eos: bool = False
-    stop: Annotated[list[StopString], FailFast(), BeforeValidator(_listed)] = Field(
-        [], max_length=64
-    )
+    stop: Annotated[list[StopString], FailFast(), BeforeValidator(_listed)] = []
     stop_token_ids: Annotated[list[Integer], FailFast()] = Field([], max_length=64)
 
     temperature: float | None = Field(None, ge=0, le=2)
@@ -145,6 +145,11 @@ class GenerationRequest(WireModel):
         return getattr(self, field) if (field := self.width_field) else None
 
     @property
+    def sequences(self) -> int:
+        """Each beam and each choice of each prompt."""
+        return max(self.width or 1, self.n)
+
+    @property
     def token_limit_field(self) -> str:
         return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
 
@@ -160,6 +165,14 @@ class GenerationRequest(WireModel):
     def alternatives(self) -> int | None:
         """How many top log-probabilities to report for each token; None to report nothing."""
         raise NotImplementedError
+
+    @property
+    def has_only_tenants_salt(self) -> bool:
+        return bool(_TENANT_SALT.fullmatch(self.cache_salt))
+
+    def for_tenant(self, number: int) -> Self:
+        """Or else one key's holder could time its way to another's prompts."""
+        return self.model_copy(update={"cache_salt": f"berth-key-{number}:{self.cache_salt}"})
 
     def with_defaults(self, model: str, defaults: Mapping[str, Any]) -> Self:
         """A default width gives way to any other, and to a request that asks to sample."""
@@ -204,6 +217,10 @@ class CompletionRequest(GenerationRequest):
     logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
     suffix: str = ""
+
+    @property
+    def sequences(self) -> int:
+        return len(self.prompt) * super().sequences
 
     @property
     def alternatives(self) -> int | None:

@@ -5,15 +5,23 @@ import contextlib
 import errno
 import socket
 from collections.abc import AsyncIterator, Generator
+from functools import partial
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from berth.api.connections import WatchedConnection
 from berth.errors import InputError
 
 # Longer than clients keep an idle connection, so that it is they who close it.
 KEEP_ALIVE_SECONDS = 75
 _SHUTDOWN_SECONDS = 2
+_UNSENT_BYTES = 2**17
+
+
+class PortTaken(InputError):
+    pass
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -22,7 +30,7 @@ def listen(host: str, port: int) -> socket.socket:
         return socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise InputError(
+            raise PortTaken(
                 f"Port {port} on {host} is in use. Stop what holds it, or choose another port."
             ) from error
         reason = getattr(error, "strerror", None) or error
@@ -53,10 +61,17 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving(app: ASGIApp, *listeners: socket.socket) -> AsyncIterator[None]:
+async def serving(
+    app: ASGIApp, *listeners: socket.socket, client_seconds: float | None = None
+) -> AsyncIterator[None]:
+    """With no `client_seconds`, its client is the gateway, which may take any time."""
+    protocol: Any = partial(WatchedConnection, client_seconds) if client_seconds else "httptools"
+    for listener in listeners if client_seconds and hasattr(socket, "TCP_NOTSENT_LOWAT") else ():
+        # The kernel would take megabytes, and hide whether the client reads.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=protocol,
         ws="none",
         lifespan="off",
         log_level="error",

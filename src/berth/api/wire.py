@@ -6,8 +6,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, mod
 
 from berth.files import without_nulls
 
-MAX_PROMPTS = 2048
-
 
 def _whole(value: object) -> object:
     """JSON has one number type, and some clients write 16 as 16.0."""
@@ -22,8 +20,6 @@ def _prompts(value: object) -> list[Any]:
         return [value]
     if not isinstance(value, list) or not all(isinstance(p, str) or is_tokens(p) for p in value):
         raise ValueError("should be a string, a list of token ids, or a list of either")
-    if len(value) > MAX_PROMPTS:
-        raise ValueError(f"holds {len(value)} prompts; send at most {MAX_PROMPTS} at a time")
     return value
 
 

@@ -1,5 +1,6 @@
 """From a file in any common format, or from raw samples, to a recording."""
 
+import math
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -7,8 +8,6 @@ import numpy as np
 
 from berth.audio.recording import SAMPLE_RATE, Recording, Samples
 
-MOST_HOURS = 4
-_MOST_SAMPLES = MOST_HOURS * 3600 * SAMPLE_RATE
 _LOUDEST = 1e6  # full scale is 1, though some send 32768
 # Those that hold their own media. A playlist would make FFmpeg open what it names.
 _CONTAINERS = (
@@ -24,15 +23,17 @@ class BadAudio(ValueError):
 
 
 class TooLong(BadAudio):
-    def __init__(self) -> None:
-        super().__init__(f"is longer than {MOST_HOURS} hours. Send it in parts.")
+    def __init__(self, most_seconds: float) -> None:
+        super().__init__(
+            f"is longer than {most_seconds:,g} s (--max-audio-seconds). Send it in parts."
+        )
 
 
-def from_samples(samples: Samples) -> Recording:
-    return _recorded(iter([samples]))
+def from_samples(samples: Samples, most_seconds: float = math.inf) -> Recording:
+    return _recorded(iter([samples]), most_seconds)
 
 
-def from_file(file: IO[bytes]) -> Recording:
+def from_file(file: IO[bytes], most_seconds: float = math.inf) -> Recording:
     import av
 
     if not file.read(1):
@@ -44,7 +45,7 @@ def from_file(file: IO[bytes]) -> Recording:
         ) as container:
             if not container.streams.audio:
                 raise BadAudio("has no sound track.")
-            return _recorded(_mono(_frames(container)))
+            return _recorded(_mono(_frames(container)), most_seconds)
     except BadAudio:
         raise
     except (av.FFmpegError, ValueError) as error:
@@ -103,11 +104,11 @@ def _means(frames: list[Any]) -> Iterator[Samples]:
         yield samples
 
 
-def _recorded(pieces: Iterator[Samples]) -> Recording:
+def _recorded(pieces: Iterator[Samples], most_seconds: float) -> Recording:
     recording = Recording()
     for samples in pieces:
-        if len(recording) + len(samples) > _MOST_SAMPLES:
-            raise TooLong
+        if len(recording) + len(samples) > most_seconds * SAMPLE_RATE:
+            raise TooLong(most_seconds)
         if not (np.abs(samples) < _LOUDEST).all():
             raise BadAudio("has samples that are NaN, infinite or far beyond -1 to 1.")
         recording.append(samples.astype("<f4").tobytes())

@@ -17,7 +17,7 @@ class Recording:
     """Its file has no name, and goes when the last reference does. Any thread may read it."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (the finalizer closes it)
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (see the next line)
         weakref.finalize(self, self._file.close)
         self.size_bytes = 0
 
@@ -30,8 +30,9 @@ class Recording:
 
     def append(self, data: bytes) -> None:
         """Little-endian float32."""
-        self._file.write(data)
-        self._file.flush()
+        unwritten = memoryview(data)
+        while unwritten:  # a disk that is filling takes a part
+            unwritten = unwritten[self._file.write(unwritten) :]
         self.size_bytes += len(data)
 
     def read_bytes(self, offset: int, count: int) -> bytes:

@@ -19,6 +19,7 @@ TOKENIZER_FILE = "tokenizer.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 _OPTIONAL_FILES = (GENERATION_FILE, SPECIAL_TOKENS_FILE, *TEMPLATE_FILES)
 _HEADERS_AT_ONCE = 8
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,20 @@ def _from_config(path: Path, repository: hub.Repository | None) -> Source:
         basis,
         repository,
         warnings=tuple(warnings),
+        lacks=_only_pickled(folder, repository),
         tool_template=read_templates(folder).for_tools,
+    )
+
+
+def _only_pickled(folder: Path, repository: hub.Repository | None) -> str | None:
+    """vLLM would fall back on such files."""
+    names = repository.files if repository else {entry.name for entry in folder.glob("*")}
+    suffixes = {Path(name).suffix for name in names if "/" not in name}
+    if ".safetensors" in suffixes or suffixes.isdisjoint(_PICKLE_SUFFIXES):
+        return None
+    return (
+        f"{repository.name if repository else folder} has its weights only as pickles, which can "
+        "run code as they load. Name a copy in safetensors, as transformers' save_pretrained makes."
     )
 
 

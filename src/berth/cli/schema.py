@@ -1,16 +1,24 @@
 """`berth schema`."""
 
 import json
+from collections.abc import Callable
 from enum import StrEnum
 
 
 class Kind(StrEnum):
     RECIPE = "recipe"
     DEPLOYMENT = "deployment"
+    OPENAPI = "openapi"
 
 
 def schema(kind: Kind) -> None:
-    """Print the JSON Schema of a recipe or a deployment file."""
+    """Print the JSON Schema of a recipe or a deployment file, or the routes' OpenAPI document."""
+    from berth.gateway.openapi import openapi_document
     from berth.settings.schemas import deployment_schema, recipe_schema
 
-    print(json.dumps(recipe_schema() if kind == Kind.RECIPE else deployment_schema(), indent=2))
+    writers: dict[Kind, Callable[[], object]] = {
+        Kind.RECIPE: recipe_schema,
+        Kind.DEPLOYMENT: deployment_schema,
+        Kind.OPENAPI: openapi_document,
+    }
+    print(json.dumps(writers[kind](), indent=2))

@@ -77,13 +77,11 @@ def _declare(options: Sequence[Option], command: Command) -> Command:
     signature = inspect.signature(command)
     parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
     for option in options:
-        panel = "Lemonade's spellings" if option.name.startswith(("llama", "ctx")) else "Placement"
-        panel = "Service" if option in SERVICE_OPTIONS else panel
         declared = typer.Option(
             f"--{option.name}",
             metavar=option.metavar or None,
             help=option.help,
-            rich_help_panel=panel,
+            rich_help_panel=option.subject,
             autocompletion=_completer(option) if "|" in option.metavar else None,
         )
         kind: Any = list[str] if option.repeatable else str if option.metavar else bool

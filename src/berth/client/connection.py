@@ -36,7 +36,8 @@ class Connection:
         url = url if "://" in url else f"http://{url}"
         if not url.startswith(("http://", "https://")):
             raise InputError(f"--url is {url!r}; give one such as http://127.0.0.1:8000.")
-        return cls(url.rstrip("/").removesuffix("/v1"), service.admin_key or service.api_key)
+        key = service.admin_key or next(iter(service.api_key), None)
+        return cls(url.rstrip("/").removesuffix("/v1"), key)
 
     @property
     def headers(self) -> dict[str, str]:

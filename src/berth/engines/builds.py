@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -79,8 +80,10 @@ def builtin_builds() -> list[Build]:
     backends = [backend_named(name) for name in stated[:1]]
     if about and sys.platform == "darwin":
         backends = ["metal"]
+    kernels = Path(__file__).parents[1] / "inference/executors/cpu"
+    has_kernels = any((kernels / f"_kernels{suffix}").exists() for suffix in EXTENSION_SUFFIXES)
     return [
-        Build("builtin", sys.executable, (name,), has_torch=bool(about))
+        Build("builtin", sys.executable, (name,), has_torch=bool(about), has_kernels=has_kernels)
         for name in ("cpu", *backends)
     ]
 

@@ -29,6 +29,8 @@ class VllmAdapter:
 
     def complete(self, source: Source) -> None:
         """It downloads a hub model itself, knowing best which files it needs."""
+        if source.lacks:
+            raise InputError(source.lacks)
         if not source.repository and any(source.path.glob("*.safetensors*")):
             weights.list_tensors(source.path)
 

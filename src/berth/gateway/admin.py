@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from berth.api.answering import read_body
+from berth.api.bodies import read_small
 from berth.api.errors import ApiError, excerpt, invalid
 from berth.api.guards import has_key
 from berth.api.parsing import parse_object
@@ -18,7 +18,6 @@ from berth.settings.lemonade import as_options
 from berth.settings.options import LATER_OPTIONS
 from berth.settings.runtime import Service
 
-_MOST_BODY_BYTES = 2**16
 _OPTION_KEYS = tuple(option.key for option in LATER_OPTIONS)
 _PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 _LEMONADE_TYPES = {"text": "llm", "speech": "transcription", "embedding": "embedding"}
@@ -123,7 +122,7 @@ def _is_local(request: Request) -> bool:
 
 async def _fields(request: Request) -> tuple[str | None, dict[str, Any]]:
     """The model that is named, and the rest."""
-    given = parse_object((await read_body(request, _MOST_BODY_BYTES)).strip() or b"{}")
+    given = parse_object((await read_small(request)).strip() or b"{}")
     fields = {key: value for key, value in given.items() if value is not None}
     names = {_text(fields, "model"), _text(fields, "model_name")} - {None}
     if len(names) > 1:

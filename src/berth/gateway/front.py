@@ -2,19 +2,24 @@
 
 import asyncio
 import contextlib
+import ipaddress
+import resource
 import socket
 from collections.abc import Callable
 
+from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from berth.api.app import build_app, embedding_routes
+from berth.api.bodies import Bodies
 from berth.api.guards import Access
-from berth.api.server import listen, serving
+from berth.api.server import PortTaken, listen, serving
 from berth.errors import InputError
 from berth.gateway.admin import Admin
 from berth.gateway.kserve.http import kserve_routes
 from berth.gateway.kserve.service import KServe
 from berth.gateway.model import Model
+from berth.gateway.openapi import openapi_document
 from berth.gateway.page import front_page
 from berth.gateway.router import Router
 from berth.gateway.status import status_routes
@@ -26,22 +31,29 @@ from berth.units import ranges_text
 Report = Callable[[str], None]
 
 _USUAL_GRPC_PORT = 8001
+_DESCRIPTORS = 2**16
 
 
 class Front:
     def __init__(self, service: Service, report: Report, *, behind_proxy: bool = False) -> None:
         self._service = service
         self._report = report
-        self.router = router = Router()
-        self._kserve = KServe(router)
-        routes = [*status_routes(router), *audio_routes(router), *kserve_routes(self._kserve)]
-        routes += [*embedding_routes(router.embed), *Admin(router, service).routes()]
-        routes.append(Route("/", lambda _: front_page(200)))
+        self.router = router = Router(service)
+        self._kserve, bodies = KServe(router, service), Bodies(service)
+        routes = [
+            *status_routes(router),
+            *audio_routes(router, service),
+            *kserve_routes(self._kserve, bodies),
+            *embedding_routes(router.embed, bodies),
+            *Admin(router, service).routes(),
+            Route("/", lambda _: front_page(200)),
+            Route("/openapi.json", lambda _: JSONResponse(openapi_document())),
+        ]
         # Where it has many names and a key, the key alone keeps strangers' pages out.
         is_public = service.api_key and (behind_proxy or not service.is_loopback)
         hosts = service.allow_host or (["*"] if is_public else [])
         access = Access(service.keys, service.allow_origin, hosts, front_page)
-        self.app = build_app(router, access, routes)
+        self.app = build_app(router, access, bodies, routes)
         self.url = ""
         self.ports: list[int] = []
         self.grpc_port: int | None = None
@@ -53,10 +65,26 @@ class Front:
     async def listen(self) -> None:
         """On the HTTP ports."""
         service, stack = self._service, self._resources
-        listeners = [stack.enter_context(listen(service.host, port)) for port in service.port]
+        listeners = [stack.enter_context(self._bind(port)) for port in service.port]
         self.ports = [listener.getsockname()[1] for listener in listeners]
         self.url = _url(listeners[0])
-        await stack.enter_async_context(serving(self.app, *listeners))
+        _allow_many_connections()
+        await stack.enter_async_context(
+            serving(self.app, *listeners, client_seconds=service.client_seconds)
+        )
+
+    def _bind(self, port: int) -> socket.socket:
+        """A host's name may stand for any address, so it is the socket's own that counts."""
+        service = self._service
+        listener = listen(service.host, port)
+        is_private = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        if not (is_private or service.api_key or service.allow_anonymous):
+            listener.close()
+            raise InputError(
+                f"On {service.host}, anyone who can reach this machine could use the server. Set "
+                "BERTH_API_KEY or --api-key, or add --allow-anonymous if that is what you want."
+            )
+        return listener
 
     async def open_grpc(self, *, for_speech: bool = False) -> None:
         """On the port that was asked for; or else `for_speech`, on the usual one if it is free."""
@@ -66,15 +94,17 @@ class Front:
         elif port is None and for_speech:
             try:
                 await self._open_grpc(_USUAL_GRPC_PORT)
-            except InputError:
+            except PortTaken:
                 self.say(f"Port {_USUAL_GRPC_PORT} is taken, so gRPC is off; see --grpc-port.")
+            except InputError as error:
+                self.say(f"gRPC is off. {error}")
 
     async def _open_grpc(self, port: int) -> None:
         from berth.gateway.kserve.grpc_server import serving_grpc  # seldom needed for text
 
-        with listen(self._service.host, port) as probe:  # gRPC would log its failure at length
+        with self._bind(port) as probe:  # gRPC would log its failure at length
             host = probe.getsockname()[0]
-        server = serving_grpc(self._kserve, host, port, self._service.keys)
+        server = serving_grpc(self._kserve, host, port, self._service)
         self.grpc_port = await self._resources.enter_async_context(server)
         self.say(f"gRPC is on port {self.grpc_port}.")
 
@@ -92,6 +122,15 @@ class Front:
 
     async def close(self) -> None:
         await self._resources.aclose()
+
+
+def _allow_many_connections() -> None:
+    """At the usual 1,024 descriptors, idle clients would leave none to reach an engine with."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _url(listener: socket.socket) -> str:

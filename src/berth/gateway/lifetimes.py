@@ -113,8 +113,10 @@ def for_command(opening: Opening, order: Order, command: Sequence[str]) -> int:
     async def run() -> int:
         async with opening as gateway:
             server = await gateway.start(need_all=True)
-            key = order.service.api_key or order.environ.get("OPENAI_API_KEY") or "EMPTY"
+            key = order.environ.get("OPENAI_API_KEY") or "EMPTY"
             address = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": key}
+            if keys := order.service.api_key:
+                address |= {"OPENAI_API_KEY": keys[0], "BERTH_API_KEY": keys[0]}
             async with kept(command, {**order.environ, **address}) as tree:
                 work.on_signal = lambda number: _pass_on(number, tree)
                 status = await asyncio.shield(tree.exited)

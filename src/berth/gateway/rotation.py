@@ -100,7 +100,8 @@ class Rotation:
                 and len(self.queue) > self._max_queue
             ):
                 message = (
-                    f"{self.name} is busy, and {self._max_queue} requests are waiting already."
+                    f"{self.name} is busy, and {self._max_queue} requests are waiting already "
+                    "(--max-queue)."
                 )
                 raise ApiError(message, status=429, code="overloaded", retry_seconds=1)
             while not ticket.granted.done():

@@ -12,7 +12,8 @@ from berth.api.app import find_model
 from berth.api.backend import AnyRequest, Reply, ServedModel
 from berth.api.embeddings import EmbeddingRequest
 from berth.api.errors import ApiError, invalid
-from berth.api.requests import CompletionRequest, GenerationRequest
+from berth.api.guards import caller
+from berth.api.requests import GenerationRequest
 from berth.api.speech import SpeechRequest
 from berth.audio.recording import Recording
 from berth.checkpoints.shape import Task
@@ -23,6 +24,7 @@ from berth.gateway.metrics import Metrics
 from berth.gateway.model import Lodging, Model
 from berth.gateway.rotation import Member, Rotation, Ticket
 from berth.settings.lemonade import other_spelling
+from berth.settings.runtime import Service
 
 # A replica that drops a request has most likely died, which its keeper takes a moment to tell.
 _DOUBT_SECONDS = 4
@@ -48,7 +50,8 @@ class _Errand(NamedTuple):
 
 
 class Router:
-    def __init__(self) -> None:
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self.entries: list[Model] = []
         self.metrics = Metrics(lambda: [model.rotation for model in self.entries])
         self.lodging = Lodging()
@@ -97,14 +100,14 @@ class Router:
 
     def generate(self, request: GenerationRequest) -> AbstractAsyncContextManager[Reply]:
         found, name = self.find(request.model, "text")
+        if len(self._service.api_key) > 1 and (number := caller.get()) is not None:
+            request = request.for_tenant(number)
 
         def prepare(model: Model) -> _Errand:
             full = request.with_defaults(name, model.served.sampling)
+            self._service.check_work(full, model.plan.context)
             asked = model.dialect.translate(full)
-            prompts = len(full.prompt) if isinstance(full, CompletionRequest) else 1
-            return _Errand(
-                full, asked, Ticket(prefix_keys(full), prompts * max(full.width or 1, full.n))
-            )
+            return _Errand(full, asked, Ticket(prefix_keys(full), full.sequences))
 
         return self._counted(found, prepare)
 

@@ -12,9 +12,11 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.routing import Route
 
-from berth.api.answering import Answering, Work, bounded
+from berth.api.answering import Answering, Work
 from berth.api.backend import Reply
+from berth.api.bodies import bounded
 from berth.api.errors import ApiError, excerpt, invalid
+from berth.api.limits import Limits
 from berth.api.parsing import validated
 from berth.api.speech import SpeechRequest
 from berth.api.transcripts import Transcript
@@ -22,24 +24,30 @@ from berth.audio.decoding import BadAudio, TooLong, from_file
 from berth.audio.recording import Recording
 from berth.gateway.router import Router
 
-MOST_UPLOAD_BYTES = 4 * 2**30
 _MOST_FIELDS = 64
 _TASKS = {"transcriptions": "transcribe", "translations": "translate"}
 
 
-def audio_routes(router: Router) -> list[Route]:
+def audio_routes(router: Router, limits: Limits) -> list[Route]:
     return [
-        Route(f"{prefix}/audio/{name}", Answering(partial(_accept, router, task)), methods=["POST"])
+        Route(
+            f"{prefix}/audio/{name}",
+            Answering(partial(_accept, router, limits, task)),
+            methods=["POST"],
+        )
         for prefix in ("/v1", "")
         for name, task in _TASKS.items()
     ]
 
 
-async def _accept(router: Router, task: str, http: Request) -> Work:
+async def _accept(router: Router, limits: Limits, task: str, http: Request) -> Work:
     if not http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise invalid("file", "should be sent as multipart/form-data, as by `curl -F file=@a.wav`.")
     parser = MultiPartParser(
-        http.headers, bounded(http, MOST_UPLOAD_BYTES), max_files=1, max_fields=_MOST_FIELDS
+        http.headers,
+        bounded(http, limits, "max_upload_bytes"),
+        max_files=1,
+        max_fields=_MOST_FIELDS,
     )
     try:
         form = await parser.parse()
@@ -51,7 +59,7 @@ async def _accept(router: Router, task: str, http: Request) -> Work:
         request = validated(SpeechRequest, _fields(form) | {"task": task})
         router.find(request.model, "speech")
         try:
-            recording = await asyncio.to_thread(from_file, upload.file)
+            recording = await asyncio.to_thread(from_file, upload.file, limits.max_audio_seconds)
         except BadAudio as error:
             raise ApiError(
                 f"file: {error}", param="file", status=413 if isinstance(error, TooLong) else 400

@@ -14,7 +14,9 @@ from starlette.routing import Route
 from berth.api.answering import Answering
 from berth.api.app import build_app, embedding_routes
 from berth.api.backend import Backend, Health
+from berth.api.bodies import Bodies
 from berth.api.guards import Access
+from berth.api.limits import NO_LIMITS
 from berth.api.server import listen, serving
 from berth.api.speech import SpeechRequest
 from berth.checkpoints import bert
@@ -67,10 +69,13 @@ def _load(
         executor = CpuExecutor(arguments.folder, config, **settings)
     # Only there are a row's logits the same in any batch, and so the answer unchanged.
     speculates = arguments.executor == "cpu" and not arguments.no_speculation
-    worker = Worker(
-        Engine(executor, blocks, rows, executor.encoding, SPECULATIVE_ROWS * speculates)
-    )
-    return worker, lambda: {"executor": executor.description, "steps": worker.steps}
+    engine = Engine(executor, blocks, rows, executor.encoding, SPECULATIVE_ROWS * speculates)
+    worker = Worker(engine)
+    return worker, lambda: {
+        "executor": executor.description,
+        "steps": worker.steps,
+        "held_blocks": engine.held_blocks,
+    }
 
 
 def _for_text(arguments: argparse.Namespace) -> _Running:
@@ -98,7 +103,7 @@ def _for_embeddings(arguments: argparse.Namespace) -> _Running:
 
         embedder = CpuEmbedder(folder, config, rows=rows, **settings)
     service = EmbeddingService(folder, config, embedder, arguments.context, rows)
-    return service.batcher.failure, service, embedding_routes(service.embed)
+    return service.batcher.failure, service, embedding_routes(service.embed, Bodies(NO_LIMITS))
 
 
 def _for_speech(arguments: argparse.Namespace) -> _Running:
@@ -121,7 +126,7 @@ async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None
     failure, service, routes = (_for_speech if arguments.windows else start)(arguments)
     gc.freeze()  # what is loaded stays, so no collection needs to walk it
     access = Access([key] if (key := os.environ.get("BERTH_ENGINE_KEY")) else [])
-    async with serving(build_app(service, access, routes), listener):
+    async with serving(build_app(service, access, Bodies(NO_LIMITS), routes), listener):
         await failure
 
 

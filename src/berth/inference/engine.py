@@ -45,6 +45,12 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._jobs)
 
+    @property
+    def held_blocks(self) -> int:
+        """None are, once all requests have ended. Any thread may ask."""
+        pools = (*self.scheduler.cache.pools.values(), self.scheduler.cross_pool)
+        return sum(pool.size - pool.available for pool in pools)
+
     def add(self, job_id: int, job: Job | EncodedJob) -> None:
         if isinstance(job, EncodedJob):
             self._add_encoded(job_id, job)

@@ -20,6 +20,7 @@ from berth.placement.explanation import explain
 from berth.placement.machine import described_machine, this_machine
 from berth.placement.resolving import Resolved, check_harmless, check_installed, resolve
 from berth.planner.inputs import Build, ModelRequest
+from berth.planner.installing import NO_KERNELS
 from berth.planner.plan import ModelPlan, Origin, Plan
 from berth.planner.turns import plan_in_turns
 from berth.settings.flags import Flags
@@ -51,6 +52,8 @@ class Placement(Plan):
     def complete(self, *, remote: bool) -> None:
         """Checks the models that are on this machine, or downloads those that load at the start."""
         for model, served in zip(self.models, self.served, strict=True):
+            if _lacks_kernels(model):
+                raise InputError(NO_KERNELS)
             is_remote = bool(served.source.downloads or served.source.repository)
             if is_remote == remote and not (remote and model.on_demand):
                 ADAPTERS[model.engine].complete(served.source)
@@ -144,6 +147,13 @@ def place_with(
     return Placement(plan.inventory, tuple(models), plan.unused, told, tuple(served), tuple(builds))
 
 
+def _lacks_kernels(model: ModelPlan) -> bool:
+    return any(
+        not replica.route.build.has_kernels and replica.flags.text("--executor") != "torch"
+        for replica in model.replicas
+    )
+
+
 def _searches(recipe: Recipe) -> bool:
     width = recipe.sampling.get("num_beams")
     return bool(width and (width.value or 1) > 1)
@@ -203,7 +213,7 @@ def _origins(recipe: Recipe, resolved: Resolved) -> tuple[Origin, ...]:
 
 
 def _cautions(model: ModelPlan, recipe: Recipe, source: Source, resolved: Resolved) -> list[str]:
-    cautions = [*recipe.warnings, *resolved.warnings]
+    cautions = [*recipe.warnings, *resolved.warnings, *[NO_KERNELS] * _lacks_kernels(model)]
     cautions += [f"{model.name}: {warning}" for warning in source.warnings]
     foreign = [f for layer in recipe.layers for f in layer.flags.items if f.engine == "vllm"]
     if foreign and model.engine == "llamacpp" and resolved.runtime.hosting.is_from_ray:

@@ -8,7 +8,7 @@ from berth.engines import ADAPTERS
 from berth.hardware.inventory import Inventory
 from berth.placement.machine import this_machine
 from berth.planner.inputs import Build
-from berth.planner.installing import install_advice
+from berth.planner.installing import NO_KERNELS, install_advice
 from berth.settings.options import runtime_from
 from berth.settings.runtime import Engine
 
@@ -20,7 +20,8 @@ def survey(engine_paths: Sequence[str] | None) -> dict[str, Any]:
     engines = [
         _engine(name, [b for b in builds if b.engine == name], inventory) for name in ADAPTERS
     ]
-    return {"engines": engines, "warnings": list(inventory.warnings)}
+    lacks = [] if all(build.has_kernels for build in builds) else [NO_KERNELS]
+    return {"engines": engines, "warnings": [*inventory.warnings, *lacks]}
 
 
 def _engine(name: Engine, builds: list[Build], inventory: Inventory) -> dict[str, Any]:
@@ -48,4 +49,5 @@ def _engine(name: Engine, builds: list[Build], inventory: Inventory) -> dict[str
 def _reached(build: Build, inventory: Inventory) -> list[str]:
     by_driver = [device.id for device in inventory.devices if device.backend in build.backends]
     cards = build.device_names.values() if build.engine == "llamacpp" else by_driver
-    return list(dict.fromkeys([*["cpu"] * ("cpu" in build.backends), *cards]))
+    on_cpu = "cpu" in build.backends and (build.has_kernels or build.has_torch)
+    return list(dict.fromkeys([*["cpu"] * on_cpu, *cards]))

@@ -21,6 +21,7 @@ class Build:
     env: Mapping[str, str] = field(default_factory=dict)  # that it needs to run at all
     assumed: bool = False  # for a machine that is only described
     has_torch: bool = False  # of the built-in engine
+    has_kernels: bool = True  # likewise: Berth was installed where there was a C compiler
 
 
 @dataclass(frozen=True)

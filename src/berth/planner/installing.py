@@ -14,6 +14,12 @@ _TORCH_WHEELS = " --index-url https://download.pytorch.org/whl"
 _TORCH_SOURCES = {"cuda": "", "rocm": f"{_TORCH_WHEELS}/rocm6.4", "xpu": f"{_TORCH_WHEELS}/xpu"}
 _VULKAN = f"{_CONDA} llama.cpp"  # on Linux it has the CPU and Vulkan back ends
 _VLLM_BUILDS = "https://docs.vllm.ai/en/latest/getting_started/installation/"
+NO_KERNELS = (
+    "The built-in engine has no CPU kernels, as Berth was installed without a C compiler or "
+    "Python's headers. Install them (on Debian, gcc and python3-dev), and then Berth again with "
+    "`pip install --force-reinstall --no-cache-dir`. vLLM, llama.cpp and --executor torch need "
+    "neither."
+)
 
 
 def torch_advice(backend: str) -> str:

@@ -56,7 +56,8 @@ class Job:
             has_cpu_build = any(b.engine == "vllm" and "cpu" in b.backends for b in builds)
             meant_for_vllm = self.sizers and any(not f.from_file for f in given.engine_args.items)
             meant_for_vllm = meant_for_vllm or (self.sizers and given.hosting.is_from_ray)
-            if not meant_for_vllm and not (request.builtin_objection and has_cpu_build):
+            is_unfit = request.builtin_objection or not all(b.has_kernels for b in builds)
+            if not meant_for_vllm and not (is_unfit and has_cpu_build):
                 self.engine = "builtin"
                 self._adopt(request, builds, selection)
         usable = [device for device in selection.devices if device.id in self.routes]

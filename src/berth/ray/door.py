@@ -14,11 +14,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from berth.api.answering import Answering, Work, read_body
+from berth.api.answering import Answering, Work
 from berth.api.backend import AnyRequest, Reply
+from berth.api.bodies import Bodies
 from berth.api.embeddings import EmbeddingRequest
 from berth.api.errors import ApiError
-from berth.api.parsing import parse_request
+from berth.api.limits import NO_LIMITS
 from berth.api.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.api.speech import SpeechRequest
 from berth.audio.framing import unframed
@@ -41,6 +42,7 @@ class Door:
         self._dialect = dialect
         self._replica = replica
         self._expected: dict[bytes, Visit] = {}  # by hash, so a look-up's time tells nothing
+        self._bodies = Bodies(NO_LIMITS)
         self._answering = Answering(self._accept)
 
     @contextlib.contextmanager
@@ -70,10 +72,10 @@ class Door:
 
     async def _accept(self, http: Request) -> Work:
         if kind := _KINDS.get(http.scope["path"]):
-            request = parse_request(kind, await read_body(http, 2**32))  # the gateway has the limit
+            request = await self._bodies.parse(kind, http)
             return self._answer(request, self._dialect.translate(request))
         if http.scope["path"] == EmbeddingRequest.route:
-            texts = parse_request(EmbeddingRequest, await read_body(http, 2**32))
+            texts = await self._bodies.parse(EmbeddingRequest, http)
             return self._answer(texts, self._dialect.translate_embedding(texts))
         head, recording = await unframed(http.stream())
         speech = SpeechRequest.model_validate_json(head)

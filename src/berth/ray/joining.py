@@ -46,6 +46,8 @@ def borrowed(service: Service) -> Iterator[None]:
         try:
             stack.enter_context(joined(service))
         except NoCluster:
+            os.environ.setdefault("RAY_AUTH_MODE", "token")  # its ports run whatever they are sent
+            ray._config.initialize("")  # it read its variables when it was imported
             ray.init(include_dashboard=False, namespace=_NAMESPACE)
         yield
 

@@ -51,7 +51,7 @@ def portable(order: Order) -> Order:
         return replace(recipe, source=whole(recipe.source), projector=projector, layers=(*layers,))
 
     added = {name: value for name, value in order.environ.items() if os.environ.get(name) != value}
-    service = replace(order.service, api_key=None, admin_key=None)
+    service = replace(order.service, api_key=(), admin_key=None)
     return Order(tuple(map(anchored, order.recipes)), service, added, order.trusts_files)
 
 

@@ -31,6 +31,12 @@ class Option:
         return self.name.replace("-", "_")
 
     @property
+    def subject(self) -> str:
+        if self in SERVICE_OPTIONS:
+            return "Limits" if self in LIMIT_OPTIONS else "Service"
+        return "Lemonade's spellings" if self.name.startswith(("llama", "ctx")) else "Placement"
+
+    @property
     def variable(self) -> str:
         return f"BERTH_{self.key.upper()}"
 
@@ -99,6 +105,32 @@ def _text(option: str, given: object) -> str:
     return str(given).strip()
 
 
+def _keys(option: str, given: object) -> tuple[str, ...]:
+    """A variable holds one on each line. No message repeats a key."""
+    lines = [line.strip() for part in _several(given) for line in _text(option, part).splitlines()]
+    if not all(line.isascii() and line.isprintable() for line in lines):
+        raise InputError(f"{option} has a character that clients cannot send. Keep to ASCII.")
+    return tuple(dict.fromkeys(filter(None, lines)))
+
+
+def _key(option: str, given: object) -> str:
+    key, *more = _keys(option, given)
+    if more:
+        raise InputError(f"{option} has several lines. Give one key.")
+    return key
+
+
+def _size(option: str, given: object) -> int:
+    pattern = r"([0-9]{1,13}(?:\.[0-9]{1,6})?) ?(?:([kmgt])(ib?|b|)|b?)"
+    if match := re.fullmatch(
+        pattern, re.sub("(?<=[0-9])[,_](?=[0-9]{3})", "", str(given).strip().lower())
+    ):
+        base = 1000 if match[3] == "b" else 1024
+        if (size_bytes := int(float(match[1]) * base ** " kmgt".index(match[2] or " "))) >= 1024:
+            return size_bytes
+    raise InputError(f"{option} is {given!r}; give a size of 1KiB or more, such as 64MiB.")
+
+
 def _ports(option: str, given: object) -> tuple[int, ...]:
     text = ",".join(_several(given))
     with contextlib.suppress(ValueError):
@@ -159,24 +191,40 @@ OPTIONS = (
         "ctx-size", "N", "Lemonade's --context; 0 is the model's.", partial(parse_count, least=-1)
     ),
 )
+LIMIT_OPTIONS = (
+    Option("max-body-bytes", "SIZE", "A JSON request.", _size),
+    Option("max-upload-bytes", "SIZE", "An audio file with its form.", _size),
+    Option("max-tensor-bytes", "SIZE", "A request of Triton's, over HTTP or gRPC.", _size),
+    Option("max-held-bytes", "SIZE", "All large HTTP bodies in memory at once.", _size),
+    Option("max-json-depth", "N", "Levels of nesting.", partial(parse_count, least=4, most=200)),
+    Option("max-json-values", "N", "Values and keys in a body.", parse_count),
+    Option("max-messages", "N", "Messages in a chat.", parse_count),
+    Option("max-prompts", "N", "Prompts, or texts to embed, in a request.", parse_count),
+    Option("max-stop-strings", "N", "Stop strings in a request.", parse_count),
+    Option("max-request-tokens", "N", "Prompts x choices or beams x max_tokens.", parse_count),
+    Option("max-audio-seconds", "S", "The length of a recording.", _seconds),
+    Option("max-queue", "N", "Requests that may wait for a model.", partial(parse_count, least=0)),
+    Option("client-seconds", "S", "How long a client may neither send nor read.", _seconds),
+)
 SERVICE_OPTIONS = (
     Option("host", "HOST", "The address to listen on; 127.0.0.1 by default.", _text),
     Option("port", "PORTS", "8000 by default; also 6001-6008, or 0 for any.", _ports, True),
     Option(
         "grpc-port", "PORT", "8001 if a speech model is served and it is free; or off.", _grpc_port
     ),
-    Option("api-key", "KEY", "Required of clients on every route but /health.", _text),
-    Option("admin-key", "KEY", "Required to load other models, or with options.", _text),
+    Option("api-key", "KEY", "Required of clients on every route but health.", _keys, True),
+    Option("admin-key", "KEY", "Required to load other models, or with options.", _key),
+    Option("allow-anonymous", "", "Listen beyond loopback with no key.", _switch),
     Option("allow-host", "NAME", "A public name that leads to this server.", _names, True),
     Option("allow-origin", "URL", "A site whose pages may call this server.", _names, True),
     Option("max-loaded", "N", "Models that may be loaded at once.", _SMALL),
     Option("env-file", "FILE", "Variables for the engines, and for run's command.", _paths, True),
-    Option("max-queue", "N", "Requests that may wait for a model.", partial(parse_count, least=0)),
     Option("start-seconds", "S", "How long a starting engine may be silent.", _seconds),
     Option("stall-seconds", "S", "How long an engine with work may produce nothing.", _seconds),
     Option("drain-seconds", "S", "How long SIGTERM waits for requests to end.", _seconds),
     Option("ray", "auto|ADDRESS", "Place the replicas on this Ray cluster.", _text),
     Option("ray-seconds", "S", "How long Ray may take to answer, or to find room.", _seconds),
+    *LIMIT_OPTIONS,
 )
 _FIRST_ONLY = ("engine_path", "trust_files", "min_replicas", "max_replicas", "on_demand")
 LATER_OPTIONS = tuple(

@@ -20,6 +20,7 @@ from berth.settings.recipes import Contents, Recipe, is_deployment, read_deploym
 from berth.settings.runtime import Service
 
 _DOCUMENT_SUFFIXES = (".yaml", ".yml", ".json")
+_KEY_VARIABLES = ("BERTH_API_KEY", "BERTH_ADMIN_KEY")
 _TUNING = re.compile(
     r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_HUB_(OFFLINE|ENABLE_HF_TRANSFER)|NCCL_DEBUG"
     r"|VLLM_(USE_\w+|DISABLE_COMPILE_CACHE|ATTENTION_BACKEND|CPU_\w+|LOGGING_LEVEL)"
@@ -52,7 +53,7 @@ def read_order(
         _check_harmless({k: s for k, s in from_files.items() if k not in chosen}, layers)
 
     service = _service(from_files | chosen)
-    environ = {name: value for name, value in os.environ.items() if name != "BERTH_ADMIN_KEY"}
+    environ = {name: value for name, value in os.environ.items() if name not in _KEY_VARIABLES}
     for path in service.env_file:
         _read_variables(Path(path).expanduser(), environ)
     recipes = [replace(recipe, layers=(*recipe.layers, *operator)) for recipe in recipes]
@@ -149,7 +150,8 @@ def _named(recipes: list[Recipe], names: Sequence[str]) -> list[Recipe]:
 def _check_harmless(service: Mapping[str, Setting], layers: Sequence[Layer]) -> None:
     """Nothing marks a file as the operator's own, so none may open ports or run programs."""
     risky = [("engine_path", layer.settings.get("engine_path")) for layer in layers]
-    risky += [(key, service.get(key)) for key in ("env_file", "allow_host", "allow_origin")]
+    opening = ("env_file", "allow_host", "allow_origin", "allow_anonymous")
+    risky += [(key, service.get(key)) for key in opening]
     if "host" in service and not Service(host=service["host"].value).is_loopback:
         risky.append(("host", service["host"]))
     for hosting in (layer.settings["hosting"] for layer in layers if "hosting" in layer.settings):

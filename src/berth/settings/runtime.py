@@ -4,6 +4,7 @@ import ipaddress
 from dataclasses import dataclass, field
 from typing import Literal
 
+from berth.api.limits import Limits
 from berth.settings.flags import Flags
 from berth.settings.hosting import Hosting
 
@@ -50,19 +51,21 @@ class Runtime:
 
 
 @dataclass(frozen=True)
-class Service:
+class Service(Limits):
     """What is true of the whole server. Each field is named after its option."""
 
     host: str = "127.0.0.1"
     port: tuple[int, ...] = (8000,)
     grpc_port: int | Literal["off"] | None = None
-    api_key: str | None = field(default=None, repr=False)
+    api_key: tuple[str, ...] = field(default=(), repr=False)
     admin_key: str | None = field(default=None, repr=False)
+    allow_anonymous: bool = False
     allow_host: tuple[str, ...] = ()
     allow_origin: tuple[str, ...] = ()
     max_loaded: int | None = None
     env_file: tuple[str, ...] = ()
     max_queue: int = 256
+    client_seconds: float = 60
     start_seconds: float = 900
     stall_seconds: float = 60
     drain_seconds: float = 30
@@ -72,7 +75,7 @@ class Service:
     @property
     def keys(self) -> list[str]:
         """Any of which a client needs."""
-        return list(filter(None, [self.api_key, self.api_key and self.admin_key]))
+        return [*self.api_key, *filter(None, [self.admin_key])] if self.api_key else []
 
     @property
     def is_loopback(self) -> bool:

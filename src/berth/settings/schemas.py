@@ -5,10 +5,11 @@ from typing import Any
 
 from berth.api.requests import ChatRequest
 from berth.settings import recipes
-from berth.settings.options import OPTIONS, SERVICE_OPTIONS
+from berth.settings.options import OPTIONS, SERVICE_OPTIONS, Option
 
 _TEXT = {"type": "string"}
 _SCALAR = {"type": ["string", "number"]}
+_BOUNDS = {"ge": "minimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _OWN_KEYS: dict[str, dict[str, Any]] = {
     "$schema": _TEXT,
     "version": {"const": recipes.FORMAT_VERSION},
@@ -60,9 +61,12 @@ def _property(key: str) -> dict[str, Any]:
         return _closed({name: _bare(schema) for name, schema in known.items()})
     if key in _OWN_KEYS:
         return _OWN_KEYS[key]
-    option = next(each for each in (*OPTIONS, *SERVICE_OPTIONS) if each.key == key)
+    return option_schema(next(each for each in (*OPTIONS, *SERVICE_OPTIONS) if each.key == key))
+
+
+def option_schema(option: Option) -> dict[str, Any]:
     schema: dict[str, Any] = _SCALAR
-    if key.endswith("_args"):
+    if option.key.endswith("_args"):
         schema = {"type": ["string", "array", "object"]}
     elif option.repeatable:
         schema = {"type": ["string", "integer", "array"], "items": _SCALAR}
@@ -76,6 +80,12 @@ def _property(key: str) -> dict[str, Any]:
 
 
 def _bare(schema: dict[str, Any]) -> dict[str, Any]:
-    first = schema.get("anyOf", [schema])[0]
-    bounds = {"ge": "minimum", "le": "maximum", "lt": "exclusiveMaximum"}
-    return {bounds.get(k, k): value for k, value in first.items() if k not in ("title", "default")}
+    first = standard_bounds(schema.get("anyOf", [schema])[0])
+    return {key: value for key, value in first.items() if key not in ("title", "default")}
+
+
+def standard_bounds(schema: Any) -> Any:
+    """pydantic leaves its own names on the bounds of a field that has a validator."""
+    if isinstance(schema, dict):
+        return {_BOUNDS.get(key, key): standard_bounds(value) for key, value in schema.items()}
+    return list(map(standard_bounds, schema)) if isinstance(schema, list) else schema

@@ -26,12 +26,13 @@ class LlamaDialect(Dialect):
                 [str(request.width_field)],
                 "llama.cpp, which runs this model, has no beams",
             )
-        refuse(
-            request,
-            ("stop_token_ids", "return_token_ids", "cache_salt", "echo"),
-            _LACKS,
-        )
+        refuse(request, ("stop_token_ids", "return_token_ids", "echo"), _LACKS)
         body = common_body(request)
+        if request.has_only_tenants_salt:  # every request has one, so none reads another's cache
+            del body["cache_salt"]
+            body["cache_prompt"] = False
+        else:
+            refuse(request, ["cache_salt"], _LACKS)
         if least := body.pop("min_tokens", 0):
             ends_at_limit = request.ignore_eos or least == body.get("max_tokens")
             if request.stop or not ends_at_limit:

@@ -39,6 +39,9 @@ class VllmDialect(Dialect):
         if width == 1:
             return Translation(body)
 
+        if request.has_only_tenants_salt:
+            problem = "vLLM's beam search cannot keep the caches of several API keys apart."
+            raise invalid(str(request.width_field), problem)
         why = "vLLM, which runs this model, would ignore it in a beam search"
         refuse(request, _NOT_WITH_BEAMS, why)
         if request.repetition_penalty not in (None, 1):

@@ -8,11 +8,12 @@ from typing import Any
 import grpc
 
 from berth.api.errors import ApiError, invalid
-from berth.api.guards import has_key
+from berth.api.guards import admits
 from berth.errors import InputError
 from berth.gateway.kserve.messages import DATA_TYPES, message_class
-from berth.gateway.kserve.service import MOST_MESSAGE_BYTES, VERSION, Json, KServe
+from berth.gateway.kserve.service import VERSION, Json, KServe
 from berth.gateway.kserve.tensors import Inference, Tensor, read_tensor
+from berth.settings.runtime import Service
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -22,16 +23,35 @@ _CODES = {
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     502: grpc.StatusCode.UNAVAILABLE,
     503: grpc.StatusCode.UNAVAILABLE,
+    507: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 _OPEN_CALLS = ("ServerLive", "ServerReady")
 _STREAM_REQUESTS_AT_ONCE = 32
 _GRACE_SECONDS = 2
 
 
-class _Calls:
-    def __init__(self, kserve: KServe, keys: Sequence[str]) -> None:
-        self._kserve = kserve
+class _KeyCheck(grpc.aio.ServerInterceptor):
+    """It comes before a message is read, so a stranger's is never held."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
         self._keys = keys
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        given = dict(handler_call_details.invocation_metadata).get("authorization", "")
+        is_open = handler_call_details.method.rpartition("/")[2] in _OPEN_CALLS
+        if is_open or admits(given.encode(), self._keys):
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, messages: Any, context: Any) -> Any:
+        message = "This server needs its key, as `authorization: Bearer KEY`."
+        await context.abort(_CODES[401], message)
+
+
+class _Calls:
+    def __init__(self, kserve: KServe, client_seconds: float) -> None:
+        self._kserve = kserve
+        self._client_seconds = client_seconds
 
     def handlers(self) -> dict[str, Any]:
         kserve = self._kserve
@@ -47,24 +67,15 @@ class _Calls:
             "ModelInfer": self._infer,
         }
         handlers: dict[str, Any] = {
-            name: grpc.unary_unary_rpc_method_handler(self._unary(name, call), *_codecs(name, name))
+            name: grpc.unary_unary_rpc_method_handler(self._unary(call), *_codecs(name, name))
             for name, call in simple.items()
         }
         codecs = _codecs("ModelInfer", "ModelStreamInfer")
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream, *codecs)
         return handlers
 
-    async def _check_key(self, context: Any) -> None:
-        given = dict(context.invocation_metadata()).get("authorization", "")
-        if self._keys and not has_key(given.encode(), *self._keys):
-            await context.abort(
-                _CODES[401], "This server needs its key, as `authorization: Bearer KEY`."
-            )
-
-    def _unary(self, name: str, call: Callable[[Any], Json | Awaitable[Json]]) -> Any:
+    def _unary(self, call: Callable[[Any], Json | Awaitable[Json]]) -> Any:
         async def handle(message: Any, context: Any) -> Json:
-            if name not in _OPEN_CALLS:
-                await self._check_key(context)
             try:
                 answer = call(message)
                 return answer if isinstance(answer, dict) else await answer
@@ -80,11 +91,10 @@ class _Calls:
 
     async def _stream(self, messages: AsyncIterator[Any], context: Any) -> None:
         """Requests run side by side. An error ends its own request, and not the stream."""
-        await self._check_key(context)
         places, writing = asyncio.Semaphore(_STREAM_REQUESTS_AT_ONCE), asyncio.Lock()
 
         async def write(response: Json) -> None:
-            async with writing:
+            async with writing, asyncio.timeout(self._client_seconds):
                 await context.write(response)
 
         async def answer(message: Any) -> None:
@@ -101,10 +111,14 @@ class _Calls:
             finally:
                 places.release()
 
-        async with asyncio.TaskGroup() as group:
-            async for message in messages:
-                await places.acquire()
-                group.create_task(answer(message))
+        try:
+            async with asyncio.TaskGroup() as group:
+                async for message in messages:
+                    await places.acquire()
+                    group.create_task(answer(message))
+        except* TimeoutError:
+            context.set_code(grpc.StatusCode.DEADLINE_EXCEEDED)
+            context.set_details("The answers were not read in time (--client-seconds).")
 
 
 def _codecs(request: str, response: str) -> tuple[Any, Any]:
@@ -150,13 +164,16 @@ def _response(message: Any, tensors: list[Tensor]) -> Json:
 
 @contextlib.asynccontextmanager
 async def serving_grpc(
-    kserve: KServe, host: str, port: int, keys: Sequence[str]
+    kserve: KServe, host: str, port: int, service: Service
 ) -> AsyncIterator[int]:
     """Yields the port."""
-    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES)]
-    handlers = _Calls(kserve, keys).handlers()
-    service = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", handlers)
-    server = grpc.aio.server(handlers=[service], options=options)
+    most_bytes = min(service.max_tensor_bytes, 2**31 - 1)
+    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", most_bytes)]
+    handlers = _Calls(kserve, service.client_seconds).handlers()
+    calls = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", handlers)
+    server = grpc.aio.server(
+        handlers=[calls], interceptors=[_KeyCheck(service.keys)], options=options
+    )
     try:
         bound = server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
     except RuntimeError as error:

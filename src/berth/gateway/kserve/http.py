@@ -13,45 +13,47 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from berth.api.answering import Answering, Work, read_body
+from berth.api.answering import Answering, Work
 from berth.api.backend import Reply
+from berth.api.bodies import Bodies, read_small
 from berth.api.errors import ApiError, invalid
 from berth.api.events import event
+from berth.api.limits import Limits
 from berth.api.parsing import parse_object, validated
-from berth.gateway.kserve.service import MOST_MESSAGE_BYTES, VERSION, KServe
+from berth.gateway.kserve.service import VERSION, KServe
 from berth.gateway.kserve.tensors import Inference, Tensor, read_tensor
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
-_MOST_JSON_BYTES = 64 * 2**20
+_INFLATE_BYTES = 16 * 2**20
 _PATH = re.compile(
     r"(?s)(?P<name>.*?)(?:/versions/(?P<version>[^/]+))?"
     r"(?:/(?P<call>ready|config|stats|infer|generate|generate_stream))?"
 )
 
 
-class _Output(BaseModel):
+class WantedTensor(BaseModel):
     model_config = ConfigDict(strict=True)
 
     name: str
     parameters: dict[str, Any] = {}
 
 
-class _Input(_Output):
+class InputTensor(WantedTensor):
     datatype: str
     shape: list[int]
     data: Any = None
 
 
-class _Body(BaseModel):
+class InferenceBody(BaseModel):
     model_config = ConfigDict(strict=True)
 
     id: str = ""
     parameters: dict[str, Any] = {}
-    inputs: list[_Input] = Field(max_length=64)
-    outputs: list[_Output] = Field([], max_length=64)
+    inputs: list[InputTensor] = Field(max_length=64)
+    outputs: list[WantedTensor] = Field([], max_length=64)
 
 
-def kserve_routes(kserve: KServe) -> list[Route]:
+def kserve_routes(kserve: KServe, bodies: Bodies) -> list[Route]:
     async def server(request: Request) -> Response:
         return JSONResponse(kserve.server_metadata())
 
@@ -60,7 +62,7 @@ def kserve_routes(kserve: KServe) -> list[Route]:
         return Response(status_code=200 if is_well else 400)
 
     async def index(request: Request) -> Response:
-        asked = parse_object(await read_body(request) or b"{}")
+        asked = parse_object(await read_small(request) or b"{}")
         return JSONResponse(kserve.repository_index(bool(asked.get("ready"))))
 
     async def about(request: Request) -> Response:
@@ -76,11 +78,14 @@ def kserve_routes(kserve: KServe) -> list[Route]:
     async def accept(request: Request) -> Work:
         name, version, call = _parts(request)
         if call == "infer":
-            body = await read_body(request, MOST_MESSAGE_BYTES)
-            return _infer(kserve, *await asyncio.to_thread(_read_inference, request, body))
+            body = await bodies.read(request, "max_tensor_bytes")
+            if request.headers.get("content-encoding", "identity") != "identity":
+                body = await _inflated(request, body, bodies)
+            read = await asyncio.to_thread(_read_inference, request, body, bodies.limits)
+            return _infer(kserve, *read)
         if call not in ("generate", "generate_stream"):
             raise ApiError("POST goes to infer, generate or generate_stream.", status=405)
-        fields = parse_object(await read_body(request))
+        fields = await asyncio.to_thread(parse_object, await bodies.read(request), bodies.limits)
         if not isinstance(parameters := fields.pop("parameters", None) or {}, dict):
             raise invalid("parameters", "should be an object.")
         return _generate(kserve, name, version, parameters | fields, call == "generate_stream")
@@ -101,17 +106,14 @@ def _parts(request: Request) -> tuple[str, str, str | None]:
     return match["name"], match["version"] or "", match["call"]
 
 
-def _read_inference(request: Request, data: bytes) -> tuple[Inference, _Body]:
-    if request.headers.get("content-encoding", "identity") != "identity":
-        data = _inflated(data)
+def _read_inference(
+    request: Request, data: bytes, limits: Limits
+) -> tuple[Inference, InferenceBody]:
     length = request.headers.get(_HEADER_LENGTH, str(len(data)))
     if not re.fullmatch("[0-9]{1,12}", length) or int(length) > len(data):
         raise invalid(_HEADER_LENGTH, "should be a number of bytes within the body.")
-    if int(length) > _MOST_JSON_BYTES:
-        raise ApiError(
-            f"The JSON is over {_MOST_JSON_BYTES >> 20} MiB. Send binary tensors.", status=413
-        )
-    body, raw = validated(_Body, parse_object(data[: int(length)])), memoryview(data)[int(length) :]
+    body = validated(InferenceBody, parse_object(data[: int(length)], limits))
+    raw = memoryview(data)[int(length) :]
     tensors = []
     for given in body.inputs:
         content, size = given.data, given.parameters.get("binary_data_size")
@@ -128,17 +130,23 @@ def _read_inference(request: Request, data: bytes) -> tuple[Inference, _Body]:
     return Inference(name, version, tensors, body.parameters, [o.name for o in body.outputs]), body
 
 
-def _inflated(data: bytes) -> bytes:
+async def _inflated(request: Request, data: bytes, bodies: Bodies) -> bytes:
     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip or deflate, by its header
+    pieces, size_bytes = [], 0
     with contextlib.suppress(zlib.error):
-        data = inflater.decompress(data, MOST_MESSAGE_BYTES)
-        if inflater.eof:
-            return data
-    raise ApiError(f"The body is not gzip or deflate data of up to {MOST_MESSAGE_BYTES >> 20} MiB.")
+        while piece := await asyncio.to_thread(inflater.decompress, data, _INFLATE_BYTES):
+            pieces.append(piece)
+            data, size_bytes = inflater.unconsumed_tail, size_bytes + len(piece)
+            if size_bytes > bodies.limits.max_tensor_bytes:
+                raise bodies.limits.too_large("max_tensor_bytes")
+            bodies.hold(request, size_bytes)
+    if not inflater.eof:
+        raise ApiError("The body is not whole gzip or deflate data.")
+    return b"".join(pieces)
 
 
 @contextlib.asynccontextmanager
-async def _infer(kserve: KServe, inference: Inference, body: _Body) -> AsyncIterator[Reply]:
+async def _infer(kserve: KServe, inference: Inference, body: InferenceBody) -> AsyncIterator[Reply]:
     (tensors,) = [answer async for answer in kserve.infer(inference, may_stream=False)]
     by_default = body.parameters.get("binary_data_output", False)
     binary = {out.name: out.parameters.get("binary_data", by_default) for out in body.outputs}

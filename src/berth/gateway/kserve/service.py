@@ -12,8 +12,9 @@ import numpy as np
 from pydantic_core import from_json
 
 from berth.api.backend import Reply
-from berth.api.errors import ApiError, excerpt, invalid
+from berth.api.errors import ApiError, excerpt, invalid, needing_disk
 from berth.api.events import EVENT_END
+from berth.api.limits import Limits
 from berth.api.speech import SpeechRequest
 from berth.api.transcripts import Transcript
 from berth.audio.recording import Recording
@@ -24,7 +25,6 @@ from berth.gateway.model import Model
 from berth.gateway.router import Router
 
 VERSION = "1"
-MOST_MESSAGE_BYTES = 512 * 2**20
 _EXTENSIONS = ["binary_tensor_data", "model_configuration", "statistics", "parameters", "generate"]
 # These steer Triton's own scheduler or transport.
 _TRITONS_PARAMETERS = ("priority", "timeout", "binary_data_output", "sequence_", "triton_")
@@ -33,7 +33,8 @@ Json = dict[str, Any]
 
 
 class KServe:
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, limits: Limits) -> None:
+        self._limits = limits
         self._router = router
         self._statistics: dict[str, Statistics] = defaultdict(Statistics)
 
@@ -146,6 +147,7 @@ class KServe:
             request = text.completion_request(
                 name, fields, stream=stream, with_scores=model.plan.engine == "builtin"
             )
+            self._limits.check_lists({"stop": request.stop})
             timer.end_phase("compute_input")
             async with self._router.generate(request) as reply:
                 if isinstance(reply.body, bytes):
@@ -160,7 +162,9 @@ class KServe:
             return reply
 
         with self._timed(model) as timer:
-            rows = await asyncio.to_thread(speech.speech_rows, inference)
+            with needing_disk():
+                most_seconds = self._limits.max_audio_seconds
+                rows = await asyncio.to_thread(speech.speech_rows, inference, most_seconds)
             timer.rows = len(rows)
             timer.end_phase("compute_input")
             tasks = [asyncio.ensure_future(hear(*row)) for row in rows]

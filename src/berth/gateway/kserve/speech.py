@@ -28,7 +28,7 @@ _PREFIX = re.compile(
 _MOST_PREFIX_CHARACTERS = 8192
 
 
-def speech_rows(inference: Inference) -> list[tuple[SpeechRequest, Recording]]:
+def speech_rows(inference: Inference, most_seconds: float) -> list[tuple[SpeechRequest, Recording]]:
     tensors: dict[str, Tensor] = {}
     for tensor in inference.inputs:
         name = "NUM_BEAMS" if tensor.name.lower() in WIDTH_SPELLINGS else tensor.name
@@ -68,18 +68,18 @@ def speech_rows(inference: Inference) -> list[tuple[SpeechRequest, Recording]]:
         if "NUM_BEAMS" in row:  # it is the more particular
             fields |= dict.fromkeys(WIDTH_SPELLINGS) | {"num_beams": row["NUM_BEAMS"]}
         request = validated(SpeechRequest, fields | {"model": inference.model})
-        rows.append((request, _unpadded(samples, row.get("WAV_LENS"))))
+        rows.append((request, _unpadded(samples, row.get("WAV_LENS"), most_seconds)))
     return rows
 
 
-def _unpadded(samples: NDArray[np.float32], length: int | None) -> Recording:
+def _unpadded(samples: NDArray[np.float32], length: int | None, most_seconds: float) -> Recording:
     if length is None:
         sounding = samples[::-1] != 0
         length = len(samples) - int(sounding.argmax()) if sounding.any() else min(1, len(samples))
     elif not 0 < length <= len(samples):
         raise invalid("WAV_LENS", f"is {length}; give from 1 to the row's {len(samples)} samples.")
     try:
-        return from_samples(samples[:length])
+        return from_samples(samples[:length], most_seconds)
     except BadAudio as error:
         raise invalid("WAV", str(error)) from error
 

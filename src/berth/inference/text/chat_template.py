@@ -1,17 +1,15 @@
-"""A checkpoint's chat template, run in Jinja's sandbox with the helpers that templates expect."""
+"""A checkpoint's chat template. It runs in a process of its own, where it cannot run away."""
 
+import contextlib
 import json
+import queue
+import signal
+import subprocess
 import sys
+import weakref
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from berth.api.calls.formats import THINK, format_of, reads_system
 from berth.api.errors import excerpt, invalid
@@ -19,34 +17,43 @@ from berth.checkpoints.source import SPECIAL_TOKENS_FILE
 from berth.checkpoints.templates import TOKENIZER_CONFIG_FILE, read_templates
 from berth.files import read_json
 
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+_TURN_SECONDS = 0.1  # about what it takes to start another process
 
 
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+class _Failed(Exception):
+    pass
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+class _Renderer:
+    """For one thread at a time. Its process ends with it."""
+
+    def __init__(self) -> None:
+        command = [sys.executable, "-P", "-m", "berth.inference.text.renderer"]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        weakref.finalize(self, _end, self._process)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def run(self, source: str, variables: Mapping[str, Any] | None) -> str:
+        """With no variables, it only compiles."""
+        process = self._process
+        assert process.stdin and process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(json.dumps([source, variables]).encode() + b"\n")
+            process.stdin.flush()
+        if not (line := process.stdout.readline()).endswith(b"\n"):
+            ran_out = process.wait() == -signal.SIGPROF
+            raise _Failed("it takes too long" if ran_out else "it crashes")
+        if "error" in (answer := json.loads(line)):
+            raise _Failed(answer["error"])
+        return str(answer["prompt"])
 
 
-def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-    return environment.from_string(source)
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(BrokenPipeError), process:
+        process.kill()
 
 
 class ChatTemplate:
@@ -65,14 +72,16 @@ class ChatTemplate:
         self.has_system = reads_system(sources.usual)
         self.mentions_thinking = THINK in sources.usual
 
-        self._templates: list[jinja2.Template] = []  # the usual one, and then that for tools
+        self._idle: queue.SimpleQueue[_Renderer | None] = queue.SimpleQueue()
+        self._idle.put(None)  # until one is needed
+        self._sources: list[str] = []  # the usual one, and then that for tools
         self._lack = "this model has no chat template"
         try:
             if sources.usual:
-                self._templates = list(
-                    map(_compile, dict.fromkeys([sources.usual, sources.for_tools]))
-                )
-        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+                for source in (sources.usual, sources.for_tools):
+                    self._run(source, None)
+                self._sources = [sources.usual, sources.for_tools]
+        except _Failed as error:
             self._lack = f"the chat template in {sources.file} does not compile ({error})"
             print(f"Chat is off: {self._lack}.", file=sys.stderr)
 
@@ -82,17 +91,29 @@ class ChatTemplate:
         variables: Mapping[str, Any] = {},
         tools: Sequence[Mapping[str, Any]] = (),
     ) -> str:
-        if not self._templates:
+        if not self._sources:
             raise invalid("messages", f"{self._lack}. Use /v1/completions.")
         if not self._knows_developer:  # OpenAI's newer name for the system role
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        given = {"add_generation_prompt": True, "tools": tools or None, "documents": None}
+        everything = {**given, **self.special_tokens, **variables, "messages": messages}
         try:
-            given = {"add_generation_prompt": True, "tools": tools or None, "documents": None}
-            return self._templates[-1 if tools else 0].render(
-                {**given, **self.special_tokens, **variables, "messages": messages}
-            )
-        except Exception as error:  # a template is a program, and can fail like one
-            problem = excerpt(str(error))
-            raise invalid(
-                "messages", f"the model's chat template refused them: {problem}"
-            ) from error
+            return self._run(self._sources[bool(tools)], everything)
+        except _Failed as error:
+            problem = f"the model's chat template refused them: {excerpt(str(error))}"
+            raise invalid("messages", problem) from error
+
+    def _run(self, source: str, variables: Mapping[str, Any] | None) -> str:
+        """Requests take turns with one process, but wait only a moment for it."""
+        try:
+            renderer = self._idle.get(timeout=_TURN_SECONDS)
+            is_kept = True
+        except queue.Empty:
+            renderer, is_kept = None, False
+        try:
+            if not (renderer and renderer.is_alive):
+                renderer = _Renderer()
+            return renderer.run(source, variables)
+        finally:
+            if is_kept:
+                self._idle.put(renderer)

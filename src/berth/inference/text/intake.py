@@ -94,7 +94,7 @@ class Intake:
     def _tokens(self, prompt: str | list[int], field: str) -> list[int]:
         limit = f"this model's context of {self.context} tokens must hold an answer as well."
         if isinstance(prompt, str):
-            if len(prompt) > self.context * self.tokenizer.most_characters_per_token:
+            if self.tokenizer.is_far_longer(prompt, self.context):
                 problem = f"{len(prompt)} characters is too long: {limit}"
                 raise invalid(field, problem, code="context_length_exceeded")
             # A chat template writes its own opening token.

@@ -14,6 +14,8 @@ from berth.files import damaged, read_text
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Unicode normalisation can join this many characters into one.
 _MOST_COMPOSED = 4
+_PIECE_CHARACTERS = 2**18
+_TOKENS_FOR_A_CUT = 256  # more than cutting a word in two can add
 
 
 @cache
@@ -52,13 +54,29 @@ class Tokenizer:
         self.opens_with_space = spaced is not None and self._inner.decode([spaced]) == "a"
 
         longest = max(map(len, self._inner.get_vocab()), default=1)
-        self.most_characters_per_token = longest * (_MOST_COMPOSED if self._inner.normalizer else 1)
-        self.most_characters_per_word = max(self.most_characters_per_token, 1024)  # or white space
+        self._most_characters_per_token = longest * (
+            _MOST_COMPOSED if self._inner.normalizer else 1
+        )
+        self.most_characters_per_word = max(self._most_characters_per_token, 1024)  # or white space
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
         (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def is_far_longer(self, text: str, tokens: int) -> bool:
+        """Encoding takes a hundred times a text's size, so a huge one is counted in pieces."""
+        if len(text) > tokens * self._most_characters_per_token:
+            return True
+        if len(text) <= max(_PIECE_CHARACTERS, tokens):
+            return False
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            count += len(self.encode(piece, add_special_tokens=False)) - _TOKENS_FOR_A_CUT
+            if count > tokens:
+                return True
+        return False
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._inner.decode(tokens, skip_special_tokens=False))
