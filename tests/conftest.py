@@ -17,9 +17,9 @@ if os.environ.get("BERTH_TEST_DEVICE", "cpu") == "cpu":
 # Two files are tested at once, and PyTorch's idle threads would spin on the other's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-settings.register_profile(
-    "repeatable", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
+_PATIENT = settings(deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("repeatable", _PATIENT, derandomize=True, max_examples=200)
+settings.register_profile("fuzz", _PATIENT, derandomize=False, max_examples=20_000)
 settings.load_profile("repeatable")
 
 

@@ -1,15 +1,7 @@
-import contextlib
-import io
-import struct
-
 import gguf
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from berth.checkpoints.gguf_files import choose
-from berth.checkpoints.gguf_header import read_header
-from berth.checkpoints.gguf_shape import shape_of_gguf
 from berth.checkpoints.source import locate
 from berth.errors import InputError
 from tests.support.shapes import dense_gguf, write_hollow_gguf
@@ -83,22 +75,6 @@ def test_a_header_alone_can_be_planned_and_not_served(small, tmp_path):
     (tmp_path / "m.gguf").write_bytes(small[0])
     with pytest.raises(InputError, match="no weights"):
         locate(str(tmp_path / "m.gguf")).complete()
-
-
-class Modest(io.BytesIO):
-    def read(self, size):
-        assert size <= 2**20
-        return super().read(size)
-
-
-@settings(max_examples=1500)
-@given(data=st.data(), value=st.sampled_from([0, 1, 9, 255, 2**20, 2**31, 2**40, 2**64 - 1]))
-def test_no_number_in_a_header_causes_a_crash_or_a_large_read(small, data, value):
-    header, file_bytes = small
-    at = data.draw(st.integers(4, len(header) - 8))
-    changed = header[:at] + struct.pack("<Q", value) + header[at + 8 :]
-    with contextlib.suppress(ValueError):
-        assert len(shape_of_gguf([read_header(Modest(changed), file_bytes)]).layers) <= 4096
 
 
 FILES = ["M-Q4_K_M.gguf", "M-Q4_K.gguf", "M-UD-Q4_K_XL.gguf", "M-BF16.gguf", "mmproj-F16.gguf"]

@@ -70,13 +70,17 @@ def parse_header(file: IO[bytes], file_bytes: int) -> dict[str, TensorEntry]:
     if not 0 < length <= min(file_bytes - 8, _MOST_HEADER_BYTES):
         raise ValueError(f"its header claims {length} bytes")
     try:
-        return {
+        tensors = {
             name: TensorEntry(Path(), str(entry["dtype"]), tuple(map(int, entry["shape"])))
             for name, entry in json.loads(file.read(length)).items()
             if name != "__metadata__"
         }
     except (AttributeError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError("its header is not a table of tensors") from error
+    has_negative = any(size < 0 for tensor in tensors.values() for size in tensor.shape)
+    if has_negative or sum(tensor.size_bytes for tensor in tensors.values()) > file_bytes:
+        raise ValueError("its header has shapes that the file could not hold")
+    return tensors
 
 
 def is_here(path: Path) -> bool:

@@ -10,7 +10,8 @@ from berth.hardware.inventory import split_name, vendor_of
 from berth.hardware.probes.host import Host, output_of
 from berth.units import MIB
 
-_ENTRY = re.compile(r"(?m)^[ \t-]+([A-Za-z]+\d*) *: (.*) \((\d+) MiB, (\d+) MiB free\)\s*$")
+_MIB = r"([0-9]{1,20}) MiB"
+_ENTRY = re.compile(rf"(?m)^[ \t-]+([A-Za-z]+\d*) *: (.*) \({_MIB}, {_MIB} free\)\s*$")
 _VULKAN_BANNER = re.compile(r"ggml_vulkan: (\d+) = .*\| uma: ([01])")
 # The last resort, for builds that print no banner: integrated GPUs are named "... Graphics".
 _INTEGRATED_NAME = re.compile(r"(?i)\bGraphics\b|\bRadeon(\(TM\))? \d{3,4}[MS]\b|\b(GB10|Orin)\b")

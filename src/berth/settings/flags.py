@@ -8,6 +8,13 @@ from dataclasses import dataclass, field, replace
 from berth.errors import InputError
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)  # `-1` is a value
+_PASTED = re.compile(
+    r"""\\\s+(?=-)|\xa0"""  # lines continued, as in a script
+    r"""|(?<!\S)#\s[^\n]*"""  # comments
+    r"""|(?P<dash>(?<!\S)[\u2013\u2014]-?(?=[a-z]))"""
+    r"""|(?P<quoted>'[^']*'|"(?:\\.|[^"\\])*"|\\.)""",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -40,9 +47,7 @@ class Flags:
     @staticmethod
     def split(text: str, origin: str) -> list[str]:
         """As a shell would. A word processor may have curled the quotes and joined the dashes."""
-        text = re.sub(r"(?m)(^|\s)#\s[^'\"\n]*$", "", text)  # comments
-        text = re.sub(r"\\\s+(?=-)|\xa0", " ", text)  # lines continued, as in a script
-        text = re.sub(r"(?<!\S)[\u2013\u2014]-?(?=[a-z])", "--", text)
+        text = _PASTED.sub(lambda match: match["quoted"] or ("--" if match["dash"] else " "), text)
         if re.search("(?<!\\S)[\u2018\u201c]", text) and not re.search("['\"]", text):
             raise InputError(f"{origin} has curly quotes. Use straight ones.")
         try:
