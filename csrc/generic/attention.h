@@ -185,7 +185,7 @@ static void fold_shared(Query *queries, int count, const Attention *op, int head
     for (int block = 0; block < TILE_BLOCKS; block++) {
         int offset = origin + smaller(block * BLOCK_TOKENS, tile.end - 1);
         tile.blocks[block] = find_block(op, head, queries->table, offset);
-        offset = smaller(offset + TILE_TOKENS, end - 1);
+        offset = smaller(offset + TILE_TOKENS, queries->position); /* its table may end there */
         tile.next_blocks[block] = find_block(op, head, queries->table, offset);
     }
     int few = divide_up(count, divide_up(count, ATTENTION_ROWS));
