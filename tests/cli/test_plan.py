@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 
+import psutil
 import pytest
 
 from tests.support.llamacpp import THREE_VULKAN_DEVICES, listing_stand_in, real_server
@@ -18,7 +19,7 @@ def planned(*arguments, env=None):
 
 
 def assert_runs_as_planned(server, plan):
-    engines = [process for process in server.descendants() if not process.children()]
+    engines = [psutil.Process(replica["pid"]) for replica in server.all_ready()]
     (model,) = plan["models"]
     assert len(engines) == len(model["replicas"])
     for process, replica in zip(

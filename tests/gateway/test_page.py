@@ -69,13 +69,13 @@ def test_audio(page, listener, tmp_path):
 
 
 def test_a_key_a_name_that_is_markup_and_an_engine_that_dies(page, folder):
-    with serving(folder, "--name", MARKUP, "--api-key", "secret") as server:
+    with serving(folder, "--name", MARKUP, "--api-key", "secret", key="secret") as server:
         assert page.goto(server.url).status == 401 and "bold" not in page.content()
         for key, shown in (("wrong", "That is not it."), ("secret", MARKUP)):
             page.get_by_label("API key").fill(key)
             page.keyboard.press("Enter")
             expect(page.locator("body")).to_contain_text(shown)
         assert page.locator("img").count() == 0
-        os.kill(server.descendants()[-1].pid, signal.SIGKILL)
+        os.kill(server.replicas()[0]["pid"], signal.SIGKILL)
         expect(page.locator("#models .problem")).to_contain_text("Replica 1: It was killed")
     expect(page.locator("#condition")).to_have_text("unreachable")

@@ -12,6 +12,7 @@ import time
 import urllib.error
 import urllib.request
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import openai
 import psutil
@@ -55,6 +56,15 @@ def run_berth(*arguments, env=None):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
 
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+def engine_url(pid):
+    (port,) = {c.laddr.port for c in psutil.Process(pid).net_connections() if c.status == "LISTEN"}
+    return f"http://127.0.0.1:{port}"
+
+
 def fetch(url, body=None, headers=None):
     """Returns the status and the JSON. A body of bytes goes as it is."""
     data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
@@ -67,8 +77,9 @@ def fetch(url, body=None, headers=None):
 
 
 class Server:
-    def __init__(self, process, log_path):
+    def __init__(self, process, log_path, key):
         self.process = process
+        self.key = key
         self._log_path = log_path
 
     @property
@@ -84,10 +95,11 @@ class Server:
 
     def wait_until_ready(self, seconds=120):
         self.url = self.wait_for(r"^Serving .* at (http://\S+)/v1", seconds)[1]
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
+        self.address = ("127.0.0.1", urlsplit(self.url).port)
 
     def status(self):
-        return fetch(f"{self.url}/status")[1]
+        return fetch(f"{self.url}/status", headers=bearer(self.key))[1]
 
     def replicas(self):
         return self.status()["models"][0]["replicas"]
@@ -101,7 +113,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments, env=None, wait=True, berth=BERTH):
+def serving(*arguments, env=None, wait=True, berth=BERTH, key="unused"):
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             [*berth, "serve", *map(str, arguments)],
@@ -111,7 +123,7 @@ def serving(*arguments, env=None, wait=True, berth=BERTH):
             # As from a terminal, even if the tests themselves run under nohup.
             preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
         )
-        server = Server(process, Path(log.name))
+        server = Server(process, Path(log.name), key)
         try:
             if wait:
                 server.wait_until_ready()

@@ -2,6 +2,7 @@
 
 import asyncio
 from http import HTTPStatus
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -23,6 +24,7 @@ class WatchedConnection(HttpToolsProtocol):
         self._sent_bytes = 0  # of the head, or of the body since it last made progress
         self._unread_bytes = 0  # the most since it last made progress
         self._late_sending = self._late_reading = 0  # looks in a row
+        self._is_lingering = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -48,10 +50,22 @@ class WatchedConnection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._begin("body")
         super().on_headers_complete()
+        if self.cycle and not self.cycle.keep_alive:
+            write, is_closing = self.transport.write, self.transport.is_closing
+            lingering: Any = SimpleNamespace(write=write, is_closing=is_closing, close=self._close)
+            self.cycle.transport = lingering
 
     def on_message_complete(self) -> None:
         self._begin(None)
         super().on_message_complete()
+        if self._is_lingering:
+            self.transport.close()
+
+    def _close(self) -> None:
+        """A client that is still sending would get a broken pipe in place of its refusal."""
+        self._is_lingering = self._sending == "body"
+        if not self._is_lingering:
+            self.transport.close()
 
     def resume_writing(self) -> None:
         self._unread_bytes = self._late_reading = 0

@@ -1,6 +1,8 @@
 """Downloads from the Hugging Face hub into its usual cache, with progress on standard error."""
 
 import contextlib
+import errno
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, TypeVar
@@ -15,6 +17,7 @@ from berth.errors import BerthError, InputError
 Parsed = TypeVar("Parsed")
 
 _LISTING_SECONDS = 10
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
 def is_repository_id(text: str) -> bool:
@@ -102,9 +105,12 @@ class Repository:
             except Exception as error:
                 if self.unreachable:
                     return None
+                problem = _first_line(error.__cause__ or error)
+                advice = "Try again; what has arrived is kept."
+                if any(os.strerror(code) in problem for code in _DISK_ERRORS):
+                    advice = "Set HF_HOME to a folder that has room and can be written to."
                 raise BerthError(
-                    f"Downloading {file} of {self.name} failed: "
-                    f"{_first_line(error.__cause__ or error)}. Try again; what has arrived is kept."
+                    f"Downloading {file} of {self.name} failed: {problem}. {advice}"
                 ) from error
         # A snapshot's folder is named after its commit.
         self._revision = Path(path).parents[file.count("/")].name

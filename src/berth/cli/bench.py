@@ -22,12 +22,14 @@ _TIMES = {
 def bench(
     url: Annotated[str, typer.Argument(metavar="URL", help="Any server with OpenAI's routes.")],
     model: Annotated[str | None, typer.Option(help="The first that it lists, by default.")] = None,
-    clients: Annotated[int, typer.Option("--clients", "--concurrency", min=1, max=10000)] = 1,
+    clients: Annotated[
+        int, typer.Option("--clients", "--concurrency", min=1, max=10000, help="At once.")
+    ] = 1,
     requests: Annotated[
         int | None, typer.Option(min=1, max=10**6, help="4 for each client, and at least 8.")
     ] = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, max=2**20, help="About so many.")] = 128,
-    max_tokens: Annotated[int, typer.Option(min=1)] = 64,
+    max_tokens: Annotated[int, typer.Option(min=1, help="In each answer.")] = 64,
     num_beams: Annotated[str, typer.Option(metavar="LIST", help="Widths, used in turn.")] = "1",
     chat: Annotated[bool, typer.Option("--chat/--completions", help="Which route.")] = True,
     ignore_eos: Annotated[bool, typer.Option(help="Ask for every token.")] = True,

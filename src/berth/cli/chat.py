@@ -32,10 +32,14 @@ def chat(
     host: Host = None,
     port: Port = None,
     api_key: ApiKey = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT")] = None,
-    num_beams: Annotated[int | None, typer.Option("--num-beams", "--beams", min=1, max=64)] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1)] = None,
-    temperature: Annotated[float | None, typer.Option(min=0, max=2)] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
+    num_beams: Annotated[
+        int | None, typer.Option("--num-beams", "--beams", min=1, max=64, help="The width.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="In each answer.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, max=2, help="The model's by default.")
+    ] = None,
 ) -> None:
     """Talk to a model, a line at a time."""
     from berth.client.chat import Conversation

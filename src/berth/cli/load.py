@@ -10,7 +10,9 @@ from berth.errors import InputError
 from berth.settings.options import LATER_OPTIONS
 from berth.text import printable
 
-AdminKey = Annotated[str | None, typer.Option(metavar="KEY")]
+AdminKey = Annotated[
+    str | None, typer.Option(metavar="KEY", help="For all but loading a served model.")
+]
 
 
 @declaring(LATER_OPTIONS)
@@ -40,7 +42,7 @@ def load(
 
 
 def unload(
-    model: Annotated[str | None, typer.Argument(metavar="MODEL")] = None,
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="A served name.")] = None,
     every: Annotated[bool, typer.Option("--all", help="Every model.")] = False,
     url: Url = None,
     host: Host = None,

@@ -3,6 +3,9 @@
 import json
 from collections.abc import Callable
 from enum import StrEnum
+from typing import Annotated
+
+import typer
 
 
 class Kind(StrEnum):
@@ -11,7 +14,7 @@ class Kind(StrEnum):
     OPENAPI = "openapi"
 
 
-def schema(kind: Kind) -> None:
+def schema(kind: Annotated[Kind, typer.Argument(help="recipe, deployment or openapi.")]) -> None:
     """Print the JSON Schema of a recipe or a deployment file, or the routes' OpenAPI document."""
     from berth.gateway.openapi import openapi_document
     from berth.settings.schemas import deployment_schema, recipe_schema

@@ -34,7 +34,7 @@ EnginePaths = Annotated[
 Url = Annotated[str | None, typer.Option(envvar="BERTH_URL", help="In place of --host and --port.")]
 Host = Annotated[str | None, typer.Option(help="127.0.0.1 by default.")]
 Port = Annotated[str | None, typer.Option(help="8000 by default.")]
-ApiKey = Annotated[str | None, typer.Option(metavar="KEY")]
+ApiKey = Annotated[str | None, typer.Option(metavar="KEY", help="The server's, if it has one.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 

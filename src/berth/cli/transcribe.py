@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from berth.cli.shared import private_server
+from berth.cli.shared import ApiKey, private_server
 from berth.errors import BerthError, InputError
 from berth.text import printable
 
@@ -38,7 +38,7 @@ def transcribe(
         str | None,
         typer.Option(envvar="BERTH_URL", help="A server to use, in place of starting one."),
     ] = None,
-    api_key: Annotated[str | None, typer.Option(metavar="KEY")] = None,
+    api_key: ApiKey = None,
     num_beams: Annotated[
         int | None, typer.Option("--num-beams", "--beam-size", "--beam-width", help="5 by default.")
     ] = None,
@@ -51,7 +51,8 @@ def transcribe(
         bool, typer.Option("--words", help="Time each word, in verbose_json.")
     ] = False,
     output_format: Annotated[
-        Format | None, typer.Option("--format", help="text by default.")
+        Format | None,
+        typer.Option("--format", help="text by default; or json, verbose_json, srt, vtt."),
     ] = None,
     output_dir: Annotated[
         Path | None, typer.Option(help="Write a file there for each, and print nothing.")

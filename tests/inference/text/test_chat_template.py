@@ -1,10 +1,12 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from transformers import AutoTokenizer
 
 from berth.api.errors import ApiError
 from berth.inference.text.chat_template import ChatTemplate
+from tests.support.servers import eventually
 
 HELLO = [{"role": "user", "content": "<é> {{ 1 + 1 }}"}]
 
@@ -48,6 +50,12 @@ def test_developer_is_system_to_older_templates(tmp_path):
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}", "long"),
+        ("{{ messages | length + 9 ** (9 ** 9) }}", "takes too long"),
+        ("{{ messages[0].role * 10**9 }}", "too much memory"),
+        ("{{ messages[0].role * 10**6 }}", "writes too much"),
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
+        ("{% include 'tokenizer_config.json' %}", "no loader"),
         (None, "no chat template"),
         ("", "no chat template"),
         ("{% for %}", "tokenizer_config.json does not compile"),
@@ -64,3 +72,14 @@ def test_variables_from_the_request(tmp_path):
     thinking = template(tmp_path, "{{ enable_thinking is not false }}")
     assert thinking.render(HELLO) == "True"
     assert thinking.render(HELLO, {"enable_thinking": False}) == "False"
+
+
+def test_one_that_runs_away_holds_up_no_other_request(tmp_path):
+    endless = "{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}"
+    chat = template(tmp_path, "{% if spin %}" + endless + "{% endif %}done")
+    with ThreadPoolExecutor(1) as pool:
+        spinning = pool.submit(chat.render, HELLO, {"spin": True})
+        eventually(chat._idle.empty)
+        assert chat.render(HELLO) == "done" and not spinning.done()
+    assert "takes too long" in str(spinning.exception())
+    assert chat.render(HELLO) == "done"

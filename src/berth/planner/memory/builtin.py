@@ -139,6 +139,11 @@ class BuiltinSizer(Sizer):
         if speech := self.shape.speech:
             # A context is a window of audio, with the tokens of a search of the usual width.
             needed_tokens = _USUAL_BEAMS * context_tokens
+            if (self.runtime.kv_tokens or needed_tokens) < needed_tokens:
+                raise InputError(
+                    f"--kv-tokens {self.runtime.kv_tokens} cannot hold one search of a speech "
+                    f"model. Give at least {needed_tokens}, or leave it out."
+                )
             window_bytes = speech.window_values * costs.value_bytes
             windows = self._windows(costs, demand, device, window_bytes, needed_tokens)
             tokens = windows * needed_tokens
