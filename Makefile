@@ -12,7 +12,8 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := .venv/bin
 KERNELS := src/berth/inference/executors/cpu/_kernels.abi3.so
 
-.PHONY: serve test test-vllm test-kernels test-gpu lint bench bench-gpu bench-ray bench-vllm bench-proxies clean
+.PHONY: serve test test-vllm test-kernels test-sanitizers test-gpu docs fuzz soak lint clean
+.PHONY: bench bench-gpu bench-ray bench-vllm bench-proxies
 
 serve: $(KERNELS)
 	exec $(BIN)/berth serve "$(MODEL)" $(ARGS)
@@ -26,6 +27,18 @@ test-vllm: $(KERNELS) .venv/test.group $(VLLM)
 
 test-kernels: $(KERNELS) .venv/test.group
 	$(BIN)/pytest tests/kernels/emulated.py $(ARGS)
+
+test-sanitizers: $(KERNELS) .venv/test.group
+	tests/kernels/sanitize $(BIN)/python $(ARGS)
+
+docs: $(KERNELS) .venv/test.group
+	BERTH_REWRITE_DOCS=1 $(BIN)/pytest --quiet --no-downloads tests/test_docs.py
+
+fuzz: $(KERNELS) .venv/test.group
+	$(BIN)/pytest --hypothesis-profile fuzz --timeout 0 tests/fuzz tests/api/test_openapi.py $(ARGS)
+
+soak: $(KERNELS) .venv/test.group
+	$(BIN)/python -m tests.soak $(ARGS)
 
 # The tests that PyTorch's executor is in, less those that download a model.
 test-gpu: $(KERNELS) .venv/test.group

@@ -279,8 +279,7 @@ def test_sampling_defaults_give_way_to_a_request(folder):
 @pytest.mark.parametrize(
     ("kind", "schema"), [("recipe", recipe_schema), ("deployment", deployment_schema)]
 )
-def test_the_published_schemas_are_current_and_take_the_docs_examples(kind, schema):
-    assert json.loads((ROOT / f"docs/schemas/{kind}.json").read_text()) == schema()
+def test_the_schemas_take_the_docs_examples(kind, schema):
     blocks = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/recipes.md").read_text())
     (example,) = (
         each for each in map(yaml.safe_load, blocks) if ("models" in each) == (kind != "recipe")

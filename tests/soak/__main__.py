@@ -1,0 +1,134 @@
+"""Mixed requests, while replicas are killed and frozen. docs/contributing.md has the rules."""
+
+import argparse
+import contextlib
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from berth.api.server import KEEP_ALIVE_SECONDS
+from tests.soak.errands import StreamFailed, errands
+from tests.support import checkpoints, speech
+from tests.support.servers import alive, engine_url, eventually, fetch, serving
+
+CLIENTS = 6
+STALL_SECONDS = 8
+MOST_GROWTH = 1.1
+
+
+def replicas(server):
+    """For each model: the one that is spared, and the other."""
+    models = [model["replicas"] for model in server.status()["models"]]
+    return models if all(r["state"] == "ready" for model in models for r in model) else None
+
+
+def cause_faults(server, stop, counts):
+    chance = random.Random(0)
+    while not stop.wait(chance.uniform(3, 15)):
+        number = chance.randrange(2)
+        spared, victim = eventually(lambda: replicas(server))[number]
+        fault = chance.choice(["kill", "kill", "freeze", "pause"])
+        counts[fault] += 1
+        if fault == "pause":
+            os.kill(spared["pid"], signal.SIGSTOP)
+            time.sleep(STALL_SECONDS / 4)
+            os.kill(spared["pid"], signal.SIGCONT)
+            continue
+        engine = psutil.Process(victim["pid"])
+        engine.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        eventually(lambda engine=engine: not engine.is_running() or stop.is_set())
+        with contextlib.suppress(psutil.NoSuchProcess):  # with no work, it would never be missed
+            engine.resume()
+
+
+def ask(work, seed, stop):
+    chance, counts = random.Random(seed), Counter()
+    while not stop.is_set():
+        kind, errand, expected = chance.choice(work)
+        try:
+            outcome = "right" if (answer := errand()) == expected else f"WRONG: {answer!r}"
+        except StreamFailed:
+            outcome = "clear error"
+        except Exception as error:
+            outcome = f"WRONG: {error!r}"
+        counts[kind, outcome] += 1
+    return counts
+
+
+def run(server, work, seconds, faults=None):
+    stop = threading.Event()
+    with ThreadPoolExecutor(CLIENTS + 1) as pool:
+        clients = [pool.submit(ask, work, f"{seconds} {n}", stop) for n in range(CLIENTS)]
+        trouble = faults is not None and pool.submit(cause_faults, server, stop, faults)
+        try:
+            time.sleep(seconds)
+        finally:
+            stop.set()
+    if trouble:
+        trouble.result()
+    return sum((client.result() for client in clients), Counter())
+
+
+def resources(server):
+    """Once it is at rest. Connections that are kept for reuse are closed by then."""
+    time.sleep(KEEP_ALIVE_SECONDS + 5)
+    models = eventually(lambda: replicas(server))
+    every = [replica for model in models for replica in model]
+    found = {
+        "processes": len(server.descendants()),
+        "requests in flight": sum(replica["in_flight"] for replica in every),
+        "cache blocks held": sum(
+            fetch(f"{engine_url(replica['pid'])}/health")[1]["held_blocks"] for replica in every
+        ),
+    }
+    pids = {
+        "gateway": server.process.pid,
+        "text": models[0][0]["pid"],
+        "speech": models[1][0]["pid"],
+    }
+    for name, process in zip(pids, map(psutil.Process, pids.values()), strict=True):
+        found[f"{name}: pid"] = process.pid
+        found[f"{name}: descriptors"] = process.num_fds()
+        found[f"{name}: MB"] = process.memory_info().rss // 10**6
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    seconds = parser.parse_args().minutes * 60
+    models = [checkpoints.download(checkpoints.SMALL), checkpoints.download(speech.TINY)]
+    options = ["--name", "text", "--name", "speech", "--replicas", 2, "--grpc-port", 0]
+    options += ["--context", 1024, "--kv-tokens", 2304, "--stall-seconds", STALL_SECONDS]
+    with serving(*models, *options) as server:
+        server.grpc_address = "127.0.0.1:" + server.wait_for(r"gRPC is on port (\d+)")[1]
+        server.client = server.client.with_options(timeout=180)
+        eventually(lambda: replicas(server))
+        work = [(kind, errand, errand()) for kind, errand in errands(server)]
+        counts, faults = run(server, work, seconds / 10), Counter()
+        before = resources(server)
+        counts += run(server, work, seconds, faults)
+        after = resources(server)
+        processes = server.descendants()
+
+    print("Faults:", dict(faults))
+    for (kind, outcome), count in sorted(counts.items()):
+        print(f"{count:6} {kind}: {outcome}")
+    failures = [outcome for _, outcome in counts if outcome.startswith("WRONG")]
+    for name, start in before.items():
+        is_kept = after[name] <= start * MOST_GROWTH if "MB" in name else after[name] == start
+        print(f"{name}: {start} -> {after[name]}")
+        failures += [name] * (not is_kept)
+    failures += ["blocks are held"] * bool(after["cache blocks held"])
+    failures += [f"{process} outlived the server" for process in alive(processes)]
+    sys.exit(f"Failed: {failures}" if failures else 0)
+
+
+main()
