@@ -68,7 +68,7 @@ Cache borrow_cache(Loans *loans, PyObject *object, int head_size) {
     if (!view || !require(head_size > 0 && head_size <= MAX_HEAD, "head size must be 1 to 256"))
         return (Cache){0};
     Cache cache = {view->buf, (int)view->shape[0], (int)view->shape[1], head_size,
-                   divide_up(head_size, HEAD_ALIGN) * HEAD_ALIGN, view->itemsize == 2};
+                   pad_head(head_size), view->itemsize == 2};
     require(cache.heads > 0 && cache.blocks > 0 && view->shape[2] == 2 &&
                 view->shape[3] == BLOCK_TOKENS * cache.padded_head,
             "the cache's shape does not match the head size");

@@ -56,6 +56,13 @@ static void try_attention(const Kernels *kernels, Bench *bench, int variant, flo
     kernels->attend(&op, rows, bench->scratch);
 }
 
+static void try_full_attention(const Kernels *kernels, Bench *bench, int variant, float *out) {
+    int rows = variant ? 150 : ROWS, size = variant ? VALUES / rows : WIDTH;
+    Rows keys = {bench->noise + 1, size, size}, values = {bench->noise + VALUES, size, size};
+    FullAttention op = {{out, size, size}, {bench->noise, size, size}, keys, values, size, 0.25f};
+    kernels->attend_all(&op, rows, bench->scratch);
+}
+
 static void try_rows(const Kernels *kernels, Bench *bench, int variant, float *out) {
     Rows rows = {out, WIDTH, WIDTH}, noise = {bench->noise, WIDTH, WIDTH};
     const float *bias = variant ? bench->noise : NULL;
@@ -97,6 +104,7 @@ const char *disagreement(const Kernels *kernels) {
     memset(bench->zeros, 0, sizeof bench->zeros);
     const char *wrong = !agrees(kernels, bench, try_linear, 3 * ROWS) ? "matrix product"
                         : !agrees(kernels, bench, try_attention, 14)  ? "attention"
+                        : !agrees(kernels, bench, try_full_attention, 2) ? "encoder's attention"
                         : !agrees(kernels, bench, try_rows, 3)        ? "norm or rotation"
                         : !agrees(kernels, bench, try_logits, 4)      ? "choice of tokens"
                                                                       : NULL;

@@ -17,6 +17,7 @@
 static inline int divide_up(int value, int step) { return (value + step - 1) / step; }
 static inline int smaller(int a, int b) { return a < b ? a : b; }
 static inline int larger(int a, int b) { return a > b ? a : b; }
+static inline int pad_head(int size) { return divide_up(size, HEAD_ALIGN) * HEAD_ALIGN; }
 
 typedef struct {
     float *data;
@@ -134,6 +135,24 @@ static inline int first_visible(const Attention *attention, int position) {
     return attention->window ? larger(0, position - attention->window + 1) : 0;
 }
 
+/* Every row sees every row, through integer products. */
+typedef struct {
+    Rows out, queries, keys, values;
+    int head_size;
+    float scale;
+} FullAttention;
+
+#define FULL_TILE 64 /* keys and values packed together */
+
+static inline size_t packed_tile_bytes(int padded_head) {
+    return 2 * FULL_TILE * padded_head * sizeof(int16_t) + (FULL_TILE + padded_head) * sizeof(float);
+}
+
+static inline size_t full_attention_scratch_bytes(const FullAttention *attention, int rows) {
+    size_t heads = (size_t)(attention->queries.width / attention->head_size);
+    return heads * divide_up(rows, FULL_TILE) * packed_tile_bytes(pad_head(attention->head_size));
+}
+
 typedef struct {
     double temperature, top_k, top_p, min_p;
     double draw; /* uniform in [0, 1) */
@@ -147,6 +166,7 @@ typedef struct {
     void (*rotate)(const Rotation *, int rows);
     void (*store)(const Store *, int rows);
     void (*attend)(const Attention *, int rows, void *scratch);
+    void (*attend_all)(const FullAttention *, int rows, void *scratch);
     float (*log_sum_exp)(const float *logits, int size);
     /* Fills `ids` best first, lower id first among equals, and with -1 past the finite ones. */
     void (*top_k)(int32_t *ids, int count, const float *logits, int size);

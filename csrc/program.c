@@ -37,6 +37,7 @@ struct Operation {
         Rotation rotation;
         Store store;
         Attention attention;
+        FullAttention full;
         Lookup lookup;
         BlockCopies copies;
     };
@@ -275,6 +276,35 @@ static PyObject *add_attend(Program *self, PyObject *args) {
     return record(self, &op, attention_scratch_bytes(attention, op.capacity));
 }
 
+static const char *run_attend_all(const Program *self, const Operation *op, int rows) {
+    self->kernels->attend_all(&op->full, rows, self->scratch);
+    return NULL;
+}
+
+static PyObject *add_attend_all(Program *self, PyObject *args) {
+    PyObject *count, *out, *queries, *keys, *values;
+    int head_size;
+    float scale;
+    if (!PyArg_ParseTuple(args, "OOOOOif", &count, &out, &queries, &keys, &values, &head_size,
+                          &scale) ||
+        !require(head_size > 0 && head_size <= MAX_HEAD, "head size must be 1 to 256"))
+        return NULL;
+    Operation op = begin(self, count);
+    op.run = run_attend_all;
+    FullAttention *full = &op.full;
+    *full = (FullAttention){.head_size = head_size, .scale = scale};
+    full->out = rows_for(self, &op, out, "out", WRITE);
+    full->queries = rows_for(self, &op, queries, "queries", READ);
+    full->keys = rows_for(self, &op, keys, "keys", READ);
+    full->values = rows_for(self, &op, values, "values", READ);
+    int width = full->out.width;
+    if (!require(width % head_size == 0 && full->queries.width == width &&
+                     full->keys.width == width && full->values.width == width,
+                 "out, queries, keys and values must have one width, of whole heads"))
+        return NULL;
+    return record(self, &op, full_attention_scratch_bytes(full, op.capacity));
+}
+
 static const char *run_lookup(const Program *self, const Operation *op, int rows) {
     (void)self;
     const Lookup *lookup = &op->lookup;
@@ -402,7 +432,7 @@ static void destroy(Program *self) {
 static PyMethodDef methods[] = {
     RECORDER(linear), RECORDER(normalise), RECORDER(rotate), RECORDER(store),
     RECORDER(attend), RECORDER(embed),     RECORDER(gather), RECORDER(angles),
-    RECORDER(add_rows), RECORDER(copy_blocks), RECORDER(mix_experts),
+    RECORDER(add_rows), RECORDER(copy_blocks), RECORDER(mix_experts), RECORDER(attend_all),
     {"run", (PyCFunction)run, METH_NOARGS, NULL}, {0},
 };
 

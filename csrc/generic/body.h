@@ -16,9 +16,10 @@ INLINE Ints joined(Sums sums) { return sums; }
 #endif
 
 #include "attention.h"
+#include "full_attention.h"
 #include "linear.h"
 #include "logits.h"
 #include "rows.h"
 
 #define KERNEL_TABLE(name, supported) \
-    {name, supported, linear, normalise, rotate, store, attend, log_sum_exp, top_k, sample}
+    {name, supported, linear, normalise, rotate, store, attend, attend_all, log_sum_exp, top_k, sample}

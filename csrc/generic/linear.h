@@ -48,9 +48,8 @@ static void lay_out_row(const void *context, int row) {
             size_t at = origin + (size_t)(i / CHUNK) * height * CHUNK + i % CHUNK;
             if (matrix->format != FLOAT32) {
                 Ints rounded = nearest(values * inverse);
-                Shorts levels = __builtin_convertvector(rounded, Shorts);
                 sums += rounded;
-                memcpy((int16_t *)product->inputs + at, &levels, sizeof levels);
+                save_shorts((int16_t *)product->inputs + at, rounded);
             } else {
                 save((float *)product->inputs + at, values);
             }

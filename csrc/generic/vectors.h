@@ -39,6 +39,11 @@ INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }
 
 INLINE Ints nearest(Floats x) { return (Ints)(x + ROUNDER) - (Ints)splat(ROUNDER); }
 
+INLINE void save_shorts(int16_t *target, Ints x) {
+    Shorts shorts = __builtin_convertvector(x, Shorts);
+    memcpy(target, &shorts, sizeof shorts);
+}
+
 typedef float Quad __attribute__((vector_size(16)));
 typedef int32_t QuadMask __attribute__((vector_size(16)));
 

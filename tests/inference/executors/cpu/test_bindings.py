@@ -44,6 +44,9 @@ MISTAKES = {
     "position is outside": attend(position=16),
     "outside its block table": attend(start=-1),
     "multiple of the cache's heads": attend(width=24),
+    "keys and values must have one width": ("attend_all", ONE, *[rows(16)] * 3, rows(8), 8, 1.0),
+    "one width, of whole heads": ("attend_all", ONE, *[rows(16)] * 4, 6, 1.0),
+    "head size must be": ("attend_all", ONE, *[rows(16)] * 4, 0, 1.0),
     "does not match the head size": attend(size=32),
 }
 

@@ -11,6 +11,7 @@ from berth.inference.executors.cpu import _kernels, packing
 from berth.inference.step import BLOCK_TOKENS
 from tests.inference.executors.cpu import twins
 from tests.inference.executors.cpu.test_attention import BLOCKS, Paged, ints
+from tests.inference.executors.cpu.test_full_attention import attend_all, exact
 from tests.inference.executors.cpu.test_linear import held, normal
 from tests.support.engines import pack
 
@@ -67,6 +68,14 @@ def test_attention(name, threads, precision, heads, positions, window):
     queries = normal(len(rows), kv_heads * sharing, size)
     for query, row, result in zip(queries, rows, paged.attend(queries, rows, window), strict=True):
         np.testing.assert_allclose(result, paged.twin(query, *row[1:], window), atol=3e-5)
+
+
+@few
+@given(threads, st.integers(1, 140), st.integers(1, 3), st.integers(1, 256))
+def test_full_attention(name, threads, rows, heads, size):
+    _kernels.set_threads(threads)
+    arrays = normal(3, rows, heads, size)
+    np.testing.assert_allclose(attend_all(name, *arrays), exact(*arrays), atol=3e-3)
 
 
 @few

@@ -97,6 +97,17 @@ class Program:
         scale: float,
         /,
     ) -> None: ...
+    def attend_all(
+        self,
+        count: _Ints,
+        out: _Floats,
+        queries: _Floats,
+        keys: _Floats,
+        values: _Floats,
+        head_size: int,
+        scale: float,
+        /,
+    ) -> None: ...
     def embed(self, count: _Ints, out: _Floats, tokens: _Ints, matrix: _Packed, /) -> None: ...
     def gather(self, count: _Ints, out: _Floats, indices: _Ints, x: _Floats, /) -> None: ...
     def add_rows(self, count: _Ints, out: _Floats, indices: _Ints, x: _Floats, /) -> None: ...

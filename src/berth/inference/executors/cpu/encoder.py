@@ -60,7 +60,7 @@ class EncoderRecorder(Recorder):
         self._positions = positions
         self._cross_blocks = windows * blocks_for(positions)
         self._watched: list[_Watched] = []
-        self._own_cache: LayerCache | None = None  # which all of the encoder's layers use in turn
+        self._own_cache: LayerCache | None = None  # for attention in floats: every layer's
         # A query at the last position sees them all.
         self._last = np.full(max(positions, inputs.rows), positions - 1, np.int32)
         self._zeros = np.zeros(positions, np.int32)
@@ -110,9 +110,15 @@ class EncoderRecorder(Recorder):
         return out
 
     def attend_all(self, queries: Rows, keys: Rows, values: Rows, heads: int) -> Rows:
+        size = queries.array.shape[1] // heads
+        # The portable kernels do integer products in floats, at half the speed.
+        if self._precision != "float32" and self._instruction_set != "portable":
+            out = self._new_rows(heads * size, queries.count)
+            self._program.attend_all(
+                out.count, out.array, queries.array, keys.array, values.array, size, size**-0.5
+            )
+            return out
         if not self._own_cache:
-            # Each key is read 1,500 times, so it is not worth halving and widening again.
-            size = queries.array.shape[1] // heads
             data = packing.new_cache(heads, size, blocks_for(self._positions), "float32")
             self._own_cache = LayerCache(data, CacheKind(), size)
         self._store(keys, values, self._own_cache, self._in_order)
