@@ -61,7 +61,10 @@ def compare(work: Workload, sides: servers.Sides, pairs: int) -> str:
 
 def memory(sides: servers.Sides) -> str:
     config, work = read_config(sides.model), WORKLOADS["batch"]
-    weights_bytes = config.matrix_weights  # a byte each; their scales come out of the allowance
+    attention = 2 * (config.num_attention_heads + config.kv_heads) * config.head_size
+    layers = config.num_hidden_layers * (attention + 3 * config.intermediate_size)
+    # A byte each, with the head tied. Their scales come out of the allowance.
+    weights_bytes = (layers + config.vocab_size) * config.hidden_size
     token_bytes = 2 * 2 * config.num_hidden_layers * config.kv_heads * config.head_size
     cache_bytes = work.clients * (work.prompt_tokens + work.new_tokens) * token_bytes
 

@@ -75,7 +75,7 @@ def running(setup: Setup):
         command = [str(word) for word in [*setup.command, port]]
         process = subprocess.Popen(command, env=os.environ | setup.env, stdout=log, stderr=log)
         try:
-            deadline = time.monotonic() + 300
+            deadline = time.monotonic() + 900
             while not healthy(url):
                 if process.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"{setup.label} did not start:\n{Path(log.name).read_text()[-2000:]}")

@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import partial
+from itertools import product
 
 from benchmarks import servers
 from benchmarks.pairs import HEADING, alternate, row
@@ -41,11 +42,12 @@ def main():
         return [prompts.take(_PROMPT_TOKENS) for _ in range(count)]
 
     command = [sys.argv[1], "serve", model, "--host", "127.0.0.1", "--max-model-len", 512]
-    command += ["--enable-prefix-caching", "--enforce-eager"]
+    command += ["--enable-prefix-caching"]
     env = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": f"0-{threads - 1}"}
     trials = []
-    for dtype in ("float32", "bfloat16"):
-        setup = servers.Setup(f"vLLM {dtype}", [*command, "--dtype", dtype, "--port"], env)
+    for dtype, mode in product(("float32", "bfloat16"), (["--enforce-eager"], [])):
+        flags = ["--dtype", dtype, *mode]
+        setup = servers.Setup(f"vLLM {' '.join(flags)}", [*command, *flags, "--port"], env)
         with servers.running(setup) as server:
             _seconds(server, True, batch(1))
             trials.append((_seconds(server, True, batch(3)), setup))

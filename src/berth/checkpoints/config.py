@@ -186,14 +186,6 @@ class ModelConfig(_Section):
             return max(self.max_position_embeddings, stretched)
         return self.max_position_embeddings
 
-    @property
-    def matrix_weights(self) -> int:
-        """The number of weights, leaving out norms and biases."""
-        attention = 2 * (self.num_attention_heads + self.kv_heads) * self.head_size
-        layers = self.num_hidden_layers * (attention + 3 * self.intermediate_size)
-        embeddings = self.vocab_size * (1 if self.tie_word_embeddings else 2)
-        return (layers + embeddings) * self.hidden_size
-
     def window(self, layer: int) -> int | None:
         """How many positions a layer's attention sees, or None for all."""
         if self.layer_types:
