@@ -76,6 +76,15 @@ def run(server, work, seconds, faults=None):
     return sum((client.result() for client in clients), Counter())
 
 
+def crowd(work):
+    """A cache becomes resident as it is first used, most of it only once a replica is left alone
+    with every client. So the warm-up gives each replica at least that many at once."""
+    with ThreadPoolExecutor(4 * CLIENTS) as pool:
+        for kind in ("speech", "beams"):
+            alike = [errand for own, errand, _ in work if own == kind]
+            list(pool.map(lambda errand: errand(), alike * CLIENTS))
+
+
 def resources(server):
     """Once it is at rest. Connections that are kept for reuse are closed by then."""
     time.sleep(KEEP_ALIVE_SECONDS + 5)
@@ -112,6 +121,7 @@ def main():
         server.client = server.client.with_options(timeout=180)
         eventually(lambda: replicas(server))
         work = [(kind, errand, errand()) for kind, errand in errands(server)]
+        crowd(work)
         counts, faults = run(server, work, seconds / 10), Counter()
         before = resources(server)
         counts += run(server, work, seconds, faults)

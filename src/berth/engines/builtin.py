@@ -26,11 +26,13 @@ _UNSUPPORTED_KEYS = (
 )
 _MAX_HEAD_SIZE = 256
 _TORCH_DEVICES = {"rocm": "cuda", "metal": "mps"}
-# The kernels have their own threads; these libraries' pools would only fight them for cores.
-_NO_OTHER_POOLS = {
+_ENVIRONMENT = {
+    # The kernels have their own threads; these libraries' pools would only fight them for cores.
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    # Or glibc keeps each thread's freed buffers apart: 14 MB for each that has made a spectrogram.
+    "MALLOC_ARENA_MAX": "1",
 }
 
 
@@ -52,9 +54,9 @@ class BuiltinAdapter:
         if served.splits_reasoning and served.source.shape.task == "text":
             command.append("--split-reasoning")
         if plan.route.backend == "cpu":
-            return Launch(command, masks.NO_ACCELERATOR | _NO_OTHER_POOLS)
+            return Launch(command, masks.NO_ACCELERATOR | _ENVIRONMENT)
         command += ["--device", _TORCH_DEVICES.get(plan.route.backend, plan.route.backend)]
-        return Launch(command, masks.for_child(plan.devices) | _NO_OTHER_POOLS)
+        return Launch(command, masks.for_child(plan.devices) | _ENVIRONMENT)
 
     def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         precision, threads = plan.flags.text("--precision"), counted(plan.threads, "thread")
