@@ -22,8 +22,10 @@ from berth.client.load_test import run_load
 
 _ROUNDS, _SECONDS = 5, 3
 _BODY = {"model": "m", "messages": [{"role": "user", "content": "Hello"}]}
-_NGINX = """daemon off; pid nginx.pid; error_log stderr; master_process off; events {}
+_NGINX = """user root; daemon off; pid nginx.pid; error_log stderr; master_process off; events {}
 http { access_log off; upstream engine { server UPSTREAM; keepalive 64; }
+  client_body_temp_path a; proxy_temp_path b; fastcgi_temp_path c; uwsgi_temp_path d;
+  scgi_temp_path e;
   server { listen 127.0.0.1:PORT; keepalive_requests 1000000; location / { proxy_pass http://engine;
     proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off; } } }"""
 
@@ -69,6 +71,7 @@ def _setups(folder, programs, upstream):
         "LITELLM_LOCAL_MODEL_COST_MAP": "True",
         "LITELLM_LOG": "ERROR",
         "LITELLM_MODE": "PRODUCTION",
+        "LITELLM_DANGEROUSLY_PERMIT_WEAK_OR_UNSET_MASTER_KEY": "true",  # no side checks a key
     }
     return [servers.Setup(name, ["taskset", "-c", 0, *c], quiet) for name, c in commands.items()]
 

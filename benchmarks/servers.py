@@ -59,11 +59,15 @@ class Sides:
     def ctranslate2(self) -> list[Setup]:
         script = Path(__file__).with_name("ctranslate2_server.py")
         files = [peers.ctranslate2_model(self.model), self.model / "tokenizer.json"]
-        command = [sys.executable, script, *files, self.threads]
         limits = ("CT2_FORCE_CPU_ISA", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
         env = dict.fromkeys(limits if self.avx2 else (), "AVX2")
-        choices = CTRANSLATE2_LIBRARIES
-        return [Setup(f"CTranslate2 {name}", command, env | more) for name, more in choices.items()]
+        command = [sys.executable, script, *files]
+        # Its threads sleep between products. Where waking one is slow, one alone does better.
+        return [
+            Setup(f"CTranslate2 {name}, threads: {threads}", [*command, threads], env | more)
+            for threads in dict.fromkeys([1, self.threads])
+            for name, more in CTRANSLATE2_LIBRARIES.items()
+        ]
 
 
 @contextlib.contextmanager

@@ -62,14 +62,11 @@ def peer_setups(model, threads, clients):
     folder = peers.ctranslate2_model(model)
     shutil.copy(model / "tokenizer.json", folder)
     command = [sys.executable, Path(__file__).with_name("faster_whisper_server.py"), folder]
+    most = min(threads, clients)
     return [
-        servers.Setup(
-            f"{name}, {workers} x {threads // workers} threads",
-            [*command, threads // workers, workers],
-            env,
-        )
+        servers.Setup(f"{name}, {workers} x {each} threads", [*command, each, workers], env)
         for name, env in servers.CTRANSLATE2_LIBRARIES.items()
-        for workers in dict.fromkeys([1, min(threads, clients)])
+        for workers, each in dict.fromkeys([(1, threads), (most, 1), (most, threads // most)])
     ]
 
 

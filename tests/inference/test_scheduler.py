@@ -175,9 +175,24 @@ def run_step(scheduler):
 
 
 def test_a_long_prompt_shares_steps_with_short_ones_and_with_decoding():
-    scheduler = scheduler_with(Request(0, [2] * 500, 9), Request(1, [3] * 20, 9, width=4))
+    scheduler = scheduler_with(Request(0, [2] * 250, 9), Request(1, [3] * 20, 9, width=4))
     assert run_step(scheduler)[1] == {0: 44, 1: 20}
     assert run_step(scheduler)[1] == {0: 60, 1: 4}
+
+
+def test_a_huge_prompt_keeps_steps_short_only_while_others_run():
+    huge, small = Request(0, [2] * 1000, 9), Request(1, [3] * 6, 9, width=2)
+    scheduler = scheduler_with(huge)
+    assert run_step(scheduler)[1] == {0: 64}
+    scheduler.add(small)
+    assert run_step(scheduler)[1] == {0: 8, 1: 6}
+    assert run_step(scheduler)[1] == {0: 8, 1: 2}
+    scheduler.add(wide := Request(2, [4], 9, width=20))
+    run_step(scheduler)
+    assert run_step(scheduler)[1] == {0: 22, 1: 2, 2: 20}
+    scheduler.remove(small)
+    scheduler.remove(wide)
+    assert run_step(scheduler)[1] == {0: 64}
 
 
 def test_beams_share_their_prompt_and_a_fork_copies_one_block():

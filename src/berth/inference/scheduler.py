@@ -12,6 +12,9 @@ from berth.inference.cache.paged import PagedCache, Sequence
 from berth.inference.cache.pool import BlockPool
 from berth.inference.step import BLOCK_TOKENS, Branch, Stage, Step, Tables, blocks_for
 
+_LONG_PROMPT_STEPS = 4
+_LONG_PROMPT_SHARE = 1 / 8  # on a CPU 32 rows, which still keep the products busy
+
 
 @dataclass(eq=False)
 class Request:
@@ -218,6 +221,7 @@ class Scheduler:
 
         if behind:
             pending = {request: sum(s.pending for s in request.sequences) for request in behind}
+            spare = min(spare, self._prompt_rows(pending, self._step_rows - spare))
             kept = min(pending[behind[0]], -(-spare // 2))
             for request in sorted(behind, key=pending.__getitem__):
                 if request is behind[0]:
@@ -235,6 +239,15 @@ class Scheduler:
                 work.growth = [(sequence, work.rows + len(request.draft))]
                 spare -= len(request.draft)
         return planned
+
+    def _prompt_rows(self, pending: dict[Request, int], decoding_rows: int) -> int:
+        """A step takes as long as its rows, and a long prompt would fill every step for a long
+        time. So while anything else runs, long prompts get only a small part of a full step."""
+        long_tokens = _LONG_PROMPT_STEPS * self._step_rows
+        short_rows = sum(n for r, n in pending.items() if len(r.sequences[0].tokens) <= long_tokens)
+        if not decoding_rows and not short_rows:
+            return self._step_rows
+        return short_rows + max(decoding_rows, int(_LONG_PROMPT_SHARE * self._step_rows), 1)
 
     def _chunk(self, request: Request, rows: int) -> Work:
         if request.rejoin_at is not None:
