@@ -3,7 +3,6 @@ import io
 import numpy as np
 import pytest
 
-from berth.audio import decoding
 from berth.audio.decoding import BadAudio, from_file, from_samples
 from berth.audio.mel import Spectrogram
 from tests.support.speech import RATE, SENTENCES, encoded, monologue, spoken
@@ -88,7 +87,6 @@ def test_a_file_that_only_names_another_is_not_followed(tmp_path, monkeypatch):
         (lambda: encoded(np.tile(TONE, 2)), "longer than"),
     ],
 )
-def test_bad_audio(monkeypatch, data, problem):
-    monkeypatch.setattr(decoding, "_MOST_SAMPLES", 3 * RATE)
+def test_bad_audio(data, problem):
     with pytest.raises(BadAudio, match=problem):
-        from_file(io.BytesIO(data()))
+        from_file(io.BytesIO(data()), most_seconds=3)
