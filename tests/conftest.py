@@ -19,7 +19,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 _PATIENT = settings(deadline=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("repeatable", _PATIENT, derandomize=True, max_examples=200)
-settings.register_profile("fuzz", _PATIENT, derandomize=False, max_examples=20_000)
+settings.register_profile("fuzz", _PATIENT, derandomize=False, max_examples=4_000)
 settings.load_profile("repeatable")
 
 

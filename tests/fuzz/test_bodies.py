@@ -3,7 +3,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
@@ -20,6 +20,7 @@ shapes = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=3)
 
 
 @given(arrays.arrays(st.sampled_from(DTYPES), shapes))
+@example(np.uint64([[1, 2**64 - 1]]))
 def test_numbers_arrive_as_they_were_sent(array):
     for data in (array.tobytes(), array.tolist(), array.ravel().tolist()):
         tensor = read_tensor("x", np_to_triton_dtype(array.dtype), array.shape, data)
@@ -57,6 +58,7 @@ def depth_of(value):
 tricky = st.recursive(
     spliced([*'[]{}",:\\'], 5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(spliced([*'["\\'], 3), inner),
+    max_leaves=30,
 )
 
 

@@ -73,6 +73,11 @@ def _numbers(datatype: str, data: object) -> NDArray[Any]:
     if isinstance(data, bytes | memoryview):
         return np.frombuffer(data, dtype)
     given = np.asarray(data)
+    if dtype.kind == "u" and given.dtype.kind == "f":
+        # NumPy makes floats of integers that lie on both sides of 2**63.
+        exact = np.array(data, object)
+        if all(type(number) is int and number >= 0 for number in exact.flat):
+            given = exact.astype(np.uint64)
     if given.size and given.dtype.kind not in {"f": "fiu", "b": "b"}.get(dtype.kind, "iu"):
         raise TypeError("its values are of another type")
     with np.errstate(all="ignore"):
