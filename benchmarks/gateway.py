@@ -69,15 +69,15 @@ def _round_robin(candidates, home, sequences):
 
 
 def routing():
-    from berth.gateway import rotation
+    from berth.controller import pool
 
     model, single = _model("135M"), None
     print("| Routing | Prompt tokens from the cache | Of one replica's | Requests on each |")
     print("|---|---|---|---|")
-    sides = [("1 replica", 1, rotation.choose), ("4 replicas", 4, rotation.choose)]
+    sides = [("1 replica", 1, pool.choose_replica), ("4 replicas", 4, pool.choose_replica)]
     for title, replicas, choose in [*sides, ("4 replicas, round robin", 4, _round_robin)]:
         with (
-            mock.patch.object(rotation, "choose", choose),
+            mock.patch.object(pool, "choose_replica", choose),
             berth.serve(model, replicas=replicas, port=0) as server,
         ):
             rate, served = asyncio.run(_hit_rate(server.url, seed=0))

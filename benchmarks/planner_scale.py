@@ -4,11 +4,11 @@ import statistics
 import time
 from pathlib import Path
 
-from berth.checkpoints.config_shape import shape_of_config
-from berth.placement.machine import described_machine
+from berth.checkpoints.config_shape import shape_from_config
+from berth.config.settings import DeploymentConfig
+from berth.controller.prepare_machine import read_described_machine
 from berth.planner.inputs import ModelRequest
 from berth.planner.planning import make_plan
-from berth.settings.runtime import Runtime
 
 _PAIRS = 7
 _MACHINES = {
@@ -23,11 +23,11 @@ def request(index):
     config = {"hidden_size": size, "intermediate_size": size * 7 // 2, "vocab_size": 128256}
     config |= {"num_hidden_layers": 16 + 5 * index, "num_attention_heads": size // 128}
     config |= {"num_key_value_heads": 8, "max_position_embeddings": 131072}
-    return ModelRequest(f"model-{index}", shape_of_config(config, Path())[0], Runtime())
+    return ModelRequest(f"model-{index}", shape_from_config(config, Path())[0], DeploymentConfig())
 
 
 def seconds(hardware):
-    requests, (inventory, builds) = map(request, range(20)), described_machine(hardware, None)
+    requests, (inventory, builds) = map(request, range(20)), read_described_machine(hardware, None)
     requests = list(requests)
     start = time.perf_counter()
     make_plan(requests, inventory, builds)

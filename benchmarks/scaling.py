@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks import servers
 from berth.client.connection import Connection
-from tests.support.speech import RATE, monologue
+from tests.support.speech import RATE, synthesize_monologue
 
 _TEXT, _SPEECH = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
 _ROUNDS = 3
@@ -50,7 +50,9 @@ def _crowd(url, clients):
 def _hear(url, seconds):
     with wave.open(file := io.BytesIO(), "wb") as audio:
         audio.setparams((1, 2, RATE, 0, "NONE", ""))
-        audio.writeframes(np.int16(np.resize(monologue(6)[0], seconds * RATE) * 2**14).tobytes())
+        audio.writeframes(
+            np.int16(np.resize(synthesize_monologue(6)[0], seconds * RATE) * 2**14).tobytes()
+        )
     head = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
     form = (
         head + file.getvalue() + b"\r\n--b--",

@@ -15,7 +15,7 @@ _TOPICS = ["the sea", "a city", "an old clock", "bread", "a long winter", "a bri
 
 def _rewrites(count):
     """Passages with a doubled letter in every twentieth word."""
-    words = (Path(__file__).parents[1] / "tests/inference/prose.txt").read_text().split()
+    words = (Path(__file__).parents[1] / "tests/support/prose.txt").read_text().split()
     for turn in range(count):
         start = turn * 60 % (len(words) - 130)
         passage = words[start : start + 130]

@@ -13,17 +13,17 @@ from unittest import mock
 
 import numpy as np
 
-from berth.checkpoints.config_shape import shape_of_config
-from berth.engines.builds import parse_version
+from berth.checkpoints.config_shape import shape_from_config
+from berth.config.options import read_deployment_config
+from berth.engines.discovery import parse_version
+from berth.engines.vllm.memory import VllmMemoryEstimator
+from berth.engines.vllm.overhead import MEASURED, MeasuredOverheads
 from berth.errors import InputError
-from berth.hardware.catalogue import architecture_of, assumed_cpu
+from berth.hardware.catalog import lookup_architecture, make_default_cpu
 from berth.hardware.inventory import Device, Inventory
-from berth.planner.inputs import Build, ModelRequest
-from berth.planner.memory.vllm import VllmSizer
-from berth.planner.memory.vllm_overhead import MEASURED, Constants
+from berth.planner.inputs import EngineInstall, ModelRequest
 from berth.planner.planning import make_plan
-from berth.settings.options import runtime_from
-from berth.units import GIB
+from berth.utils.units import GIB
 
 _FLAGS = {
     "gpu_memory_utilization": "--gpu-memory-utilization",
@@ -52,7 +52,7 @@ def comparable(records):
 
 @cache
 def _shape(path):
-    return shape_of_config(json.loads(path.read_text()), path)[0]
+    return shape_from_config(json.loads(path.read_text()), path)[0]
 
 
 def _plan(record, **options):
@@ -64,15 +64,15 @@ def _plan(record, **options):
             name,
             size,
             size,
-            architecture=architecture_of(name),
+            architecture=lookup_architecture(name),
             mask_entry=str(n),
         )
         for n in range(record["gpu_count"])
     )
     version = record["vllm_version"] or _UNDATED["V0" in (record["note"] or "")]
-    build = Build("vllm", "vllm", (backend,), parse_version(version))
-    request = ModelRequest("model", _shape(record["config"]), runtime_from(options, {}))
-    inventory = Inventory(assumed_cpu([size] * len(devices)), devices)
+    build = EngineInstall("vllm", "vllm", (backend,), parse_version(version))
+    request = ModelRequest("model", _shape(record["config"]), read_deployment_config(options, {}))
+    inventory = Inventory(make_default_cpu([size] * len(devices)), devices)
     return make_plan([request], inventory, [build]).models[0].replicas[0]
 
 
@@ -81,7 +81,7 @@ def predict(record, constants=MEASURED):
     flags = [f"{flag}={record[key]}" for key, flag in _FLAGS.items() if record[key]]
     if not record["max_num_seqs"]:  # vLLM's default, which is not Berth's
         flags.append(f"--max-num-seqs={1024 if card_gib(record) >= 70 else 256}")
-    with mock.patch.object(VllmSizer, "measured", constants):
+    with mock.patch.object(VllmMemoryEstimator, "measured", constants):
         replica = _plan(
             record,
             engine_args=flags,
@@ -89,7 +89,7 @@ def predict(record, constants=MEASURED):
             tensor_parallel=record["tensor_parallel"],
             pipeline_parallel=record["pipeline_parallel"],
         )
-    return replica.shares[0].weights_bytes / GIB, replica.kv_tokens
+    return replica.device_memory[0].weights_bytes / GIB, replica.kv_tokens
 
 
 def errors(record, constants=MEASURED):
@@ -105,10 +105,12 @@ def mean_errors(pairs):
 def fitted(records):
     """Least squares, as tokens are linear in the constants. One that no record shows stays 0."""
     count, step_gib = len(astuple(MEASURED)), 0.5
-    base = np.array([errors(r, Constants(*[0] * count))[1] for r in records])
-    moved = [[errors(r, Constants(*row))[1] for r in records] for row in np.eye(count) * step_gib]
+    base = np.array([errors(r, MeasuredOverheads(*[0] * count))[1] for r in records])
+    moved = [
+        [errors(r, MeasuredOverheads(*row))[1] for r in records] for row in np.eye(count) * step_gib
+    ]
     slopes = (np.array(moved) - base).T / step_gib
-    return Constants(*np.linalg.lstsq(slopes, -base, rcond=1e-3)[0])
+    return MeasuredOverheads(*np.linalg.lstsq(slopes, -base, rcond=1e-3)[0])
 
 
 def left_out_errors(records):

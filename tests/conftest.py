@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from berth.inference.executors.cpu import _kernels
 from tests.support import checkpoints, llamacpp, speech
-from tests.support.servers import serving
+from tests.support.servers import run_server
 
 if os.environ.get("BERTH_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # it must be set before Triton is imported
@@ -111,7 +111,7 @@ def smollm_gguf(smollm, tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(smollm):
     names = ["--name", "smol", "--name", checkpoints.SMALL]
-    with serving(checkpoints.SMALL, *names, "--context", 512, "--kv-tokens", "4k") as running:
+    with run_server(checkpoints.SMALL, *names, "--context", 512, "--kv-tokens", "4k") as running:
         yield running
 
 
@@ -121,10 +121,10 @@ def whisper_tiny():
 
 
 @pytest.fixture(scope="session")
-def listener(whisper_tiny, random_checkpoint):
+def speech_server(whisper_tiny, random_checkpoint):
     """Whisper, beside a small language model."""
     names = ["--name", "whisper", "--name", "org/text"]
-    with serving(whisper_tiny, random_checkpoint("llama"), *names, "--grpc-port", 0) as running:
+    with run_server(whisper_tiny, random_checkpoint("llama"), *names, "--grpc-port", 0) as running:
         running.wait_for("(?s)Serving .*Serving ")
         running.grpc_address = "127.0.0.1:" + running.wait_for(r"gRPC is on port (\d+)")[1]
         yield running

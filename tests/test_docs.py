@@ -14,8 +14,8 @@ import typer.main
 from berth.cli import app
 from tests.support import references
 from tests.support.servers import run_berth
-from tests.support.shapes import QWEN3_30B, dense_gguf, write_config
-from tests.support.speech import SENTENCES, encoded, spoken, words_of
+from tests.support.shapes import QWEN3_30B, write_config, write_dense_gguf
+from tests.support.speech import SENTENCES, encode_audio, normalize_words, synthesize_speech
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -36,7 +36,7 @@ def test_the_placement_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_config(tmp_path / "Qwen3-30B-A3B", QWEN3_30B)
     for gigabytes in (8, 60):
-        dense_gguf(tmp_path / f"{gigabytes}GB.gguf", gigabytes)
+        write_dense_gguf(tmp_path / f"{gigabytes}GB.gguf", gigabytes)
 
     def rerun(match):
         result = run_berth(*shlex.split(match[1]))
@@ -100,8 +100,10 @@ def test_the_example_of_beams(server, monkeypatch):
     assert json.loads(answers[0])["capital"] == "Paris"
 
 
-def test_the_example_for_triton(listener, tmp_path):
-    (clip := tmp_path / "a.wav").write_bytes(encoded(spoken(SENTENCES[2]), codec="pcm_s16le"))
+def test_the_example_for_triton(speech_server, tmp_path):
+    (clip := tmp_path / "a.wav").write_bytes(
+        encode_audio(synthesize_speech(SENTENCES[2]), codec="pcm_s16le")
+    )
     script = ROOT / "examples/clients/triton_widths.py"
-    heard = output_of(script, clip, listener.grpc_address).splitlines()
-    assert list(map(words_of, heard)) == [words_of(SENTENCES[2])] * 2
+    heard = output_of(script, clip, speech_server.grpc_address).splitlines()
+    assert list(map(normalize_words, heard)) == [normalize_words(SENTENCES[2])] * 2

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.servers import fetch, serving
-from tests.support.shapes import dense_gguf
-from tests.support.stand_ins import StandIn
+from tests.support.fake_engine import FakeEngine
+from tests.support.servers import fetch, run_server
+from tests.support.shapes import write_dense_gguf
 
 PROJECT = Path(__file__).parent.parent
 
@@ -41,7 +41,7 @@ def test_the_wheel_serves(built, smollm, tmp_path, monkeypatch):
     _, programs = built
     assert not list(programs.parent.glob("lib/*/site-packages/torch"))
     monkeypatch.chdir(tmp_path)
-    with serving(smollm, "--name", "smol", berth=[programs / "berth"]) as server:
+    with run_server(smollm, "--name", "smol", berth=[programs / "berth"]) as server:
         question = {"role": "user", "content": "What is the capital of France?"}
         answer = server.client.chat.completions.create(
             model="smol", messages=[question], max_tokens=16, extra_body={"num_beams": 3}
@@ -58,9 +58,9 @@ def test_with_no_compiler_all_but_the_kernels_work(built, folder, tmp_path):
     berth = ["env", f"PYTHONPATH={tmp_path / 'bare'}", programs / "berth"]
 
     assert "C compiler" in json.loads(run(*berth, "plan", folder, "--json"))["warnings"][0]
-    with serving(folder, berth=berth, wait=False) as server:
+    with run_server(folder, berth=berth, wait=False) as server:
         assert server.process.wait(120) == 2 and "C compiler" in server.log.splitlines()[-1]
-    engine = StandIn(tmp_path / "engine", "llama-server")
-    model = dense_gguf(tmp_path / "m.gguf", 0.01, layers=2, context=2048)
-    with serving(model, "--engine-path", engine.program, berth=berth) as server:
+    engine = FakeEngine(tmp_path / "engine", "llama-server")
+    model = write_dense_gguf(tmp_path / "m.gguf", 0.01, layers=2, context=2048)
+    with run_server(model, "--engine-path", engine.program, berth=berth) as server:
         assert fetch(f"{server.url}/v1/completions", {"prompt": "a"})[0] == 200

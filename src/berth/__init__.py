@@ -7,30 +7,30 @@ from typing import TYPE_CHECKING
 
 # Each function imports what it needs, as every engine and keeper process imports this file.
 if TYPE_CHECKING:
-    from berth.gateway.lifetimes import Server
+    from berth.config.serve_config import ServeConfig
+    from berth.controller.prepare import PreparedPlan
     from berth.hardware.inventory import Inventory
-    from berth.placement.place import Placement
-    from berth.planner.offers import Node
-    from berth.settings.order import Order
+    from berth.planner.cluster.nodes import Node
+    from berth.server.runners import Server
 
 __all__ = ["devices", "nodes", "plan", "serve"]
 
 
 def devices(*, engine_path: str | Sequence[str] | None = None) -> "Inventory":
     """What `berth devices` shows."""
-    from berth.placement.machine import this_machine
-    from berth.settings.options import runtime_from
+    from berth.config.options import read_deployment_config
+    from berth.controller.prepare_machine import discover_local_machine
 
-    runtime = runtime_from({"engine_path": engine_path}, os.environ)
-    return this_machine(dict.fromkeys(runtime.engine_paths, "llamacpp"), os.environ)[0]
+    runtime = read_deployment_config({"engine_path": engine_path}, os.environ)
+    return discover_local_machine(dict.fromkeys(runtime.engine_paths, "llamacpp"), os.environ)[0]
 
 
 def nodes(ray: str = "auto", **options: object) -> "list[Node]":
     """What `berth devices --ray` shows. It takes `engine_path` and `ray_seconds`."""
-    from berth.opening import surveyed
-    from berth.settings.order import bare_order
+    from berth.config.serve_config import make_discovery_config
+    from berth.launch import list_nodes
 
-    return surveyed(bare_order({"ray": ray, **options}))
+    return list_nodes(make_discovery_config({"ray": ray, **options}))
 
 
 def plan(
@@ -39,12 +39,12 @@ def plan(
     hardware: str | os.PathLike[str] | None = None,
     engine_version: str | None = None,
     **options: object,
-) -> "Placement":
+) -> "PreparedPlan":
     """What `berth plan` shows, from the same options. Raises `berth.errors.InputError`."""
-    from berth.opening import planned
+    from berth.launch import make_plan
 
     described = None if hardware is None else os.fspath(hardware)
-    return planned(_order(models, name, options), described, engine_version)
+    return make_plan(_order(models, name, options), described, engine_version)
 
 
 def serve(
@@ -56,17 +56,19 @@ def serve(
     """
     import logging
 
-    from berth.gateway.lifetimes import for_block
-    from berth.opening import opened
+    from berth.launch import open_server
+    from berth.server.runners import run_in_background
 
-    return for_block(opened(_order(models, name, options), logging.getLogger("berth").info))
+    return run_in_background(
+        open_server(_order(models, name, options), logging.getLogger("berth").info)
+    )
 
 
 def _order(
     models: Sequence[str | os.PathLike[str]], name: str | Sequence[str], options: dict[str, object]
-) -> "Order":
-    from berth.settings.order import read_order
+) -> "ServeConfig":
+    from berth.config.serve_config import read_serve_config
 
-    return read_order(
+    return read_serve_config(
         [os.fspath(m) for m in models], [name] if isinstance(name, str) else name, options
     )

@@ -10,7 +10,7 @@ json_values = st.recursive(
 )
 
 
-def spliced(pieces, most=12):
+def spliced_text(pieces, most=12):
     """Text that is mostly made of a format's own words."""
     piece = st.sampled_from(pieces)
     parts = st.one_of(piece, piece, piece, numbers.map(str), st.text(max_size=2))
@@ -18,7 +18,7 @@ def spliced(pieces, most=12):
 
 
 @st.composite
-def mangled(draw, data):
+def mutated_bytes(draw, data):
     """With a few spans overwritten, dropped or added."""
     words = st.sampled_from([number.to_bytes(8, "little") for number in EDGES[:-1] if number >= 0])
     for _ in range(draw(st.integers(1, 3))):

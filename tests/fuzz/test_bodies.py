@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
-from berth.api import parsing
-from berth.api.errors import ApiError
-from berth.api.limits import Limits
-from berth.gateway.kserve.tensors import read_tensor
-from tests.fuzz.strategies import json_values, mangled, numbers, spliced
+from berth.gateway.frontends.kserve.tensors import read_tensor
+from berth.protocol import parsing
+from berth.protocol.errors import ApiError
+from berth.protocol.limits import RequestLimits
+from tests.fuzz.strategies import json_values, mutated_bytes, numbers, spliced_text
 
 DTYPES = ["?", "<f2", "<f4", "<f8", "i1", "<i2", "<i4", "<i8", "u1", "<u2", "<u4", "<u8"]
 DATATYPES = [*(np_to_triton_dtype(np.dtype(dtype)) for dtype in DTYPES), "BYTES", "BF16"]
@@ -38,7 +38,7 @@ def test_so_do_strings(texts):
 @given(
     st.sampled_from(DATATYPES),
     st.lists(numbers, max_size=5),
-    json_values | st.lists(numbers) | mangled(b"\1\0\0\0a\3\0\0\0abc"),
+    json_values | st.lists(numbers) | mutated_bytes(b"\1\0\0\0a\3\0\0\0abc"),
 )
 def test_any_tensor_has_its_shape_or_is_refused(datatype, shape, data):
     with contextlib.suppress(ApiError):
@@ -56,8 +56,8 @@ def depth_of(value):
 
 
 tricky = st.recursive(
-    spliced([*'[]{}",:\\'], 5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(spliced([*'["\\'], 3), inner),
+    spliced_text([*'[]{}",:\\'], 5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(spliced_text([*'["\\'], 3), inner),
     max_leaves=30,
 )
 
@@ -68,7 +68,7 @@ def test_depth_is_told_without_parsing(value, most, piece_bytes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(parsing, "_SCAN_BYTES", piece_bytes)
         try:
-            assert parsing.parse_object(body, Limits(max_json_depth=most)) == content
+            assert parsing.parse_json_object(body, RequestLimits(max_json_depth=most)) == content
             assert depth_of(content) <= most
         except ApiError:
             assert depth_of(content) > most

@@ -4,11 +4,11 @@ import shlex
 from hypothesis import given
 from hypothesis import strategies as st
 
+from berth.config.flags import Flag, Flags
+from berth.engines.base.flags import FlagTable, parse_help
 from berth.engines.flags.merging import as_meant, merge
-from berth.engines.flags.table import FlagTable, parse_help
 from berth.errors import InputError
-from berth.settings.flags import Flag, Flags
-from tests.fuzz.strategies import spliced
+from tests.fuzz.strategies import spliced_text
 
 TABLE = FlagTable("llamacpp")
 OPTIONS = [
@@ -55,13 +55,13 @@ def test_lists_are_merged_by_entry(tables):
     assert sorted(filter(None, entries)) == sorted(map("=".join, expected.items()))
 
 
-@given(st.lists(st.builds(Flag, st.just("--alias"), st.tuples(spliced(PIECES) | values))))
+@given(st.lists(st.builds(Flag, st.just("--alias"), st.tuples(spliced_text(PIECES) | values))))
 def test_what_a_shell_quotes_is_split_as_a_shell_does(items):
     words = Flags((*items,)).words()
     assert Flags.split(shlex.join(words), "test") == words
 
 
-@given(st.lists(spliced(PIECES), max_size=3))
+@given(st.lists(spliced_text(PIECES), max_size=3))
 def test_any_text_is_merged_or_refused(texts):
     with contextlib.suppress(InputError):
         merged = merge([Flags((*as_meant(Flags.parse(t).items, TABLE),)) for t in texts], TABLE)
@@ -69,7 +69,7 @@ def test_any_text_is_merged_or_refused(texts):
         assert (merged.count("-c", "--ctx-size") or 1) >= 1
 
 
-@given(st.lists(spliced([*PIECES, "  ", ", ", "has been removed"]), max_size=12))
+@given(st.lists(spliced_text([*PIECES, "  ", ", ", "has been removed"]), max_size=12))
 def test_any_help_is_read(lines):
     text = "\n".join(f"--o{number}{line}" for number, line in enumerate(lines))
     table = FlagTable("llamacpp", parse_help(text, counts_values=True))

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from berth.checkpoints import weights
+from berth.checkpoints import safetensors_files
+from berth.checkpoints.checkpoint import locate
 from berth.checkpoints.gguf_header import read_header
-from berth.checkpoints.gguf_shape import shape_of_gguf
-from berth.checkpoints.source import locate
+from berth.checkpoints.gguf_shape import shape_from_gguf
 from berth.errors import InputError
-from tests.fuzz.strategies import json_values, mangled, numbers
-from tests.support.shapes import LLAMA_8B, QWEN3_30B, dense_gguf, write_config
+from tests.fuzz.strategies import json_values, mutated_bytes, numbers
+from tests.support.shapes import LLAMA_8B, QWEN3_30B, write_config, write_dense_gguf
 
 entries = st.fixed_dictionaries(
     {
@@ -30,7 +30,7 @@ def framed(table):
     return len(text).to_bytes(8, "little") + text + bytes(8)
 
 
-files = tables.map(framed) | mangled(
+files = tables.map(framed) | mutated_bytes(
     framed({"a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}})
 )
 
@@ -49,30 +49,34 @@ def scratch(tmp_path_factory):
 @pytest.fixture(scope="module")
 def gguf_start(scratch):
     """A header, and the size of its file."""
-    path = dense_gguf(scratch / "m.gguf", 0.01, layers=2, **{"tokenizer.ggml.tokens": ["a", "b"]})
+    path = write_dense_gguf(
+        scratch / "m.gguf", 0.01, layers=2, **{"tokenizer.ggml.tokens": ["a", "b"]}
+    )
     return path.read_bytes()[: gguf.GGUFReader(path).data_offset], path.stat().st_size
 
 
 @given(data=st.data())
 def test_no_gguf_header_causes_a_crash_or_a_large_read(gguf_start, data):
     header, file_bytes = gguf_start
-    changed = Modest(data.draw(mangled(header)))
+    changed = Modest(data.draw(mutated_bytes(header)))
     with contextlib.suppress(ValueError):
-        assert len(shape_of_gguf([read_header(changed, file_bytes)]).layers) <= 4096
+        assert len(shape_from_gguf([read_header(changed, file_bytes)]).layers) <= 4096
 
 
 @given(files)
 def test_a_remote_header_claims_no_more_than_its_file_holds(file):
     with contextlib.suppress(ValueError):
-        for entry in weights.parse_header(Modest(file), len(file)).values():
+        for entry in safetensors_files.parse_header(Modest(file), len(file)).values():
             assert 0 <= entry.size_bytes <= len(file) and min(entry.shape, default=0) >= 0
 
 
 @given(file=files)
 def test_nor_does_a_local_one(scratch, file):
-    (scratch / weights.SINGLE_FILE).write_bytes(file)
+    (scratch / safetensors_files.SINGLE_FILE).write_bytes(file)
     with contextlib.suppress(InputError):
-        assert sum(e.size_bytes for e in weights.list_tensors(scratch).values()) <= len(file)
+        assert sum(e.size_bytes for e in safetensors_files.list_tensors(scratch).values()) <= len(
+            file
+        )
 
 
 KEYS = [*QWEN3_30B, "rope_scaling", "sliding_window", "layer_types", "quantization_config"]

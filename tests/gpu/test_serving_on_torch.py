@@ -9,7 +9,7 @@ import tritonclient.grpc as triton
 
 from tests.support import full_size
 from tests.support.engines import DEVICE
-from tests.support.servers import serving
+from tests.support.servers import run_server
 
 ON_TORCH = ["--executor", "torch", "--replicas", 1, "--device", "cpu" if DEVICE == "cpu" else "gpu"]
 
@@ -27,7 +27,7 @@ def check_paths(server):
 
 
 def test_a_language_model(scratch):
-    with serving(
+    with run_server(
         full_size.write_llama(scratch), *ON_TORCH, "--context", 8192, wait=False
     ) as server:
         server.wait_until_ready(600)
@@ -51,7 +51,7 @@ def test_a_language_model(scratch):
 
 def test_tritons_client_with_widths_3_then_1(scratch):
     options = [*ON_TORCH, "--name", "whisper", "--grpc-port", 0]
-    with serving(full_size.write_whisper(scratch), *options, wait=False) as server:
+    with run_server(full_size.write_whisper(scratch), *options, wait=False) as server:
         server.wait_until_ready(600)
         check_paths(server)
         client = triton.InferenceServerClient("127.0.0.1:" + server.wait_for(r"on port (\d+)")[1])

@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from berth.api.server import KEEP_ALIVE_SECONDS
-from tests.soak.errands import StreamFailed, errands
+from berth.http.server import KEEP_ALIVE_SECONDS
+from tests.soak.workload import StreamFailed, errands
 from tests.support import checkpoints, speech
-from tests.support.servers import alive, engine_url, eventually, fetch, serving
+from tests.support.servers import engine_url, fetch, filter_alive, run_server, wait_until
 
 CLIENTS = 6
 STALL_SECONDS = 8
@@ -33,7 +33,7 @@ def cause_faults(server, stop, counts):
     chance = random.Random(0)
     while not stop.wait(chance.uniform(3, 15)):
         number = chance.randrange(2)
-        spared, victim = eventually(lambda: replicas(server))[number]
+        spared, victim = wait_until(lambda: replicas(server))[number]
         fault = chance.choice(["kill", "kill", "freeze", "pause"])
         counts[fault] += 1
         if fault == "pause":
@@ -43,7 +43,7 @@ def cause_faults(server, stop, counts):
             continue
         engine = psutil.Process(victim["pid"])
         engine.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
-        eventually(lambda engine=engine: not engine.is_running() or stop.is_set())
+        wait_until(lambda engine=engine: not engine.is_running() or stop.is_set())
         with contextlib.suppress(psutil.NoSuchProcess):  # with no work, it would never be missed
             engine.resume()
 
@@ -88,7 +88,7 @@ def crowd(work):
 def resources(server):
     """Once it is at rest. Connections that are kept for reuse are closed by then."""
     time.sleep(KEEP_ALIVE_SECONDS + 5)
-    models = eventually(lambda: replicas(server))
+    models = wait_until(lambda: replicas(server))
     every = [replica for model in models for replica in model]
     found = {
         "processes": len(server.descendants()),
@@ -116,10 +116,10 @@ def main():
     models = [checkpoints.download(checkpoints.SMALL), checkpoints.download(speech.TINY)]
     options = ["--name", "text", "--name", "speech", "--replicas", 2, "--grpc-port", 0]
     options += ["--context", 1024, "--kv-tokens", 2304, "--stall-seconds", STALL_SECONDS]
-    with serving(*models, *options) as server:
+    with run_server(*models, *options) as server:
         server.grpc_address = "127.0.0.1:" + server.wait_for(r"gRPC is on port (\d+)")[1]
         server.client = server.client.with_options(timeout=180)
-        eventually(lambda: replicas(server))
+        wait_until(lambda: replicas(server))
         work = [(kind, errand, errand()) for kind, errand in errands(server)]
         crowd(work)
         counts, faults = run(server, work, seconds / 10), Counter()
@@ -137,7 +137,7 @@ def main():
         print(f"{name}: {start} -> {after[name]}")
         failures += [name] * (not is_kept)
     failures += ["blocks are held"] * bool(after["cache blocks held"])
-    failures += [f"{process} outlived the server" for process in alive(processes)]
+    failures += [f"{process} outlived the server" for process in filter_alive(processes)]
     sys.exit(f"Failed: {failures}" if failures else 0)
 
 

@@ -7,13 +7,19 @@ from functools import partial
 import numpy as np
 
 from berth.checkpoints.config import read_config
-from berth.inference.decoding.job import Job
-from berth.inference.decoding.options import DecodingOptions
+from berth.inference.core.request import EngineRequest
+from berth.inference.executor_interface import (
+    BLOCK_SIZE,
+    ForwardBatch,
+    KVCacheMetadata,
+    KVCacheSpec,
+    count_blocks,
+)
 from berth.inference.executors.cpu import _kernels, packing
 from berth.inference.executors.cpu.executor import CpuExecutor
-from berth.inference.executors.cpu.selection import select
+from berth.inference.executors.cpu.sampler import sample_tokens
 from berth.inference.executors.torch.executor import TorchExecutor
-from berth.inference.step import BLOCK_TOKENS, CacheKind, Step, Tables, blocks_for
+from berth.inference.sampling.params import SamplingParams
 
 DEVICE = os.environ.get("BERTH_TEST_DEVICE", "cpu")  # as PyTorch calls it
 EXECUTORS = {"cpu": CpuExecutor, "torch": partial(TorchExecutor, device=DEVICE)}
@@ -32,37 +38,39 @@ def as_array(logits):
     return np.array(logits if isinstance(logits, np.ndarray) else logits.float().cpu().numpy())
 
 
-def job(prompt, *, spell=lambda token, first: b"", salt=b"", **options):
-    return Job(list(prompt), DecodingOptions(**options), spell, salt)
+def make_request(prompt, *, spell=lambda token, first: b"", salt=b"", **options):
+    return EngineRequest(list(prompt), SamplingParams(**options), spell, salt)
 
 
-def run_jobs(engine, jobs):
+def run_requests(engine, jobs):
     """Returns all the progress of each job."""
     for job_id, each in enumerate(jobs):
-        engine.add(job_id, each)
+        engine.add_request(job_id, each)
     progress = defaultdict(list)
-    while engine.busy:
+    while engine.has_unfinished_requests:
         for item in engine.step():
-            progress[item.job_id].append(item)
+            progress[item.request_id].append(item)
     return [progress[job_id] for job_id in range(len(jobs))]
 
 
-def endings(progress):
+def final_outputs(progress):
     """Each choice's last update, in order."""
-    updates = [update for item in progress for update in item.updates if update.finish_reason]
+    updates = [update for item in progress for update in item.outputs if update.finish_reason]
     return sorted(updates, key=lambda update: update.index)
 
 
-def all_logits(executor, tokens, chunk=256):
+def compute_all_logits(executor, tokens, chunk=256):
     """Logits at every position of one sequence."""
     rows = []
     for start in range(0, len(tokens), chunk):
         positions = list(range(start, min(start + chunk, len(tokens))))
         zeros = [0] * len(positions)
-        tables = Tables(positions, zeros, list(range(blocks_for(len(tokens)))))
-        step = Step(dict.fromkeys(executor.cache_kinds, tables), tokens[start : start + chunk])
-        step.positions, step.requests = positions, zeros
-        step.output_rows = list(range(len(positions)))
+        tables = KVCacheMetadata(positions, zeros, list(range(count_blocks(len(tokens)))))
+        step = ForwardBatch(
+            dict.fromkeys(executor.kv_cache_specs, tables), tokens[start : start + chunk]
+        )
+        step.positions, step.request_starts = positions, zeros
+        step.logits_indices = list(range(len(positions)))
         rows.append(as_array(executor.forward(step)))
     return np.concatenate(rows)
 
@@ -71,23 +79,25 @@ class TableExecutor:
     """Stands in for a model: keeps tokens in a paged cache, and gets logits from a function of
     the sequence that it reads back."""
 
-    cache_kinds = (CacheKind(),)
+    kv_cache_specs = (KVCacheSpec(),)
 
     def __init__(self, logits_for):
         self._logits_for = logits_for
-        self._blocks = defaultdict(lambda: [None] * BLOCK_TOKENS)
+        self._blocks = defaultdict(lambda: [None] * BLOCK_SIZE)
 
-    def run(self, step, queries):
-        tables = step.tables[CacheKind()]
-        for source, target in zip(tables.copies[::2], tables.copies[1::2], strict=True):
+    def execute_model(self, step, queries):
+        tables = step.kv_metadata[KVCacheSpec()]
+        for source, target in zip(
+            tables.blocks_to_copy[::2], tables.blocks_to_copy[1::2], strict=True
+        ):
             self._blocks[target] = self._blocks[source].copy()
-        for slot, token in zip(tables.slots, step.tokens, strict=True):
-            self._blocks[slot // BLOCK_TOKENS][slot % BLOCK_TOKENS] = token
+        for slot, token in zip(tables.slot_mapping, step.input_ids, strict=True):
+            self._blocks[slot // BLOCK_SIZE][slot % BLOCK_SIZE] = token
         rows = []
         for output, _ in queries:
-            row = step.output_rows[output]
+            row = step.logits_indices[output]
             length = step.positions[row] + 1
-            table = tables.block_ids[tables.starts[row] :][: blocks_for(length)]
+            table = tables.block_tables[tables.table_starts[row] :][: count_blocks(length)]
             tokens = [token for block in table for token in self._blocks[block]][:length]
             rows.append(np.array(self._logits_for(tokens), np.float32))
-        return select(_kernels.instruction_sets()[0], rows, [query for _, query in queries])
+        return sample_tokens(_kernels.instruction_sets()[0], rows, [query for _, query in queries])

@@ -4,7 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSpeechSeq2Seq
 
-from berth.api.languages import LANGUAGES
+from berth.protocol.languages import LANGUAGES
 from tests.support.engines import DEVICE
 
 # On a CPU the same tests and benchmarks are rehearsed with these in place of the real sizes.

@@ -22,7 +22,7 @@ def groups(placement, model=0):
 
 
 def splits(placement, model=0):
-    return [str(replica.split) for replica in placement.models[model].replicas]
+    return [str(replica.parallel) for replica in placement.models[model].replicas]
 
 
 def flag(replica, name):

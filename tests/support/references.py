@@ -6,14 +6,14 @@ from dataclasses import asdict
 import typer.main
 
 from berth.cli import app
-from berth.gateway.openapi import openapi_document
-from berth.settings import recipes
-from berth.settings.options import LIMIT_OPTIONS, OPTIONS, SERVICE_OPTIONS
-from berth.settings.runtime import Service
-from berth.settings.schemas import deployment_schema, recipe_schema
-from berth.units import exact_size_text
+from berth.config import recipes
+from berth.config.options import LIMIT_OPTIONS, MODEL_OPTIONS, SERVER_OPTIONS
+from berth.config.schemas import deployment_schema, recipe_schema
+from berth.config.settings import ServerConfig
+from berth.gateway.openapi import build_openapi_document
+from berth.utils.units import format_exact_size
 
-SETTINGS = {option.key: option for option in (*OPTIONS, *SERVICE_OPTIONS)}
+SETTINGS = {option.key: option for option in (*MODEL_OPTIONS, *SERVER_OPTIONS)}
 
 
 def _table(headings, rows):
@@ -32,10 +32,10 @@ def _spelt(option):
 
 
 def _default(option):
-    value = asdict(Service()).get(option.key)
+    value = asdict(ServerConfig()).get(option.key)
     if isinstance(value, bool) or not isinstance(value, int | float):
         return ""
-    return exact_size_text(value) if option.metavar == "SIZE" else f"{value:,.0f}"
+    return format_exact_size(value) if option.metavar == "SIZE" else f"{value:,.0f}"
 
 
 def limits():
@@ -102,6 +102,6 @@ SCHEMAS = {
     for name, write in [
         ("recipe", recipe_schema),
         ("deployment", deployment_schema),
-        ("openapi", openapi_document),
+        ("openapi", build_openapi_document),
     ]
 }

@@ -20,7 +20,7 @@ import psutil
 BERTH = [sys.executable, "-m", "berth"]
 
 
-def with_memory(free_bytes):
+def berth_with_free_memory(free_bytes):
     """Berth, on a machine that seems to have no more free."""
     script = f"""
 import dataclasses
@@ -33,7 +33,7 @@ main()
     return [sys.executable, "-c", script]
 
 
-def eventually(condition, seconds=120):
+def wait_until(condition, seconds=120):
     """The deadline only turns a hang into a failure."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -42,7 +42,7 @@ def eventually(condition, seconds=120):
     return result
 
 
-def alive(processes):
+def filter_alive(processes):
     def lives(process):
         with contextlib.suppress(psutil.NoSuchProcess):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -76,7 +76,7 @@ def fetch(url, body=None, headers=None):
         return response.status, json.load(response)
 
 
-class Server:
+class ServerProcess:
     def __init__(self, process, log_path, key):
         self.process = process
         self.key = key
@@ -91,7 +91,7 @@ class Server:
             assert self.process.poll() is None, self.log
             return re.search(pattern, self.log, re.MULTILINE)
 
-        return eventually(match, seconds)
+        return wait_until(match, seconds)
 
     def wait_until_ready(self, seconds=120):
         self.url = self.wait_for(r"^Serving .* at (http://\S+)/v1", seconds)[1]
@@ -105,7 +105,7 @@ class Server:
         return self.status()["models"][0]["replicas"]
 
     def all_ready(self):
-        eventually(lambda: all(replica["state"] == "ready" for replica in self.replicas()))
+        wait_until(lambda: all(replica["state"] == "ready" for replica in self.replicas()))
         return self.replicas()
 
     def descendants(self):
@@ -113,7 +113,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments, env=None, wait=True, berth=BERTH, key="unused"):
+def run_server(*arguments, env=None, wait=True, berth=BERTH, key="unused"):
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             [*berth, "serve", *map(str, arguments)],
@@ -123,7 +123,7 @@ def serving(*arguments, env=None, wait=True, berth=BERTH, key="unused"):
             # As from a terminal, even if the tests themselves run under nohup.
             preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
         )
-        server = Server(process, Path(log.name), key)
+        server = ServerProcess(process, Path(log.name), key)
         try:
             if wait:
                 server.wait_until_ready()

@@ -44,7 +44,7 @@ def write_config(folder, config):
     return folder
 
 
-def write_hollow_gguf(path, metadata, tensors, *, family="llama"):
+def write_sparse_gguf(path, metadata, tensors, *, family="llama"):
     """`tensors` maps names to shapes, all in Q8_0. Their data is a hole in a sparse file."""
     writer = gguf.GGUFWriter(path, family)
     for key, value in metadata.items():
@@ -65,7 +65,7 @@ def write_hollow_gguf(path, metadata, tensors, *, family="llama"):
     return path
 
 
-def dense_gguf(path, gigabytes, *, layers=40, context=32768, family="llama", **more):
+def write_dense_gguf(path, gigabytes, *, layers=40, context=32768, family="llama", **more):
     metadata = {"block_count": layers, "context_length": context, "embedding_length": 4096}
     metadata |= {"attention.head_count": 32, "attention.head_count_kv": 8}
     metadata |= {"feed_forward_length": 14336, **more}
@@ -73,4 +73,4 @@ def dense_gguf(path, gigabytes, *, layers=40, context=32768, family="llama", **m
     part = "ffn_up_exps" if "expert_count" in more else "ffn_up"
     tensors = {f"blk.{index}.{part}.weight": (rows, 4096) for index in range(layers)}
     tensors |= dict.fromkeys(["token_embd.weight", "output.weight"], (32000, 4096))
-    return write_hollow_gguf(path, metadata, tensors, family=family)
+    return write_sparse_gguf(path, metadata, tensors, family=family)

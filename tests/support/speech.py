@@ -32,7 +32,7 @@ def _voice():
 
 
 @cache
-def spoken(text):
+def synthesize_speech(text):
     from piper import SynthesisConfig
 
     chunks = list(_voice().synthesize(text, SynthesisConfig(noise_scale=0, noise_w_scale=0)))
@@ -41,17 +41,19 @@ def spoken(text):
     return np.fft.irfft(np.fft.rfft(samples), count).astype(np.float32)
 
 
-def monologue(count):
+def synthesize_monologue(count):
     """The sentences in turn, with pauses. Returns the samples, and when each sentence starts."""
-    clips = [np.pad(spoken(SENTENCES[n % len(SENTENCES)]), (0, RATE)) for n in range(count)]
+    clips = [
+        np.pad(synthesize_speech(SENTENCES[n % len(SENTENCES)]), (0, RATE)) for n in range(count)
+    ]
     return np.concatenate(clips), np.cumsum([0, *map(len, clips)])[:-1] / RATE
 
 
-def words_of(text):
+def normalize_words(text):
     return re.findall("[a-z]+", text.lower())
 
 
-def encoded(samples, container="wav", codec="pcm_f32le", rate=RATE, layout="mono"):
+def encode_audio(samples, container="wav", codec="pcm_f32le", rate=RATE, layout="mono"):
     file = io.BytesIO()
     with av.open(file, "w", container) as output:
         stream = output.add_stream(codec, rate, layout=layout, options={"strict": "experimental"})
@@ -83,7 +85,7 @@ _RENAMES = {
 
 
 @cache
-def reference(folder):
+def load_whisper_reference(folder):
     import torch
     from safetensors.torch import load_file
     from whisper.model import ModelDimensions, Whisper

@@ -7,7 +7,7 @@ import socket
 import openai
 import pytest
 
-from tests.support.servers import run_berth, serving
+from tests.support.servers import run_berth, run_server
 from tests.support.tools import CHATML_WITH_TOOLS, check_agent_requests
 
 PROMPT = "The capital of France is"
@@ -22,7 +22,9 @@ def options():
 @pytest.fixture(scope="module")
 def vllm(smollm, options):
     more = ["--precision", "float32", "--context", 128, "--stall-seconds", 10]
-    with serving(smollm, *options, *more, "--engine-args", "--enforce-eager", wait=False) as server:
+    with run_server(
+        smollm, *options, *more, "--engine-args", "--enforce-eager", wait=False
+    ) as server:
         server.wait_until_ready(600)
         yield server
         assert server.replicas()[0]["restarts"] == 0, server.log
@@ -30,7 +32,7 @@ def vllm(smollm, options):
 
 @pytest.fixture(scope="module")
 def builtin(smollm):
-    with serving(smollm, "--name", "m", "--precision", "float32") as server:
+    with run_server(smollm, "--name", "m", "--precision", "float32") as server:
         yield server
 
 
@@ -85,7 +87,7 @@ def test_tools_and_schemas(smollm, options, tmp_path, template):
     if template:
         (folder / "chat_template.jinja").write_text(template)
     more = ["--precision", "float32", "--context", 1024, "--engine-args", "--enforce-eager"]
-    with serving(folder, *options, *more, wait=False) as server:
+    with run_server(folder, *options, *more, wait=False) as server:
         server.wait_until_ready(600)
         check_agent_requests(server.client, "m")
 
@@ -93,7 +95,7 @@ def test_tools_and_schemas(smollm, options, tmp_path, template):
 def test_embeddings_pass_through(minilm, options):
     answers = []
     for engine in ([*options, "--engine-args", "--enforce-eager"], ["--name", "m"]):
-        with serving(minilm, *engine, "--precision", "float32", wait=False) as server:
+        with run_server(minilm, *engine, "--precision", "float32", wait=False) as server:
             server.wait_until_ready(600)
             answers.append(server.client.embeddings.create(model="m", input="A cat").data[0])
     assert answers[0].embedding == pytest.approx(answers[1].embedding, abs=1e-3)

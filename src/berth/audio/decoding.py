@@ -18,39 +18,39 @@ _FORMATS = "WAV, FLAC, MP3, Ogg, Opus, WebM or M4A"
 _FEW_BAD_PACKETS = 2  # as a tag at the end of an MP3 makes; or else a hundredth of them
 
 
-class BadAudio(ValueError):
+class InvalidAudioError(ValueError):
     """Its message follows the name of the field."""
 
 
-class TooLong(BadAudio):
+class AudioTooLongError(InvalidAudioError):
     def __init__(self, most_seconds: float) -> None:
         super().__init__(
             f"is longer than {most_seconds:,g} s (--max-audio-seconds). Send it in parts."
         )
 
 
-def from_samples(samples: Samples, most_seconds: float = math.inf) -> Recording:
-    return _recorded(iter([samples]), most_seconds)
+def load_samples(samples: Samples, max_seconds: float = math.inf) -> Recording:
+    return _recorded(iter([samples]), max_seconds)
 
 
-def from_file(file: IO[bytes], most_seconds: float = math.inf) -> Recording:
+def decode_audio(file: IO[bytes], max_seconds: float = math.inf) -> Recording:
     import av
 
     if not file.read(1):
-        raise BadAudio("is empty.")
+        raise InvalidAudioError("is empty.")
     file.seek(0)
     try:
         with av.open(
             _Nameless(file), "r", container_options=_OPTIONS, metadata_errors="ignore"
         ) as container:
             if not container.streams.audio:
-                raise BadAudio("has no sound track.")
-            return _recorded(_mono(_frames(container)), most_seconds)
-    except BadAudio:
+                raise InvalidAudioError("has no sound track.")
+            return _recorded(_mono(_frames(container)), max_seconds)
+    except InvalidAudioError:
         raise
     except (av.FFmpegError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise BadAudio(
+        raise InvalidAudioError(
             f"is damaged, or is not audio in a format such as {_FORMATS} ({reason})."
         ) from error
 
@@ -79,7 +79,9 @@ def _frames(container: Any) -> Iterator[Any]:
         except av.InvalidDataError:
             bad_packets += 1
     if bad_packets > max(_FEW_BAD_PACKETS, packets // 100):
-        raise BadAudio(f"is damaged: {bad_packets} of its {packets} packets cannot be decoded.")
+        raise InvalidAudioError(
+            f"is damaged: {bad_packets} of its {packets} packets cannot be decoded."
+        )
 
 
 def _mono(frames: Iterator[Any]) -> Iterator[Samples]:
@@ -108,10 +110,10 @@ def _recorded(pieces: Iterator[Samples], most_seconds: float) -> Recording:
     recording = Recording()
     for samples in pieces:
         if len(recording) + len(samples) > most_seconds * SAMPLE_RATE:
-            raise TooLong(most_seconds)
+            raise AudioTooLongError(most_seconds)
         if not (np.abs(samples) < _LOUDEST).all():
-            raise BadAudio("has samples that are NaN, infinite or far beyond -1 to 1.")
+            raise InvalidAudioError("has samples that are NaN, infinite or far beyond -1 to 1.")
         recording.append(samples.astype("<f4").tobytes())
     if not len(recording):
-        raise BadAudio("has no samples.")
+        raise InvalidAudioError("has no samples.")
     return recording

@@ -7,13 +7,13 @@ from berth.audio.recording import Recording
 _PIECE_BYTES = 2**18
 
 
-async def framed(head: bytes, recording: Recording) -> AsyncIterator[bytes]:
+async def encode_recording(head: bytes, recording: Recording) -> AsyncIterator[bytes]:
     yield head + b"\n"
     for offset in range(0, recording.size_bytes, _PIECE_BYTES):
         yield recording.read_bytes(offset, _PIECE_BYTES)
 
 
-async def unframed(pieces: AsyncIterable[bytes]) -> tuple[bytes, Recording]:
+async def decode_recording(pieces: AsyncIterable[bytes]) -> tuple[bytes, Recording]:
     head, recording, in_samples = b"", Recording(), False
     async for data in pieces:
         if not in_samples:

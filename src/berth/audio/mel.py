@@ -10,7 +10,7 @@ from berth.audio.recording import SAMPLE_RATE, Recording
 
 HOP_SAMPLES = 160
 WINDOW_FRAMES = 3000
-FRAMES_A_SECOND = SAMPLE_RATE // HOP_SAMPLES
+FRAMES_PER_SECOND = SAMPLE_RATE // HOP_SAMPLES
 _FFT_SAMPLES = 400
 _RANGE = 8  # in powers of ten, below the loudest
 _FLOOR = 1e-10
@@ -31,14 +31,14 @@ def _filters(bins: int) -> Frames:
     return filters
 
 
-class Spectrogram:
+class LogMelSpectrogram:
     """Its range is set by the loudest frame of the whole recording, which takes a first pass."""
 
     def __init__(self, recording: Recording, bins: int) -> None:
         self._recording = recording
         self._bins = bins
-        self.frames = len(recording) // HOP_SAMPLES
-        self._sounding = self.frames + 2  # two more overlap its end
+        self.num_frames = len(recording) // HOP_SAMPLES
+        self._sounding = self.num_frames + 2  # two more overlap its end
         self._first = self._powers(0, WINDOW_FRAMES)
         later = range(WINDOW_FRAMES, self._sounding, WINDOW_FRAMES)
         peaks = (self._powers(start, WINDOW_FRAMES).max() for start in later)

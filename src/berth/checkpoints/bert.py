@@ -7,9 +7,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
 from berth.checkpoints.config import CONFIG_FILE
-from berth.checkpoints.shape import Attention, Layer, Matrix, ModelShape
+from berth.checkpoints.shape import AttentionShape, LayerShape, MatrixShape, ModelShape
 from berth.errors import InputError
-from berth.files import damaged, is_present, read_json, read_text, validate, without_nulls
+from berth.utils.files import (
+    damaged_file_error,
+    drop_nulls,
+    is_present,
+    read_json,
+    read_text,
+    validate_file,
+)
 
 FAMILIES = ("bert", "roberta", "xlm-roberta")
 MODULES_FILE = "modules.json"
@@ -69,9 +76,9 @@ class Pooling(BaseModel):
 
 def read_bert_config(folder: Path) -> BertConfig:
     path = folder / _SENTENCE_FILE
-    sentence = validate(_Sentence, without_nulls(read_json(path, optional=True)), path)
+    sentence = validate_file(_Sentence, drop_nulls(read_json(path, optional=True)), path)
     content = read_json(folder / CONFIG_FILE) | {"sentence": sentence}
-    return validate(BertConfig, without_nulls(content), folder / CONFIG_FILE)
+    return validate_file(BertConfig, drop_nulls(content), folder / CONFIG_FILE)
 
 
 def read_pooling(folder: Path) -> Pooling:
@@ -80,7 +87,7 @@ def read_pooling(folder: Path) -> Pooling:
     try:
         kinds = [module["type"].rpartition(".")[2] for module in json.loads(read_text(path))]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise damaged(path, "it should list modules, each with a type") from error
+        raise damaged_file_error(path, "it should list modules, each with a type") from error
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         raise InputError(f"its modules are {', '.join(kinds)[:200]}, and not a pooling alone.")
     settings = read_json(folder / _POOLING_FILE)
@@ -88,16 +95,16 @@ def read_pooling(folder: Path) -> Pooling:
     modes: Any = settings.get("pooling_mode") or [k for k in flagged if k != "include_prompt"]
     mode = "+".join(map(str, modes)) if isinstance(modes, list) else str(modes)
     content = {"mode": _POOLINGS.get(mode, mode), "normalises": "Normalize" in kinds}
-    return validate(Pooling, content, folder / _POOLING_FILE)
+    return validate_file(Pooling, content, folder / _POOLING_FILE)
 
 
 def bert_shape(config: BertConfig) -> ModelShape:
     size, heads = config.hidden_size, config.num_attention_heads
     matrices = (
-        Matrix("attention", size, size, "outputs", 4),
-        Matrix("mlp", config.intermediate_size, size, "outputs", 2),
+        MatrixShape("attention", size, size, "outputs", 4),
+        MatrixShape("mlp", config.intermediate_size, size, "outputs", 2),
     )
-    layer = Layer(Attention(heads, heads, size // heads, size // heads), None, matrices)
+    layer = LayerShape(AttentionShape(heads, heads, size // heads, size // heads), None, matrices)
     return ModelShape(
         "safetensors",
         config.model_type,
@@ -105,10 +112,10 @@ def bert_shape(config: BertConfig) -> ModelShape:
         config.vocab_size,
         size,
         (layer,) * config.num_hidden_layers,
-        tied=True,
+        tied_embeddings=True,
         mlp_width=config.intermediate_size,
         dtype="float32",
         stated_context=config.context,
-        other_embedding_weights=config.max_position_embeddings * size,
-        embeds=True,
+        other_embedding_params=config.max_position_embeddings * size,
+        is_embedding=True,
     )

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from berth.files import read_json, validate
+from berth.utils.files import read_json, validate_file
 
 CONFIG_FILE = "config.json"
 
@@ -207,4 +207,4 @@ def text_section(raw: dict[str, Any]) -> dict[str, Any]:
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / CONFIG_FILE
-    return validate(ModelConfig, read_json(path), path)
+    return validate_file(ModelConfig, read_json(path), path)

@@ -11,11 +11,11 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from berth.checkpoints import layers
 from berth.checkpoints.dimensions import Dimensions, Tower, decoder_section
-from berth.checkpoints.quantisation import QuantisationConfig
-from berth.checkpoints.shape import Layer, ModelShape
-from berth.checkpoints.weights import TensorEntry
+from berth.checkpoints.quantization import QuantizationConfig
+from berth.checkpoints.safetensors_files import TensorEntry
+from berth.checkpoints.shape import LayerShape, ModelShape
 from berth.errors import InputError
-from berth.files import validate
+from berth.utils.files import validate_file
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _TOWER_TENSOR = re.compile(r"visual|vision|audio|projector|^mlp1\.")
@@ -26,20 +26,20 @@ class _Outer(BaseModel):
     is_encoder_decoder: bool | None = False
     vision_config: Tower | None = None
     audio_config: Tower | None = None
-    quantization_config: QuantisationConfig | None = Field(
+    quantization_config: QuantizationConfig | None = Field(
         None, validation_alias=AliasChoices("quantization_config", "compression_config")
     )
 
 
-def shape_of_config(config: dict[str, Any], path: Path) -> tuple[ModelShape, list[str]]:
+def shape_from_config(config: dict[str, Any], path: Path) -> tuple[ModelShape, list[str]]:
     """The shape, and a warning for each guess that it rests on."""
     section = decoder_section(config)
-    outer = validate(_Outer, section | config, path)
+    outer = validate_file(_Outer, section | config, path)
     if outer.is_encoder_decoder:
         raise InputError(
             f"{path} describes an encoder-decoder, and of those Berth serves only Whisper."
         )
-    dims = validate(Dimensions, section, path)
+    dims = validate_file(Dimensions, section, path)
     built = [layers.build_layer(dims, index) for index in range(dims.layers)]
     kinds = {layers.kind_of(dims, index) for index in range(dims.layers)}
     warnings = [
@@ -62,7 +62,9 @@ def shape_of_config(config: dict[str, Any], path: Path) -> tuple[ModelShape, lis
     positions = context * rope.factor if rope.kind in ("linear", "dynamic") else context
     rotary_share = min(1, dims.partial_rotary_factor, rope.partial_rotary_factor)
     rotary_size = dims.qk_rope_head_dim or dims.head_size * rotary_share
-    widths = (m.inputs for x in built for m in x.matrices if m.role in ("mlp", "shared_expert"))
+    widths = (
+        m.in_features for x in built for m in x.matrices if m.role in ("mlp", "shared_expert")
+    )
     routed = any(matrix.role == "expert" for layer in built for matrix in layer.matrices)
     towers = [tower for tower in (outer.vision_config, outer.audio_config) if tower]
     per_layer_inputs = dims.layers * dims.hidden_size_per_layer_input
@@ -75,22 +77,22 @@ def shape_of_config(config: dict[str, Any], path: Path) -> tuple[ModelShape, lis
         tuple(built),
         dims.tied,
         mlp_width=max(widths, default=0),
-        experts=dims.experts * routed,
+        num_experts=dims.experts * routed,
         active_experts=min(dims.active_experts, dims.experts) * routed,
         expert_width=layers.expert_width(dims) * routed,
         dtype=dims.dtype.removeprefix("torch."),
-        quantisation=scheme,
+        quantization=scheme,
         cache_dtype="fp8" if quantised and quantised.kv_cache_scheme else None,
         stated_context=dims.context,
         rope_values=int(positions * rotary_size),
-        other_embedding_weights=dims.vocab_size_per_layer_input * per_layer_inputs,
-        tower_weights=sum(_tower_weights(tower, dims.hidden_size) for tower in towers),
+        other_embedding_params=dims.vocab_size_per_layer_input * per_layer_inputs,
+        encoder_params=sum(_tower_weights(tower, dims.hidden_size) for tower in towers),
     ), warnings
 
 
-def _with_exemptions(layer: Layer, index: int, exempt: set[Any]) -> Layer:
+def _with_exemptions(layer: LayerShape, index: int, exempt: set[Any]) -> LayerShape:
     matrices = (
-        replace(matrix, exempt=bool({(matrix.role, index), (matrix.role, None)} & exempt))
+        replace(matrix, unquantized=bool({(matrix.role, index), (matrix.role, None)} & exempt))
         for matrix in layer.matrices
     )
     return replace(layer, matrices=tuple(matrices))
@@ -118,7 +120,8 @@ def refined(shape: ModelShape, tensors: Mapping[str, TensorEntry]) -> ModelShape
     if not layer_bytes:
         return shape
     estimate = sum(
-        2 * layer.plain_weights + sum(m.weights * shape.value_bytes(m, 2) for m in layer.matrices)
+        2 * layer.other_params
+        + sum(m.num_params * shape.bytes_per_param(m, 2) for m in layer.matrices)
         for layer in shape.layers
     )
-    return replace(shape, layer_scale=layer_bytes / estimate, tower_weights=tower_bytes // 2)
+    return replace(shape, layer_scale=layer_bytes / estimate, encoder_params=tower_bytes // 2)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from berth.files import without_nulls
+from berth.utils.files import drop_nulls
 
 MOST_LAYERS = 4096
 _GEMMA = {"tie_word_embeddings": True, "head_dim": 256, "vocab_size": 256000}
@@ -60,7 +60,7 @@ class _Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, content: object) -> object:
-        return without_nulls(content)
+        return drop_nulls(content)
 
 
 class Rope(_Section):

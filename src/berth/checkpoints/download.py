@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 
 from berth.errors import BerthError
-from berth.units import size_text
+from berth.utils.units import format_size
 
 
 def fetch_blob(url: str, blobs: Path, title: str) -> None:
@@ -34,7 +34,7 @@ def fetch_blob(url: str, blobs: Path, title: str) -> None:
         with partial.open("ab") as file:
             have_bytes, free_bytes = file.tell(), shutil.disk_usage(blobs).free
             if size_bytes - have_bytes > free_bytes:
-                needed, free = size_text(size_bytes - have_bytes), size_text(free_bytes)
+                needed, free = format_size(size_bytes - have_bytes), format_size(free_bytes)
                 raise BerthError(f"it needs {needed} more, and {blobs} has {free} free")
             if have_bytes < size_bytes:
                 http_get(

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from berth.checkpoints.config import CONFIG_FILE
-from berth.files import read_json, validate
+from berth.utils.files import read_json, validate_file
 
 GENERATION_FILE = "generation_config.json"
 
@@ -36,4 +36,6 @@ def read_generation_defaults(folder: Path) -> GenerationDefaults:
     fallback = {"eos_token_id": read_json(folder / CONFIG_FILE).get("eos_token_id")}
     given = [*fallback.items(), *read_json(path, optional=True).items()]
     content = {key: value for key, value in given if value is not None}
-    return validate(GenerationDefaults, content, path if path.exists() else folder / CONFIG_FILE)
+    return validate_file(
+        GenerationDefaults, content, path if path.exists() else folder / CONFIG_FILE
+    )

@@ -9,7 +9,7 @@ import struct
 from dataclasses import dataclass
 from typing import IO, Any
 
-from berth.units import MIB, round_up
+from berth.utils.units import MIB, round_up
 
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9

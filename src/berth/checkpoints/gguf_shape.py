@@ -7,7 +7,7 @@ from typing import Any
 
 from berth.checkpoints.dimensions import MOST_LAYERS
 from berth.checkpoints.gguf_header import Header
-from berth.checkpoints.shape import Attention, Layer, ModelShape, Recurrence
+from berth.checkpoints.shape import AttentionShape, LayerShape, ModelShape, RecurrentShape
 
 # Every so many layers one sees everything. llama.cpp has these built in, where files are silent.
 _SLIDING_PERIODS = {"gemma2": 2, "gpt-oss": 2, "cohere2": 4, "olmo2": 4, "exaone4": 4, "llama4": 4}
@@ -41,7 +41,7 @@ class _Keys:
         return value
 
 
-def shape_of_gguf(shards: Sequence[Header], projector: Header | None = None) -> ModelShape:
+def shape_from_gguf(shards: Sequence[Header], projector: Header | None = None) -> ModelShape:
     """Raises ValueError, with a phrase about the first file."""
     metadata = shards[0].metadata
     keys = _Keys(metadata)
@@ -72,7 +72,7 @@ def shape_of_gguf(shards: Sequence[Header], projector: Header | None = None) -> 
     listed = len(tokens) if isinstance(tokens, list | range) else 0
     embedded = embedding.shape[1] if embedding and embedding.shape[1:] else 0
     layers = [
-        Layer(*_mixer(keys, index, count), (), 0, layer_bytes[index], expert_bytes[index])
+        LayerShape(*_mixer(keys, index, count), (), 0, layer_bytes[index], expert_bytes[index])
         for index in range(count)
     ]
     if not any(layer.attention or layer.recurrence for layer in layers) and "rwkv" not in str(
@@ -88,10 +88,10 @@ def shape_of_gguf(shards: Sequence[Header], projector: Header | None = None) -> 
         tuple(layers),
         tied,
         mlp_width=keys.number("feed_forward_length"),
-        experts=keys.number("expert_count"),
+        num_experts=keys.number("expert_count"),
         active_experts=keys.number("expert_used_count"),
         expert_width=keys.number("expert_feed_forward_length", keys.number("feed_forward_length")),
-        embeds=keys.number("pooling_type") > 0 or keys.raw("attention.causal") is False,
+        is_embedding=keys.number("pooling_type") > 0 or keys.raw("attention.causal") is False,
         embedding_bytes=embedding_bytes,
         output_bytes=output_bytes + tied_bytes,
         tied_bytes=tied_bytes,
@@ -99,7 +99,9 @@ def shape_of_gguf(shards: Sequence[Header], projector: Header | None = None) -> 
     )
 
 
-def _mixer(keys: _Keys, index: int, count: int) -> tuple[Attention | None, Recurrence | None]:
+def _mixer(
+    keys: _Keys, index: int, count: int
+) -> tuple[AttentionShape | None, RecurrentShape | None]:
     heads = keys.number("attention.head_count", 0, index)
     kv_heads = keys.number("attention.head_count_kv", heads, index)
     interval = keys.number("full_attention_interval", 4 * (keys.family in _GATED_DELTA_FAMILIES))
@@ -115,7 +117,9 @@ def _mixer(keys: _Keys, index: int, count: int) -> tuple[Attention | None, Recur
         sizes[1] = 0  # the latent is both
     if index >= count - keys.number("attention.shared_kv_layers"):
         kv_heads = 0
-    return Attention(heads, kv_heads, sizes[0], sizes[1], window, keys.family == "llama4"), None
+    return AttentionShape(
+        heads, kv_heads, sizes[0], sizes[1], window, keys.family == "llama4"
+    ), None
 
 
 def _window(keys: _Keys, index: int) -> int | None:
@@ -129,9 +133,9 @@ def _window(keys: _Keys, index: int) -> int | None:
     return window if window and slides else None
 
 
-def _recurrence(keys: _Keys) -> Recurrence | None:
+def _recurrence(keys: _Keys) -> RecurrentShape | None:
     inner, state = keys.number("ssm.inner_size"), keys.number("ssm.state_size")
     channels = inner + 2 * keys.number("ssm.group_count") * state
     conv_values = max(0, keys.number("ssm.conv_kernel") - 1) * channels
     conv_values += max(0, keys.number("shortconv.l_cache") - 1) * keys.number("embedding_length")
-    return Recurrence(1, conv_values, inner * state, True) if conv_values else None
+    return RecurrentShape(1, conv_values, inner * state, True) if conv_values else None

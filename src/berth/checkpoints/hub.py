@@ -30,14 +30,14 @@ def is_repository_id(text: str) -> bool:
     return True
 
 
-class Repository:
+class HubRepository:
     """One revision of a model. Where the hub cannot be asked, the cache stands in for it."""
 
     def __init__(self, name: str) -> None:
         from huggingface_hub import constants, errors, model_info
 
         self.name = name
-        self.unreachable: str | None = None  # why the hub gave no listing
+        self.offline_reason: str | None = None  # why the hub gave no listing
         self.files: set[str] = set()
         self._commit = "main"  # as the listing gave it
         self._revision: str | None = None  # that of the files fetched so far
@@ -51,7 +51,7 @@ class Repository:
             except errors.RepositoryNotFoundError:
                 raise
             except Exception as error:  # any of the transports that the library may use
-                self.unreachable = _first_line(error)
+                self.offline_reason = _first_line(error)
                 self._list_cache()
 
     def _list_cache(self) -> None:
@@ -86,24 +86,24 @@ class Repository:
 
         from berth.checkpoints.progress import progress_class
 
-        if not self.unreachable and file not in self.files:
+        if not self.offline_reason and file not in self.files:
             return None
         with self._refusals():
             try:
-                if is_gguf(file) and not self.unreachable and not self.cache_path(file).exists():
+                if is_gguf(file) and not self.offline_reason and not self.cache_path(file).exists():
                     url = hf_hub_url(self.name, file, revision=self._revision)
                     fetch_blob(url, self._cache / "blobs", file)
                 path = hf_hub_download(
                     self.name,
                     file,
                     revision=self._revision,
-                    local_files_only=bool(self.unreachable),
+                    local_files_only=bool(self.offline_reason),
                     tqdm_class=progress_class(),
                 )
             except errors.RepositoryNotFoundError:
                 raise
             except Exception as error:
-                if self.unreachable:
+                if self.offline_reason:
                     return None
                 problem = _first_line(error.__cause__ or error)
                 advice = "Try again; what has arrived is kept."
@@ -119,10 +119,10 @@ class Repository:
     def require(self, file: str) -> Path:
         if path := self.fetch(file):
             return path
-        if self.unreachable:
+        if self.offline_reason:
             raise InputError(
                 f"{file} of {self.name} is not in the cache, and the hub did not provide it "
-                f"({self.unreachable}). Check the name, the network and HF_TOKEN, or name a folder."
+                f"({self.offline_reason}). Check the name, the network and HF_TOKEN, or name a folder."
             )
         raise InputError(
             f"{self.name} has no {file}. Berth serves transformers checkpoints and GGUF files."

@@ -1,7 +1,13 @@
 """A config's dimensions, laid out as layers of matrices."""
 
 from berth.checkpoints.dimensions import Dimensions
-from berth.checkpoints.shape import Attention, Layer, Matrix, Recurrence, Role
+from berth.checkpoints.shape import (
+    AttentionShape,
+    LayerShape,
+    MatrixRole,
+    MatrixShape,
+    RecurrentShape,
+)
 
 # Families whose MLP has two matrices, where the rest have a gate as well.
 _UNGATED = {"gpt2", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "mpt"}
@@ -34,10 +40,10 @@ def kind_of(dims: Dimensions, index: int) -> str:
     return "sliding_attention" if slides else "full_attention"
 
 
-def build_layer(dims: Dimensions, index: int) -> Layer:
+def build_layer(dims: Dimensions, index: int) -> LayerShape:
     kind = kind_of(dims, index)
     attention = recurrence = None
-    matrices: list[Matrix] = []
+    matrices: list[MatrixShape] = []
     if kind in RECURRENT_KINDS:
         recurrence, matrices = _recurrent(dims, kind)
     elif kind not in ("mlp", "moe"):
@@ -58,7 +64,7 @@ def build_layer(dims: Dimensions, index: int) -> Layer:
     if routed and dims.family == "gpt_oss":  # its experts have biases
         plain_weights += dims.experts * (2 * expert_width(dims) + dims.hidden_size)
     plain_weights += 3 * dims.hidden_size * dims.hidden_size_per_layer_input
-    return Layer(attention, recurrence, tuple(matrices), plain_weights)
+    return LayerShape(attention, recurrence, tuple(matrices), plain_weights)
 
 
 def dense_width(dims: Dimensions) -> int:
@@ -82,13 +88,13 @@ def _has_experts(dims: Dimensions, index: int) -> bool:
     return dims.experts > 1 and not dense and (index + 1) % (dims.expert_step or 1) == 0
 
 
-def _mlp(dims: Dimensions, role: Role, width: int, count: int = 1) -> list[Matrix]:
+def _mlp(dims: Dimensions, role: MatrixRole, width: int, count: int = 1) -> list[MatrixShape]:
     ups = 1 if dims.family in _UNGATED else 2
-    up = Matrix(role, width, dims.hidden_size, "outputs", ups * count)
-    return [up, Matrix(role, dims.hidden_size, width, "inputs", count)] if width else []
+    up = MatrixShape(role, width, dims.hidden_size, "outputs", ups * count)
+    return [up, MatrixShape(role, dims.hidden_size, width, "inputs", count)] if width else []
 
 
-def _grouped(dims: Dimensions, kind: str, index: int) -> tuple[Attention, list[Matrix]]:
+def _grouped(dims: Dimensions, kind: str, index: int) -> tuple[AttentionShape, list[MatrixShape]]:
     size, kv_heads, projections = dims.head_size, dims.kv_heads or dims.heads, 2
     if dims.multi_query and not dims.new_decoder_architecture and dims.family != "chatglm":
         kv_heads = 1
@@ -107,28 +113,32 @@ def _grouped(dims: Dimensions, kind: str, index: int) -> tuple[Attention, list[M
         kv_heads = 0
     hidden, width = dims.hidden_size, dims.heads * size
     matrices = [
-        Matrix("attention", width, hidden, "outputs", 1 + dims.attn_output_gate),
-        Matrix("attention", kv_heads * size, hidden, "kv", projections),
-        Matrix("attention", hidden, width, "inputs"),
+        MatrixShape("attention", width, hidden, "outputs", 1 + dims.attn_output_gate),
+        MatrixShape("attention", kv_heads * size, hidden, "kv", projections),
+        MatrixShape("attention", hidden, width, "inputs"),
     ]
     chunked = kind == "chunked_attention"
-    return Attention(dims.heads, kv_heads, size, size, max(window, 0) or None, chunked), matrices
+    return AttentionShape(
+        dims.heads, kv_heads, size, size, max(window, 0) or None, chunked
+    ), matrices
 
 
-def _latent(dims: Dimensions) -> tuple[Attention, list[Matrix]]:
+def _latent(dims: Dimensions) -> tuple[AttentionShape, list[MatrixShape]]:
     hidden, heads, rank = dims.hidden_size, dims.heads, dims.kv_lora_rank
     cached = rank + dims.qk_rope_head_dim
     query_size = dims.qk_nope_head_dim + dims.qk_rope_head_dim
     matrices = [
-        Matrix("attention", dims.q_lora_rank + cached, hidden, "none"),
-        Matrix("attention", heads * query_size, dims.q_lora_rank or hidden, "outputs"),
-        Matrix("attention", heads * (dims.qk_nope_head_dim + dims.v_head_dim), rank, "outputs"),
-        Matrix("attention", hidden, heads * dims.v_head_dim, "inputs"),
+        MatrixShape("attention", dims.q_lora_rank + cached, hidden, "none"),
+        MatrixShape("attention", heads * query_size, dims.q_lora_rank or hidden, "outputs"),
+        MatrixShape(
+            "attention", heads * (dims.qk_nope_head_dim + dims.v_head_dim), rank, "outputs"
+        ),
+        MatrixShape("attention", hidden, heads * dims.v_head_dim, "inputs"),
     ]
-    return Attention(heads, 1, cached + dims.index_head_dim, 0), matrices
+    return AttentionShape(heads, 1, cached + dims.index_head_dim, 0), matrices
 
 
-def _recurrent(dims: Dimensions, kind: str) -> tuple[Recurrence, list[Matrix]]:
+def _recurrent(dims: Dimensions, kind: str) -> tuple[RecurrentShape, list[MatrixShape]]:
     hidden = dims.hidden_size
     if dims.linear_num_value_heads:
         heads = dims.linear_num_key_heads or dims.linear_num_value_heads
@@ -145,6 +155,6 @@ def _recurrent(dims: Dimensions, kind: str) -> tuple[Recurrence, list[Matrix]]:
         state_values = inner * dims.mamba_state
         projected = channels + inner + dims.mamba_heads
     conv_values = channels * (dims.conv_kernel - 1)
-    recurrence = Recurrence(heads, conv_values, state_values, dims.mamba_ssm_dtype == "float32")
-    into = Matrix("recurrent", projected, hidden, "outputs")
-    return recurrence, [into, Matrix("recurrent", hidden, inner, "inputs")]
+    recurrence = RecurrentShape(heads, conv_values, state_values, dims.mamba_ssm_dtype == "float32")
+    into = MatrixShape("recurrent", projected, hidden, "outputs")
+    return recurrence, [into, MatrixShape("recurrent", hidden, inner, "inputs")]

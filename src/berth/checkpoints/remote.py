@@ -4,7 +4,7 @@ import io
 from typing import IO, Any
 
 from berth.errors import BerthError
-from berth.units import MIB
+from berth.utils.units import MIB
 
 _FIRST_RANGE_BYTES = 64 * 1024
 _LARGEST_RANGE_BYTES = 4 * MIB

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from berth.files import is_present, read_json, read_text
+from berth.utils.files import is_present, read_json, read_text
 
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
@@ -12,15 +12,15 @@ TEMPLATE_FILES = (TOKENIZER_CONFIG_FILE, CHAT_TEMPLATE_FILE, TOOL_TEMPLATE_FILE)
 
 
 @dataclass(frozen=True)
-class Templates:
+class ChatTemplates:
     """Each is empty if there is none."""
 
-    usual: str
-    for_tools: str
-    file: str
+    default: str
+    tool_use: str
+    source_file: str
 
 
-def read_templates(folder: Path) -> Templates:
+def read_templates(folder: Path) -> ChatTemplates:
     given = read_json(folder / TOKENIZER_CONFIG_FILE, optional=True).get("chat_template")
     listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
     named = {
@@ -34,4 +34,4 @@ def read_templates(folder: Path) -> Templates:
     if is_present(folder / TOOL_TEMPLATE_FILE):
         named["tool_use"] = read_text(folder / TOOL_TEMPLATE_FILE)
     usual = named.get("default", "")
-    return Templates(usual, named.get("tool_use", usual), file)
+    return ChatTemplates(usual, named.get("tool_use", usual), file)

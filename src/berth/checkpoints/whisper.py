@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validat
 
 from berth.checkpoints.config import CONFIG_FILE
 from berth.checkpoints.generation import GENERATION_FILE
-from berth.checkpoints.shape import Attention, Layer, Matrix, ModelShape, Speech
-from berth.files import read_json, validate, without_nulls
+from berth.checkpoints.shape import AttentionShape, LayerShape, MatrixShape, ModelShape, SpeechShape
+from berth.utils.files import drop_nulls, read_json, validate_file
 
 FAMILY = "whisper"
 _FIRST_MULTILINGUAL_VOCABULARY = 51865
@@ -61,16 +61,16 @@ class WhisperConfig(_Alignment):
 
 def read_whisper_config(folder: Path) -> WhisperConfig:
     path = folder / GENERATION_FILE
-    alignment = validate(_Alignment, without_nulls(read_json(path, optional=True)), path)
+    alignment = validate_file(_Alignment, drop_nulls(read_json(path, optional=True)), path)
     content = read_json(folder / CONFIG_FILE) | dict(alignment)
-    return validate(WhisperConfig, without_nulls(content), folder / CONFIG_FILE)
+    return validate_file(WhisperConfig, drop_nulls(content), folder / CONFIG_FILE)
 
 
 def whisper_shape(config: WhisperConfig) -> ModelShape:
     size, heads = config.d_model, config.decoder_attention_heads
     matrices = (
-        Matrix("attention", size, size, "outputs", 8),
-        Matrix("mlp", config.decoder_ffn_dim, size, "outputs", 2),
+        MatrixShape("attention", size, size, "outputs", 8),
+        MatrixShape("mlp", config.decoder_ffn_dim, size, "outputs", 2),
     )
     layers = []
     for index in range(config.decoder_layers):
@@ -78,13 +78,15 @@ def whisper_shape(config: WhisperConfig) -> ModelShape:
         watched = config.watched_heads(index)
         cached_heads = heads + (watched[-1] + 1 - watched[0] if watched else 0)
         layers.append(
-            Layer(Attention(heads, cached_heads, size // heads, size // heads), None, matrices)
+            LayerShape(
+                AttentionShape(heads, cached_heads, size // heads, size // heads), None, matrices
+            )
         )
     encoder_weights = config.encoder_layers * size * (4 * size + 2 * config.encoder_ffn_dim)
     encoder_weights += 3 * size * (size + config.num_mel_bins)
     positions = config.max_source_positions
-    speech = Speech(
-        window_values=2 * config.decoder_layers * positions * size,
+    speech = SpeechShape(
+        cross_kv_values=2 * config.decoder_layers * positions * size,
         encoder_values=positions * (16 * size + 2 * config.encoder_ffn_dim),
         multilingual=config.is_multilingual,
     )
@@ -95,7 +97,7 @@ def whisper_shape(config: WhisperConfig) -> ModelShape:
         config.vocab_size,
         size,
         tuple(layers),
-        tied=True,
-        tower_weights=encoder_weights,
+        tied_embeddings=True,
+        encoder_params=encoder_weights,
         speech=speech,
     )

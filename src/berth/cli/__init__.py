@@ -18,7 +18,7 @@ from berth.cli.serve import run, serve
 from berth.cli.status import status
 from berth.cli.transcribe import transcribe
 from berth.errors import BerthError
-from berth.text import printable
+from berth.utils.text import sanitize_line
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
@@ -64,5 +64,5 @@ def main() -> None:
     try:
         app(arguments, prog_name="berth", obj=command)
     except BerthError as error:
-        print("berth:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        print("berth:", "\n".join(map(sanitize_line, str(error).split("\n"))), file=sys.stderr)
         sys.exit(error.exit_status)

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from berth.cli.shared import ApiKey, AsJson
+from berth.config.options import parse_count
 from berth.errors import BerthError, InputError
-from berth.settings.options import parse_count
-from berth.text import printable, table
+from berth.utils.text import format_table, sanitize_line
 
 _TIMES = {
     "first_token_ms": "First token",
@@ -49,8 +49,10 @@ def bench(
         if not (listed and isinstance(listed, list) and isinstance(listed[0], dict)):
             raise InputError(f"{connection.url} lists no model. Name one with --model.")
         model = str(listed[0].get("id"))
-    texts = load_test.prompts(prompt_tokens, seed)
-    bodies = load_test.request_bodies(model, texts, max_tokens, widths, chat=chat, exact=ignore_eos)
+    texts = load_test.generate_prompts(prompt_tokens, seed)
+    bodies = load_test.build_request_bodies(
+        model, texts, max_tokens, widths, chat=chat, exact=ignore_eos
+    )
 
     (warm_up,), _ = load_test.run_load(connection, [next(bodies) | {"max_tokens": 2}], 1, timeout)
     if problem := warm_up.error:
@@ -58,11 +60,11 @@ def bench(
             f"A first request failed: {problem}"
         )
     count = requests or max(8, 4 * clients)
-    print(f"Sending {count} requests to {printable(model)}, {clients} at once", file=sys.stderr)
+    print(f"Sending {count} requests to {sanitize_line(model)}, {clients} at once", file=sys.stderr)
     outcomes, seconds = load_test.run_load(
         connection, list(islice(bodies, count)), clients, timeout
     )
-    report = {"model": model, "clients": clients, **load_test.summary(outcomes, seconds)}
+    report = {"model": model, "clients": clients, **load_test.summarize(outcomes, seconds)}
     print(json.dumps(report, indent=2) if as_json else _listing(report))
     raise typer.Exit(1 if report["failed"] else 0)
 
@@ -78,5 +80,7 @@ def _listing(report: dict[str, Any]) -> str:
     for key, title in _TIMES.items():
         if spread := report[key]:
             rows.append([title, *(f"{spread[column]:.1f}" for column in rows[0][1:])])
-    errors = [f"{count} x {printable(error)}" for error, count in report["errors"].items()]
-    return "\n".join([*table(totals), "", *table(rows, right=range(1, 6)), *errors[:10]])
+    errors = [f"{count} x {sanitize_line(error)}" for error, count in report["errors"].items()]
+    return "\n".join(
+        [*format_table(totals), "", *format_table(rows, right_aligned=range(1, 6)), *errors[:10]]
+    )

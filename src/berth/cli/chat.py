@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from berth.cli.shared import ApiKey, Host, Port, Url, private_server
+from berth.config.options import parse_count
 from berth.errors import BerthError, InputError
-from berth.settings.options import parse_count
-from berth.text import printable, printable_lines
+from berth.utils.text import sanitize_line, sanitize_text
 
 if TYPE_CHECKING:
-    from berth.client.chat import Conversation
+    from berth.client.chat import ChatSession
     from berth.client.connection import Connection
 
 _HELP = """/beams N     search with N beams; /beams alone lists the last answer's
@@ -42,14 +42,14 @@ def chat(
     ] = None,
 ) -> None:
     """Talk to a model, a line at a time."""
-    from berth.client.chat import Conversation
+    from berth.client.chat import ChatSession
     from berth.client.connection import Connection
 
     found = Connection.from_options(url, host=host, port=port, api_key=api_key)
     status, is_typed = 0, sys.stdin.isatty()
     with _server(found, None if url or host or port else model) as connection:
         name = model if connection is found else None
-        talk = Conversation(connection, name, system, num_beams, max_tokens, temperature)
+        talk = ChatSession(connection, name, system, num_beams, max_tokens, temperature)
         for line in _lines(is_typed):
             try:
                 if not line.startswith("/") or line.startswith("//"):
@@ -59,7 +59,7 @@ def chat(
                 else:
                     _command(talk, *line.strip().partition(" ")[::2])
             except BerthError as error:
-                print(f"berth: {printable(str(error))}", file=sys.stderr)
+                print(f"berth: {sanitize_line(str(error))}", file=sys.stderr)
                 status = 0 if is_typed else error.exit_status
     raise typer.Exit(status)
 
@@ -90,23 +90,21 @@ def _lines(is_typed: bool) -> Iterator[str]:
                 yield line.encode(errors="replace").decode()
 
 
-def _answer(talk: "Conversation", text: str, is_typed: bool) -> None:
+def _answer(talk: "ChatSession", text: str, is_typed: bool) -> None:
     try:
-        for piece, is_reasoning in talk.say(text):
-            typer.secho(
-                printable_lines(piece), nl=False, dim=is_reasoning or None, err=is_reasoning
-            )
+        for piece, is_reasoning in talk.send(text):
+            typer.secho(sanitize_text(piece), nl=False, dim=is_reasoning or None, err=is_reasoning)
     except KeyboardInterrupt:
         if not is_typed:
             raise
     print(flush=True)
 
 
-def _command(talk: "Conversation", command: str, rest: str) -> None:
+def _command(talk: "ChatSession", command: str, rest: str) -> None:
     match command, rest.strip():
         case "/beams", "":
             for rank, (score, text) in enumerate(talk.beams, 1):
-                print(rank, "" if score is None else f"{score:.3f}", printable(text))
+                print(rank, "" if score is None else f"{score:.3f}", sanitize_line(text))
         case "/beams", width:
             talk.num_beams = parse_count("/beams", width, most=64)
         case "/model", name:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import berth
-from berth.cli.shared import AsJson, EnginePaths, without_chatter
+from berth.cli.shared import AsJson, EnginePaths, suppress_stdout
 from berth.hardware.inventory import Device, Inventory
-from berth.text import printable, table
-from berth.units import counted, ranges_text, size_text
+from berth.utils.text import format_table, sanitize_line
+from berth.utils.units import format_ranges, format_size, pluralize
 
 if TYPE_CHECKING:
-    from berth.planner.offers import Node
+    from berth.planner.cluster.nodes import Node
 
 
 def devices(
@@ -28,7 +28,7 @@ def devices(
         inventory = berth.devices(engine_path=engine_paths)
         print(json.dumps(inventory.to_json(), indent=2) if as_json else _listing(inventory))
         return
-    with without_chatter():
+    with suppress_stdout():
         nodes = berth.nodes(ray, engine_path=engine_paths)
     if as_json:
         print(json.dumps({"nodes": [node.to_json() for node in nodes]}, indent=2))
@@ -37,8 +37,8 @@ def devices(
 
 
 def _heading(node: "Node") -> str:
-    offered = [counted(int(node.resources.get(kind, 0)), kind) for kind in ("CPU", "GPU")]
-    kind = f" of type {printable(node.accelerator_type)}" if node.accelerator_type else ""
+    offered = [pluralize(int(node.resources.get(kind, 0)), kind) for kind in ("CPU", "GPU")]
+    kind = f" of type {sanitize_line(node.accelerator_type)}" if node.accelerator_type else ""
     return (
         f"{'Head' if node.is_head else 'Node'} {node.name} gives Ray {' and '.join(offered)}{kind}."
     )
@@ -46,21 +46,23 @@ def _heading(node: "Node") -> str:
 
 def _listing(inventory: Inventory) -> str:
     cpu = inventory.cpu
-    about = ", ".join([counted(cpu.cores, "core"), *cpu.instruction_sets])
+    about = ", ".join([pluralize(cpu.cores, "core"), *cpu.instruction_sets])
     rows = [
         ["Device", "Also called", "Product", "Memory", "Free", ""],
-        ["cpu", "", cpu.name, size_text(cpu.memory_bytes), size_text(cpu.free_bytes), about],
+        ["cpu", "", cpu.name, format_size(cpu.memory_bytes), format_size(cpu.free_bytes), about],
     ]
     for node in cpu.nodes if len(cpu.nodes) > 1 else ():
-        sizes = [size_text(node.memory_bytes), size_text(node.free_bytes)]
-        rows.append(["", "", f"NUMA node {node.id}", *sizes, f"CPUs {ranges_text(node.cpus)}"])
+        sizes = [format_size(node.memory_bytes), format_size(node.free_bytes)]
+        rows.append(["", "", f"NUMA node {node.id}", *sizes, f"CPUs {format_ranges(node.cpus)}"])
     for device in inventory.devices:
-        sizes = [size_text(device.memory_bytes), size_text(device.free_bytes)]
+        sizes = [format_size(device.memory_bytes), format_size(device.free_bytes)]
         aliases = ", ".join(device.aliases)
         rows.append([device.id, aliases, device.name, *sizes, _about(device, inventory)])
     notes = [f"Hidden: {d.id} ({d.name}): {d.hidden_by}." for d in inventory.hidden]
     notes += [f"WARNING: {warning}" for warning in inventory.warnings]
-    return "\n".join([*table(rows, right=(3, 4)), *[""] * bool(notes), *map(printable, notes)])
+    return "\n".join(
+        [*format_table(rows, right_aligned=(3, 4)), *[""] * bool(notes), *map(sanitize_line, notes)]
+    )
 
 
 def _about(device: Device, inventory: Inventory) -> str:

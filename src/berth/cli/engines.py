@@ -4,14 +4,14 @@ import json
 from typing import Any
 
 from berth.cli.shared import AsJson, EnginePaths
-from berth.text import printable
+from berth.utils.text import sanitize_line
 
 
 def engines(as_json: AsJson = False, engine_paths: EnginePaths = None) -> None:
     """List the engines that are installed, what each can do, and how to get the rest."""
-    from berth.placement.survey import survey
+    from berth.controller.engine_report import report_engines
 
-    report = survey(engine_paths)
+    report = report_engines(engine_paths)
     print(json.dumps(report, indent=2) if as_json else _listing(report))
 
 
@@ -26,4 +26,4 @@ def _listing(report: dict[str, Any]) -> str:
         lines += [] if engine["builds"] else ["  Not installed."]
         lines += [*(f"  For {backend}: {how}." for backend, how in engine["missing"].items()), ""]
     lines += [f"WARNING: {warning}" for warning in report["warnings"]]
-    return "\n".join(map(printable, lines)).rstrip()
+    return "\n".join(map(sanitize_line, lines)).rstrip()

@@ -5,17 +5,17 @@ from typing import Annotated
 
 import typer
 
-from berth.cli.shared import ApiKey, Host, Port, Url, declaring
+from berth.cli.shared import ApiKey, Host, Port, Url, add_options
+from berth.config.options import LOAD_OPTIONS
 from berth.errors import InputError
-from berth.settings.options import LATER_OPTIONS
-from berth.text import printable
+from berth.utils.text import sanitize_line
 
 AdminKey = Annotated[
     str | None, typer.Option(metavar="KEY", help="For all but loading a served model.")
 ]
 
 
-@declaring(LATER_OPTIONS)
+@add_options(LOAD_OPTIONS)
 def load(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A served name, or as for serve.")],
     name: Annotated[str | None, typer.Option(help="What clients call a new model.")] = None,
@@ -38,7 +38,9 @@ def load(
         is_recipe = model.lower().endswith((".yaml", ".yml", ".json"))
         model, name = os.path.abspath(model), name or (None if is_recipe else model)  # noqa: PTH100
     given = {key: value for key, value in options.items() if value}
-    print(printable(server.call("/v1/load", {"model": model, "name": name, **given})["message"]))
+    print(
+        sanitize_line(server.call("/v1/load", {"model": model, "name": name, **given})["message"])
+    )
 
 
 def unload(
@@ -58,4 +60,4 @@ def unload(
     server = Connection.from_options(
         url, host=host, port=port, api_key=api_key, admin_key=admin_key
     )
-    print(printable(server.call("/v1/unload", {"model": model})["message"]))
+    print(sanitize_line(server.call("/v1/unload", {"model": model})["message"]))

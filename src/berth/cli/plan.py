@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import berth
-from berth.cli.shared import AsJson, Models, Names, with_options, without_chatter
+from berth.cli.shared import AsJson, Models, Names, suppress_stdout, with_options
 
 
 @with_options
@@ -29,7 +29,7 @@ def plan(
     **options: object,
 ) -> None:
     """Show where the models would run, and why. Starts nothing, and downloads no weights."""
-    with without_chatter():
+    with suppress_stdout():
         placement = berth.plan(
             *models, name=names or (), hardware=hardware, engine_version=engine_version, **options
         )

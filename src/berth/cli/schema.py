@@ -16,12 +16,12 @@ class Kind(StrEnum):
 
 def schema(kind: Annotated[Kind, typer.Argument(help="recipe, deployment or openapi.")]) -> None:
     """Print the JSON Schema of a recipe or a deployment file, or the routes' OpenAPI document."""
-    from berth.gateway.openapi import openapi_document
-    from berth.settings.schemas import deployment_schema, recipe_schema
+    from berth.config.schemas import deployment_schema, recipe_schema
+    from berth.gateway.openapi import build_openapi_document
 
     writers: dict[Kind, Callable[[], object]] = {
         Kind.RECIPE: recipe_schema,
         Kind.DEPLOYMENT: deployment_schema,
-        Kind.OPENAPI: openapi_document,
+        Kind.OPENAPI: build_openapi_document,
     }
     print(json.dumps(writers[kind](), indent=2))

@@ -5,33 +5,33 @@ import sys
 
 import typer
 
-from berth.cli.shared import Models, Names, with_options, without_chatter
+from berth.cli.shared import Models, Names, suppress_stdout, with_options
 from berth.errors import InputError
 
 
 @with_options
 def serve(models: Models, names: Names = None, **options: object) -> None:
     """Plan, start the engines, and serve OpenAI's routes until stopped."""
-    from berth.gateway.lifetimes import until_signal
-    from berth.opening import opened
-    from berth.settings.order import read_order
+    from berth.config.serve_config import read_serve_config
+    from berth.launch import open_server
+    from berth.server.runners import run_until_signal
 
-    with without_chatter():
-        until_signal(opened(read_order(models, names or (), options), _report))
+    with suppress_stdout():
+        run_until_signal(open_server(read_serve_config(models, names or (), options), _report))
 
 
 @with_options
 def run(invocation: typer.Context, models: Models, names: Names = None, **options: object) -> None:
     """Serve for one command, which follows `--` and gets OPENAI_BASE_URL. Returns its status."""
-    from berth.gateway.lifetimes import for_command
-    from berth.opening import opened
-    from berth.settings.order import read_order
+    from berth.config.serve_config import read_serve_config
+    from berth.launch import open_server
+    from berth.server.runners import run_for_command
 
     if not invocation.obj:
         raise InputError("Give the command after `--`, as in: berth run MODEL -- python client.py")
-    order = read_order(models, names or (), options)
-    with without_chatter():
-        raise typer.Exit(for_command(opened(order, _report), order, invocation.obj))
+    order = read_serve_config(models, names or (), options)
+    with suppress_stdout():
+        raise typer.Exit(run_for_command(open_server(order, _report), order, invocation.obj))
 
 
 def _report(line: str) -> None:

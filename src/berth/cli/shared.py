@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from berth.settings.options import OPTIONS, SERVICE_OPTIONS, Option
-from berth.text import printable
+from berth.config.options import MODEL_OPTIONS, SERVER_OPTIONS, Option
+from berth.utils.text import sanitize_line
 
 if TYPE_CHECKING:
     from berth.client.connection import Connection
@@ -38,7 +38,7 @@ ApiKey = Annotated[str | None, typer.Option(metavar="KEY", help="The server's, i
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 
-def without_chatter() -> contextlib.AbstractContextManager[object]:
+def suppress_stdout() -> contextlib.AbstractContextManager[object]:
     """Ray prints its cluster's events on standard output, which is for a command's result."""
     return contextlib.redirect_stdout(_Discarding())
 
@@ -57,20 +57,20 @@ def private_server(model: str) -> "Iterator[Connection]":
     from berth.client.connection import Connection
 
     key = secrets.token_urlsafe()
-    print(f"Loading {printable(model)}", file=sys.stderr)
+    print(f"Loading {sanitize_line(model)}", file=sys.stderr)
     with berth.serve(
         model, host="127.0.0.1", port=0, grpc_port="off", api_key=key, drain_seconds=0.1
     ) as server:
         yield Connection(server.url, key)
 
 
-def declaring(options: Sequence[Option]) -> Callable[[Command], Command]:
+def add_options(options: Sequence[Option]) -> Callable[[Command], Command]:
     """Declares them to Typer, which hands them to the command's `**options`."""
     return partial(_declare, options)
 
 
 def with_options(command: Command) -> Command:
-    return _declare((*OPTIONS, *SERVICE_OPTIONS), command)
+    return _declare((*MODEL_OPTIONS, *SERVER_OPTIONS), command)
 
 
 def _declare(options: Sequence[Option], command: Command) -> Command:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from berth.cli.shared import ApiKey, AsJson, Host, Port, Url
-from berth.text import printable, table
+from berth.utils.text import format_table, sanitize_line
 
 
 def status(
@@ -41,4 +41,10 @@ def _listing(report: dict[str, Any]) -> str:
                 notes += [f"  {line}" for line in replica["log_tail"]]
     if not report["models"]:
         return "It is planning, or downloading its models."
-    return "\n".join([*table(rows, right=range(4, 8)), *[""] * bool(notes), *map(printable, notes)])
+    return "\n".join(
+        [
+            *format_table(rows, right_aligned=range(4, 8)),
+            *[""] * bool(notes),
+            *map(sanitize_line, notes),
+        ]
+    )

@@ -11,7 +11,7 @@ import typer
 
 from berth.cli.shared import ApiKey, private_server
 from berth.errors import BerthError, InputError
-from berth.text import printable
+from berth.utils.text import sanitize_line
 
 if TYPE_CHECKING:
     from berth.client.connection import Connection
@@ -59,10 +59,10 @@ def transcribe(
     ] = None,
 ) -> None:
     """Turn speech into text."""
-    from berth.api.errors import ApiError
-    from berth.api.parsing import validated
-    from berth.api.speech import SpeechRequest
     from berth.client import transcription
+    from berth.protocol.errors import ApiError
+    from berth.protocol.parsing import validate_request
+    from berth.protocol.speech import SpeechRequest
 
     output_format = output_format or (Format.VERBOSE_JSON if words else Format.TEXT)
     fields: dict[str, object] = {
@@ -72,7 +72,9 @@ def transcribe(
     }
     try:  # before a model is loaded for nothing
         granularities = {"timestamp_granularities": ["word"] * words}
-        validated(SpeechRequest, fields | granularities | {"response_format": output_format.value})
+        validate_request(
+            SpeechRequest, fields | granularities | {"response_format": output_format.value}
+        )
     except ApiError as error:
         raise InputError(str(error)) from error
     fields |= {
@@ -89,15 +91,15 @@ def transcribe(
                     connection, path, fields, translate, partial(_show, path)
                 )
             except BerthError as error:  # the other files are still worth doing
-                print(f"berth: {printable(str(error))}", file=sys.stderr)
+                print(f"berth: {sanitize_line(str(error))}", file=sys.stderr)
                 status = max(status, error.exit_status)
                 continue
-            content = transcript.formatted(output_format, words)[0]
+            content = transcript.render(output_format, words)[0]
             if target:
                 _write(target, content)
             else:
                 named = files[1:] and "json" not in output_format
-                heading = f"==> {printable(str(path))} <==\n" if named else ""
+                heading = f"==> {sanitize_line(str(path))} <==\n" if named else ""
                 print(heading + content.decode().removesuffix("\n"), flush=True)
     raise typer.Exit(status)
 
@@ -138,7 +140,7 @@ def _show(path: Path, seconds: float, duration: float) -> None:
     done = seconds > duration - 0.05
     end = "\r" if sys.stderr.isatty() and not done else "\n"
     print(
-        f"{printable(str(path))}: {seconds:.0f} of {duration:.0f} s",
+        f"{sanitize_line(str(path))}: {seconds:.0f} of {duration:.0f} s",
         end=end,
         file=sys.stderr,
         flush=True,

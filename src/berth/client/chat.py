@@ -7,7 +7,7 @@ from berth.client.connection import Connection
 
 
 @dataclass
-class Conversation:
+class ChatSession:
     connection: Connection
     model: str | None
     system: str | None = None
@@ -17,7 +17,7 @@ class Conversation:
     turns: list[dict[str, str]] = field(default_factory=list)
     beams: list[tuple[float | None, str]] = field(default_factory=list)  # of the last answer
 
-    def say(self, text: str) -> Iterator[tuple[str, bool]]:
+    def send(self, text: str) -> Iterator[tuple[str, bool]]:
         """The answer's pieces, and whether each is reasoning. A turn that fails is forgotten."""
         turns = [*self.turns, {"role": "user", "content": text}]
         system = [{"role": "system", "content": self.system}] if self.system else []
@@ -27,7 +27,9 @@ class Conversation:
         body = {**settings, "temperature": self.temperature, "messages": [*system, *turns]}
         given = {key: value for key, value in body.items() if value is not None}
         texts, scores = [""] * count, dict[int, float | None]()
-        for event in self.connection.events("/v1/chat/completions", {**given, "stream": True}):
+        for event in self.connection.stream_events(
+            "/v1/chat/completions", {**given, "stream": True}
+        ):
             for choice in event.get("choices") or ():
                 index, delta = choice["index"], choice.get("delta") or {}
                 texts[index] += delta.get("content") or ""

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from berth.config.options import read_operator_sources
+from berth.config.precedence import merge_settings
+from berth.config.settings import ServerConfig
 from berth.errors import BerthError, InputError
-from berth.settings.layers import overlay
-from berth.settings.options import operator_layers
-from berth.settings.runtime import Service
 
 Json = dict[str, Any]
 
@@ -28,9 +28,9 @@ class Connection:
     @classmethod
     def from_options(cls, url: str | None, **options: object) -> "Connection":
         """The variables that set a server's address find it too."""
-        settings = overlay(operator_layers(options, os.environ))[0]
+        settings = merge_settings(read_operator_sources(options, os.environ))[0]
         given = {key: settings[key].value for key in options if key in settings}
-        service = Service(**given)
+        service = ServerConfig(**given)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(service.host, service.host)
         url = url or f"{f'[{host}]' if ':' in host else host}:{service.port[0]}"
         url = url if "://" in url else f"http://{url}"
@@ -55,14 +55,14 @@ class Connection:
                 raise ValueError("it is not an object")
             return content
 
-    def events(self, route: str, body: Mapping[str, object]) -> Iterator[Json]:
+    def stream_events(self, route: str, body: Mapping[str, object]) -> Iterator[Json]:
         with self._opened(route, body) as response:
             for line in response:
                 if line.strip() == b"data: [DONE]":
                     return
                 if line.startswith(b"data:"):
                     if "error" in (event := json.loads(line.removeprefix(b"data:"))):
-                        raise BerthError(str(error_message(line.removeprefix(b"data:"))))
+                        raise BerthError(str(parse_error_message(line.removeprefix(b"data:"))))
                     yield event
         raise BerthError("The server stopped before the end of its answer.")
 
@@ -82,7 +82,7 @@ class Connection:
                 raise InputError(
                     f"{self.url} needs its key, as --api-key or BERTH_API_KEY."
                 ) from error
-            if not (message := error_message(error.read())) or route == "/status":
+            if not (message := parse_error_message(error.read())) or route == "/status":
                 raise _Unexpected(f"{self.url}{route} answered {error.code}.") from error
             raise (InputError if error.code < 500 else BerthError)(message) from error
         except OSError as error:
@@ -96,7 +96,7 @@ class _Unexpected(BerthError):
     pass
 
 
-def error_message(content: bytes | str) -> str | None:
+def parse_error_message(content: bytes | str) -> str | None:
     """From an error in OpenAI's shape."""
     try:
         return str(json.loads(content)["error"]["message"])

@@ -13,7 +13,7 @@ from itertools import pairwise
 import aiohttp
 import numpy as np
 
-from berth.client.connection import Connection, Json, error_message
+from berth.client.connection import Connection, Json, parse_error_message
 
 # Each is one token in common vocabularies, so a prompt's length is about as asked.
 _WORDS = """the of and to in is was for on that with as by at from it be are this have not or an
@@ -25,7 +25,7 @@ _PERCENTILES = (50, 90, 99)
 
 
 @dataclass
-class Outcome:
+class RequestResult:
     """Of one request. Times are from when it was sent."""
 
     seconds: float = 0
@@ -42,14 +42,14 @@ class Outcome:
         return int((self.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
 
 
-def prompts(words: int, seed: int | None) -> Iterator[str]:
+def generate_prompts(words: int, seed: int | None) -> Iterator[str]:
     """No two are likely to begin alike, so a prefix cache has nothing to give."""
     chance = random.Random(seed)
     while True:
         yield " ".join(chance.choices(_WORDS.split(), k=words))
 
 
-def request_bodies(
+def build_request_bodies(
     model: str,
     texts: Iterator[str],
     max_tokens: int,
@@ -69,13 +69,13 @@ def request_bodies(
 
 def run_load(
     connection: Connection, bodies: Sequence[Json], clients: int, timeout_seconds: float = 600
-) -> tuple[list[Outcome], float]:
+) -> tuple[list[RequestResult], float]:
     """Each client sends its next request when its last has ended. Also returns the whole time."""
 
-    async def client(session: aiohttp.ClientSession, unsent: Iterator[Json]) -> list[Outcome]:
+    async def client(session: aiohttp.ClientSession, unsent: Iterator[Json]) -> list[RequestResult]:
         return [await _send(session, connection.url, body) for body in unsent]
 
-    async def run() -> tuple[list[Outcome], float]:
+    async def run() -> tuple[list[RequestResult], float]:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers=connection.headers,
@@ -88,15 +88,13 @@ def run_load(
     return asyncio.run(run())
 
 
-async def _send(session: aiohttp.ClientSession, url: str, body: Json) -> Outcome:
-    outcome, started = Outcome(), time.perf_counter()
+async def _send(session: aiohttp.ClientSession, url: str, body: Json) -> RequestResult:
+    outcome, started = RequestResult(), time.perf_counter()
     route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     try:
         async with session.post(url + route, json=body, allow_redirects=False) as response:
             if response.status != 200:
-                outcome.error = (
-                    f"{response.status}: {error_message(await response.read()) or response.reason}"
-                )
+                outcome.error = f"{response.status}: {parse_error_message(await response.read()) or response.reason}"
             elif response.content_type == "text/event-stream":
                 await _read_events(response, outcome, started)
             else:
@@ -107,7 +105,9 @@ async def _send(session: aiohttp.ClientSession, url: str, body: Json) -> Outcome
     return outcome
 
 
-async def _read_events(response: aiohttp.ClientResponse, outcome: Outcome, started: float) -> None:
+async def _read_events(
+    response: aiohttp.ClientResponse, outcome: RequestResult, started: float
+) -> None:
     has_ended = False
     async for line in response.content:
         if (data := line.removeprefix(b"data:").strip()) == b"[DONE]":
@@ -115,7 +115,7 @@ async def _read_events(response: aiohttp.ClientResponse, outcome: Outcome, start
         elif line.startswith(b"data:"):
             event = json.loads(data)
             if "error" in event:
-                raise ValueError(error_message(data) or "The stream ended in an error.")
+                raise ValueError(parse_error_message(data) or "The stream ended in an error.")
             outcome.usage = event.get("usage") or outcome.usage
             for choice in event.get("choices") or ():
                 delta = choice.get("delta") or {}
@@ -126,7 +126,7 @@ async def _read_events(response: aiohttp.ClientResponse, outcome: Outcome, start
         raise ValueError("The stream was cut short.")
 
 
-def summary(outcomes: Sequence[Outcome], seconds: float) -> Json:
+def summarize(outcomes: Sequence[RequestResult], seconds: float) -> Json:
     good = [outcome for outcome in outcomes if not outcome.error]
     output_tokens = sum(outcome.output_tokens for outcome in good)
     times = {

@@ -8,9 +8,9 @@ from typing import IO
 
 import aiohttp
 
-from berth.api.transcripts import Transcript
-from berth.client.connection import Connection, error_message
+from berth.client.connection import Connection, parse_error_message
 from berth.errors import BerthError, InputError
+from berth.protocol.transcripts import Transcript
 
 Progress = Callable[[float, float], None]  # seconds done, of how many
 
@@ -68,5 +68,5 @@ async def _post(
 
 
 def _refusal(path: Path, status: int, content: str) -> BerthError:
-    message = error_message(content) or f"the server answered {status}."
+    message = parse_error_message(content) or f"the server answered {status}."
     return (InputError if status < 500 else BerthError)(f"{path}: {message.removeprefix('file: ')}")

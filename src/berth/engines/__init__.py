@@ -1,25 +1,25 @@
 """An adapter for each engine: what it can run, how it starts, how it is spoken to."""
 
-from berth.api.calls.formats import reads_system, reads_tools
-from berth.engines.adapter import EngineAdapter, Served
-from berth.engines.builtin import BuiltinAdapter
-from berth.engines.dialects.dialect import Dialect
-from berth.engines.dialects.per_model import ModelDialect
-from berth.engines.llamacpp import LlamaAdapter
-from berth.engines.vllm import VllmAdapter
+from berth.config.settings import EngineName
+from berth.engines.base.adapter import EngineAdapter, ServedModelConfig
+from berth.engines.base.chat_fallback import ModelDialect
+from berth.engines.base.translate import RequestTranslator
+from berth.engines.builtin.adapter import BuiltinAdapter
+from berth.engines.llamacpp.adapter import LlamaCppAdapter
+from berth.engines.vllm.adapter import VllmAdapter
 from berth.planner.plan import ModelPlan
-from berth.settings.runtime import Engine
+from berth.protocol.tool_calls.formats import reads_system, reads_tools
 
 _TEMPLATE_FLAGS = ("--chat-template", "--chat-template-file", "--tool-call-parser")
-ADAPTERS: dict[Engine, EngineAdapter] = {
+ADAPTERS: dict[EngineName, EngineAdapter] = {
     "builtin": BuiltinAdapter(),
     "vllm": VllmAdapter(),
-    "llamacpp": LlamaAdapter(),
+    "llamacpp": LlamaCppAdapter(),
 }
 
 
-def dialect_for(plan: ModelPlan, served: Served) -> Dialect:
-    dialect, template = ADAPTERS[plan.engine].dialect, served.source.tool_template
+def dialect_for(plan: ModelPlan, served: ServedModelConfig) -> RequestTranslator:
+    dialect, template = ADAPTERS[plan.engine].dialect, served.checkpoint.tool_template
     if plan.engine == "builtin":
         return dialect
     has_own = plan.replicas[0].flags.find(*_TEMPLATE_FLAGS)

@@ -5,19 +5,19 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from berth.config.settings import EngineName
 from berth.errors import InputError
-from berth.settings.runtime import Engine
 
-PROGRAMS: dict[Engine, str] = {"vllm": "vllm", "llamacpp": "llama-server"}
+PROGRAMS: dict[EngineName, str] = {"vllm": "vllm", "llamacpp": "llama-server"}
 _BIN_FOLDERS = (".", "bin", "build/bin")
 
 
 def find_programs(
-    paths: Mapping[str, Engine | None], environ: Mapping[str, str]
-) -> dict[Engine, list[Path]]:
+    paths: Mapping[str, EngineName | None], environ: Mapping[str, str]
+) -> dict[EngineName, list[Path]]:
     """With each path comes its engine, if known, for a program with an unusual name."""
     named = [found for path, engine in paths.items() for found in _named(path, engine)]
-    programs: dict[Engine, list[Path]] = {}
+    programs: dict[EngineName, list[Path]] = {}
     for kind, name in PROGRAMS.items():
         found = [program for owner, program in named if owner == kind]
         if not found:
@@ -36,7 +36,7 @@ def library_env(program: Path, environ: Mapping[str, str]) -> dict[str, str]:
     return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
 
 
-def _named(given: str, engine: Engine | None) -> list[tuple[Engine, Path]]:
+def _named(given: str, engine: EngineName | None) -> list[tuple[EngineName, Path]]:
     path = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 (the method can raise)
     if os.path.isdir(path):  # noqa: PTH112 (likewise)
         found = [(kind, p) for kind, name in PROGRAMS.items() if (p := _within(path, name))]

@@ -7,7 +7,7 @@ prompt alone does not count, or every new conversation would crowd onto one repl
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from berth.api.requests import ChatRequest, CompletionRequest, GenerationRequest
+from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 
 _PIECE_CHARACTERS = 64
 _PIECE_TOKENS = 16
@@ -15,7 +15,7 @@ _MOST_PIECES = 2**14
 _MOST_REMEMBERED = 2**16
 
 
-def prefix_keys(request: GenerationRequest) -> list[int]:
+def hash_prefixes(request: GenerationRequest) -> list[int]:
     """A hash of each prefix, the shortest first."""
     keys = [hash(request.cache_salt)]
     for piece in _pieces(request):

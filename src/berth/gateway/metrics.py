@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from berth.gateway.rotation import Rotation
+from berth.controller.pool import ReplicaPool
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 # Answers are passed on unparsed. Within a JSON string these quotes would be escaped.
@@ -25,7 +25,7 @@ def _usage(data: bytes) -> dict[str, int]:
 
 
 class Metrics(Collector):
-    def __init__(self, rotations: Callable[[], Sequence[Rotation]]) -> None:
+    def __init__(self, rotations: Callable[[], Sequence[ReplicaPool]]) -> None:
         self._rotations = rotations
         self._totals: dict[str, collections.Counter[str]] = defaultdict(collections.Counter)
         self._registry = registry = CollectorRegistry()
@@ -93,7 +93,7 @@ class Metrics(Collector):
         restarts = CounterMetricFamily("berth_replica_restarts", "Restarts.", labels=labels)
         for rotation in self._rotations():
             queued.add_metric([rotation.name], len(rotation.queue))
-            for member in rotation.members:
+            for member in rotation.replicas:
                 own = [rotation.name, str(member.number)]
                 ready.add_metric(own, member.replica.state == "ready")
                 in_flight.add_metric(own, member.in_flight)

@@ -5,14 +5,14 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from berth.api.embeddings import EmbeddingRequest
-from berth.api.events import EVENT_STREAM
-from berth.api.requests import ChatRequest, CompletionRequest
-from berth.api.shapes import Json
-from berth.api.speech import SpeechRequest
-from berth.gateway.kserve.http import InferenceBody
-from berth.settings.options import LATER_OPTIONS
-from berth.settings.schemas import option_schema, standard_bounds
+from berth.config.options import LOAD_OPTIONS
+from berth.config.schemas import option_schema, standardize_bounds
+from berth.gateway.frontends.kserve.frontend import InferenceBody
+from berth.protocol.embeddings import EmbeddingRequest
+from berth.protocol.requests import ChatRequest, CompletionRequest
+from berth.protocol.speech import SpeechRequest
+from berth.protocol.sse import SSE_MEDIA_TYPE
+from berth.protocol.structured_output import Json
 
 _JSON = "application/json"
 _TEXT, _INTEGER, _NUMBER = ({"type": kind} for kind in ("string", "integer", "number"))
@@ -66,14 +66,14 @@ _BY_HAND = {
 _CARD = _object(id=_TEXT, object=_TEXT, created=_INTEGER, owned_by=_TEXT, max_model_len=_INTEGER)
 _ERROR = _object(message=_TEXT, type=_TEXT, param=_maybe("string"), code=_maybe("string"))
 _TENSOR = _object(name=_TEXT, datatype=_TEXT, shape=_list(_INTEGER))
-_STREAM: Json = {EVENT_STREAM: {}}
+_STREAM: Json = {SSE_MEDIA_TYPE: {}}
 
 
 def _schemas() -> Json:
     kinds = (CompletionRequest, ChatRequest, EmbeddingRequest, SpeechRequest, InferenceBody)
     template = _named("{model}")["$ref"]
     found = models_json_schema([(kind, "validation") for kind in kinds], ref_template=template)
-    schemas: Json = standard_bounds(found[1]["$defs"])
+    schemas: Json = standardize_bounds(found[1]["$defs"])
     speech = schemas.pop("SpeechRequest")
     for schema in schemas.values():
         schema.pop("description", None)
@@ -81,7 +81,7 @@ def _schemas() -> Json:
     form = {name: field for name, field in speech["properties"].items() if name != "task"}
     form["file"] = _TEXT | {"format": "binary"}
     named = {"model": _TEXT, "model_name": _TEXT}
-    options = {option.key: option_schema(option) for option in LATER_OPTIONS}
+    options = {option.key: option_schema(option) for option in LOAD_OPTIONS}
     return schemas | {
         "SpeechForm": {"type": "object", "properties": form, "required": ["file"]},
         "LoadRequest": {"type": "object", "properties": {**named, "name": _TEXT, **options}},
@@ -115,7 +115,7 @@ def _operation(
 
 
 @cache
-def openapi_document() -> Json:
+def build_openapi_document() -> Json:
     status, heard = _object(status=_TEXT), _object(text=_TEXT)
     texts = {**_STREAM, "text/plain": {}, "text/vtt": {}}
     vectors = _list(_object(index=_INTEGER, embedding={"anyOf": [_list(_NUMBER), _TEXT]}))

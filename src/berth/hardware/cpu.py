@@ -9,7 +9,7 @@ import psutil
 
 from berth.hardware import cgroups, sysfs
 from berth.hardware.inventory import Cpu, NumaNode
-from berth.units import parse_ranges
+from berth.utils.units import parse_ranges
 
 # Those that decide an engine's speed, as /proc/cpuinfo spells them.
 _INSTRUCTION_SETS = (
@@ -32,7 +32,7 @@ def probe_cpu(root: Path = Path("/")) -> Cpu:
         limits = [(psutil.virtual_memory().total, psutil.virtual_memory().available)]
     limits += cgroups.memory_limits(root)
     nodes = _allowed_nodes(root)
-    if 0 < len(nodes) < len(sysfs.numbered(root / "sys/devices/system/node", "node")):
+    if 0 < len(nodes) < len(sysfs.list_numbered(root / "sys/devices/system/node", "node")):
         limits.append((sum(n.memory_bytes for n in nodes), sum(n.free_bytes for n in nodes)))
     memory_bytes, free_bytes = map(min, zip(*limits, strict=True))
 
@@ -61,7 +61,7 @@ def _one_thread_of_each_core(root: Path) -> set[int]:
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     folder = root / "sys/devices/system/cpu"
     by_core = {
-        sysfs.text(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu: cpu
+        sysfs.read_text(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu: cpu
         for cpu in sorted(allowed, reverse=True)
     }
     return set(by_core.values())
@@ -70,19 +70,21 @@ def _one_thread_of_each_core(root: Path) -> set[int]:
 def _allowed_nodes(root: Path) -> list[NumaNode]:
     allowed = parse_ranges(_fields(root / "proc/self/status").get("Mems_allowed_list", ""))
     nodes = []
-    for index, folder in sysfs.numbered(root / "sys/devices/system/node", "node").items():
+    for index, folder in sysfs.list_numbered(root / "sys/devices/system/node", "node").items():
         if index in allowed or not allowed:
             memory = _meminfo(folder / "meminfo")
             free = sum(memory.get(key, 0) for key in ("MemFree", "Active(file)", "Inactive(file)"))
-            cpus = tuple(parse_ranges(sysfs.text(folder / "cpulist")))
+            cpus = tuple(parse_ranges(sysfs.read_text(folder / "cpulist")))
             nodes.append(NumaNode(index, cpus, memory.get("MemTotal", 0), free))
     return nodes
 
 
 def _meminfo(path: Path) -> dict[str, int]:
-    return {key: int(kib) * 1024 for key, kib in re.findall(r"(\S+): +(\d+) kB", sysfs.text(path))}
+    return {
+        key: int(kib) * 1024 for key, kib in re.findall(r"(\S+): +(\d+) kB", sysfs.read_text(path))
+    }
 
 
 def _fields(path: Path) -> dict[str, str]:
-    lines = (line.partition(":") for line in sysfs.text(path).splitlines())
+    lines = (line.partition(":") for line in sysfs.read_text(path).splitlines())
     return {key.strip(): value.strip() for key, _, value in lines}

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from berth.errors import InputError
 from berth.hardware.cpu import probe_cpu
-from berth.hardware.identity import reconcile
+from berth.hardware.ggml_devices import list_devices
 from berth.hardware.inventory import Device, Inventory
-from berth.hardware.llamacpp import list_devices
+from berth.hardware.matching import reconcile
 from berth.hardware.probes import PROBES
 from berth.hardware.probes.host import Finding, Host, Probe
 

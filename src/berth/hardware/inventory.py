@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from berth.units import ranges_text
+from berth.utils.units import format_ranges
 
 # The driver stack that each vendor's own tools use. Vulkan reaches them all.
 VENDOR_BACKENDS = {"nvidia": "cuda", "amd": "rocm", "intel": "xpu", "apple": "metal"}
@@ -20,24 +20,26 @@ _VENDOR_WORDS = {
 _DEVICE_NAME = re.compile(r"([a-z]+):?([0-9]{1,6})?(\.[0-9]{1,3})?", re.IGNORECASE | re.ASCII)
 
 
-def backend_named(word: str) -> str:
+def normalize_backend(word: str) -> str:
     return _BACKEND_SPELLINGS.get(word.lower(), word.lower())
 
 
-def split_name(name: str) -> tuple[str, int | None]:
+def parse_device_name(name: str) -> tuple[str, int | None]:
     """The back end and number in `cuda:1`, `cuda:1.0` or llama.cpp's `ROCm1`."""
     match = _DEVICE_NAME.fullmatch(name)
-    return (backend_named(match[1]), int(match[2]) if match[2] else None) if match else ("", None)
+    return (
+        (normalize_backend(match[1]), int(match[2]) if match[2] else None) if match else ("", None)
+    )
 
 
-def vendor_of(backend: str, product: str) -> str:
+def infer_vendor(backend: str, product: str) -> str:
     """Empty if neither tells. Such a device is still a GPU."""
     by_backend = (vendor for vendor, own in VENDOR_BACKENDS.items() if own == backend)
     by_name = (v for v, words in _VENDOR_WORDS.items() if re.search(rf"(?i)\b({words})\b", product))
     return next(by_backend, "") or next(by_name, "")
 
 
-def is_of_type(product: str, accelerator_type: str) -> bool:
+def matches_accelerator_type(product: str, accelerator_type: str) -> bool:
     """By Ray's names, word for word: `L4` is no L40S, and `A100-80G` is an A100-SXM4-80GB."""
 
     def words(text: str) -> set[str]:
@@ -83,11 +85,11 @@ class Device:
 
     @property
     def backend(self) -> str:
-        return split_name(self.id)[0]
+        return parse_device_name(self.id)[0]
 
     @property
     def vendor(self) -> str:
-        return vendor_of(self.backend, self.name)
+        return infer_vendor(self.backend, self.name)
 
     @property
     def is_slice(self) -> bool:
@@ -135,7 +137,7 @@ class Inventory:
 
     def to_json(self) -> dict[str, Any]:
         cpu = _given(asdict(self.cpu))
-        nodes = [node | {"cpus": ranges_text(node["cpus"])} for node in cpu.pop("nodes", ())]
+        nodes = [node | {"cpus": format_ranges(node["cpus"])} for node in cpu.pop("nodes", ())]
         return {
             "cpu": cpu | {"numa_nodes": nodes},
             "devices": [_device_json(device) for device in self.devices],

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from berth.hardware.inventory import Device, split_name
+from berth.hardware.inventory import Device, parse_device_name
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 CUDA_ORDER = "CUDA_DEVICE_ORDER"
@@ -15,11 +15,11 @@ ONEAPI = "ONEAPI_DEVICE_SELECTOR"
 VULKAN = "GGML_VK_VISIBLE_DEVICES"
 
 # An empty ZE_AFFINITY_MASK shows everything, and so does an empty HIP mask in older ROCm.
-NO_ACCELERATOR = {CUDA: "", HIP: "", ROCR: "", VULKAN: "", ONEAPI: "*:cpu"}
+CPU_ONLY_ENV = {CUDA: "", HIP: "", ROCR: "", VULKAN: "", ONEAPI: "*:cpu"}
 VENDOR_MASKS = {"nvidia": (CUDA,), "amd": (ROCR, HIP, CUDA), "intel": (LEVEL_ZERO, ONEAPI)}
 
 
-def for_child(devices: Sequence[Device]) -> dict[str, str]:
+def make_child_env(devices: Sequence[Device]) -> dict[str, str]:
     """Shows these devices alone, numbered from 0. Empty where that cannot be said."""
     entries = [device.mask_entry for device in devices if device.mask_entry is not None]
     backends = {device.backend for device in devices}
@@ -35,7 +35,7 @@ def for_child(devices: Sequence[Device]) -> dict[str, str]:
 
 def entry_for(listed_name: str, environ: Mapping[str, str]) -> str | None:
     """For a card that no probe found, from its number under the inherited mask."""
-    backend, number = split_name(listed_name)
+    backend, number = parse_device_name(listed_name)
     variables = {"cuda": (CUDA,), "rocm": (HIP, CUDA)}.get(backend)
     if not variables or number is None:
         return None
@@ -47,7 +47,7 @@ def hiding(variable: str, environ: Mapping[str, str]) -> str:
     return f"{variable}={environ[variable][:80]!r} hides it"
 
 
-def under_cuda_mask(
+def apply_cuda_mask(
     devices: Sequence[Device], cards: Sequence[Device], environ: Mapping[str, str]
 ) -> list[Device]:
     """`cards` are the whole ones, in CUDA's order. Naming a card grants all of its MIG slices."""
@@ -69,7 +69,7 @@ def under_cuda_mask(
     return _split(devices, shown, CUDA, environ)
 
 
-def under_rocm_masks(devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
+def apply_rocm_masks(devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
     """ROCR's mask filters first. HIP's, or else CUDA's, numbers what is left."""
 
     def under(variable: str, listed: Sequence[Device]) -> list[Device]:
@@ -90,7 +90,7 @@ def under_rocm_masks(devices: Sequence[Device], environ: Mapping[str, str]) -> l
     return under(HIP if HIP in environ else CUDA, left)
 
 
-def under_intel_masks(devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
+def apply_intel_masks(devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
     """Level Zero's mask filters without reordering. oneAPI's selector numbers what is left."""
     found = [replace(device, mask_entry=str(index)) for index, device in enumerate(devices)]
     if environ.get(LEVEL_ZERO, "").strip() not in ("", "default"):

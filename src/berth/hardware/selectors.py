@@ -9,11 +9,11 @@ from berth.hardware.inventory import (
     VENDOR_BACKENDS,
     Device,
     Inventory,
-    backend_named,
-    is_of_type,
-    split_name,
+    matches_accelerator_type,
+    normalize_backend,
+    parse_device_name,
 )
-from berth.units import size_text
+from berth.utils.units import format_size
 
 _COMMON_BACKENDS = ("cpu", *VENDOR_BACKENDS.values(), "vulkan")
 _MOST_LISTED = 16
@@ -21,20 +21,20 @@ _SHORTEST_PRODUCT_NUMBER = 3  # `4090` is a product, where `7` is a card that is
 
 
 @dataclass(frozen=True)
-class Selection:
+class DeviceSelection:
     devices: tuple[Device, ...]  # in the order named
     cpu_allowed: bool
     backend: str | None  # the only one that may be used
     named_backends: tuple[str, ...]  # `Vulkan0` asks for Vulkan where there is a choice
-    left_out: Mapping[str, str]  # device id -> why
+    excluded: Mapping[str, str]  # device id -> why
 
 
-def select(
+def select_devices(
     inventory: Inventory,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     backend: str | None = None,
-) -> Selection:
+) -> DeviceSelection:
     backend = backend and _known_backend(backend, inventory)
     chosen: dict[str, Device] = {}
     for selector in include:
@@ -47,7 +47,7 @@ def select(
         for device in _matching("--exclude-device", selector, inventory, backend):
             left_out.setdefault(device.id, f"--exclude-device {selector} leaves it out")
     for device in inventory.devices:
-        if backend and backend not in backends_of(device):
+        if backend and backend not in device_backends(device):
             left_out.setdefault(device.id, f"--backend {backend} does not reach it")
         if device.id not in chosen:
             left_out.setdefault(device.id, f"--device {','.join(include)} leaves it out")
@@ -60,22 +60,22 @@ def select(
         option = f"--backend {backend}" if backend else "--device and --exclude-device"
         raise _refusal(f"No device is left by {option}{reasons and f' ({reasons})'}", inventory)
     named = [name for name in map(_backend_in, include) if name in _all_backends(inventory)]
-    return Selection(devices, cpu_allowed, backend, tuple(dict.fromkeys(named)), left_out)
+    return DeviceSelection(devices, cpu_allowed, backend, tuple(dict.fromkeys(named)), left_out)
 
 
-def backends_of(device: Device) -> set[str]:
-    return {split_name(name)[0] for name in (device.id, *device.aliases)}
+def device_backends(device: Device) -> set[str]:
+    return {parse_device_name(name)[0] for name in (device.id, *device.aliases)}
 
 
 def _all_backends(inventory: Inventory) -> set[str]:
-    return set(_COMMON_BACKENDS).union(*map(backends_of, inventory.devices))
+    return set(_COMMON_BACKENDS).union(*map(device_backends, inventory.devices))
 
 
 def _known_backend(word: str, inventory: Inventory) -> str:
     known = _all_backends(inventory) - {"drm"}
-    if backend_named(word) not in known:
+    if normalize_backend(word) not in known:
         raise InputError(f"--backend is {word!r}; give one of {', '.join(sorted(known))}.")
-    return backend_named(word)
+    return normalize_backend(word)
 
 
 def _is_cpu(selector: str) -> bool:
@@ -83,7 +83,7 @@ def _is_cpu(selector: str) -> bool:
 
 
 def _backend_in(selector: str) -> str:
-    return split_name(re.sub(r"-[0-9]+$", "", selector))[0]
+    return parse_device_name(re.sub(r"-[0-9]+$", "", selector))[0]
 
 
 def _included(selector: str, inventory: Inventory, backend: str | None) -> list[Device]:
@@ -92,7 +92,7 @@ def _included(selector: str, inventory: Inventory, backend: str | None) -> list[
     usable = [device for device in matches if not device.hidden_by]
     if backend:
         contradicts = named in _COMMON_BACKENDS and named != backend
-        if contradicts or (usable and all(backend not in backends_of(d) for d in usable)):
+        if contradicts or (usable and all(backend not in device_backends(d) for d in usable)):
             raise _refusal(f"--device {selector} contradicts --backend {backend}", inventory)
     hidden = [device for device in matches if device.hidden_by]
     if hidden and (not usable or _numbers(selector)):
@@ -108,7 +108,7 @@ def _numbers(selector: str) -> tuple[str, range] | None:
     match = re.fullmatch(r"(?:([a-z]+):)?([0-9]{1,6})(?:-([0-9]{1,6}))?", selector.lower())
     if not match:
         return None
-    return backend_named(match[1] or ""), range(int(match[2]), int(match[3] or match[2]) + 1)
+    return normalize_backend(match[1] or ""), range(int(match[2]), int(match[3] or match[2]) + 1)
 
 
 def _matching(
@@ -124,11 +124,15 @@ def _matching(
     if word in ("integrated", "igpu", "discrete", "dgpu"):
         return [device for device in known if device.integrated == word.startswith("i")]
     if word.startswith("type:"):
-        return [d for d in known if any(is_of_type(n, word[5:]) for n in (d.name, *d.other_names))]
+        return [
+            d
+            for d in known
+            if any(matches_accelerator_type(n, word[5:]) for n in (d.name, *d.other_names))
+        ]
     if word in VENDOR_BACKENDS:
         return [device for device in known if device.vendor == word]
-    if backend_named(word) in _COMMON_BACKENDS:
-        return [device for device in known if backend_named(word) in backends_of(device)]
+    if normalize_backend(word) in _COMMON_BACKENDS:
+        return [device for device in known if normalize_backend(word) in device_backends(device)]
 
     numbers = _numbers(word)
     cards = [_numbered(n, numbers[0], known, backend) for n in numbers[1]] if numbers else []
@@ -154,9 +158,11 @@ def _numbered(
 ) -> list[Device]:
     """By id. Under a back end that no id carries, such as Vulkan, by that back end's numbers."""
     wanted = prefix or backend
-    by_id = [device for device in known if split_name(device.id)[1] == number]
+    by_id = [device for device in known if parse_device_name(device.id)[1] == number]
     by_alias = [
-        device for device in known if (wanted or "", number) in map(split_name, device.aliases)
+        device
+        for device in known
+        if (wanted or "", number) in map(parse_device_name, device.aliases)
     ]
     own = [device for device in by_id if device.backend == wanted]
     return own or by_alias or ([] if prefix else by_id)
@@ -169,13 +175,13 @@ def _named(word: str, known: Sequence[Device]) -> list[Device]:
         by_uuid = len(word) >= 8 and (uuid.startswith(word) or uuid[4:].startswith(word))
         return by_uuid or word in map(str.lower, names)
 
-    backend, number = split_name(word)
+    backend, number = parse_device_name(word)
     exact = [device for device in known if is_named(device)]
     if exact or number is None or "." in word:
         return exact
     # llama.cpp's spelling of an id, where no build has been asked for its own names.
-    unlisted = (d for d in known if not any(split_name(a)[0] == backend for a in d.aliases))
-    return [device for device in unlisted if split_name(device.id) == (backend, number)]
+    unlisted = (d for d in known if not any(parse_device_name(a)[0] == backend for a in d.aliases))
+    return [device for device in unlisted if parse_device_name(device.id) == (backend, number)]
 
 
 def _squeezed(text: str) -> str:
@@ -192,7 +198,7 @@ def _refusal(problem: str, inventory: Inventory) -> InputError:
     for device in inventory.devices[:_MOST_LISTED]:
         kind = "integrated" if device.integrated else "discrete"
         names = ", ".join(dict.fromkeys([device.id, *device.aliases]))
-        lines.append(f"  {names}: {device.name}, {size_text(device.memory_bytes)}, {kind}")
+        lines.append(f"  {names}: {device.name}, {format_size(device.memory_bytes)}, {kind}")
     if more := len(inventory.devices[_MOST_LISTED:]):
         lines.append(f"  and {more} more")
     return InputError("\n".join([*lines, *inventory.warnings]))

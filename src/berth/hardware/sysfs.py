@@ -3,28 +3,28 @@
 from pathlib import Path
 
 
-def text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
 
 
-def number(path: Path) -> int | None:
+def read_int(path: Path) -> int | None:
     """Decimal, or hexadecimal with its prefix."""
     try:
-        return int(text(path), 0)
+        return int(read_text(path), 0)
     except ValueError:
         return None
 
 
-def table(path: Path) -> dict[str, int]:
+def read_table(path: Path) -> dict[str, int]:
     """Lines of a name and a number."""
-    rows = (line.split() for line in text(path).splitlines())
+    rows = (line.split() for line in read_text(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdigit()}
 
 
-def numbered(folder: Path, prefix: str = "") -> dict[int, Path]:
+def list_numbered(folder: Path, prefix: str = "") -> dict[int, Path]:
     """The entries `prefix0`, `prefix1` and so on, in order."""
     entries = {path.name.removeprefix(prefix): path for path in folder.glob(f"{prefix}[0-9]*")}
     return dict(sorted((int(name), path) for name, path in entries.items() if name.isdigit()))

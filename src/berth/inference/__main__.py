@@ -11,28 +11,33 @@ from pathlib import Path
 import uvloop
 from starlette.routing import Route
 
-from berth.api.answering import Answering
-from berth.api.app import build_app, embedding_routes
-from berth.api.backend import Backend, Health
-from berth.api.bodies import Bodies
-from berth.api.guards import Access
-from berth.api.limits import NO_LIMITS
-from berth.api.server import listen, serving
-from berth.api.speech import SpeechRequest
 from berth.checkpoints import bert
 from berth.checkpoints.config import CONFIG_FILE, ModelConfig, read_config
 from berth.checkpoints.whisper import WhisperConfig, read_whisper_config
 from berth.errors import BerthError
-from berth.files import read_json
-from berth.inference.embedding.service import EmbeddingService
-from berth.inference.engine import ACCELERATOR_STEP_ROWS, SPECULATIVE_ROWS, STEP_ROWS, Engine
-from berth.inference.service import Service
-from berth.inference.speech.service import SpeechService
+from berth.http.access import AccessPolicy
+from berth.http.app import build_app, embedding_routes
+from berth.http.bodies import BodyReader
+from berth.http.endpoint import CancellableEndpoint
+from berth.http.server import listen, serve_app
+from berth.inference.async_engine import AsyncEngine
+from berth.inference.core.engine import (
+    ACCELERATOR_STEP_ROWS,
+    MAX_SPECULATIVE_BATCH_TOKENS,
+    STEP_ROWS,
+    EngineCore,
+)
+from berth.inference.entrypoints.embedding import EmbeddingService
+from berth.inference.entrypoints.generation import Service
+from berth.inference.entrypoints.transcription import SpeechService
+from berth.inference.executor_interface import Embedder, ModelRunner, count_blocks
 from berth.inference.speech.transcriber import Transcriber
 from berth.inference.speech.vocabulary import Vocabulary
-from berth.inference.step import Embedder, Loaded, blocks_for
-from berth.inference.text.intake import Intake
-from berth.inference.worker import Worker
+from berth.inference.text.input_processor import InputProcessor
+from berth.protocol.limits import NO_LIMITS
+from berth.protocol.reply import Backend, Health
+from berth.protocol.speech import SpeechRequest
+from berth.utils.files import read_json
 
 _Running = tuple[Awaitable[None], Backend, list[Route]]  # the first ends only if it fails
 
@@ -53,12 +58,12 @@ def _parse_arguments() -> argparse.Namespace:
 
 def _load(
     arguments: argparse.Namespace, config: ModelConfig | WhisperConfig
-) -> tuple[Worker, Health]:
-    blocks = blocks_for(arguments.kv_tokens)
+) -> tuple[AsyncEngine, Health]:
+    blocks = count_blocks(arguments.kv_tokens)
     rows = STEP_ROWS if arguments.device == "cpu" else ACCELERATOR_STEP_ROWS
     settings = {name: getattr(arguments, name) for name in ("precision", "threads", "context")}
     settings |= {"cache_blocks": blocks, "step_rows": rows, "windows": arguments.windows or 0}
-    executor: Loaded
+    executor: ModelRunner
     if arguments.executor == "torch":  # each is imported only where it is used
         from berth.inference.executors.torch.executor import TorchExecutor
 
@@ -69,8 +74,10 @@ def _load(
         executor = CpuExecutor(arguments.folder, config, **settings)
     # Only there are a row's logits the same in any batch, and so the answer unchanged.
     speculates = arguments.executor == "cpu" and not arguments.no_speculation
-    engine = Engine(executor, blocks, rows, executor.encoding, SPECULATIVE_ROWS * speculates)
-    worker = Worker(engine)
+    engine = EngineCore(
+        executor, blocks, rows, executor.encoder_spec, MAX_SPECULATIVE_BATCH_TOKENS * speculates
+    )
+    worker = AsyncEngine(engine)
     return worker, lambda: {
         "executor": executor.description,
         "steps": worker.steps,
@@ -80,8 +87,8 @@ def _load(
 
 def _for_text(arguments: argparse.Namespace) -> _Running:
     folder, config = arguments.folder, read_config(arguments.folder)
-    sizes = (config.vocab_size, arguments.context, blocks_for(arguments.kv_tokens))
-    intake = Intake(folder, *sizes, arguments.split_reasoning)
+    sizes = (config.vocab_size, arguments.context, count_blocks(arguments.kv_tokens))
+    intake = InputProcessor(folder, *sizes, arguments.split_reasoning)
     worker, health = _load(arguments, config)
     return worker.failure, Service(str(folder), intake, worker, health), []
 
@@ -103,20 +110,20 @@ def _for_embeddings(arguments: argparse.Namespace) -> _Running:
 
         embedder = CpuEmbedder(folder, config, rows=rows, **settings)
     service = EmbeddingService(folder, config, embedder, arguments.context, rows)
-    return service.batcher.failure, service, embedding_routes(service.embed, Bodies(NO_LIMITS))
+    return service.batcher.failure, service, embedding_routes(service.embed, BodyReader(NO_LIMITS))
 
 
 def _for_speech(arguments: argparse.Namespace) -> _Running:
     folder, config = arguments.folder, read_whisper_config(arguments.folder)
     words = Vocabulary(folder, config)
     worker, health = _load(arguments, config)
-    most_beams = blocks_for(arguments.kv_tokens) // blocks_for(arguments.context)
+    most_beams = count_blocks(arguments.kv_tokens) // count_blocks(arguments.context)
     transcriber = Transcriber(words, worker, config.num_mel_bins, most_beams)
     service = SpeechService(str(folder), transcriber, health)
     return (
         worker.failure,
         service,
-        [Route(SpeechRequest.route, Answering(service.accept), methods=["POST"])],
+        [Route(SpeechRequest.route, CancellableEndpoint(service.accept), methods=["POST"])],
     )
 
 
@@ -125,8 +132,8 @@ async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None
     start = _for_embeddings if family in bert.FAMILIES else _for_text
     failure, service, routes = (_for_speech if arguments.windows else start)(arguments)
     gc.freeze()  # what is loaded stays, so no collection needs to walk it
-    access = Access([key] if (key := os.environ.get("BERTH_ENGINE_KEY")) else [])
-    async with serving(build_app(service, access, Bodies(NO_LIMITS), routes), listener):
+    access = AccessPolicy([key] if (key := os.environ.get("BERTH_ENGINE_KEY")) else [])
+    async with serve_app(build_app(service, access, BodyReader(NO_LIMITS), routes), listener):
         await failure
 
 

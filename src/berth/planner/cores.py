@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from berth.hardware.inventory import Cpu
-from berth.planner.pool import WHOLE_CPU, Seat, cpu_nodes
-from berth.units import counted
+from berth.planner.memory_pool import WHOLE_CPU, Seat, cpu_nodes
+from berth.utils.units import pluralize
 
 MOST_FEEDING_THREADS = 8  # for a replica that computes on a GPU
 
@@ -46,6 +46,6 @@ def share_cores(
             cores[index] = Cores(count, cpus if crowded else cpus[start : start + count])
             start += count
         if crowded:
-            usable = counted(available, "usable core")
+            usable = pluralize(available, "usable core")
             warnings.append(f"{sum(threads)} threads on {usable} will be slower than fewer.")
     return cores, warnings

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from berth.checkpoints.shape import ModelShape
-from berth.settings.runtime import Engine, Runtime
+from berth.config.settings import DeploymentConfig, EngineName
 
 Version = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Build:
+class EngineInstall:
     """One installation of an engine."""
 
-    engine: Engine
+    engine: EngineName
     program: str
     backends: tuple[str, ...]  # the driver stacks that it can use, `cpu` among them
     version: Version = ()
@@ -28,6 +28,6 @@ class Build:
 class ModelRequest:
     name: str
     shape: ModelShape
-    runtime: Runtime
+    config: DeploymentConfig
     builtin_objection: str | None = None  # why the built-in engine cannot run it
-    searches: bool = False  # its requests use beams unless they say otherwise
+    uses_beam_search: bool = False  # its requests use beams unless they say otherwise

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
+from berth.engines.base.memory import CapacityRequest, DeviceBudget, find_largest
 from berth.hardware.inventory import Device
-from berth.planner.groups import linked
-from berth.planner.job import SHORT_CONTEXT, Job
-from berth.planner.memory.sizer import Demand, Room, largest
-from berth.planner.plan import Route, Split
-from berth.planner.pool import Pool, Seat
-from berth.units import ceil_div
+from berth.planner.candidates import SHORT_CONTEXT, Job
+from berth.planner.memory_pool import Pool, Seat
+from berth.planner.plan import DeviceBackend, ParallelConfig
+from berth.planner.topology import linked
+from berth.utils.units import ceil_div
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Layout:
     """A rule for making seats: on each kind of card, the first of the splits that fits."""
 
     tier: tuple[Device, ...]
-    splits: tuple[Split, ...]
+    splits: tuple[ParallelConfig, ...]
     context: int
     shares_cards: bool  # with other models
 
@@ -34,26 +34,28 @@ class Layout:
                 host_bytes -= seat.host_bytes
                 yield seat
 
-    def _seat(self, job: Job, route: Route, rooms: Sequence[Room], split: Split) -> Seat | None:
+    def _seat(
+        self, job: Job, route: DeviceBackend, rooms: Sequence[DeviceBudget], split: ParallelConfig
+    ) -> Seat | None:
         # A context that is cut anyway is not worth stages for a few tokens more.
         is_cut = not job.fixed_context and SHORT_CONTEXT < self.context < job.shape.context
         alike = len({job.kinds.get(room.device.id) for room in rooms}) == 1
         if is_cut and alike and split in job.needless_splits:
             return None
-        demand = Demand(split, self.context)
+        demand = CapacityRequest(split, self.context)
         fit = job.fit(route, rooms, demand)
-        return None if fit.short_bytes else Seat(route, tuple(rooms), demand, fit)
+        return None if fit.shortfall_bytes else Seat(route, tuple(rooms), demand, fit)
 
-    def _on_cpus(self, job: Job, rooms: Sequence[Room]) -> Iterator[Seat]:
+    def _on_cpus(self, job: Job, rooms: Sequence[DeviceBudget]) -> Iterator[Seat]:
         """One for each node, or more in turn if more replicas were asked for."""
         turns = ceil_div(job.runtime.replicas or 1, len(rooms) or 1)
-        for _ in range(turns if Split() in self.splits else 0):
+        for _ in range(turns if ParallelConfig() in self.splits else 0):
             for room in rooms:
                 part = replace(room, free_bytes=room.free_bytes // turns)
-                if seat := self._seat(job, job.routes[room.device.id][0], [part], Split()):
+                if seat := self._seat(job, job.routes[room.device.id][0], [part], ParallelConfig()):
                     yield seat
 
-    def _on_cards(self, job: Job, rooms: Sequence[Room]) -> Iterator[Seat]:
+    def _on_cards(self, job: Job, rooms: Sequence[DeviceBudget]) -> Iterator[Seat]:
         left = {room.device.id: room for room in rooms}
         freely = job.sizer.spreads_freely
         like = [(self._alike, split) for split in self.splits if not job.runtime.spread]
@@ -72,8 +74,10 @@ class Layout:
             if served and not freely and not job.runtime.replicas:
                 left = {key: room for key, room in left.items() if job.kinds[key] not in served}
 
-    def _alike(self, job: Job, rooms: Sequence[Room], split: Split) -> Iterator[Seat]:
-        kinds: dict[tuple[int, Route], list[Room]] = defaultdict(list)
+    def _alike(
+        self, job: Job, rooms: Sequence[DeviceBudget], split: ParallelConfig
+    ) -> Iterator[Seat]:
+        kinds: dict[tuple[int, DeviceBackend], list[DeviceBudget]] = defaultdict(list)
         for room in rooms:
             if split.size == 1 or not room.device.is_slice:
                 kinds[job.kinds[room.device.id], job.routes[room.device.id][0]].append(room)
@@ -92,7 +96,9 @@ class Layout:
                 if seat := self._seat(job, route, ordered[start : start + split.size], split):
                     yield seat
 
-    def _unlike(self, job: Job, rooms: Sequence[Room], split: Split) -> Iterator[Seat]:
+    def _unlike(
+        self, job: Job, rooms: Sequence[DeviceBudget], split: ParallelConfig
+    ) -> Iterator[Seat]:
         """Stages on any cards that one build reaches, the roomiest first."""
         position = {room.device.id: index for index, room in enumerate(rooms)}
         rooms = [room for room in rooms if split.size == 1 or not room.device.is_slice]
@@ -118,7 +124,7 @@ def layouts(job: Job, pool: Pool, context: int, frugal: bool = False) -> Iterato
             layout = Layout(tier, tuple(splits), context, shares_cards)
             while first := next(layout.seats(job, pool), None):
                 yield layout
-                later = layout.splits[layout.splits.index(first.demand.split) + 1 :]
+                later = layout.splits[layout.splits.index(first.demand.parallel) + 1 :]
                 layout = replace(layout, splits=later)
 
 
@@ -127,9 +133,9 @@ def capacity(job: Job, seat: Seat, most: int, host_bytes: int) -> int:
 
     def holds(contexts: int) -> bool:
         wider = holding(job, seat, contexts)
-        return not wider.fit.short_bytes and wider.host_bytes <= host_bytes
+        return not wider.fit.shortfall_bytes and wider.host_bytes <= host_bytes
 
-    return largest(seat.demand.contexts, most, holds) or seat.demand.contexts
+    return find_largest(seat.demand.contexts, most, holds) or seat.demand.contexts
 
 
 def holding(job: Job, seat: Seat, contexts: int, *, fill: bool = False) -> Seat:

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from berth.config.flags import Flags
+from berth.config.settings import EngineName
 from berth.hardware.inventory import Device, Inventory
-from berth.planner.inputs import Build
-from berth.settings.flags import Flags
-from berth.settings.runtime import Engine
+from berth.planner.inputs import EngineInstall
 
 
 @dataclass(frozen=True, order=True)
-class Split:
+class ParallelConfig:
     tensor: int = 1
     pipeline: int = 1
 
@@ -23,7 +23,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryUsage:
     weights_bytes: int
     overhead_bytes: int
     kv_bytes: int
@@ -34,56 +34,56 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Route:
+class DeviceBackend:
     """How an engine reaches a device."""
 
-    build: Build
+    install: EngineInstall
     backend: str
 
 
 @dataclass(frozen=True)
-class Claim:
+class PlacementGroupSpec:
     """What a replica asks of a cluster."""
 
     bundles: tuple[Mapping[str, float], ...]  # of its placement group
-    shunned: tuple[str, ...]  # the ids of nodes that have those resources and cannot run it
+    excluded_nodes: tuple[str, ...]  # the ids of nodes that have those resources and cannot run it
     memory_bytes: int  # its part of the host's
     contexts: int  # full ones that it must hold
 
 
 @dataclass(frozen=True)
 class ReplicaPlan:
-    route: Route
+    device_backend: DeviceBackend
     devices: tuple[Device, ...]  # in rank order; a CPU or a NUMA node counts as one
-    split: Split
+    parallel: ParallelConfig
     context: int
     threads: int
     cpus: tuple[int, ...]  # those that it is pinned to, if any
-    shares: tuple[Memory, ...]  # for each device
+    device_memory: tuple[MemoryUsage, ...]  # for each device
     host_bytes: int  # weights and cache that stay off its accelerators
     spare_host_bytes: int  # its part of what no replica has claimed
     kv_tokens: int
     full_contexts: float
-    slots: int  # requests that it works on at once
+    max_num_seqs: int  # requests that it works on at once
     flags: Flags  # the user's and the memory model's
-    tuning: Mapping[str, str]  # the memory model's variables
+    tuning_env: Mapping[str, str]  # the memory model's variables
     # Written by the engine's adapter:
     command: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
-    claim: Claim | None = None  # on a cluster
+    placement_group: PlacementGroupSpec | None = None  # on a cluster
 
     @property
     def spans_nodes(self) -> bool:
-        return self.claim is not None and len(self.claim.bundles) > 1
+        return self.placement_group is not None and len(self.placement_group.bundles) > 1
 
     @property
     def device_ids(self) -> list[str]:
         return ["cpu" if device.backend == "cpu" else device.id for device in self.devices]
 
     @property
-    def memory(self) -> Memory:
+    def memory(self) -> MemoryUsage:
         """On its fullest device."""
-        pairs = zip(self.shares, self.devices, strict=True)
+        pairs = zip(self.device_memory, self.devices, strict=True)
         return max(pairs, key=lambda pair: pair[0].total_bytes / pair[1].memory_bytes)[0]
 
 
@@ -99,7 +99,7 @@ class Alternative:
 
 
 @dataclass(frozen=True)
-class Origin:
+class SettingOrigin:
     """Where a value was given."""
 
     setting: str  # an option, a sampling default, or an engine flag with its values
@@ -110,13 +110,15 @@ class Origin:
 @dataclass(frozen=True)
 class ModelPlan:
     name: str
-    engine: Engine
+    engine: EngineName
     context: int
     replicas: tuple[ReplicaPlan, ...]
     reasons: tuple[str, ...]  # a sentence for each choice
     alternatives: tuple[Alternative, ...] = ()
-    origins: tuple[Origin, ...] = ()
-    scaling: tuple[int, int] | None = None  # the least and most replicas, where load sets the count
+    origins: tuple[SettingOrigin, ...] = ()
+    replica_bounds: tuple[int, int] | None = (
+        None  # the least and most replicas, where load sets the count
+    )
     on_demand: bool = False
 
     @property

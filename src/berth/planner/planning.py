@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 
 from berth.hardware.inventory import Inventory
-from berth.planner import reasons
-from berth.planner.alternatives import alternatives
+from berth.planner.allocation import add_replicas, grow_caches, seat_off_the_cpu_if_possible
+from berth.planner.candidates import Job
 from berth.planner.cores import Cores, share_cores
-from berth.planner.inputs import Build, ModelRequest
-from berth.planner.job import Job
+from berth.planner.explain import reasons
+from berth.planner.explain.alternatives import alternatives
+from berth.planner.explain.refusal import refusal
+from berth.planner.inputs import EngineInstall, ModelRequest
+from berth.planner.memory_pool import Seat
 from berth.planner.plan import ModelPlan, Plan, ReplicaPlan
-from berth.planner.pool import Seat
-from berth.planner.refusal import refusal
-from berth.planner.seating import add_replicas, grow_caches, seat_off_the_cpu_if_possible
 
 
 def make_plan(
-    requests: Sequence[ModelRequest], inventory: Inventory, builds: Sequence[Build]
+    requests: Sequence[ModelRequest], inventory: Inventory, builds: Sequence[EngineInstall]
 ) -> Plan:
     """Raises InputError, with advice, if they do not all fit. Their names must differ."""
     jobs = [Job(request, inventory, builds) for request in requests]
@@ -52,18 +52,18 @@ def make_plan(
 def _replica(seat: Seat, cores: Cores, spare_host_bytes: int) -> ReplicaPlan:
     fit = seat.fit
     return ReplicaPlan(
-        route=seat.route,
+        device_backend=seat.route,
         devices=seat.devices,
-        split=seat.demand.split,
+        parallel=seat.demand.parallel,
         context=seat.demand.context,
         threads=cores.threads,
         cpus=cores.cpus,
-        shares=fit.shares,
+        device_memory=fit.device_memory,
         host_bytes=fit.host_bytes,
         spare_host_bytes=spare_host_bytes,
         kv_tokens=fit.kv_tokens,
         full_contexts=fit.full_contexts,
-        slots=fit.slots,
+        max_num_seqs=fit.max_num_seqs,
         flags=fit.flags,
-        tuning=fit.tuning,
+        tuning_env=fit.tuning_env,
     )

@@ -4,9 +4,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from berth.config.documents import document_from_python
+from berth.config.importers.ray_configs import read_llm_config
 from berth.errors import InputError
-from berth.settings.documents import from_python
-from berth.settings.ray_configs import read_llm_config
 
 
 class ModelLoadingConfig(BaseModel):
@@ -37,7 +37,7 @@ class LLMConfig(BaseModel):
     @model_validator(mode="after")
     def _check(self) -> Self:
         try:
-            read_llm_config(from_python(self.model_dump(), "LLMConfig"))
+            read_llm_config(document_from_python(self.model_dump(), "LLMConfig"))
         except InputError as error:
             raise ValueError(str(error)) from None
         return self

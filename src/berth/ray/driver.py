@@ -14,18 +14,18 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationStatusOverview
 
+from berth.config.serve_config import ServeConfig
+from berth.controller.prepare import PreparedPlan
+from berth.controller.threads import run_in_daemon_thread
 from berth.errors import BerthError, InputError
-from berth.gateway.front import Report
-from berth.gateway.lifetimes import Server
-from berth.gateway.threads import abandonable
-from berth.placement.place import Placement
 from berth.ray.application import GATEWAY, application
+from berth.ray.connection import joined
+from berth.ray.discovery import HEAD_RESOURCE, plan_cluster
 from berth.ray.failures import recovered
-from berth.ray.ingress import News
-from berth.ray.joining import joined
-from berth.ray.survey import HEAD_RESOURCE, plan_cluster
-from berth.settings.order import Order
-from berth.text import printable
+from berth.ray.ingress import StatusUpdate
+from berth.server.http_server import Report
+from berth.server.runners import Server
+from berth.utils.text import sanitize_line
 
 _STARTING_POLL_SECONDS = 0.25
 _POLL_SECONDS = 2
@@ -38,19 +38,19 @@ class _Lifeline:
 
 
 class ClusterGateway:
-    def __init__(self, order: Order, report: Report) -> None:
+    def __init__(self, order: ServeConfig, report: Report) -> None:
         self._order = order
         self._report = report
-        self._name = f"berth-{order.service.port[0] or secrets.token_hex(4)}"
+        self._name = f"berth-{order.server.port[0] or secrets.token_hex(4)}"
         self._undo = contextlib.ExitStack()
-        self._deployed: asyncio.Future[Placement] | None = None
+        self._deployed: asyncio.Future[PreparedPlan] | None = None
         self._gateway: Any = None
         self._lifeline: Any = None
         self._said: set[str] = set()
 
     async def start(self, *, need_all: bool) -> Server:
         """Returns when each model has a replica ready, and fails if any cannot start."""
-        placement = await abandonable(self._plan)
+        placement = await run_in_daemon_thread(self._plan)
         # Once begun it is seen through, so that `close` finds all that there is to undo.
         self._deployed = asyncio.ensure_future(asyncio.to_thread(self._deploy, placement))
         await asyncio.shield(self._deployed)
@@ -69,7 +69,7 @@ class ClusterGateway:
                 raise recovered(overview.message)
             if not (pending := await asyncio.to_thread(self._unscheduled)):
                 waiting_since = time.monotonic()
-            elif time.monotonic() - waiting_since > (seconds := self._order.service.ray_seconds):
+            elif time.monotonic() - waiting_since > (seconds := self._order.server.ray_seconds):
                 raise BerthError(
                     f"In {seconds:g} s (--ray-seconds) Ray found no room for a replica that needs "
                     f"{pending}. Other work has taken it, or a node has left; see `ray status`."
@@ -88,23 +88,23 @@ class ClusterGateway:
                     and (line := f"{name}: {recovered(deployment.message)}") not in self._said
                 ):
                     self._said.add(line)
-                    self._report("\n".join(map(printable, line.splitlines())))
+                    self._report("\n".join(map(sanitize_line, line.splitlines())))
 
     async def drain(self) -> None:
         if self._gateway:
             with contextlib.suppress(RayError, RayServeException, TimeoutError):
-                async with asyncio.timeout(self._order.service.drain_seconds + _CALL_SECONDS):
+                async with asyncio.timeout(self._order.server.drain_seconds + _CALL_SECONDS):
                     await self._gateway.drain.remote()
 
     async def close(self) -> None:
         if self._deployed:
             await asyncio.wait([self._deployed])
         with contextlib.suppress(TimeoutError):  # the cluster may be what has gone
-            async with asyncio.timeout(self._order.service.ray_seconds):
-                await abandonable(self._undo.close)
+            async with asyncio.timeout(self._order.server.ray_seconds):
+                await run_in_daemon_thread(self._undo.close)
 
-    def _plan(self) -> Placement:
-        self._undo.enter_context(joined(self._order.service))
+    def _plan(self) -> PreparedPlan:
+        self._undo.enter_context(joined(self._order.server))
         logging.getLogger("ray.serve").disabled = True  # what matters is said here, once
         if self._name in serve.status().applications:
             raise InputError(
@@ -115,7 +115,7 @@ class ClusterGateway:
         self._report(f"{placement}\n")
         return placement
 
-    def _deploy(self, placement: Placement) -> Placement:
+    def _deploy(self, placement: PreparedPlan) -> PreparedPlan:
         if not serve.status().proxies and not serve.status().applications:
             # Its proxy would take port 8000, and cost a call between processes for each token.
             serve.start(proxy_location="Disabled")
@@ -131,23 +131,23 @@ class ClusterGateway:
         return placement
 
     async def _overview(self) -> ApplicationStatusOverview:
-        seconds = self._order.service.ray_seconds
+        seconds = self._order.server.ray_seconds
         try:
             async with asyncio.timeout(seconds):
-                applications = (await abandonable(serve.status)).applications
+                applications = (await run_in_daemon_thread(serve.status)).applications
         except (TimeoutError, RayError) as error:
             raise BerthError(f"The Ray cluster has not answered for {seconds:g} s.") from error
         if self._name not in applications:
             raise BerthError(f"The application {self._name} was removed from the cluster.")
         return applications[self._name]
 
-    async def _news(self, overview: ApplicationStatusOverview) -> News | None:
+    async def _news(self, overview: ApplicationStatusOverview) -> StatusUpdate | None:
         gateway = overview.deployments.get(GATEWAY)
         if not gateway or "RUNNING" not in gateway.replica_states:
             return None
         with contextlib.suppress(RayError, RayServeException, TimeoutError):  # Ray restarts it
             async with asyncio.timeout(_CALL_SECONDS):
-                news: News = await self._gateway.news.remote(
+                news: StatusUpdate = await self._gateway.news.remote(
                     self._lifeline, overview.status.value == "RUNNING"
                 )
             for line in news.lines:
@@ -168,7 +168,7 @@ def _shut_down_if_unused() -> None:
 
 
 @contextlib.asynccontextmanager
-async def open_on_cluster(order: Order, report: Report) -> AsyncIterator[ClusterGateway]:
+async def open_on_cluster(order: ServeConfig, report: Report) -> AsyncIterator[ClusterGateway]:
     gateway = ClusterGateway(order, report)
     try:
         yield gateway

@@ -14,22 +14,22 @@ from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
+from berth.config.settings import ServerConfig
+from berth.controller.manager import ManagedModel
+from berth.controller.prepare import PreparedPlan
 from berth.engines import dialect_for
 from berth.errors import BerthError
-from berth.gateway.front import Front
-from berth.gateway.model import Model
-from berth.placement.place import Placement
 from berth.ray.batching import BatchedStreams
 from berth.ray.failures import marked
 from berth.ray.remote import RayRotation, RelayDialect, Shape
-from berth.settings.runtime import Service
+from berth.server.http_server import HttpServer
 
 _KEPT_LINES = 1000
 _log = logging.getLogger("ray.serve")
 
 
 @dataclass(frozen=True)
-class News:
+class StatusUpdate:
     lines: list[str]  # since it was last asked
     ready: list[bool]  # for each model, whether it has had a replica
     url: str
@@ -37,17 +37,17 @@ class News:
     grpc_port: int | None
 
 
-class Ingress:
+class GatewayActor:
     async def __init__(  # type: ignore[misc]
         self,
-        service: Service,
-        placement: Placement,
+        service: ServerConfig,
+        placement: PreparedPlan,
         shapes: Sequence[Shape],
         handles: Sequence[DeploymentHandle[Any]],
         own_ports: bool,
     ) -> None:
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
-        self._front = front = Front(service, self._report, behind_proxy=not own_ports)
+        self._front = front = HttpServer(service, self._report, behind_proxy=not own_ports)
         if not own_ports:
             front.app.add_middleware(BatchedStreams)
         self._announced: set[str] = set()
@@ -64,7 +64,7 @@ class Ingress:
         for index, (model, served) in enumerate(
             zip(placement.models, placement.served, strict=True)
         ):
-            may_sleep = model.scaling and not model.scaling[0]
+            may_sleep = model.replica_bounds and not model.replica_bounds[0]
             rotation = RayRotation(
                 model.name,
                 [(shape, handle) for shape, handle in pairs if shape.model == index],
@@ -73,7 +73,7 @@ class Ingress:
                 front.say,
             )
             dialect = RelayDialect(dialect_for(model, served))
-            front.router.entries.append(Model(model, served, rotation, dialect))
+            front.router.entries.append(ManagedModel(model, served, rotation, dialect))
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._front.app
@@ -82,12 +82,12 @@ class Ingress:
         _log.info(line)
         self._lines.append(line)
 
-    async def news(self, lifeline: ActorHandle[Any], is_deployed: bool) -> News:
+    async def news(self, lifeline: ActorHandle[Any], is_deployed: bool) -> StatusUpdate:
         """For `berth serve`. However that process ends, its actor does, and then all of this."""
         self._tether = self._tether or asyncio.create_task(_delete_after(lifeline))
         front = self._front
         for model in front.router.entries:
-            descriptions = (member.replica.description for member in model.rotation.members)
+            descriptions = (member.replica.description for member in model.pool.replicas)
             # One that may scale to none may have done so before it was ever seen here.
             about = max(
                 descriptions, default="starts on demand" * (is_deployed and model.is_available)
@@ -97,7 +97,7 @@ class Ingress:
                 front.announce(model, about)
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
         ready = [model.plan.name in self._announced for model in front.router.entries]
-        return News(lines, ready, front.url, front.ports, front.grpc_port)
+        return StatusUpdate(lines, ready, front.url, front.ports, front.grpc_port)
 
     async def drain(self) -> None:
         await self._front.drain()

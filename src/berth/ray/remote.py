@@ -10,13 +10,13 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from berth.api.backend import AnyRequest, Reply
-from berth.api.requests import GenerationRequest
-from berth.engines.dialects.dialect import Dialect, Translation
-from berth.fleet.replica import Failure, State
-from berth.fleet.upstream import EngineClient, EngineLost
-from berth.gateway.rotation import Rotation
+from berth.controller.engine_client import EngineClient, EngineUnavailable
+from berth.controller.pool import ReplicaPool
+from berth.controller.replica import ReplicaFailure, ReplicaState
+from berth.engines.base.translate import RequestTranslator, TranslatedRequest
 from berth.planner.plan import ReplicaPlan
+from berth.protocol.reply import AnyRequest, Reply
+from berth.protocol.requests import GenerationRequest
 
 Running = Mapping[str, Mapping[str, Any]]  # a replica's id -> its Condition, as a dict
 
@@ -38,30 +38,30 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Condition:
+class ReplicaStatus:
     """What a replica says of itself, whenever Ray asks."""
 
-    state: State
+    state: ReplicaState
     answering: bool
     description: str
     pid: int | None
     restarts: int
-    failure: Failure | None
+    failure: ReplicaFailure | None
     node_id: str
     address: str
     devices: tuple[str, ...]
     kv_tokens: int
 
 
-class RelayDialect(Dialect):
+class RelayDialect(RequestTranslator):
     """A request goes as it is, and is translated beside its engine."""
 
-    def __init__(self, engines: Dialect) -> None:
+    def __init__(self, engines: RequestTranslator) -> None:
         self._engines = engines
 
-    def translate(self, request: GenerationRequest) -> Translation:
+    def translate(self, request: GenerationRequest) -> TranslatedRequest:
         self._engines.translate(request)  # what it refuses need not wait for a slot
-        return Translation(request.model_dump(exclude_unset=True))
+        return TranslatedRequest(request.model_dump(exclude_unset=True))
 
 
 class LeasedClient:
@@ -73,12 +73,12 @@ class LeasedClient:
         self.gone = asyncio.Event()
         self._watches: set[asyncio.Task[None]] = set()
 
-    async def closed_within(self, seconds: float) -> None:
+    async def wait_closed(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.gone.wait(), seconds)
 
     @contextlib.asynccontextmanager
-    async def generate(self, request: AnyRequest, asked: Translation) -> AsyncIterator[Reply]:
+    async def generate(self, request: AnyRequest, asked: TranslatedRequest) -> AsyncIterator[Reply]:
         lease: Any = self._handle.remote(replica=self._replica_id)
         try:
             async with asyncio.timeout(_LEASE_SECONDS):
@@ -86,16 +86,16 @@ class LeasedClient:
         except BaseException as error:
             lease.cancel()
             if isinstance(error, RayError | RayServeException | TimeoutError):
-                raise EngineLost from error
+                raise EngineUnavailable from error
             raise
-        client = EngineClient(Dialect(), binding)
+        client = EngineClient(RequestTranslator(), binding)
         watch = asyncio.create_task(_close_if_lost(lease, client))
         self._watches.add(watch)
         watch.add_done_callback(self._watches.discard)
         try:
             async with client.generate(request, asked) as reply:
-                if reply.status == EngineLost().status:
-                    raise EngineLost
+                if reply.status == EngineUnavailable().status:
+                    raise EngineUnavailable
                 yield reply
         finally:
             await client.close()
@@ -117,26 +117,26 @@ class RemoteReplica:
         self._handle = handle
         self.plan = shape.plan
         self.client: LeasedClient | None = None
-        self.state: State = "starting"
+        self.state: ReplicaState = "starting"
         self.answering = True
         self.description = ""
-        self.failure: Failure | None = None
+        self.failure: ReplicaFailure | None = None
         self.pid: int | None = None
         self.restarts = 0
-        self.whereabouts: Mapping[str, str] = {}
+        self.node_info: Mapping[str, str] = {}
 
     def update(self, stats: Mapping[str, Any]) -> None:
         if not stats:  # Ray has not asked it yet
             return
-        now = Condition(**stats)
+        now = ReplicaStatus(**stats)
         if now.state != "ready" or now.restarts != self.restarts:
             self.retire()
         if now.state == "ready" and not self.client:
             self.client = LeasedClient(self._handle, self.id)
         self.state, self.answering, self.description = now.state, now.answering, now.description
         self.pid, self.restarts = now.pid, now.restarts
-        self.failure = Failure(**stats["failure"]) if now.failure else None
-        self.whereabouts = {"node": now.address, "node_id": now.node_id}
+        self.failure = ReplicaFailure(**stats["failure"]) if now.failure else None
+        self.node_info = {"node": now.address, "node_id": now.node_id}
         pairs = zip(self._shape.plan.devices, now.devices, strict=True)
         devices = tuple(replace(device, id=device_id) for device, device_id in pairs)
         self.plan = replace(self._shape.plan, devices=devices, kv_tokens=now.kv_tokens)
@@ -147,7 +147,7 @@ class RemoteReplica:
         self.client = None
 
 
-class RayRotation(Rotation):
+class RayRotation(ReplicaPool):
     """Its members come and go, and it never gives up, since Ray does not."""
 
     def __init__(
@@ -171,7 +171,7 @@ class RayRotation(Rotation):
 
     @property
     def is_available(self) -> bool:
-        return self.is_ready or (self._may_sleep and not self.members)
+        return self.is_ready or (self._may_sleep and not self.replicas)
 
     @property
     def has_been_ready(self) -> bool:
@@ -183,7 +183,7 @@ class RayRotation(Rotation):
 
     def dispatch(self) -> None:
         super().dispatch()
-        if self.queue and not self.members and (not self._waking or self._waking.done()):
+        if self.queue and not self.replicas and (not self._waking or self._waking.done()):
             self._waking = asyncio.create_task(self._wake())
 
     async def _wake(self) -> None:
@@ -215,9 +215,7 @@ class RayRotation(Rotation):
             replica, before = known[replica_id], known[replica_id].client
             replica.update(stats)
             if replica.client and replica.client is not before:
-                self._say(
-                    f"{self.name}: {replica.title} is ready on {replica.whereabouts['node']}."
-                )
+                self._say(f"{self.name}: {replica.title} is ready on {replica.node_info['node']}.")
             elif before and not replica.client and replica.failure:
                 self._say(f"{self.name}: {replica.title} {replica.failure}")
         self.dispatch()

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from berth.engines.flags.table import FlagTable
-from berth.planner.memory import SIZERS
-from berth.settings.flags import Flag, Flags
-from berth.settings.layers import CHOICE_KEYS, Layer, Rank, Setting
-from berth.settings.runtime import Engine
+from berth.config.flags import Flag, Flags
+from berth.config.precedence import DEVICE_CHOICE_KEYS, ConfigSource, Priority, Setting
+from berth.config.settings import EngineName
+from berth.engines.base.flags import FlagTable
+from berth.engines.estimators import SIZERS
 
 # llama-server takes each of these once, as a list with commas. Entries are told apart by what comes
 # before this separator.
@@ -68,17 +68,19 @@ def _joined(lower: Flag, higher: Flag, separator: str) -> Flag:
     return replace(higher, values=(",".join(entries.values()),), origin=origin)
 
 
-def inherited(engine: Engine, environ: Mapping[str, str]) -> Layer:
+def inherited(engine: EngineName, environ: Mapping[str, str]) -> ConfigSource:
     variables = {f"LLAMA_ARG_{key}": name for key, name in _INHERITED.items()}
     flags = [
         Flag(name, (environ[key],), key) for key, name in variables.items() if environ.get(key)
     ]
-    return Layer(Rank.INHERITED, flags=Flags(tuple(flags) if engine == "llamacpp" else ()))
+    return ConfigSource(
+        Priority.INHERITED, flags=Flags(tuple(flags) if engine == "llamacpp" else ())
+    )
 
 
 def reconciled(
-    layers: Sequence[Layer], engine: Engine, table: FlagTable
-) -> tuple[list[Layer], list[str]]:
+    layers: Sequence[ConfigSource], engine: EngineName, table: FlagTable
+) -> tuple[list[ConfigSource], list[str]]:
     """Where a flag and an option of Berth's say the same thing, only the higher layer's remains."""
     if engine == "llamacpp":
         layers = [_with_device_setting(layer) for layer in layers]
@@ -90,9 +92,11 @@ def reconciled(
                 flags = flags.without(*spellings)
             if any(higher.flags.find(*spellings) for higher in above):
                 settings.pop(key, None)
-        overruling = (h for h in above if h.rank > max(layer.rank, Rank.RECIPE))
-        keys = ["device"] if layer.rank == Rank.DEPLOYMENT else CHOICE_KEYS
-        if layer.rank <= Rank.DEPLOYMENT and any(h.chooses_devices(keys) for h in overruling):
+        overruling = (h for h in above if h.priority > max(layer.priority, Priority.RECIPE))
+        keys = ["device"] if layer.priority == Priority.DEPLOYMENT else DEVICE_CHOICE_KEYS
+        if layer.priority <= Priority.DEPLOYMENT and any(
+            h.chooses_devices(keys) for h in overruling
+        ):
             for flag in [flag for flag in flags.items if _picks_devices(flag, table)]:
                 flags = flags.without(flag.key)
                 warnings.append(
@@ -109,7 +113,7 @@ def _picks_devices(flag: Flag, table: FlagTable) -> bool:
     return option in _ABOUT_DEVICES or (option == "--gpu-layers" and flag.values == ("0",))
 
 
-def _with_device_setting(layer: Layer) -> Layer:
+def _with_device_setting(layer: ConfigSource) -> ConfigSource:
     """`--device` among llama-server's flags is `--llamacpp-device`."""
     flag = layer.flags.find(*_DEVICE)
     if not flag or "device" in layer.settings:  # both at once are refused later

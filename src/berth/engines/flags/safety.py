@@ -7,9 +7,9 @@ ports, write files, fetch from the network or import code.
 import json
 import re
 
-from berth.engines.flags.table import FlagTable
-from berth.settings.flags import Flag
-from berth.settings.runtime import Engine
+from berth.config.flags import Flag
+from berth.config.settings import EngineName
+from berth.engines.base.flags import FlagTable
 
 _LLAMA = """temp(erature)? top-.* min-p typical(-p)? xtc-.* dry-.* dynatemp-.* mirostat.*
 adaptive-.* repeat-.* (presence|frequency)-penalty
@@ -46,7 +46,7 @@ _ALLOWED_KEYS = {
 _RISKY_WORDS = re.compile("file|path|dir|url|repo|plugin|cls")
 
 
-def is_harmless(flag: Flag, engine: Engine, table: FlagTable) -> bool:
+def is_harmless(flag: Flag, engine: EngineName, table: FlagTable) -> bool:
     name, dot, key = table.identity(flag).lstrip("-").partition(".")
     if not re.fullmatch("|".join(_ALLOWED[engine].split()), name):
         return False

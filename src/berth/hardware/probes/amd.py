@@ -20,8 +20,8 @@ def probe(host: Host) -> Iterator[Finding]:
     cards = {c.pci_address: c for c in drm.cards(root, _VENDOR_ID) if c.driver == "amdgpu"}
     nodes = []
     if cards and not drm.why_closed(root, root / "dev/kfd"):
-        for folder in sysfs.numbered(root / "sys/class/kfd/kfd/topology/nodes").values():
-            node = sysfs.table(folder / "properties")
+        for folder in sysfs.list_numbered(root / "sys/class/kfd/kfd/topology/nodes").values():
+            node = sysfs.read_table(folder / "properties")
             if node.get("simd_count") and (address := _pci_address(node)) in cards:
                 # ROCm passes over a card that it cannot open, and numbers the rest.
                 minor = node.get("drm_render_minor", cards[address].render_minor)
@@ -43,7 +43,7 @@ def probe(host: Host) -> Iterator[Finding]:
                 links=replace(device.links, fabric=f"{hive:x}" if hive else None),
             )
         )
-    yield from masks.under_rocm_masks(numbered, host.environ)
+    yield from masks.apply_rocm_masks(numbered, host.environ)
 
     for address, card in cards.items():
         if address not in partitions:  # beyond ROCm's reach, but not Vulkan's
@@ -64,8 +64,8 @@ def _gfx_name(version: int | None) -> str | None:
 
 def _describe(device_id: str, card: drm.Card, host: Host) -> Device:
     def total_and_free(pool: str) -> tuple[int, int]:
-        total = sysfs.number(card.folder / f"mem_info_{pool}_total") or 0
-        return total, max(0, total - (sysfs.number(card.folder / f"mem_info_{pool}_used") or 0))
+        total = sysfs.read_int(card.folder / f"mem_info_{pool}_total") or 0
+        return total, max(0, total - (sysfs.read_int(card.folder / f"mem_info_{pool}_used") or 0))
 
     vram, gtt = total_and_free("vram"), total_and_free("gtt")
     integrated = _is_apu(card.folder)
@@ -98,18 +98,18 @@ def _is_apu(folder: Path) -> bool:
 
 def _partition(device: Device, node: Path, count: int) -> Device:
     """Partitions may each report a pool that they share, so each gets no more than its part."""
-    bank_bytes = sysfs.table(node / "mem_banks/0/properties").get("size_in_bytes")
+    bank_bytes = sysfs.read_table(node / "mem_banks/0/properties").get("size_in_bytes")
     memory_bytes = min(bank_bytes or device.memory_bytes, device.memory_bytes // count)
     free_bytes = min(memory_bytes, device.free_bytes // count)
     return replace(device, memory_bytes=memory_bytes, free_bytes=free_bytes)
 
 
 def _product(card: drm.Card) -> str:
-    if name := sysfs.text(card.folder / "product_name"):
+    if name := sysfs.read_text(card.folder / "product_name"):
         return name
-    chip, revision = (sysfs.number(card.folder / file) or 0 for file in ("device", "revision"))
+    chip, revision = (sysfs.read_int(card.folder / file) or 0 for file in ("device", "revision"))
     for path in _PRODUCT_LISTS:
-        products = sysfs.text(card.root / path)
+        products = sysfs.read_text(card.root / path)
         if match := re.search(rf"(?m)^{chip:04X},\s*{revision:02X},\s*(.+)", products):
             return match[1]
     return f"AMD {card.listed_name() or f'GPU {chip:#06x}'}"

@@ -4,15 +4,15 @@ import platform
 from collections.abc import Iterator
 
 from berth.hardware.inventory import Device
-from berth.hardware.probes.host import Finding, Host, output_of
-from berth.units import GIB, MIB
+from berth.hardware.probes.host import Finding, Host, run_command
+from berth.utils.units import GIB, MIB
 
 
 def probe(host: Host) -> Iterator[Finding]:
     if platform.system() != "Darwin":
         return
     keys = ["machdep.cpu.brand_string", "iogpu.wired_limit_mb"]
-    lines = output_of(["sysctl", "-i", *keys], host.environ, host.patience_seconds).splitlines()
+    lines = run_command(["sysctl", "-i", *keys], host.environ, host.patience_seconds).splitlines()
     values = {key: value for key, _, value in (line.partition(": ") for line in lines)}
     chip, limit_mib = (values.get(key, "") for key in keys)
     if chip.startswith("Apple"):

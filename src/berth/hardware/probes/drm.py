@@ -30,7 +30,7 @@ class Card:
         """A device's path runs from its host bridge through each port and switch above it."""
         path = self.folder.parts
         top = next((i for i, part in enumerate(path) if re.fullmatch(r"pci\w+:\w+", part)), None)
-        node = sysfs.number(self.folder / "numa_node")
+        node = sysfs.read_int(self.folder / "numa_node")
         return Links(
             root_port=None if top is None else path[top + 1],
             host_bridge=None if top is None else path[top],
@@ -39,10 +39,10 @@ class Card:
 
     def listed_name(self) -> str | None:
         """From the system's PCI database, where a product follows its chip, in brackets."""
-        vendor, device = (sysfs.text(self.folder / name)[2:] for name in ("vendor", "device"))
+        vendor, device = (sysfs.read_text(self.folder / name)[2:] for name in ("vendor", "device"))
         entry = rf"(?m)^{vendor}  .*\n(?:[\t#].*\n)*?\t{device}  (.*)"
         for path in _PCI_IDS:
-            if match := re.search(entry, sysfs.text(self.root / path)):
+            if match := re.search(entry, sysfs.read_text(self.root / path)):
                 return match[1].rpartition("[")[2].rstrip("]")
         return None
 
@@ -51,8 +51,8 @@ def cards(root: Path, vendor_id: int) -> list[Card]:
     """In PCI order."""
     found = [
         Card(root, (node / "device").resolve(), minor)
-        for minor, node in sysfs.numbered(root / "sys/class/drm", "renderD").items()
-        if sysfs.number(node / "device/vendor") == vendor_id
+        for minor, node in sysfs.list_numbered(root / "sys/class/drm", "renderD").items()
+        if sysfs.read_int(node / "device/vendor") == vendor_id
     ]
     return sorted(found, key=lambda card: card.pci_address)
 

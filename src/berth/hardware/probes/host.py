@@ -26,7 +26,7 @@ Finding = Device | str | None
 Probe = Callable[[Host], Iterator[Finding]]
 
 
-def output_of(command: Sequence[str], environ: Mapping[str, str], seconds: float) -> str:
+def run_command(command: Sequence[str], environ: Mapping[str, str], seconds: float) -> str:
     """Both streams. Raises BerthError, whose message follows the program's name."""
     try:
         process = subprocess.Popen(

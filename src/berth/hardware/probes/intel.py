@@ -26,7 +26,7 @@ def probe(host: Host) -> Iterator[Finding]:
     for card in drm.cards(host.root, _VENDOR_ID):
         if card.driver not in ("xe", "i915"):
             continue
-        name = card.listed_name() or f"GPU {sysfs.text(card.folder / 'device')}"
+        name = card.listed_name() or f"GPU {sysfs.read_text(card.folder / 'device')}"
         device = Device(f"drm:{card.render_minor}", f"Intel {name}", 0, 0)
         device = replace(device, pci_address=card.pci_address, links=card.links)
         node = drm.render_node(host.root, card.render_minor)
@@ -48,7 +48,7 @@ def probe(host: Host) -> Iterator[Finding]:
     if host.environ.get("ZE_ENABLE_PCI_ID_DEVICE_ORDER") != "1":
         found.sort(key=lambda device: device.integrated)  # as Level Zero does
     numbered = [replace(device, id=f"xpu:{index}") for index, device in enumerate(found)]
-    yield from masks.under_intel_masks(numbered, host.environ)
+    yield from masks.apply_intel_masks(numbered, host.environ)
 
 
 def _own_memory(node: Path, driver: str) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from berth.errors import BerthError
 from berth.hardware import masks, sysfs
 from berth.hardware.inventory import Device, Links
-from berth.hardware.probes.host import Finding, Host, output_of
+from berth.hardware.probes.host import Finding, Host, run_command
 
 Result = TypeVar("Result")
 
@@ -54,8 +54,8 @@ def probe(host: Host) -> Iterator[Finding]:
 
 def _has_card(host: Host) -> bool:
     return (host.root / "etc/nv_tegra_release").exists() or any(
-        sysfs.number(folder / "vendor") == _VENDOR_ID
-        and (sysfs.number(folder / "class") or 0) >> 16 == _DISPLAY_CLASS
+        sysfs.read_int(folder / "vendor") == _VENDOR_ID
+        and (sysfs.read_int(folder / "class") or 0) >> 16 == _DISPLAY_CLASS
         for folder in (host.root / "sys/bus/pci/devices").glob("*")
     )
 
@@ -89,7 +89,7 @@ class _Session:
                 "CUDA numbers unlike cards fastest first, and when asked for that order it "
                 f"{error}. CUDA_VISIBLE_DEVICES is read in nvidia-smi's order."
             )
-        found = masks.under_cuda_mask(found, cards, self._host.environ)
+        found = masks.apply_cuda_mask(found, cards, self._host.environ)
         yield from found
 
         # Last, since this can take minutes, and a plan can do without it.
@@ -163,7 +163,7 @@ class _Session:
         if alike or not numbered or environ.get(masks.CUDA_ORDER) == "PCI_BUS_ID":
             return cards
         command = [sys.executable, "-IS", "-c", _CUDA_ORDER]
-        buses = output_of(command, environ, self._host.patience_seconds / 2).split()
+        buses = run_command(command, environ, self._host.patience_seconds / 2).split()
         rank: dict[str | None, int] = {bus: ordinal for ordinal, bus in enumerate(buses)}
         return sorted(cards, key=lambda card: rank.get(card.pci_address, len(rank)))
 

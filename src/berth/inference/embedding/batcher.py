@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from berth.api.errors import ApiError
-from berth.inference.step import MAX_TEXTS, DeviceFull, Embedder
+from berth.inference.executor_interface import MAX_EMBEDDING_SEQS, DeviceOutOfMemory, Embedder
+from berth.protocol.errors import ApiError
 
 Vector = NDArray[np.float32]
 _POOLS = {"cls": lambda x: x[0].copy(), "mean": lambda x: x.mean(0), "max": lambda x: x.max(0)}
@@ -49,7 +49,7 @@ class Batcher:
                 continue
             try:
                 vectors = await loop.run_in_executor(thread, self._step, texts)
-            except DeviceFull:
+            except DeviceOutOfMemory:
                 for request in (owner for owner in owners if not owner.done.done()):
                     request.done.set_exception(ApiError("The device is out of memory.", status=500))
                 continue
@@ -62,7 +62,7 @@ class Batcher:
     def _take(self) -> tuple[list[_Request], list[Sequence[int]]]:
         owners: list[_Request] = []
         texts, rows = [], 0
-        while self._waiting and len(owners) < MAX_TEXTS:
+        while self._waiting and len(owners) < MAX_EMBEDDING_SEQS:
             request = self._waiting[0]
             if request.done.done() or request.taken == len(request.texts):
                 self._waiting.popleft()

@@ -5,25 +5,27 @@ from collections.abc import AsyncIterator
 
 import numpy as np
 
-from berth.api.errors import ApiError, invalid
-from berth.api.languages import LANGUAGES
-from berth.api.speech import SpeechRequest
-from berth.api.transcripts import Beam, Segment, Transcript, Word
-from berth.audio.mel import FRAMES_A_SECOND, HOP_SAMPLES, WINDOW_FRAMES, Spectrogram
+from berth.audio.mel import FRAMES_PER_SECOND, HOP_SAMPLES, WINDOW_FRAMES, LogMelSpectrogram
 from berth.audio.recording import Recording
-from berth.inference.decoding.job import EncodedJob, Progress
+from berth.inference.async_engine import AsyncEngine
+from berth.inference.core.request import EncoderDecoderRequest, RequestOutput
 from berth.inference.speech import alignment
 from berth.inference.speech.segments import FRAMES_A_TIMESTAMP
 from berth.inference.speech.vocabulary import Vocabulary
 from berth.inference.speech.window import Heard, Window
-from berth.inference.worker import Worker
+from berth.protocol.errors import ApiError, FieldError
+from berth.protocol.languages import LANGUAGES
+from berth.protocol.speech import SpeechRequest
+from berth.protocol.transcripts import Beam, Segment, Transcript, Word
 
 _QUIETEST = 1e-3  # -60 dB. Given less, Whisper makes up a word and is sure of it.
 _HOTTEST_CONTEXT = 0.5  # text that needed more is not shown to the next window
 
 
 class Transcriber:
-    def __init__(self, words: Vocabulary, worker: Worker, mel_bins: int, most_beams: int) -> None:
+    def __init__(
+        self, words: Vocabulary, worker: AsyncEngine, mel_bins: int, most_beams: int
+    ) -> None:
         self._words = words
         self._worker = worker
         self._mel_bins = mel_bins
@@ -32,14 +34,14 @@ class Transcriber:
     def check(self, request: SpeechRequest) -> None:
         words, language = self._words, request.language
         if not words.multilingual and (language not in (None, "en") or request.task == "translate"):
-            raise invalid(
+            raise FieldError(
                 "language" if request.task == "transcribe" else "model",
                 "this model knows only English.",
             )
         if language and words.multilingual and language not in words.languages:
-            raise invalid("language", f"this model does not know {LANGUAGES[language]}.")
-        if request.beams > self._most_beams:
-            raise invalid(
+            raise FieldError("language", f"this model does not know {LANGUAGES[language]}.")
+        if request.beam_width > self._most_beams:
+            raise FieldError(
                 "num_beams", f"the cache holds {self._most_beams}; raise --kv-tokens for more."
             )
 
@@ -48,22 +50,24 @@ class Transcriber:
     ) -> AsyncIterator[tuple[Transcript, float]]:
         """After each window: the one transcript, as it has grown, and the seconds done."""
         words = self._words
-        spectrogram = await asyncio.to_thread(Spectrogram, recording, self._mel_bins)
+        spectrogram = await asyncio.to_thread(LogMelSpectrogram, recording, self._mel_bins)
         language = request.language if words.multilingual else "en"
         transcript = Transcript(
             task=request.task, language=LANGUAGES[language or "en"], duration=recording.seconds
         )
         previous = words.encode(f" {request.prompt.strip()}") if request.prompt.strip() else []
         # Only timestamps can tell where to go on from.
-        timestamps = request.timestamps or spectrogram.frames > WINDOW_FRAMES
+        timestamps = request.timestamps or spectrogram.num_frames > WINDOW_FRAMES
         start = 0
-        while start < spectrogram.frames:
-            frames = done = min(WINDOW_FRAMES, spectrogram.frames - start)
+        while start < spectrogram.num_frames:
+            frames = done = min(WINDOW_FRAMES, spectrogram.num_frames - start)
             samples = recording.read(start * HOP_SAMPLES, (start + frames) * HOP_SAMPLES)
             if np.ptp(samples) >= 2 * _QUIETEST:
                 window = Window(request, words, language, previous, start, frames, timestamps)
                 features = await asyncio.to_thread(spectrogram.window, start)
-                heard = await self._hear(EncodedJob(features, request.beams, window.passes()))
+                heard = await self._hear(
+                    EncoderDecoderRequest(features, request.beam_width, window.passes())
+                )
                 if not heard.is_silence:
                     language, done = heard.language, heard.cut.frames_done
                     transcript.language = LANGUAGES[language]
@@ -87,12 +91,12 @@ class Transcriber:
                     ):
                         previous = []
             start += done
-            yield transcript, min(start / FRAMES_A_SECOND, recording.seconds)
+            yield transcript, min(start / FRAMES_PER_SECOND, recording.seconds)
         if not start:
             yield transcript, recording.seconds
 
-    async def _hear(self, job: EncodedJob) -> Heard:
-        ended: asyncio.Queue[Progress] = asyncio.Queue()
+    async def _hear(self, job: EncoderDecoderRequest) -> Heard:
+        ended: asyncio.Queue[RequestOutput] = asyncio.Queue()
         job_id = self._worker.submit(job, ended.put_nowait)
         try:
             progress = await ended.get()
@@ -112,7 +116,7 @@ class Transcriber:
                 tokens += piece.tokens
                 # Whisper may name a time beyond the audio, or beyond where it then goes on from.
                 earliest = transcript.segments[-1].end if transcript.segments else 0
-                times = ((start + frame) / FRAMES_A_SECOND for frame in piece[:2])
+                times = ((start + frame) / FRAMES_PER_SECOND for frame in piece[:2])
                 begins, ends = (min(max(time, earliest), transcript.duration) for time in times)
                 segment = Segment(
                     id=len(transcript.segments),
@@ -136,7 +140,7 @@ class Transcriber:
         ]
         positions = min(frames, heard.cut.frames_done) // FRAMES_A_TIMESTAMP
         starts = alignment.token_starts(heard.alignment, len(tokens), positions)
-        times = [(start + position * FRAMES_A_TIMESTAMP) / FRAMES_A_SECOND for position in starts]
+        times = [(start + position * FRAMES_A_TIMESTAMP) / FRAMES_PER_SECOND for position in starts]
         found = alignment.split_words(tokens, words.tokenizer.token_bytes, heard.language)
         return [
             Word(word=text.strip(), start=times[first], end=times[end])

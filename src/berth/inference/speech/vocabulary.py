@@ -3,11 +3,11 @@
 from array import array
 from pathlib import Path
 
-from berth.api.languages import LANGUAGES
-from berth.checkpoints.source import TOKENIZER_FILE
+from berth.checkpoints.checkpoint import TOKENIZER_FILE
 from berth.checkpoints.whisper import WhisperConfig
-from berth.files import damaged
 from berth.inference.text.tokenizer import Tokenizer
+from berth.protocol.languages import LANGUAGES
+from berth.utils.files import damaged_file_error
 
 # What annotates a transcript, and is not speech: speaker tags, [NOISE], music notes.
 _ANNOTATIONS = [
@@ -29,7 +29,7 @@ class Vocabulary:
                 token = self.tokenizer.token_id(f"<|{name}|>")
                 if token is not None and token < config.vocab_size - 1:
                     return token
-            raise damaged(folder / TOKENIZER_FILE, f"it lacks Whisper's <|{names[0]}|>")
+            raise damaged_file_error(folder / TOKENIZER_FILE, f"it lacks Whisper's <|{names[0]}|>")
 
         self.end = control("endoftext")
         self.start = control("startoftranscript")

@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from berth.api.calls.formats import THINK, format_of, reads_system
-from berth.api.errors import excerpt, invalid
-from berth.checkpoints.source import SPECIAL_TOKENS_FILE
+from berth.checkpoints.checkpoint import SPECIAL_TOKENS_FILE
 from berth.checkpoints.templates import TOKENIZER_CONFIG_FILE, read_templates
-from berth.files import read_json
+from berth.protocol.errors import FieldError, shorten
+from berth.protocol.tool_calls.formats import THINK_START, detect_format, reads_system
+from berth.utils.files import read_json
 
 _TURN_SECONDS = 0.1  # about what it takes to start another process
 
@@ -67,22 +67,22 @@ class ChatTemplate:
                 self.special_tokens[name] = text
 
         sources = read_templates(folder)
-        self._knows_developer = "developer" in sources.usual
-        self.call_format = format_of(sources.for_tools)
-        self.has_system = reads_system(sources.usual)
-        self.mentions_thinking = THINK in sources.usual
+        self._knows_developer = "developer" in sources.default
+        self.call_format = detect_format(sources.tool_use)
+        self.has_system = reads_system(sources.default)
+        self.mentions_thinking = THINK_START in sources.default
 
         self._idle: queue.SimpleQueue[_Renderer | None] = queue.SimpleQueue()
         self._idle.put(None)  # until one is needed
         self._sources: list[str] = []  # the usual one, and then that for tools
         self._lack = "this model has no chat template"
         try:
-            if sources.usual:
-                for source in (sources.usual, sources.for_tools):
+            if sources.default:
+                for source in (sources.default, sources.tool_use):
                     self._run(source, None)
-                self._sources = [sources.usual, sources.for_tools]
+                self._sources = [sources.default, sources.tool_use]
         except _Failed as error:
-            self._lack = f"the chat template in {sources.file} does not compile ({error})"
+            self._lack = f"the chat template in {sources.source_file} does not compile ({error})"
             print(f"Chat is off: {self._lack}.", file=sys.stderr)
 
     def render(
@@ -92,7 +92,7 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] = (),
     ) -> str:
         if not self._sources:
-            raise invalid("messages", f"{self._lack}. Use /v1/completions.")
+            raise FieldError("messages", f"{self._lack}. Use /v1/completions.")
         if not self._knows_developer:  # OpenAI's newer name for the system role
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         given = {"add_generation_prompt": True, "tools": tools or None, "documents": None}
@@ -100,8 +100,8 @@ class ChatTemplate:
         try:
             return self._run(self._sources[bool(tools)], everything)
         except _Failed as error:
-            problem = f"the model's chat template refused them: {excerpt(str(error))}"
-            raise invalid("messages", problem) from error
+            problem = f"the model's chat template refused them: {shorten(str(error))}"
+            raise FieldError("messages", problem) from error
 
     def _run(self, source: str, variables: Mapping[str, Any] | None) -> str:
         """Requests take turns with one process, but wait only a moment for it."""

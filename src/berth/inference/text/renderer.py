@@ -19,7 +19,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from berth.units import GIB, MIB
+from berth.utils.units import GIB, MIB
 
 # Each is a fixed allowance, and one for each MiB of the request.
 _CPU_SECONDS = (2, 1)

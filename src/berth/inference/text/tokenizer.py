@@ -8,8 +8,8 @@ from typing import Any
 
 import tokenizers
 
-from berth.checkpoints.source import TOKENIZER_FILE
-from berth.files import damaged, read_text
+from berth.checkpoints.checkpoint import TOKENIZER_FILE
+from berth.utils.files import damaged_file_error, read_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Unicode normalisation can join this many characters into one.
@@ -38,7 +38,7 @@ class Tokenizer:
         try:
             self._inner = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
-            raise damaged(path, error) from error
+            raise damaged_file_error(path, error) from error
         self._inner.no_truncation()
         self._inner.no_padding()
         decoder = self._inner.decoder

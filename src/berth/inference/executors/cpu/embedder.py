@@ -6,16 +6,21 @@ from pathlib import Path
 import numpy as np
 
 from berth.checkpoints.bert import BertConfig
+from berth.checkpoints.weight_reader import WeightReader
+from berth.config.settings import Precision
+from berth.inference.executor_interface import (
+    BLOCK_SIZE,
+    MAX_EMBEDDING_SEQS,
+    KVCacheSpec,
+    count_blocks,
+)
 from berth.inference.executors.cpu import _kernels, packing
 from berth.inference.executors.cpu.executor import choose_instruction_set
+from berth.inference.executors.cpu.graph_builder import Floats, LayerCache, Recorder, Rows
 from berth.inference.executors.cpu.inputs import Indices, StepInputs
 from berth.inference.executors.cpu.packing import PackedMatrix
-from berth.inference.executors.cpu.recorder import Floats, LayerCache, Recorder, Rows
-from berth.inference.executors.cpu.store import Store, open_store
-from berth.inference.executors.weights import WeightReader
-from berth.inference.models import bert
-from berth.inference.step import BLOCK_TOKENS, MAX_TEXTS, CacheKind, blocks_for
-from berth.settings.runtime import Precision
+from berth.inference.executors.cpu.weight_cache import Store, open_store
+from berth.models import bert
 
 
 class _Recorder(Recorder):
@@ -27,17 +32,17 @@ class _Recorder(Recorder):
         size = config.hidden_size // heads
         # All layers use it in turn.
         data = packing.new_cache(heads, size, self._cache_blocks, "float32")
-        self._cache = LayerCache(data, CacheKind(), size)
+        self._cache = LayerCache(data, KVCacheSpec(), size)
 
     def fill(self, texts: Sequence[Sequence[int]]) -> None:
         """Each text begins a block."""
         positions, slots, starts, lasts, block = [], [], [], [], 0
         for text in texts:
             positions += list(range(self._first_position, self._first_position + len(text)))
-            slots += list(range(block * BLOCK_TOKENS, block * BLOCK_TOKENS + len(text)))
+            slots += list(range(block * BLOCK_SIZE, block * BLOCK_SIZE + len(text)))
             starts += [block] * len(text)
             lasts += [len(text) - 1] * len(text)
-            block += blocks_for(len(text))
+            block += count_blocks(len(text))
         self._inputs.tokens.fill([token for text in texts for token in text])
         self._inputs.positions.fill(positions)
         self._slots.fill(slots)
@@ -69,7 +74,7 @@ class CpuEmbedder:
         def record(store: Store) -> None:
             self._program = _kernels.Program(instruction_set)
             parts = (self._program, StepInputs(rows, config.context), weights, store, precision)
-            self._ops = _Recorder(*parts, blocks_for(rows) + MAX_TEXTS)
+            self._ops = _Recorder(*parts, count_blocks(rows) + MAX_EMBEDDING_SEQS)
             self._ops.prepare(config)
             self._hidden: Floats = bert.record(config, self._ops).array
 

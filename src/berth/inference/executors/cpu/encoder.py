@@ -8,15 +8,15 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from berth.checkpoints.weight_reader import WeightReader
+from berth.config.settings import Precision
+from berth.inference.executor_interface import BLOCK_SIZE, ForwardBatch, KVCacheSpec, count_blocks
 from berth.inference.executors.cpu import _kernels, packing
+from berth.inference.executors.cpu.graph_builder import Floats, LayerCache, Recorder, Rows, cell
 from berth.inference.executors.cpu.inputs import Indices, StepInputs
 from berth.inference.executors.cpu.memory import sparse_array
 from berth.inference.executors.cpu.packing import Activation, PackedMatrix
-from berth.inference.executors.cpu.recorder import Floats, LayerCache, Recorder, Rows, cell
-from berth.inference.executors.cpu.store import Store
-from berth.inference.executors.weights import WeightReader
-from berth.inference.step import BLOCK_TOKENS, CacheKind, Step, blocks_for
-from berth.settings.runtime import Precision
+from berth.inference.executors.cpu.weight_cache import Store
 
 _TAPS = 3
 
@@ -58,7 +58,7 @@ class EncoderRecorder(Recorder):
         self._decoder = program
         self._instruction_set = instruction_set
         self._positions = positions
-        self._cross_blocks = windows * blocks_for(positions)
+        self._cross_blocks = windows * count_blocks(positions)
         self._watched: list[_Watched] = []
         self._own_cache: LayerCache | None = None  # for attention in floats: every layer's
         # A query at the last position sees them all.
@@ -67,7 +67,7 @@ class EncoderRecorder(Recorder):
         self._in_order = np.arange(positions, dtype=np.int32)
         self._cross_slots = np.zeros(positions, np.int32)
         self._cross_starts = Indices(inputs.rows)
-        self._cross_ids = Indices(inputs.rows * blocks_for(positions))
+        self._cross_ids = Indices(inputs.rows * count_blocks(positions))
 
     def load_convolution(self, name: str, outputs: int, inputs: int) -> PackedMatrix:
         def by_tap(_: int) -> NDArray[Any]:
@@ -80,7 +80,7 @@ class EncoderRecorder(Recorder):
 
     def new_cross_cache(self, heads: int, head_size: int) -> LayerCache:
         data = packing.new_cache(heads, head_size, self._cross_blocks, self._precision)
-        return LayerCache(data, CacheKind(), head_size)
+        return LayerCache(data, KVCacheSpec(), head_size)
 
     def features(self, frames: int, channels: int) -> Frames:
         self._features = _frames(frames, channels)
@@ -119,8 +119,8 @@ class EncoderRecorder(Recorder):
             )
             return out
         if not self._own_cache:
-            data = packing.new_cache(heads, size, blocks_for(self._positions), "float32")
-            self._own_cache = LayerCache(data, CacheKind(), size)
+            data = packing.new_cache(heads, size, count_blocks(self._positions), "float32")
+            self._own_cache = LayerCache(data, KVCacheSpec(), size)
         self._store(keys, values, self._own_cache, self._in_order)
         zeros = self._zeros
         return self._attend(queries, self._own_cache, self._last, zeros, zeros, self._in_order)
@@ -132,35 +132,39 @@ class EncoderRecorder(Recorder):
         if watched:  # their queries are kept with the sequence, as its keys and values are
             size, first, count = cache.head_size, watched[0], watched[-1] + 1 - watched[0]
             _, span = self.split(queries, [first * size, count * size])
-            self._watched.append(_Watched(self.new_cache(CacheKind(), count, size), cache, watched))
+            self._watched.append(
+                _Watched(self.new_cache(KVCacheSpec(), count, size), cache, watched)
+            )
             self._append(span, span, self._watched[-1].queries)
         where = (self._inputs.requests.values, self._cross_starts.values, self._cross_ids.values)
         return self._attend(queries, cache, self._last, *where)
 
-    def prepare(self, step: Step) -> None:
+    def prepare(self, step: ForwardBatch) -> None:
         """Runs the step's stage, if it has one, and points the decoder at its cross blocks."""
-        if stage := step.stage:
-            if stage.number == 0:
+        if stage := step.encoder_stage:
+            if stage.stage_index == 0:
                 self._features.array[:] = stage.features
             blocks = np.asarray(stage.block_ids, np.int32)
-            block, offset = np.divmod(self._in_order, BLOCK_TOKENS)
-            self._cross_slots[:] = blocks[block] * BLOCK_TOKENS + offset
-            self.stages[stage.number].run()
-        self._cross_starts.fill(step.cross.starts)
-        self._cross_ids.fill(step.cross.block_ids)
+            block, offset = np.divmod(self._in_order, BLOCK_SIZE)
+            self._cross_slots[:] = blocks[block] * BLOCK_SIZE + offset
+            self.stages[stage.stage_index].run()
+        self._cross_starts.fill(step.cross_kv_metadata.table_starts)
+        self._cross_ids.fill(step.cross_kv_metadata.block_tables)
 
-    def watched_scores(self, step: Step, row: int) -> Floats:
+    def watched_scores(self, step: ForwardBatch, row: int) -> Floats:
         """For every position of the row's sequence."""
-        length, tables = step.positions[row] + 1, step.tables[CacheKind()]
-        own = tables.block_ids[tables.starts[row] :][: blocks_for(length)]
-        cross = step.cross.block_ids[step.cross.starts[row] :][: blocks_for(self._positions)]
+        length, tables = step.positions[row] + 1, step.kv_metadata[KVCacheSpec()]
+        own = tables.block_tables[tables.table_starts[row] :][: count_blocks(length)]
+        cross = step.cross_kv_metadata.block_tables[step.cross_kv_metadata.table_starts[row] :][
+            : count_blocks(self._positions)
+        ]
         scores = []
         for watched in self._watched:
             size = watched.cross.head_size
             for head in watched.heads:
                 queries: Any = watched.queries.data[head - watched.heads[0], own, 1]
-                queries = queries.reshape(len(own) * BLOCK_TOKENS, -1)[:length, :size]
-                keys: Any = watched.cross.data[head, cross, 0].reshape(len(cross), -1, BLOCK_TOKENS)
+                queries = queries.reshape(len(own) * BLOCK_SIZE, -1)[:length, :size]
+                keys: Any = watched.cross.data[head, cross, 0].reshape(len(cross), -1, BLOCK_SIZE)
                 keys = np.hstack(keys)[:size, : self._positions]
                 scores.append(queries.astype(np.float32) @ keys.astype(np.float32) * size**-0.5)
         return np.stack(scores)

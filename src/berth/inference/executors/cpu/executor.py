@@ -8,22 +8,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from berth.checkpoints.config import ModelConfig
+from berth.checkpoints.weight_reader import WeightReader
 from berth.checkpoints.whisper import WhisperConfig
+from berth.config.settings import Precision
 from berth.errors import InputError
+from berth.inference.executor_interface import (
+    BLOCK_SIZE,
+    EncoderSpec,
+    ForwardBatch,
+    SamplerOutput,
+    SamplingMetadata,
+)
 from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.encoder import EncoderRecorder
+from berth.inference.executors.cpu.graph_builder import Recorder
 from berth.inference.executors.cpu.inputs import StepInputs
-from berth.inference.executors.cpu.recorder import Recorder
-from berth.inference.executors.cpu.selection import select
-from berth.inference.executors.cpu.store import Store, open_store
-from berth.inference.executors.weights import WeightReader
-from berth.inference.models import build_model
-from berth.inference.models.operations import Model
-from berth.inference.models.whisper import Whisper
-from berth.inference.step import BLOCK_TOKENS, Candidates, Encoding, Query, Step
-from berth.settings.runtime import Precision
+from berth.inference.executors.cpu.sampler import sample_tokens
+from berth.inference.executors.cpu.weight_cache import Store, open_store
+from berth.models import build_model
+from berth.models.operations import Model
+from berth.models.whisper import Whisper
 
-assert BLOCK_TOKENS == _kernels.BLOCK_TOKENS
+assert BLOCK_SIZE == _kernels.BLOCK_TOKENS
 
 
 def choose_instruction_set() -> str:
@@ -53,7 +59,7 @@ class CpuExecutor:
         self.description = f"{self.instruction_set} kernels"
         _kernels.set_threads(threads)
         self._encoder: EncoderRecorder | None = None
-        self.encoding: Encoding | None = None
+        self.encoder_spec: EncoderSpec | None = None
         weights = WeightReader(folder)
 
         def record(store: Store) -> None:
@@ -64,29 +70,33 @@ class CpuExecutor:
                 positions = config.max_source_positions
                 self._encoder = EncoderRecorder(*parts, self.instruction_set, positions, windows)
                 model: Model = Whisper(config, self._encoder)
-                self.encoding = Encoding(len(self._encoder.stages), positions, windows, context)
+                self.encoder_spec = EncoderSpec(
+                    len(self._encoder.stages), positions, windows, context
+                )
             else:
                 model = build_model(config, Recorder(*parts), context)
             self._logits: NDArray[np.float32] = model.forward().array
 
         record(open_store(folder, precision, record))
-        self.cache_kinds = list(self._inputs.tables)
+        self.kv_cache_specs = list(self._inputs.tables)
 
-    def forward(self, step: Step) -> NDArray[np.float32]:
+    def forward(self, step: ForwardBatch) -> NDArray[np.float32]:
         """Logits for the step's output rows. The next step overwrites them."""
         if self._encoder:
             self._encoder.prepare(step)
-        elif step.stage:
+        elif step.encoder_stage:
             raise ValueError("this model has no encoder")
         self._inputs.fill(step)
         self._program.run()
-        return self._logits[: len(step.output_rows)]
+        return self._logits[: len(step.logits_indices)]
 
-    def run(self, step: Step, queries: Sequence[tuple[int, Query]]) -> list[Candidates]:
+    def execute_model(
+        self, step: ForwardBatch, queries: Sequence[tuple[int, SamplingMetadata]]
+    ) -> list[SamplerOutput]:
         logits = self.forward(step)
         rows = [logits[output] for output, _ in queries]
-        answers = select(self.instruction_set, rows, [query for _, query in queries])
+        answers = sample_tokens(self.instruction_set, rows, [query for _, query in queries])
         for (output, query), answer in zip(queries, answers, strict=True):
-            if query.alignment and self._encoder:
-                answer.alignment = self._encoder.watched_scores(step, step.output_rows[output])
+            if query.return_alignment and self._encoder:
+                answer.alignment = self._encoder.watched_scores(step, step.logits_indices[output])
         return answers

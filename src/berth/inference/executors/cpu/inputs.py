@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from berth.inference.executor_interface import ForwardBatch, KVCacheSpec, count_blocks
 from berth.inference.executors.cpu.memory import sparse_array
-from berth.inference.step import CacheKind, Step, blocks_for
 
 _LONGEST_ARRAY = 2**26  # that the kernels take; as block tables, a billion tokens in one step
 
@@ -26,7 +26,7 @@ class TableInputs:
     def __init__(self, rows: int, context: int) -> None:
         self.slots = Indices(rows)
         self.starts = Indices(rows)
-        self.block_ids = Indices(min(rows * blocks_for(context), _LONGEST_ARRAY))
+        self.block_ids = Indices(min(rows * count_blocks(context), _LONGEST_ARRAY))
         self.copies = Indices(rows, per_item=2)
 
 
@@ -38,21 +38,21 @@ class StepInputs:
         self.positions = Indices(rows)
         self.requests = Indices(rows)
         self.output_rows = Indices(rows)
-        self.tables: dict[CacheKind, TableInputs] = {}
+        self.tables: dict[KVCacheSpec, TableInputs] = {}
 
-    def tables_for(self, kind: CacheKind) -> TableInputs:
+    def tables_for(self, kind: KVCacheSpec) -> TableInputs:
         if kind not in self.tables:
             self.tables[kind] = TableInputs(self.rows, self._context)
         return self.tables[kind]
 
-    def fill(self, step: Step) -> None:
-        self.tokens.fill(step.tokens)
+    def fill(self, step: ForwardBatch) -> None:
+        self.tokens.fill(step.input_ids)
         self.positions.fill(step.positions)
-        self.requests.fill(step.requests)
-        self.output_rows.fill(step.output_rows)
+        self.requests.fill(step.request_starts)
+        self.output_rows.fill(step.logits_indices)
         for kind, inputs in self.tables.items():
-            tables = step.tables[kind]
-            inputs.slots.fill(tables.slots)
-            inputs.starts.fill(tables.starts)
-            inputs.block_ids.fill(tables.block_ids)
-            inputs.copies.fill(tables.copies)
+            tables = step.kv_metadata[kind]
+            inputs.slots.fill(tables.slot_mapping)
+            inputs.starts.fill(tables.table_starts)
+            inputs.block_ids.fill(tables.block_tables)
+            inputs.copies.fill(tables.blocks_to_copy)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from berth.config.settings import Precision
 from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.memory import sparse_array
-from berth.settings.runtime import Precision
 
 GROUPS = {"float32": 64, "int8": 64, "int4": 32}  # inputs that share a scale
 DTYPES = {"float32": np.float32, "int8": np.int8, "int4": np.uint8}

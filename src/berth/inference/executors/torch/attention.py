@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from berth.inference.executor_interface import BLOCK_SIZE
 from berth.inference.executors.torch.batch import Chunk, Reading
-from berth.inference.executors.torch.cache import LayerCache
-from berth.inference.step import BLOCK_TOKENS
+from berth.inference.executors.torch.kv_cache import LayerCache
 
 # Fills the lone rows of its first argument.
 AttendLone = Callable[[Tensor, Tensor, LayerCache, Reading], None]
@@ -27,8 +27,8 @@ def attend(queries: Tensor, cache: LayerCache, reading: Reading, attend_lone: At
 
 
 def slots_of(reading: Reading, table_starts: Tensor | int, positions: Tensor) -> Tensor:
-    blocks = reading.block_ids[table_starts + positions // BLOCK_TOKENS]
-    return blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
+    blocks = reading.block_ids[table_starts + positions // BLOCK_SIZE]
+    return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
 
 
 def attend_lone_plainly(out: Tensor, queries: Tensor, cache: LayerCache, reading: Reading) -> None:

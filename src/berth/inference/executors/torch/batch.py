@@ -10,8 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from berth.inference.executors.torch.cache import Pool
-from berth.inference.step import BLOCK_TOKENS, CacheKind, Step, Tables, blocks_for
+from berth.inference.executor_interface import (
+    BLOCK_SIZE,
+    ForwardBatch,
+    KVCacheMetadata,
+    KVCacheSpec,
+    count_blocks,
+)
+from berth.inference.executors.torch.kv_cache import Pool
 
 Integers = NDArray[np.int64]
 
@@ -48,7 +54,7 @@ class Batch:
     positions: Tensor
     output_rows: Tensor
     readings: dict[Pool, Reading]
-    copies: dict[CacheKind, Tensor]  # [2, copies]: sources and targets
+    copies: dict[KVCacheSpec, Tensor]  # [2, copies]: sources and targets
 
 
 class Packer:
@@ -67,11 +73,11 @@ class Packer:
         self._spare_slot = spare_slot
         self._cross_positions = cross_positions
 
-    def pack(self, step: Step, padded_rows: int | None = None) -> Batch:
-        rows = padded_rows or len(step.tokens)
-        pools: dict[Pool, Tables] = dict(step.tables.items())
+    def pack(self, step: ForwardBatch, padded_rows: int | None = None) -> Batch:
+        rows = padded_rows or len(step.input_ids)
+        pools: dict[Pool, KVCacheMetadata] = dict(step.kv_metadata.items())
         if self._cross_positions:
-            pools["cross"] = step.cross
+            pools["cross"] = step.cross_kv_metadata
         parts: list[Integers] = []
         used = 0
 
@@ -86,28 +92,32 @@ class Packer:
             used += len(part)
             return self._buffer[used - len(part) :][:length]
 
-        tokens, positions = put(step.tokens, rows), put(step.positions, rows)
-        output_rows = put(step.output_rows, padded_rows)
-        runs = _runs(next(iter(step.tables.values())).starts)
+        tokens, positions = put(step.input_ids, rows), put(step.positions, rows)
+        output_rows = put(step.logits_indices, padded_rows)
+        runs = _runs(next(iter(step.kv_metadata.values())).table_starts)
         lone_rows = [first for first, count in runs if count == 1]
-        spans = self._spans(lone_rows, step.requests)
+        spans = self._spans(lone_rows, step.request_starts)
         # The tables come after everything of a fixed size, and `starts` count from the first.
-        tables = {pool: np.array(each.block_ids, np.int64) for pool, each in pools.items()}
+        tables = {pool: np.array(each.block_tables, np.int64) for pool, each in pools.items()}
         readings, offset = {}, 0
         for pool, each in pools.items():
             seen = (
-                [self._cross_positions - 1] * len(step.tokens)
+                [self._cross_positions - 1] * len(step.input_ids)
                 if pool == "cross"
                 else step.positions
             )
-            starts = [offset + start for start in each.starts]
+            starts = [offset + start for start in each.table_starts]
             groups = [
                 number
                 for first, count in spans
-                for number in (first, count, _shared(tables[pool], each.starts, seen, first, count))
+                for number in (
+                    first,
+                    count,
+                    _shared(tables[pool], each.table_starts, seen, first, count),
+                )
             ]
             readings[pool] = Reading(
-                put(each.slots, rows, self._spare_slot),
+                put(each.slot_mapping, rows, self._spare_slot),
                 put(seen, rows),
                 put(starts, rows),
                 put(groups, padded_rows and 3 * padded_rows).view(-1, 3),
@@ -116,14 +126,14 @@ class Packer:
                 max((seen[row] + 1 for row in lone_rows), default=0),
                 [Chunk(at, n, seen[at + n - 1], starts[at]) for at, n in runs if n > 1],
             )
-            offset += len(each.block_ids)
+            offset += len(each.block_tables)
         for reading in readings.values():
             reading.block_ids = self._buffer[used:]
         put(np.concatenate(list(tables.values())))
         copies = {
-            kind: put(each.copies[::2] + each.copies[1::2]).view(2, -1)
-            for kind, each in step.tables.items()
-            if each.copies
+            kind: put(each.blocks_to_copy[::2] + each.blocks_to_copy[1::2]).view(2, -1)
+            for kind, each in step.kv_metadata.items()
+            if each.blocks_to_copy
         }
         self._buffer[:used].copy_(torch.from_numpy(np.concatenate(parts)))
         return Batch(tokens, positions, output_rows, readings, copies)
@@ -145,7 +155,7 @@ class Packer:
 
 def packed_size(step_rows: int, sequences: int, pools: int, context: int, cross: int) -> int:
     """The most integers that a step can hold."""
-    tables = sequences * (pools * blocks_for(context) + blocks_for(cross))
+    tables = sequences * (pools * count_blocks(context) + count_blocks(cross))
     return (3 + 8 * (pools + 1)) * (step_rows + 2) + tables
 
 
@@ -160,6 +170,6 @@ def _shared(ids: Integers, starts: list[int], seen: list[int], first: int, count
     tokens = min(seen[first : first + count]) + 1
     if starts[first] == starts[first + count - 1]:
         return tokens
-    tables = ids[np.add.outer(starts[first : first + count], np.arange(blocks_for(tokens)))]
+    tables = ids[np.add.outer(starts[first : first + count], np.arange(count_blocks(tokens)))]
     differing = np.flatnonzero((tables != tables[0]).any(0))
-    return int(differing[0]) * BLOCK_TOKENS if len(differing) else tokens
+    return int(differing[0]) * BLOCK_SIZE if len(differing) else tokens

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from berth.checkpoints.bert import BertConfig
-from berth.inference.executors.torch.cache import Caches
+from berth.checkpoints.weight_reader import WeightReader
+from berth.inference.executor_interface import DeviceOutOfMemory
 from berth.inference.executors.torch.executor import is_out_of_memory, usable
-from berth.inference.executors.torch.recorder import Matrix, Recorder
+from berth.inference.executors.torch.graph_builder import Matrix, Recorder
+from berth.inference.executors.torch.kv_cache import Caches
 from berth.inference.executors.torch.tape import Handle
-from berth.inference.executors.weights import WeightReader
-from berth.inference.models import bert
-from berth.inference.step import DeviceFull
+from berth.models import bert
 
 
 class _Recorder(Recorder):
@@ -65,7 +65,7 @@ class TorchEmbedder:
             return self._hidden.value.float().cpu().numpy()
         except RuntimeError as error:
             if is_out_of_memory(error):
-                raise DeviceFull from error
+                raise DeviceOutOfMemory from error
             raise
         finally:
             self._ops.tape.forget()

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from berth.checkpoints.weight_reader import WeightReader
+from berth.inference.executor_interface import BLOCK_SIZE, EncoderStage, KVCacheSpec
 from berth.inference.executors.torch.attention import slots_of
-from berth.inference.executors.torch.cache import Caches, LayerCache, Shape
-from berth.inference.executors.torch.recorder import Matrix, Recorder
+from berth.inference.executors.torch.graph_builder import Matrix, Recorder
+from berth.inference.executors.torch.kv_cache import Caches, LayerCache, Shape
 from berth.inference.executors.torch.tape import Handle, Tape
-from berth.inference.executors.weights import WeightReader
-from berth.inference.step import BLOCK_TOKENS, CacheKind, Stage
 
 _TAPS = 3
 
@@ -90,15 +90,17 @@ class EncoderRecorder(Recorder):
         if watched:  # their queries are kept with the sequence, as its keys and values are
             size, first, count = cache.shape.head_size, watched[0], watched[-1] + 1 - watched[0]
             _, span = self.split(queries, [first * size, count * size])
-            self._watched.append(_Watched(self.new_cache(CacheKind(), count, size), cache, watched))
+            self._watched.append(
+                _Watched(self.new_cache(KVCacheSpec(), count, size), cache, watched)
+            )
             self._append(span, span, self._watched[-1].queries)
         return self._attend(queries, cache)
 
-    def encode(self, stage: Stage, tapes: Sequence[Tape]) -> None:
-        if stage.number == 0:
+    def encode(self, stage: EncoderStage, tapes: Sequence[Tape]) -> None:
+        if stage.stage_index == 0:
             features = torch.from_numpy(np.ascontiguousarray(stage.features))
             self._features.value = features.to(self._device, self._dtype)
-            slots = np.add.outer(np.array(stage.block_ids) * BLOCK_TOKENS, range(BLOCK_TOKENS))
+            slots = np.add.outer(np.array(stage.block_ids) * BLOCK_SIZE, range(BLOCK_SIZE))
             self._cross_slots = torch.from_numpy(slots.ravel()[: self._positions]).to(self._device)
         for tape in tapes:
             tape.play()
@@ -108,7 +110,7 @@ class EncoderRecorder(Recorder):
         own, cross = (
             slots_of(reading, reading.starts[row], torch.arange(count, device=self._device))
             for reading, count in (
-                (self.batch.readings[CacheKind()], length),
+                (self.batch.readings[KVCacheSpec()], length),
                 (self.batch.readings["cross"], self._positions),
             )
         )

@@ -10,30 +10,30 @@ import torch
 from torch import Tensor
 
 from berth.checkpoints.config import ModelConfig
+from berth.checkpoints.weight_reader import WeightReader
 from berth.checkpoints.whisper import WhisperConfig
 from berth.errors import BerthError, InputError
-from berth.inference.executors.torch import checks, graphs
-from berth.inference.executors.torch.batch import Packer, packed_size
-from berth.inference.executors.torch.cache import Caches
-from berth.inference.executors.torch.encoder import EncoderRecorder
-from berth.inference.executors.torch.recorder import Recorder
-from berth.inference.executors.torch.selection import select
-from berth.inference.executors.torch.tape import Handle
-from berth.inference.executors.weights import WeightReader
-from berth.inference.models import build_model
-from berth.inference.models.operations import Model
-from berth.inference.models.whisper import Whisper
-from berth.inference.step import (
-    BLOCK_TOKENS,
-    MAX_SEQUENCES,
-    Candidates,
-    DeviceFull,
-    Encoding,
-    Query,
-    Step,
-    Tables,
-    blocks_for,
+from berth.inference.executor_interface import (
+    BLOCK_SIZE,
+    MAX_NUM_SEQS,
+    DeviceOutOfMemory,
+    EncoderSpec,
+    ForwardBatch,
+    KVCacheMetadata,
+    SamplerOutput,
+    SamplingMetadata,
+    count_blocks,
 )
+from berth.inference.executors.torch import cuda_graphs, self_check
+from berth.inference.executors.torch.batch import Packer, packed_size
+from berth.inference.executors.torch.encoder import EncoderRecorder
+from berth.inference.executors.torch.graph_builder import Recorder
+from berth.inference.executors.torch.kv_cache import Caches
+from berth.inference.executors.torch.sampler import sample_tokens
+from berth.inference.executors.torch.tape import Handle
+from berth.models import build_model
+from berth.models.operations import Model
+from berth.models.whisper import Whisper
 
 # A GPU takes about as long over half an encoder as over one step of decoding.
 _ACCELERATOR_STAGES = 2
@@ -59,8 +59,8 @@ class TorchExecutor:
         self._device, self._dtype = usable(device), getattr(torch, precision)
         self._cross_positions, self._sharing = 0, 1
         self._encoder: EncoderRecorder | None = None
-        self.encoding: Encoding | None = None
-        self._graphs: dict[int, graphs.Replay] = {}
+        self.encoder_spec: EncoderSpec | None = None
+        self._graphs: dict[int, cuda_graphs.Replay] = {}
         self._has_kernel = False
         try:
             self._load(WeightReader(folder), config, cache_blocks, windows, context)
@@ -71,14 +71,14 @@ class TorchExecutor:
                 f"The {device} device ran out of memory as the model loaded. Another program has "
                 "taken some since the plan was made; stop it, or lower --kv-tokens."
             ) from error
-        self.cache_kinds = self._caches.kinds
+        self.kv_cache_specs = self._caches.kinds
         self._group_rows = max(1, min(_MOST_GROUP_ROWS, _MOST_GROUP_QUERIES // self._sharing))
         cross = self._cross_positions
-        size = packed_size(step_rows, MAX_SEQUENCES, len(self.cache_kinds), context, cross)
+        size = packed_size(step_rows, MAX_NUM_SEQS, len(self.kv_cache_specs), context, cross)
         self._packer = Packer(self._device, size, self._group_rows, self._caches.spare_slot, cross)
         may_capture = device == "cuda" and not self._ops.waits_for_device
         if device in ("cuda", "xpu") and self.use_kernel() and may_capture:
-            self.use_graphs(graphs.CudaCapture())
+            self.use_graphs(cuda_graphs.CudaCapture())
 
     def _load(
         self,
@@ -92,13 +92,13 @@ class TorchExecutor:
         self._ops: Recorder
         if isinstance(config, WhisperConfig):
             self._cross_positions = positions = config.max_source_positions
-            self._caches = Caches(blocks, windows * blocks_for(positions))
+            self._caches = Caches(blocks, windows * count_blocks(positions))
             parts = (weights, self._caches, self._dtype, self._device)
             self._ops = self._encoder = EncoderRecorder(*parts, positions)
             model = Whisper(config, self._encoder)
             stages = len(self._encoder.stages)
             stages = stages if self._device.type == "cpu" else _ACCELERATOR_STAGES
-            self.encoding = Encoding(stages, positions, windows, context)
+            self.encoder_spec = EncoderSpec(stages, positions, windows, context)
         else:
             self._sharing = config.num_attention_heads // config.kv_heads
             self._caches = Caches(blocks, 0)
@@ -125,14 +125,20 @@ class TorchExecutor:
 
             kernel = partial(attend_lone, self._group_rows)
             for shape, layer in {layer.shape: layer for layer in self._caches.layers}.items():
-                checks.check_attention(kernel, shape, self._sharing, self._group_rows, layer.keys)
+                self_check.check_attention(
+                    kernel, shape, self._sharing, self._group_rows, layer.keys
+                )
             self._ops.attend_lone = kernel
 
-        self._has_kernel = checks.passes(adopt, _warn, "Decoding runs without the Triton kernel")
+        self._has_kernel = self_check.passes(
+            adopt, _warn, "Decoding runs without the Triton kernel"
+        )
         return self._has_kernel
 
     @torch.inference_mode()
-    def use_graphs(self, capture: graphs.Capture, sizes: Sequence[int] = graphs.SIZES) -> bool:
+    def use_graphs(
+        self, capture: cuda_graphs.Capture, sizes: Sequence[int] = cuda_graphs.SIZES
+    ) -> bool:
         """If each replays a step other than the one that it was captured on."""
 
         def adopt() -> None:
@@ -144,37 +150,45 @@ class TorchExecutor:
                 self._ops.batch = self._packer.pack(self._trial_step(size, 1), size)
                 live = min(size, self._caches.blocks)
                 expected = self._play()[:live]
-                checks.compare(replay()[:live], expected)
+                self_check.compare(replay()[:live], expected)
             self._graphs = captured
 
-        return checks.passes(adopt, _warn, "Decoding runs without CUDA graphs")
+        return self_check.passes(adopt, _warn, "Decoding runs without CUDA graphs")
 
-    def _trial_step(self, rows: int, variant: int) -> Step:
+    def _trial_step(self, rows: int, variant: int) -> ForwardBatch:
         """What it writes is in blocks that no one holds yet."""
         own = list(range(min(rows, self._caches.blocks)))
-        positions = [(row + 5 * variant) % BLOCK_TOKENS for row in own]
-        slots = [row * BLOCK_TOKENS + position for row, position in enumerate(positions)]
-        tables = dict.fromkeys(self.cache_kinds, Tables(slots, own, own))
-        cross = Tables([], [0] * len(own), list(range(blocks_for(self._cross_positions))))
-        return Step(tables, [(row + variant) % 8 for row in own], positions, own, own, cross)
+        positions = [(row + 5 * variant) % BLOCK_SIZE for row in own]
+        slots = [row * BLOCK_SIZE + position for row, position in enumerate(positions)]
+        tables = dict.fromkeys(self.kv_cache_specs, KVCacheMetadata(slots, own, own))
+        cross = KVCacheMetadata(
+            [], [0] * len(own), list(range(count_blocks(self._cross_positions)))
+        )
+        return ForwardBatch(
+            tables, [(row + variant) % 8 for row in own], positions, own, own, cross
+        )
 
     @torch.inference_mode()
-    def forward(self, step: Step) -> Tensor | None:
+    def forward(self, step: ForwardBatch) -> Tensor | None:
         """Logits for the step's output rows, if it has rows. The next step may overwrite them."""
-        if step.stage:
-            assert self._encoder and self.encoding
-            tapes, count, number = self._encoder.stages, self.encoding.stages, step.stage.number
+        if step.encoder_stage:
+            assert self._encoder and self.encoder_spec
+            tapes, count, number = (
+                self._encoder.stages,
+                self.encoder_spec.num_stages,
+                step.encoder_stage.stage_index,
+            )
             first, end = (len(tapes) * n // count for n in (number, number + 1))
-            self._encoder.encode(step.stage, tapes[first:end])
-        if not (rows := len(step.tokens)):
+            self._encoder.encode(step.encoder_stage, tapes[first:end])
+        if not (rows := len(step.input_ids)):
             return None
-        only_decodes = len(set(step.tables[self.cache_kinds[0]].starts)) == rows
-        size = graphs.bucket(rows) if only_decodes else None
+        only_decodes = len(set(step.kv_metadata[self.kv_cache_specs[0]].table_starts)) == rows
+        size = cuda_graphs.bucket(rows) if only_decodes else None
         replay = self._graphs.get(size or 0)
         self._ops.batch = self._packer.pack(step, size if replay else None)
         for kind, (sources, targets) in self._ops.batch.copies.items():
             self._caches.copy_blocks(kind, sources, targets)
-        return (replay or self._play)()[: len(step.output_rows)]
+        return (replay or self._play)()[: len(step.logits_indices)]
 
     def _play(self) -> Tensor:
         self._ops.tape.play()
@@ -183,7 +197,9 @@ class TorchExecutor:
         return logits
 
     @torch.inference_mode()
-    def run(self, step: Step, queries: Sequence[tuple[int, Query]]) -> list[Candidates]:
+    def execute_model(
+        self, step: ForwardBatch, queries: Sequence[tuple[int, SamplingMetadata]]
+    ) -> list[SamplerOutput]:
         try:
             return self._answer(step, queries)
         except RuntimeError as error:
@@ -191,20 +207,22 @@ class TorchExecutor:
                 raise
         # Out here the traceback is gone, and with it the last hold on the step's tensors.
         self._ops.tape.forget()
-        for tape in self._encoder.stages if self._encoder and step.stage else ():
+        for tape in self._encoder.stages if self._encoder and step.encoder_stage else ():
             tape.forget()
         self._free_scraps()
-        raise DeviceFull
+        raise DeviceOutOfMemory
 
-    def _answer(self, step: Step, queries: Sequence[tuple[int, Query]]) -> list[Candidates]:
+    def _answer(
+        self, step: ForwardBatch, queries: Sequence[tuple[int, SamplingMetadata]]
+    ) -> list[SamplerOutput]:
         if (logits := self.forward(step)) is None or not queries:
             return []
         alignments = {}
         for index, (output, query) in enumerate(queries):
-            if query.alignment and self._encoder:
-                row = step.output_rows[output]
+            if query.return_alignment and self._encoder:
+                row = step.logits_indices[output]
                 alignments[index] = self._encoder.watched_scores(row, step.positions[row] + 1)
-        return select(logits, queries, alignments)
+        return sample_tokens(logits, queries, alignments)
 
     def _free_scraps(self) -> None:
         if self._device.type != "cpu":

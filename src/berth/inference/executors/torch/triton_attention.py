@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from berth.inference.executor_interface import BLOCK_SIZE
 from berth.inference.executors.torch.batch import Reading
-from berth.inference.executors.torch.cache import LayerCache
-from berth.inference.step import BLOCK_TOKENS
+from berth.inference.executors.torch.kv_cache import LayerCache
 
 _WANTED_PROGRAMS = 1024  # enough to keep a large GPU's memory busy
 _MOST_SPLITS = 16
@@ -152,7 +152,7 @@ def attend_lone(
         *(queries.stride(0), cache.window, size**-0.5),
         **sizes,
         TILE=tile,
-        BLOCK=BLOCK_TOKENS,
+        BLOCK=BLOCK_SIZE,
         num_stages=2,
     )
     merge_partials[groups, heads](out, partials, reading.groups, splits, **sizes)

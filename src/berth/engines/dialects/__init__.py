@@ -1,1 +1,0 @@
-"""How each engine is asked. What one would ignore is done here, or refused."""

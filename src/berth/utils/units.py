@@ -1,0 +1,46 @@
+"""Sizes and counts: rounding them, and writing them for people."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+MIB = 2**20
+GIB = 2**30
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
+
+
+def format_size(size_bytes: float) -> str:
+    return f"{size_bytes / GIB:,.1f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:.0f} MiB"
+
+
+def format_exact_size(size_bytes: int) -> str:
+    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (2**10, "KiB")):
+        if size_bytes % unit == 0:
+            return f"{size_bytes // unit} {name}"
+    return pluralize(size_bytes, "byte")
+
+
+def pluralize(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_ranges(numbers: Iterable[int]) -> str:
+    """`0-3,8`, as Linux writes lists of CPUs."""
+    runs = groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
+    spans = [[number for _, number in run] for _, run in runs]
+    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else f"{span[0]}" for span in spans)
+
+
+def parse_ranges(text: str) -> list[int]:
+    """The reverse of `ranges_text`. Raises ValueError."""
+    spans = [part.partition("-") for part in text.strip().split(",") if part]
+    bounds = [(int(first), int(last or first)) for first, _, last in spans]
+    if any(not first <= last < 2**16 for first, last in bounds):
+        raise ValueError(f"{text!r} is not a list such as 0-3,8")
+    return [number for first, last in bounds for number in range(first, last + 1)]

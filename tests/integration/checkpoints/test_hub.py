@@ -1,0 +1,102 @@
+"""Downloads."""
+
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import edit_json
+from tests.support.fake_engine import FakeEngine
+from tests.support.servers import fetch, run_berth, run_server, wait_until
+from tests.support.shapes import write_dense_gguf, write_sparse_gguf
+
+
+def test_an_interrupted_download_then_a_whole_one_then_none(hub):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    hub.resume.clear()
+    with run_server("org/open", "--port", port, env=hub.env, wait=False) as server:
+        assert hub.stalled.wait(60)
+        for route in ("health", "v1/models"):
+            assert fetch(f"http://127.0.0.1:{port}/{route}")[0] == 503
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.process.wait(60) == 0
+
+    hub.resume.set()
+    with run_server("org/open", env=hub.env) as server:
+        assert "Downloading model-00001-of-" in server.log
+
+    hub.asked.clear()
+    with run_server("org/open", env=hub.env | {"HF_HUB_OFFLINE": "1"}) as server:
+        messages = [{"role": "user", "content": "Hi"}]
+        assert server.client.chat.completions.create(model="org/open", messages=messages).choices
+        assert "Using the cached copy" in server.log
+    assert hub.asked == []
+
+
+@pytest.mark.parametrize(
+    ("repository", "message"),
+    [("org/gated", "is gated. Ask for access"), ("org/absent", "Check the spelling")],
+)
+def test_refusals(hub, repository, message):
+    result = run_berth("serve", repository, "--port", 0, env=hub.env)
+    assert result.returncode == 2 and message in result.stderr
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_a_file_that_could_not_be_fetched_is_not_taken_for_absent(hub):
+    hub.withheld = ["generation_config.json"]
+    result = run_berth("serve", "org/open", "--port", 0, env=hub.env)
+    assert result.returncode == 1 and "generation_config.json of org/open failed" in result.stderr
+
+
+def test_offline_and_not_cached(hub):
+    result = run_berth("serve", "org/open", "--port", 0, env=hub.env | {"HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 2 and "not in the cache" in result.stderr
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, folder):
+    edit_json(folder / "config.json", model_type="mamba")
+    assert run_berth("serve", "org/open", "--port", 0, env=hub.env).returncode == 2
+    assert [name for name in hub.asked if name.endswith(".safetensors")] == []
+
+
+@pytest.mark.parametrize("takes_ranges", [True, False])
+def test_a_plan_reads_headers_and_downloads_no_weights(hub, folder, takes_ranges):
+    hub.takes_ranges = takes_ranges
+    tokens = {"tokenizer.ggml.tokens": [f"token {number}" for number in range(20000)]}
+    write_dense_gguf(folder / "m-Q8_0.gguf", 0.01, **tokens)
+    for model, basis in [("org/open", "safetensors headers"), ("org/open:q8_0", "m-Q8_0.gguf")]:
+        result = run_berth("plan", model, "--hardware", "H100", env=hub.env)
+        assert f"{basis}." in result.stdout, result.stderr
+    assert all(name.endswith(".json") for name in hub.asked) and hub.ranged_bytes < 2 * 2**20
+
+
+def test_a_gguf_download_goes_on_from_where_it_stopped(hub, folder, tmp_path):
+    metadata = {"block_count": 1, "context_length": 512, "embedding_length": 32}
+    metadata |= {"attention.head_count": 1, "split.count": 2}
+    files = [
+        write_sparse_gguf(
+            folder / "m-Q8_0-00001-of-00002.gguf", metadata, {"blk.0.a": (10**6, 32)}
+        ),
+        write_sparse_gguf(folder / "m-Q8_0-00002-of-00002.gguf", {}, {"blk.0.b": (9, 32)}),
+        write_sparse_gguf(folder / "mmproj-F16.gguf", {}, {"v.a": (9, 32)}, family="clip"),
+    ]
+    engine = FakeEngine(tmp_path / "bin", "llama-server")
+    arguments, cache = ["org/open:Q8_0", "--engine-path", engine.program], tmp_path / "cache"
+    hub.resume.clear()
+    with run_server(*arguments, env=hub.env, wait=False) as server:
+        wait_until(lambda: sum(p.stat().st_size for p in cache.rglob("*.incomplete")) > 2**24)
+        server.process.kill()
+    hub.resume.set()
+    with run_server(*arguments, env=hub.env) as server:
+        assert "Downloading m-Q8_0-00001" in server.log
+    assert 8 * 10**6 < hub.ranged_bytes < 2**24
+    argv = engine.read_records("starts")[0]["argv"]
+    first, projector = (Path(argv[argv.index(flag) + 1]) for flag in ("-m", "--mmproj"))
+    copies = [first, first.with_name(files[1].name), projector]
+    assert [path.read_bytes() for path in copies] == [path.read_bytes() for path in files]
+    with run_server(*arguments, env=hub.env | {"HF_HUB_OFFLINE": "1"}):
+        assert engine.read_records("starts")[1]["argv"][:-1] == argv[:-1]

@@ -1,0 +1,227 @@
+"""Models that come and go."""
+
+import contextlib
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from berth.controller.eviction import select_victims
+from tests.support.servers import (
+    berth_with_free_memory,
+    fetch,
+    filter_alive,
+    run_berth,
+    run_server,
+    wait_until,
+)
+
+KEY, ADMIN = {"Authorization": "Bearer key"}, {"Authorization": "Bearer admin"}
+ROOM_FOR_TWO = berth_with_free_memory(760 * 2**20)
+
+
+@pytest.fixture
+def three(random_checkpoint, tmp_path):
+    def write(**more):
+        variants = {"a": "llama", "b": "qwen2", "c": "mistral"}
+        entries = [
+            f"- {{source: {random_checkpoint(variant)}, name: {name}, {more.get(name, '')}}}\n"
+            for name, variant in variants.items()
+        ]
+        (tmp_path / "three.yaml").write_text("".join(["models:\n", *entries]))
+        return tmp_path / "three.yaml"
+
+    return write
+
+
+def ask(server, name, headers=None, **fields):
+    body = {"model": name, "prompt": "Hi", "temperature": 0, "max_tokens": 6} | fields
+    status, answer = fetch(f"{server.url}/v1/completions", body, headers)
+    assert status == 200, answer
+    return answer["choices"][0]["text"]
+
+
+def loaded(server):
+    return [model["name"] for model in server.status()["models"] if model["state"] != "unloaded"]
+
+
+def has_work(server, index):
+    model = server.status()["models"][index]
+    return model["queued"] or any(replica["in_flight"] for replica in model["replicas"])
+
+
+def engines(server):
+    def is_engine(process):
+        with contextlib.suppress(Exception):
+            return process.cmdline()[2:4] == ["-m", "berth.inference"]
+
+    return [process for process in filter_alive(server.descendants()) if is_engine(process)]
+
+
+@contextlib.contextmanager
+def under_load(server, *names):
+    """Yields each model's set of answers. Leaving raises if any request failed."""
+    stop, answers = threading.Event(), {name: set() for name in names}
+
+    def client(name):
+        while not stop.is_set():
+            answers[name].add(ask(server, name))
+
+    with ThreadPoolExecutor(2 * len(names)) as pool:
+        clients = [pool.submit(client, name) for name in names * 2]
+        try:
+            yield answers
+        finally:
+            stop.set()
+        for each in clients:
+            each.result()
+
+
+def test_three_take_turns_in_room_for_two(three):
+    with run_server(three(), berth=ROOM_FOR_TWO) as server:
+        assert "do not all fit at once" in server.log and not engines(server)
+        assert [model.id for model in server.client.models.list()] == ["a", "b", "c"]
+        with ThreadPoolExecutor(8) as pool:
+            assert len(set(pool.map(ask, [server] * 8, "a" * 8))) == 1
+        assert server.log.count("Starting 1 replica of a") == 1
+        for name in "bac":
+            ask(server, name)
+        assert loaded(server) == ["a", "c"]
+
+        def has_rotated():
+            assert len(engines(server)) <= 2
+            return server.log.count("Unloaded") >= 4
+
+        with under_load(server, *"abc") as answers:
+            wait_until(has_rotated)
+        assert [len(each) for each in answers.values()] == [1, 1, 1]
+        assert len(set.union(*answers.values())) == 3
+
+
+def test_pinned_and_idle_models(three):
+    file = three(a="pinned: true", c="idle_seconds: 0.2")
+    with run_server(file, "--max-loaded", 2) as server:
+        server.wait_for("^Serving a ")
+        pid = server.replicas()[0]["pid"]
+        for name in "bc":
+            ask(server, name)
+        server.wait_for("Unloaded c, after 0.2 s idle")
+        assert loaded(server) == ["a"] and [engine.pid for engine in engines(server)] == [pid]
+
+
+def test_a_busy_model_finishes_before_it_gives_way(three):
+    with run_server(three(), "--max-loaded", 1, "--kv-tokens", "16k") as server:
+        long = {"max_tokens": 400, "n": 32, "extra_body": {"ignore_eos": True}}
+        stream = server.client.completions.create(model="a", prompt="Hi", stream=True, **long)
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(ask, server, "b")
+            assert sum(chunk.choices[0].finish_reason == "length" for chunk in stream) == 32
+            waiting.result()
+        assert loaded(server) == ["b"]
+
+
+@pytest.mark.parametrize("room", [2, 1])
+def test_options_change_with_no_failed_request(folder, room):
+    with run_server(
+        folder, "--name", "a", berth=berth_with_free_memory(room * 380 * 2**20)
+    ) as server:
+        before = server.replicas()[0]["pid"]
+        with under_load(server, "a") as answers:
+            done = run_berth("load", "a", "--context", 64, "--device", "cpu", "--url", server.url)
+            assert done.returncode == 0, done.stderr
+            refused = run_berth("load", "a", "--device", "cuda:7", "--url", server.url)
+            assert refused.returncode == 2 and "cuda:7" in refused.stderr
+        assert len(answers["a"]) == 1 and server.status()["models"][0]["context"] == 64
+        assert [engine.pid != before for engine in engines(server)] == [True]
+        assert ("new replicas are ready" in server.log) == (room == 2)
+
+
+def test_a_model_that_is_unloaded_while_it_waits_for_room_can_load_again(three):
+    with run_server(three(), "--max-loaded", 1) as server, ThreadPoolExecutor() as pool:
+        ask(server, "a")
+        (frozen,) = engines(server)
+        frozen.suspend()
+        waiting = []
+        for index, name in enumerate("abc"):  # a is busy, b waits for it, and c waits behind b
+            waiting.append(pool.submit(ask, server, name))
+            wait_until(partial(has_work, server, index))
+        waiting.append(pool.submit(fetch, f"{server.url}/v1/unload", {"model": "c"}))
+        wait_until(lambda: "c" not in loaded(server))
+        frozen.resume()
+        for each in waiting:
+            each.result()
+        ask(server, "c")
+        assert loaded(server) == ["c"] and len(engines(server)) == 1
+
+
+def test_one_that_cannot_load_says_why_and_leaves_the_others(folder, random_checkpoint):
+    names = ["--name", "bad", "--name", "good"]
+    with run_server(folder, random_checkpoint("qwen2"), *names, "--on-demand") as server:
+        whole = (folder / "tokenizer.json").read_text()
+        (folder / "tokenizer.json").write_text("{")
+        status, body = fetch(f"{server.url}/v1/completions", {"model": "bad", "prompt": "a"})
+        assert status == 503 and "tokenizer.json is damaged" in body["error"]["message"]
+        assert "damaged" in server.status()["models"][0]["last_error"]
+        ask(server, "good")
+        assert fetch(f"{server.url}/health")[0] == 200
+        (folder / "tokenizer.json").write_text(whole)
+        assert run_berth("load", "bad", "--url", server.url).returncode == 0
+        ask(server, "bad")
+
+
+def test_lemonades_routes_and_who_may_use_them(folder, random_checkpoint, tmp_path):
+    other = str(shutil.copytree(random_checkpoint("qwen2"), tmp_path / "other"))
+    keys = {"BERTH_API_KEY": "key", "BERTH_ADMIN_KEY": "admin"}
+    with run_server(folder, "--name", "user.a", "--on-demand", env=keys) as server:
+        api = f"{server.url}/api/v1"
+        assert fetch(f"{api}/load", {"model_name": "a"})[0] == 401
+        assert fetch(f"{api}/load", {"model_name": "a"}, KEY)[1]["status"] == "success"
+        assert fetch(f"{api}/completions", {"model": other, "prompt": "a"}, ADMIN)[0] == 404
+        for route, body in (
+            ("load", {"model_name": other}),
+            ("load", {"model_name": "a", "ctx_size": 64}),
+            ("unload", {}),
+        ):
+            assert fetch(f"{api}/{route}", body, KEY)[0] == 403
+        for body in ({"engine_path": "/bin/sh"}, {"ctx_size": "many"}, {"save_options": True}):
+            assert fetch(f"{api}/load", {"model_name": other} | body, ADMIN)[0] == 400
+
+        body = {"model_name": other, "name": "b", "ctx_size": 64, "pinned": True}
+        assert fetch(f"{api}/load", body, ADMIN)[0] == 200
+        ask(server, "b", KEY)
+        health = fetch(f"{api}/health", None, KEY)[1]
+        assert health["model_loaded"] == "b"
+        assert [model["pinned"] for model in health["all_models_loaded"]] == [False, True]
+        assert "BERTH_ADMIN_KEY" not in engines(server)[0].environ()
+
+        assert run_berth("unload", "--all", "--url", server.url, env=keys).returncode == 0
+        assert not engines(server)
+        assert [card["id"] for card in fetch(f"{api}/models", None, KEY)[1]["data"]] == ["user.a"]
+        ask(server, "a", KEY)
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://pages.example"},
+        {"Host": "pages.example"},
+        {"X-Forwarded-Proto": "https"},
+        {"Host": "box.local"},
+    ],
+)
+def test_with_no_key_only_this_machines_own_programs_may_load(server, folder, headers):
+    assert fetch(f"{server.url}/v1/load", {"model": str(folder)}, headers)[0] == 403
+
+
+def test_only_those_in_the_way_are_evicted():
+    cards = {"old": 0, "older": 1, "oldest": 0, "new": 1}
+
+    def place_beside(others):
+        return "placed" if all(cards[other] != 1 for other in others) else None
+
+    order = ["oldest", "older", "old", "new"]
+    assert select_victims(list(cards), order, place_beside) == (["older", "new"], "placed")
+    assert select_victims(list(cards), order[:3], place_beside) is None
+    assert select_victims(["old"], ["old"], place_beside) == ([], "placed")

@@ -1,0 +1,83 @@
+"""The status page, in Chromium."""
+
+import os
+import shutil
+import signal
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support import speech
+from tests.support.servers import run_server
+
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        expect.set_options(timeout=120_000)
+        yield playwright.chromium.launch(executable_path=program, args=quiet)
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context() as context:
+        page, problems, asked = context.new_page(), [], []
+        page.on("pageerror", problems.append)
+        page.on("dialog", problems.append)
+        page.on("console", lambda line: "Security Policy" in line.text and problems.append(line))
+        page.on("request", lambda request: asked.append(request.url))
+        yield page
+        assert not problems and all(url.startswith(page.url) for url in asked)
+
+
+def scores(page):
+    return [float(cell) for cell in page.locator("#beams td:nth-child(2)").all_inner_texts()]
+
+
+def test_chat_shows_ranked_beams_and_moves_the_figures(page, server):
+    page.goto(server.url)
+    expect(page.locator("#devices")).to_contain_text("smol #1 ready")
+    page.get_by_text("Why this plan").click()
+    page.get_by_label("Beam width").fill("3")
+    page.get_by_label("Most tokens").fill("12")
+    page.get_by_label("Message").fill(f"Repeat this: {MARKUP}")
+    page.keyboard.press("Enter")
+    expect(page.locator("#outcome")).to_contain_text("tokens in")
+    assert len(scores(page)) == 3 and scores(page) == sorted(scores(page), reverse=True)
+    expect(page.locator("#conversation .user")).to_contain_text(MARKUP)
+    expect(page.locator("#tokens")).not_to_have_text("0")
+    expect(page.get_by_text("rounded to int8")).to_be_visible()  # still open, though redrawn
+    assert page.locator("img, main b:text('bold')").count() == 0
+
+
+def test_audio(page, speech_server, tmp_path):
+    (tmp_path / "a.wav").write_bytes(
+        speech.encode_audio(speech.synthesize_speech(speech.SENTENCES[0]))
+    )
+    page.goto(speech_server.url)
+    page.get_by_label("Model").select_option("whisper")
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#outcome")).to_have_text("Choose a recording first.")
+    page.get_by_label("Audio").set_input_files(tmp_path / "a.wav")
+    page.get_by_label("Beam width").fill("4")
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#outcome")).to_contain_text("s of audio")
+    assert len(scores(page)) == 4 and scores(page) == sorted(scores(page), reverse=True)
+    assert "before dark" in page.locator("#beams p").first.inner_text()
+
+
+def test_a_key_a_name_that_is_markup_and_an_engine_that_dies(page, folder):
+    with run_server(folder, "--name", MARKUP, "--api-key", "secret", key="secret") as server:
+        assert page.goto(server.url).status == 401 and "bold" not in page.content()
+        for key, shown in (("wrong", "That is not it."), ("secret", MARKUP)):
+            page.get_by_label("API key").fill(key)
+            page.keyboard.press("Enter")
+            expect(page.locator("body")).to_contain_text(shown)
+        assert page.locator("img").count() == 0
+        os.kill(server.replicas()[0]["pid"], signal.SIGKILL)
+        expect(page.locator("#models .problem")).to_contain_text("Replica 1: It was killed")
+    expect(page.locator("#condition")).to_have_text("unreachable")

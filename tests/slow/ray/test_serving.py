@@ -1,0 +1,234 @@
+import contextlib
+import itertools
+import json
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import openai
+import psutil
+import pytest
+import tritonclient.grpc as triton
+import yaml
+
+from tests.support.fake_engine import FakeEngine
+from tests.support.servers import fetch, filter_alive, run_berth, run_server, wait_until
+from tests.support.speech import SENTENCES, encode_audio, normalize_words, synthesize_speech
+
+SNIPPET = """
+import sys
+from ray import serve
+from berth.ray import LLMConfig, build_openai_app
+
+config = LLMConfig(
+    model_loading_config={"model_id": "small", "model_source": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    engine_kwargs={"dtype": "float16"}, use_cpu=True)
+serve.run(build_openai_app({"llm_configs": [config]}))
+print("\\nrunning", flush=True)
+sys.stdin.read()
+serve.shutdown()
+"""  # noqa: E501
+
+
+def ready(server):
+    return [replica for replica in server.replicas() if replica["state"] == "ready"]
+
+
+def test_rays_own_snippet_on_cpus(nodes, tmp_path, monkeypatch):
+    nodes.add(2)
+    monkeypatch.setenv("RAY_ADDRESS", nodes.address)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    log = tmp_path / "log"
+    with subprocess.Popen([sys.executable, "-c", SNIPPET], stderr=log.open("w"), **pipes) as script:
+        assert "running\n" in script.stdout, log.read_text()
+        client = openai.OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="-", max_retries=0)
+
+        def ask(width, stream):
+            answer = client.chat.completions.create(
+                model="small",
+                messages=[{"role": "user", "content": "What is the capital of France?"}],
+                max_tokens=12,
+                stream=stream,
+                extra_body={"num_beams": width},
+            )
+            if stream:
+                return "".join(chunk.choices[0].delta.content or "" for chunk in answer)
+            return answer.choices[0].message.content
+
+        alone = [ask(width, stream=False) for width in (3, 1, 5)]
+        assert all("Paris" in text for text in alone)
+        with ThreadPoolExecutor() as pool:
+            assert list(pool.map(ask, (3, 1, 5), [True] * 3)) == alone
+        with pytest.raises(openai.BadRequestError, match="context"):
+            client.completions.create(model="small", prompt=[1] * 9000)
+
+        (replica,) = fetch("http://127.0.0.1:8000/status")[1]["models"][0]["replicas"]
+        engine = psutil.Process(replica["pid"])
+        assert engine.environ()["CUDA_VISIBLE_DEVICES"] == "" and "float32" in engine.cmdline()
+        # Nothing that the engine or its actor has opened answers without a key.
+        actor = engine.parents()[2]
+        refusals = [
+            subprocess.run(
+                [sys.executable, "-c", _KNOCK, str(s.laddr.port)], capture_output=True, text=True
+            ).stdout
+            for process in (engine, actor)
+            for s in process.net_connections("tcp")
+            if s.status == psutil.CONN_LISTEN
+        ]
+        assert sorted(filter(None, refusals)) == ["401", "401"]
+    assert "dtype float16 runs as float32" in log.read_text()
+    wait_until(lambda: not filter_alive([engine]))
+
+
+# Ray's own ports speak gRPC, and give no HTTP status.
+_KNOCK = """
+import http.client, sys
+connection = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]), timeout=5)
+connection.request("POST", "/v1/completions", b'{"prompt": "a"}')
+print(connection.getresponse().status, end="")
+"""
+
+
+def test_whisper_over_http_and_grpc_and_nothing_outlives_a_kill(nodes, whisper_tiny):
+    nodes.add(1)
+    options = ["--ray", nodes.address, "--name", "whisper", "--grpc-port", 0, "--api-key", "k"]
+    with run_server(whisper_tiny, *options) as server:
+        samples, client = synthesize_speech(SENTENCES[2]), server.client.with_options(api_key="k")
+        heard = client.audio.transcriptions.create(
+            file=("a", encode_audio(samples)), model="whisper"
+        )
+        assert normalize_words(heard.text) == normalize_words(SENTENCES[2])
+        wav = triton.InferInput("WAV", [1, len(samples)], "FP32")
+        wav.set_data_from_numpy(samples[np.newaxis])
+        grpc = triton.InferenceServerClient("127.0.0.1:" + server.wait_for(r"on port (\d+)")[1])
+        key = {"authorization": "Bearer k"}
+        answer = grpc.infer("whisper", [wav], parameters={"num_beams": 3}, headers=key)
+        assert normalize_words(answer.as_numpy("TRANSCRIPTS")[0].decode()) == normalize_words(
+            SENTENCES[2]
+        )
+        assert fetch(f"{server.url}/status")[0] == 401
+
+        status = fetch(f"{server.url}/status", headers=key)[1]
+        engine = psutil.Process(status["models"][0]["replicas"][0]["pid"])
+        server.process.kill()
+        wait_until(lambda: not filter_alive([engine]))
+
+
+def test_a_node_is_lost_under_load(nodes, folder):
+    workers = {node.node_id: node for node in (nodes.add(1) for _ in range(3))}
+    with run_server(folder, "--ray", nodes.address, "--replicas", 2, "--name", "m") as server:
+        lost, kept = wait_until(lambda: len(both := ready(server)) == 2 and both)
+
+        def ask(prompt, tokens=200):
+            fields = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
+            return fetch(f"{server.url}/v1/completions", fields)
+
+        # A conversation stays where its prefix is.
+        for turn in range(1, 5):
+            usage = ask("word " * 14 * turn, 1)[1]["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] >= 192
+        assert sorted(replica["served"] for replica in server.replicas()) == [0, 4]
+
+        expected, over = ask("a")[1]["choices"], threading.Event()
+
+        def keep_asking(_):
+            return [
+                ask("a") for _ in itertools.takewhile(lambda _: not over.is_set(), range(10**6))
+            ]
+
+        engine = psutil.Process(lost["pid"])
+        processes = [engine, *engine.parents()[:2]]
+        with ThreadPoolExecutor(6) as pool:
+            answers = pool.map(keep_asking, range(6))
+            try:
+                wait_until(lambda: all(replica["in_flight"] for replica in server.replicas()))
+                nodes.remove(workers.pop(lost["node_id"]))
+                wait_until(
+                    lambda: {r["node_id"] for r in ready(server) if r["served"]} == {*workers}
+                )
+            finally:
+                over.set()
+        answers = [answer for some in answers for answer in some]
+        assert [a for a in answers if a[0] != 200 or a[1]["choices"] != expected] == []
+        assert not filter_alive(processes) and kept["pid"] in [r["pid"] for r in server.replicas()]
+        engines = [psutil.Process(replica["pid"]) for replica in server.replicas()]
+    assert server.process.returncode == 0 and not filter_alive(engines)
+
+
+def test_load_adds_replicas_and_idleness_removes_them(nodes, folder, tmp_path):
+    nodes.add(2)
+    engine = FakeEngine(tmp_path / "bin", "vllm")
+    quick = dict.fromkeys(["upscale_delay_s", "downscale_delay_s", "look_back_period_s"], 1)
+    scaling = {"min_replicas": 0, "max_replicas": 2, "target_ongoing_requests": 4}
+    config = {
+        "model_loading_config": {"model_id": "m", "model_source": str(folder)},
+        "accelerator_type": "CPU",
+        "deployment_config": {"autoscaling_config": scaling | quick | {"metrics_interval_s": 0.5}},
+        "runtime_env": {"env_vars": {"HF_TOKEN": "a-secret"}},
+    }
+    (path := tmp_path / "m.json").write_text(json.dumps(config))
+    with run_server(path, "--ray", nodes.address, "--engine-path", engine.program) as server:
+        wait_until(lambda: not server.replicas())
+        assert fetch(f"{server.url}/health")[0] == 200
+        with ThreadPoolExecutor(12) as pool:
+            url = f"{server.url}/v1/completions"
+            answers = [pool.submit(fetch, url, {"prompt": "hold"}) for _ in range(12)]
+            try:
+                wait_until(lambda: len(ready(server)) == 2)
+                wait_until(
+                    lambda: len(engine.read_records("requests")) == 12
+                )  # more than Ray's usual 5
+            finally:
+                engine.signal("release")
+        assert [answer.result()[0] for answer in answers] == [200] * 12
+        wait_until(lambda: len(server.replicas()) < 2)
+        assert "a-secret" not in server.log
+    start = engine.read_records("starts")[0]
+    assert start["env"]["HF_TOKEN"] == "a-secret"
+    assert start["argv"][start["argv"].index("--distributed-executor-backend") + 1] == "mp"
+
+
+def test_devices(nodes):
+    nodes.add(3, 2, "H100")
+    head, node = json.loads(run_berth("devices", "--json", "--ray", nodes.address).stdout)["nodes"]
+    assert head["head"] and not head["devices"] and node["resources"]["CPU"] == 3
+    assert node["accelerator_type"] == "H100" and len(node["devices"]) == 2
+    assert "declares 2 GPUs that Berth cannot find" in node["warnings"][0]
+
+
+def test_the_kuberay_examples_application(nodes, tmp_path):
+    """As there, it is deployed before any worker has joined."""
+    example = yaml.safe_load(
+        (Path(__file__).parents[3] / "examples/kuberay/service.yaml").read_text()
+    )
+    (tmp_path / "serve.yaml").write_text(example["spec"]["serveConfigV2"])
+    program = Path(sys.executable).with_name("serve")
+    command = [program, "run", "--address", nodes.address, tmp_path / "serve.yaml"]
+    log = tmp_path / "log"
+
+    def answer():
+        assert serve.poll() is None, log.read_text()
+        with contextlib.suppress(OSError, ValueError):
+            body = {"model": "small", "prompt": "The capital of France is", "temperature": 0}
+            return fetch("http://127.0.0.1:8000/v1/completions", body)[1].get("choices")
+
+    # A shell's background job ignores SIGINT, and would pass that on.
+    heeding = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(
+        command, stdout=log.open("w"), stderr=subprocess.STDOUT, **heeding
+    ) as serve:
+        try:
+            wait_until(
+                lambda: "Importing and building" in log.read_text() or "Deploy" in log.read_text()
+            )
+            nodes.add(2)
+            assert "Paris" in wait_until(answer, 200)[0]["text"]
+        finally:
+            serve.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                serve.wait(30)
+            serve.kill()
