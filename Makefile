@@ -12,7 +12,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := .venv/bin
 KERNELS := src/berth/inference/executors/cpu/_kernels.abi3.so
 
-.PHONY: serve test test-vllm test-kernels test-sanitizers test-gpu docs fuzz soak lint clean
+.PHONY: serve test test-unit test-vllm test-kernels test-sanitizers test-gpu docs fuzz soak lint clean
 .PHONY: bench bench-gpu bench-ray bench-vllm bench-proxies
 
 serve: $(KERNELS)
@@ -20,6 +20,9 @@ serve: $(KERNELS)
 
 test: $(KERNELS) .venv/test.group
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-unit: $(KERNELS) .venv/unit.group
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/unit $(ARGS)
 
 test-vllm: $(KERNELS) .venv/test.group $(VLLM)
 	$(BIN)/python -c 'from tests.support.checkpoints import *; download(SMALL); download(EMBEDDER)'

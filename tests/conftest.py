@@ -1,4 +1,3 @@
-import fcntl
 import os
 import shutil
 from functools import cache
@@ -7,7 +6,6 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from berth.inference.executors.cpu import _kernels
 from tests.support import checkpoints, llamacpp, speech
 from tests.support.servers import run_server
 
@@ -17,9 +15,12 @@ if os.environ.get("BERTH_TEST_DEVICE", "cpu") == "cpu":
 # Two files are tested at once, and PyTorch's idle threads would spin on the other's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-_PATIENT = settings(deadline=None, suppress_health_check=list(HealthCheck))
-settings.register_profile("repeatable", _PATIENT, derandomize=True, max_examples=200)
-settings.register_profile("fuzz", _PATIENT, derandomize=False, max_examples=4_000)
+UNIT_TESTS = Path(__file__).parent / "unit"
+DOWNLOADS = {"smollm", "larger_smollm", "whisper_tiny", "minilm"}  # fixtures that use the hub
+
+_NO_DEADLINE = settings(deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("repeatable", _NO_DEADLINE, derandomize=True, max_examples=200)
+settings.register_profile("fuzz", _NO_DEADLINE, derandomize=False, max_examples=4_000)
 settings.load_profile("repeatable")
 
 
@@ -28,13 +29,22 @@ def pytest_addoption(parser):
     parser.addoption("--no-downloads", action="store_true", help="leave out real models")
 
 
+def pytest_generate_tests(metafunc):
+    if "instruction_set" in metafunc.fixturenames:
+        # The import is late so that other tests run without the compiled kernels.
+        from berth.inference.executors.cpu import _kernels
+
+        metafunc.parametrize("instruction_set", _kernels.instruction_sets(), indirect=True)
+
+
 def pytest_collection_modifyitems(config, items):
-    # The longest file goes first, so that no worker ends on it, and what runs alone goes last.
-    places = {"test_conformance.py": -1, "test_on_a_cluster.py": 1}
-    items.sort(key=lambda item: places.get(item.path.name, 0))
+    # The longest file goes first, so that one worker does not run it alone at the end.
+    items.sort(key=lambda item: item.path.name != "test_conformance.py")
+    for item in items:
+        if item.path.is_relative_to(UNIT_TESTS) and DOWNLOADS.intersection(item.fixturenames):
+            raise pytest.UsageError(f"{item.nodeid} downloads a model. Move it to integration/.")
     if config.getoption("--no-downloads"):
-        real = {"smollm", "larger_smollm", "whisper_tiny", "minilm"}
-        items[:] = [item for item in items if real.isdisjoint(item.fixturenames)]
+        items[:] = [item for item in items if DOWNLOADS.isdisjoint(item.fixturenames)]
 
 
 def pytest_sessionfinish(session):
@@ -51,18 +61,6 @@ def _own_weight_cache(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.fixture(autouse=True)
-def _take_turns(request, tmp_path_factory):
-    """A test marked `alone` has no other beside it. Ray's processes give way to all others."""
-    if not hasattr(request.config, "workerinput"):
-        yield
-        return
-    with (tmp_path_factory.getbasetemp().parent / "turns").open("a") as file:
-        is_alone = request.node.get_closest_marker("alone")
-        fcntl.flock(file, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
-        yield
-
-
 @pytest.fixture(scope="session")
 def reference_data():
     """Other people's files, which may not be copied into the project."""
@@ -71,8 +69,9 @@ def reference_data():
     return folder if folder.is_dir() else pytest.skip("BERTH_REFERENCE_DATA names no folder")
 
 
-@pytest.fixture(params=_kernels.instruction_sets())
+@pytest.fixture
 def instruction_set(request, monkeypatch):
+    """Runs the test once for each instruction set that this CPU supports."""
     monkeypatch.setenv("BERTH_KERNELS", request.param)
     return request.param
 

@@ -35,13 +35,11 @@ def run_offline(*arguments):
     return result.stdout
 
 
-@pytest.mark.alone
 @pytest.mark.timeout(900)
 def test_on_real_ray(smollm, whisper_tiny):
     run_offline("-m", "pytest", TESTS / "ray/cluster", "-q")
 
 
-@pytest.mark.alone
 def test_with_no_cluster_the_docs_program_starts_one_that_needs_a_token(smollm):
     page = (TESTS.parent / "docs/from-ray-serve-llm.md").read_text()
     (program,) = re.findall(r"(?s)```python\n(.*?)```", page)

@@ -14,7 +14,7 @@ from tests.support.fake_engine import FakeEngine
 from tests.support.servers import fetch, run_server
 from tests.support.shapes import write_dense_gguf
 
-PROJECT = Path(__file__).parent.parent
+PROJECT = Path(__file__).parents[2]
 
 
 def run(*command, **variables):
