@@ -24,7 +24,7 @@ from berth.errors import InputError
 from berth.hardware.inventory import Inventory
 from berth.planner.explain.plan_json import plan_to_json
 from berth.planner.explain.plan_text import format_plan
-from berth.planner.inputs import EngineInstall, ModelRequest
+from berth.planner.inputs import EngineInstall, Machine, ModelRequest
 from berth.planner.on_demand import plan_with_swapping
 from berth.planner.plan import ModelPlan, Plan, SettingOrigin
 from berth.protocol.speech import invalid_speech_defaults_reason
@@ -105,7 +105,52 @@ def place_with(
     *,
     is_here: bool = False,
 ) -> PreparedPlan:
-    """Unless the builds are here, neither they nor this process's variables are consulted."""
+    models = _configure(order, sources, builds, is_here)
+    return build_commands(models, planner([model.request for model in models]), builds)
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    """The final configuration of one model."""
+
+    request: ModelRequest
+    served: ServedModelConfig
+    recipe: Recipe
+    settings: Resolved
+    config: ServeConfig
+    is_local: bool
+
+
+def configure_models(
+    config: ServeConfig,
+    checkpoints: Sequence[Checkpoint],
+    machines: Sequence[Machine],
+    *,
+    is_local: bool,
+) -> list[ResolvedModel]:
+    return _configure(config, checkpoints, [i for m in machines for i in m.installs], is_local)
+
+
+def discover_machine(
+    config: ServeConfig, checkpoints: Sequence[Checkpoint], *, skip_missing_paths: bool = False
+) -> Machine:
+    return Machine(*machine_for(config, checkpoints, lenient=skip_missing_paths), ADAPTERS)
+
+
+def check_local_models(plan: PreparedPlan) -> None:
+    plan.complete(remote=False)
+
+
+def download_models(plan: PreparedPlan) -> None:
+    plan.complete(remote=True)
+
+
+def _configure(
+    order: ServeConfig,
+    sources: Sequence[Checkpoint],
+    builds: Sequence[EngineInstall],
+    is_here: bool,
+) -> list[ResolvedModel]:
     table_of = cache(
         lambda b: installed_table(b, order.environ) if is_here else FlagTable(b.engine)
     )
@@ -125,12 +170,28 @@ def place_with(
         )
         for recipe, source, each in zip(order.recipes, sources, settled, strict=True)
     ]
-    plan = planner(requests)
-
-    models, served, warnings = [], [], list(plan.warnings)
-    for model, recipe, source, each in zip(
-        plan.models, order.recipes, sources, settled, strict=True
+    models = []
+    for request, recipe, source, each in zip(
+        requests, order.recipes, sources, settled, strict=True
     ):
+        sampling = {key: setting.value for key, setting in recipe.sampling.items()}
+        runtime = each.runtime
+        terms = (runtime.splits_reasoning, runtime.pinned, runtime.idle_seconds)
+        served = ServedModelConfig(recipe.names, source, sampling, runtime.ray_options, *terms)
+        models.append(ResolvedModel(request, served, recipe, each, order, is_here))
+    return models
+
+
+def build_commands(
+    resolved: Sequence[ResolvedModel], plan: Plan, builds: Sequence[EngineInstall]
+) -> PreparedPlan:
+    order, is_here = resolved[0].config, resolved[0].is_local
+    table_of = cache(
+        lambda b: installed_table(b, order.environ) if is_here else FlagTable(b.engine)
+    )
+    models, served, warnings = [], [], list(plan.warnings)
+    for model, given in zip(plan.models, resolved, strict=True):
+        recipe, source, each = given.recipe, given.served.checkpoint, given.settings
         if each.runtime.engine_args:
             for build in dict.fromkeys(
                 replica.device_backend.install for replica in model.replicas
@@ -138,12 +199,7 @@ def place_with(
                 check_installed(each.runtime.engine_args, table_of(build), build.program)
                 if not order.trusts_files and model.engine != "builtin":
                     check_harmless(each.runtime.engine_args.items, model.engine, table_of(build))
-        sampling = {key: setting.value for key, setting in recipe.sampling.items()}
-        runtime = each.runtime
-        terms = (runtime.splits_reasoning, runtime.pinned, runtime.idle_seconds)
-        served.append(
-            ServedModelConfig(recipe.names, source, sampling, runtime.ray_options, *terms)
-        )
+        served.append(given.served)
         model, overrides = _with_commands(model, served[-1], order.environ if is_here else {})
         models.append(replace(model, origins=_origins(recipe, each)))
         warnings += [*overrides, *_cautions(model, recipe, source, each)]

@@ -1,10 +1,12 @@
 """What the planner is given, beside the hardware."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from berth.checkpoints.shape import ModelShape
 from berth.config.settings import DeploymentConfig, EngineName
+from berth.hardware.inventory import Inventory
 
 Version = tuple[int, ...]
 
@@ -31,3 +33,16 @@ class ModelRequest:
     config: DeploymentConfig
     builtin_objection: str | None = None  # why the built-in engine cannot run it
     uses_beam_search: bool = False  # its requests use beams unless they say otherwise
+
+    def with_config(self, **changes: Any) -> "ModelRequest":
+        """Returns a copy with some fields of `config` changed."""
+        return replace(self, config=replace(self.config, **changes))
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A machine's hardware, the engines installed on it, and an adapter for each engine by name."""
+
+    inventory: Inventory
+    installs: Sequence[EngineInstall]
+    adapters: Mapping[Any, Any]

@@ -8,7 +8,7 @@ from berth.errors import InputError
 from berth.hardware.inventory import Inventory
 from berth.planner.allocation import seat_off_the_cpu_if_possible
 from berth.planner.candidates import Job
-from berth.planner.inputs import EngineInstall, ModelRequest
+from berth.planner.inputs import EngineInstall, Machine, ModelRequest
 from berth.planner.memory_pool import WHOLE_CPU, Pool, host_bytes_for
 from berth.planner.plan import ModelPlan, Plan
 from berth.planner.planning import make_plan
@@ -54,12 +54,17 @@ def plan_with_swapping(
 
 
 def plan_on_demand(
-    request: ModelRequest, room: Inventory, builds: Sequence[EngineInstall], *, pinned: bool
+    request: ModelRequest,
+    room: Machine | Inventory,
+    builds: Sequence[EngineInstall] = (),
+    *,
+    pinned: bool = False,
+    beside_pinned: bool = False,
 ) -> Plan:
     try:
         return make_plan([with_headroom(request)], room, builds)
     except InputError as error:
-        if pinned:
+        if pinned or beside_pinned:
             raise InputError(
                 f"{error}\nThat is in the room that the pinned models leave."
             ) from None

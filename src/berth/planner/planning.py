@@ -9,15 +9,20 @@ from berth.planner.cores import Cores, share_cores
 from berth.planner.explain import reasons
 from berth.planner.explain.alternatives import alternatives
 from berth.planner.explain.refusal import refusal
-from berth.planner.inputs import EngineInstall, ModelRequest
+from berth.planner.inputs import EngineInstall, Machine, ModelRequest
 from berth.planner.memory_pool import Seat
 from berth.planner.plan import ModelPlan, Plan, ReplicaPlan
 
 
 def make_plan(
-    requests: Sequence[ModelRequest], inventory: Inventory, builds: Sequence[EngineInstall]
+    requests: Sequence[ModelRequest],
+    machine: Machine | Inventory,
+    builds: Sequence[EngineInstall] = (),
 ) -> Plan:
     """Raises InputError, with advice, if they do not all fit. Their names must differ."""
+    inventory, builds = (
+        (machine.inventory, machine.installs) if isinstance(machine, Machine) else (machine, builds)
+    )
     jobs = [Job(request, inventory, builds) for request in requests]
     seating = seat_off_the_cpu_if_possible(jobs, inventory)
     if seating.unseated:
@@ -67,3 +72,9 @@ def _replica(seat: Seat, cores: Cores, spare_host_bytes: int) -> ReplicaPlan:
         flags=fit.flags,
         tuning_env=fit.tuning_env,
     )
+
+
+def fits(requests: Sequence[ModelRequest], machine: Machine) -> bool:
+    """Whether the models fit. It is much faster than a failed `make_plan`, which seeks remedies."""
+    jobs = [Job(request, machine.inventory, machine.installs) for request in requests]
+    return not seat_off_the_cpu_if_possible(jobs, machine.inventory).unseated

@@ -126,7 +126,7 @@ def test_nodes_without_the_engine_are_kept_from_ray(small):
 
 def test_concurrency_is_over_all_replicas(large):
     model = plan([large], [node(16, 4, "RTX-6000-Ada")] * 2, concurrency=12).models[0]
-    assert model.full_contexts >= 12 and {str(r.split) for r in model.replicas} == {"TP4"}
+    assert model.full_contexts >= 12 and {str(r.parallel) for r in model.replicas} == {"TP4"}
 
 
 def test_a_card_cannot_be_chosen_by_number(small):

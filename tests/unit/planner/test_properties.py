@@ -80,7 +80,7 @@ def configs(draw):
 
 def as_gguf(shape):
     layers = [
-        LayerShape(x.attention, x.recurrence, stored_bytes=sum(m.weights for m in x.matrices))
+        LayerShape(x.attention, x.recurrence, stored_bytes=sum(m.num_params for m in x.matrices))
         for x in shape.layers
     ]
     table = shape.vocab_size * shape.hidden_size
@@ -176,7 +176,7 @@ def test_every_plan(problem):
     used = check_memory(plan)
     assert plan.unused.keys() == {device.id for device in inventory.devices} - used
     for request, model in zip(requests, plan.models, strict=True):
-        check_settings_are_kept(request.runtime, model)
+        check_settings_are_kept(request.config, model)
         for replica in model.replicas:
             check_split(sources[model.name], replica)
         assert f"{model.context:,} tokens" in format_plan(plan)

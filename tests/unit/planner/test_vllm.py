@@ -116,7 +116,7 @@ def test_runner_ups_can_be_asked_for(plan):
                 k[2:].replace("-", "_"): v for k, v in zip(words[::2], words[1::2], strict=True)
             }
             model = plan(hardware, config, **options).models[0]
-            assert f"{len(model.replicas)} x {model.replicas[0].split}" == other.layout
+            assert f"{len(model.replicas)} x {model.replicas[0].parallel}" == other.layout
             assert (model.context, model.full_contexts) == (other.context, other.full_contexts)
 
 

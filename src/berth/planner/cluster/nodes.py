@@ -10,7 +10,7 @@ from berth.hardware.inventory import Inventory, Links
 from berth.planner.allocation import seat_least
 from berth.planner.candidates import Job
 from berth.planner.explain.refusal import refusal
-from berth.planner.inputs import EngineInstall, ModelRequest
+from berth.planner.inputs import EngineInstall, Machine, ModelRequest
 from berth.planner.memory_pool import Seat
 from berth.utils.units import GIB, ceil_div, pluralize
 
@@ -184,3 +184,14 @@ def _refusal(
             said.add(why)
             lines.append(f"On {names(kind)}: {why}")
     return InputError("\n".join(lines))
+
+
+def limit_inventory(inventory: Inventory, threads: int, memory_bytes: int) -> Inventory:
+    """A node as one replica may use it. Ray names no cores, so none is pinned."""
+    free_bytes = min(inventory.cpu.free_bytes, memory_bytes)
+    cpu = replace(inventory.cpu, cores=threads, free_bytes=free_bytes, nodes=())
+    return replace(inventory, cpu=cpu, warnings=())
+
+
+def node_as_machine(node: Node, adapters: Mapping[Any, Any]) -> Machine:
+    return Machine(node.inventory, node.builds, adapters)

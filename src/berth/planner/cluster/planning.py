@@ -5,8 +5,16 @@ from dataclasses import replace
 
 from berth.config.ray_options import ACCELERATOR_PREFIX
 from berth.errors import InputError
-from berth.hardware.inventory import Device, Inventory
-from berth.planner.cluster.nodes import Node, Offer, find_offers, joined, like_nodes, names
+from berth.hardware.inventory import Device
+from berth.planner.cluster.nodes import (
+    Node,
+    Offer,
+    find_offers,
+    joined,
+    like_nodes,
+    limit_inventory,
+    names,
+)
 from berth.planner.cluster.packing import Packing, Spot, Want, pack
 from berth.planner.explain.reasons import as_asked
 from berth.planner.inputs import ModelRequest
@@ -15,10 +23,14 @@ from berth.planner.plan import ModelPlan, PlacementGroupSpec, Plan, ReplicaPlan
 from berth.planner.planning import make_plan
 from berth.utils.units import ceil_div, pluralize
 
+__all__ = ["limit_inventory", "make_cluster_plan"]
+
 _HINT = 0.001  # of a node's accelerator type, as Ray itself asks for one
 
 
-def make_cluster_plan(requests: Sequence[ModelRequest], nodes: Sequence[Node]) -> Plan:
+def make_cluster_plan(
+    requests: Sequence[ModelRequest], nodes: Sequence[Node], adapters: object = None
+) -> Plan:
     """Raises InputError if they do not all fit."""
     usable = [node for node in nodes if node.resources.get("CPU", 0) >= 1 or node.inventory.devices]
     if not usable:
@@ -50,13 +62,6 @@ def make_cluster_plan(requests: Sequence[ModelRequest], nodes: Sequence[Node]) -
     head = next((node for node in nodes if node.is_head), nodes[0])
     unused = dict(_unused(wants, packing, usable))
     return Plan(head.inventory, tuple(models), unused, tuple(dict.fromkeys(warnings)))
-
-
-def limit_inventory(inventory: Inventory, threads: int, memory_bytes: int) -> Inventory:
-    """A node as one replica may use it. Ray names no cores, so none is pinned."""
-    free_bytes = min(inventory.cpu.free_bytes, memory_bytes)
-    cpu = replace(inventory.cpu, cores=threads, free_bytes=free_bytes, nodes=())
-    return replace(inventory, cpu=cpu, warnings=())
 
 
 def _for_one(request: ModelRequest, contexts: int) -> ModelRequest:
