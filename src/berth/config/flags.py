@@ -95,17 +95,28 @@ class Flags:
             raise InputError(f"{flag.title} takes one value.")
         return flag.values[0] if flag else None
 
-    def choice(self, *spellings: str, among: Sequence[str]) -> str | None:
+    def choice(
+        self, *spellings: str, choices: Sequence[str] = (), among: Sequence[str] = ()
+    ) -> str | None:
+        among = among or choices
         text = self.text(*spellings)
         if text is not None and text.lower() not in among:
             raise self._bad(spellings, f"one of {', '.join(among)}")
         return text and text.lower()
 
-    def number(self, *spellings: str, least: float = 0, most: float = 2**50) -> float | None:
+    def number(
+        self,
+        *spellings: str,
+        minimum: float = 0,
+        maximum: float = 2**50,
+        least: float | None = None,
+        most: float | None = None,
+    ) -> float | None:
         """With vLLM's suffixes: `1k` is 1,000 and `1K` is 1,024."""
         text = self.text(*spellings)
         if text is None:
             return None
+        least, most = minimum if least is None else least, most or maximum
         match = re.fullmatch(r"(-?[0-9]{0,16}\.?[0-9]{1,16})([kmgKMG]?)", text)
         if match:
             power = " kmg".index(match[2].lower() or " ")
@@ -114,8 +125,15 @@ class Flags:
                 return value
         raise self._bad(spellings, f"a number from {least:,} to {most:,}")
 
-    def count(self, *spellings: str, least: int = 1, most: int = 2**31) -> int | None:
-        value = self.number(*spellings, least=least, most=most)
+    def count(
+        self,
+        *spellings: str,
+        minimum: int = 1,
+        maximum: int = 2**31,
+        least: int | None = None,
+        most: int | None = None,
+    ) -> int | None:
+        value = self.number(*spellings, minimum=minimum, maximum=maximum, least=least, most=most)
         if value is not None and not value.is_integer():
             raise self._bad(spellings, "a whole number")
         return None if value is None else int(value)

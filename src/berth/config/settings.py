@@ -9,6 +9,7 @@ from berth.config.ray_options import RayOptions
 from berth.protocol.limits import RequestLimits
 
 EngineName = Literal["builtin", "vllm", "llamacpp"]
+ENGINE_NAMES = ("builtin", "vllm", "llamacpp")
 Precision = Literal["float32", "int8", "int4"]  # of the built-in engine on a CPU
 
 ENGINE_TITLES: dict[EngineName, str] = {
@@ -47,6 +48,7 @@ class DeploymentConfig:
     pinned: bool = False
     idle_seconds: float | None = None
     from_model_list: bool = False  # in a file of several, which may hold more than fit
+    uses_beam_search: bool = False
     leave_headroom: bool = False  # it leaves room for models that come later
 
 
