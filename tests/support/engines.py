@@ -2,7 +2,6 @@
 
 import os
 from collections import defaultdict
-from functools import partial
 
 import numpy as np
 
@@ -18,11 +17,18 @@ from berth.inference.executor_interface import (
 from berth.inference.executors.cpu import _kernels, packing
 from berth.inference.executors.cpu.executor import CpuExecutor
 from berth.inference.executors.cpu.sampler import sample_tokens
-from berth.inference.executors.torch.executor import TorchExecutor
 from berth.inference.sampling.params import SamplingParams
 
 DEVICE = os.environ.get("BERTH_TEST_DEVICE", "cpu")  # as PyTorch calls it
-EXECUTORS = {"cpu": CpuExecutor, "torch": partial(TorchExecutor, device=DEVICE)}
+
+
+def _load_torch_executor(*arguments, **options):
+    from berth.inference.executors.torch.executor import TorchExecutor
+
+    return TorchExecutor(*arguments, device=DEVICE, **options)
+
+
+EXECUTORS = {"cpu": CpuExecutor, "torch": _load_torch_executor}
 
 
 def load_executor(folder, precision="float32", *, threads=2, blocks=512, kind="cpu"):

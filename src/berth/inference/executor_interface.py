@@ -4,14 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-BLOCK_SIZE = 16
-MAX_NUM_SEQS = 192  # that one step holds
-MAX_EMBEDDING_SEQS = 64  # that one step of an embedding model holds
+from berth.protocol.engine_limits import BLOCK_SIZE as BLOCK_SIZE
+from berth.protocol.engine_limits import MAX_EMBEDDING_SEQS as MAX_EMBEDDING_SEQS
+from berth.protocol.engine_limits import MAX_NUM_SEQS as MAX_NUM_SEQS
+from berth.protocol.engine_limits import count_blocks as count_blocks
+
 NO_BLOCK = -1  # a table's entry for a block that a sliding window has left behind
-
-
-def count_blocks(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
 
 
 @dataclass(frozen=True)
