@@ -1,11 +1,15 @@
-"""Berth: a model server that fits itself to the hardware it finds."""
+"""Berth: a model server that fits itself to the hardware it finds.
+
+Each function takes the options of the matching command as keywords, with `_` in place of `-`.
+Bad input raises `berth.errors.InputError`, and an unknown option raises `TypeError`.
+"""
 
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-# Each function imports what it needs, as every engine and keeper process imports this file.
+# Every engine and supervisor process imports this file, so the functions import what they need.
 if TYPE_CHECKING:
     from berth.config.serve_config import ServeConfig
     from berth.controller.prepare import PreparedPlan
@@ -17,16 +21,17 @@ __all__ = ["devices", "nodes", "plan", "serve"]
 
 
 def devices(*, engine_path: str | Sequence[str] | None = None) -> "Inventory":
-    """What `berth devices` shows."""
-    from berth.config.options import read_deployment_config
-    from berth.controller.prepare_machine import discover_local_machine
+    """Return this machine's CPU and accelerators, as `berth devices` shows them."""
+    from berth.launch import list_devices
 
-    runtime = read_deployment_config({"engine_path": engine_path}, os.environ)
-    return discover_local_machine(dict.fromkeys(runtime.engine_paths, "llamacpp"), os.environ)[0]
+    return list_devices(engine_path)
 
 
 def nodes(ray: str = "auto", **options: object) -> "list[Node]":
-    """What `berth devices --ray` shows. It takes `engine_path` and `ray_seconds`."""
+    """Return the nodes of a Ray cluster, as `berth devices --ray` shows them.
+
+    `ray` is `auto` or the head's address. The options are `engine_path` and `ray_seconds`.
+    """
     from berth.config.serve_config import make_discovery_config
     from berth.launch import list_nodes
 
@@ -40,35 +45,33 @@ def plan(
     engine_version: str | None = None,
     **options: object,
 ) -> "PreparedPlan":
-    """What `berth plan` shows, from the same options. Raises `berth.errors.InputError`."""
+    """Return where the models would run and why, as `berth plan` shows it. Nothing is started.
+
+    `str()` of the result is its explanation, and `to_json()` is the output of `berth plan --json`.
+    """
     from berth.launch import make_plan
 
-    described = None if hardware is None else os.fspath(hardware)
-    return make_plan(_order(models, name, options), described, engine_version)
+    hardware = None if hardware is None else os.fspath(hardware)
+    return make_plan(_read_config(models, name, options), hardware, engine_version)
 
 
 def serve(
     *models: str | os.PathLike[str], name: str | Sequence[str] = (), **options: object
 ) -> "AbstractContextManager[Server]":
-    """Serves for the length of a `with` block, which begins once each model is ready.
+    """Serve the models for the length of a `with` block, which begins once each one is ready.
 
-    What `berth serve` would print goes to the `berth` logger, as information.
+    The block gets an object with `url`, `ports`, `grpc_port` and `plan`. What `berth serve` would
+    print goes to the `berth` logger, at INFO and above.
     """
-    import logging
+    from berth.launch import start_server
 
-    from berth.launch import open_server
-    from berth.server.runners import run_in_background
-
-    return run_in_background(
-        open_server(_order(models, name, options), logging.getLogger("berth").info)
-    )
+    return start_server(_read_config(models, name, options))
 
 
-def _order(
+def _read_config(
     models: Sequence[str | os.PathLike[str]], name: str | Sequence[str], options: dict[str, object]
 ) -> "ServeConfig":
     from berth.config.serve_config import read_serve_config
 
-    return read_serve_config(
-        [os.fspath(m) for m in models], [name] if isinstance(name, str) else name, options
-    )
+    names = [name] if isinstance(name, str) else name
+    return read_serve_config([os.fspath(model) for model in models], names, options)

@@ -1,58 +1,106 @@
-"""This machine, or a Ray cluster. Ray is imported only when it is asked for."""
+"""The start-up sequence behind the commands and the Python API, on this machine or on Ray.
 
+Functions import what they need when they are called, so that `berth --help` and `berth plan` do
+not load the gateway, and nothing loads Ray unless it is asked for.
+"""
+
+import logging
 import os
-from contextlib import AbstractAsyncContextManager
-from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
+from berth.config.options import read_deployment_config
 from berth.config.serve_config import ServeConfig
-from berth.controller.prepare import PreparedPlan, prepare_local
 from berth.errors import InputError
-from berth.planner.cluster.nodes import Node
+from berth.hardware.inventory import Inventory
+from berth.ray import require_ray
 
 if TYPE_CHECKING:
-    from berth.server.http_server import Report
-    from berth.server.runners import ServerBackend
+    from berth.controller.prepare import PreparedPlan
+    from berth.planner.cluster.nodes import Node
+    from berth.server.runners import Server, ServerBackend
+
+# A program that embeds Berth sees its log only if it configures logging.
+logging.getLogger("berth").addHandler(logging.NullHandler())
 
 
-def require_ray() -> None:
-    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it logs SIGTERM as a crash
-    if not find_spec("ray") or not find_spec("ray.serve"):
-        raise InputError("Ray is not installed. In Berth's folder, run: pip install '.[ray]'")
+def serve_until_signal(config: ServeConfig) -> None:
+    """Run `berth serve`."""
+    from berth.server.runners import run_until_signal
+
+    run_until_signal(_create_backend(config))
 
 
-def make_plan(order: ServeConfig, hardware: str | None, engine_version: str | None) -> PreparedPlan:
-    if not order.server.ray:
-        return prepare_local(order, hardware, engine_version)
+def run_command(config: ServeConfig, command: Sequence[str]) -> int:
+    """Run `berth run`, and return the command's exit status."""
+    from berth.server.runners import run_for_command
+
+    return run_for_command(_create_backend(config), config, command)
+
+
+def start_server(config: ServeConfig) -> "AbstractContextManager[Server]":
+    """Return a context manager that serves on a background thread."""
+    from berth.server.runners import run_in_background
+
+    return run_in_background(_create_backend(config))
+
+
+def make_plan(
+    config: ServeConfig, hardware: str | None = None, engine_version: str | None = None
+) -> "PreparedPlan":
+    """Plan without starting anything: for the Ray cluster, `hardware`, or else this machine."""
+    if not config.server.ray:
+        from berth.controller.prepare import prepare_local
+
+        return prepare_local(config, hardware, engine_version)
     if hardware is not None or engine_version is not None:
         raise InputError(
-            "--ray plans for the cluster as it is. Leave out --hardware and its version."
+            "--ray plans for the cluster as it is. Leave out --hardware and --engine-version."
         )
     require_ray()
-    from berth.ray.connection import joined
+    from berth.ray.connection import connect
     from berth.ray.discovery import plan_cluster
 
-    with joined(order.server):
-        return plan_cluster(order)
+    with connect(config.server):
+        return plan_cluster(config)
 
 
-def list_nodes(order: ServeConfig) -> list[Node]:
+def list_nodes(config: ServeConfig) -> "list[Node]":
+    """Describe the nodes of the Ray cluster."""
     require_ray()
-    from berth.ray.connection import joined
-    from berth.ray.discovery import cluster_nodes
+    from berth.ray.connection import connect
+    from berth.ray.discovery import discover_nodes
 
-    with joined(order.server):
-        return cluster_nodes(order)
+    with connect(config.server):
+        return discover_nodes(config)
 
 
-def open_server(
-    order: ServeConfig, report: "Report"
-) -> "AbstractAsyncContextManager[ServerBackend]":
-    if order.server.ray:
+def list_devices(engine_paths: str | Sequence[str] | None) -> Inventory:
+    """Describe this machine's CPU and accelerators."""
+    from berth.controller.prepare_machine import discover_local_machine
+
+    config = read_deployment_config({"engine_path": engine_paths}, os.environ)
+    return discover_local_machine(dict.fromkeys(config.engine_paths, "llamacpp"), os.environ)[0]
+
+
+def list_engines(engine_paths: Sequence[str] | None) -> dict[str, Any]:
+    """Describe the engines on this machine, as `berth engines --json` does."""
+    from berth.controller.engine_report import report_engines
+
+    return report_engines(engine_paths)
+
+
+def _create_backend(config: ServeConfig) -> "ServerBackend":
+    if config.server.ray:
         require_ray()
-        from berth.ray.driver import open_on_cluster
+        from berth.ray.driver import ClusterServer
 
-        return open_on_cluster(order, report)
-    from berth.server.local import open_local_server
+        return ClusterServer(config)
+    from berth.server.local import LocalServer
 
-    return open_local_server(order, report)
+    return LocalServer(config)
+
+
+def open_server(config, report):
+    return _create_backend(config)

@@ -1,1 +1,1 @@
-"""Replicas as running processes."""
+"""The control plane: which models are loaded, their replicas, and the engine processes."""

@@ -1,26 +1,121 @@
-"""Which loaded models must go, to make room for another."""
+"""Finds memory for a model, and evicts other models if there is not enough."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
+from berth.controller.incremental import IncrementalPlanner
+from berth.controller.instance import InstanceState, ModelInstance
+from berth.controller.prepare import PreparedPlan
+from berth.errors import InputError
+from berth.planner.plan import ModelPlan
+from berth.utils.text import sanitize_line
+
+logger = logging.getLogger(__name__)
+
 Resident = TypeVar("Resident")
-Placed = TypeVar("Placed")
+Placement = TypeVar("Placement")
+
+# How long to wait for some model to become idle, before a busy one is drained.
+EVICTION_GRACE_SECONDS = 5
 
 
-def select_victims(
+class MemoryAllocator:
+    """Records which instances hold memory, and makes room for one new instance at a time."""
+
+    def __init__(self, planner: IncrementalPlanner, max_loaded: int | None) -> None:
+        self.reservations: dict[ModelInstance, ModelPlan] = {}
+        self._planner = planner
+        self._max_loaded = max_loaded
+        self._load_lock = asyncio.Lock()  # It is first come, first served, so no model starves.
+        self._idle = asyncio.Event()
+
+    async def reserve(self, instance: ModelInstance) -> ModelPlan:
+        """Download the model, evict what is in its way, and return its plan in the freed memory."""
+        await self._planner.download(instance.spec)
+        async with self._load_lock:
+            victims, placement = await self._plan_eviction(instance)
+            for victim in victims:
+                victim.unload(f"to make room for {instance.name}")
+            for victim in victims:
+                await victim.wait_for_state(InstanceState.STOPPED)
+            for warning in placement.warnings:
+                logger.warning("WARNING: %s", sanitize_line(warning))
+            self.reservations[instance] = placement.models[0]
+            return placement.models[0]
+
+    def release(self, instance: ModelInstance) -> None:
+        self.reservations.pop(instance, None)
+
+    def notify_idle(self) -> None:
+        self._idle.set()
+
+    async def _plan_eviction(
+        self, instance: ModelInstance
+    ) -> tuple[list[ModelInstance], PreparedPlan]:
+        """Choose victims: outgoing instances, then idle ones, the least recently used first."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + EVICTION_GRACE_SECONDS
+
+        def is_outgoing(other: ModelInstance) -> bool:
+            """Whether `other` is being unloaded already, or is what `instance` replaces."""
+            return bool(other.unload_reason) or other.name == instance.name
+
+        def eviction_order(other: ModelInstance) -> tuple[float, ...]:
+            is_busy = other.num_requests > 0
+            return not other.unload_reason, not is_outgoing(other), is_busy, other.last_used
+
+        async def place_beside(others: list[ModelInstance]) -> PreparedPlan | None:
+            names = {instance.name, *(other.name for other in others)}
+            if self._max_loaded and len(names) > self._max_loaded:
+                return None
+            return await self._planner.place(instance.spec, [plans[other] for other in others])
+
+        while True:
+            self._idle.clear()
+            plans = dict(self.reservations)  # Instances may stop while the planner runs.
+            pinned = [p for p in plans if p.spec.config.is_pinned and not is_outgoing(p)]
+            candidates = sorted((c for c in plans if c not in pinned), key=eviction_order)
+            if not (choice := await select_victims(list(plans), candidates, place_beside)):
+                raise self._no_room_error(instance.name, {other.name for other in pinned})
+            is_free = all(is_outgoing(victim) or not victim.num_requests for victim in choice[0])
+            if is_free or loop.time() >= deadline:
+                return choice
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    await self._idle.wait()
+
+    def _no_room_error(self, name: str, pinned: set[str]) -> InputError:
+        at_limit = self._max_loaded and len(pinned) >= self._max_loaded
+        fix = "raise --max-loaded" if at_limit else "lower --context"
+        return InputError(
+            f"There is no room to load {name!r} beside the pinned models "
+            f"({', '.join(sorted(pinned)) or 'none'}). Unload one of them, or {fix}."
+        )
+
+
+async def select_victims(
     residents: Sequence[Resident],
     candidates: Sequence[Resident],
-    place_beside: Callable[[list[Resident]], Placed | None],
-) -> tuple[list[Resident], Placed] | None:
-    """`candidates` go in order, but for any that would free nothing useful, as on another card."""
+    place_beside: Callable[[list[Resident]], Awaitable[Placement | None]],
+) -> tuple[list[Resident], Placement] | None:
+    """Return the residents to evict and the resulting placement, or None if no eviction helps.
 
-    def attempt(victims: Sequence[Resident]) -> Placed | None:
-        return place_beside([resident for resident in residents if resident not in victims])
+    Candidates are taken in order until the new model fits. Any whose memory turns out not to be
+    needed, such as a model on another GPU, are then spared.
+    """
+
+    async def place_without(victims: Sequence[Resident]) -> Placement | None:
+        return await place_beside([resident for resident in residents if resident not in victims])
 
     for count in range(len(candidates) + 1):
-        if placed := attempt(victims := list(candidates[:count])):
+        victims = list(candidates[:count])
+        if placement := await place_without(victims):
             for spared in reversed(victims[:-1]):
-                if better := attempt(fewer := [each for each in victims if each is not spared]):
-                    victims, placed = fewer, better
-            return victims, placed
+                fewer = [victim for victim in victims if victim is not spared]
+                if better := await place_without(fewer):
+                    victims, placement = fewer, better
+            return victims, placement
     return None

@@ -1,38 +1,79 @@
-"""What the gateway needs of a replica, whether it runs here or on another node."""
+"""The interface of a replica, whether it runs on this machine or on another node."""
 
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
-from berth.controller.replica import ReplicaFailure, ReplicaState
 from berth.engines.base.translate import TranslatedRequest
+from berth.errors import BerthError, InputError
 from berth.planner.plan import ReplicaPlan
 from berth.protocol.reply import AnyRequest, Reply
+from berth.utils.text import sanitize_line
+
+ReplicaState = Literal["starting", "ready", "restarting", "failed", "stopped"]
+
+
+@dataclass(frozen=True)
+class ReplicaFailure:
+    """How one run of an engine ended. `str()` gives a sentence that lacks only its subject."""
+
+    summary: str  # such as "exited with status 1"
+    cause: str | None = None
+    log_tail: tuple[str, ...] = ()
+    is_bad_input: bool = False  # The model's files are at fault, so a restart would not help.
+    is_port_conflict: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.summary}." + (f" Likely cause: {self.cause}." if self.cause else "")
 
 
 class ReplicaClient(Protocol):
-    """For one run of an engine."""
+    """Sends requests to one run of an engine. A restarted engine has a new client."""
 
     def generate(
-        self, request: AnyRequest, asked: TranslatedRequest
-    ) -> AbstractAsyncContextManager[Reply]: ...
+        self, request: AnyRequest, translated: TranslatedRequest
+    ) -> AbstractAsyncContextManager[Reply]:
+        """Send a request. Leaving the context cancels whatever work remains."""
 
-    async def wait_closed(self, seconds: float) -> None: ...
+    async def wait_closed(self, seconds: float) -> None:
+        """Wait, for at most `seconds`, until this run of the engine is known to have ended."""
 
 
 class ReplicaHandle(Protocol):
-    title: str
+    """What a replica pool and the status routes know about a replica."""
+
+    name: str
     plan: ReplicaPlan
     state: ReplicaState
-    answering: bool
-    description: str
-    failure: ReplicaFailure | None
+    responsive: bool  # False while the engine does not answer the watchdog's probes
+    description: str  # for the start-up line; empty until the replica has been ready
+    failure: ReplicaFailure | None  # the latest one
     restarts: int
-    node_info: Mapping[str, str]  # its node, on a cluster
+    node_info: Mapping[str, str]  # `node` and `node_id`, on a cluster
 
     @property
     def client(self) -> ReplicaClient | None:
-        """While it is ready."""
+        """The client of the running engine, or None unless the replica is ready."""
 
     @property
-    def pid(self) -> int | None: ...
+    def pid(self) -> int | None:
+        """The engine's process id, while it runs."""
+
+
+def format_failure(model_name: str, replica: ReplicaHandle) -> str:
+    """Describe a replica that will not be restarted, with the end of its engine's log."""
+    failure = replica.failure or ReplicaFailure("was stopped before it was ready")
+    headline = sanitize_line(
+        f"Model {model_name!r} has given up on {replica.name}, which {failure}"
+    )
+    if not failure.log_tail:
+        return headline
+    return "\n  ".join([f"{headline} Its log ends with:", *failure.log_tail])
+
+
+def startup_error(model_name: str, replica: ReplicaHandle) -> BerthError:
+    """Build the error for a model whose last replica failed without ever being ready."""
+    if replica.failure and replica.failure.is_bad_input and replica.failure.log_tail:
+        return InputError(replica.failure.log_tail[-1].removeprefix("berth: "))
+    return BerthError(format_failure(model_name, replica))

@@ -1,94 +1,136 @@
-"""Places a model on a server that is already running.
+"""Plans the models of a running server, one at a time.
 
-Room is reckoned from what was free at the start, less the plans of what is loaded. A new reading
-would miss caches that are promised and not yet touched.
+Free memory is computed, not measured: it is what was free at start-up, less the plans of the
+loaded models. A new measurement would miss KV caches that are reserved but not yet touched.
 """
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from berth.checkpoints.checkpoint import Checkpoint
 from berth.config.recipes import Recipe
-from berth.config.serve_config import ServeConfig
-from berth.controller.prepare import (
-    Planner,
-    PreparedPlan,
-    machine_for,
-    place_with,
-    resolve_checkpoint,
-)
+from berth.config.serve_config import ServeConfig, recipe_for_load
+from berth.controller import prepare
+from berth.controller.manager import ManagedModel
+from berth.controller.pool import ReplicaPool
+from berth.controller.prepare import PreparedPlan
+from berth.controller.threads import run_in_daemon_thread
+from berth.engines import ADAPTERS
 from berth.engines.base.adapter import ServedModelConfig
+from berth.hardware.inventory import Device
 from berth.planner import on_demand
-from berth.planner.inputs import EngineInstall, ModelRequest
-from berth.planner.plan import ModelPlan, Plan
-from berth.planner.planning import make_plan
+from berth.planner.inputs import EngineInstall, Machine, ModelRequest
+from berth.planner.memory_pool import cpu_as_device
+from berth.planner.plan import ModelPlan
+from berth.planner.planning import fits, make_plan
+
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelSpec:
-    """The terms on which a model is loaded."""
+    """Everything that is needed to load a model. A reload with new options makes a new spec."""
 
     recipe: Recipe
-    served: ServedModelConfig
-    plan: ModelPlan  # the least that it settles for
-    builds: Sequence[EngineInstall]
+    config: ServedModelConfig
+    plan: ModelPlan  # The model is never loaded with a worse plan than this one.
+    installs: Sequence[EngineInstall]
 
-
-class _NoRoom(Exception):
-    pass
+    @cached_property
+    def unloaded_model(self) -> ManagedModel:
+        """The model as it is listed while it has no replicas."""
+        pool = ReplicaPool(self.plan.name, replicas=[], max_queue=0)
+        return ManagedModel(self.plan, self.config, pool, load_on_demand=True)
 
 
 class IncrementalPlanner:
-    """Its methods block, and may read files and run programs."""
+    """Does a model manager's blocking work: reading files, planning and downloading."""
 
-    def __init__(self, order: ServeConfig, first: PreparedPlan) -> None:
-        self._order = order
-        self.inventory = first.inventory
+    initial_plan: PreparedPlan  # set by `plan_startup`, which must be called first
 
-    def lease(
-        self, recipe: Recipe, before: ModelSpec | None, pinned: Sequence[ModelPlan]
+    def __init__(self, config: ServeConfig) -> None:
+        self._config = config
+        self.devices: Mapping[Device, str | None] = {}  # with why the plan left each one unused
+
+    async def plan_startup(self) -> list[ModelSpec]:
+        """Plan the configured models, and download those that load at start-up."""
+        plan = self.initial_plan = await run_in_daemon_thread(self._plan_startup)
+        devices = (*plan.inventory.devices, cpu_as_device(plan.inventory.cpu))
+        self.devices = {device: plan.unused.get(device.id) for device in devices}
+        parts = zip(self._config.recipes, plan.served, plan.models, strict=True)
+        return [ModelSpec(recipe, config, model, plan.builds) for recipe, config, model in parts]
+
+    async def read_recipe(
+        self, source: str, name: str | None, options: Mapping[str, object]
+    ) -> Recipe:
+        """Read the recipe of a model that was not configured at start-up."""
+        return await run_in_daemon_thread(recipe_for_load, self._config, source, name, options)
+
+    async def create_spec(
+        self, recipe: Recipe, previous: ModelSpec | None, pinned: Sequence[ModelPlan]
     ) -> ModelSpec:
-        """Raises InputError unless it fits beside the pinned models."""
-        source = before.served.checkpoint if before else resolve_checkpoint(recipe)
-        builds = machine_for(replace(self._order, recipes=(recipe,)), [source])[1]
-        room = on_demand.subtract_plans(self.inventory, pinned)
+        """Plan a model beside the pinned models alone. Raises InputError if it does not fit."""
+        return await run_in_daemon_thread(self._create_spec, recipe, previous, pinned)
 
-        def plan(requests: Sequence[ModelRequest]) -> Plan:
-            (request,) = requests
-            if before and not request.config.replicas:  # it keeps its number, if there is room
-                same = _counted(request, before.plan)
-                request = same if on_demand.fits([same], room, builds) else request
-            return on_demand.plan_on_demand(request, room, builds, pinned=bool(pinned))
+    async def place(self, spec: ModelSpec, others: Sequence[ModelPlan]) -> PreparedPlan | None:
+        """Plan a model beside `others`, or return None if that would be worse than its spec.
 
-        placement = self._place(recipe, source, builds, plan)
-        placement.complete(remote=False)
-        return ModelSpec(recipe, placement.served[0], placement.models[0], builds)
+        The result has only those warnings that the initial plan did not give.
+        """
+        return await run_in_daemon_thread(self._place, spec, others)
 
-    def beside(self, lease: ModelSpec, others: Sequence[ModelPlan]) -> PreparedPlan | None:
-        room = on_demand.subtract_plans(self.inventory, others)
+    async def download(self, spec: ModelSpec) -> None:
+        await run_in_daemon_thread(ADAPTERS[spec.plan.engine].download, spec.config.checkpoint)
 
-        def plan(requests: Sequence[ModelRequest]) -> Plan:
-            wanted = [
-                on_demand.with_headroom(_counted(request, lease.plan)) for request in requests
-            ]
-            if not on_demand.fits(wanted, room, lease.builds):
-                raise _NoRoom
-            return make_plan(wanted, room, lease.builds)
+    def _plan_startup(self) -> PreparedPlan:
+        plan = prepare.prepare_local(self._config)
+        prepare.check_local_models(plan)  # Refuse what cannot run before downloading any weights.
+        logger.info("%s\n", plan)
+        prepare.download_models(plan)
+        return plan
 
-        try:
-            placement = self._place(lease.recipe, lease.served.checkpoint, lease.builds, plan)
-        except _NoRoom:
+    def _create_spec(
+        self, recipe: Recipe, previous: ModelSpec | None, pinned: Sequence[ModelPlan]
+    ) -> ModelSpec:
+        config = replace(self._config, recipes=(recipe,))
+        checkpoint = previous.config.checkpoint if previous else prepare.resolve_checkpoint(recipe)
+        machine = self._machine_beside(
+            pinned, prepare.discover_machine(config, [checkpoint]).installs
+        )
+        (model,) = prepare.configure_models(config, [checkpoint], [machine], is_local=True)
+        request = model.request
+        if previous and not request.config.replicas:  # A reload keeps the count, if there is room.
+            same_count = _with_replica_count(request, previous.plan)
+            request = same_count if fits([same_count], machine) else request
+        plan = on_demand.plan_on_demand(request, machine, beside_pinned=bool(pinned))
+        prepared = prepare.build_commands([model], plan, machine.installs)
+        prepare.check_local_models(prepared)
+        return ModelSpec(recipe, prepared.served[0], prepared.models[0], machine.installs)
+
+    def _place(self, spec: ModelSpec, others: Sequence[ModelPlan]) -> PreparedPlan | None:
+        config = replace(self._config, recipes=(spec.recipe,))
+        machine = self._machine_beside(others, spec.installs)
+        (model,) = prepare.configure_models(
+            config, [spec.config.checkpoint], [machine], is_local=True
+        )
+        request = on_demand.with_headroom(_with_replica_count(model.request, spec.plan))
+        if not fits([request], machine):
             return None
-        return placement if on_demand.is_as_good(placement.models[0], lease.plan) else None
+        prepared = prepare.build_commands([model], make_plan([request], machine), spec.installs)
+        if not on_demand.is_as_good(prepared.models[0], spec.plan):
+            return None
+        new_warnings = (w for w in prepared.warnings if w not in self.initial_plan.warnings)
+        return replace(prepared, warnings=tuple(new_warnings))
 
-    def _place(
-        self, recipe: Recipe, source: Checkpoint, builds: Sequence[EngineInstall], planner: Planner
-    ) -> PreparedPlan:
-        order = replace(self._order, recipes=(recipe,))
-        return place_with(order, [source], builds, planner, is_here=True)
+    def _machine_beside(
+        self, others: Sequence[ModelPlan], installs: Sequence[EngineInstall]
+    ) -> Machine:
+        """Return this machine, less the memory that `others` take."""
+        inventory = on_demand.subtract_plans(self.initial_plan.inventory, others)
+        return Machine(inventory, installs, ADAPTERS)
 
 
-def _counted(request: ModelRequest, plan: ModelPlan) -> ModelRequest:
-    if len(plan.replicas) == 1:
-        return request
-    return replace(request, config=replace(request.config, replicas=len(plan.replicas)))
+def _with_replica_count(request: ModelRequest, plan: ModelPlan) -> ModelRequest:
+    """Ask for as many replicas as `plan` has."""
+    return request.with_config(replicas=len(plan.replicas)) if plan.replicas[1:] else request

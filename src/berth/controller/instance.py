@@ -1,99 +1,221 @@
-"""One loading of a model, from when it is wanted until its replicas have stopped."""
+"""The state machine of one load of one model."""
 
 import asyncio
 import contextlib
-import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+import enum
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
+from berth.controller.handle import startup_error
 from berth.controller.incremental import ModelSpec
 from berth.controller.manager import ManagedModel
 from berth.controller.pool import ReplicaPool
-from berth.controller.replica import LocalReplica, ReplicaContext
-from berth.engines import dialect_for
-from berth.engines.base.adapter import ServedModelConfig
+from berth.controller.replica import LocalReplica
 from berth.planner.plan import ModelPlan
+from berth.utils.units import pluralize
+
+logger = logging.getLogger(__name__)
+
+
+class InstanceState(enum.IntEnum):
+    """An instance only moves forward. It skips to STOPPING if it fails or is no longer needed."""
+
+    PENDING = enum.auto()  # waiting for the download, and then for memory
+    STARTING = enum.auto()  # waiting for the first replica to become ready
+    RUNNING = enum.auto()
+    DRAINING = enum.auto()  # finishing the requests that it has
+    STOPPING = enum.auto()  # waiting for the engine processes to exit
+    STOPPED = enum.auto()
+
+
+class Allocator(Protocol):
+    """The source of an instance's memory."""
+
+    async def reserve(self, instance: "ModelInstance") -> ModelPlan:
+        """Wait until the instance has memory, and return the plan that fits in it."""
+
+    def release(self, instance: "ModelInstance") -> None:
+        """Take back the instance's memory, if it has any."""
+
+    def notify_idle(self) -> None:
+        """Note that an instance has finished its last request."""
+
+
+ReplicaFactory = Callable[[ModelPlan, Callable[[], None]], Sequence[LocalReplica]]
+
+
+class _Abandoned(Exception):
+    """Ends an instance's lifecycle early, because no request has it and none can get it."""
 
 
 class ModelInstance:
-    def __init__(self, lease: ModelSpec, on_vacant: Callable[["ModelInstance"], None]) -> None:
-        self.lease = lease
-        self.name = lease.plan.name
-        self.model: ManagedModel | None = None  # once it has been launched
-        self.ready: asyncio.Future[ManagedModel] = asyncio.get_running_loop().create_future()
-        self.ready.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self.settled = asyncio.Event()  # a replica has been ready, or all have failed
-        self.users = 0  # requests, those that wait for it among them
-        self.last_used = time.monotonic()
-        self.leaving: asyncio.Task[None] | None = None
-        self.idle_timer: asyncio.TimerHandle | None = None
-        self._on_vacant = on_vacant
-        self._vacant = asyncio.Event()
-        self._vacant.set()
-        self._keepers: list[asyncio.Task[None]] = []
+    """One load of a model, from the first request for it until its processes have exited.
+
+    Only `task` changes `state`. Other code says what it wants, through `use`, `unload` and
+    `abort`, and the task acts on that. An instance is never restarted: the next load is a new one.
+
+    A preloaded instance is part of the server's initial plan, which has set its memory aside.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        allocator: Allocator,
+        create_replicas: ReplicaFactory,
+        on_state_change: Callable[["ModelInstance"], None],
+        *,
+        max_queue: int,
+        idle_timeout_seconds: float | None,
+        is_preloaded: bool = False,
+    ) -> None:
+        self.spec = spec
+        self.name = spec.plan.name
+        self.is_preloaded = is_preloaded
+        self.state = InstanceState.STARTING if is_preloaded else InstanceState.PENDING
+        self.model: ManagedModel | None = None  # set once the instance has memory
+        self.error: Exception | None = None  # why it did not load
+        self.unload_reason: str | None = None  # once this is set, it gets no new requests
+        self.num_requests = 0  # including those that wait for it to load
+        self._loop = asyncio.get_running_loop()
+        self.last_used = self._loop.time()
+        self._allocator = allocator
+        self._create_replicas = create_replicas
+        self._on_state_change = on_state_change
+        self.max_queue = max_queue
+        self._idle_timeout_seconds = idle_timeout_seconds
+        self._is_aborted = False
+        self._changed = asyncio.Event()
+        self._replica_tasks: list[asyncio.Task[None]] = []
+        if is_preloaded:
+            self._launch_replicas(spec.plan)
+        self.task = asyncio.create_task(self._run())
 
     @property
-    def is_abandoned(self) -> bool:
-        """No request has it, and none can come to."""
-        return bool(self.leaving) and not self.users
+    def is_loading(self) -> bool:
+        return self.state < InstanceState.RUNNING
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self.num_requests else self._loop.time() - self.last_used
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        self.users += 1
-        self._vacant.clear()
-        if self.idle_timer:
-            self.idle_timer.cancel()
+    def use(self) -> Iterator[None]:
+        """Count one request, which keeps the instance from stopping until the context exits."""
+        self.num_requests += 1
         try:
             yield
         finally:
-            self.users -= 1
-            self.last_used = time.monotonic()
-            if not self.users:
-                self._vacant.set()
-                self._on_vacant(self)
+            self.num_requests -= 1
+            self.last_used = self._loop.time()
+            if not self.num_requests:
+                self._allocator.notify_idle()
+                if self.unload_reason:
+                    self._notify()
 
-    def launch(
-        self,
-        plan: ModelPlan,
-        served: ServedModelConfig,
-        around: ReplicaContext,
-        prefix: str,
-        locks: Mapping[str, asyncio.Lock],
-    ) -> ManagedModel:
-        """vLLM measures a card as it starts, so replicas that share one take its lock in turn."""
+    def unload(self, reason: str) -> None:
+        """Ask the instance to stop once its requests have finished. `reason` is for the log."""
+        self.unload_reason = self.unload_reason or reason
+        self._notify()
 
-        def on_change() -> None:
-            rotation.dispatch()
-            if rotation.has_been_ready or rotation.has_failed:
-                self.settled.set()
-            around.on_change()
+    def abort(self) -> None:
+        """Ask the instance to stop without waiting for its requests."""
+        self._is_aborted = True
+        self._notify()
 
-        environ = {**around.environ, **served.ray_options.env_vars}
-        own = replace(around, environ=environ, on_change=on_change)
-        replicas = []
-        for index, replica in enumerate(plan.replicas, 1):
-            cards = sorted(set(replica.device_ids) - {"cpu"})
-            title = f"replica {prefix}{index}"
-            replicas.append(LocalReplica(title, replica, own, [locks[card] for card in cards]))
-        rotation = ReplicaPool(plan.name, replicas, served.max_queue(around.service))
-        self._keepers = [asyncio.create_task(replica.keep_alive()) for replica in replicas]
-        self.model = ManagedModel(plan, served, rotation, dialect_for(plan, served))
+    async def wait_for_state(self, state: InstanceState) -> None:
+        """Wait until the instance has reached `state`, or has skipped it."""
+        while self.state < state:
+            await self._changed.wait()
+
+    async def _run(self) -> None:
+        try:
+            model = await self._load()
+            self._set_state(InstanceState.RUNNING)
+            await self._serve(model)
+            self._set_state(InstanceState.DRAINING)
+            await self._wait_until(lambda: not self.num_requests)
+        except _Abandoned:
+            pass
+        except Exception as error:  # Whatever went wrong, the waiting requests must be told.
+            self.error = error
+            self.unload("because it did not start")
+        self._set_state(InstanceState.STOPPING)
+        await self._stop_replicas()
+        self._allocator.release(self)
+        if self.model and not self._is_aborted:
+            logger.info("Unloaded %s, %s.", self.name, self.unload_reason)
+        self._set_state(InstanceState.STOPPED)
+
+    async def _load(self) -> ManagedModel:
+        if not (model := self.model):
+            model = self._launch_replicas(await self._reserve_memory())
+            self._set_state(InstanceState.STARTING)
+        pool = model.pool
+        await self._wait_until(lambda: pool.has_been_ready or pool.has_failed)
+        # A preloaded model stays listed with its failed replicas, so that /status shows their logs.
+        if not pool.has_been_ready and not self.is_preloaded:
+            raise startup_error(self.name, pool.replicas[-1].replica)
+        return model
+
+    async def _reserve_memory(self) -> ModelPlan:
+        reservation = asyncio.create_task(self._allocator.reserve(self))
+        reservation.add_done_callback(lambda _: self._notify())
+        try:
+            await self._wait_until(reservation.done)
+        finally:
+            reservation.cancel()
+            await asyncio.gather(reservation, return_exceptions=True)
+        return reservation.result()
+
+    def _launch_replicas(self, plan: ModelPlan) -> ManagedModel:
+        def on_replica_change() -> None:
+            pool.dispatch()
+            self._notify()
+
+        logger.info("Starting %s of %s.", pluralize(len(plan.replicas), "replica"), self.name)
+        replicas = self._create_replicas(plan, on_replica_change)
+        pool = ReplicaPool(self.name, replicas, self.max_queue)
+        self._replica_tasks = [asyncio.create_task(replica.run()) for replica in replicas]
+        self.model = ManagedModel(plan, self.spec.config, pool, not self.is_preloaded)
         return self.model
 
-    async def stop_when_vacant(self) -> None:
-        await self._vacant.wait()
-        await self.stop()
+    async def _serve(self, model: ManagedModel) -> None:
+        """Return when there is a reason to unload."""
+        started, timeout = self._loop.time(), self._idle_timeout_seconds
+        while not (self.unload_reason or self._is_aborted):
+            # Requests do not wake this loop. It sleeps until the earliest possible idle timeout.
+            idle_seconds = min(self.idle_seconds, self._loop.time() - started)
+            if model.pool.has_failed and not self.is_preloaded:
+                self.unload("because its replicas have failed")  # The next request loads it again.
+            elif timeout and idle_seconds >= timeout:
+                self.unload(f"after {timeout:g} s idle")
+            else:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(timeout - idle_seconds if timeout else None):
+                        await self._changed.wait()
 
-    async def stop(self) -> None:
-        """Returns when its processes are gone, and so its memory is free."""
-        if self.idle_timer:
-            self.idle_timer.cancel()
-        for task in self._keepers:
-            if not task.cancelling():
-                task.cancel()
-        if self._keepers:
-            await asyncio.wait(self._keepers)
-        self.settled.set()
-        for task in self._keepers:
-            if not task.cancelled():
-                task.result()
+    async def _stop_replicas(self) -> None:
+        for task in self._replica_tasks:
+            task.cancel()
+        for outcome in await asyncio.gather(*self._replica_tasks, return_exceptions=True):
+            if isinstance(outcome, Exception):
+                logger.error("Supervising a replica of %s failed.", self.name, exc_info=outcome)
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """Wait for `condition`, or raise `_Abandoned` as soon as nothing needs the instance."""
+        while not (self._is_aborted or (self.unload_reason and not self.num_requests)):
+            if condition():
+                return
+            await self._changed.wait()
+        raise _Abandoned
+
+    def _set_state(self, state: InstanceState) -> None:
+        self.state = state
+        self._notify()
+        self._on_state_change(self)
+
+    def _notify(self) -> None:
+        """Wake every waiter, so that each checks its condition again."""
+        self._changed.set()
+        self._changed.clear()

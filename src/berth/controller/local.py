@@ -1,364 +1,313 @@
-"""The models on this machine: which are loaded, and who gives way to whom."""
+"""The model manager for a single machine."""
 
 import asyncio
 import contextlib
 import itertools
-import time
+import logging
 from collections import defaultdict
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
-from berth.config.serve_config import ServeConfig, apply_load_options, recipe_for_load
-from berth.controller.eviction import select_victims
-from berth.controller.failures import startup_error
+from berth.config.serve_config import apply_load_options
+from berth.controller.eviction import MemoryAllocator
 from berth.controller.incremental import IncrementalPlanner, ModelSpec
-from berth.controller.instance import ModelInstance
-from berth.controller.manager import ManagedModel, ModelManager, ModelStatus
-from berth.controller.pool import ReplicaPool
-from berth.controller.prepare import PreparedPlan
-from berth.controller.replica import ReplicaContext
-from berth.controller.threads import run_in_daemon_thread
-from berth.engines import ADAPTERS, dialect_for
+from berth.controller.instance import InstanceState, ModelInstance
+from berth.controller.manager import ManagedModel, ManagerStatus, ModelStatus
+from berth.controller.replica import LocalReplica, ReplicaContext
 from berth.errors import BerthError, InputError
-from berth.hardware.inventory import Device
-from berth.planner.memory_pool import cpu_as_device
 from berth.planner.plan import ModelPlan
 from berth.protocol.errors import ApiError
-from berth.utils.units import pluralize
+from berth.utils.text import sanitize_text
 
-_USUAL_IDLE_SECONDS = 300  # of a model that was loaded on demand
-_GRACE_SECONDS = 5  # for a busy model to fall idle, before new requests are held back from it
-_RETRY_SECONDS = 5  # after a load has failed
+logger = logging.getLogger(__name__)
 
-
-class _Withdrawn(Exception):
-    """New terms have failed, and the old ones stand."""
+DEFAULT_IDLE_SECONDS = 300  # for a configured model that loads on demand
+LOAD_RETRY_SECONDS = 5  # After a failed load, requests get the same error for this long.
 
 
 @dataclass(eq=False)
-class _Tenant:
-    lease: ModelSpec
-    number: int
-    is_configured: bool
-    idle_seconds: float | None = None
-    stay: ModelInstance | None = None  # that new requests go to
-    failure: tuple[float, ApiError] | None = None
-    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+class ModelEntry:
+    """A model that the manager knows by name, whether or not it is loaded."""
+
+    spec: ModelSpec
+    number: int  # identifies its replicas in the log
+    is_configured: bool  # A model that was added at run time is forgotten when it is unloaded.
+    default_idle_seconds: float | None = None
+    instances: list[ModelInstance] = field(default_factory=list)  # oldest first, none stopped
+    load_error: str | None = None
+    retry_at: float = 0
+    admin_lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # held by `load` and `unload`
+
+    @property
+    def current(self) -> ModelInstance | None:
+        """The instance that gets new requests. In a reload, it is the old one while that lasts."""
+        for instance in self.instances:
+            if not instance.unload_reason:
+                return instance
+        return None
+
+    @property
+    def model(self) -> ManagedModel:
+        instance = self.current
+        return (instance and instance.model) or self.spec.unloaded_model
+
+    @property
+    def status(self) -> ModelStatus:
+        if not (instance := self.current):
+            has_memory = any(instance.model for instance in self.instances)
+            return ModelStatus("unloading" if has_memory else "unloaded", 0, 0, self.load_error)
+        if instance.is_loading:
+            return ModelStatus("loading", instance.num_requests, 0, self.load_error)
+        return ModelStatus("loaded", 0, instance.idle_seconds, self.load_error)
 
 
-class LocalModelManager(ModelManager):
-    """It alone writes `entries`, which has each model as a request would find it."""
+class LocalModelManager:
+    """A `ModelManager` that runs engines on this machine, and swaps models in and out of memory.
 
-    def __init__(
-        self,
-        order: ServeConfig,
-        placement: PreparedPlan,
-        entries: list[ManagedModel],
-        around: ReplicaContext,
-    ) -> None:
-        self._order, self._first = order, placement
-        self._entries = entries
-        self._around = replace(around, on_change=self._on_change)
-        self._on_outer_change = around.on_change
-        self._placer = IncrementalPlanner(order, placement)
-        self._tenants: dict[str, _Tenant] = {}
-        self._stays: list[ModelInstance] = []  # that hold memory
-        self._numbers = itertools.count(1)
-        self._cards: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._door = asyncio.Lock()  # room is made for one model at a time, in order of asking
-        self._vacated = asyncio.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
+    The manager decides which instances should exist. Each `ModelInstance` drives itself from
+    there, and gets its memory from the `MemoryAllocator`.
+    """
 
-    def open(self) -> None:
-        first = self._first
-        for recipe, plan, served in zip(
-            self._order.recipes, first.models, first.served, strict=True
-        ):
-            tenant = _Tenant(
-                ModelSpec(recipe, served, plan, first.builds), next(self._numbers), True
-            )
-            tenant.idle_seconds = _USUAL_IDLE_SECONDS if plan.on_demand else None
-            self._tenants[plan.name] = tenant
-        for tenant in self._tenants.values():
-            if not tenant.lease.plan.on_demand:
-                tenant.stay = stay = ModelInstance(tenant.lease, self._on_vacant)
-                stay.ready.set_result(self._launch(tenant, stay, tenant.lease))
-                self._spawn(self._start_idling(stay))
-        self._publish()
+    def __init__(self, planner: IncrementalPlanner, context: ReplicaContext) -> None:
+        self._planner = planner
+        self._context = context
+        self._allocator = MemoryAllocator(planner, context.config.max_loaded)
+        self._entries: dict[str, ModelEntry] = {}
+        self._instances: set[ModelInstance] = set()  # including those of forgotten entries
+        self._entry_numbers = itertools.count(1)
+        self._device_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._load_tasks: set[asyncio.Task[str]] = set()
+        self._is_closed = False
+
+    def start(self, specs: Sequence[ModelSpec]) -> None:
+        """List the configured models, and start those that do not load on demand."""
+        for spec in specs:
+            idle_seconds = DEFAULT_IDLE_SECONDS if spec.plan.on_demand else None
+            entry = ModelEntry(spec, next(self._entry_numbers), True, idle_seconds)
+            self._entries[spec.plan.name] = entry
+        for entry in self._entries.values():
+            if not entry.spec.plan.on_demand:
+                instance = self._create_instance(entry, entry.spec, is_preloaded=True)
+                self._allocator.reservations[instance] = entry.spec.plan
 
     async def close(self) -> None:
-        for task in self._tasks:
+        """Stop every model without waiting for requests, and return once no engine is left."""
+        self._is_closed = True
+        for task in self._load_tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(*(stay.stop() for stay in self._stays))
+        for instance in self._instances:
+            instance.abort()
+        await asyncio.gather(*(instance.task for instance in self._instances))
+        await asyncio.gather(*self._load_tasks, return_exceptions=True)
+
+    def list(self) -> Sequence[ManagedModel]:
+        return [entry.model for entry in self._entries.values()]
+
+    def status(self) -> ManagerStatus:
+        models = {name: entry.status for name, entry in self._entries.items()}
+        resident = [instance.model for instance in self._allocator.reservations if instance.model]
+        return ManagerStatus(models, self._planner.devices, resident)
 
     @contextlib.asynccontextmanager
-    async def hold(self, model: ManagedModel) -> AsyncIterator[ManagedModel]:
+    async def acquire(self, name: str) -> AsyncIterator[ManagedModel]:
         while True:
-            tenant = self._tenant(model)
-            stay = tenant.stay or self._summon(tenant)
-            most = max(1, model.config.max_queue(self._order.server))
-            if not stay.ready.done() and stay.users >= most:
-                message = f"{stay.name} is loading, and {most} requests are waiting already."
-                raise ApiError(message, status=429, code="overloaded", retry_after_seconds=5)
-            with stay.held():
-                try:
-                    loaded = await asyncio.shield(stay.ready)
-                except _Withdrawn:
-                    continue
-                yield loaded
+            entry = self._get_entry(name)
+            instance = entry.current or self._start_loading(entry)
+            must_wait = instance.is_loading and not instance.is_preloaded
+            if must_wait:
+                self._check_queue(instance)
+            with instance.use():
+                if must_wait:
+                    await instance.wait_for_state(InstanceState.RUNNING)
+                if instance.error and instance.spec is not entry.spec:
+                    continue  # A reload has failed, so try again with the settings that stand.
+                yield self._get_loaded_model(instance)
                 return
 
-    def presence(self, model: ManagedModel) -> ModelStatus:
-        tenant = self._tenants[model.plan.name]
-        error = tenant.failure and str(tenant.failure[1])
-        if not (stay := tenant.stay):
-            is_here = any(each.name == model.plan.name for each in self._stays)
-            return ModelStatus("unloading" if is_here else "unloaded", last_error=error)
-        if not stay.settled.is_set():
-            return ModelStatus("loading", stay.users, last_error=error)
-        return ModelStatus(
-            "loaded", 0, 0 if stay.users else time.monotonic() - stay.last_used, error
+    async def load(self, model: str, name: str | None, options: Mapping[str, object]) -> str:
+        if not self._entries:
+            raise ApiError("Models cannot be loaded until the server has started.", status=409)
+        entry = self._entries.get(model)
+        task = asyncio.create_task(
+            self._reload(entry, options) if entry else self._add(model, name, options)
         )
-
-    def devices(self) -> Mapping[Device, str | None]:
-        inventory, unused = self._first.inventory, self._first.unused
-        return {d: unused.get(d.id) for d in (*inventory.devices, cpu_as_device(inventory.cpu))}
-
-    def residents(self, listed: Sequence[ManagedModel]) -> Sequence[ManagedModel]:
-        return [stay.model for stay in self._stays if stay.model]
-
-    async def load(
-        self, model: ManagedModel | str, name: str | None, options: Mapping[str, object]
-    ) -> str:
-        """A string is one that is not served yet. It goes on if its caller leaves."""
-        work = (
-            self._add(model, name, options)
-            if isinstance(model, str)
-            else self._change(model, options)
-        )
+        self._load_tasks.add(task)
+        task.add_done_callback(self._on_load_done)
+        await asyncio.wait([task])  # The load goes on even if its client disconnects.
+        self._check_open()
         try:
-            return str(await asyncio.shield(self._spawn(work)))
+            return task.result()
         except BerthError as error:
-            raise ApiError(
-                str(error), status=400 if isinstance(error, InputError) else 500
-            ) from None
+            status = 400 if isinstance(error, InputError) else 500
+            raise ApiError(str(error), status=status) from None
 
-    async def unload(self, model: ManagedModel) -> None:
-        tenant = self._tenant(model)
-        async with tenant.changing:
-            if not tenant.is_configured:
-                self._tenants.pop(model.plan.name, None)
-            if stay := tenant.stay:
-                await asyncio.shield(self._retire(stay, "as asked"))
-            self._publish()
+    async def unload(self, name: str) -> None:
+        entry = self._get_entry(name)
+        async with entry.admin_lock:
+            if not entry.is_configured:
+                self._forget(entry)
+            await self._drain_and_unload(entry.instances, "as asked")
 
     async def _add(self, source: str, name: str | None, options: Mapping[str, object]) -> str:
-        recipe = await run_in_daemon_thread(
-            partial(recipe_for_load, self._order, source, name, options)
-        )
-        lease = await run_in_daemon_thread(
-            partial(self._placer.lease, recipe, None, self._pinned(None))
-        )
-        if taken := {name for entry in self._entries for name in entry.names} & {*recipe.names}:
-            raise InputError(f"A model is called {min(taken)!r} already. Give another name.")
-        tenant = self._tenants[lease.plan.name] = _Tenant(lease, next(self._numbers), False)
-        try:
-            await self._settle(self._summon(tenant))
-        except ApiError:
-            self._tenants.pop(lease.plan.name, None)
-            self._publish()
-            raise
-        return lease.plan.name
+        recipe = await self._planner.read_recipe(source, name, options)
+        spec = await self._planner.create_spec(recipe, None, self._pinned_plans(None))
+        names = {name for entry in self._entries.values() for name in entry.spec.config.names}
+        if taken := names & set(recipe.names):
+            raise InputError(f"A model is called {min(taken)!r} already. Choose another name.")
+        entry = self._entries[spec.plan.name] = ModelEntry(spec, next(self._entry_numbers), False)
+        async with entry.admin_lock:
+            try:
+                await self._ensure_loaded(entry)
+            except ApiError:
+                self._forget(entry)
+                await self._drain_and_unload(entry.instances, "because it did not start")
+                raise
+        return spec.plan.name
 
-    async def _change(self, model: ManagedModel, options: Mapping[str, object]) -> str:
-        """The old replicas serve until the new are ready, if there is room for both."""
-        tenant, name = self._tenant(model), model.plan.name
-        async with tenant.changing:
-            recipe, old = apply_load_options(tenant.lease.recipe, options), tenant.stay
-            has_failed = old and old.model and old.model.pool.has_failed
-            if recipe == tenant.lease.recipe and not has_failed:
-                tenant.failure = None
-                await self._settle(old or self._summon(tenant))
-                return name
-            lease = await run_in_daemon_thread(
-                partial(self._placer.lease, recipe, tenant.lease, self._pinned(name))
-            )
-            stay, was_loaded = ModelInstance(lease, self._on_vacant), bool(tenant.stay)
-            tenant.stay = tenant.stay or stay  # so that no request loads it on the old terms
-            with stay.held():
-                try:
-                    await self._admit(tenant, stay)
-                except Exception:
-                    stay.ready.set_exception(_Withdrawn())
-                    self._retire(stay, "as it did not start")
-                    if was_loaded and not tenant.stay:
-                        tenant.failure = None
-                        self._summon(tenant)
-                    raise
-                old, tenant.lease = tenant.stay, lease
-                tenant.stay = old if stay.leaving else stay
-                self._publish()
-            if old and old is not stay:
-                await self._retire(old, "as its new replicas are ready")
+    async def _reload(self, entry: ModelEntry, options: Mapping[str, object]) -> str:
+        name = entry.spec.plan.name
+        async with entry.admin_lock:
+            if self._entries.get(name) is not entry:
+                raise _unloaded_error(name)
+            recipe = apply_load_options(entry.spec.recipe, options)
+            if recipe == entry.spec.recipe and not entry.model.has_failed:
+                await self._ensure_loaded(entry)
+            else:
+                spec = await self._planner.create_spec(
+                    recipe, entry.spec, self._pinned_plans(entry)
+                )
+                await self._replace(entry, spec)
         return name
 
-    async def _settle(self, stay: ModelInstance) -> None:
-        with stay.held():
-            await asyncio.shield(stay.ready)
-            await stay.settled.wait()
+    async def _replace(self, entry: ModelEntry, spec: ModelSpec) -> None:
+        """Move a model to new settings, or keep the old ones if the new ones do not start.
 
-    def _tenant(self, model: ManagedModel) -> _Tenant:
-        if tenant := self._tenants.get(model.plan.name):
-            return tenant
-        raise ApiError(f"{model.plan.name} has been unloaded.", status=404, code="model_not_found")
+        If both fit in memory, the old replicas serve until the new ones are ready.
+        """
+        was_loaded = entry.current is not None
+        replacement = self._create_instance(entry, spec)
+        with replacement.use():
+            await replacement.wait_for_state(InstanceState.RUNNING)
+        if replacement.error:
+            if was_loaded and not entry.current:  # The old instance was evicted to make room.
+                entry.load_error = None
+                self._start_loading(entry)
+            raise replacement.error
+        entry.spec = spec
+        outdated = [instance for instance in entry.instances if instance.spec is not spec]
+        await self._drain_and_unload(outdated, "because its new replicas are ready")
 
-    def _pinned(self, but: str | None) -> list[ModelPlan]:
-        stays = (t.stay for name, t in self._tenants.items() if name != but)
-        return [s.model.plan for s in stays if s and s.model and s.lease.served.is_pinned]
+    async def _ensure_loaded(self, entry: ModelEntry) -> None:
+        entry.load_error = None  # An explicit load tries again at once.
+        instance = entry.current or self._start_loading(entry)
+        with instance.use():
+            await instance.wait_for_state(InstanceState.RUNNING)
+            self._get_loaded_model(instance)
 
-    def _summon(self, tenant: _Tenant) -> ModelInstance:
-        if tenant.failure and time.monotonic() - tenant.failure[0] < _RETRY_SECONDS:
-            raise tenant.failure[1].with_traceback(None)
-        tenant.stay = stay = ModelInstance(tenant.lease, self._on_vacant)
-        self._publish()
+    async def _drain_and_unload(self, instances: Sequence[ModelInstance], reason: str) -> None:
+        for instance in instances:
+            instance.unload(reason)
+        for instance in tuple(instances):
+            await instance.wait_for_state(InstanceState.STOPPED)
 
-        async def arrive() -> None:
-            try:
-                await self._admit(tenant, stay)
-            except Exception as error:  # whatever it is, its requests must hear of it
-                message = f"{stay.name} could not be loaded: {error}"
-                refusal = ApiError(message, status=503, code="model_failed")
-                tenant.failure = time.monotonic(), refusal
-                stay.ready.set_exception(refusal)
-                self._around.report(message)
-                self._retire(stay, "as it did not start")
+    def _start_loading(self, entry: ModelEntry) -> ModelInstance:
+        if entry.load_error and asyncio.get_running_loop().time() < entry.retry_at:
+            raise ApiError(entry.load_error, status=503, code="model_failed")
+        return self._create_instance(entry, entry.spec)
 
-        self._spawn(arrive())
-        return stay
-
-    async def _admit(self, tenant: _Tenant, stay: ModelInstance) -> None:
-        """Downloads it, makes room, and starts it."""
-        lease = stay.lease
-        await run_in_daemon_thread(
-            partial(ADAPTERS[lease.plan.engine].download, lease.served.checkpoint)
+    def _create_instance(
+        self, entry: ModelEntry, spec: ModelSpec, *, is_preloaded: bool = False
+    ) -> ModelInstance:
+        self._check_open()
+        idle_seconds = spec.config.idle_seconds or entry.default_idle_seconds
+        instance = ModelInstance(
+            spec,
+            self._allocator,
+            partial(self._create_replicas, entry, spec),
+            partial(self._on_state_change, entry),
+            max_queue=spec.config.max_queue(self._context.config),
+            idle_timeout_seconds=None if spec.config.is_pinned else idle_seconds,
+            is_preloaded=is_preloaded,
         )
-        async with self._door:
-            if stay.is_abandoned:
-                return
-            victims, placed = await self._choose(stay)
-            if tenant.stay in victims and not stay.leaving:  # its requests wait for the new ones
-                tenant.stay = stay
-            why = f"to make room for {stay.name}"
-            await asyncio.gather(*(asyncio.shield(self._retire(victim, why)) for victim in victims))
-            if stay.is_abandoned:
-                return
-            for warning in set(placed.warnings) - set(self._first.warnings):
-                self._around.report(f"WARNING: {warning}")
-            model = self._launch(tenant, stay, replace(lease, plan=placed.models[0]))
-            self._publish()
-        await stay.settled.wait()
-        if stay.is_abandoned:
-            return
-        if not model.pool.has_been_ready:
-            raise startup_error(stay.name, model.pool.replicas[-1].replica)
-        tenant.failure = None
-        stay.ready.set_result(model)
-        self._on_vacant(stay)
+        entry.instances.append(instance)
+        self._instances.add(instance)
+        return instance
 
-    async def _choose(self, stay: ModelInstance) -> tuple[list[ModelInstance], PreparedPlan]:
-        """Its own older replicas go first, then idle models, the least recently used first."""
-        deadline, most = time.monotonic() + _GRACE_SECONDS, self._order.server.max_loaded
+    def _create_replicas(
+        self, entry: ModelEntry, spec: ModelSpec, plan: ModelPlan, on_change: Callable[[], None]
+    ) -> Sequence[LocalReplica]:
+        def notify() -> None:
+            on_change()
+            self._context.on_change()
 
-        def is_free(each: ModelInstance) -> bool:
-            return bool(each.leaving) or each.name == stay.name
+        environ = {**self._context.environ, **spec.config.ray_options.env_vars}
+        context = replace(self._context, environ=environ, on_change=notify)
+        prefix = f"{entry.number}." if len(self._entries) > 1 else ""
+        replicas = []
+        for number, replica_plan in enumerate(plan.replicas, 1):
+            # vLLM profiles a GPU's free memory as it starts, so replicas that share a GPU start
+            # one at a time. Taking the locks in sorted order prevents deadlock.
+            gpus = sorted(set(replica_plan.device_ids) - {"cpu"})
+            locks = [self._device_locks[gpu] for gpu in gpus]
+            replicas.append(LocalReplica(f"replica {prefix}{number}", replica_plan, context, locks))
+        return replicas
 
-        def place_beside(others: list[ModelInstance]) -> PreparedPlan | None:
-            if most and len({each.name for each in (*others, stay)}) > most:
-                return None
-            return self._placer.beside(stay.lease, [o.model.plan for o in others if o.model])
+    def _on_state_change(self, entry: ModelEntry, instance: ModelInstance) -> None:
+        if instance.state is InstanceState.RUNNING:
+            entry.load_error = None
+        # A failed reload is reported to its caller, and says nothing about the old settings.
+        if (
+            instance.state is InstanceState.STOPPING
+            and instance.error
+            and instance.spec is entry.spec
+        ):
+            entry.load_error = _describe_load_error(instance)
+            entry.retry_at = asyncio.get_running_loop().time() + LOAD_RETRY_SECONDS
+            logger.warning(sanitize_text(entry.load_error))
+        if instance.state is InstanceState.STOPPED:
+            entry.instances.remove(instance)
+            self._instances.remove(instance)
 
-        while True:
-            self._vacated.clear()
-            residents = list(self._stays)
-            candidates = [s for s in residents if is_free(s) or not s.lease.served.is_pinned]
-            candidates.sort(key=lambda s: (not s.leaving, not is_free(s), s.users > 0, s.last_used))
-            choice = await run_in_daemon_thread(
-                partial(select_victims, residents, candidates, place_beside)
-            )
-            if not choice:
-                raise InputError("There is no room for it beside the pinned models.")
-            left_seconds = deadline - time.monotonic()
-            if left_seconds <= 0 or all(is_free(each) or not each.users for each in choice[0]):
-                return choice
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._vacated.wait(), left_seconds)
+    def _on_load_done(self, task: "asyncio.Task[str]") -> None:
+        self._load_tasks.remove(task)
+        if not task.cancelled():
+            task.exception()  # Otherwise asyncio prints a traceback if the client has gone.
 
-    def _launch(self, tenant: _Tenant, stay: ModelInstance, terms: ModelSpec) -> ManagedModel:
-        plan, prefix = terms.plan, f"{tenant.number}." * (len(self._tenants) > 1)
-        self._around.report(f"Starting {pluralize(len(plan.replicas), 'replica')} of {plan.name}.")
-        self._stays.append(stay)
-        return stay.launch(plan, terms.served, self._around, prefix, self._cards)
+    def _get_entry(self, name: str) -> ModelEntry:
+        if not (entry := self._entries.get(name)):
+            raise _unloaded_error(name)
+        return entry
 
-    def _retire(self, stay: ModelInstance, why: str) -> "asyncio.Task[None]":
-        """It gets no new requests, and stops when it has finished those that it has."""
+    def _get_loaded_model(self, instance: ModelInstance) -> ManagedModel:
+        self._check_open()
+        if instance.error:
+            raise ApiError(_describe_load_error(instance), status=503, code="model_failed")
+        assert instance.model
+        return instance.model
 
-        async def leave() -> None:
-            await stay.stop_when_vacant()
-            if stay in self._stays:
-                self._stays.remove(stay)
-                self._around.report(f"Unloaded {stay.name}, {why}.")
-            self._publish()
+    def _forget(self, entry: ModelEntry) -> None:
+        if self._entries.get(entry.spec.plan.name) is entry:
+            del self._entries[entry.spec.plan.name]
 
-        if not stay.leaving:
-            stay.leaving = self._spawn(leave())
-            if (tenant := self._tenants.get(stay.name)) and tenant.stay is stay:
-                tenant.stay = None
-            self._publish()
-        return stay.leaving
+    def _pinned_plans(self, excluded: ModelEntry | None) -> Sequence[ModelPlan]:
+        current = (entry.current for entry in self._entries.values() if entry is not excluded)
+        return [c.model.plan for c in current if c and c.model and c.spec.config.is_pinned]
 
-    async def _start_idling(self, stay: ModelInstance) -> None:
-        await stay.settled.wait()
-        self._on_vacant(stay)
+    def _check_queue(self, instance: ModelInstance) -> None:
+        limit = max(1, instance.max_queue)
+        if instance.num_requests >= limit:
+            message = f"Model {instance.name!r} is loading, and its queue of {limit} is full."
+            raise ApiError(message, status=429, code="overloaded", retry_after_seconds=5)
 
-    def _on_vacant(self, stay: ModelInstance) -> None:
-        if stay.users:
-            return
-        self._vacated.set()
-        tenant, served = self._tenants.get(stay.name), stay.lease.served
-        seconds = served.idle_seconds or (tenant and tenant.idle_seconds)
-        if seconds and stay.settled.is_set() and not (served.is_pinned or stay.leaving):
-            if stay.idle_timer:
-                stay.idle_timer.cancel()
-            why = f"after {seconds:g} s idle"
-            stay.idle_timer = asyncio.get_running_loop().call_later(
-                seconds, self._retire, stay, why
-            )
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ApiError("The server is shutting down.", status=503, code="draining")
 
-    def _on_change(self) -> None:
-        self._on_outer_change()
-        for stay in self._stays:  # so that the next request starts it afresh
-            is_first = stay.model and any(stay.model.plan is plan for plan in self._first.models)
-            if stay.model and not is_first and stay.ready.done() and stay.model.pool.has_failed:
-                self._retire(stay, "as its replicas have failed")
 
-    def _publish(self) -> None:
-        def entry(tenant: _Tenant) -> ManagedModel:
-            plan, served = tenant.lease.plan, tenant.lease.served
-            if not tenant.stay or not (model := tenant.stay.model):
-                return ManagedModel(
-                    plan, served, ReplicaPool(plan.name, [], 0), dialect_for(plan, served), True
-                )
-            return replace(
-                model, load_on_demand=all(model.plan is not p for p in self._first.models)
-            )
+def _describe_load_error(instance: ModelInstance) -> str:
+    return f"Model {instance.name!r} could not be loaded: {instance.error}"
 
-        self._entries[:] = map(entry, self._tenants.values())
 
-    def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+def _unloaded_error(name: str) -> ApiError:
+    return ApiError(f"Model {name!r} has been unloaded.", status=404, code="model_not_found")

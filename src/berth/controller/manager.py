@@ -1,26 +1,37 @@
-"""A model as the gateway holds it, and who decides whether it is loaded."""
+"""The model manager interface, which is all that the gateway knows about a model's lifecycle."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from berth.checkpoints.shape import Task
 from berth.controller.pool import ReplicaPool
+from berth.engines import dialect_for
 from berth.engines.base.adapter import ServedModelConfig
 from berth.engines.base.translate import RequestTranslator
 from berth.hardware.inventory import Device
 from berth.planner.plan import ModelPlan
-from berth.protocol.errors import ApiError
 
 
 @dataclass(frozen=True)
 class ManagedModel:
+    """A model that the server offers. The pool is empty while the model is not loaded."""
+
     plan: ModelPlan
     config: ServedModelConfig
     pool: ReplicaPool
-    translator: RequestTranslator
-    load_on_demand: bool = False  # a request would wait for it to load
+    load_on_demand: bool = False  # a request waits for the model to load, instead of failing
+
+    @cached_property
+    def translator(self) -> RequestTranslator:
+        return dialect_for(self.plan, self.config)
+
+    @property
+    def name(self) -> str:
+        """The first of `names`, by which the manager knows the model."""
+        return self.plan.name
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -36,7 +47,13 @@ class ManagedModel:
 
     @property
     def is_available(self) -> bool:
+        """Whether a request would be served, perhaps after a wait."""
         return self.load_on_demand or self.pool.is_available
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether the model loads at start-up, and has neither become ready nor failed."""
+        return not (self.load_on_demand or self.pool.has_been_ready or self.pool.has_failed)
 
     @property
     def has_failed(self) -> bool:
@@ -44,42 +61,40 @@ class ManagedModel:
 
 
 class ModelStatus(NamedTuple):
+    """Where one model is in its lifecycle."""
+
     state: Literal["loaded", "loading", "unloading", "unloaded"] = "loaded"
-    waiting: int = 0  # requests, for it to load
+    waiting: int = 0  # requests that wait for the model to load
     idle_seconds: float = 0
-    last_error: str | None = None  # of loading it
+    last_error: str | None = None  # why the latest load failed
+
+
+class ManagerStatus(NamedTuple):
+    """A snapshot of a model manager, for the monitoring routes."""
+
+    models: Mapping[str, ModelStatus]  # by name
+    devices: Mapping[Device, str | None]  # local devices, and why the plan left each one unused
+    resident: Sequence[ManagedModel]  # everything that holds memory, even if it is being unloaded
 
 
 class ModelManager:
-    """Where every model stays for as long as the server does, as on a cluster."""
+    """Loads and unloads models. A failure is raised as an `ApiError` for the client."""
 
-    def hold(self, model: ManagedModel) -> contextlib.AbstractAsyncContextManager[ManagedModel]:
-        """The model as it is loaded, which it stays until the context ends."""
-        return contextlib.nullcontext(model)
+    def list(self) -> Sequence[ManagedModel]:
+        """Return every model, loaded or not. The list is empty until the server has a plan."""
 
-    def presence(self, model: ManagedModel) -> ModelStatus:
-        return ModelStatus()
+    def acquire(self, name: str) -> AbstractAsyncContextManager[ManagedModel]:
+        """Load the model if necessary, and keep it loaded until the context exits."""
 
-    def devices(self) -> Mapping[Device, str | None]:
-        """This machine's, each with why the first plan left it unused."""
-        return {}
+    async def load(self, model: str, name: str | None, options: Mapping[str, object]) -> str:
+        """Load a model, and return its name once it is ready.
 
-    def residents(self, listed: Sequence[ManagedModel]) -> Sequence[ManagedModel]:
-        """All that hold memory."""
-        return listed
+        `model` is either the name of a listed model, which is reloaded if `options` change its
+        settings, or the source of a new model, which is served as `name`.
+        """
 
-    async def load(
-        self, model: ManagedModel | str, name: str | None, options: Mapping[str, object]
-    ) -> str:
-        raise _fixed()
+    async def unload(self, name: str) -> None:
+        """Let the model finish its requests, and return once its memory is free."""
 
-    async def unload(self, model: ManagedModel) -> None:
-        raise _fixed()
-
-
-def _fixed() -> ApiError:
-    return ApiError(
-        "Models cannot be loaded or unloaded while the server starts, or on Ray. There, "
-        "--min-replicas 0 frees an idle model's room.",
-        status=409,
-    )
+    def status(self) -> ManagerStatus:
+        """Report on every model and device."""

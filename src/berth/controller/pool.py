@@ -1,4 +1,4 @@
-"""One model's replicas, and the requests that wait for them."""
+"""One model's replicas, and the queue of requests that wait for a slot on one."""
 
 import asyncio
 import contextlib
@@ -7,59 +7,68 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
-from berth.controller.balancing import Candidate, choose_replica
+from berth.controller.balancing import Candidate, PrefixAffinity, choose_replica
 from berth.controller.handle import ReplicaClient, ReplicaHandle
-from berth.gateway.affinity import Homes
 from berth.protocol.errors import ApiError
 
-_RESTART_WAIT_SECONDS = 30  # for a request that finds no replica ready
+# A replica that drops a request has probably died, which its supervisor takes a moment to report.
+SUSPECT_SECONDS = 4
+DEFAULT_READY_TIMEOUT_SECONDS = 30
+_POLL_SECONDS = 3
 
 
 @dataclass(eq=False)
 class ReplicaStats:
+    """A replica in a pool, with its load."""
+
     replica: ReplicaHandle
     number: int
-    in_flight: int = 0
-    sequences: int = 0
+    in_flight: int = 0  # requests
+    sequences: int = 0  # in those requests, counting each beam and each choice
     served: int = 0
     last_chosen: int = 0
-    suspect: ReplicaClient | None = None  # the run of its engine that last dropped a request
+    suspect: ReplicaClient | None = None  # the run of its engine that has just dropped a request
 
 
 @dataclass(eq=False)
 class PendingRequest:
+    """What the pool needs to know about a request in order to choose its replica."""
+
     prefix_keys: list[int]
     sequences: int
-    failed_on: ReplicaClient | None = None
+    failed_on: ReplicaClient | None = None  # where the first attempt failed, if this is a retry
     granted: "asyncio.Future[tuple[ReplicaStats, ReplicaClient]]" = field(init=False)
 
 
 class ReplicaPool:
+    """Gives requests slots on replicas in order of arrival, up to each replica's `max_num_seqs`."""
+
     def __init__(self, name: str, replicas: Sequence[ReplicaHandle], max_queue: int) -> None:
         self.name = name
         self.replicas: list[ReplicaStats] = []
-        self.patience_seconds: float = _RESTART_WAIT_SECONDS
-        self._numbers = itertools.count(1)
-        self._had_ready = False
         self.queue: list[PendingRequest] = []
+        # How long a request waits while no replica is ready, as during a restart.
+        self.ready_timeout_seconds: float = DEFAULT_READY_TIMEOUT_SECONDS
         self._max_queue = max_queue
-        self._homes = Homes()
-        self._was_ready = False
-        self._last_ready = 0.0
-        self._turns = itertools.count(1)
+        self._affinity = PrefixAffinity()
+        self._replica_numbers = itertools.count(1)
+        self._grant_numbers = itertools.count(1)
+        self._has_been_ready = False
+        self._was_ready = False  # at the last dispatch
+        self._last_ready_time = 0.0
         for replica in replicas:
             self.add(replica)
 
     def add(self, replica: ReplicaHandle) -> None:
-        self.replicas.append(ReplicaStats(replica, next(self._numbers)))
+        self.replicas.append(ReplicaStats(replica, next(self._replica_numbers)))
 
     def remove(self, replica: ReplicaHandle) -> None:
-        """Its requests in flight go on."""
-        self.replicas = [member for member in self.replicas if member.replica is not replica]
+        """Stop sending requests to a replica. Those in flight continue."""
+        self.replicas = [stats for stats in self.replicas if stats.replica is not replica]
 
     @property
     def is_ready(self) -> bool:
-        return any(member.replica.client for member in self.replicas)
+        return any(stats.replica.client for stats in self.replicas)
 
     @property
     def is_available(self) -> bool:
@@ -68,94 +77,104 @@ class ReplicaPool:
 
     @property
     def has_been_ready(self) -> bool:
-        return self._had_ready
+        return self._has_been_ready
 
     @property
     def has_failed(self) -> bool:
-        return all(member.replica.state in ("failed", "stopped") for member in self.replicas)
+        """Whether no replica is running or will be restarted."""
+        return all(stats.replica.state in ("failed", "stopped") for stats in self.replicas)
 
     def has_other_replica(self, client: ReplicaClient) -> bool:
-        return any(member.replica.client not in (None, client) for member in self.replicas)
+        """Whether a replica is ready other than the one that `client` talks to."""
+        return any(stats.replica.client not in (None, client) for stats in self.replicas)
 
     def unavailable_error(self) -> ApiError:
         if self.has_failed:
-            message = f"{self.name} has no replica left; /status says why."
+            message = f"Every replica of model {self.name!r} has failed. See /status for the cause."
             return ApiError(message, status=503, code="model_failed")
-        message = f"{self.name} has no replica ready yet; try again shortly."
+        message = f"Model {self.name!r} has no replica ready. Try again shortly."
         return ApiError(message, status=503, code="not_ready", retry_after_seconds=5)
 
     @contextlib.asynccontextmanager
     async def acquire(
-        self, ticket: PendingRequest
+        self, request: PendingRequest
     ) -> AsyncIterator[tuple[ReplicaStats, ReplicaClient]]:
-        """Waits its turn. A second attempt goes to the front."""
+        """Wait for a slot, and hold it until the context exits. A retry jumps the queue."""
         if not self.has_been_ready:
             raise self.unavailable_error()
-        arrived = time.monotonic()
-        ticket.granted = asyncio.get_running_loop().create_future()
-        self.queue.insert(0 if ticket.failed_on else len(self.queue), ticket)
+        granted = request.granted = asyncio.get_running_loop().create_future()
+        self.queue.insert(0 if request.failed_on else len(self.queue), request)
         try:
             self.dispatch()
-            if (
-                not ticket.granted.done()
-                and not ticket.failed_on
-                and len(self.queue) > self._max_queue
-            ):
-                message = (
-                    f"{self.name} is busy, and {self._max_queue} requests are waiting already "
-                    "(--max-queue)."
-                )
-                raise ApiError(message, status=429, code="overloaded", retry_after_seconds=1)
-            while not ticket.granted.done():
-                await asyncio.wait([ticket.granted], timeout=_RESTART_WAIT_SECONDS / 10)
-                waited = time.monotonic() - max(arrived, self._last_ready)
-                if (
-                    not ticket.granted.done()
-                    and not self.is_ready
-                    and waited > self.patience_seconds
-                ):
-                    raise self.unavailable_error()
-            yield ticket.granted.result()
+            if not granted.done():
+                await self._wait_in_queue(request)
+            yield granted.result()
         finally:
-            if not ticket.granted.done():
-                self.queue.remove(ticket)
-            elif not ticket.granted.exception():
-                member = ticket.granted.result()[0]
-                member.in_flight -= 1
-                member.sequences -= ticket.sequences
+            if not granted.done():
+                self.queue.remove(request)
+            elif not granted.exception():
+                stats, _ = granted.result()
+                stats.in_flight -= 1
+                stats.sequences -= request.sequences
                 self.dispatch()
 
-    def dispatch(self) -> None:
-        """To be called whenever a slot may have come free, or a replica has changed."""
-        if self._was_ready:
-            self._last_ready = time.monotonic()
-        self._was_ready = self.is_ready
-        self._had_ready |= self._was_ready
-        if self.queue and self.has_failed:
-            for ticket in self.queue:
-                ticket.granted.set_exception(self.unavailable_error())
-            self.queue.clear()
-        while self.queue and (candidates := self._candidates(self.queue[0])):
-            ticket = self.queue.pop(0)
-            number = choose_replica(
-                candidates, self._homes.find(ticket.prefix_keys), ticket.sequences
+    async def _wait_in_queue(self, request: PendingRequest) -> None:
+        if not request.failed_on and len(self.queue) > self._max_queue:
+            message = (
+                f"Model {self.name!r} is busy, and {self._max_queue} requests are already waiting "
+                "(--max-queue). Try again shortly."
             )
-            self._homes.note(ticket.prefix_keys, number)
-            member = next(member for member in self.replicas if member.number == number)
-            member.in_flight += 1
-            member.sequences += ticket.sequences
-            member.last_chosen = next(self._turns)
-            assert member.replica.client
-            ticket.granted.set_result((member, member.replica.client))
+            raise ApiError(message, status=429, code="overloaded", retry_after_seconds=1)
+        arrived = time.monotonic()
+        while True:
+            await asyncio.wait([request.granted], timeout=_POLL_SECONDS)
+            if request.granted.done():
+                return
+            unready_seconds = time.monotonic() - max(arrived, self._last_ready_time)
+            if not self.is_ready and unready_seconds > self.ready_timeout_seconds:
+                raise self.unavailable_error()
 
-    def _candidates(self, ticket: PendingRequest) -> list[Candidate]:
-        ready = [member for member in self.replicas if member.replica.client]
-        # Each doubt is heeded only while it leaves some replica.
-        ready = [m for m in ready if m.replica.client is not ticket.failed_on] or ready
-        ready = [m for m in ready if m.replica.client is not m.suspect] or ready
-        ready = [m for m in ready if m.replica.answering] or ready
+    def mark_suspect(self, stats: ReplicaStats) -> None:
+        """Avoid a replica for a few seconds, because it has dropped a request."""
+
+        def clear() -> None:
+            stats.suspect = None
+            self.dispatch()
+
+        if stats.suspect is None:
+            stats.suspect = stats.replica.client
+            asyncio.get_running_loop().call_later(SUSPECT_SECONDS, clear)
+
+    def dispatch(self) -> None:
+        """Grant free slots to queued requests. Call this whenever a replica's state changes."""
+        if self._was_ready:
+            self._last_ready_time = time.monotonic()
+        self._was_ready = self.is_ready
+        self._has_been_ready |= self._was_ready
+        if self.queue and self.has_failed:
+            for request in self.queue:
+                request.granted.set_exception(self.unavailable_error())
+            self.queue.clear()
+        while self.queue and (candidates := self._find_candidates(self.queue[0])):
+            request = self.queue.pop(0)
+            preferred_replica = self._affinity.find(request.prefix_keys)
+            number = choose_replica(candidates, preferred_replica, request.sequences)
+            self._affinity.record(request.prefix_keys, number)
+            stats = next(stats for stats in self.replicas if stats.number == number)
+            stats.in_flight += 1
+            stats.sequences += request.sequences
+            stats.last_chosen = next(self._grant_numbers)
+            assert stats.replica.client
+            request.granted.set_result((stats, stats.replica.client))
+
+    def _find_candidates(self, request: PendingRequest) -> list[Candidate]:
+        ready = [stats for stats in self.replicas if stats.replica.client]
+        # Skip each kind of suspect replica, unless that would leave none.
+        ready = [s for s in ready if s.replica.client is not request.failed_on] or ready
+        ready = [s for s in ready if s.replica.client is not s.suspect] or ready
+        ready = [s for s in ready if s.replica.responsive] or ready
         return [
-            Candidate(m.number, m.sequences, max(1, m.replica.plan.kv_tokens), m.last_chosen)
-            for m in ready
-            if m.in_flight < m.replica.plan.max_num_seqs
+            Candidate(s.number, s.sequences, max(1, s.replica.plan.kv_tokens), s.last_chosen)
+            for s in ready
+            if s.in_flight < s.replica.plan.max_num_seqs
         ]

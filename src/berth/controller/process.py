@@ -1,4 +1,4 @@
-"""A command under a keeper."""
+"""Runs a command under a supervisor process, from asyncio."""
 
 import asyncio
 import contextlib
@@ -13,70 +13,70 @@ import psutil
 
 from berth.utils.units import format_ranges
 
-_MARK_VARIABLE = "BERTH_PROCESS_TREE"
-_MOST_LINE_BYTES = 8192
-_LAST_LINES_SECONDS = 2
+_SUPERVISOR_MODULE = f"{__package__}.supervisor"
+_TREE_ID_VARIABLE = "BERTH_PROCESS_TREE"
+_MAX_LINE_BYTES = 8192
+_OUTPUT_DRAIN_SECONDS = 2
 
-Listener = Callable[[str], None]
-
-_lifelines: set[int] = set()
-
-
-def _drop_lifelines() -> None:
-    """A fork of a program that embeds Berth must not keep its engines alive."""
-    while _lifelines:
-        os.close(_lifelines.pop())
+_supervisor_pipes: set[int] = set()  # the write ends
 
 
-os.register_at_fork(after_in_child=_drop_lifelines)
+def _close_supervisor_pipes() -> None:
+    """A fork of a program that embeds Berth must not keep the original's engines alive."""
+    while _supervisor_pipes:
+        os.close(_supervisor_pipes.pop())
+
+
+os.register_at_fork(after_in_child=_close_supervisor_pipes)
 
 
 class ProcessTree:
-    """A keeper, its command, and whatever that starts."""
+    """A supervisor, its command, and every process that the command starts."""
 
-    def __init__(self, keeper: "subprocess.Popen[bytes]", mark: str, doubled: bool) -> None:
-        self._keeper = psutil.Process(keeper.pid)
-        self._doubled = doubled
+    def __init__(self, supervisor: "subprocess.Popen[bytes]", tree_id: str, depth: int) -> None:
+        self._supervisor = psutil.Process(supervisor.pid)
+        self._depth = depth  # of the command below the supervisor
         loop = asyncio.get_running_loop()
-        # The command's status, as a shell gives it, once every process is gone.
+        # Resolves to the command's status, as a shell gives it, once every process has exited.
         self.exited: asyncio.Future[int] = loop.create_future()
 
         def wait() -> None:
-            if (status := keeper.wait()) < 0:  # the keeper itself was killed, and ended nothing
-                _end_marked(mark)
-            loop.call_soon_threadsafe(
-                self.exited.set_result, 128 - status if status < 0 else status
-            )
+            if (status := supervisor.wait()) < 0:  # It was killed before it could clean up.
+                _kill_tree(tree_id)
+                status = 128 - status
+            loop.call_soon_threadsafe(self.exited.set_result, status)
 
         threading.Thread(target=wait, daemon=True).start()
 
-    def processes(self) -> list[psutil.Process]:
-        with contextlib.suppress(psutil.Error):
-            return self._keeper.children(recursive=True)
-        return []
-
     def command_pid(self) -> int | None:
+        """Return the command's process id, or None if it is not running."""
         with contextlib.suppress(psutil.Error, ValueError):
-            process = self._keeper
-            for _ in range(1 + self._doubled):
-                process = min(process.children(), key=lambda each: (each.create_time(), each.pid))
+            process = self._supervisor
+            for _ in range(self._depth):  # Younger children are adopted orphans.
+                process = min(process.children(), key=lambda p: (p.create_time(), p.pid))
             return process.pid
         return None
 
     def cpu_seconds(self) -> float:
+        """Return the tree's CPU time, including children that have exited, such as compilers."""
         seconds = 0.0
-        for process in self.processes():
+        for process in self._descendants():
             with contextlib.suppress(psutil.Error):
-                seconds += sum(process.cpu_times()[:4])  # with children that ended, as compilers do
+                seconds += sum(process.cpu_times()[:4])
         return seconds
 
     def listens_on(self, port: int) -> bool:
-        for process in self.processes():
+        for process in self._descendants():
             with contextlib.suppress(psutil.Error):
                 sockets = process.net_connections("tcp")
                 if any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets):
                     return True
         return False
+
+    def _descendants(self) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            return self._supervisor.children(recursive=True)
+        return []
 
 
 @contextlib.asynccontextmanager
@@ -84,83 +84,75 @@ async def run_supervised(
     command: Sequence[str],
     environ: Mapping[str, str],
     cpus: Sequence[int] = (),
-    on_line: Listener | None = None,
-    doubled: bool = False,
+    on_line: Callable[[str], None] | None = None,
+    *,
+    double_fork: bool = False,
 ) -> AsyncIterator[ProcessTree]:
-    """On leaving, the whole tree is gone. With no `on_line` the command has Berth's terminal.
+    """Run a command for the length of the context, which exits only when the whole tree is gone.
 
-    `on_line` is called on a thread of its own, so a slow reader of the log holds up no request.
+    `on_line` gets the output on a thread of its own, so that a slow log holds up no request.
+    Without it, the command shares Berth's terminal. `supervisor.py` explains `double_fork`.
     """
-    mark = secrets.token_hex(8)
-    theirs, lifeline = os.pipe()
+    tree_id = secrets.token_hex(8)
+    read_fd, write_fd = os.pipe()
+    launcher = [sys.executable, "-P", "-m", _SUPERVISOR_MODULE]
+    if double_fork:
+        launcher.append("--double-fork")
     try:
-        keeper = subprocess.Popen(  # noqa: ASYNC220 (it only forks)
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "berth.controller.supervisor",
-                *["--doubled"] * doubled,
-                str(theirs),
-                format_ranges(cpus),
-                *command,
-            ],
-            env={**environ, _MARK_VARIABLE: mark},
-            pass_fds=[theirs],
+        supervisor = subprocess.Popen(  # noqa: ASYNC220 (it only forks)
+            [*launcher, str(read_fd), format_ranges(cpus), *command],
+            env={**environ, _TREE_ID_VARIABLE: tree_id},
+            pass_fds=[read_fd],
             stdin=subprocess.DEVNULL if on_line else None,
             stdout=subprocess.PIPE if on_line else None,
             stderr=subprocess.STDOUT if on_line else None,
-            # So that Ctrl-C reaches Berth alone, which then stops in order.
+            # Ctrl-C must reach only Berth, which then stops its engines in order.
             start_new_session=bool(on_line),
         )
     except BaseException:
-        os.close(lifeline)
+        os.close(write_fd)
         raise
     finally:
-        os.close(theirs)
-    _lifelines.add(lifeline)
-    tree = ProcessTree(keeper, mark, doubled)
-    reader = threading.Thread(target=_read_lines, args=(keeper, on_line), daemon=True)
+        os.close(read_fd)
+    _supervisor_pipes.add(write_fd)
+    tree = ProcessTree(supervisor, tree_id, depth=2 if double_fork else 1)
+    reader = threading.Thread(target=_read_lines, args=(supervisor, on_line), daemon=True)
     reader.start()
     try:
         yield tree
     finally:
-        _lifelines.discard(lifeline)
+        _supervisor_pipes.discard(write_fd)
         with contextlib.suppress(OSError):
-            os.write(lifeline, b"x")
-        os.close(lifeline)
-        interrupted = False
-        while not tree.exited.done():  # whatever else is cancelled, this is seen through
+            os.write(write_fd, b"x")
+        os.close(write_fd)
+        was_cancelled = False
+        while not tree.exited.done():  # Cancellation is put off until the processes are gone.
             try:
                 await asyncio.shield(tree.exited)
             except asyncio.CancelledError:
-                interrupted = True
-        if interrupted:
+                was_cancelled = True
+        if was_cancelled:
             raise asyncio.CancelledError
-        await asyncio.to_thread(reader.join, _LAST_LINES_SECONDS)
+        await asyncio.to_thread(reader.join, _OUTPUT_DRAIN_SECONDS)
 
 
-def _read_lines(keeper: "subprocess.Popen[bytes]", on_line: Listener | None) -> None:
-    if keeper.stdout and on_line:
-        with keeper.stdout as output:
-            while line := output.readline(_MOST_LINE_BYTES):
+def _read_lines(process: "subprocess.Popen[bytes]", on_line: Callable[[str], None] | None) -> None:
+    if process.stdout and on_line:
+        with process.stdout as output:
+            while line := output.readline(_MAX_LINE_BYTES):
                 on_line(line.decode(errors="replace"))
 
 
-def _end_marked(mark: str) -> None:
-    """Finds descendants by a variable that they inherit, whatever session they have moved to."""
-    while marked := [
-        process
-        for process in psutil.process_iter()
-        if _variables(process).get(_MARK_VARIABLE) == mark
-    ]:
-        for process in marked:
+def _kill_tree(tree_id: str) -> None:
+    """Kill the processes that have inherited `tree_id`, whatever session they have moved to."""
+    while survivors := [p for p in psutil.process_iter() if _read_tree_id(p) == tree_id]:
+        for process in survivors:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        psutil.wait_procs(marked, timeout=0.1)
+        psutil.wait_procs(survivors, timeout=0.1)
 
 
-def _variables(process: psutil.Process) -> dict[str, str]:
+def _read_tree_id(process: psutil.Process) -> str | None:
     with contextlib.suppress(psutil.Error, OSError):
-        return process.environ()
-    return {}
+        return process.environ().get(_TREE_ID_VARIABLE)
+    return None

@@ -1,236 +1,248 @@
-"""One replica, kept alive: started, watched, restarted, or given up on."""
+"""One replica on this machine: an engine process that is started, watched and restarted."""
 
 import asyncio
 import contextlib
+import logging
 import secrets
+import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import NamedTuple
 
 from berth.config.settings import ServerConfig
 from berth.controller.engine_client import EngineClient
 from berth.controller.engine_log import EngineLog
-from berth.controller.ports import reserve_port
+from berth.controller.handle import ReplicaFailure, ReplicaState
 from berth.controller.process import ProcessTree, run_supervised
 from berth.controller.watchdog import wait_until_stalled
 from berth.engines import ADAPTERS
-from berth.engines.base import errors
+from berth.engines.base import errors as diagnosis
 from berth.engines.base.adapter import Endpoint
 from berth.errors import InputError
 from berth.planner.plan import ReplicaPlan
 
-ReplicaState = Literal["starting", "ready", "restarting", "failed", "stopped"]
+logger = logging.getLogger(__name__)
 
-_FIRST_DELAY_SECONDS = 0.25
-_MOST_DELAY_SECONDS = 30
-_STEADY_SECONDS = 60  # of being up, after which earlier failures are forgotten
-_MOST_FIRST_STARTS = 3
-_MOST_BARREN_RUNS = 6  # in a row, with no request answered
-_MOST_PORT_CLASHES = 5
-_PROGRESS_SECONDS = 15
+_MIN_BACKOFF_SECONDS = 0.25
+_MAX_BACKOFF_SECONDS = 30
+_STABLE_SECONDS = 60  # A run that stays ready for this long resets the failure counts.
+_MAX_INITIAL_ATTEMPTS = 3  # for a replica that has never been ready
+_MAX_RUNS_WITHOUT_RESPONSE = 6
+_MAX_PORT_CONFLICTS = 5
+_PROGRESS_LOG_SECONDS = 15
 _PROBE_SECONDS = 5
-_TAIL_LINES = 20
-_BLINDING_FLAGS = ("--disable-log-stats", "--no-slots")  # only answers then show progress
+_LOG_TAIL_LINES = 20
+_NO_PROGRESS_STALL_FACTOR = 10  # If the engine reports no progress, only responses show any.
+
+_reserved_ports: set[int] = set()
 
 
 @dataclass(frozen=True)
 class ReplicaContext:
-    service: ServerConfig
-    environ: Mapping[str, str]
-    report: Callable[[str], None]
-    on_change: Callable[[], None]
-    is_stopping: Callable[[], bool]
+    """What a replica needs from its owner."""
+
+    config: ServerConfig
+    environ: Mapping[str, str]  # The engine inherits these variables.
+    on_change: Callable[[], None]  # called when a replica's `state` or `responsive` changes
+    is_stopping: Callable[[], bool]  # While this is true, an engine that exits is not restarted.
 
 
-@dataclass(frozen=True)
-class ReplicaFailure:
-    what: str
-    cause: str | None
-    log_tail: tuple[str, ...]
-    bad_input: bool = False  # the model's files are at fault, so no other start would do better
-    port_taken: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.what}." + (f" Likely cause: {self.cause}." if self.cause else "")
+class _RunResult(NamedTuple):
+    failure: ReplicaFailure
+    ready_seconds: float = 0
+    has_responded: bool = False
 
 
 class LocalReplica:
-    """Only `keep_alive` changes its state."""
+    """A `ReplicaHandle` for an engine in a child process. Only `run` changes its state.
+
+    The `startup_locks` are held, in order, from each start of the engine until it is ready.
+    """
 
     def __init__(
         self,
-        title: str,
+        name: str,
         plan: ReplicaPlan,
-        around: ReplicaContext,
-        locks: Sequence[asyncio.Lock] = (),
+        context: ReplicaContext,
+        startup_locks: Sequence[asyncio.Lock] = (),
     ) -> None:
-        """`locks` are held while it starts."""
-        self.title = title
+        self.name = name
         self.plan = plan
-        self.adapter = ADAPTERS[plan.device_backend.install.engine]
-        self._around = around
-        self._locks = locks
-        self._tree: ProcessTree | None = None
         self.state: ReplicaState = "starting"
-        self.client: EngineClient | None = None  # while it is ready
-        self.answering = True
-        self.description = ""  # once it has been ready
-        self.failure: ReplicaFailure | None = None  # the latest
+        self.client: EngineClient | None = None
+        self.responsive = True
+        self.description = ""
+        self.failure: ReplicaFailure | None = None
         self.restarts = 0
         self.node_info: Mapping[str, str] = {}
+        self._adapter = ADAPTERS[plan.device_backend.install.engine]
+        self._context = context
+        self._startup_locks = startup_locks
+        self._tree: ProcessTree | None = None
 
     @property
     def pid(self) -> int | None:
         return self._tree.command_pid() if self._tree else None
 
-    async def keep_alive(self) -> None:
-        """Returns when it has failed for good."""
-        setbacks = barren = clashes = 0
+    async def run(self) -> None:
+        """Keep the engine running, with exponential backoff, until it has failed for good.
+
+        To stop the replica, cancel this. It returns only when every process has exited.
+        """
+        consecutive_failures = runs_without_response = port_conflicts = 0
         try:
             while True:
-                failure, up_seconds, answered = await self._run_once()
-                self.failure, steady = failure, up_seconds > _STEADY_SECONDS
-                if self._around.is_stopping():
+                failure, ready_seconds, has_responded = await self._run_engine()
+                self.failure = failure
+                if self._context.is_stopping():
                     return
-                if failure.port_taken and (clashes := clashes + 1) <= _MOST_PORT_CLASHES:
-                    self._around.report(f"{self.title} found its port taken, and gets another.")
+                if failure.is_port_conflict and port_conflicts < _MAX_PORT_CONFLICTS:
+                    port_conflicts += 1
+                    logger.warning("%s found its port taken, and will try another.", self.name)
                     continue
-                setbacks = 0 if steady else setbacks + 1
-                barren = 0 if steady or answered else barren + 1
-                clashes = 0 if up_seconds else clashes
-                most = _MOST_BARREN_RUNS if self.description else _MOST_FIRST_STARTS
-                if barren >= most or (failure.bad_input and not self.description):
-                    self._become("failed")
+                was_stable = ready_seconds > _STABLE_SECONDS
+                consecutive_failures = 0 if was_stable else consecutive_failures + 1
+                runs_without_response = (
+                    0 if was_stable or has_responded else runs_without_response + 1
+                )
+                port_conflicts = 0 if ready_seconds else port_conflicts
+                if self._should_give_up(failure, runs_without_response):
+                    self._set_state("failed")
                     return
-                delay = min(_MOST_DELAY_SECONDS, _FIRST_DELAY_SECONDS * 2 ** min(setbacks, 16))
-                self._become("restarting")
-                self._around.report(f"{self.title} {failure.what}. It restarts in {delay:g} s.")
+                backoff = _MIN_BACKOFF_SECONDS * 2 ** min(consecutive_failures, 16)
+                delay = min(_MAX_BACKOFF_SECONDS, backoff)
+                self._set_state("restarting")
+                logger.warning("%s %s. It restarts in %g s.", self.name, failure.summary, delay)
                 await asyncio.sleep(delay)
                 self.restarts += 1
         finally:
             if self.state != "failed":
-                self._become("stopped")
+                self._set_state("stopped")
 
-    def _become(self, state: ReplicaState) -> None:
-        self.state = state
-        self._around.on_change()
+    def _should_give_up(self, failure: ReplicaFailure, runs_without_response: int) -> bool:
+        if self.description:  # It has been ready, so its settings are known to work.
+            return runs_without_response >= _MAX_RUNS_WITHOUT_RESPONSE
+        return failure.is_bad_input or runs_without_response >= _MAX_INITIAL_ATTEMPTS
 
-    def _note_answering(self, answering: bool) -> None:
-        if answering != self.answering:
-            self.answering = answering
-            self._around.on_change()
-
-    async def _run_once(self) -> tuple[ReplicaFailure, float, bool]:
-        """How it ended, for how long it was ready, and whether it answered any request."""
-        plan, problem, up_seconds = self.plan, None, 0.0
-        async with contextlib.AsyncExitStack() as turn, contextlib.AsyncExitStack() as running:
-            for lock in self._locks:
-                await turn.enter_async_context(lock)
-            binding = Endpoint(running.enter_context(reserve_port()), secrets.token_urlsafe())
-            log = EngineLog(self.title, binding.key, self._around.report)
-            command = [*plan.command, "--port", str(binding.port)]
-            environ = {
-                **self._around.environ,
-                **plan.env,
-                self.adapter.api_key_variable: binding.key,
-            }
+    async def _run_engine(self) -> _RunResult:
+        """Start the engine once, and return when it has exited or has had to be stopped."""
+        plan, ready_seconds = self.plan, 0.0
+        async with contextlib.AsyncExitStack() as locks, contextlib.AsyncExitStack() as running:
+            for lock in self._startup_locks:
+                await locks.enter_async_context(lock)
+            endpoint = Endpoint(running.enter_context(_reserve_port()), secrets.token_urlsafe())
+            log = EngineLog(self.name, endpoint.key)
+            command = [*plan.command, "--port", str(endpoint.port)]
+            environ = {**self._context.environ, **plan.env}
+            environ[self._adapter.api_key_variable] = endpoint.key
+            is_on_ray = plan.placement_group is not None
+            supervised = run_supervised(command, environ, plan.cpus, log.add, double_fork=is_on_ray)
             try:
-                tree = await running.enter_async_context(
-                    run_supervised(
-                        command, environ, plan.cpus, log.add, doubled=bool(plan.placement_group)
-                    )
-                )
+                tree = self._tree = await running.enter_async_context(supervised)
             except OSError as error:
-                return (
-                    ReplicaFailure(f"could not be started ({error.strerror})", None, ()),
-                    0,
-                    False,
-                )
-            client = EngineClient(self.adapter.dialect, binding)
-            running.push_async_callback(client.close)  # first, so that its requests move at once
-            self._tree = tree
+                return _RunResult(ReplicaFailure(f"could not be started ({error.strerror})"))
+            client = EngineClient(self._adapter.dialect, endpoint)
+            # The client closes before the processes stop, so its requests are retried at once.
+            running.push_async_callback(client.close)
             try:
-                if (
-                    not (problem := await self._until_ready(client, tree, log, binding))
-                    and self.client
-                ):
-                    await turn.aclose()
-                    ready_at = time.monotonic()
-                    problem = await self._until_over(client, tree)
-                    up_seconds = time.monotonic() - ready_at
+                problem = await self._wait_until_ready(client, tree, log)
+                if self.client:
+                    await locks.aclose()
+                    ready_time = time.monotonic()
+                    problem = await self._watch(client, tree)
+                    ready_seconds = time.monotonic() - ready_time
             finally:
                 self.client = None
                 if self.state == "ready":
-                    self._become("restarting")
+                    self._set_state("restarting")
         self._tree = None
-        return (
-            self._post_mortem(problem, tree.exited.result(), log, up_seconds),
-            up_seconds,
-            bool(client.received),
+        status, lines = tree.exited.result(), log.lines()
+        clashed = not ready_seconds and any(map(diagnosis.PORT_TAKEN.search, lines))
+        refused = self._adapter.name == "builtin" and status == InputError.exit_status
+        failure = ReplicaFailure(
+            summary=problem or diagnosis.describe_exit(status),
+            cause=diagnosis.likely_cause(plan, status, lines),
+            log_tail=tuple(lines[-_LOG_TAIL_LINES:]),
+            is_bad_input=refused and not clashed,
+            is_port_conflict=clashed,
         )
+        return _RunResult(failure, ready_seconds, client.num_responses > 0)
 
-    def _post_mortem(
-        self, problem: str | None, status: int, log: EngineLog, up_seconds: float
-    ) -> ReplicaFailure:
-        lines = log.lines()
-        clashed = not up_seconds and any(map(errors.PORT_TAKEN.search, lines))
-        refused = self.adapter.name == "builtin" and status == InputError.exit_status
-        cause = errors.likely_cause(self.plan, status, lines)
-        what = problem or errors.describe_exit(status)
-        return ReplicaFailure(
-            what, cause, tuple(lines[-_TAIL_LINES:]), refused and not clashed, clashed
-        )
-
-    async def _until_ready(
-        self, client: EngineClient, tree: ProcessTree, log: EngineLog, binding: Endpoint
+    async def _wait_until_ready(
+        self, client: EngineClient, tree: ProcessTree, log: EngineLog
     ) -> str | None:
-        """Returns what went wrong, unless it became ready or exited."""
-        started = reported = time.monotonic()
+        """Poll until the engine is ready or has exited. If it goes silent instead, say so."""
+        started = last_report = time.monotonic()
         while not tree.exited.done():
-            health = await client.probe("/health", _PROBE_SECONDS, keyed=False)
-            if health and health[0] == 200 and await _is_ours(client, tree, binding):
-                self.description = self.adapter.describe(self.plan, health[1])
-                self.client, self.answering = client, True
-                self._around.report(
-                    f"{self.title} is ready, after {time.monotonic() - started:.1f} s."
-                )
-                self._become("ready")
+            health = await client.probe("/health", _PROBE_SECONDS, with_key=False)
+            if health and health.status == 200 and await _is_our_engine(client, tree):
+                self.description = self._adapter.describe(self.plan, health.body)
+                self.client, self.responsive = client, True
+                logger.info("%s is ready, after %.1f s.", self.name, time.monotonic() - started)
+                self._set_state("ready")
                 return None
             now = time.monotonic()
-            if now - log.last_heard > (limit := self._around.service.start_seconds):
+            if now - log.last_line_time > (limit := self._context.config.start_seconds):
                 return f"was silent for {limit:g} s without becoming ready (--start-seconds)"
-            if now - reported > _PROGRESS_SECONDS:
-                self._around.report(f"{self.title} is still loading, after {now - started:.0f} s.")
-                reported = now
+            if now - last_report > _PROGRESS_LOG_SECONDS:
+                logger.info("%s is still loading, after %.0f s.", self.name, now - started)
+                last_report = now
+            # Poll often at first, since a small model is ready in under a second.
             await asyncio.wait([tree.exited], timeout=min(1, 0.05 + (now - started) / 50))
         return None
 
-    async def _until_over(self, client: EngineClient, tree: ProcessTree) -> str | None:
-        patience = self._around.service.stall_seconds
-        if self.plan.flags.find(*_BLINDING_FLAGS):
-            patience *= 10
-        watching = asyncio.ensure_future(
-            wait_until_stalled(client, self.adapter.dialect, tree, patience, self._note_answering)
+    async def _watch(self, client: EngineClient, tree: ProcessTree) -> str | None:
+        """Wait until the engine has exited. If it stalls instead, say so."""
+        stall_seconds = self._context.config.stall_seconds
+        if self.plan.flags.find("--disable-log-stats", "--no-slots"):
+            stall_seconds *= _NO_PROGRESS_STALL_FACTOR
+        watchdog = asyncio.create_task(
+            wait_until_stalled(client, tree, stall_seconds, self._set_responsive)
         )
         try:
-            endings: list[asyncio.Future[Any]] = [watching, tree.exited]
-            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([watchdog, tree.exited], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            watching.cancel()
+            watchdog.cancel()
         if tree.exited.done():
             return None
-        return f"had work and produced nothing for {watching.result():.0f} s (--stall-seconds)"
+        return f"had work and produced nothing for {watchdog.result():.0f} s (--stall-seconds)"
+
+    def _set_state(self, state: ReplicaState) -> None:
+        self.state = state
+        self._context.on_change()
+
+    def _set_responsive(self, responsive: bool) -> None:
+        if responsive != self.responsive:
+            self.responsive = responsive
+            self._context.on_change()
 
 
-async def _is_ours(client: EngineClient, tree: ProcessTree, binding: Endpoint) -> bool:
-    """Another program may have taken the port. An engine in a container is known by its key."""
-    if tree.listens_on(binding.port):
+@contextlib.contextmanager
+def _reserve_port() -> Iterator[int]:
+    """Find a free port, and keep it from other replicas, since an engine is slow to bind it."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port: int = probe.getsockname()[1]
+        if port not in _reserved_ports:
+            break
+    _reserved_ports.add(port)
+    try:
+        yield port
+    finally:
+        _reserved_ports.remove(port)
+
+
+async def _is_our_engine(client: EngineClient, tree: ProcessTree) -> bool:
+    """Check that the program on the port is the engine, and not another that took the port first.
+
+    An engine in a container is not in the process tree. It is recognized by rejecting a request
+    without its key, and accepting one with it. A program that asks for no key is never sent it.
+    """
+    if tree.listens_on(client.endpoint.port):
         return True
-    statuses = []
-    for keyed in (False, True):
-        answer = await client.probe("/v1/completions", _PROBE_SECONDS, keyed=keyed, body=b"[]")
-        statuses.append(answer and answer[0])
-        if statuses[0] != 401:
-            return False
-    return statuses[1] not in (None, 401)
+    anonymous = await client.probe("/v1/completions", _PROBE_SECONDS, with_key=False, body=b"[]")
+    if not anonymous or anonymous.status != 401:
+        return False
+    authorized = await client.probe("/v1/completions", _PROBE_SECONDS, body=b"[]")
+    return authorized is not None and authorized.status != 401

@@ -1,4 +1,4 @@
-"""Blocking work that Ctrl-C does not wait for, such as a download."""
+"""Runs blocking work, such as a download, on threads that Ctrl-C does not wait for."""
 
 import asyncio
 import concurrent.futures
@@ -8,20 +8,22 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 
-_THREAD_NAME = "berth-prepare"
+_THREAD_NAME = "berth-blocking"
 
 
-async def run_in_daemon_thread(work: Callable[[], Result]) -> Result:
-    return await asyncio.wrap_future(submit_to_daemon_thread(work))
+async def run_in_daemon_thread(function: Callable[..., Result], *arguments: object) -> Result:
+    """Like `asyncio.to_thread`, except that the process can exit while `function` still runs."""
+    return await asyncio.wrap_future(submit_to_daemon_thread(lambda: function(*arguments)))
 
 
-def submit_to_daemon_thread(work: Callable[[], Result]) -> concurrent.futures.Future[Result]:
+def submit_to_daemon_thread(function: Callable[[], Result]) -> concurrent.futures.Future[Result]:
+    """Start `function`, and return a future for its result. It cannot be cancelled."""
     future: concurrent.futures.Future[Result] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            future.set_result(work())
+            future.set_result(function())
         except Exception as error:
             future.set_exception(error)
 
@@ -30,4 +32,5 @@ def submit_to_daemon_thread(work: Callable[[], Result]) -> concurrent.futures.Fu
 
 
 def has_unfinished_threads() -> bool:
+    """Whether any work that this module started is still running."""
     return any(thread.name == _THREAD_NAME for thread in threading.enumerate())

@@ -6,46 +6,50 @@ from collections.abc import Callable
 
 from berth.controller.engine_client import EngineClient
 from berth.controller.process import ProcessTree
-from berth.engines.base.translate import RequestTranslator
 
-_MOST_POLL_SECONDS = 2
+_MAX_POLL_SECONDS = 2
 # One step of a large model on a CPU can take minutes, and so can a kernel's first compilation.
-_PATIENCES_WHILE_BUSY = 10
-_BUSY_CORES = 0.25
+# So an engine that seems busy is given this many times as long.
+_BUSY_STALL_FACTOR = 10
+_MIN_BUSY_CORES = 0.25
 
 
 async def wait_until_stalled(
     client: EngineClient,
-    dialect: RequestTranslator,
     tree: ProcessTree,
     stall_seconds: float,
-    on_answering: Callable[[bool], None],
+    set_responsive: Callable[[bool], None],
 ) -> float:
-    """Returns for how long it had work and did none. It sleeps while there is none."""
-    poll_seconds = min(_MOST_POLL_SECONDS, stall_seconds / 4)
-    mark: object = None
+    """Wait until the engine has had work but made no progress for too long, and return how long.
+
+    Progress is any response, or a change in the engine's own counters. An idle engine is not
+    polled.
+    """
+    poll_seconds = min(_MAX_POLL_SECONDS, stall_seconds / 4)
+    progress: object = None
     while True:
         await client.has_work.wait()
-        since, received = time.monotonic(), client.received
-        used_seconds, answering = None, True
+        since, num_responses = time.monotonic(), client.num_responses
+        start_cpu_seconds, responsive = None, True
         await asyncio.sleep(poll_seconds)
-        # Clients that give up on a frozen engine do not clear its name.
-        while client.received == received and (client.waiting or not answering):
-            used_seconds = tree.cpu_seconds() if used_seconds is None else used_seconds
-            report = await client.probe(dialect.progress_route, poll_seconds)
-            answering = bool(report or await client.probe("/health", poll_seconds))
-            on_answering(answering)
-            if report and report[0] == 200:
-                previous, mark = mark, dialect.progress(report[1])
-                if mark != previous:
+        # Keep watching an unresponsive engine even after its clients disconnect.
+        while client.num_responses == num_responses and (client.num_waiting or not responsive):
+            if start_cpu_seconds is None:
+                start_cpu_seconds = tree.cpu_seconds()
+            report = await client.probe(client.translator.progress_route, poll_seconds)
+            responsive = bool(report or await client.probe("/health", poll_seconds))
+            set_responsive(responsive)
+            if report and report.status == 200:
+                previous, progress = progress, client.translator.progress(report.body)
+                if progress != previous:
                     break
             if (silent_seconds := time.monotonic() - since) > stall_seconds:
-                computing = tree.cpu_seconds() - used_seconds > _BUSY_CORES * silent_seconds
-                mid_batch = answering and not report
-                patiences = _PATIENCES_WHILE_BUSY if computing or mid_batch else 1
-                if silent_seconds > patiences * stall_seconds:
+                busy_cores = (tree.cpu_seconds() - start_cpu_seconds) / silent_seconds
+                # An engine may answer /health at once, but report progress only between batches.
+                is_busy = busy_cores > _MIN_BUSY_CORES or (responsive and not report)
+                if not is_busy or silent_seconds > _BUSY_STALL_FACTOR * stall_seconds:
                     return silent_seconds
             await asyncio.sleep(poll_seconds)
-        on_answering(True)
-        if not client.waiting:
+        set_responsive(True)
+        if not client.num_waiting:
             client.has_work.clear()

@@ -1,4 +1,4 @@
-"""A plan as Ray Serve's deployments: one for each shape of replica, and the gateway."""
+"""Turns a plan into Ray Serve deployments: the gateway, and one for each kind of replica."""
 
 import re
 from collections import defaultdict
@@ -11,117 +11,113 @@ from berth.config.serve_config import ServeConfig
 from berth.controller.prepare import PreparedPlan
 from berth.engines.base.adapter import ServedModelConfig
 from berth.planner.plan import ModelPlan, ReplicaPlan
-from berth.ray.discovery import HEAD_RESOURCE, portable
 from berth.ray.ingress import GatewayActor
-from berth.ray.placement import config_for_replica
-from berth.ray.remote import Shape
+from berth.ray.internals import HEAD_RESOURCE
+from berth.ray.placement import config_for_replica, export_config
+from berth.ray.remote import ReplicaDeployment
 from berth.ray.replica import ReplicaActor
 
-GATEWAY = "gateway"
+GATEWAY_DEPLOYMENT = "gateway"
 
-_QUIET = {"enable_access_log": False}
-_STATE_PERIOD_SECONDS = 2
-_MOST_FAILED_STARTS = 2  # each of which is several tries at the engine
-_USUAL_LOAD = {"cpu": 8, "gpu": 64}  # requests on a replica, above which another is added
-_UNLIMITED = 2**20  # the gateway has its own queues
+_LOGGING_CONFIG = {"enable_access_log": False}
+_STATUS_PERIOD_SECONDS = 2
+_MAX_ACTOR_STARTS = 2  # Each actor tries to start its engine several times.
+_TARGET_CPU_REQUESTS = 8  # per replica, above which the autoscaler adds another
+_TARGET_GPU_REQUESTS = 64
+_MAX_GATEWAY_REQUESTS = 2**20  # In effect there is no limit, since the gateway has its own queues.
 
 
-def application(
-    order: ServeConfig, placement: PreparedPlan, *, own_ports: bool
+def build_application(
+    config: ServeConfig, plan: PreparedPlan, *, behind_proxy: bool
 ) -> serve.Application:
-    """With `own_ports` the gateway listens by itself, and not behind Ray's proxy."""
-    sent, names = portable(order), {GATEWAY}
-    wanted: list[tuple[int, ReplicaPlan, dict[str, Any]]] = []
-    for index, (model, served) in enumerate(zip(placement.models, placement.served, strict=True)):
-        by_shape: dict[str, list[ReplicaPlan]] = defaultdict(list)
-        for replica in model.replicas:
-            assert replica.placement_group
-            by_shape[
-                repr(
-                    (
-                        replica.placement_group.bundles,
-                        replica.parallel,
-                        replica.device_backend.backend,
-                    )
-                )
-            ].append(replica)
-        for replicas in by_shape.values():
-            options = _options(order, model, served, replicas)
-            options["name"] = _unused_name(options.get("name") or model.name, names)
-            wanted.append((index, replicas[0], options))
-    # The largest go first, before smaller ones can break up the nodes that they need.
-    wanted.sort(key=lambda each: (each[1].device_backend.backend == "cpu", -len(each[1].devices)))
-    shapes = [
-        Shape(
-            options["name"], index, replace(replica, max_num_seqs=options["max_ongoing_requests"])
-        )
-        for index, replica, options in wanted
-    ]
-    hosts = [
-        serve.deployment(ReplicaActor, **options).bind(
-            config_for_replica(sent, index, replica), replica
-        )
-        for index, replica, options in wanted
-    ]
+    """Build the application. Unless it is behind Ray's proxy, the gateway binds its own ports."""
+    exported, used_names = export_config(config), {GATEWAY_DEPLOYMENT}
+    deployments = []
+    for index, (model, served) in enumerate(zip(plan.models, plan.served, strict=True)):
+        for replicas in _group_identical(model.replicas):
+            options = _deployment_options(config, model, served, replicas)
+            name = options["name"] = _claim_name(options.get("name") or model.name, used_names)
+            replica = replicas[0]
+            replica_config = config_for_replica(exported, index, replica)
+            actors = serve.deployment(ReplicaActor, **options).bind(replica_config, replica)
+            limited = replace(replica, max_num_seqs=options["max_ongoing_requests"])
+            deployments.append((ReplicaDeployment(name, model.name, limited), actors))
+    # The largest replicas go first, before smaller ones can fragment the nodes that they need.
+    deployments.sort(
+        key=lambda pair: (pair[0].plan.device_backend.backend == "cpu", -len(pair[0].plan.devices))
+    )
     gateway = serve.deployment(
         serve.ingress()(GatewayActor),
-        name=GATEWAY,
+        name=GATEWAY_DEPLOYMENT,
         ray_actor_options={"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001}},
-        max_ongoing_requests=_UNLIMITED,
-        max_constructor_retry_count=1 if own_ports else 20,
+        max_ongoing_requests=_MAX_GATEWAY_REQUESTS,
+        max_constructor_retry_count=20 if behind_proxy else 1,  # A busy port must fail at once.
         graceful_shutdown_wait_loop_s=0.2,
-        logging_config=_QUIET,
+        logging_config=_LOGGING_CONFIG,
     )
-    app: serve.Application = gateway.bind(order.server, placement, shapes, hosts, own_ports)
+    app: serve.Application = gateway.bind(config.server, plan, deployments, behind_proxy)
     return app
 
 
-def _options(
-    order: ServeConfig, model: ModelPlan, served: ServedModelConfig, replicas: list[ReplicaPlan]
+def _group_identical(replicas: tuple[ReplicaPlan, ...]) -> list[list[ReplicaPlan]]:
+    """Group the replicas that ask Ray for the same resources, and so can share a deployment."""
+    groups: dict[str, list[ReplicaPlan]] = defaultdict(list)
+    for replica in replicas:
+        assert replica.placement_group
+        key = replica.placement_group.bundles, replica.parallel, replica.device_backend.backend
+        groups[repr(key)].append(replica)
+    return list(groups.values())
+
+
+def _deployment_options(
+    config: ServeConfig, model: ModelPlan, served: ServedModelConfig, replicas: list[ReplicaPlan]
 ) -> dict[str, Any]:
-    replica, hosting = replicas[0], served.ray_options
+    """Return the arguments of `serve.deployment` for a group of identical replicas."""
+    replica, ray_options = replicas[0], served.ray_options
     assert replica.placement_group
     bundles = [dict(bundle) for bundle in replica.placement_group.bundles]
-    # Across nodes the GPUs are for vLLM's own workers.
-    gpus = 0 if replica.spans_nodes else bundles[0].get("GPU", 0)
-    actor: dict[str, Any] = {"num_cpus": bundles[0].get("CPU", 0), "num_gpus": gpus}
-    if hosting.runtime_env:
-        actor["runtime_env"] = dict(hosting.runtime_env)
+    # When a replica spans nodes, the GPUs go to the engine's own Ray workers, not to the actor.
+    num_gpus = 0 if replica.spans_nodes else bundles[0].get("GPU", 0)
+    actor_options: dict[str, Any] = {"num_cpus": bundles[0].get("CPU", 0), "num_gpus": num_gpus}
+    if ray_options.runtime_env:
+        actor_options["runtime_env"] = dict(ray_options.runtime_env)
     options = {
-        "ray_actor_options": actor,
+        "ray_actor_options": actor_options,
         "placement_group_bundles": bundles,
         "placement_group_strategy": "PACK",
         "max_ongoing_requests": min(each.max_num_seqs for each in replicas),
         "request_router_config": {
-            "request_router_class": "berth.ray.request_router.BerthRequestRouter",
-            "request_routing_stats_period_s": _STATE_PERIOD_SECONDS,
+            "request_router_class": f"{__package__}.request_router.BerthRequestRouter",
+            "request_routing_stats_period_s": _STATUS_PERIOD_SECONDS,
         },
-        "max_constructor_retry_count": _MOST_FAILED_STARTS,
+        "max_constructor_retry_count": _MAX_ACTOR_STARTS,
         "graceful_shutdown_wait_loop_s": 0.5,
-        "graceful_shutdown_timeout_s": order.server.drain_seconds + 10,
-        "logging_config": _QUIET,
-        **hosting.deployment,
+        "graceful_shutdown_timeout_s": config.server.drain_seconds + 10,
+        "logging_config": _LOGGING_CONFIG,
+        **ray_options.deployment,
     }
-    if shunned := replica.placement_group.excluded_nodes:
-        selector = {"ray.io/node-id": f"!in({','.join(shunned)})"}
+    if excluded_nodes := replica.placement_group.excluded_nodes:
+        selector = {"ray.io/node-id": f"!in({','.join(excluded_nodes)})"}
         options["placement_group_bundle_label_selector"] = [selector] * len(bundles)
     if not model.replica_bounds:
         return options | {"num_replicas": len(replicas)}
-    usual = _USUAL_LOAD["cpu" if replica.device_backend.backend == "cpu" else "gpu"]
-    least, most = model.replica_bounds
-    scaling = {
-        "min_replicas": least,
-        "initial_replicas": max(1, least),  # so that a model that cannot start says so now
-        "max_replicas": most,
-        "target_ongoing_requests": max(1, min(usual, options["max_ongoing_requests"] // 2)),
+    target = (
+        _TARGET_CPU_REQUESTS if replica.device_backend.backend == "cpu" else _TARGET_GPU_REQUESTS
+    )
+    min_replicas, max_replicas = model.replica_bounds
+    autoscaling = {
+        "min_replicas": min_replicas,
+        "initial_replicas": max(1, min_replicas),  # A model that cannot start must fail at once.
+        "max_replicas": max_replicas,
+        "target_ongoing_requests": max(1, min(target, options["max_ongoing_requests"] // 2)),
     }
-    return options | {"autoscaling_config": scaling | dict(hosting.autoscaling)}
+    return options | {"autoscaling_config": autoscaling | dict(ray_options.autoscaling)}
 
 
-def _unused_name(wish: str, taken: set[str]) -> str:
-    """It becomes part of an actor's name and of a log file's."""
-    stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", wish).strip("-.")[-60:] or "model"
-    candidates = (stem if n == 1 else f"{stem}-{n}" for n in range(1, len(taken) + 2))
-    name = next(name for name in candidates if name not in taken)
-    taken.add(name)
+def _claim_name(wanted: str, used_names: set[str]) -> str:
+    """Return a unique deployment name that is safe in the names of actors and log files."""
+    stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", wanted).strip("-.")[-60:] or "model"
+    candidates = (stem if n == 1 else f"{stem}-{n}" for n in range(1, len(used_names) + 2))
+    name = next(name for name in candidates if name not in used_names)
+    used_names.add(name)
     return name

@@ -1,4 +1,4 @@
-"""Joins a cluster that is running, with no dashboard and no reporting."""
+"""Connects to a Ray cluster, with usage reporting turned off and a time limit."""
 
 import contextlib
 import logging
@@ -13,23 +13,24 @@ import ray
 from berth.config.settings import ServerConfig
 from berth.controller.threads import submit_to_daemon_thread
 from berth.errors import BerthError, InputError
+from berth.ray.internals import reload_environment
 
-_KNOCK_SECONDS = 5
-_NAMESPACE = "serve"  # as `serve.run` would choose
-_START_ONE = "Start one with `ray start --head`, or give its head's address, as in 10.0.0.1:6379."
+_PROBE_SECONDS = 5
+_NAMESPACE = "serve"  # the one that `serve.run` would choose
+_ADVICE = "Start one with `ray start --head`, or give its head's address, as in 10.0.0.1:6379."
 
 
-class NoCluster(InputError):
-    pass
+class NoClusterError(InputError):
+    """The address is `auto`, and no Ray cluster is running on this machine."""
 
 
 @contextlib.contextmanager
-def joined(service: ServerConfig) -> Iterator[None]:
-    """A program that has joined already stays so."""
+def connect(config: ServerConfig) -> Iterator[None]:
+    """Stay connected for the length of the context. An existing connection is left as it is."""
     if ray.is_initialized():
         yield
         return
-    join(service)
+    _init_ray(config)
     try:
         yield
     finally:
@@ -37,47 +38,48 @@ def joined(service: ServerConfig) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def borrowed(service: ServerConfig) -> Iterator[None]:
-    """For a builder, whose caller may yet call `ray.init` with options of its own.
+def connect_or_start(config: ServerConfig) -> Iterator[None]:
+    """Connect for an application builder, whose caller may yet call `ray.init` in its own way.
 
-    Where there is no cluster, one is started for this process, as `serve.run` would do next.
+    If there is no cluster, start one for this process and leave it running, as `serve.run` would.
     """
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(joined(service))
-        except NoCluster:
-            os.environ.setdefault("RAY_AUTH_MODE", "token")  # its ports run whatever they are sent
-            ray._config.initialize("")  # it read its variables when it was imported
+            stack.enter_context(connect(config))
+        except NoClusterError:
+            # Without a token, Ray's ports would run any code that they are sent.
+            os.environ.setdefault("RAY_AUTH_MODE", "token")
+            reload_environment()
             ray.init(include_dashboard=False, namespace=_NAMESPACE)
         yield
 
 
-def join(service: ServerConfig) -> None:
-    """Ray itself would retry for many minutes."""
+def _init_ray(config: ServerConfig) -> None:
+    """Call `ray.init` with a time limit. On its own, it would retry for many minutes."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    address = service.ray or "auto"
+    address = config.ray or "auto"
     if address.lower() == "auto":
         address = os.environ.get("RAY_ADDRESS") or "auto"
     if address != "auto":
-        _knock(address)
+        _check_reachable(address)
     options: Any = {"namespace": _NAMESPACE, "logging_level": logging.ERROR, "log_to_driver": False}
     try:
-        submit_to_daemon_thread(lambda: ray.init(address, **options)).result(service.ray_seconds)
+        submit_to_daemon_thread(lambda: ray.init(address, **options)).result(config.ray_seconds)
     except TimeoutError:
         raise BerthError(
-            f"The Ray cluster at {address} did not answer in {service.ray_seconds:g} s "
-            "(--ray-seconds). See whether `ray status` reaches it, and that this machine is one "
+            f"The Ray cluster at {address} did not answer in {config.ray_seconds:g} s "
+            "(--ray-seconds). Check that `ray status` reaches it, and that this machine is one "
             "of its nodes."
         ) from None
     except Exception as error:
         if address == "auto" and "find any running" in str(error):
-            raise NoCluster(f"No Ray cluster is running on this machine. {_START_ONE}") from error
+            raise NoClusterError(f"No Ray cluster is running on this machine. {_ADVICE}") from error
         raise BerthError(f"Cannot join the Ray cluster at {address}: {error}") from error
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     try:
-        parts = urlsplit(address if "://" in address else f"//{address}")
+        parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
     except ValueError:
         host = port = None
@@ -87,9 +89,7 @@ def _knock(address: str) -> None:
             "and run Berth on one of the cluster's nodes."
         )
     try:
-        socket.create_connection((host, port), _KNOCK_SECONDS).close()
+        socket.create_connection((host, port), _PROBE_SECONDS).close()
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise BerthError(
-            f"Cannot reach a Ray cluster at {address}: {reason}. {_START_ONE}"
-        ) from error
+        raise BerthError(f"Cannot reach a Ray cluster at {address}: {reason}. {_ADVICE}") from error

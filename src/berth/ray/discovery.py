@@ -1,164 +1,118 @@
-"""Asks each node what it has, and whether it can open the models."""
+"""Asks each node of a cluster for its devices and engines, and whether it can open the models."""
 
 import json
-import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node  # a DeveloperAPI
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from berth.checkpoints.checkpoint import Checkpoint
 from berth.config.precedence import merge_settings
 from berth.config.recipes import Recipe
 from berth.config.serve_config import ServeConfig
-from berth.controller.prepare import PreparedPlan, machine_for, resolve_checkpoint
+from berth.controller.prepare import PreparedPlan
 from berth.errors import BerthError, InputError
 from berth.planner.cluster.nodes import Node
-from berth.ray.placement import NodeReport, RayNode, build_node, place_on_cluster
-
-HEAD_RESOURCE = "node:__internal_head__"
-
-
-def plan_cluster(order: ServeConfig, *, only_free: bool = True) -> PreparedPlan:
-    return place_on_cluster(order, _survey(order, only_free))
+from berth.ray.internals import HEAD_RESOURCE, get_free_resources
+from berth.ray.placement import NodeReport, RayNode, build_node, export_config, place_on_cluster
 
 
-def cluster_nodes(order: ServeConfig) -> list[Node]:
-    return [build_node(*report) for report in _survey(order, only_free=False)]
+def plan_cluster(config: ServeConfig, *, only_free: bool = True) -> PreparedPlan:
+    """Plan with the nodes' free resources or, without `only_free`, with their totals."""
+    return place_on_cluster(config, _collect_reports(config, only_free))
 
 
-def portable(order: ServeConfig) -> ServeConfig:
-    """For another process: with whole paths, and only the variables that files have added."""
-
-    def whole(path: str) -> str:
-        return os.path.abspath(path) if os.path.exists(path) else path  # noqa: PTH100, PTH110
-
-    def anchored(recipe: Recipe) -> Recipe:
-        layers = []
-        for layer in recipe.config_sources:
-            if paths := layer.settings.get("engine_path"):
-                paths = replace(paths, value=tuple(map(whole, paths.value)))
-                layer = replace(layer, settings={**layer.settings, "engine_path": paths})
-            layers.append(layer)
-        projector = recipe.projector and whole(recipe.projector)
-        return replace(
-            recipe, source=whole(recipe.source), projector=projector, config_sources=(*layers,)
-        )
-
-    added = {name: value for name, value in order.environ.items() if os.environ.get(name) != value}
-    service = replace(order.server, api_key=(), admin_key=None)
-    return ServeConfig(tuple(map(anchored, order.recipes)), service, added, order.trusts_files)
+def discover_nodes(config: ServeConfig) -> list[Node]:
+    return [build_node(node, report) for node, report in _collect_reports(config, only_free=False)]
 
 
-def arrived(order: ServeConfig) -> ServeConfig:
-    """A portable order, in the process that it was sent to."""
-    return replace(order, environ={**os.environ, **order.environ})
-
-
-def examine(order: ServeConfig) -> NodeReport:
-    """Runs on the node."""
-    order = arrived(order)
-    sources: dict[str, Checkpoint | str] = {}
-    for recipe in (recipe for recipe in order.recipes if recipe.source):
-        try:
-            sources[recipe.names[0]] = resolve_checkpoint(recipe)
-        except BerthError as error:
-            sources[recipe.names[0]] = str(error)
-    opened = [source for source in sources.values() if isinstance(source, Checkpoint)]
-    inventory, builds = machine_for(order, opened, lenient=True)
-    return NodeReport(inventory, tuple(builds), sources)
-
-
-def _survey(order: ServeConfig, only_free: bool) -> list[tuple[RayNode, NodeReport]]:
-    members, order = _members(only_free), portable(order)
-    # A model's runtime_env may hold its token, or install its engine.
-    groups: dict[str, list[Recipe]] = {}
-    for recipe in order.recipes:
-        hosting = merge_settings(recipe.config_sources)[0].get("hosting")
-        groups.setdefault(json.dumps(hosting.value.runtime_env if hosting else {}), []).append(
-            recipe
-        )
+def _collect_reports(config: ServeConfig, only_free: bool) -> list[tuple[RayNode, NodeReport]]:
+    nodes, config = _list_ray_nodes(only_free), export_config(config)
+    # A model's runtime_env may hold its token or install its engine, so each one is asked apart.
+    by_runtime_env: dict[str, list[Recipe]] = defaultdict(list)
+    for recipe in config.recipes:
+        setting = merge_settings(recipe.config_sources)[0].get("hosting")
+        by_runtime_env[json.dumps(setting.value.runtime_env if setting else {})].append(recipe)
     rounds = [
-        _ask(members, replace(order, recipes=tuple(recipes)), json.loads(runtime_env))
-        for runtime_env, recipes in groups.items()
+        _query_nodes(nodes, replace(config, recipes=tuple(recipes)), json.loads(runtime_env))
+        for runtime_env, recipes in by_runtime_env.items()
     ]
     reports = []
-    for member, *parts in zip(members, *rounds, strict=True):
-        builds = {(b.engine, b.program): b for part in parts for b in part.builds}
-        sources = {name: source for part in parts for name, source in part.sources.items()}
-        reports.append((member, NodeReport(parts[0].inventory, tuple(builds.values()), sources)))
+    for node, *parts in zip(nodes, *rounds, strict=True):
+        installs = {(i.engine, i.program): i for part in parts for i in part.installs}
+        checkpoints = {name: found for part in parts for name, found in part.checkpoints.items()}
+        reports.append((node, NodeReport(parts[0].inventory, (*installs.values(),), checkpoints)))
     return reports
 
 
-def _members(only_free: bool) -> list[RayNode]:
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    free = available_resources_per_node() if only_free else {}
-    sharing = Counter(node["NodeManagerAddress"] for node in nodes)
-    members = []
-    for node in nodes:
+def _list_ray_nodes(only_free: bool) -> list[RayNode]:
+    """Return the live nodes, the head first. Each is named by its address, if that is unique."""
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    free = get_free_resources() if only_free else {}
+    nodes_at_address = Counter(node["NodeManagerAddress"] for node in alive)
+    nodes = []
+    for node in alive:
         node_id, address, total = node["NodeID"], node["NodeManagerAddress"], node["Resources"]
         resources = {name: free.get(node_id, total).get(name, 0) for name in total}
-        name = address if sharing[address] == 1 else f"{address}-{node_id[:6]}"
-        members.append(RayNode(node_id, name, resources, HEAD_RESOURCE in total))
-    return sorted(members, key=lambda member: (not member.is_head, member.name))
+        name = address if nodes_at_address[address] == 1 else f"{address}-{node_id[:6]}"
+        nodes.append(RayNode(node_id, name, resources, HEAD_RESOURCE in total))
+    return sorted(nodes, key=lambda node: (not node.is_head, node.name))
 
 
-def _ask(
-    members: Sequence[RayNode], order: ServeConfig, runtime_env: Mapping[str, Any]
+def _query_nodes(
+    nodes: Sequence[RayNode], config: ServeConfig, runtime_env: Mapping[str, Any]
 ) -> list[NodeReport]:
-    own_version, packed = version("berth"), ray.cloudpickle.dumps(order)
+    """Run `inspect_node` on every node at once."""
+    own_version, pickled_config = version("berth"), ray.cloudpickle.dumps(config)
 
-    # Sent by value, with nothing of Berth's in it, so that it runs where Berth is missing.
-    def on_node() -> Any:
+    # This is sent by value and refers to nothing of Berth's, so it runs even if Berth is missing.
+    def run_on_node() -> Any:
         import importlib.metadata
         import pickle
         import sys
 
-        try:
-            from berth.ray.discovery import examine
-
+        try:  # Check the version first, since another one may have other modules.
             if (found := importlib.metadata.version("berth")) != own_version:
-                return f"has Berth {found} in {sys.prefix}, and this is {own_version}"
+                return f"has Berth {found} in {sys.prefix}, but this machine has {own_version}"
+            from berth.ray.placement import inspect_node
         except ImportError as error:
             return f"cannot import Berth in {sys.prefix} ({error})"
-        return examine(pickle.loads(packed))
+        return inspect_node(pickle.loads(pickled_config))
 
-    task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(on_node)
-    answers = [
+    task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(run_on_node)
+    calls = [
         task.options(
-            scheduling_strategy=NodeAffinitySchedulingStrategy(member.id, soft=False),
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
             runtime_env=dict(runtime_env) or None,
         ).remote()
-        for member in members
+        for node in nodes
     ]
-    service = order.server
-    installs = runtime_env.keys() - {"env_vars"}
-    seconds = service.start_seconds if installs else service.ray_seconds
+    seconds, option = config.server.ray_seconds, "--ray-seconds"
+    if runtime_env.keys() - {"env_vars"}:  # Ray may have to install packages first.
+        seconds, option = config.server.start_seconds, "--start-seconds"
     deadline = time.monotonic() + seconds
-    findings = []
-    for member, answer in zip(members, answers, strict=True):
+    reports = []
+    for node, call in zip(nodes, calls, strict=True):
         try:
-            found = ray.get(answer, timeout=max(0.1, deadline - time.monotonic()))
+            report = ray.get(call, timeout=max(0.1, deadline - time.monotonic()))
         except TimeoutError:
             raise BerthError(
-                f"Node {member.name} did not answer in {seconds:g} s. `ray status` shows its "
-                f"state, and --{'start' if installs else 'ray'}-seconds waits longer."
+                f"Node {node.name} did not answer in {seconds:g} s. Check it with `ray status`, "
+                f"or raise {option}."
             ) from None
         except RayError as error:
             cause = getattr(error, "cause", None) or error
-            kind = InputError if isinstance(cause, InputError) else BerthError
-            raise kind(f"Node {member.name} could not be examined: {cause}") from error
-        if isinstance(found, str):
+            error_type = InputError if isinstance(cause, InputError) else BerthError
+            raise error_type(f"Node {node.name} could not be inspected: {cause}") from error
+        if isinstance(report, str):
             raise InputError(
-                f"Node {member.name} {found}. Install the same Berth, with its ray extra, beside "
-                "Ray on every node."
+                f"Node {node.name} {report}. Install the same version of Berth, with its ray "
+                "extra, beside Ray on every node."
             )
-        findings.append(found)
-    return findings
+        reports.append(report)
+    return reports

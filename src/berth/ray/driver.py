@@ -1,176 +1,161 @@
-"""`berth serve --ray`: hands Ray Serve the plan, reports on it, and takes it down again."""
+"""`berth serve --ray`: deploys the plan on Ray Serve, reports on it, and removes it again."""
 
 import asyncio
 import contextlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator
 from typing import Any
 
 import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationStatusOverview
 
 from berth.config.serve_config import ServeConfig
 from berth.controller.prepare import PreparedPlan
 from berth.controller.threads import run_in_daemon_thread
 from berth.errors import BerthError, InputError
-from berth.ray.application import GATEWAY, application
-from berth.ray.connection import joined
-from berth.ray.discovery import HEAD_RESOURCE, plan_cluster
-from berth.ray.failures import recovered
+from berth.ray.application import GATEWAY_DEPLOYMENT, build_application
+from berth.ray.connection import connect
+from berth.ray.discovery import plan_cluster
+from berth.ray.failures import decode_error
 from berth.ray.ingress import StatusUpdate
-from berth.server.http_server import Report
+from berth.ray.internals import HEAD_RESOURCE, find_pending_bundles
+from berth.ray.remote import RAY_ERRORS
 from berth.server.runners import Server
-from berth.utils.text import sanitize_line
+from berth.utils.text import sanitize_text
 
-_STARTING_POLL_SECONDS = 0.25
+logger = logging.getLogger(__name__)
+
+_STARTUP_POLL_SECONDS = 0.25
 _POLL_SECONDS = 2
-_CALL_SECONDS = 5
+_CALL_TIMEOUT_SECONDS = 5
 
 
-class _Lifeline:
-    async def forever(self) -> None:
+class _DriverSentinel:
+    """An actor that Ray kills when this process dies. The gateway then deletes the application."""
+
+    async def wait_forever(self) -> None:
         await asyncio.Event().wait()
 
 
-class ClusterGateway:
-    def __init__(self, order: ServeConfig, report: Report) -> None:
-        self._order = order
-        self._report = report
-        self._name = f"berth-{order.server.port[0] or secrets.token_hex(4)}"
-        self._undo = contextlib.ExitStack()
-        self._deployed: asyncio.Future[PreparedPlan] | None = None
+class ClusterServer:
+    """A `ServerBackend` whose gateway and replicas are a Ray Serve application."""
+
+    def __init__(self, config: ServeConfig) -> None:
+        self._config = config
+        self._app_name = f"berth-{config.server.port[0] or secrets.token_hex(4)}"
+        self._cleanup = contextlib.ExitStack()
+        self._deploy_task: asyncio.Task[None] | None = None
         self._gateway: Any = None
-        self._lifeline: Any = None
-        self._said: set[str] = set()
+        self._sentinel: Any = None
 
-    async def start(self, *, need_all: bool) -> Server:
-        """Returns when each model has a replica ready, and fails if any cannot start."""
-        placement = await run_in_daemon_thread(self._plan)
-        # Once begun it is seen through, so that `close` finds all that there is to undo.
-        self._deployed = asyncio.ensure_future(asyncio.to_thread(self._deploy, placement))
-        await asyncio.shield(self._deployed)
-        waiting_since = time.monotonic()
+    async def start(self, *, require_all: bool) -> Server:
+        """Start the models. On Ray, one that fails always fails the whole application."""
+        plan = await run_in_daemon_thread(self._plan)
+        # Deploying is not cancelled once it has begun, so `aclose` finds all that it must undo.
+        self._deploy_task = asyncio.create_task(asyncio.to_thread(self._deploy, plan))
+        await asyncio.shield(self._deploy_task)
+        pending_since, timeout = time.monotonic(), self._config.server.ray_seconds
         while True:
-            overview = await self._overview()
-            news = await self._news(overview)
-            failures = [
-                d for d in overview.deployments.values() if d.status.value == "DEPLOY_FAILED"
-            ]
-            if news and all(news.ready):
-                return Server(news.url, news.ports, placement, news.grpc_port)
-            if failures:
-                raise recovered(failures[0].message)
-            if overview.status.value == "DEPLOY_FAILED":
-                raise recovered(overview.message)
-            if not (pending := await asyncio.to_thread(self._unscheduled)):
-                waiting_since = time.monotonic()
-            elif time.monotonic() - waiting_since > (seconds := self._order.server.ray_seconds):
+            app = await self._get_app_status()
+            update = await self._poll_gateway(app)
+            if update and update.is_ready:
+                return Server(update.url, update.ports, plan, update.grpc_port)
+            for deployment in app.deployments.values():
+                if deployment.status.value == "DEPLOY_FAILED":
+                    raise decode_error(deployment.message)
+            if app.status.value == "DEPLOY_FAILED":
+                raise decode_error(app.message)
+            if not (bundles := await asyncio.to_thread(find_pending_bundles, self._app_name)):
+                pending_since = time.monotonic()
+            elif time.monotonic() - pending_since > timeout:
                 raise BerthError(
-                    f"In {seconds:g} s (--ray-seconds) Ray found no room for a replica that needs "
-                    f"{pending}. Other work has taken it, or a node has left; see `ray status`."
+                    f"In {timeout:g} s (--ray-seconds), Ray found no room for a replica that needs "
+                    f"{bundles}. Other work has taken it, or a node has left. See `ray status`."
                 )
-            await asyncio.sleep(_STARTING_POLL_SECONDS)
+            await asyncio.sleep(_STARTUP_POLL_SECONDS)
 
-    async def stay(self) -> None:
+    async def monitor(self) -> None:
+        reported: set[str] = set()
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            overview = await self._overview()
-            await self._news(overview)
-            for name, deployment in overview.deployments.items():
-                is_ill = deployment.status.value in ("DEPLOY_FAILED", "UNHEALTHY")
-                if (
-                    is_ill
-                    and (line := f"{name}: {recovered(deployment.message)}") not in self._said
-                ):
-                    self._said.add(line)
-                    self._report("\n".join(map(sanitize_line, line.splitlines())))
+            app = await self._get_app_status()
+            await self._poll_gateway(app)
+            for name, deployment in app.deployments.items():
+                message = f"{name}: {decode_error(deployment.message)}"
+                has_failed = deployment.status.value in ("DEPLOY_FAILED", "UNHEALTHY")
+                if has_failed and message not in reported:
+                    reported.add(message)
+                    logger.warning(sanitize_text(message))
 
     async def drain(self) -> None:
+        seconds = self._config.server.drain_seconds + _CALL_TIMEOUT_SECONDS
         if self._gateway:
-            with contextlib.suppress(RayError, RayServeException, TimeoutError):
-                async with asyncio.timeout(self._order.server.drain_seconds + _CALL_SECONDS):
+            with contextlib.suppress(*RAY_ERRORS, TimeoutError):
+                async with asyncio.timeout(seconds):
                     await self._gateway.drain.remote()
 
-    async def close(self) -> None:
-        if self._deployed:
-            await asyncio.wait([self._deployed])
-        with contextlib.suppress(TimeoutError):  # the cluster may be what has gone
-            async with asyncio.timeout(self._order.server.ray_seconds):
-                await run_in_daemon_thread(self._undo.close)
+    async def aclose(self) -> None:
+        if self._deploy_task:
+            await asyncio.wait([self._deploy_task])
+        with contextlib.suppress(TimeoutError):  # The cluster itself may have gone.
+            async with asyncio.timeout(self._config.server.ray_seconds):
+                await run_in_daemon_thread(self._cleanup.close)
 
     def _plan(self) -> PreparedPlan:
-        self._undo.enter_context(joined(self._order.server))
-        logging.getLogger("ray.serve").disabled = True  # what matters is said here, once
-        if self._name in serve.status().applications:
+        self._cleanup.enter_context(connect(self._config.server))
+        logging.getLogger("ray.serve").disabled = True  # This class reports what matters, once.
+        if self._app_name in serve.status().applications:
             raise InputError(
-                f"The cluster has the application {self._name} already. Stop the `berth serve` "
-                "that runs it, or choose another --port."
+                f"The cluster already has the application {self._app_name}. Stop the "
+                "`berth serve` that runs it, or choose another --port."
             )
-        placement = plan_cluster(self._order)
-        self._report(f"{placement}\n")
-        return placement
+        plan = plan_cluster(self._config)
+        logger.info("%s\n", plan)
+        return plan
 
-    def _deploy(self, placement: PreparedPlan) -> PreparedPlan:
+    def _deploy(self, plan: PreparedPlan) -> None:
         if not serve.status().proxies and not serve.status().applications:
-            # Its proxy would take port 8000, and cost a call between processes for each token.
+            # Ray's proxy would take port 8000, and add a remote call for each token.
             serve.start(proxy_location="Disabled")
-            self._undo.callback(_shut_down_if_unused)
-        resources = {HEAD_RESOURCE: 0.001}
-        self._lifeline = ray.remote(num_cpus=0, resources=resources)(_Lifeline).remote()
-        self._undo.callback(ray.kill, self._lifeline)
-        app = application(self._order, placement, own_ports=True)
-        self._undo.callback(serve.delete, self._name)
-        target = serve.RunTarget(app, name=self._name, route_prefix=None)
+            self._cleanup.callback(_shut_down_serve_if_unused)
+        on_head = ray.remote(num_cpus=0, resources={HEAD_RESOURCE: 0.001})
+        self._sentinel = on_head(_DriverSentinel).remote()
+        self._cleanup.callback(ray.kill, self._sentinel)
+        app = build_application(self._config, plan, behind_proxy=False)
+        self._cleanup.callback(serve.delete, self._app_name)
+        target = serve.RunTarget(app, name=self._app_name, route_prefix=None)
         self._gateway = serve.run_many([target], wait_for_applications_running=False)[0]
-        self._report(f"Starting the Ray Serve application {self._name}.")
-        return placement
+        logger.info("Starting the Ray Serve application %s.", self._app_name)
 
-    async def _overview(self) -> ApplicationStatusOverview:
-        seconds = self._order.server.ray_seconds
+    async def _get_app_status(self) -> ApplicationStatusOverview:
+        seconds = self._config.server.ray_seconds
         try:
-            async with asyncio.timeout(seconds):
-                applications = (await run_in_daemon_thread(serve.status)).applications
+            status = await asyncio.wait_for(run_in_daemon_thread(serve.status), seconds)
         except (TimeoutError, RayError) as error:
             raise BerthError(f"The Ray cluster has not answered for {seconds:g} s.") from error
-        if self._name not in applications:
-            raise BerthError(f"The application {self._name} was removed from the cluster.")
-        return applications[self._name]
+        if self._app_name not in status.applications:
+            raise BerthError(f"The application {self._app_name} was removed from the cluster.")
+        return status.applications[self._app_name]
 
-    async def _news(self, overview: ApplicationStatusOverview) -> StatusUpdate | None:
-        gateway = overview.deployments.get(GATEWAY)
+    async def _poll_gateway(self, app: ApplicationStatusOverview) -> StatusUpdate | None:
+        """Fetch the gateway's status and repeat its log here. Return None while it is down."""
+        gateway = app.deployments.get(GATEWAY_DEPLOYMENT)
         if not gateway or "RUNNING" not in gateway.replica_states:
             return None
-        with contextlib.suppress(RayError, RayServeException, TimeoutError):  # Ray restarts it
-            async with asyncio.timeout(_CALL_SECONDS):
-                news: StatusUpdate = await self._gateway.news.remote(
-                    self._lifeline, overview.status.value == "RUNNING"
-                )
-            for line in news.lines:
-                self._report(line)
-            return news
-        return None
-
-    def _unscheduled(self) -> str | None:
-        for group in ray.util.placement_group_table().values():
-            if group["state"] == "PENDING" and f"::{self._name}#" in group["name"]:
-                return str(list(group["bundles"].values()))
-        return None
+        try:
+            async with asyncio.timeout(_CALL_TIMEOUT_SECONDS):
+                is_deployed = app.status.value == "RUNNING"
+                update: StatusUpdate = await self._gateway.poll.remote(self._sentinel, is_deployed)
+        except (*RAY_ERRORS, TimeoutError):  # Ray restarts a gateway that has died.
+            return None
+        for level, message in update.log_records:
+            logger.log(level, message)
+        return update
 
 
-def _shut_down_if_unused() -> None:
+def _shut_down_serve_if_unused() -> None:
     if not serve.status().applications:
         serve.shutdown()
-
-
-@contextlib.asynccontextmanager
-async def open_on_cluster(order: ServeConfig, report: Report) -> AsyncIterator[ClusterGateway]:
-    gateway = ClusterGateway(order, report)
-    try:
-        yield gateway
-    finally:
-        await gateway.close()

@@ -1,9 +1,7 @@
-"""The gateway, as the deployment on the head node."""
+"""The Ray Serve actor that runs the gateway, on the head node."""
 
 import asyncio
 import contextlib
-import logging
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,102 +13,87 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
 from berth.config.settings import ServerConfig
-from berth.controller.manager import ManagedModel
 from berth.controller.prepare import PreparedPlan
-from berth.engines import dialect_for
 from berth.errors import BerthError
-from berth.ray.batching import BatchedStreams
-from berth.ray.failures import marked
-from berth.ray.remote import RayRotation, RelayDialect, Shape
+from berth.ray.batching import StreamBatchingMiddleware
+from berth.ray.failures import encode_error
+from berth.ray.internals import delete_without_waiting
+from berth.ray.logs import ServeLogHandler
+from berth.ray.manager import RayModelManager
+from berth.ray.remote import ReplicaDeployment
 from berth.server.http_server import HttpServer
-
-_KEPT_LINES = 1000
-_log = logging.getLogger("ray.serve")
 
 
 @dataclass(frozen=True)
 class StatusUpdate:
-    lines: list[str]  # since it was last asked
-    ready: list[bool]  # for each model, whether it has had a replica
+    """What the gateway tells `berth serve --ray` each time that it is polled."""
+
+    log_records: list[tuple[int, str]]  # each level and message since the last poll
+    is_ready: bool  # Every model has had a replica.
     url: str
     ports: list[int]
     grpc_port: int | None
 
 
 class GatewayActor:
+    """Runs an `HttpServer` over a `RayModelManager`."""
+
     async def __init__(  # type: ignore[misc]
         self,
-        service: ServerConfig,
-        placement: PreparedPlan,
-        shapes: Sequence[Shape],
-        handles: Sequence[DeploymentHandle[Any]],
-        own_ports: bool,
+        config: ServerConfig,
+        plan: PreparedPlan,
+        deployments: Sequence[tuple[ReplicaDeployment, DeploymentHandle[Any]]],
+        behind_proxy: bool,
     ) -> None:
-        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
-        self._front = front = HttpServer(service, self._report, behind_proxy=not own_ports)
-        if not own_ports:
-            front.app.add_middleware(BatchedStreams)
-        self._announced: set[str] = set()
-        self._tether: asyncio.Task[None] | None = None
+        self._log = ServeLogHandler()
+        self._log.install()
+        self._announced_models: set[str] = set()
+        self._driver_watch: asyncio.Task[None] | None = None
+        self._manager = RayModelManager(config, plan, deployments)
+        self._http = HttpServer(config, self._manager, behind_proxy=behind_proxy)
         try:
-            if own_ports:
-                await front.listen()
-            # Ray's gRPC proxy cannot take Triton's streams of requests.
-            await front.open_grpc(for_speech=placement.has_speech)
+            if behind_proxy:
+                self._http.gateway.app.add_middleware(StreamBatchingMiddleware)
+            else:
+                await self._http.start_http()
+            # gRPC always has its own port, since Ray's proxy cannot take streams of requests.
+            await self._http.start_grpc(has_speech=plan.has_speech)
         except BerthError as error:
-            await front.close()
-            raise marked(error, "On the head node") from None
-        pairs = list(zip(shapes, handles, strict=True))
-        for index, (model, served) in enumerate(
-            zip(placement.models, placement.served, strict=True)
-        ):
-            may_sleep = model.replica_bounds and not model.replica_bounds[0]
-            rotation = RayRotation(
-                model.name,
-                [(shape, handle) for shape, handle in pairs if shape.model == index],
-                served.max_queue(service),
-                service.start_seconds if may_sleep else None,
-                front.say,
-            )
-            dialect = RelayDialect(dialect_for(model, served))
-            front.router.entries.append(ManagedModel(model, served, rotation, dialect))
+            await self._http.close()
+            raise encode_error(error, "On the head node") from None
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return self._front.app
+        return self._http.gateway.app
 
-    def _report(self, line: str) -> None:
-        _log.info(line)
-        self._lines.append(line)
-
-    async def news(self, lifeline: ActorHandle[Any], is_deployed: bool) -> StatusUpdate:
-        """For `berth serve`. However that process ends, its actor does, and then all of this."""
-        self._tether = self._tether or asyncio.create_task(_delete_after(lifeline))
-        front = self._front
-        for model in front.router.entries:
-            descriptions = (member.replica.description for member in model.pool.replicas)
-            # One that may scale to none may have done so before it was ever seen here.
-            about = max(
-                descriptions, default="starts on demand" * (is_deployed and model.is_available)
+    async def poll(self, driver_sentinel: ActorHandle[Any], is_deployed: bool) -> StatusUpdate:
+        """Report to `berth serve --ray`, and delete the application once `driver_sentinel` dies."""
+        if not self._driver_watch:
+            self._driver_watch = asyncio.create_task(_delete_app_after(driver_sentinel))
+        http, models = self._http, self._manager.list()
+        for model in models:
+            # A model that can scale to zero may have done so before the first poll.
+            fallback = "starts on demand" if is_deployed and model.is_available else ""
+            description = max(
+                (s.replica.description for s in model.pool.replicas), default=fallback
             )
-            if model.plan.name not in self._announced and about:
-                self._announced.add(model.plan.name)
-                front.announce(model, about)
-        lines = [self._lines.popleft() for _ in range(len(self._lines))]
-        ready = [model.plan.name in self._announced for model in front.router.entries]
-        return StatusUpdate(lines, ready, front.url, front.ports, front.grpc_port)
+            if description and model.name not in self._announced_models:
+                self._announced_models.add(model.name)
+                http.announce(model, description)
+        is_ready = len(self._announced_models) == len(models)
+        return StatusUpdate(self._log.take_unread(), is_ready, http.url, http.ports, http.grpc_port)
 
     async def drain(self) -> None:
-        await self._front.drain()
+        await self._http.drain()
 
     async def __del__(self) -> None:
-        if self._tether:
-            self._tether.cancel()
-        await self._front.drain()
-        await self._front.close()
+        if self._driver_watch:
+            self._driver_watch.cancel()
+        await self._http.drain()
+        await self._http.close()
 
 
-async def _delete_after(lifeline: ActorHandle[Any]) -> None:
-    name = serve.get_replica_context().app_name
+async def _delete_app_after(driver_sentinel: ActorHandle[Any]) -> None:
+    app_name = serve.get_replica_context().app_name
     with contextlib.suppress(RayError):
-        await lifeline.forever.remote()
-    await asyncio.to_thread(serve.delete, name, _blocking=False)
+        await driver_sentinel.wait_forever.remote()
+    await asyncio.to_thread(delete_without_waiting, app_name)

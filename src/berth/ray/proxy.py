@@ -1,89 +1,77 @@
-"""The way to an engine from another node. The engine itself listens only on loopback.
-
-Each request needs a key of its own, which only a lease gives out, and which works once.
-"""
+"""Lets the gateway reach an engine on another node. The engine itself listens only on loopback."""
 
 import asyncio
 import contextlib
 import hashlib
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from berth.audio.framing import decode_recording
-from berth.controller.engine_client import EngineUnavailable
+from berth.controller.engine_client import EngineUnavailable, receive_payload
 from berth.controller.replica import LocalReplica
-from berth.engines.base.translate import RequestTranslator, TranslatedRequest
-from berth.http.bodies import BodyReader
 from berth.http.endpoint import CancellableEndpoint, ReplyContext
 from berth.protocol.embeddings import EmbeddingRequest
 from berth.protocol.errors import ApiError
-from berth.protocol.limits import NO_LIMITS
-from berth.protocol.reply import AnyRequest, Reply
-from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
+from berth.protocol.requests import ChatRequest, CompletionRequest
 from berth.protocol.speech import SpeechRequest
 
-_KINDS: dict[str, type[GenerationRequest]] = {k.route: k for k in (ChatRequest, CompletionRequest)}
+_ROUTES = {kind.route for kind in (ChatRequest, CompletionRequest, EmbeddingRequest, SpeechRequest)}
 
 
 @dataclass(frozen=True)
 class RequestToken:
+    """A bearer key that admits one request, and the progress of that request."""
+
     key: str = field(default_factory=secrets.token_urlsafe)
-    begun: asyncio.Event = field(default_factory=asyncio.Event)
-    over: asyncio.Event = field(default_factory=asyncio.Event)
+    started: asyncio.Event = field(default_factory=asyncio.Event)
+    finished: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class ReplicaProxy:
-    def __init__(self, replica: LocalReplica, dialect: RequestTranslator) -> None:
-        self._dialect = dialect
+    """An ASGI application that forwards requests, already translated, to a replica's engine.
+
+    Each request needs its own `RequestToken`, which the gateway can get only through Ray.
+    """
+
+    def __init__(self, replica: LocalReplica) -> None:
         self._replica = replica
-        self._expected: dict[bytes, RequestToken] = {}  # by hash, so a look-up's time tells nothing
-        self._bodies = BodyReader(NO_LIMITS)
-        self._answering = CancellableEndpoint(self._accept)
+        self._tokens: dict[bytes, RequestToken] = {}  # by hash, so that timing reveals no key
+        self._endpoint = CancellableEndpoint(self._forward)
 
     @contextlib.contextmanager
-    def expecting(self) -> Iterator[RequestToken]:
-        visit = RequestToken()
-        digest = hashlib.sha256(f"Bearer {visit.key}".encode()).digest()
-        self._expected[digest] = visit
+    def issue_token(self) -> Iterator[RequestToken]:
+        """Make a token that is valid until it is used, or until the context exits."""
+        token = RequestToken()
+        digest = hashlib.sha256(f"Bearer {token.key}".encode()).digest()
+        self._tokens[digest] = token
         try:
-            yield visit
+            yield token
         finally:
-            self._expected.pop(digest, None)
+            self._tokens.pop(digest, None)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given = dict(scope["headers"]).get(b"authorization", b"")
-        visit = self._expected.pop(hashlib.sha256(given).digest(), None)
+        authorization = dict(scope["headers"]).get(b"authorization", b"")
+        token = self._tokens.pop(hashlib.sha256(authorization).digest(), None)
         try:
-            if not visit:
-                raise ApiError("This port is for Berth's gateway alone.", status=401)
-            visit.begun.set()
-            await self._answering(scope, receive, send)
+            if not token:
+                raise ApiError("Only Berth's gateway may use this port.", status=401)
+            token.started.set()
+            await self._endpoint(scope, receive, send)
         except ApiError as error:
             response = Response(error.to_json(), error.status, media_type="application/json")
             await response(scope, receive, send)
         finally:
-            if visit:
-                visit.over.set()
+            if token:
+                token.finished.set()
 
-    async def _accept(self, http: Request) -> ReplyContext:
-        if kind := _KINDS.get(http.scope["path"]):
-            request = await self._bodies.parse(kind, http)
-            return self._answer(request, self._dialect.translate(request))
-        if http.scope["path"] == EmbeddingRequest.route:
-            texts = await self._bodies.parse(EmbeddingRequest, http)
-            return self._answer(texts, self._dialect.translate_embedding(texts))
-        head, recording = await decode_recording(http.stream())
-        speech = SpeechRequest.model_validate_json(head)
-        return self._answer(speech, TranslatedRequest(speech.model_dump(), audio=recording))
-
-    @contextlib.asynccontextmanager
-    async def _answer(self, request: AnyRequest, asked: TranslatedRequest) -> AsyncIterator[Reply]:
+    async def _forward(self, request: Request) -> ReplyContext:
+        if (route := request.scope["path"]) not in _ROUTES:
+            raise ApiError("This port forwards only inference requests.", status=404)
+        payload = await receive_payload(route, request.stream())
         if not (client := self._replica.client):
             raise EngineUnavailable
-        async with client.generate(request, asked) as reply:
-            yield reply
+        return client.forward(route, payload)

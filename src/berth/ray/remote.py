@@ -1,8 +1,8 @@
-"""A model's replicas as the gateway sees them on a cluster. Ray says which there are."""
+"""A replica on another node, as the gateway sees it."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,211 +11,129 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from berth.controller.engine_client import EngineClient, EngineUnavailable
-from berth.controller.pool import ReplicaPool
-from berth.controller.replica import ReplicaFailure, ReplicaState
+from berth.controller.handle import ReplicaFailure, ReplicaState
 from berth.engines.base.translate import RequestTranslator, TranslatedRequest
 from berth.planner.plan import ReplicaPlan
 from berth.protocol.reply import AnyRequest, Reply
-from berth.protocol.requests import GenerationRequest
 
-Running = Mapping[str, Mapping[str, Any]]  # a replica's id -> its Condition, as a dict
+RAY_ERRORS = (RayError, RayServeException)
+_ADMIT_TIMEOUT_SECONDS = 30
 
-_LEASE_SECONDS = 30
-_listeners: dict[str, Callable[[Running], None]] = {}  # by deployment; a gateway has its process
+RunningReplicas = Mapping[str, Mapping[str, Any]]  # each `ReplicaStatus` as a dict, by replica id
 
-
-def note_running(deployment: str, running: Running) -> None:
-    """Ray's router calls this, on a thread of its own."""
-    if listener := _listeners.get(deployment):
-        listener(running)
+# By deployment name. Ray creates the request routers itself, so they can reach the gateway's pools
+# only through a global. A gateway has its process to itself. Routers call from their own thread.
+replica_listeners: dict[str, Callable[[RunningReplicas], object]] = {}
 
 
 @dataclass(frozen=True)
-class Shape:
-    deployment: str
-    model: int  # its index in the plan
+class ReplicaDeployment:
+    """A Ray Serve deployment of identical replicas of one model."""
+
+    name: str
+    model_name: str
     plan: ReplicaPlan
 
 
 @dataclass(frozen=True)
 class ReplicaStatus:
-    """What a replica says of itself, whenever Ray asks."""
+    """What a `ReplicaActor` reports about itself. See `ReplicaHandle` for most of the fields."""
 
     state: ReplicaState
-    answering: bool
+    responsive: bool
     description: str
     pid: int | None
     restarts: int
     failure: ReplicaFailure | None
-    node_id: str
-    address: str
-    devices: tuple[str, ...]
+    node_info: Mapping[str, str]
+    # The cluster's plan could not know these, since Ray chooses the node and the GPUs.
+    device_ids: tuple[str, ...]
     kv_tokens: int
 
 
-class RelayDialect(RequestTranslator):
-    """A request goes as it is, and is translated beside its engine."""
-
-    def __init__(self, engines: RequestTranslator) -> None:
-        self._engines = engines
-
-    def translate(self, request: GenerationRequest) -> TranslatedRequest:
-        self._engines.translate(request)  # what it refuses need not wait for a slot
-        return TranslatedRequest(request.model_dump(exclude_unset=True))
-
-
-class LeasedClient:
-    """For one run of one replica's engine."""
+class RemoteClient:
+    """A `ReplicaClient` that gets a token through Ray, and then calls the replica's proxy."""
 
     def __init__(self, handle: DeploymentHandle[Any], replica_id: str) -> None:
+        self.closed = asyncio.Event()
         self._handle = handle
         self._replica_id = replica_id
-        self.gone = asyncio.Event()
-        self._watches: set[asyncio.Task[None]] = set()
+        self._node_watches: set[asyncio.Task[None]] = set()
 
     async def wait_closed(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.gone.wait(), seconds)
+            await asyncio.wait_for(self.closed.wait(), seconds)
 
     @contextlib.asynccontextmanager
-    async def generate(self, request: AnyRequest, asked: TranslatedRequest) -> AsyncIterator[Reply]:
-        lease: Any = self._handle.remote(replica=self._replica_id)
+    async def generate(
+        self, request: AnyRequest, translated: TranslatedRequest
+    ) -> AsyncIterator[Reply]:
+        call: Any = self._handle.remote(replica_id=self._replica_id)
         try:
-            async with asyncio.timeout(_LEASE_SECONDS):
-                binding = await anext(lease)
+            async with asyncio.timeout(_ADMIT_TIMEOUT_SECONDS):
+                endpoint = await anext(call)
         except BaseException as error:
-            lease.cancel()
-            if isinstance(error, RayError | RayServeException | TimeoutError):
+            call.cancel()
+            if isinstance(error, (*RAY_ERRORS, TimeoutError)):
                 raise EngineUnavailable from error
             raise
-        client = EngineClient(RequestTranslator(), binding)
-        watch = asyncio.create_task(_close_if_lost(lease, client))
-        self._watches.add(watch)
-        watch.add_done_callback(self._watches.discard)
+        # The proxy's own client handles the engine's errors, so this one needs no knowledge of it.
+        client = EngineClient(RequestTranslator(), endpoint)
+        watch = asyncio.create_task(_close_on_failure(call, client))
+        self._node_watches.add(watch)
+        watch.add_done_callback(self._node_watches.discard)
         try:
-            async with client.generate(request, asked) as reply:
-                if reply.status == EngineUnavailable().status:
+            async with client.generate(request, translated) as reply:
+                if reply.status == 502:  # The proxy has lost its engine.
                     raise EngineUnavailable
                 yield reply
         finally:
             await client.close()
 
 
-async def _close_if_lost(lease: AsyncIterator[object], client: EngineClient) -> None:
-    """A node that vanishes closes no connection, but Ray fails the calls that it had."""
+async def _close_on_failure(call: AsyncIterator[object], client: EngineClient) -> None:
+    """A node that vanishes closes no connection, but Ray fails the calls that it was running."""
     try:
-        await anext(lease, None)
-    except (RayError, RayServeException):
+        await anext(call, None)
+    except RAY_ERRORS:
         await client.close()
 
 
 class RemoteReplica:
-    def __init__(self, replica_id: str, shape: Shape, handle: DeploymentHandle[Any]) -> None:
-        self.id = replica_id
-        self.title = f"replica {replica_id}"
-        self._shape = shape
-        self._handle = handle
-        self.plan = shape.plan
-        self.client: LeasedClient | None = None
+    """A `ReplicaHandle` that mirrors the latest status of a `ReplicaActor`."""
+
+    def __init__(self, replica_id: str, plan: ReplicaPlan, handle: DeploymentHandle[Any]) -> None:
+        self.name = f"replica {replica_id}"
+        self.plan = plan
+        self.client: RemoteClient | None = None
         self.state: ReplicaState = "starting"
-        self.answering = True
+        self.responsive = True
         self.description = ""
         self.failure: ReplicaFailure | None = None
         self.pid: int | None = None
         self.restarts = 0
         self.node_info: Mapping[str, str] = {}
+        self._replica_id = replica_id
+        self._handle = handle
 
-    def update(self, stats: Mapping[str, Any]) -> None:
-        if not stats:  # Ray has not asked it yet
+    def update(self, fields: Mapping[str, Any]) -> None:
+        """Take in a `ReplicaStatus`, given as a dict. It is empty until Ray has asked the actor."""
+        if not fields:
             return
-        now = ReplicaStatus(**stats)
-        if now.state != "ready" or now.restarts != self.restarts:
-            self.retire()
-        if now.state == "ready" and not self.client:
-            self.client = LeasedClient(self._handle, self.id)
-        self.state, self.answering, self.description = now.state, now.answering, now.description
-        self.pid, self.restarts = now.pid, now.restarts
-        self.failure = ReplicaFailure(**stats["failure"]) if now.failure else None
-        self.node_info = {"node": now.address, "node_id": now.node_id}
-        pairs = zip(self._shape.plan.devices, now.devices, strict=True)
+        status = ReplicaStatus(**fields)
+        if status.state != "ready" or status.restarts != self.restarts:
+            self.disconnect()
+        if status.state == "ready" and not self.client:
+            self.client = RemoteClient(self._handle, self._replica_id)
+        self.state, self.responsive, self.pid = status.state, status.responsive, status.pid
+        self.description, self.restarts = status.description, status.restarts
+        self.failure = ReplicaFailure(**fields["failure"]) if status.failure else None
+        self.node_info = status.node_info
+        pairs = zip(self.plan.devices, status.device_ids, strict=True)
         devices = tuple(replace(device, id=device_id) for device, device_id in pairs)
-        self.plan = replace(self._shape.plan, devices=devices, kv_tokens=now.kv_tokens)
+        self.plan = replace(self.plan, devices=devices, kv_tokens=status.kv_tokens)
 
-    def retire(self) -> None:
+    def disconnect(self) -> None:
         if self.client:
-            self.client.gone.set()
+            self.client.closed.set()
         self.client = None
-
-
-class RayRotation(ReplicaPool):
-    """Its members come and go, and it never gives up, since Ray does not."""
-
-    def __init__(
-        self,
-        name: str,
-        shapes: Sequence[tuple[Shape, DeploymentHandle[Any]]],
-        max_queue: int,
-        wake_seconds: float | None,
-        say: Callable[[str], None],
-    ) -> None:
-        """`wake_seconds` is given if it may scale to no replica: how long a request then waits."""
-        super().__init__(name, [], max_queue)
-        self._say = say
-        self._may_sleep = wake_seconds is not None
-        self.patience_seconds = wake_seconds or self.patience_seconds
-        self._first_handle = shapes[0][1]
-        self._waking: asyncio.Task[None] | None = None
-        self._known: dict[str, dict[str, RemoteReplica]] = {}
-        for shape, handle in shapes:
-            self._follow(shape, handle)
-
-    @property
-    def is_available(self) -> bool:
-        return self.is_ready or (self._may_sleep and not self.replicas)
-
-    @property
-    def has_been_ready(self) -> bool:
-        return self._may_sleep or super().has_been_ready
-
-    @property
-    def has_failed(self) -> bool:
-        return False
-
-    def dispatch(self) -> None:
-        super().dispatch()
-        if self.queue and not self.replicas and (not self._waking or self._waking.done()):
-            self._waking = asyncio.create_task(self._wake())
-
-    async def _wake(self) -> None:
-        with contextlib.suppress(RayError, RayServeException):
-            await self._first_handle.wake.remote()
-
-    def _follow(self, shape: Shape, handle: DeploymentHandle[Any]) -> None:
-        loop = asyncio.get_running_loop()
-        self._known[shape.deployment] = {}
-
-        def listener(running: Running) -> None:
-            loop.call_soon_threadsafe(self._update, shape, leasing, running)
-
-        _listeners[shape.deployment] = listener
-        leasing = handle.options(method_name="lease", stream=True)
-        if not leasing.is_initialized:  # it would hear of no replica before its first call
-            leasing._init()
-
-    def _update(self, shape: Shape, handle: DeploymentHandle[Any], running: Running) -> None:
-        known = self._known[shape.deployment]
-        for replica in [known.pop(gone) for gone in known.keys() - running.keys()]:
-            replica.retire()
-            self.remove(replica)
-            self._say(f"{self.name}: {replica.title} has left.")
-        for replica_id, stats in running.items():
-            if replica_id not in known:
-                known[replica_id] = RemoteReplica(replica_id, shape, handle)
-                self.add(known[replica_id])
-            replica, before = known[replica_id], known[replica_id].client
-            replica.update(stats)
-            if replica.client and replica.client is not before:
-                self._say(f"{self.name}: {replica.title} is ready on {replica.node_info['node']}.")
-            elif before and not replica.client and replica.failure:
-                self._say(f"{self.name}: {replica.title} {replica.failure}")
-        self.dispatch()

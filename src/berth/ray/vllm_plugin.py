@@ -1,16 +1,17 @@
 """Gives a vLLM that spans nodes the placement group that Ray Serve has reserved for it.
 
-vLLM looks for the group that its own process is in. As a child of the actor it is in none, and
-would wait for a second set of GPUs. It loads this in each of its processes; others are unchanged.
+vLLM looks for the placement group that its own process is in. As a child of the actor it is in
+none, so it would wait for a second set of GPUs.
 """
 
 import os
 
-GROUP_VARIABLE = "BERTH_PLACEMENT_GROUP"
+PLACEMENT_GROUP_VARIABLE = "BERTH_PLACEMENT_GROUP"
 
 
 def register() -> None:
-    if group_id := os.environ.get(GROUP_VARIABLE):
+    """Called in every vLLM process. It changes nothing unless Berth started that process."""
+    if group_id := os.environ.get(PLACEMENT_GROUP_VARIABLE):
         import ray
         from ray.util.placement_group import PlacementGroup
 

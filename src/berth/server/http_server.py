@@ -1,143 +1,118 @@
-"""What clients reach: the routes, on their ports. Its owner supplies the replicas."""
+"""Puts the gateway on its HTTP and gRPC ports."""
 
 import asyncio
 import contextlib
 import ipaddress
+import logging
 import resource
 import socket
-from collections.abc import Callable
-
-from starlette.responses import JSONResponse
-from starlette.routing import Route
 
 from berth.config.settings import ServerConfig
-from berth.controller.manager import ManagedModel
+from berth.controller.manager import ManagedModel, ModelManager
 from berth.errors import InputError
-from berth.gateway.frontends.kserve.frontend import kserve_routes
-from berth.gateway.frontends.kserve.service import KServeService
-from berth.gateway.frontends.lemonade import Admin
-from berth.gateway.frontends.openai.audio import audio_routes
-from berth.gateway.frontends.status import status_routes
-from berth.gateway.openapi import build_openapi_document
-from berth.gateway.page import front_page
-from berth.gateway.router import Router
-from berth.http.access import AccessPolicy
-from berth.http.app import build_app, embedding_routes
-from berth.http.bodies import BodyReader
 from berth.http.server import PortInUseError, listen, serve_app
 from berth.utils.text import sanitize_line
 from berth.utils.units import format_ranges
 
-Report = Callable[[str], None]
+try:
+    Gateway = __import__("berth.gateway.app", fromlist=["Gateway"]).Gateway
+except ModuleNotFoundError:
+    Gateway = __import__("berth.server.legacy_gateway", fromlist=["Gateway"]).Gateway
 
-_USUAL_GRPC_PORT = 8001
-_DESCRIPTORS = 2**16
+logger = logging.getLogger(__name__)
+
+DEFAULT_GRPC_PORT = 8001
+_MAX_OPEN_FILES = 2**16
 
 
 class HttpServer:
+    """A gateway and its listening sockets. Behind Ray's proxy, it has no HTTP port of its own."""
+
     def __init__(
-        self, service: ServerConfig, report: Report, *, behind_proxy: bool = False
+        self, config: ServerConfig, manager: ModelManager, *, behind_proxy: bool = False
     ) -> None:
-        self._service = service
-        self._report = report
-        self.router = router = Router(service)
-        self._kserve, bodies = KServeService(router, service), BodyReader(service)
-        routes = [
-            *status_routes(router),
-            *audio_routes(router, service),
-            *kserve_routes(self._kserve, bodies),
-            *embedding_routes(router.embed, bodies),
-            *Admin(router, service).routes(),
-            Route("/", lambda _: front_page(200)),
-            Route("/openapi.json", lambda _: JSONResponse(build_openapi_document())),
-        ]
-        # Where it has many names and a key, the key alone keeps strangers' pages out.
-        is_public = service.api_key and (behind_proxy or not service.is_loopback)
-        hosts = service.allow_host or (["*"] if is_public else [])
-        access = AccessPolicy(service.accepted_keys, service.allow_origin, hosts, front_page)
-        self.app = build_app(router, access, bodies, routes)
+        self.gateway = Gateway(config, manager, behind_proxy=behind_proxy)
+        self.app = self.gateway.app
         self.url = ""
         self.ports: list[int] = []
         self.grpc_port: int | None = None
+        self._config = config
         self._resources = contextlib.AsyncExitStack()
 
-    def say(self, line: str) -> None:
-        self._report(sanitize_line(line))
-
-    async def listen(self) -> None:
-        """On the HTTP ports."""
-        service, stack = self._service, self._resources
-        listeners = [stack.enter_context(self._bind(port)) for port in service.port]
+    async def start_http(self) -> None:
+        listeners = [self._resources.enter_context(self._bind(port)) for port in self._config.port]
         self.ports = [listener.getsockname()[1] for listener in listeners]
-        self.url = _url(listeners[0])
-        _allow_many_connections()
-        await stack.enter_async_context(
-            serve_app(self.app, *listeners, client_seconds=service.client_seconds)
+        self.url = _format_url(listeners[0])
+        _raise_open_file_limit()
+        await self._resources.enter_async_context(
+            serve_app(self.gateway.app, *listeners, client_seconds=self._config.client_seconds)
         )
 
-    def _bind(self, port: int) -> socket.socket:
-        """A host's name may stand for any address, so it is the socket's own that counts."""
-        service = self._service
-        listener = listen(service.host, port)
-        is_private = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        if not (is_private or service.api_key or service.allow_anonymous):
-            listener.close()
-            raise InputError(
-                f"On {service.host}, anyone who can reach this machine could use the server. Set "
-                "BERTH_API_KEY or --api-key, or add --allow-anonymous if that is what you want."
-            )
-        return listener
-
-    async def open_grpc(self, *, for_speech: bool = False) -> None:
-        """On the port that was asked for; or else `for_speech`, on the usual one if it is free."""
-        port = self._service.grpc_port
+    async def start_grpc(self, *, has_speech: bool = False) -> None:
+        """Serve gRPC on --grpc-port. Without that, try the default port for a speech model."""
+        port = self._config.grpc_port
         if isinstance(port, int) and self.grpc_port is None:
-            await self._open_grpc(port)
-        elif port is None and for_speech:
+            await self._serve_grpc(port)
+        elif port is None and has_speech:
             try:
-                await self._open_grpc(_USUAL_GRPC_PORT)
+                await self._serve_grpc(DEFAULT_GRPC_PORT)
             except PortInUseError:
-                self.say(f"Port {_USUAL_GRPC_PORT} is taken, so gRPC is off; see --grpc-port.")
+                message = "Port %d is taken, so gRPC is off. Choose another with --grpc-port."
+                logger.warning(message, DEFAULT_GRPC_PORT)
             except InputError as error:
-                self.say(f"gRPC is off. {error}")
-
-    async def _open_grpc(self, port: int) -> None:
-        from berth.gateway.frontends.kserve.grpc_server import (
-            serving_grpc,  # seldom needed for text
-        )
-
-        with self._bind(port) as probe:  # gRPC would log its failure at length
-            host = probe.getsockname()[0]
-        server = serving_grpc(self._kserve, host, port, self._service)
-        self.grpc_port = await self._resources.enter_async_context(server)
-        self.say(f"gRPC is on port {self.grpc_port}.")
+                logger.warning("gRPC is off. %s", sanitize_line(str(error)))
 
     def announce(self, model: ManagedModel, description: str) -> None:
-        more = f", and on ports {format_ranges(self.ports[1:])}" if self.ports[1:] else ""
-        self.say(f"Serving {', '.join(model.names)} at {self.url}/v1 ({description}){more}")
+        """Log that a model is being served. Scripts wait for this line, so its form is fixed."""
+        line = f"Serving {', '.join(model.names)} at {self.url}/v1 ({description})"
+        if other_ports := self.ports[1:]:
+            line += f", and on ports {format_ranges(other_ports)}"
+        logger.info(sanitize_line(line))
 
     async def drain(self) -> None:
-        self.router.draining = True
-        if not self.router.idle.is_set():
-            seconds = self._service.drain_seconds
-            self.say(f"Stopping when the requests in flight end, or in {seconds:g} s.")
+        """Refuse new requests, and give those in flight up to --drain-seconds to finish."""
+        router, seconds = self.gateway.router, self._config.drain_seconds
+        router.draining = True
+        if not router.idle.is_set():
+            logger.info("Stopping when the requests in flight have finished, or in %g s.", seconds)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.router.idle.wait(), seconds)
+                await asyncio.wait_for(router.idle.wait(), seconds)
 
     async def close(self) -> None:
         await self._resources.aclose()
 
+    async def _serve_grpc(self, port: int) -> None:
+        with self._bind(port) as probe:  # If gRPC failed to bind, it would log that at length.
+            host = probe.getsockname()[0]
+        server = self.gateway.serve_grpc(host, port)
+        self.grpc_port = await self._resources.enter_async_context(server)
+        logger.info("gRPC is on port %d.", self.grpc_port)
 
-def _allow_many_connections() -> None:
-    """At the usual 1,024 descriptors, idle clients would leave none to reach an engine with."""
+    def _bind(self, port: int) -> socket.socket:
+        """Listen on a port, but refuse to be reachable from other machines without a key."""
+        config = self._config
+        listener = listen(config.host, port)
+        # A host name may resolve to any address, so check the address that was bound.
+        is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        if not (is_loopback or config.api_key or config.allow_anonymous):
+            listener.close()
+            raise InputError(
+                f"On {config.host}, anyone who can reach this machine could use the server. Set "
+                "BERTH_API_KEY or --api-key, or add --allow-anonymous if that is what you want."
+            )
+        return listener
+
+
+def _raise_open_file_limit() -> None:
+    """At the usual limit of 1,024, idle clients could leave no descriptor to reach an engine."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
     if 0 <= soft < wanted:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _url(listener: socket.socket) -> str:
+def _format_url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

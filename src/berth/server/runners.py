@@ -1,4 +1,4 @@
-"""How long a gateway lives: until a signal, for one command, or for a `with` block."""
+"""The three ways to run a server: until a signal, for one command, or for a `with` block."""
 
 import asyncio
 import concurrent.futures
@@ -7,9 +7,9 @@ import os
 import shutil
 import signal
 import threading
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import uvloop
 
@@ -22,151 +22,137 @@ from berth.errors import InputError
 
 @dataclass(frozen=True)
 class Server:
-    url: str  # of its first port, with no path
+    """A running server, as `berth.serve` gives it to its `with` block."""
+
+    url: str  # of the first port, with no path
     ports: Sequence[int]
     plan: PreparedPlan
     grpc_port: int | None
 
 
 class ServerBackend(Protocol):
-    """A gateway with its replicas, on this machine or on a cluster."""
+    """A gateway and its replicas, on this machine or on a Ray cluster."""
 
-    async def start(self, *, need_all: bool) -> Server: ...
+    async def start(self, *, require_all: bool) -> Server:
+        """Plan and start the models, and return when each one is ready or has failed.
 
-    async def stay(self) -> None:
-        """Ends only if it fails."""
+        Raises `BerthError` if every model fails or, with `require_all`, if any does.
+        """
 
-    async def drain(self) -> None: ...
+    async def monitor(self) -> None:
+        """Watch the running server. This ends only by raising."""
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for those in flight."""
+
+    async def aclose(self) -> None:
+        """Undo whatever `start` did, even if it was cancelled or has failed."""
 
 
-Opening = contextlib.AbstractAsyncContextManager[ServerBackend]
-
-
-class _Work:
-    """A task that the first signal cancels, unless it has its own way to take one."""
+class _SignalRunner:
+    """Runs a server in the main thread. A signal cancels it, unless `on_signal` is set."""
 
     def __init__(self) -> None:
-        self.on_signal: Callable[[int], bool] = lambda number: False  # True if it was taken
-        self.signal_number = 0
+        self.on_signal: Callable[[int], bool] = lambda _: False  # True if it handled the signal
+        self.last_signal = 0
 
-    def run(self, work: Coroutine[Any, Any, int]) -> int | None:
-        """None if it was cancelled."""
-        return uvloop.run(self._guard(work))
+    def run(self, backend: ServerBackend, main: Callable[[], Awaitable[int]]) -> int | None:
+        """Return the exit status from `main`, or None if a signal cancelled it."""
 
-    async def _guard(self, work: Coroutine[Any, Any, int]) -> int | None:
-        task = asyncio.create_task(work)
-
-        def stop(number: int) -> None:
-            self.signal_number = number
-            # A second Ctrl-C must not cut the clean-up short.
-            if not task.cancelling() and not self.on_signal(number):
-                task.cancel()
-
-        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
-        with contextlib.suppress(asyncio.CancelledError):
-            return await task
-        return None
-
-
-def run_until_signal(opening: Opening) -> None:
-    """SIGTERM drains first. Any other signal, or a second, does not."""
-    work = _Work()
-
-    async def serve() -> int:
-        async with opening as gateway:
-            life = asyncio.create_task(_start_and_stay(gateway))
-            terminated: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-            def on_signal(number: int) -> bool:
-                if is_first := number == signal.SIGTERM and not terminated.done():
-                    terminated.set_result(None)
-                return is_first
-
-            work.on_signal = on_signal
-            try:
-                await asyncio.wait([life, terminated], return_when=asyncio.FIRST_COMPLETED)
-                if life.done():
-                    life.result()
-            finally:
-                life.cancel()
-            await gateway.drain()
-            work.on_signal = lambda number: True
-        return 0
-
-    work.run(serve())
-    _leave_if_abandoned(0)
-
-
-async def _start_and_stay(gateway: ServerBackend) -> None:
-    await gateway.start(need_all=False)
-    await gateway.stay()
-
-
-def run_for_command(opening: Opening, order: ServeConfig, command: Sequence[str]) -> int:
-    """Returns the command's status."""
-    if not shutil.which(command[0], path=order.environ.get("PATH")):
-        raise InputError(f"There is no program {command[0]!r} to run.")
-    work = _Work()
-
-    async def run() -> int:
-        async with opening as gateway:
-            server = await gateway.start(need_all=True)
-            key = order.environ.get("OPENAI_API_KEY") or "EMPTY"
-            address = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": key}
-            if keys := order.server.api_key:
-                address |= {"OPENAI_API_KEY": keys[0], "BERTH_API_KEY": keys[0]}
-            async with run_supervised(command, {**order.environ, **address}) as tree:
-                work.on_signal = lambda number: _pass_on(number, tree)
-                status = await asyncio.shield(tree.exited)
-                work.on_signal = lambda number: True
+        async def run_and_close() -> int:
+            async with contextlib.aclosing(backend):
+                status = await main()
+                self.on_signal = lambda _: True  # Nothing may interrupt the clean-up.
                 return status
 
-    status = work.run(run())
-    status = 128 + work.signal_number if status is None else status
-    _leave_if_abandoned(status)
+        async def run_with_handlers() -> int | None:
+            task = asyncio.create_task(run_and_close())
+            signals = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # It is ignored under nohup.
+                signals.append(signal.SIGHUP)
+            for number in signals:
+                asyncio.get_running_loop().add_signal_handler(number, self._handle, task, number)
+            with contextlib.suppress(asyncio.CancelledError):
+                return await task
+            return None
+
+        return uvloop.run(run_with_handlers())
+
+    def _handle(self, task: "asyncio.Task[int]", signal_number: int) -> None:
+        self.last_signal = signal_number
+        # A second Ctrl-C must not cut the clean-up short.
+        if not task.cancelling() and not self.on_signal(signal_number):
+            task.cancel()
+
+
+def run_until_signal(backend: ServerBackend) -> None:
+    """Serve until a signal. SIGTERM drains first. Any other signal, or a second one, does not."""
+    runner = _SignalRunner()
+
+    async def serve() -> None:
+        await backend.start(require_all=False)
+        await backend.monitor()
+
+    async def main() -> int:
+        terminated: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def on_signal(signal_number: int) -> bool:
+            if is_first_sigterm := signal_number == signal.SIGTERM and not terminated.done():
+                terminated.set_result(None)
+            return is_first_sigterm
+
+        runner.on_signal = on_signal
+        await _run_until(serve(), terminated)
+        await backend.drain()
+        return 0
+
+    runner.run(backend, main)
+    _exit_if_threads_remain(0)
+
+
+def run_for_command(backend: ServerBackend, config: ServeConfig, command: Sequence[str]) -> int:
+    """Serve while a command runs with the server's address, and return the command's status."""
+    if not shutil.which(command[0], path=config.environ.get("PATH")):
+        raise InputError(f"There is no program {command[0]!r} to run. Check its name and PATH.")
+    runner = _SignalRunner()
+
+    async def main() -> int:
+        server = await backend.start(require_all=True)
+        environ = {**config.environ, "OPENAI_BASE_URL": f"{server.url}/v1"}
+        if config.server.api_key:
+            environ["OPENAI_API_KEY"] = environ["BERTH_API_KEY"] = config.server.api_key[0]
+        elif not environ.get("OPENAI_API_KEY"):
+            environ["OPENAI_API_KEY"] = "EMPTY"  # OpenAI's clients refuse to start without one.
+        async with run_supervised(command, environ) as tree:
+            runner.on_signal = lambda signal_number: _forward_signal(signal_number, tree)
+            status = await asyncio.shield(tree.exited)
+            runner.on_signal = lambda _: True
+            return status
+
+    if (status := runner.run(backend, main)) is None:
+        status = 128 + runner.last_signal
+    _exit_if_threads_remain(status)
     return status
 
 
-def _pass_on(number: int, tree: ProcessTree) -> bool:
-    """The command is served until it has ended in its own way."""
-    if (pid := tree.command_pid()) is None:
-        return False
-    in_foreground = False
-    with contextlib.suppress(OSError), open("/dev/tty") as terminal:  # noqa: PTH123
-        in_foreground = os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    if not (number == signal.SIGINT and in_foreground):  # else the terminal has sent it already
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)
-    return True
-
-
-def _leave_if_abandoned(status: int) -> None:
-    if has_unfinished_threads():
-        os._exit(status)  # an orderly exit can abort while that thread is in native code
-
-
 @contextlib.contextmanager
-def run_in_background(opening: Opening) -> Iterator[Server]:
+def run_in_background(backend: ServerBackend) -> Iterator[Server]:
+    """Serve on another thread for the length of the context, which begins once all is ready."""
     ready: concurrent.futures.Future[Server] = concurrent.futures.Future()
-    leaving: concurrent.futures.Future[None] = concurrent.futures.Future()
+    exiting: concurrent.futures.Future[None] = concurrent.futures.Future()
 
-    async def serve() -> None:
-        async with opening as gateway:
-            starting = asyncio.create_task(gateway.start(need_all=True))
-            left = asyncio.wrap_future(leaving)
-            endings: list[asyncio.Future[Any]] = [starting, left]
-            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-            if starting.cancel():
-                return
-            ready.set_result(starting.result())
-            await left
-            await gateway.drain()
+    async def start() -> None:
+        ready.set_result(await backend.start(require_all=True))
+        await asyncio.Event().wait()
+
+    async def main() -> None:
+        async with contextlib.aclosing(backend):
+            await _run_until(start(), asyncio.wrap_future(exiting))
+            await backend.drain()
 
     def run() -> None:
         try:
-            uvloop.run(serve())
+            uvloop.run(main())
         except Exception as error:
             if ready.done():
                 raise
@@ -177,7 +163,36 @@ def run_in_background(opening: Opening) -> Iterator[Server]:
     try:
         yield ready.result()
     finally:
-        with contextlib.suppress(concurrent.futures.InvalidStateError):
-            if thread.is_alive() and not (ready.done() and ready.exception()):
-                leaving.set_result(None)
+        if not (ready.done() and ready.exception()):  # After a failure, the event loop has closed.
+            exiting.set_result(None)
         thread.join()
+
+
+async def _run_until(work: Awaitable[None], stop: "asyncio.Future[None]") -> None:
+    """Run `work`, which ends only by raising, and cancel it when `stop` resolves."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([task, stop], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        task.cancel()
+    if task.done():
+        task.result()
+
+
+def _forward_signal(signal_number: int, tree: ProcessTree) -> bool:
+    """Pass a signal to the command, if it is running. The server lasts until the command exits."""
+    if (pid := tree.command_pid()) is None:
+        return False
+    is_foreground = False
+    with contextlib.suppress(OSError), open("/dev/tty") as terminal:  # noqa: PTH123
+        is_foreground = os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    # The terminal has already sent Ctrl-C to every process in the foreground group.
+    if not (signal_number == signal.SIGINT and is_foreground):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal_number)
+    return True
+
+
+def _exit_if_threads_remain(status: int) -> None:
+    if has_unfinished_threads():
+        os._exit(status)  # A normal exit can abort while a daemon thread is in native code.

@@ -8,7 +8,6 @@ from functools import partial
 
 import pytest
 
-from berth.controller.eviction import select_victims
 from tests.support.servers import (
     berth_with_free_memory,
     fetch,
@@ -213,15 +212,3 @@ def test_lemonades_routes_and_who_may_use_them(folder, random_checkpoint, tmp_pa
 )
 def test_with_no_key_only_this_machines_own_programs_may_load(server, folder, headers):
     assert fetch(f"{server.url}/v1/load", {"model": str(folder)}, headers)[0] == 403
-
-
-def test_only_those_in_the_way_are_evicted():
-    cards = {"old": 0, "older": 1, "oldest": 0, "new": 1}
-
-    def place_beside(others):
-        return "placed" if all(cards[other] != 1 for other in others) else None
-
-    order = ["oldest", "older", "old", "new"]
-    assert select_victims(list(cards), order, place_beside) == (["older", "new"], "placed")
-    assert select_victims(list(cards), order[:3], place_beside) is None
-    assert select_victims(["old"], ["old"], place_beside) == ([], "placed")
