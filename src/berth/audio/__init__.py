@@ -1,1 +1,1 @@
-"""From an upload to samples, and from samples to log-mel frames."""
+"""Audio input: decoding an upload into 16 kHz samples, and those into log-mel frames."""

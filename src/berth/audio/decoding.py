@@ -1,39 +1,41 @@
-"""From a file in any common format, or from raw samples, to a recording."""
+"""Decoding an audio file in any common format, or raw samples, into a `Recording`.
+
+PyAV is imported late, because it is slow to load and most servers never receive audio.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
 from typing import IO, Any
 
 import numpy as np
 
 from berth.audio.recording import SAMPLE_RATE, Recording, Samples
 
-_LOUDEST = 1e6  # full scale is 1, though some send 32768
-# Those that hold their own media. A playlist would make FFmpeg open what it names.
+_MAX_AMPLITUDE = 1e6  # Full scale is 1, but some clients send samples up to 32768.
+# Only containers that hold their own media. A playlist would make FFmpeg open the files it names.
 _CONTAINERS = (
     "wav,w64,aiff,caf,au,flac,wv,mp3,aac,ac3,amr,ogg,matroska,webm,mov,mp4,asf,avi,mpeg,mpegts"
 )
-_OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-_FORMATS = "WAV, FLAC, MP3, Ogg, Opus, WebM or M4A"
-_FEW_BAD_PACKETS = 2  # as a tag at the end of an MP3 makes; or else a hundredth of them
+_FFMPEG_OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+_COMMON_FORMATS = "WAV, FLAC, MP3, Ogg, Opus, WebM or M4A"
 
 
 class InvalidAudioError(ValueError):
-    """Its message follows the name of the field."""
+    """Audio that cannot be used. The caller puts the field's name before the message."""
 
 
 class AudioTooLongError(InvalidAudioError):
-    def __init__(self, most_seconds: float) -> None:
-        super().__init__(
-            f"is longer than {most_seconds:,g} s (--max-audio-seconds). Send it in parts."
-        )
+    """Audio that is longer than the server's limit."""
 
 
 def load_samples(samples: Samples, max_seconds: float = math.inf) -> Recording:
-    return _recorded(iter([samples]), max_seconds)
+    """Check mono samples at 16 kHz, and store them. Raise InvalidAudioError if they are bad."""
+    return _store_chunks([samples], max_seconds)
 
 
 def decode_audio(file: IO[bytes], max_seconds: float = math.inf) -> Recording:
+    """Decode a file to mono at 16 kHz. Raise InvalidAudioError if that is not possible."""
     import av
 
     if not file.read(1):
@@ -41,22 +43,21 @@ def decode_audio(file: IO[bytes], max_seconds: float = math.inf) -> Recording:
     file.seek(0)
     try:
         with av.open(
-            _Nameless(file), "r", container_options=_OPTIONS, metadata_errors="ignore"
+            _UnnamedFile(file), "r", container_options=_FFMPEG_OPTIONS, metadata_errors="ignore"
         ) as container:
             if not container.streams.audio:
                 raise InvalidAudioError("has no sound track.")
-            return _recorded(_mono(_frames(container)), max_seconds)
+            return _store_chunks(_resample_to_mono(_decode_frames(container)), max_seconds)
     except InvalidAudioError:
         raise
     except (av.FFmpegError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise InvalidAudioError(
-            f"is damaged, or is not audio in a format such as {_FORMATS} ({reason})."
-        ) from error
+        message = f"is damaged, or is not audio in a format such as {_COMMON_FORMATS} ({reason})."
+        raise InvalidAudioError(message) from error
 
 
-class _Nameless:
-    """The format is told from the content alone."""
+class _UnnamedFile:
+    """Hides a file's name, so that FFmpeg detects the format from the content alone."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.read, self.tell, self._file = file.read, file.tell, file
@@ -64,54 +65,54 @@ class _Nameless:
     def seek(self, offset: int, whence: int = 0) -> int:
         try:
             return self._file.seek(offset, whence)
-        except (OSError, ValueError, OverflowError):  # a damaged index may point anywhere
+        except (OSError, ValueError, OverflowError):  # A damaged index may point anywhere.
             return -1
 
 
-def _frames(container: Any) -> Iterator[Any]:
+def _decode_frames(container: Any) -> Iterator[Any]:
+    """Yield the frames of the best audio stream.
+
+    Two bad packets are tolerated, as a tag at the end of an MP3 causes, or 1% if that is more.
+    """
     import av
 
-    packets = bad_packets = 0
+    num_packets = num_bad = 0
     for packet in container.demux(container.streams.best("audio") or container.streams.audio[0]):
-        packets += 1
+        num_packets += 1
         try:
             yield from packet.decode()
         except av.InvalidDataError:
-            bad_packets += 1
-    if bad_packets > max(_FEW_BAD_PACKETS, packets // 100):
+            num_bad += 1
+    if num_bad > max(2, num_packets // 100):
         raise InvalidAudioError(
-            f"is damaged: {bad_packets} of its {packets} packets cannot be decoded."
+            f"is damaged: {num_bad} of {num_packets} packets cannot be decoded."
         )
 
 
-def _mono(frames: Iterator[Any]) -> Iterator[Samples]:
-    """The mean of the channels. A stream may change its rate or layout as it goes."""
+def _resample_to_mono(frames: Iterator[Any]) -> Iterator[Samples]:
+    """Yield the mean of the channels at 16 kHz. A stream may change its format as it goes."""
     import av
 
-    resampler, form = None, None
-    for frame in frames:
-        if (own := (frame.format.name, frame.layout.name, frame.sample_rate)) != form:
-            yield from _means(resampler.resample(None) if resampler else [])
-            resampler, form = av.AudioResampler("flt", frame.layout, SAMPLE_RATE, SAMPLE_RATE), own
-        assert resampler
-        frame.pts = None
-        yield from _means(resampler.resample(frame))
-    yield from _means(resampler.resample(None) if resampler else [])
+    runs = groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate))
+    for _, run in runs:
+        first = next(run)
+        resampler = av.AudioResampler("flt", first.layout, SAMPLE_RATE, SAMPLE_RATE)
+        for frame in chain([first], run, [None]):  # None flushes the resampler.
+            if frame is not None:
+                frame.pts = None
+            for resampled in resampler.resample(frame):
+                with np.errstate(all="ignore"):
+                    samples = resampled.to_ndarray().reshape(resampled.samples, -1).mean(axis=1)
+                yield samples
 
 
-def _means(frames: list[Any]) -> Iterator[Samples]:
-    for frame in frames:
-        with np.errstate(all="ignore"):
-            samples = frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
-        yield samples
-
-
-def _recorded(pieces: Iterator[Samples], most_seconds: float) -> Recording:
+def _store_chunks(chunks: Iterable[Samples], max_seconds: float) -> Recording:
     recording = Recording()
-    for samples in pieces:
-        if len(recording) + len(samples) > most_seconds * SAMPLE_RATE:
-            raise AudioTooLongError(most_seconds)
-        if not (np.abs(samples) < _LOUDEST).all():
+    for samples in chunks:
+        if len(recording) + len(samples) > max_seconds * SAMPLE_RATE:
+            message = f"is longer than {max_seconds:,g} s (--max-audio-seconds). Send it in parts."
+            raise AudioTooLongError(message)
+        if not (np.abs(samples) < _MAX_AMPLITUDE).all():
             raise InvalidAudioError("has samples that are NaN, infinite or far beyond -1 to 1.")
         recording.append(samples.astype("<f4").tobytes())
     if not len(recording):

@@ -1,4 +1,4 @@
-"""Whisper's log-mel spectrogram, a window at a time."""
+"""Whisper's log-mel spectrogram, computed one 30-second window at a time."""
 
 from functools import cache
 
@@ -12,17 +12,17 @@ HOP_SAMPLES = 160
 WINDOW_FRAMES = 3000
 FRAMES_PER_SECOND = SAMPLE_RATE // HOP_SAMPLES
 _FFT_SAMPLES = 400
-_RANGE = 8  # in powers of ten, below the loudest
-_FLOOR = 1e-10
+_DYNAMIC_RANGE = 8  # Values are clipped this many powers of ten below the loudest.
+_MIN_POWER = 1e-10
 
 Frames = NDArray[np.float32]
 
 
 @cache
-def _filters(bins: int) -> Frames:
-    """[frequencies, bins]: triangles of equal area on Slaney's scale, which is linear to 1 kHz."""
+def _build_mel_filters(num_bins: int) -> Frames:
+    """Return [frequencies, bins] triangles of equal area on Slaney's scale, linear to 1 kHz."""
     step = np.log(6.4) / 27
-    mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2000) / step, bins + 2)
+    mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2000) / step, num_bins + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))
     low, peak, high = edges[:-2], edges[1:-1], edges[2:]
     hertz = np.linspace(0, SAMPLE_RATE / 2, _FFT_SAMPLES // 2 + 1)[:, None]
@@ -32,34 +32,39 @@ def _filters(bins: int) -> Frames:
 
 
 class LogMelSpectrogram:
-    """Its range is set by the loudest frame of the whole recording, which takes a first pass."""
+    """The spectrogram of a recording, of which only the first window is kept in memory.
 
-    def __init__(self, recording: Recording, bins: int) -> None:
+    Whisper clips every frame relative to the loudest one in the whole recording, so the
+    constructor makes a first pass to find that.
+    """
+
+    def __init__(self, recording: Recording, num_bins: int) -> None:
         self._recording = recording
-        self._bins = bins
+        self._num_bins = num_bins
         self.num_frames = len(recording) // HOP_SAMPLES
-        self._sounding = self.num_frames + 2  # two more overlap its end
-        self._first = self._powers(0, WINDOW_FRAMES)
-        later = range(WINDOW_FRAMES, self._sounding, WINDOW_FRAMES)
-        peaks = (self._powers(start, WINDOW_FRAMES).max() for start in later)
-        self._floor = max(self._first.max(), *peaks, np.log10(_FLOOR)) - _RANGE
+        self._num_audible = self.num_frames + 2  # Two more frames overlap the last samples.
+        self._first_window = self._compute_log_power(0)
+        later_starts = range(WINDOW_FRAMES, self._num_audible, WINDOW_FRAMES)
+        peaks = (self._compute_log_power(start).max() for start in later_starts)
+        self._floor = max(self._first_window.max(), *peaks, np.log10(_MIN_POWER)) - _DYNAMIC_RANGE
 
     def window(self, start: int) -> Frames:
-        """[WINDOW_FRAMES, bins]. Past the end comes silence, as it did in training."""
-        powers = self._powers(start, WINDOW_FRAMES) if start else self._first
-        window: Frames = ((np.maximum(powers, self._floor) + 4) / 4).astype(np.float32)
+        """Return [WINDOW_FRAMES, bins] from frame `start`, padded with silence as in training."""
+        log_power = self._compute_log_power(start) if start else self._first_window
+        window: Frames = ((np.maximum(log_power, self._floor) + 4) / 4).astype(np.float32)
         return window
 
-    def _powers(self, start: int, count: int) -> Frames:
-        """In powers of ten. A frame is centred on its hop, and the start is mirrored."""
-        sounding, half = min(count, self._sounding - start), _FFT_SAMPLES // 2
-        first = start * HOP_SAMPLES - half
-        end = first + (sounding - 1) * HOP_SAMPLES + _FFT_SAMPLES
+    def _compute_log_power(self, start: int) -> Frames:
+        """Return one window's log10 power. Frames are centered, and the start is reflected."""
+        num_audible = min(WINDOW_FRAMES, self._num_audible - start)
+        first = start * HOP_SAMPLES - _FFT_SAMPLES // 2
+        end = first + (num_audible - 1) * HOP_SAMPLES + _FFT_SAMPLES
         samples = self._recording.read(max(first, 0), end)
         samples = np.pad(samples, (0, end - max(first, 0) - len(samples)))
         samples = np.pad(samples, (max(-first, 0), 0), "reflect")
         hann = np.hanning(_FFT_SAMPLES + 1)[:-1].astype(np.float32)
         spectra = np.fft.rfft(sliding_window_view(samples, _FFT_SAMPLES)[::HOP_SAMPLES] * hann)
-        powers = np.zeros((count, self._bins), np.float32)
-        powers[:sounding] = (spectra.real**2 + spectra.imag**2) @ _filters(self._bins)
-        return np.log10(np.maximum(powers, np.float32(_FLOOR)))
+        filters = _build_mel_filters(self._num_bins)
+        power = np.zeros((WINDOW_FRAMES, self._num_bins), np.float32)
+        power[:num_audible] = (spectra.real**2 + spectra.imag**2) @ filters
+        return np.log10(np.maximum(power, np.float32(_MIN_POWER)))

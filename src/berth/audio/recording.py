@@ -1,4 +1,4 @@
-"""Mono samples at 16 kHz, kept in a temporary file so that length costs no memory."""
+"""Decoded audio, kept in a temporary file so that a long recording costs no memory."""
 
 import os
 import tempfile
@@ -14,10 +14,13 @@ Samples = NDArray[np.float32]
 
 
 class Recording:
-    """Its file has no name, and goes when the last reference does. Any thread may read it."""
+    """Mono float32 samples at 16 kHz. Its length is their number, and any thread may read it.
+
+    The file has no name, and is deleted when the last reference to the recording goes.
+    """
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (see the next line)
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (the finalizer closes it)
         weakref.finalize(self, self._file.close)
         self.size_bytes = 0
 
@@ -29,9 +32,9 @@ class Recording:
         return len(self) / SAMPLE_RATE
 
     def append(self, data: bytes) -> None:
-        """Little-endian float32."""
+        """Add little-endian float32 samples. Raise OSError if the disk is full."""
         unwritten = memoryview(data)
-        while unwritten:  # a disk that is filling takes a part
+        while unwritten:  # A nearly full disk accepts only part of a write.
             unwritten = unwritten[self._file.write(unwritten) :]
         self.size_bytes += len(data)
 
@@ -39,6 +42,6 @@ class Recording:
         return os.pread(self._file.fileno(), count, offset)
 
     def read(self, start: int, stop: int) -> Samples:
-        """Fewer if it ends first."""
+        """Return the samples from `start` to `stop`, or fewer if the recording ends first."""
         data = self.read_bytes(start * SAMPLE_BYTES, max(0, stop - start) * SAMPLE_BYTES)
         return np.frombuffer(data, "<f4")

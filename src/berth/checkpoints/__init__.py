@@ -1,1 +1,6 @@
-"""Finding models and reading their shapes, without loading weights."""
+"""Finding, downloading and reading model checkpoints, in safetensors or GGUF.
+
+`store.ModelStore` turns a model's name into a `checkpoint.Checkpoint`, and code outside this
+package reads a model only through that object. `shape.ModelShape` is the summary of a checkpoint
+that memory estimates are made from.
+"""

@@ -1,127 +1,127 @@
-"""A model's shape from its `config.json`, refined by its safetensors headers."""
+"""A decoder's shape from its config.json, refined by its safetensors headers."""
 
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field
-
-from berth.checkpoints import layers
-from berth.checkpoints.dimensions import Dimensions, Tower, decoder_section
+from berth.checkpoints.dimensions import DecoderDimensions, EncoderDimensions, any_key
+from berth.checkpoints.layers import KNOWN_LAYER_TYPES, build_layer, expert_width, get_layer_type
+from berth.checkpoints.normalize import normalize_config
 from berth.checkpoints.quantization import QuantizationConfig
-from berth.checkpoints.safetensors_files import TensorEntry
-from berth.checkpoints.shape import LayerShape, ModelShape
+from berth.checkpoints.safetensors_files import FLOAT_DTYPES, TensorEntry
+from berth.checkpoints.shape import LayerShape, MatrixRole, ModelShape
 from berth.errors import InputError
 from berth.utils.files import validate_file
+from berth.utils.validation import Json, JsonSection
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
-_TOWER_TENSOR = re.compile(r"visual|vision|audio|projector|^mlp1\.")
-_GATED_TOWERS = ("pixtral", "gemma4_vision")
+_ENCODER_TENSOR = re.compile(r"visual|vision|audio|projector|^mlp1\.")
+_GATED_ENCODERS = ("pixtral", "gemma4_vision")
 
 
-class _Outer(BaseModel):
-    is_encoder_decoder: bool | None = False
-    vision_config: Tower | None = None
-    audio_config: Tower | None = None
-    quantization_config: QuantizationConfig | None = Field(
-        None, validation_alias=AliasChoices("quantization_config", "compression_config")
+class _OuterConfig(JsonSection):
+    """The parts of a config that lie outside its language model."""
+
+    is_encoder_decoder: bool = False
+    vision_config: EncoderDimensions | None = None
+    audio_config: EncoderDimensions | None = None
+    quantization: QuantizationConfig | None = any_key(
+        "quantization_config", "compression_config", default=None
     )
 
 
-def shape_from_config(config: dict[str, Any], path: Path) -> tuple[ModelShape, list[str]]:
-    """The shape, and a warning for each guess that it rests on."""
-    section = decoder_section(config)
-    outer = validate_file(_Outer, section | config, path)
+def shape_from_config(config: Json, path: Path) -> tuple[ModelShape, list[str]]:
+    """Return the shape, and a warning for each assumption behind it. Errors name `path`."""
+    section = normalize_config(config)
+    outer = validate_file(_OuterConfig, section | config, path)
     if outer.is_encoder_decoder:
-        raise InputError(
-            f"{path} describes an encoder-decoder, and of those Berth serves only Whisper."
-        )
-    dims = validate_file(Dimensions, section, path)
-    built = [layers.build_layer(dims, index) for index in range(dims.layers)]
-    kinds = {layers.kind_of(dims, index) for index in range(dims.layers)}
+        message = f"{path} describes an encoder-decoder, and of those Berth serves only Whisper."
+        raise InputError(message, code="unsupported_model")
+    dims = validate_file(DecoderDimensions, section, path)
+    layers = [build_layer(dims, index) for index in range(dims.num_layers)]
+    layer_types = {get_layer_type(dims, index) for index in range(dims.num_layers)}
     warnings = [
-        f"Layers of type {kind[:40]!r} are new to Berth, and are sized as full attention."
-        for kind in sorted(kinds.difference(layers.KNOWN_KINDS))[:4]
+        f"Berth does not know layers of type {name[:40]!r}, and sizes them as full attention."
+        for name in sorted(layer_types.difference(KNOWN_LAYER_TYPES))[:4]
     ]
 
-    quantised = outer.quantization_config
-    scheme = quantised.scheme() if quantised else None
-    if quantised and scheme:
-        exempt = set(quantised.exemptions())
-        built = [_with_exemptions(layer, index, exempt) for index, layer in enumerate(built)]
-    elif quantised:
-        method = quantised.quant_method[:40]
-        warnings.append(f"Quantisation {method!r} is new to Berth, so its size may be off.")
+    quant_config = outer.quantization
+    quantization = quant_config.to_quantization() if quant_config else None
+    if quant_config and quantization:
+        unquantized = set(quant_config.find_unquantized())
+        layers = [_mark_unquantized(x, index, unquantized) for index, x in enumerate(layers)]
+    elif quant_config:
+        method = quant_config.quant_method[:40]
+        warnings.append(f"Berth does not know quantization {method!r}, so the size may be wrong.")
 
-    rope = dims.rope
-    stretched = int(rope.factor * rope.original_max_position_embeddings)
-    context = max(dims.context, stretched) if rope.kind == "yarn" else dims.context
-    positions = context * rope.factor if rope.kind in ("linear", "dynamic") else context
-    rotary_share = min(1, dims.partial_rotary_factor, rope.partial_rotary_factor)
-    rotary_size = dims.qk_rope_head_dim or dims.head_size * rotary_share
-    widths = (
-        m.in_features for x in built for m in x.matrices if m.role in ("mlp", "shared_expert")
-    )
-    routed = any(matrix.role == "expert" for layer in built for matrix in layer.matrices)
-    towers = [tower for tower in (outer.vision_config, outer.audio_config) if tower]
-    per_layer_inputs = dims.layers * dims.hidden_size_per_layer_input
+    rope, context = dims.rope, dims.context
+    if rope.rope_type == "yarn":
+        context = max(context, int(rope.factor * rope.original_max_position_embeddings))
+    rope_positions = context * rope.factor if rope.rope_type in ("linear", "dynamic") else context
+    rotary_fraction = min(1, dims.partial_rotary_factor, rope.partial_rotary_factor)
+    rotary_size = dims.qk_rope_head_dim or dims.head_size * rotary_fraction
+    matrices = [matrix for layer in layers for matrix in layer.matrices]
+    mlp_widths = (m.in_features for m in matrices if m.role in ("mlp", "shared_expert"))
+    num_experts = dims.num_experts if any(m.role == "expert" for m in matrices) else 0
+    encoders = filter(None, (outer.vision_config, outer.audio_config))
+    per_layer_inputs = dims.num_layers * dims.hidden_size_per_layer_input
     return ModelShape(
-        "safetensors",
-        dims.family,
-        context,
-        dims.vocab_size,
-        dims.hidden_size,
-        tuple(built),
-        dims.tied,
-        mlp_width=max(widths, default=0),
-        num_experts=dims.experts * routed,
-        active_experts=min(dims.active_experts, dims.experts) * routed,
-        expert_width=layers.expert_width(dims) * routed,
+        format="safetensors",
+        family=dims.family,
+        context=context,
+        vocab_size=dims.vocab_size,
+        hidden_size=dims.hidden_size,
+        layers=tuple(layers),
+        tied_embeddings=dims.tied_embeddings,
+        mlp_width=max(mlp_widths, default=0),
+        num_experts=num_experts,
+        active_experts=min(dims.active_experts, num_experts),
+        expert_width=expert_width(dims) if num_experts else 0,
         dtype=dims.dtype.removeprefix("torch."),
-        quantization=scheme,
-        cache_dtype="fp8" if quantised and quantised.kv_cache_scheme else None,
+        quantization=quantization,
+        cache_dtype="fp8" if quant_config and quant_config.kv_cache_scheme else None,
         stated_context=dims.context,
-        rope_values=int(positions * rotary_size),
+        rope_values=int(rope_positions * rotary_size),
         other_embedding_params=dims.vocab_size_per_layer_input * per_layer_inputs,
-        encoder_params=sum(_tower_weights(tower, dims.hidden_size) for tower in towers),
+        encoder_params=sum(_count_encoder_params(each, dims.hidden_size) for each in encoders),
     ), warnings
 
 
-def _with_exemptions(layer: LayerShape, index: int, exempt: set[Any]) -> LayerShape:
-    matrices = (
-        replace(matrix, unquantized=bool({(matrix.role, index), (matrix.role, None)} & exempt))
-        for matrix in layer.matrices
-    )
+def _mark_unquantized(
+    layer: LayerShape, index: int, unquantized: set[tuple[MatrixRole, int | None]]
+) -> LayerShape:
+    roles = {m.role for m in layer.matrices if {(m.role, index), (m.role, None)} & unquantized}
+    matrices = (replace(matrix, unquantized=matrix.role in roles) for matrix in layer.matrices)
     return replace(layer, matrices=tuple(matrices))
 
 
-def _tower_weights(tower: Tower, text_size: int) -> int:
-    size = tower.hidden_size
-    gated = tower.hidden_act == "silu" or tower.model_type in _GATED_TOWERS
-    mlp = (3 if gated else 2) * (tower.intermediate_size or 4 * size)
-    merged = size * tower.spatial_merge_size**2
-    projectors = (1 + len(tower.deepstack_visual_indexes)) * merged * (merged + text_size)
-    return tower.layers * size * (4 * size + mlp) + projectors
+def _count_encoder_params(encoder: EncoderDimensions, text_hidden_size: int) -> int:
+    """Count the parameters of a vision or audio encoder, with its projectors."""
+    hidden = encoder.hidden_size
+    is_gated = encoder.hidden_act == "silu" or encoder.model_type in _GATED_ENCODERS
+    mlp_rows = (3 if is_gated else 2) * (encoder.intermediate_size or 4 * hidden)
+    merged = hidden * encoder.spatial_merge_size**2
+    projectors = (1 + len(encoder.deepstack_visual_indexes)) * merged * (merged + text_hidden_size)
+    return encoder.num_layers * hidden * (4 * hidden + mlp_rows) + projectors
 
 
-def refined(shape: ModelShape, tensors: Mapping[str, TensorEntry]) -> ModelShape:
-    """Makes the totals agree with the headers, counting floats at two bytes whatever is stored."""
-    tower_bytes = layer_bytes = 0
+def refine_shape(shape: ModelShape, tensors: Mapping[str, TensorEntry]) -> ModelShape:
+    """Make the shape's totals agree with the headers. Every float counts as two bytes."""
+    encoder_bytes = layer_bytes = 0
     for name, tensor in tensors.items():
         layer = re.search(r"(?:^|\.)(?:layers|h|blocks)\.([0-9]{1,6})\.", name)
-        size_bytes = math.prod(tensor.shape) * 2 if tensor.dtype in _FLOATS else tensor.size_bytes
-        if _TOWER_TENSOR.search(name):
-            tower_bytes += size_bytes
+        is_float = tensor.dtype in FLOAT_DTYPES
+        size_bytes = math.prod(tensor.shape) * 2 if is_float else tensor.size_bytes
+        if _ENCODER_TENSOR.search(name):
+            encoder_bytes += size_bytes
         elif layer and int(layer[1]) < len(shape.layers) and "mtp" not in name:
-            layer_bytes += size_bytes  # layers that only draft tokens are not loaded
+            layer_bytes += size_bytes  # Multi-token prediction layers are not loaded.
     if not layer_bytes:
         return shape
-    estimate = sum(
-        2 * layer.other_params
-        + sum(m.num_params * shape.bytes_per_param(m, 2) for m in layer.matrices)
-        for layer in shape.layers
+    estimated_bytes = sum(
+        2 * x.other_params + sum(m.num_params * shape.bytes_per_param(m, 2) for m in x.matrices)
+        for x in shape.layers
     )
-    return replace(shape, layer_scale=layer_bytes / estimate, encoder_params=tower_bytes // 2)
+    layer_scale = layer_bytes / estimated_bytes
+    return replace(shape, layer_scale=layer_scale, encoder_params=encoder_bytes // 2)

@@ -1,21 +1,20 @@
-"""The decoding defaults that a checkpoint's authors chose."""
+"""The sampling defaults that a checkpoint's authors chose."""
 
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
 
-from berth.checkpoints.config import CONFIG_FILE
-from berth.utils.files import read_json, validate_file
+from berth.utils.validation import JsonSection
 
 GENERATION_FILE = "generation_config.json"
 
 
-class GenerationDefaults(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+class GenerationDefaults(JsonSection):
+    """The keys of generation_config.json that apply when a request does not set them."""
 
-    eos_token_id: list[int] = []
-    do_sample: bool = True  # as OpenAI's API does, unless the file says otherwise
+    eos_token_id: list[int] = Field(default_factory=list)
+    do_sample: bool = True  # OpenAI's API samples by default, unlike transformers.
     temperature: float = Field(1, ge=0)
     top_p: float = Field(1, ge=0, le=1)
     top_k: int = 0
@@ -27,15 +26,11 @@ class GenerationDefaults(BaseModel):
 
     @field_validator("eos_token_id", mode="before")
     @classmethod
-    def _listed(cls, value: object) -> object:
+    def _wrap_in_list(cls, value: object) -> object:
         return value if isinstance(value, list) else [value]
 
 
 def read_generation_defaults(folder: Path) -> GenerationDefaults:
-    path = folder / GENERATION_FILE
-    fallback = {"eos_token_id": read_json(folder / CONFIG_FILE).get("eos_token_id")}
-    given = [*fallback.items(), *read_json(path, optional=True).items()]
-    content = {key: value for key, value in given if value is not None}
-    return validate_file(
-        GenerationDefaults, content, path if path.exists() else folder / CONFIG_FILE
-    )
+    from berth.checkpoints.store import open_checkpoint
+
+    return open_checkpoint(folder).generation_defaults

@@ -1,54 +1,63 @@
-"""A model's shape from its GGUF headers, with the layers that llama.cpp would make of them."""
+"""A model's shape from its GGUF headers, read by the conventions of llama.cpp's converter."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from berth.checkpoints.dimensions import MOST_LAYERS
-from berth.checkpoints.gguf_header import Header
-from berth.checkpoints.shape import AttentionShape, LayerShape, ModelShape, RecurrentShape
+from berth.checkpoints.gguf_header import GgufHeader
+from berth.checkpoints.shape import (
+    MAX_LAYERS,
+    AttentionShape,
+    LayerShape,
+    ModelShape,
+    RecurrentShape,
+)
 
-# Every so many layers one sees everything. llama.cpp has these built in, where files are silent.
+# One layer in this many has full attention. Files omit these, since llama.cpp hard-codes them.
 _SLIDING_PERIODS = {"gemma2": 2, "gpt-oss": 2, "cohere2": 4, "olmo2": 4, "exaone4": 4, "llama4": 4}
 _SLIDING_PERIODS |= {"gemma3n": 5, "gemma3": 6}
-_LLAMA4_CHUNK = 8192
-_GATED_DELTA_FAMILIES = ("qwen3next", "qwen35", "qwen35moe")
+_DEFAULT_WINDOWS = {"llama4": 8192}
+_FULL_ATTENTION_INTERVALS = {"qwen3next": 4, "qwen35": 4, "qwen35moe": 4}
 
 
-class _Keys:
-    """The metadata under the architecture's own prefix."""
+class _Hyperparameters:
+    """The header's keys under the prefix of its architecture, such as `llama.block_count`."""
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
-        self._metadata = metadata
-        self.family = metadata.get("general.architecture")
-        if not isinstance(self.family, str):
+        if not isinstance(family := metadata.get("general.architecture"), str):
             raise ValueError("it has no general.architecture")
+        self.family, self._metadata = family, metadata
 
-    def raw(self, key: str) -> Any:
+    def get(self, key: str) -> Any:
         return self._metadata.get(f"{self.family}.{key}")
 
-    def number(self, key: str, default: int | None = 0, layer: int | None = None) -> int:
-        """Of an array with an item for each layer, that layer's, or else the largest."""
-        value = self.raw(key)
+    def get_int(self, key: str, default: int | None = 0, layer: int | None = None) -> int:
+        """Return a count. With a `default` of None, the key must be present and positive.
+
+        For an array with an item for each layer, return the item of `layer`, or else the largest.
+        """
+        value = self.get(key)
         if isinstance(value, list) and value and all(isinstance(item, int) for item in value):
             if layer is not None and layer >= len(value):
                 raise ValueError(f"{self.family}.{key} has fewer entries than there are layers")
             value = max(value) if layer is None else value[layer]
         value = default if value is None else value
-        if not isinstance(value, int) or not (default is None) <= value <= 2**31:
+        if not isinstance(value, int) or not (1 if default is None else 0) <= value <= 2**31:
             raise ValueError(f"{self.family}.{key} is missing, or is not a plausible number")
         return value
 
 
-def shape_from_gguf(shards: Sequence[Header], projector: Header | None = None) -> ModelShape:
-    """Raises ValueError, with a phrase about the first file."""
-    metadata = shards[0].metadata
-    keys = _Keys(metadata)
-    stored = keys.number("block_count", None)
-    count = stored - keys.number("nextn_predict_layers")  # those only draft, and are not loaded
-    if not 0 < count <= stored <= MOST_LAYERS:
-        raise ValueError(f"it claims {count} layers")
+def shape_from_gguf(
+    shards: Sequence[GgufHeader], projector: GgufHeader | None = None
+) -> ModelShape:
+    """Build the shape. Raise ValueError, with a clause about the first shard."""
+    params = _Hyperparameters(shards[0].metadata)
+    # Multi-token prediction layers only draft tokens, and are not loaded.
+    num_stored_layers = params.get_int("block_count", None)
+    num_layers = num_stored_layers - params.get_int("nextn_predict_layers")
+    if not 0 < num_layers <= num_stored_layers <= MAX_LAYERS:
+        raise ValueError(f"it claims {num_layers} layers")
 
     tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
     if not tensors:
@@ -59,39 +68,42 @@ def shape_from_gguf(shards: Sequence[Header], projector: Header | None = None) -
     for name, tensor in tensors.items():
         if match := re.match(r"blk\.([0-9]{1,6})\.", name):
             layer_bytes[int(match[1])] += tensor.size_bytes
-            expert_bytes[int(match[1])] += tensor.size_bytes * ("_exps" in name)
+            expert_bytes[int(match[1])] += tensor.size_bytes if "_exps" in name else 0
         elif "token_embd" in name or "position_embd" in name:
             embedding_bytes += tensor.size_bytes
         else:
             output_bytes += tensor.size_bytes
 
+    layers = []
+    for index in range(num_layers):
+        attention = _read_attention(params, index, num_layers)
+        recurrence = None if attention else _read_recurrence(params)
+        layers.append(
+            LayerShape(attention, recurrence, (), 0, layer_bytes[index], expert_bytes[index])
+        )
+    if "rwkv" not in params.family and not any(x.attention or x.recurrence for x in layers):
+        raise ValueError(f"{params.family}.attention.head_count is missing, or is 0")
+
     embedding = tensors.get("token_embd.weight")
-    tied = "output.weight" not in tensors
-    tied_bytes = embedding.size_bytes if embedding and tied else 0
-    tokens = metadata.get("tokenizer.ggml.tokens")
-    listed = len(tokens) if isinstance(tokens, list | range) else 0
-    embedded = embedding.shape[1] if embedding and embedding.shape[1:] else 0
-    layers = [
-        LayerShape(*_mixer(keys, index, count), (), 0, layer_bytes[index], expert_bytes[index])
-        for index in range(count)
-    ]
-    if not any(layer.attention or layer.recurrence for layer in layers) and "rwkv" not in str(
-        keys.family
-    ):
-        raise ValueError(f"{keys.family}.attention.head_count is missing, or is 0")
+    is_tied = "output.weight" not in tensors
+    tied_bytes = embedding.size_bytes if embedding and is_tied else 0
+    tokens = shards[0].metadata.get("tokenizer.ggml.tokens")
+    num_tokens = len(tokens) if isinstance(tokens, list | range) else 0
+    embedding_rows = embedding.shape[1] if embedding and len(embedding.shape) > 1 else 0
+    mlp_width = params.get_int("feed_forward_length")
     return ModelShape(
-        "gguf",
-        str(keys.family),
-        keys.number("context_length", None),
-        listed or keys.number("vocab_size") or embedded,
-        keys.number("embedding_length", None),
-        tuple(layers),
-        tied,
-        mlp_width=keys.number("feed_forward_length"),
-        num_experts=keys.number("expert_count"),
-        active_experts=keys.number("expert_used_count"),
-        expert_width=keys.number("expert_feed_forward_length", keys.number("feed_forward_length")),
-        is_embedding=keys.number("pooling_type") > 0 or keys.raw("attention.causal") is False,
+        format="gguf",
+        family=params.family,
+        context=params.get_int("context_length", None),
+        vocab_size=num_tokens or params.get_int("vocab_size") or embedding_rows,
+        hidden_size=params.get_int("embedding_length", None),
+        layers=tuple(layers),
+        tied_embeddings=is_tied,
+        mlp_width=mlp_width,
+        num_experts=params.get_int("expert_count"),
+        active_experts=params.get_int("expert_used_count"),
+        expert_width=params.get_int("expert_feed_forward_length", mlp_width),
+        is_embedding=params.get_int("pooling_type") > 0 or params.get("attention.causal") is False,
         embedding_bytes=embedding_bytes,
         output_bytes=output_bytes + tied_bytes,
         tied_bytes=tied_bytes,
@@ -99,43 +111,42 @@ def shape_from_gguf(shards: Sequence[Header], projector: Header | None = None) -
     )
 
 
-def _mixer(
-    keys: _Keys, index: int, count: int
-) -> tuple[AttentionShape | None, RecurrentShape | None]:
-    heads = keys.number("attention.head_count", 0, index)
-    kv_heads = keys.number("attention.head_count_kv", heads, index)
-    interval = keys.number("full_attention_interval", 4 * (keys.family in _GATED_DELTA_FAMILIES))
+def _read_attention(params: _Hyperparameters, index: int, num_layers: int) -> AttentionShape | None:
+    """Return the attention of one layer, or None if the layer has none."""
+    heads = params.get_int("attention.head_count", 0, index)
+    kv_heads = params.get_int("attention.head_count_kv", heads, index)
+    default_interval = _FULL_ATTENTION_INTERVALS.get(params.family, 0)
+    interval = params.get_int("full_attention_interval", default_interval)
     if not heads or not kv_heads or (interval and (index + 1) % interval):
-        return None, _recurrence(keys)
+        return None
 
-    window = _window(keys, index)
-    sizes = []
+    window, sizes = _read_window(params, index), []
     for key in ("attention.key_length", "attention.value_length"):
-        size = keys.number(key, keys.number("embedding_length") // heads)
-        sizes.append(keys.number(f"{key}_swa", size) if window else size)
-    if keys.number("attention.key_length_mla") and keys.number("attention.value_length_mla"):
-        sizes[1] = 0  # the latent is both
-    if index >= count - keys.number("attention.shared_kv_layers"):
+        size = params.get_int(key, params.get_int("embedding_length") // heads)
+        sizes.append(params.get_int(f"{key}_swa", size) if window else size)
+    key_size, value_size = sizes
+    if params.get_int("attention.key_length_mla") and params.get_int("attention.value_length_mla"):
+        value_size = 0  # With MLA, one latent vector serves as both key and value.
+    if index >= num_layers - params.get_int("attention.shared_kv_layers"):
         kv_heads = 0
-    return AttentionShape(
-        heads, kv_heads, sizes[0], sizes[1], window, keys.family == "llama4"
-    ), None
+    return AttentionShape(heads, kv_heads, key_size, value_size, window, params.family == "llama4")
 
 
-def _window(keys: _Keys, index: int) -> int | None:
-    window = keys.number("attention.sliding_window", _LLAMA4_CHUNK * (keys.family == "llama4"))
+def _read_window(params: _Hyperparameters, index: int) -> int | None:
+    window = params.get_int("attention.sliding_window", _DEFAULT_WINDOWS.get(params.family, 0))
     key = "attention.sliding_window_pattern"
-    if isinstance(keys.raw(key), list):
-        slides = bool(keys.number(key, 0, index))
+    if isinstance(params.get(key), list):
+        is_sliding = bool(params.get_int(key, 0, index))
     else:
-        period = keys.number(key, _SLIDING_PERIODS.get(str(keys.family), 1)) or 1
-        slides = (index + 1) % period != 0
-    return window if window and slides else None
+        period = params.get_int(key, _SLIDING_PERIODS.get(params.family, 1)) or 1
+        is_sliding = (index + 1) % period != 0
+    return window if window and is_sliding else None
 
 
-def _recurrence(keys: _Keys) -> RecurrentShape | None:
-    inner, state = keys.number("ssm.inner_size"), keys.number("ssm.state_size")
-    channels = inner + 2 * keys.number("ssm.group_count") * state
-    conv_values = max(0, keys.number("ssm.conv_kernel") - 1) * channels
-    conv_values += max(0, keys.number("shortconv.l_cache") - 1) * keys.number("embedding_length")
-    return RecurrentShape(1, conv_values, inner * state, True) if conv_values else None
+def _read_recurrence(params: _Hyperparameters) -> RecurrentShape | None:
+    inner_size, state_size = params.get_int("ssm.inner_size"), params.get_int("ssm.state_size")
+    channels = inner_size + 2 * params.get_int("ssm.group_count") * state_size
+    conv_values = max(0, params.get_int("ssm.conv_kernel") - 1) * channels
+    short_conv_positions = max(0, params.get_int("shortconv.l_cache") - 1)
+    conv_values += short_conv_positions * params.get_int("embedding_length")
+    return RecurrentShape(1, conv_values, inner_size * state_size, True) if conv_values else None

@@ -1,22 +1,26 @@
-"""Downloads from the Hugging Face hub into its usual cache, with progress on standard error."""
+"""One repository on the Hugging Face hub, and its files in the hub's usual cache.
+
+Only this module and its helpers (`download`, `remote` and `progress`) use huggingface_hub or know
+the layout of its cache. They import it late, because an engine process opens checkpoints but
+never downloads them.
+"""
 
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import IO, TypeVar
 
-from berth.checkpoints.download import fetch_blob
+from berth.checkpoints.download import download_blob
 from berth.checkpoints.gguf_files import is_gguf
 from berth.checkpoints.remote import open_remote
 from berth.errors import BerthError, InputError
 
-# huggingface_hub is imported late: the engine's process reads checkpoints but never downloads.
+Header = TypeVar("Header")
 
-Parsed = TypeVar("Parsed")
-
-_LISTING_SECONDS = 10
+MAX_PARALLEL_READS = 8
+_LISTING_TIMEOUT_SECONDS = 10
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
@@ -31,122 +35,131 @@ def is_repository_id(text: str) -> bool:
 
 
 class HubRepository:
-    """One revision of a model. Where the hub cannot be asked, the cache stands in for it."""
+    """The main revision of a model's repository. If the hub is unreachable, the cache is used.
+
+    Attributes:
+        name: The hub id, such as `org/repo`.
+        files: The names of the repository's files, or of the cached ones when offline.
+        offline_reason: Why the hub could not list the files, or None if it did.
+    """
 
     def __init__(self, name: str) -> None:
-        from huggingface_hub import constants, errors, model_info
+        from huggingface_hub import constants, model_info
 
         self.name = name
-        self.offline_reason: str | None = None  # why the hub gave no listing
         self.files: set[str] = set()
-        self._commit = "main"  # as the listing gave it
-        self._revision: str | None = None  # that of the files fetched so far
-        self._cache = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
-        with self._refusals():
-            try:
-                info = model_info(name, timeout=_LISTING_SECONDS)
-                names = (file.rfilename for file in info.siblings or [])
-                self.files = {file for file in names if _stays_inside(file)}
-                self._commit = info.sha or "main"
-            except errors.RepositoryNotFoundError:
-                raise
-            except Exception as error:  # any of the transports that the library may use
-                self.offline_reason = _first_line(error)
-                self._list_cache()
-
-    def _list_cache(self) -> None:
-        with contextlib.suppress(OSError):
-            self._commit = (self._cache / "refs/main").read_text().strip()
-            snapshot = self.cache_path("")
-            self.files = {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*.*")}
+        self.offline_reason: str | None = None
+        self._listed_commit = "main"
+        self._fetched_commit: str | None = None  # The first download pins the later ones to it.
+        self._cache_dir = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+        try:
+            info = model_info(name, timeout=_LISTING_TIMEOUT_SECONDS)
+            names = (file.rfilename for file in info.siblings or [])
+            self.files = {name for name in names if _is_safe_name(name)}
+            self._listed_commit = info.sha or "main"
+        except Exception as error:  # The library may use any of several transports.
+            self._raise_if_refused(error)
+            self.offline_reason = _first_line(error)
+            with contextlib.suppress(OSError):
+                self._listed_commit = (self._cache_dir / "refs/main").read_text().strip()
+                snapshot = self.cache_path("")
+                self.files = {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*.*")}
 
     def cache_path(self, file: str) -> Path:
-        """Where the file is, or will be once it is fetched."""
-        return self._cache / "snapshots" / (self._revision or self._commit) / file
+        """Return where a file is in the cache, or where it will be once it is fetched."""
+        return self._cache_dir / "snapshots" / (self._fetched_commit or self._listed_commit) / file
 
-    def read_start(self, file: str, parse: Callable[[IO[bytes], int], Parsed]) -> Parsed:
-        """Fetches only as much as `parse` reads. It gets a stream and the file's size."""
-        from huggingface_hub import errors, hf_hub_url
+    def read_header(self, parse: Callable[[IO[bytes], int], Header], file: str) -> Header:
+        """Call `parse` with a stream of the file and its size. Only what it reads is fetched."""
+        from huggingface_hub import hf_hub_url
 
-        with self._refusals():
-            try:
-                return parse(*open_remote(hf_hub_url(self.name, file, revision=self._commit)))
-            except errors.RepositoryNotFoundError:
-                raise
-            except ValueError as error:
-                raise InputError(f"{file} of {self.name} is damaged ({error}).") from error
-            except Exception as error:
-                raise BerthError(
-                    f"Reading the header of {file} of {self.name} failed: {_first_line(error)}."
-                ) from error
+        try:
+            return parse(*open_remote(hf_hub_url(self.name, file, revision=self._listed_commit)))
+        except Exception as error:
+            self._raise_if_refused(error)
+            if isinstance(error, ValueError):
+                message = f"{file} of {self.name} is damaged ({error})."
+                raise InputError(message, code="file_damaged") from error
+            message = f"Reading the header of {file} of {self.name} failed: {_first_line(error)}."
+            raise BerthError(message, code="download_failed") from error
 
     def fetch(self, file: str) -> Path | None:
-        """The cached file's path, or None if there is no such file to be had."""
-        from huggingface_hub import errors, hf_hub_download, hf_hub_url
+        """Download a file unless it is cached. Return its path, or None if it does not exist."""
+        from huggingface_hub import hf_hub_download, hf_hub_url
 
-        from berth.checkpoints.progress import progress_class
+        from berth.checkpoints.progress import choose_progress_class
 
         if not self.offline_reason and file not in self.files:
             return None
-        with self._refusals():
-            try:
-                if is_gguf(file) and not self.offline_reason and not self.cache_path(file).exists():
-                    url = hf_hub_url(self.name, file, revision=self._revision)
-                    fetch_blob(url, self._cache / "blobs", file)
-                path = hf_hub_download(
-                    self.name,
-                    file,
-                    revision=self._revision,
-                    local_files_only=bool(self.offline_reason),
-                    tqdm_class=progress_class(),
-                )
-            except errors.RepositoryNotFoundError:
-                raise
-            except Exception as error:
-                if self.offline_reason:
-                    return None
-                problem = _first_line(error.__cause__ or error)
-                advice = "Try again; what has arrived is kept."
-                if any(os.strerror(code) in problem for code in _DISK_ERRORS):
-                    advice = "Set HF_HOME to a folder that has room and can be written to."
-                raise BerthError(
-                    f"Downloading {file} of {self.name} failed: {problem}. {advice}"
-                ) from error
-        # A snapshot's folder is named after its commit.
-        self._revision = Path(path).parents[file.count("/")].name
+        try:
+            if is_gguf(file) and not self.offline_reason and not self.cache_path(file).exists():
+                url = hf_hub_url(self.name, file, revision=self._fetched_commit)
+                download_blob(url, self._cache_dir / "blobs", file)
+            path = hf_hub_download(
+                self.name,
+                file,
+                revision=self._fetched_commit,
+                local_files_only=bool(self.offline_reason),
+                tqdm_class=choose_progress_class(),
+            )
+        except Exception as error:
+            self._raise_if_refused(error)
+            if self.offline_reason:
+                return None
+            problem = _first_line(error.__cause__ or error)
+            fix = "Try again; the files that have arrived are kept."
+            if any(os.strerror(code) in problem for code in _DISK_ERRORS):
+                fix = "Set HF_HOME to a writable folder with enough free space."
+            message = f"Downloading {file} of {self.name} failed: {problem}. {fix}"
+            raise BerthError(message, code="download_failed") from error
+        # The folder of a snapshot is named after its commit.
+        self._fetched_commit = Path(path).parents[file.count("/")].name
         return Path(path)
 
+    def fetch_optional(self, files: Iterable[str]) -> None:
+        """Fetch those of the files that exist."""
+        for file in files:
+            self.fetch(file)
+
     def require(self, file: str) -> Path:
+        """Fetch a file that must exist, and return its path."""
         if path := self.fetch(file):
             return path
+        raise self.missing_file_error(file)
+
+    def missing_file_error(self, file: str) -> InputError:
         if self.offline_reason:
-            raise InputError(
+            return InputError(
                 f"{file} of {self.name} is not in the cache, and the hub did not provide it "
-                f"({self.offline_reason}). Check the name, the network and HF_TOKEN, or name a folder."
+                f"({self.offline_reason}). Check the name, the network and HF_TOKEN, or name a "
+                "local folder.",
+                code="not_cached",
             )
-        raise InputError(
+        message = (
             f"{self.name} has no {file}. Berth serves transformers checkpoints and GGUF files."
         )
+        return InputError(message, code="file_missing")
 
-    @contextlib.contextmanager
-    def _refusals(self) -> Iterator[None]:
+    def _raise_if_refused(self, error: Exception) -> None:
+        """Raise InputError if the hub answered that the repository is gated or does not exist."""
         from huggingface_hub import errors
 
-        try:
-            yield
-        except errors.GatedRepoError as error:
+        if isinstance(error, errors.GatedRepoError):
             raise InputError(
                 f"{self.name} is gated. Ask for access on its page, then run `hf auth login` or "
-                f"set HF_TOKEN: https://huggingface.co/{self.name}"
+                f"set HF_TOKEN: https://huggingface.co/{self.name}",
+                code="model_gated",
             ) from error
-        except errors.RepositoryNotFoundError as error:
+        if isinstance(error, errors.RepositoryNotFoundError):
             raise InputError(
-                f"{self.name} is neither a folder here nor a model on the hub. Check the spelling; "
-                "if it is private, run `hf auth login` or set HF_TOKEN."
+                f"{self.name} is neither a local folder nor a model on the hub. Check the "
+                "spelling. If it is private, run `hf auth login` or set HF_TOKEN.",
+                code="model_not_found",
             ) from error
 
 
-def _stays_inside(file: str) -> bool:
+def _is_safe_name(file: str) -> bool:
+    """Whether a name from the hub's listing stays inside the snapshot's folder."""
     return not file.startswith("/") and ".." not in PurePosixPath(file).parts
 
 

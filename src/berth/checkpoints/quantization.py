@@ -1,17 +1,18 @@
-"""A checkpoint's `quantization_config`: how large its weights are, and which are left alone."""
+"""A checkpoint's `quantization_config`: how large its weights are, and which are unquantized."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
 
+from berth.checkpoints.dimensions import any_key
 from berth.checkpoints.shape import MatrixRole, Quantization
-from berth.utils.files import drop_nulls
+from berth.utils.validation import JsonSection
 
 FP8 = Quantization("fp8", 8)
 AWQ = Quantization("awq", 4 + (16 + 4) / 128, 128)
-_ROLE_WORDS: dict[MatrixRole, str] = {
+# How the name of a module ends, for each role that a config can leave unquantized.
+_MODULE_PATTERNS: dict[MatrixRole, str] = {
     "attention": r"self_attn(\.[qkvo]_proj)?",
     "recurrent": r"linear_attn(\.(in_proj_qkvz?|out_proj))?",
     "shared_expert": r"shared_experts?(\.\w+_proj)?",
@@ -19,51 +20,43 @@ _ROLE_WORDS: dict[MatrixRole, str] = {
 }
 
 
-class _Scheme(BaseModel):
-    bits: int = Field(0, validation_alias=AliasChoices("bits", "w_bit", "num_bits"), ge=1, le=32)
-    group_size: int = Field(
-        0, validation_alias=AliasChoices("group_size", "q_group_size"), ge=-1, le=2**20
-    )
-    block: tuple[PositiveInt, PositiveInt] = Field(
-        (1, 1), validation_alias=AliasChoices("weight_block_size", "block_structure")
+class _Scheme(JsonSection):
+    bits: int = any_key("bits", "w_bit", "num_bits", default=0, ge=1, le=32)
+    group_size: int = any_key("group_size", "q_group_size", default=0, ge=-1, le=2**20)
+    block_shape: tuple[PositiveInt, PositiveInt] = any_key(
+        "weight_block_size", "block_structure", default=(1, 1)
     )
     type: str = "int"
 
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, content: Any) -> Any:
-        return drop_nulls(content)
 
-
-class _Group(BaseModel):
+class _ConfigGroup(JsonSection):
     weights: _Scheme | None = None
 
 
 class QuantizationConfig(_Scheme):
+    """The keys that AWQ, GPTQ, FP8, compressed-tensors, ModelOpt and bitsandbytes write."""
+
     quant_method: str = ""
     quant_algo: str = ""
     load_in_4bit: bool = False
-    config_groups: dict[str, _Group] = {}
+    config_groups: dict[str, _ConfigGroup] = Field({})
     kv_cache_scheme: _Scheme | str | None = None
-    exempt: list[str] = Field(
-        [],
-        validation_alias=AliasChoices(
-            "modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules"
-        ),
+    ignored_modules: list[str] = any_key(
+        "modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", default=[]
     )
 
-    def scheme(self) -> Quantization | None:
-        """None for a method that Berth does not know, and that does not give its bits."""
+    def to_quantization(self) -> Quantization | None:
+        """Return the scheme, or None for an unknown method that does not state its bits."""
         method = self.quant_method.lower()
         weights = next((g.weights for g in self.config_groups.values() if g.weights), self)
-        output_step, input_step = weights.block
+        block_outputs, block_inputs = weights.block_shape
         group = max(weights.group_size, 0)
         is_float = weights.type == "float"
         if "fp8" in method or self.quant_algo == "FP8" or (is_float and weights.bits == 8):
-            scale_bits = 32 / (input_step * output_step) if input_step > 1 else 0
-            return Quantization("fp8", 8 + scale_bits, input_step, output_step)
+            scale_bits = 32 / (block_inputs * block_outputs) if block_inputs > 1 else 0
+            return Quantization("fp8", 8 + scale_bits, block_inputs, block_outputs)
         if method == "mxfp4":
-            return Quantization("mxfp4", 4 + 8 / 32)  # its engines pad each part
+            return Quantization("mxfp4", 4 + 8 / 32)  # Engines pad each shard, so any size works.
         if "FP4" in self.quant_algo or (is_float and weights.bits == 4):
             return Quantization("fp4", 4 + 8 / (group or 16), group or 16)
         if method == "bitsandbytes":
@@ -75,15 +68,19 @@ class QuantizationConfig(_Scheme):
         bits = weights.bits or 4
         return Quantization(method, bits + ((16 + bits) / group if group else 0), group or 1)
 
-    def exemptions(self) -> Iterator[tuple[MatrixRole, int | None]]:
-        """Each with its layer, or None for all. Entries are never run as patterns."""
+    def find_unquantized(self) -> Iterator[tuple[MatrixRole, int | None]]:
+        """Yield each unquantized role with its layer, or with None if that is every layer.
+
+        An entry may be a regular expression. It is read as text and never run, since a pattern
+        from a file could take forever.
+        """
         if self.quant_method.lower() == "mxfp4":
-            yield from ((role, None) for role in _ROLE_WORDS)
-        for entry in self.exempt:
+            yield from ((role, None) for role in _MODULE_PATTERNS)
+        for entry in self.ignored_modules:
             name = re.sub(r"[\\$]", "", entry[:200]).rstrip(".*")
             layer = re.search(r"layers\.([0-9]{1,6})(\.|$)", name)
             if re.search("mtp|vis(ual|ion)|audio", name):
                 continue
-            for role, words in _ROLE_WORDS.items():
-                if re.search(f"{words}$", name) or (layer and not layer[2]):
+            for role, pattern in _MODULE_PATTERNS.items():
+                if re.search(f"{pattern}$", name) or (layer and not layer[2]):
                     yield role, int(layer[1]) if layer else None

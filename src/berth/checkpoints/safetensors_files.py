@@ -1,4 +1,4 @@
-"""Which safetensors file holds which tensor."""
+"""The shards of a safetensors checkpoint, and the tensors that their headers list."""
 
 import json
 import math
@@ -14,15 +14,19 @@ from berth.utils.files import damaged_file_error, file_starts_with, read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
 _LFS_POINTER = b"version https://git-lfs"
-_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_HEADER_BYTES = 100_000_000  # The format sets this limit.
 
 
 @dataclass(frozen=True)
 class TensorEntry:
-    path: Path
+    """One tensor in a safetensors header. `path` is empty if the shard is not downloaded."""
+
+    name: str
     dtype: str
     shape: tuple[int, ...]
+    path: Path = Path()
 
     @property
     def size_bytes(self) -> int:
@@ -30,7 +34,8 @@ class TensorEntry:
         return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
 
 
-def shard_names(folder: Path) -> list[str]:
+def list_shards(folder: Path) -> list[str]:
+    """Return the file names of the shards that a checkpoint should have."""
     index = folder / INDEX_FILE
     if (folder / SINGLE_FILE).exists() or not index.exists():
         return [SINGLE_FILE]
@@ -44,34 +49,38 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def list_tensors(folder: Path) -> dict[str, TensorEntry]:
-    """Reads the headers only. The library checks each against its file's length."""
+    """Read the header of every shard. The library checks each against the length of its file."""
     tensors = {}
-    for name in shard_names(folder):
-        path = folder / name
+    for path in (folder / shard for shard in list_shards(folder)):
         if not path.is_file():
             raise InputError(
                 f"{path} is missing. Berth needs all of a model's weights, as safetensors; "
-                "transformers' save_pretrained converts .bin files."
+                "transformers' save_pretrained converts .bin files.",
+                code="weights_missing",
             )
         try:
             with safe_open(path, framework="numpy") as file:
-                for tensor in file.keys():  # noqa: SIM118 (not a dict)
-                    header = file.get_slice(tensor)
-                    tensors[tensor] = TensorEntry(path, header.get_dtype(), (*header.get_shape(),))
+                for name in file.keys():  # noqa: SIM118 (it is not a dict)
+                    view = file.get_slice(name)
+                    tensors[name] = TensorEntry(name, view.get_dtype(), (*view.get_shape(),), path)
         except (SafetensorError, OSError) as error:
-            refuse_lfs_pointer(path)
+            reject_lfs_pointer(path)
             raise damaged_file_error(path, error) from error
     return tensors
 
 
 def parse_header(file: IO[bytes], file_bytes: int) -> dict[str, TensorEntry]:
-    """For a file that has not been downloaded, and so has no path. Raises ValueError."""
+    """Read the header of a shard that is still on the hub. Raise ValueError if it is invalid.
+
+    huggingface_hub's `parse_safetensors_file_metadata` cannot replace this: it accepts negative
+    and impossible shapes, and it loads the whole shard from a mirror that ignores `Range`.
+    """
     length = int.from_bytes(file.read(8), "little")
-    if not 0 < length <= min(file_bytes - 8, _MOST_HEADER_BYTES):
+    if not 0 < length <= min(file_bytes - 8, _MAX_HEADER_BYTES):
         raise ValueError(f"its header claims {length} bytes")
     try:
         tensors = {
-            name: TensorEntry(Path(), str(entry["dtype"]), tuple(map(int, entry["shape"])))
+            name: TensorEntry(name, str(entry["dtype"]), tuple(map(int, entry["shape"])))
             for name, entry in json.loads(file.read(length)).items()
             if name != "__metadata__"
         }
@@ -83,10 +92,15 @@ def parse_header(file: IO[bytes], file_bytes: int) -> dict[str, TensorEntry]:
     return tensors
 
 
-def is_here(path: Path) -> bool:
+def is_downloaded(path: Path) -> bool:
+    """Whether the file exists, and is more than the pointer that a clone without LFS leaves."""
     return path.is_file() and not file_starts_with(path, _LFS_POINTER)
 
 
-def refuse_lfs_pointer(path: Path) -> None:
+def reject_lfs_pointer(path: Path) -> None:
     if file_starts_with(path, _LFS_POINTER):
-        raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
+        message = f"{path} is a Git LFS pointer. Run `git lfs pull` to download the file."
+        raise InputError(message, code="weights_missing")
+
+
+shard_names = list_shards

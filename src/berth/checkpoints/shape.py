@@ -1,29 +1,46 @@
-"""What the planner needs to know of a model, whichever file it came from."""
+"""The sizes of a model that memory estimates need, independent of its checkpoint's format."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+MAX_LAYERS = 4096
+
 CheckpointFormat = Literal["safetensors", "gguf"]
 Task = Literal["text", "speech", "embedding"]
 MatrixRole = Literal["attention", "recurrent", "mlp", "shared_expert", "expert"]
-# How tensor parallelism divides a matrix. `kv` is by outputs, down to one KV head.
 ShardAxis = Literal["outputs", "inputs", "kv", "none"]
+"""How tensor parallelism splits a matrix. `kv` splits its outputs, down to one KV head a rank."""
 
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """The attention of one layer, and what it stores in the KV cache.
+
+    Attributes:
+        heads: The number of query heads.
+        kv_heads: The number of cached heads. It is 1 for MLA, whose heads share one latent
+            vector, and 0 for a layer that reads the cache of another layer.
+        key_size: The key values that one KV head caches for one token.
+        value_size: The same for values. It is 0 for MLA.
+        window: The number of positions that a token attends to, or None for all of them.
+        chunked: Whether the window restarts at fixed boundaries instead of sliding.
+    """
+
     heads: int
-    kv_heads: int  # 1 under MLA, whose latent all heads share; 0 if it reads another layer's cache
-    key_size: int  # what one KV head caches for one token
+    kv_heads: int
+    key_size: int
     value_size: int
     window: int | None = None
-    chunked: bool = False  # the window restarts, and does not slide
+    chunked: bool = False
 
 
 @dataclass(frozen=True)
 class RecurrentShape:
-    """A layer that keeps a state of fixed size for each sequence, in place of a cache."""
+    """A layer, such as Mamba, that keeps a fixed-size state for each sequence and no KV cache.
+
+    `conv_values` and `state_values` count the values of one sequence's convolution and SSM state.
+    """
 
     heads: int
     conv_values: int
@@ -33,12 +50,14 @@ class RecurrentShape:
 
 @dataclass(frozen=True)
 class MatrixShape:
+    """`count` weight matrices of one size. `unquantized` ones are exempt from quantization."""
+
     role: MatrixRole
     out_features: int
     in_features: int
     shard_axis: ShardAxis
     count: int = 1
-    unquantized: bool = False  # from the checkpoint's quantisation
+    unquantized: bool = False
 
     @property
     def num_params(self) -> int:
@@ -47,34 +66,82 @@ class MatrixShape:
 
 @dataclass(frozen=True)
 class LayerShape:
+    """One transformer layer. A config gives its parameters, and a GGUF header gives its bytes.
+
+    Attributes:
+        matrices: The weight matrices, from a config.
+        other_params: The norms, biases and routers, which are never quantized, from a config.
+        stored_bytes: The size of the layer's tensors, from a GGUF header.
+        expert_bytes: The part of `stored_bytes` that belongs to routed experts.
+    """
+
     attention: AttentionShape | None = None
     recurrence: RecurrentShape | None = None
-    # From a config:
     matrices: tuple[MatrixShape, ...] = ()
-    other_params: int = 0  # norms, biases and routers, which are never quantised
-    # From a GGUF header:
+    other_params: int = 0
     stored_bytes: int = 0
-    expert_bytes: int = 0  # a part of stored_bytes
+    expert_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class Quantization:
-    method: str  # `fp8`, `awq`, `gptq`, `mxfp4`, or whatever else the checkpoint says
-    bits: float  # for a weight, with its share of scales and zero points
-    # A device's part of a matrix must be a multiple of these.
+    """The scheme of a pre-quantized safetensors checkpoint.
+
+    Attributes:
+        method: `fp8`, `awq`, `gptq`, `mxfp4`, or whatever else the checkpoint declares.
+        bits: The bits of one parameter, including its share of the scales and zero points.
+        input_multiple: Each rank's share of a matrix's inputs must be a multiple of this.
+        output_multiple: The same for its outputs.
+    """
+
+    method: str
+    bits: float
     input_multiple: int = 1
     output_multiple: int = 1
 
 
 @dataclass(frozen=True)
 class SpeechShape:
-    cross_kv_values: int  # the keys and values of one window of audio, for all of the decoder
-    encoder_values: int  # in the encoder's buffers
+    """What a speech model needs beyond its decoder.
+
+    Attributes:
+        cross_kv_values: The cross-attention keys and values of one audio window, in all layers.
+        encoder_values: The values in the encoder's activation buffers.
+        multilingual: False for an English-only model.
+    """
+
+    cross_kv_values: int
+    encoder_values: int
     multilingual: bool
 
 
 @dataclass(frozen=True)
 class ModelShape:
+    """The sizes of a whole model.
+
+    Attributes:
+        family: The config's `model_type`, or the GGUF architecture.
+        context: The longest sequence that the model supports, in tokens.
+        mlp_width: The largest intermediate size outside the routed experts.
+        active_experts: The routed experts that each token uses.
+        expert_width: The intermediate size of one routed expert.
+        is_embedding: Whether the model returns embeddings instead of generating text.
+
+    Attributes that only a config gives:
+        cache_dtype: The KV cache type that the checkpoint asks for, if any.
+        stated_context: The config's own limit, which is below `context` if YaRN was added by hand.
+        rope_values: The values in the RoPE tables of cosines and sines.
+        other_embedding_params: Position embeddings and per-layer embeddings.
+        encoder_params: Vision and audio encoders, with their projectors.
+        layer_scale: The layers' size in the safetensors headers, divided by their estimated size.
+
+    Attributes that only a GGUF header gives:
+        embedding_bytes: The token and position embeddings.
+        output_bytes: The LM head and the other tensors outside the layers.
+        tied_bytes: A tied embedding table, which both of the above include.
+        projector_bytes: The multimodal projector.
+    """
+
     format: CheckpointFormat
     family: str
     context: int
@@ -82,25 +149,25 @@ class ModelShape:
     hidden_size: int
     layers: tuple[LayerShape, ...]
     tied_embeddings: bool = False
-    mlp_width: int = 0  # the widest that a token passes through, outside the routed experts
+    mlp_width: int = 0
     num_experts: int = 0
     active_experts: int = 0
     expert_width: int = 0
-    is_embedding: bool = False  # it gives vectors, and writes no text
-    # From a config:
+    is_embedding: bool = False
+
     dtype: str = "bfloat16"
     quantization: Quantization | None = None
-    cache_dtype: str | None = None  # if the checkpoint asks for one
-    stated_context: int = 0  # below `context` where YaRN was added by hand
-    rope_values: int = 0  # in the tables of cosines and sines
+    cache_dtype: str | None = None
+    stated_context: int = 0
+    rope_values: int = 0
     other_embedding_params: int = 0
-    encoder_params: int = 0  # vision and audio encoders, with their projectors
-    layer_scale: float = 1  # the layers' size in the safetensors headers, over that in `matrices`
+    encoder_params: int = 0
+    layer_scale: float = 1
     speech: SpeechShape | None = None
-    # From a GGUF header:
+
     embedding_bytes: int = 0
     output_bytes: int = 0
-    tied_bytes: int = 0  # counted in both of those
+    tied_bytes: int = 0
     projector_bytes: int = 0
 
     @property
@@ -109,37 +176,38 @@ class ModelShape:
 
     @cached_property
     def num_params(self) -> int:
-        """Their number. A GGUF's shape does not tell it."""
+        """The number of parameters. It is meaningful only for a shape made from a config."""
         layers = sum(x.other_params + sum(m.num_params for m in x.matrices) for x in self.layers)
         embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
-        outside = self.other_embedding_params + self.encoder_params + self.hidden_size
-        return layers + embeddings + outside
+        final_norm = self.hidden_size
+        return layers + embeddings + self.other_embedding_params + self.encoder_params + final_norm
 
     @property
     def stored_bytes(self) -> int:
-        """A GGUF's, with its projector."""
+        """The size of a GGUF model's tensors, including its projector."""
         outside = self.embedding_bytes + self.output_bytes - self.tied_bytes + self.projector_bytes
         return outside + sum(layer.stored_bytes for layer in self.layers)
 
     def bytes_per_param(self, matrix: MatrixShape, dtype_bytes: int) -> float:
+        """Return the size of one parameter of `matrix`, which is `dtype_bytes` if unquantized."""
         if matrix.unquantized or not self.quantization:
             return dtype_bytes
         return self.quantization.bits / 8
 
-    def scale_weights(self, share: float) -> "ModelShape":
-        """A GGUF's shape with fewer bits for each weight."""
+    def scale_weights(self, factor: float) -> "ModelShape":
+        """Return the shape that a GGUF model would have with `factor` times the bits a weight."""
         layers = [
             replace(
                 layer,
-                stored_bytes=int(layer.stored_bytes * share),
-                expert_bytes=int(layer.expert_bytes * share),
+                stored_bytes=int(layer.stored_bytes * factor),
+                expert_bytes=int(layer.expert_bytes * factor),
             )
             for layer in self.layers
         ]
         return replace(
             self,
             layers=tuple(layers),
-            embedding_bytes=int(self.embedding_bytes * share),
-            output_bytes=int(self.output_bytes * share),
-            tied_bytes=int(self.tied_bytes * share),
+            embedding_bytes=int(self.embedding_bytes * factor),
+            output_bytes=int(self.output_bytes * factor),
+            tied_bytes=int(self.tied_bytes * factor),
         )

@@ -1,11 +1,12 @@
-"""Machines that you do not have, from a line such as `4xRTX-6000-Ada` or `Strix-Halo+RX-7900-XTX`.
+"""A catalog of GPUs, for planning on a machine that is described instead of probed.
 
-Only `--hardware` reads this list. Discovery needs no card to be on it.
+A description is a line such as `4xRTX-6000-Ada` or `Strix-Halo+RX-7900-XTX`. Discovery does not
+use the catalog, so a GPU need not be listed here to be served on.
 """
 
 import difflib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from berth.errors import InputError
 from berth.hardware.inventory import (
@@ -20,164 +21,169 @@ from berth.hardware.inventory import (
 from berth.utils.units import GIB, MIB
 
 MAX_DEVICES = 16384
-_CORES_PER_CARD = 8
-_UNKNOWN_CARD_MIB = 24 * 1024
+_DEFAULT_CORES_PER_GPU = 8
+_DEFAULT_GPU_MIB = 24 * 1024
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuSpec:
+    """One model of GPU.
+
+    Attributes:
+        memory_mib: The memory that nvidia-smi reports, less what the driver reserves.
+        fabric_size: How many GPUs share NVLink or xGMI in the usual server, or 0.
+        host_gib: The host's memory if the GPU is integrated, or 0.
+    """
+
     name: str
-    memory_mib: int  # as nvidia-smi reports it, less what the driver reserves
+    memory_mib: int
     architecture: str | None = None
-    fabric: int = 0  # cards that share NVLink or xGMI in the usual server
-    host_gib: int = 0  # for an integrated GPU: the memory of its host
+    fabric_size: int = 0
+    host_gib: int = 0
+
+    @property
+    def backend(self) -> str:
+        return VENDOR_BACKENDS.get(infer_vendor("", self.name), "cuda")
 
 
-# ECC takes a sixteenth of GDDR memory. Each card is listed as it ships.
-CARDS = {
-    "B200": Card("NVIDIA B200", 183359 - 735, "sm_100", 8),
-    "H200": Card("NVIDIA H200", 143771 - 614, "sm_90", 8),
-    "H100": Card("NVIDIA H100 80GB HBM3", 81559 - 478, "sm_90", 8),
-    "H100-NVL": Card("NVIDIA H100 NVL", 95830 - 509, "sm_90", 2),
-    "H100-PCIe": Card("NVIDIA H100 PCIe", 81559 - 551, "sm_90"),
-    "A100-80GB": Card("NVIDIA A100-SXM4-80GB", 81920 - 768, "sm_80", 8),
-    "A100-40GB": Card("NVIDIA A100-SXM4-40GB", 40960 - 620, "sm_80", 8),
-    "A100-PCIe": Card("NVIDIA A100 80GB PCIe", 81920 - 768, "sm_80"),
-    "A40": Card("NVIDIA A40", 46068 - 609, "sm_86"),
-    "A10": Card("NVIDIA A10", 23028 - 439, "sm_86"),
-    "A10G": Card("NVIDIA A10G", 23028 - 439, "sm_86"),
-    "L40S": Card("NVIDIA L40S", 46068 - 609, "sm_89"),
-    "L4": Card("NVIDIA L4", 23034 - 469, "sm_89"),
-    "T4": Card("Tesla T4", 15360 - 448, "sm_75"),
-    "V100-32GB": Card("Tesla V100-SXM2-32GB", 32768 - 274, "sm_70", 8),
-    "V100-16GB": Card("Tesla V100-SXM2-16GB", 16384 - 240, "sm_70", 8),
-    "P100": Card("Tesla P100-PCIE-16GB", 16384 - 115, "sm_60"),
-    "P40": Card("Tesla P40", 24438, "sm_61"),
-    "RTX-PRO-6000": Card("NVIDIA RTX PRO 6000 Blackwell", 97887 - 635, "sm_120"),
-    "RTX-6000-Ada": Card("NVIDIA RTX 6000 Ada Generation", 49140 - 629, "sm_89"),
-    "RTX-6000-Ada-ECC": Card("NVIDIA RTX 6000 Ada Generation", 46068 - 609, "sm_89"),
-    "RTX-5000-Ada": Card("NVIDIA RTX 5000 Ada Generation", 32760 - 530, "sm_89"),
-    "RTX-4000-Ada": Card("NVIDIA RTX 4000 Ada Generation", 20475 - 450, "sm_89"),
-    "RTX-A6000": Card("NVIDIA RTX A6000", 49140 - 629, "sm_86"),
-    "RTX-5090": Card("NVIDIA GeForce RTX 5090", 32607 - 500, "sm_120"),
-    "RTX-4090": Card("NVIDIA GeForce RTX 4090", 24564 - 450, "sm_89"),
-    "RTX-4080": Card("NVIDIA GeForce RTX 4080", 16376 - 434, "sm_89"),
-    "RTX-4070-Ti": Card("NVIDIA GeForce RTX 4070 Ti", 12282 - 400, "sm_89"),
-    "RTX-3090": Card("NVIDIA GeForce RTX 3090", 24576 - 430, "sm_86"),
-    "RTX-3080": Card("NVIDIA GeForce RTX 3080", 10240 - 400, "sm_86"),
-    "RTX-3070": Card("NVIDIA GeForce RTX 3070", 8192 - 400, "sm_86"),
-    "GB10": Card("NVIDIA GB10", 124610, "sm_121", host_gib=122),
-    "MI300X": Card("AMD Instinct MI300X OAM", 196592, "gfx942", 8),
-    "MI210": Card("AMD Instinct MI210", 65520, "gfx90a"),
-    "R9700": Card("AMD Radeon AI PRO R9700", 32624, "gfx1201"),
-    "RX-7900-XTX": Card("AMD Radeon RX 7900 XTX", 24560, "gfx1100"),
-    "RX-7800-XT": Card("AMD Radeon RX 7800 XT", 16368, "gfx1101"),
-    "Strix-Halo": Card("AMD Radeon 8060S Graphics", 98304, "gfx1151", host_gib=124),
-    "M4-Max": Card("Apple M4 Max", 98304, host_gib=128),
+# Each GPU has its factory setting for ECC, which takes a sixteenth of GDDR memory.
+GPUS = {
+    "B200": GpuSpec("NVIDIA B200", 183359 - 735, "sm_100", 8),
+    "H200": GpuSpec("NVIDIA H200", 143771 - 614, "sm_90", 8),
+    "H100": GpuSpec("NVIDIA H100 80GB HBM3", 81559 - 478, "sm_90", 8),
+    "H100-NVL": GpuSpec("NVIDIA H100 NVL", 95830 - 509, "sm_90", 2),
+    "H100-PCIe": GpuSpec("NVIDIA H100 PCIe", 81559 - 551, "sm_90"),
+    "A100-80GB": GpuSpec("NVIDIA A100-SXM4-80GB", 81920 - 768, "sm_80", 8),
+    "A100-40GB": GpuSpec("NVIDIA A100-SXM4-40GB", 40960 - 620, "sm_80", 8),
+    "A100-PCIe": GpuSpec("NVIDIA A100 80GB PCIe", 81920 - 768, "sm_80"),
+    "A40": GpuSpec("NVIDIA A40", 46068 - 609, "sm_86"),
+    "A10": GpuSpec("NVIDIA A10", 23028 - 439, "sm_86"),
+    "A10G": GpuSpec("NVIDIA A10G", 23028 - 439, "sm_86"),
+    "L40S": GpuSpec("NVIDIA L40S", 46068 - 609, "sm_89"),
+    "L4": GpuSpec("NVIDIA L4", 23034 - 469, "sm_89"),
+    "T4": GpuSpec("Tesla T4", 15360 - 448, "sm_75"),
+    "V100-32GB": GpuSpec("Tesla V100-SXM2-32GB", 32768 - 274, "sm_70", 8),
+    "V100-16GB": GpuSpec("Tesla V100-SXM2-16GB", 16384 - 240, "sm_70", 8),
+    "P100": GpuSpec("Tesla P100-PCIE-16GB", 16384 - 115, "sm_60"),
+    "P40": GpuSpec("Tesla P40", 24438, "sm_61"),
+    "RTX-PRO-6000": GpuSpec("NVIDIA RTX PRO 6000 Blackwell", 97887 - 635, "sm_120"),
+    "RTX-6000-Ada": GpuSpec("NVIDIA RTX 6000 Ada Generation", 49140 - 629, "sm_89"),
+    "RTX-6000-Ada-ECC": GpuSpec("NVIDIA RTX 6000 Ada Generation", 46068 - 609, "sm_89"),
+    "RTX-5000-Ada": GpuSpec("NVIDIA RTX 5000 Ada Generation", 32760 - 530, "sm_89"),
+    "RTX-4000-Ada": GpuSpec("NVIDIA RTX 4000 Ada Generation", 20475 - 450, "sm_89"),
+    "RTX-A6000": GpuSpec("NVIDIA RTX A6000", 49140 - 629, "sm_86"),
+    "RTX-5090": GpuSpec("NVIDIA GeForce RTX 5090", 32607 - 500, "sm_120"),
+    "RTX-4090": GpuSpec("NVIDIA GeForce RTX 4090", 24564 - 450, "sm_89"),
+    "RTX-4080": GpuSpec("NVIDIA GeForce RTX 4080", 16376 - 434, "sm_89"),
+    "RTX-4070-Ti": GpuSpec("NVIDIA GeForce RTX 4070 Ti", 12282 - 400, "sm_89"),
+    "RTX-3090": GpuSpec("NVIDIA GeForce RTX 3090", 24576 - 430, "sm_86"),
+    "RTX-3080": GpuSpec("NVIDIA GeForce RTX 3080", 10240 - 400, "sm_86"),
+    "RTX-3070": GpuSpec("NVIDIA GeForce RTX 3070", 8192 - 400, "sm_86"),
+    "GB10": GpuSpec("NVIDIA GB10", 124610, "sm_121", host_gib=122),
+    "MI300X": GpuSpec("AMD Instinct MI300X OAM", 196592, "gfx942", 8),
+    "MI210": GpuSpec("AMD Instinct MI210", 65520, "gfx90a"),
+    "R9700": GpuSpec("AMD Radeon AI PRO R9700", 32624, "gfx1201"),
+    "RX-7900-XTX": GpuSpec("AMD Radeon RX 7900 XTX", 24560, "gfx1100"),
+    "RX-7800-XT": GpuSpec("AMD Radeon RX 7800 XT", 16368, "gfx1101"),
+    "Strix-Halo": GpuSpec("AMD Radeon 8060S Graphics", 98304, "gfx1151", host_gib=124),
+    "M4-Max": GpuSpec("Apple M4 Max", 98304, host_gib=128),
 }
-_ALSO_CALLED = {"A100": "A100-80GB", "V100": "V100-32GB", "H100-80GB": "H100", "H100-SXM": "H100"}
-_ALSO_CALLED |= {"DGX-Spark": "GB10", "8060S": "Strix-Halo"}
-_BACKENDS = {"amd": "rocm", "apple": "metal"}
+_ALIASES = {"A100": "A100-80GB", "V100": "V100-32GB", "H100-80GB": "H100", "H100-SXM": "H100"}
+_ALIASES |= {"DGX-Spark": "GB10", "8060S": "Strix-Halo"}
 _BRANDS = ("nvidia", "geforce", "tesla", "amd", "radeon", "instinct", "apple")
 
 
 def parse_spec(spec: str) -> Inventory:
-    cards: list[Card] = []
+    """Build the machine that a line describes, such as `2xH100+32 cores+256GiB RAM`."""
+    gpus: list[GpuSpec] = []
     cores = host_bytes = 0
-    for term in re.split(r"[+,]", spec):
-        term = term.strip()
+    for term in map(str.strip, re.split(r"[+,]", spec)):
         if match := re.fullmatch(r"(?i)([1-9][0-9]{0,3})[ -]?cores?", term):
             cores = int(match[1])
         elif match := re.fullmatch(r"(?i)([1-9][0-9]{0,5})[ -]?Gi?B[ -]?RAM", term):
             host_bytes = int(match[1]) * GIB
         elif term.lower() != "cpu":
-            # 7900XT is a card, and not 7900 of them.
-            match = re.fullmatch(r"(?is)(?:([0-9]{1,9}) ?[x\u00d7*](?!tx?$) ?)?(.*)", term)
-            assert match
-            count = int(match[1] or 1)
-            if not 0 < count <= MAX_DEVICES - len(cards):
-                raise InputError(f"--hardware {spec!r}: give from 1 to {MAX_DEVICES} cards.")
-            cards += [_card(match[2], spec)] * count
+            # The lookahead keeps `7900XT` from being read as 7900 of a GPU named T.
+            match = re.match(r"(?i)([0-9]{1,9}) ?[x\u00d7*](?!tx?$) ?", term)
+            count, name = (int(match[1]), term[match.end() :]) if match else (1, term)
+            if not 0 < count <= MAX_DEVICES - len(gpus):
+                message = f"--hardware {spec!r} has a bad count. Give from 1 to {MAX_DEVICES} GPUs."
+                raise InputError(message, code="invalid_hardware")
+            gpus += [_lookup_gpu(name, spec)] * count
 
-    assumed = make_default_cpu([card.memory_mib * MIB for card in cards])
-    with_integrated = max((card.host_gib for card in cards), default=0) * GIB
-    host_bytes = host_bytes or with_integrated or assumed.memory_bytes
-    cpu = Cpu(cores or assumed.cores, host_bytes, host_bytes)
-    return Inventory(cpu, _devices(cards, cpu))
-
-
-def make_default_cpu(card_bytes: list[int]) -> Cpu:
-    """A host that is large enough not to be the limit."""
-    memory_bytes = max(64 * GIB, 2 * sum(card_bytes))
-    return Cpu(max(16, _CORES_PER_CARD * len(card_bytes)), memory_bytes, memory_bytes)
+    default = make_default_cpu([gpu.memory_mib * MIB for gpu in gpus])
+    integrated_host_bytes = max((gpu.host_gib for gpu in gpus), default=0) * GIB
+    host_bytes = host_bytes or integrated_host_bytes or default.memory_bytes
+    cpu = Cpu(cores or default.cores, host_bytes, host_bytes)
+    return Inventory(cpu, _make_devices(gpus, cpu))
 
 
-def _devices(cards: list[Card], cpu: Cpu) -> tuple[Device, ...]:
+def make_default_cpu(device_bytes: list[int]) -> Cpu:
+    """Return a host that is large enough never to limit a plan for GPUs of these sizes."""
+    memory_bytes = max(64 * GIB, 2 * sum(device_bytes))
+    return Cpu(max(16, _DEFAULT_CORES_PER_GPU * len(device_bytes)), memory_bytes, memory_bytes)
+
+
+def _make_devices(gpus: list[GpuSpec], cpu: Cpu) -> tuple[Device, ...]:
     devices = []
-    numbers: dict[str, int] = {}
-    alike: dict[Card, int] = {}
-    for card in cards:
-        backend = _BACKENDS.get(infer_vendor("", card.name), "cuda")
-        number = numbers[backend] = numbers.get(backend, -1) + 1
-        position = alike[card] = alike.get(card, -1) + 1
-        integrated = bool(card.host_gib)
-        memory_bytes = card.memory_mib * MIB
-        devices.append(
-            Device(
-                f"{backend}:{number}",
-                card.name,
-                memory_bytes,
-                min(memory_bytes, cpu.free_bytes) if integrated else memory_bytes,
-                integrated,
-                integrated,
-                card.architecture,
-                links=Links(f"{card.name}/{position // card.fabric}" if card.fabric else None),
-                other_names=tuple(key for key, listed in CARDS.items() if listed is card),
-                mask_entry=str(number),
-            )
+    last_index: dict[str | GpuSpec, int] = {}  # It counts within each back end and each model.
+    for gpu in gpus:
+        index = last_index[gpu.backend] = last_index.get(gpu.backend, -1) + 1
+        position = last_index[gpu] = last_index.get(gpu, -1) + 1
+        is_integrated, memory_bytes = gpu.host_gib > 0, gpu.memory_mib * MIB
+        device = Device(
+            id=f"{gpu.backend}:{index}",
+            name=gpu.name,
+            memory_bytes=memory_bytes,
+            free_bytes=min(memory_bytes, cpu.free_bytes) if is_integrated else memory_bytes,
+            integrated=is_integrated,
+            shared_memory=is_integrated,
+            architecture=gpu.architecture,
+            links=Links(f"{gpu.name}/{position // gpu.fabric_size}" if gpu.fabric_size else None),
+            other_names=tuple(key for key, listed in GPUS.items() if listed is gpu),
+            mask_entry=str(index),
         )
+        devices.append(device)
     return tuple(devices)
 
 
 def make_declared_devices(accelerator_type: str | None, ids: list[str]) -> list[Device]:
-    """For GPUs that Ray was told of and no probe finds. Its label is all there is to go by."""
+    """Describe GPUs that Ray was told about and no probe finds, from Ray's label alone."""
     label = accelerator_type or "a GPU"
-    known = (card for card in CARDS.values() if matches_accelerator_type(card.name, label))
-    card = next(known, Card(label, _UNKNOWN_CARD_MIB))
-    backend = VENDOR_BACKENDS.get(infer_vendor("", card.name), "cuda")
-    size = card.memory_mib * MIB
-    return [
-        Device(
-            f"{backend}:{n}", card.name, size, size, architecture=card.architecture, mask_entry=n
-        )
-        for n in ids
-    ]
+    matches = (gpu for gpu in GPUS.values() if matches_accelerator_type(gpu.name, label))
+    gpu = next(matches, GpuSpec(label, _DEFAULT_GPU_MIB))
+    memory_bytes = gpu.memory_mib * MIB
+    device = Device("", gpu.name, memory_bytes, memory_bytes, architecture=gpu.architecture)
+    return [replace(device, id=f"{gpu.backend}:{index}", mask_entry=index) for index in ids]
 
 
 def lookup_architecture(product: str) -> str | None:
-    """For a described card that gives only its name."""
-    keys = {_key(name): card for key, card in CARDS.items() for name in (key, card.name)}
-    card = keys.get(_key(product))
-    return card.architecture if card else None
+    """Return the architecture of a GPU of which only the name is known, if it is in the catalog."""
+    by_name = {_simplify_name(name): gpu for key, gpu in GPUS.items() for name in (key, gpu.name)}
+    gpu = by_name.get(_simplify_name(product))
+    return gpu.architecture if gpu else None
 
 
-def _key(name: str) -> str:
+def _simplify_name(name: str) -> str:
+    """Drop case, punctuation and brands, so that `GeForce RTX 4090` equals `4090`."""
     words = re.split(r"[\W_]+", name.lower())
     return re.sub(r"^(rtx|rx)", "", "".join(word for word in words if word not in _BRANDS))
 
 
-def _card(name: str, spec: str) -> Card:
+def _lookup_gpu(name: str, spec: str) -> GpuSpec:
+    """Find a GPU by any of its names, or make a generic one from a size such as `24GiB`."""
     match = re.fullmatch(r"(?i)([0-9]{1,4}(?:\.[0-9]{1,3})?) ?Gi?B", name)
     if match and (memory_mib := int(float(match[1]) * 1024)):
-        return Card(f"{match[1]} GiB GPU", memory_mib)
-    spellings = {card.name: key for key, card in reversed(CARDS.items())}
-    spellings |= {key: key for key in CARDS} | _ALSO_CALLED
-    known = {_key(spelling): key for spelling, key in spellings.items()}
-    if _key(name) in known:
-        return CARDS[known[_key(name)]]
-    near = [known[key] for key in difflib.get_close_matches(_key(name), known, 1)]
+        return GpuSpec(f"{match[1]} GiB GPU", memory_mib)
+    spellings = {gpu.name: key for key, gpu in reversed(GPUS.items())}
+    spellings |= {key: key for key in GPUS} | _ALIASES
+    keys = {_simplify_name(spelling): key for spelling, key in spellings.items()}
+    if key := keys.get(_simplify_name(name)):
+        return GPUS[key]
+    close = difflib.get_close_matches(_simplify_name(name), keys, 1)
+    hint = f" (did you mean {keys[close[0]]}?)" if close else ""
     raise InputError(
-        f"--hardware {spec!r} is not a file, and {name!r} is not a known card"
-        f"{f' (did you mean {near[0]}?)' if near else ''}. Give any card by its size, as in "
-        f"2x24GiB, or one of: {', '.join(CARDS)}."
+        f"--hardware {spec!r} is not a file, and {name!r} is not a known GPU{hint}. Give any GPU "
+        f"by its size, as in 2x24GiB, or name one of: {', '.join(GPUS)}.",
+        code="invalid_hardware",
     )

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use."""
+"""Probing the CPU cores and host memory that this process may use."""
 
 import os
 import platform
@@ -11,7 +11,7 @@ from berth.hardware import cgroups, sysfs
 from berth.hardware.inventory import Cpu, NumaNode
 from berth.utils.units import parse_ranges
 
-# Those that decide an engine's speed, as /proc/cpuinfo spells them.
+# These are the extensions that affect an engine's speed, as /proc/cpuinfo spells them.
 _INSTRUCTION_SETS = (
     *("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16"),
     *("asimd", "asimddp", "i8mm", "sve", "sve2"),
@@ -19,45 +19,47 @@ _INSTRUCTION_SETS = (
 
 
 def probe_cpu(root: Path = Path("/")) -> Cpu:
-    cpus = _one_thread_of_each_core(root)
+    """Describe the CPU, within the affinity mask, the cgroup limits and the NUMA binding."""
+    cpus = _pick_one_thread_per_core(root)
     cores = len(cpus) or psutil.cpu_count(logical=False) or 1
-    if (quota := cgroups.cpu_quota(root)) is not None:
-        # Rounded down: threads that overrun a quota are all stopped until the next period.
+    if (quota := cgroups.read_cpu_quota(root)) is not None:
+        # Round down: when threads overrun a quota, all of them stop until the next period.
         cores = min(cores, max(1, int(quota)))
 
-    host = _meminfo(root / "proc/meminfo")
-    if "MemAvailable" in host:
-        limits = [(host["MemTotal"], host["MemAvailable"])]
+    # Each limit is a pair of total and free bytes.
+    meminfo = _read_meminfo(root / "proc/meminfo")
+    if "MemAvailable" in meminfo:
+        limits = [(meminfo["MemTotal"], meminfo["MemAvailable"])]
     else:
         limits = [(psutil.virtual_memory().total, psutil.virtual_memory().available)]
-    limits += cgroups.memory_limits(root)
-    nodes = _allowed_nodes(root)
-    if 0 < len(nodes) < len(sysfs.list_numbered(root / "sys/devices/system/node", "node")):
+    limits += cgroups.read_memory_limits(root)
+    node_folders = sysfs.list_numbered(root / "sys/devices/system/node", "node")
+    allowed = parse_ranges(_read_fields(root / "proc/self/status").get("Mems_allowed_list", ""))
+    nodes = [_read_node(n, path) for n, path in node_folders.items() if n in allowed or not allowed]
+    if 0 < len(nodes) < len(node_folders):
         limits.append((sum(n.memory_bytes for n in nodes), sum(n.free_bytes for n in nodes)))
     memory_bytes, free_bytes = map(min, zip(*limits, strict=True))
 
     usable = [
-        NumaNode(node.id, own, node.memory_bytes, node.free_bytes)
+        NumaNode(node.id, node_cpus, node.memory_bytes, node.free_bytes)
         for node in nodes
-        if node.memory_bytes and (own := tuple(sorted(cpus.intersection(node.cpus))))
+        if node.memory_bytes and (node_cpus := tuple(sorted(cpus.intersection(node.cpus))))
     ]
     if len(usable) < 2 or sum(len(node.cpus) for node in usable) < len(cpus):
         usable = [NumaNode(0, tuple(sorted(cpus)), memory_bytes, free_bytes)] if cpus else []
 
-    about = _fields(root / "proc/cpuinfo")
-    flags = about.get("flags", about.get("Features", "")).split()
-    return Cpu(
-        cores,
-        memory_bytes,
-        free_bytes,
-        about.get("model name") or platform.machine() or "CPU",
-        tuple(name for name in _INSTRUCTION_SETS if name in flags),
-        tuple(usable),
-    )
+    cpuinfo = _read_fields(root / "proc/cpuinfo")
+    name = cpuinfo.get("model name") or platform.machine() or "CPU"
+    flags = cpuinfo.get("flags", cpuinfo.get("Features", "")).split()
+    instruction_sets = tuple(flag for flag in _INSTRUCTION_SETS if flag in flags)
+    return Cpu(cores, memory_bytes, free_bytes, name, instruction_sets, tuple(usable))
 
 
-def _one_thread_of_each_core(root: Path) -> set[int]:
-    """Two hardware threads of one core share its vector units. Empty where there is no mask."""
+def _pick_one_thread_per_core(root: Path) -> set[int]:
+    """Return one allowed hardware thread of each core, since siblings share the vector units.
+
+    The result is empty on a system without affinity masks.
+    """
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     folder = root / "sys/devices/system/cpu"
     by_core = {
@@ -67,24 +69,19 @@ def _one_thread_of_each_core(root: Path) -> set[int]:
     return set(by_core.values())
 
 
-def _allowed_nodes(root: Path) -> list[NumaNode]:
-    allowed = parse_ranges(_fields(root / "proc/self/status").get("Mems_allowed_list", ""))
-    nodes = []
-    for index, folder in sysfs.list_numbered(root / "sys/devices/system/node", "node").items():
-        if index in allowed or not allowed:
-            memory = _meminfo(folder / "meminfo")
-            free = sum(memory.get(key, 0) for key in ("MemFree", "Active(file)", "Inactive(file)"))
-            cpus = tuple(parse_ranges(sysfs.read_text(folder / "cpulist")))
-            nodes.append(NumaNode(index, cpus, memory.get("MemTotal", 0), free))
-    return nodes
+def _read_node(node_id: int, folder: Path) -> NumaNode:
+    meminfo = _read_meminfo(folder / "meminfo")
+    free_bytes = sum(meminfo.get(key, 0) for key in ("MemFree", "Active(file)", "Inactive(file)"))
+    cpus = tuple(parse_ranges(sysfs.read_text(folder / "cpulist")))
+    return NumaNode(node_id, cpus, meminfo.get("MemTotal", 0), free_bytes)
 
 
-def _meminfo(path: Path) -> dict[str, int]:
-    return {
-        key: int(kib) * 1024 for key, kib in re.findall(r"(\S+): +(\d+) kB", sysfs.read_text(path))
-    }
+def _read_meminfo(path: Path) -> dict[str, int]:
+    """Return the sizes in a meminfo file, in bytes."""
+    rows = re.findall(r"(\S+): +(\d+) kB", sysfs.read_text(path))
+    return {key: int(kib) * 1024 for key, kib in rows}
 
 
-def _fields(path: Path) -> dict[str, str]:
+def _read_fields(path: Path) -> dict[str, str]:
     lines = (line.partition(":") for line in sysfs.read_text(path).splitlines())
     return {key.strip(): value.strip() for key, _, value in lines}

@@ -1,5 +1,6 @@
-"""Runs all the probes at once. One that fails or hangs costs a warning."""
+"""Discovering this machine's hardware. A probe that fails or hangs only adds a warning."""
 
+import contextlib
 import os
 import threading
 import time
@@ -10,15 +11,15 @@ from pathlib import Path
 
 from berth.errors import InputError
 from berth.hardware.cpu import probe_cpu
-from berth.hardware.ggml_devices import list_devices
+from berth.hardware.ggml_devices import list_ggml_devices
 from berth.hardware.inventory import Device, Inventory
-from berth.hardware.matching import reconcile
+from berth.hardware.matching import merge_devices
 from berth.hardware.probes import PROBES
-from berth.hardware.probes.host import Finding, Host, Probe
+from berth.hardware.probes.host import Host, Probe, ProbeResult
 
-_PATIENCE_VARIABLE = "BERTH_PROBE_SECONDS"
-_PATIENCE_SECONDS = 5
-_MOST_PATIENCES = 4  # for a probe that keeps answering, but slowly
+_TIMEOUT_VARIABLE = "BERTH_PROBE_SECONDS"
+_DEFAULT_TIMEOUT_SECONDS = 5
+_MAX_TIMEOUTS = 4  # A probe that keeps making progress may take this many timeouts in total.
 
 
 def discover(
@@ -26,65 +27,66 @@ def discover(
     root: Path = Path("/"),
     environ: Mapping[str, str] = os.environ,
 ) -> Inventory:
-    """Each llama-server comes with the variables that it needs."""
-    servers = llama_servers or {}
-    host = Host(root, environ, probe_cpu(root), _patience_seconds(environ))
-    runs = [_Run(vendor, probe, host) for vendor, probe in PROBES.items()]
-    with ThreadPoolExecutor() as pool:
-        answers = list(
-            pool.map(lambda server: list_devices(server, servers[server], host), servers)
-        )
-    findings = [finding for run in runs for finding in run.findings()]
+    """Run every vendor's probe in parallel, and merge their devices with llama.cpp's.
 
-    probed = {finding.id: finding for finding in findings if isinstance(finding, Device)}
-    builds = {server: listed for server, (listed, _) in zip(servers, answers, strict=True)}
-    inventory = reconcile(list(probed.values()), builds, host)
-    warnings = [finding for finding in findings if isinstance(finding, str)]
-    warnings += [warning for _, more in answers for warning in more]
+    `llama_servers` maps each program to ask for its devices to the variables that it needs.
+    `root` is the root of the file system, under which /sys, /proc and /dev are read.
+    """
+    servers = llama_servers or {}
+    host = Host(root, environ, probe_cpu(root), _read_timeout(environ))
+    threads = [_ProbeThread(vendor, probe, host) for vendor, probe in PROBES.items()]
+    with ThreadPoolExecutor() as pool:
+        outputs = list(pool.map(lambda path: list_ggml_devices(path, servers[path], host), servers))
+    results = [result for thread in threads for result in thread.wait()]
+
+    probed = {result.id: result for result in results if isinstance(result, Device)}
+    listed = {server: devices for server, (devices, _) in zip(servers, outputs, strict=True)}
+    inventory = merge_devices(list(probed.values()), listed, host)
+    warnings = [result for result in results if isinstance(result, str)]
+    warnings += [warning for _, server_warnings in outputs for warning in server_warnings]
     return replace(inventory, warnings=(*warnings, *inventory.warnings))
 
 
-def _patience_seconds(environ: Mapping[str, str]) -> float:
-    text = environ.get(_PATIENCE_VARIABLE) or str(_PATIENCE_SECONDS)
-    try:
+def _read_timeout(environ: Mapping[str, str]) -> float:
+    text = environ.get(_TIMEOUT_VARIABLE) or str(_DEFAULT_TIMEOUT_SECONDS)
+    with contextlib.suppress(ValueError):
         if 0 < float(text) <= 3600:
             return float(text)
-    except ValueError:
-        pass
-    raise InputError(f"{_PATIENCE_VARIABLE} is {text!r}; give a number of seconds up to 3600.")
+    raise InputError(f"{_TIMEOUT_VARIABLE} is {text!r}. Give a number of seconds up to 3600.")
 
 
-class _Run:
-    """A probe on a daemon thread, since a call into a driver cannot be interrupted."""
+class _ProbeThread:
+    """Runs one probe on a daemon thread, because a call into a driver cannot be interrupted."""
 
     def __init__(self, vendor: str, probe: Probe, host: Host) -> None:
         self._vendor = vendor
-        self._patience_seconds = host.patience_seconds
-        self._found: list[Finding] = []
-        self._started = self._last_heard = time.monotonic()
-        self._thread = threading.Thread(target=self._drain, args=(probe, host), daemon=True)
+        self._timeout_seconds = host.timeout_seconds
+        self._results: list[ProbeResult] = []
+        self._start_time = self._progress_time = time.monotonic()
+        self._thread = threading.Thread(target=self._run, args=(probe, host), daemon=True)
         self._thread.start()
 
-    def _drain(self, probe: Probe, host: Host) -> None:
+    def _run(self, probe: Probe, host: Host) -> None:
         try:
-            for finding in probe(host):
-                self._found.append(finding)
-                self._last_heard = time.monotonic()
-        except Exception as error:  # whatever a driver does, the other vendors' cards still count
-            self._found.append(f"Looking for {self._vendor} devices failed: {error}.")
+            for result in probe(host):
+                self._results.append(result)
+                self._progress_time = time.monotonic()
+        except Exception as error:  # Whatever one driver does, other vendors' devices still count.
+            self._results.append(f"Looking for {self._vendor} devices failed: {error}.")
 
-    def findings(self) -> list[Finding]:
-        last_chance = self._started + (_MOST_PATIENCES - 1) * self._patience_seconds
+    def wait(self) -> list[ProbeResult]:
+        """Return the probe's results. If it times out, return those so far and a warning."""
+        last_extension = self._start_time + (_MAX_TIMEOUTS - 1) * self._timeout_seconds
         while self._thread.is_alive():
-            deadline = min(self._last_heard, last_chance) + self._patience_seconds
+            deadline = min(self._progress_time, last_extension) + self._timeout_seconds
             if deadline <= time.monotonic():
-                found = list(self._found)
-                known = any(isinstance(finding, Device) for finding in found)
-                lost = "the links between its cards" if known else "its cards"
+                results = list(self._results)
+                has_devices = any(isinstance(result, Device) for result in results)
+                missing = "the links between its GPUs" if has_devices else "its GPUs"
                 return [
-                    *found,
-                    f"{self._vendor}'s driver is not answering, so {lost} may be missing. "
-                    f"{_PATIENCE_VARIABLE}=60 waits longer.",
+                    *results,
+                    f"{self._vendor}'s driver is not answering, so {missing} may be missing. "
+                    f"Set {_TIMEOUT_VARIABLE}=60 to wait longer.",
                 ]
             self._thread.join(deadline - time.monotonic())
-        return self._found
+        return self._results

@@ -1,4 +1,7 @@
-"""What `llama-server --list-devices` prints."""
+"""The devices that llama.cpp's ggml back ends can reach, from `llama-server --list-devices`.
+
+This is the only probe for Vulkan, and it gives the names that llama.cpp's `--device` takes.
+"""
 
 import re
 from collections.abc import Mapping
@@ -10,17 +13,19 @@ from berth.hardware.inventory import infer_vendor, parse_device_name
 from berth.hardware.probes.host import Host, run_command
 from berth.utils.units import MIB
 
-_MIB = r"([0-9]{1,20}) MiB"
-_ENTRY = re.compile(rf"(?m)^[ \t-]+([A-Za-z]+\d*) *: (.*) \({_MIB}, {_MIB} free\)\s*$")
+_SIZE = r"([0-9]{1,20}) MiB"
+_DEVICE_LINE = re.compile(rf"(?m)^[ \t-]+([A-Za-z]+\d*) *: (.*) \({_SIZE}, {_SIZE} free\)\s*$")
 _VULKAN_BANNER = re.compile(r"ggml_vulkan: (\d+) = .*\| uma: ([01])")
-# The last resort, for builds that print no banner: integrated GPUs are named "... Graphics".
+# For a build that prints no banner, only the product name shows that a GPU is integrated.
 _INTEGRATED_NAME = re.compile(r"(?i)\bGraphics\b|\bRadeon(\(TM\))? \d{3,4}[MS]\b|\b(GB10|Orin)\b")
 _DISCRETE_NAME = re.compile(r"(?i)\b(RX|PRO|Instinct|[AB]\d{2,3}M?)\b")
 
 
 @dataclass(frozen=True)
-class Listed:
-    name: str  # as `--device` takes it
+class GgmlDevice:
+    """One line of the listing. `name` is what llama.cpp's `--device` takes, such as `Vulkan0`."""
+
+    name: str
     product: str
     memory_bytes: int
     free_bytes: int
@@ -35,35 +40,35 @@ class Listed:
         return infer_vendor(self.backend, self.product)
 
 
-def list_devices(
+def list_ggml_devices(
     server: Path, env: Mapping[str, str], host: Host
-) -> tuple[list[Listed], list[str]]:
-    """The devices, and warnings."""
+) -> tuple[list[GgmlDevice], list[str]]:
+    """Run `server` with the extra variables `env`, and return its devices and any warnings."""
+    command = [str(server), "--list-devices"]
     try:
-        output = run_command(
-            [str(server), "--list-devices"], {**host.environ, **env}, host.patience_seconds
-        )
+        output = run_command(command, {**host.environ, **env}, host.timeout_seconds)
     except BerthError as error:
-        return [], [f"{server} --list-devices {error}, so that build is offered no accelerator."]
+        return [], [f"{server} --list-devices {error}, so Berth gives that build no accelerator."]
     failures = re.findall(r"failed to initialize (\w+: [^\r\n]*)", output)
     return parse_listing(output), [f"{server} could not start {text}." for text in failures]
 
 
-def parse_listing(output: str) -> list[Listed]:
-    unified = {f"Vulkan{index}": flag == "1" for index, flag in _VULKAN_BANNER.findall(output)}
-    entries: dict[str, Listed] = {}
-    for name, product, total_mib, free_mib in _ENTRY.findall(output):
-        backend = parse_device_name(name)[0]
-        if backend in ("cpu", "blas") or not int(total_mib):
+def parse_listing(output: str) -> list[GgmlDevice]:
+    """Return the accelerators in the program's output, ignoring any other text."""
+    is_unified = {f"Vulkan{index}": flag == "1" for index, flag in _VULKAN_BANNER.findall(output)}
+    devices: dict[str, GgmlDevice] = {}
+    for name, product, total_mib, free_mib in _DEVICE_LINE.findall(output):
+        if parse_device_name(name)[0] in ("cpu", "blas") or not int(total_mib):
             continue
         by_name = bool(_INTEGRATED_NAME.search(product) and not _DISCRETE_NAME.search(product))
-        integrated = unified.get(name, by_name or product.startswith("Apple"))
-        free_bytes = min(int(free_mib), int(total_mib)) * MIB
-        entries[name] = Listed(name, product.strip(), int(total_mib) * MIB, free_bytes, integrated)
+        integrated = is_unified.get(name, by_name or product.startswith("Apple"))
+        total, free = int(total_mib) * MIB, int(free_mib) * MIB
+        devices[name] = GgmlDevice(name, product.strip(), total, min(free, total), integrated)
 
-    def is_second_driver(entry: Listed) -> bool:
-        """Windows may offer a card again through Direct3D."""
-        others = (other for other in entries.values() if "Direct3D" not in other.product)
-        return "Direct3D" in entry.product and any(o.product in entry.product for o in others)
-
-    return [entry for entry in entries.values() if not is_second_driver(entry)]
+    # Windows may list a GPU a second time, through Direct3D.
+    native = [device.product for device in devices.values() if "Direct3D" not in device.product]
+    return [
+        device
+        for device in devices.values()
+        if device.product in native or not any(product in device.product for product in native)
+    ]

@@ -1,8 +1,8 @@
-"""Reads `--hardware`. Its file is what `berth devices --json` writes."""
+"""Reading `--hardware`: a file that `berth devices --json` wrote, or a line that names GPUs."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,64 +10,82 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from berth.errors import InputError
 from berth.hardware.catalog import MAX_DEVICES, lookup_architecture, make_default_cpu, parse_spec
-from berth.hardware.inventory import Cpu, Device, Inventory, Links, NumaNode, parse_device_name
+from berth.hardware.inventory import (
+    HARDWARE_FILE_VERSION,
+    Cpu,
+    Device,
+    Inventory,
+    Links,
+    NumaNode,
+    parse_device_name,
+)
 from berth.utils.files import read_json, validate_file
 from berth.utils.units import GIB, MIB, parse_ranges
+from berth.utils.validation import JsonSection, reject_bool
 
 
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _plausible(size_bytes: int) -> int:
+def _check_is_bytes(size_bytes: int) -> int:
     if size_bytes < MIB:
-        raise ValueError(f"{size_bytes} is too small; it counts bytes, so 24 GiB is {24 * GIB}")
+        raise ValueError(f"{size_bytes} is too small. The unit is bytes, so 24 GiB is {24 * GIB}")
     return size_bytes
 
 
-def _device_id(text: str) -> str:
-    backend, number = parse_device_name(text)
-    if backend in ("", "cpu") or (number is None and backend != "metal"):
-        raise ValueError("should be a back end and a number, such as cuda:0, rocm:1 or Vulkan0")
+def _check_device_id(text: str) -> str:
+    backend, index = parse_device_name(text)
+    if backend in ("", "cpu") or (index is None and backend != "metal"):
+        raise ValueError("should be a back end and a number, such as cuda:0 or Vulkan0")
     return text
 
 
-Size = Annotated[int, Field(ge=0, lt=2**60), BeforeValidator(_not_boolean)]
-Capacity = Annotated[Size, AfterValidator(_plausible)]
+_Count = Annotated[int, Field(ge=1, le=2**20), BeforeValidator(reject_bool)]
+_Bytes = Annotated[int, Field(ge=0, lt=2**60), BeforeValidator(reject_bool)]
+_CpuList = Annotated[list[int], BeforeValidator(lambda text: parse_ranges(str(text)))]
+
+
+class _Versioned(JsonSection):
+    version: _Count = 1
 
 
 class _Section(BaseModel):
+    """An object in a hardware file. Unknown keys are kept, so that a warning can name them."""
+
     model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True, str_strip_whitespace=True)
 
 
-class _Memory(_Section):
-    memory_bytes: Capacity
-    free_bytes: Size | None = None
+class _MemorySection(_Section):
+    memory_bytes: Annotated[_Bytes, AfterValidator(_check_is_bytes)]
+    free_bytes: _Bytes | None = None
 
-    def sizes(self, owner: str) -> tuple[int, int]:
+    def total_and_free(self, subject: str) -> tuple[int, int]:
         free_bytes = self.memory_bytes if self.free_bytes is None else self.free_bytes
         if free_bytes > self.memory_bytes:
-            raise ValueError(f"{owner} has more free_bytes than memory_bytes")
+            raise ValueError(f"{subject} has more free_bytes than memory_bytes")
         return self.memory_bytes, free_bytes
 
 
-class _Node(_Memory):
+class _NumaSection(_MemorySection):
     id: int = Field(ge=0)
-    cpus: Annotated[list[int], BeforeValidator(lambda text: parse_ranges(str(text)))] = Field(
-        min_length=1
-    )
+    cpus: _CpuList = Field(min_length=1)
 
 
-class _Cpu(_Memory):
-    cores: Annotated[int, Field(ge=1, le=2**20), BeforeValidator(_not_boolean)]
+class _CpuSection(_MemorySection):
+    cores: _Count
     name: str = "CPU"
-    instruction_sets: list[str] = []
-    numa_nodes: list[_Node] = []
+    instruction_sets: tuple[str, ...] = ()
+    numa_nodes: list[_NumaSection] = []
+
+    def to_cpu(self) -> Cpu:
+        nodes = tuple(
+            NumaNode(node.id, tuple(node.cpus), *node.total_and_free(f"NUMA node {node.id}"))
+            for node in self.numa_nodes
+        )
+        cpus = [cpu for node in nodes for cpu in node.cpus]
+        if len({node.id for node in nodes}) < len(nodes) or len(set(cpus)) < len(cpus):
+            raise ValueError("two numa_nodes have the same id, or the same CPU")
+        return Cpu(self.cores, *self.total_and_free("cpu"), self.name, self.instruction_sets, nodes)
 
 
-class _Links(_Section):
+class _LinksSection(_Section):
     fabric: str | None = None
     switch: str | None = None
     root_port: str | None = None
@@ -75,100 +93,86 @@ class _Links(_Section):
     numa_node: str | None = None
 
 
-class _Device(_Memory):
-    id: Annotated[str, AfterValidator(_device_id)]
+class _DeviceSection(_MemorySection):
+    id: Annotated[str, AfterValidator(_check_device_id)]
     name: str = Field(min_length=1)
     integrated: bool = False
     shared_memory: bool | None = None
     architecture: str | None = None
     uuid: str | None = None
     pci_address: str | None = None
-    links: _Links = _Links()
-    aliases: list[str] = []
-    other_names: list[str] = []
+    links: _LinksSection = _LinksSection()
+    aliases: tuple[str, ...] = ()
+    other_names: tuple[str, ...] = ()
+
+    def to_device(self, cpu: Cpu) -> Device:
+        # An integrated GPU that is larger than its host has its own memory, set aside at boot.
+        looks_shared = self.integrated and self.memory_bytes <= 1.1 * cpu.memory_bytes
+        is_mig = (self.uuid or "").startswith("MIG-")
+        return Device(
+            self.id,
+            " ".join(self.name.split()),  # GPUs are grouped by name, and pasted spaces vary.
+            *self.total_and_free(self.id),
+            integrated=self.integrated,
+            shared_memory=looks_shared if self.shared_memory is None else self.shared_memory,
+            architecture=self.architecture or lookup_architecture(self.name),
+            uuid=self.uuid,
+            pci_address=self.pci_address,
+            links=Links(**self.links.model_dump(include=set(_LinksSection.model_fields))),
+            aliases=self.aliases,
+            other_names=self.other_names,
+            mask_entry=self.uuid if is_mig else str(parse_device_name(self.id)[1] or 0),
+        )
 
 
-class _Machine(_Section):
-    cpu: _Cpu | None = None
-    devices: list[_Device] = Field(max_length=MAX_DEVICES)
-    # True of the process that wrote the file, and of no other.
+class _HardwareFile(_Section):
+    version: Any = None
+    cpu: _CpuSection | None = None
+    devices: list[_DeviceSection] = Field(max_length=MAX_DEVICES)
+    # These two are ignored, because they were true only of the process that wrote the file.
     hidden: Any = None
     warnings: Any = None
 
 
 def load_hardware(hardware: str) -> Inventory:
-    """From a file, or from a line that names cards."""
+    """Read a value of `--hardware`: the path of a hardware file, or a line such as `4xH100`."""
     path = Path(hardware).expanduser()
-    try:
-        is_file = path.exists() and not path.is_dir()
-    except OSError:
-        is_file = False
+    is_file = os.path.exists(path) and not path.is_dir()  # noqa: PTH110 (Path raises if too long)
     if is_file or "/" in hardware or hardware.lower().endswith(".json"):
-        return read_inventory(path)
+        return read_hardware_file(path)
     return parse_spec(hardware)
 
 
-def read_inventory(path: Path) -> Inventory:
-    machine = validate_file(_Machine, read_json(path), path)
+def read_hardware_file(path: Path) -> Inventory:
+    content = read_json(path)
+    # The version is checked first, since a later format may have changed any of the keys.
+    if (version := validate_file(_Versioned, content, path).version) > HARDWARE_FILE_VERSION:
+        raise InputError(
+            f"{path} is a hardware file of version {version}, and this Berth reads version "
+            f"{HARDWARE_FILE_VERSION}. Upgrade Berth, or write the file again with this Berth's "
+            "`berth devices --json`.",
+            code="unsupported_version",
+        )
+    file = validate_file(_HardwareFile, content, path)
     try:
-        devices = [_to_device(device) for device in machine.devices]
-        cpu = (
-            _to_cpu(machine.cpu)
-            if machine.cpu
-            else make_default_cpu([d.memory_bytes for d in devices])
-        )
-        ids = Counter(
-            (*parse_device_name(device.id), device.id.partition(".")[2]) for device in devices
-        )
-        for (backend, number, _), count in ids.items():
+        device_bytes = [device.memory_bytes for device in file.devices]
+        cpu = file.cpu.to_cpu() if file.cpu else make_default_cpu(device_bytes)
+        devices = tuple(device.to_device(cpu) for device in file.devices)
+        ids = Counter((*parse_device_name(d.id), d.id.partition(".")[2]) for d in devices)
+        for (backend, index, _), count in ids.items():
             if count > 1:
-                raise ValueError(f"{count} devices have the id {backend}:{number}")
+                raise ValueError(f"{count} devices have the id {backend}:{index}")
     except ValueError as error:
-        raise InputError(f"{path}: {error}.") from error
-    # One that is larger than its host has memory of its own, set aside at boot.
-    devices = [
-        replace(device, shared_memory=device.memory_bytes <= 1.1 * cpu.memory_bytes)
-        if device.integrated and given.shared_memory is None
-        else device
-        for device, given in zip(devices, machine.devices, strict=True)
-    ]
-    unknown = ", ".join(map(repr, dict.fromkeys(_unknown_keys(machine))))
-    warnings = [f"{path} has keys that mean nothing to Berth: {unknown}."] if unknown else []
-    return Inventory(cpu, tuple(devices), warnings=tuple(warnings))
+        raise InputError(f"{path}: {error}.", code="file_invalid") from error
+    unknown = ", ".join(map(repr, dict.fromkeys(_find_unknown_keys(file))))
+    warnings = (f"{path} has unknown keys, which Berth ignores: {unknown}.",) if unknown else ()
+    return Inventory(cpu, devices, warnings=warnings)
 
 
-def _unknown_keys(content: object) -> Iterator[str]:
+def _find_unknown_keys(content: object) -> Iterator[str]:
     if isinstance(content, _Section):
         yield from content.model_extra or {}
         content = [getattr(content, name) for name in type(content).model_fields]
     if isinstance(content, list):
-        for part in content:
-            yield from _unknown_keys(part)
-
-
-def _to_device(given: _Device) -> Device:
-    is_slice = (given.uuid or "").startswith("MIG-")
-    return Device(
-        given.id,
-        " ".join(given.name.split()),  # cards are alike by name, and pasted ones differ in spaces
-        *given.sizes(given.id),
-        given.integrated,
-        bool(given.shared_memory),
-        given.architecture or lookup_architecture(given.name),
-        given.uuid,
-        given.pci_address,
-        Links(*(getattr(given.links, level) for level in _Links.model_fields)),
-        tuple(given.aliases),
-        tuple(given.other_names),
-        mask_entry=given.uuid if is_slice else str(parse_device_name(given.id)[1] or 0),
-    )
-
-
-def _to_cpu(given: _Cpu) -> Cpu:
-    nodes = [NumaNode(n.id, tuple(n.cpus), *n.sizes(f"node {n.id}")) for n in given.numa_nodes]
-    cpus = [cpu for node in nodes for cpu in node.cpus]
-    if len({node.id for node in nodes}) < len(nodes) or len(set(cpus)) < len(cpus):
-        raise ValueError("two numa_nodes have the same id, or the same CPU")
-    return Cpu(
-        given.cores, *given.sizes("cpu"), given.name, tuple(given.instruction_sets), tuple(nodes)
-    )
+        for item in content:
+            yield from _find_unknown_keys(item)

@@ -1,17 +1,18 @@
-"""A machine's processors and memory, real or described."""
+"""The CPU and devices of a machine, real or described, and the conventions for naming them."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from berth.utils.units import format_ranges
 
-# The driver stack that each vendor's own tools use. Vulkan reaches them all.
+HARDWARE_FILE_VERSION = 1
+# Each vendor's native driver stack. Vulkan can reach the devices of any vendor.
 VENDOR_BACKENDS = {"nvidia": "cuda", "amd": "rocm", "intel": "xpu", "apple": "metal"}
-_BACKEND_SPELLINGS = {"hip": "rocm", "sycl": "xpu", "mtl": "metal", "mps": "metal"}
-_VENDOR_WORDS = {
+_BACKEND_ALIASES = {"hip": "rocm", "sycl": "xpu", "mtl": "metal", "mps": "metal"}
+_VENDOR_PATTERNS = {
     "nvidia": "nvidia|geforce|tesla|quadro|rtx",
     "amd": "amd|radeon|instinct",
     "intel": "intel",
@@ -20,67 +21,100 @@ _VENDOR_WORDS = {
 _DEVICE_NAME = re.compile(r"([a-z]+):?([0-9]{1,6})?(\.[0-9]{1,3})?", re.IGNORECASE | re.ASCII)
 
 
-def normalize_backend(word: str) -> str:
-    return _BACKEND_SPELLINGS.get(word.lower(), word.lower())
+def normalize_backend(name: str) -> str:
+    """Return Berth's name for a back end, such as `rocm` for `HIP`."""
+    return _BACKEND_ALIASES.get(name.lower(), name.lower())
 
 
 def parse_device_name(name: str) -> tuple[str, int | None]:
-    """The back end and number in `cuda:1`, `cuda:1.0` or llama.cpp's `ROCm1`."""
-    match = _DEVICE_NAME.fullmatch(name)
-    return (
-        (normalize_backend(match[1]), int(match[2]) if match[2] else None) if match else ("", None)
-    )
+    """Return the back end and index in `cuda:1`, `cuda:1.0` or `ROCm1`, or else `("", None)`."""
+    if not (match := _DEVICE_NAME.fullmatch(name)):
+        return "", None
+    return normalize_backend(match[1]), int(match[2]) if match[2] else None
 
 
 def infer_vendor(backend: str, product: str) -> str:
-    """Empty if neither tells. Such a device is still a GPU."""
-    by_backend = (vendor for vendor, own in VENDOR_BACKENDS.items() if own == backend)
-    by_name = (v for v, words in _VENDOR_WORDS.items() if re.search(rf"(?i)\b({words})\b", product))
+    """Return the vendor that a back end or a product name implies, or "" for an unknown GPU."""
+    by_backend = (vendor for vendor, native in VENDOR_BACKENDS.items() if native == backend)
+    by_name = (
+        v for v, text in _VENDOR_PATTERNS.items() if re.search(rf"(?i)\b({text})\b", product)
+    )
     return next(by_backend, "") or next(by_name, "")
 
 
 def matches_accelerator_type(product: str, accelerator_type: str) -> bool:
-    """By Ray's names, word for word: `L4` is no L40S, and `A100-80G` is an A100-SXM4-80GB."""
+    """Whether a product is of one of Ray's accelerator types.
 
-    def words(text: str) -> set[str]:
+    Whole words are compared, so `L4` does not match an L40S, and `A100-80G` matches an
+    A100-SXM4-80GB.
+    """
+
+    def split_words(text: str) -> set[str]:
         text = re.sub(r"(?<=[0-9])gb\b", "g", text.lower())
         return set(re.findall("[a-z0-9]+", re.sub(r"\ba10g\b", "a10", text)))
 
-    wanted = words(accelerator_type) - set(VENDOR_BACKENDS)
-    return bool(wanted) and wanted <= words(product)
+    required = split_words(accelerator_type) - set(VENDOR_BACKENDS)
+    return bool(required) and required <= split_words(product)
 
 
 @dataclass(frozen=True)
 class Links:
-    """From the fastest level to the slowest. Devices with the same label are joined at it."""
+    """A device's place in the interconnect, from the fastest level to the slowest.
 
-    fabric: str | None = None  # NVLink or xGMI
+    Two devices are connected at a level if they have the same label there.
+
+    Attributes:
+        fabric: NVLink or xGMI.
+        switch: One PCIe switch.
+        root_port: Several PCIe switches under one root port.
+        host_bridge: One PCIe host bridge.
+        numa_node: One NUMA node.
+    """
+
+    fabric: str | None = None
     switch: str | None = None
-    root_port: str | None = None  # several switches
+    root_port: str | None = None
     host_bridge: str | None = None
     numa_node: str | None = None
 
 
 @dataclass(frozen=True)
 class Device:
-    id: str  # `cuda:2` is the driver's own number, whatever the masks; `cuda:2.0` is a MIG slice
+    """One accelerator, or one MIG instance or partition of it.
+
+    Attributes:
+        id: `cuda:2` has the driver's own index, whatever the visibility masks. `cuda:2.0` is a
+            MIG instance of it.
+        name: The product name.
+        memory_bytes: The total memory, less what the driver reserves.
+        shared_memory: Whether the device allocates from the host's memory.
+        architecture: The compilation target, such as `sm_90` or `gfx1151`.
+        aliases: llama.cpp's names for the device, under the inherited masks.
+        other_names: The product name as other drivers report it.
+        mask_entry: What selects the device in a child process's mask, or None if that is unknown.
+        hidden_by: A clause that says why this process may not use the device, or None.
+        node: The name of the device's node, on a cluster.
+    """
+
+    id: str
     name: str
-    memory_bytes: int  # less what the driver reserves
+    memory_bytes: int
     free_bytes: int
     integrated: bool = False
-    shared_memory: bool = False  # what it takes, the host loses
-    architecture: str | None = None  # `sm_90`, `gfx1151`
+    shared_memory: bool = False
+    architecture: str | None = None
     uuid: str | None = None
     pci_address: str | None = None
     links: Links = Links()
-    aliases: tuple[str, ...] = ()  # llama.cpp's names, under the inherited masks
-    other_names: tuple[str, ...] = ()  # the product, as other drivers call it
-    mask_entry: str | None = None  # selects it in a child's mask; None if that is not known
-    hidden_by: str | None = None  # why this process may not use it
-    node: str | None = None  # on a cluster
+    aliases: tuple[str, ...] = ()
+    other_names: tuple[str, ...] = ()
+    mask_entry: str | None = None
+    hidden_by: str | None = None
+    node: str | None = None
 
     @property
     def label(self) -> str:
+        """The id, preceded by the node on a cluster."""
         return f"{self.node}/{self.id}" if self.node else self.id
 
     @property
@@ -93,30 +127,37 @@ class Device:
 
     @property
     def is_slice(self) -> bool:
+        """Whether this is a MIG instance."""
         return (self.uuid or "").startswith("MIG-")
 
     @property
     def card_id(self) -> str:
+        """The id of the whole GPU, which differs from `id` for a MIG instance."""
         return self.id.partition(".")[0]
 
     @property
     def compute_capability(self) -> int | None:
-        """NVIDIA's, as 90 for 9.0."""
+        """NVIDIA's compute capability, as 90 for 9.0, or None for another vendor."""
         match = re.fullmatch(r"sm_([0-9]{2,3})", self.architecture or "")
         return int(match[1]) if match else None
 
 
 @dataclass(frozen=True)
 class NumaNode:
+    """A NUMA node. `cpus` has one hardware thread for each of its usable cores."""
+
     id: int
-    cpus: tuple[int, ...]  # one hardware thread of each usable core
+    cpus: tuple[int, ...]
     memory_bytes: int
     free_bytes: int
 
 
 @dataclass(frozen=True)
 class Cpu:
-    """Within the affinity mask and cgroup limits. A quota may leave fewer cores than nodes list."""
+    """The cores and host memory within this process's affinity mask and cgroup limits.
+
+    Under a CPU quota, `cores` may be fewer than the NUMA `nodes` list.
+    """
 
     cores: int
     memory_bytes: int
@@ -128,28 +169,67 @@ class Cpu:
 
 @dataclass(frozen=True)
 class Inventory:
+    """The hardware of one machine.
+
+    Attributes:
+        devices: The accelerators that this process may use.
+        hidden: Those that it may not use. Each has `hidden_by`.
+        warnings: Problems that were found while probing or reading the hardware.
+        listings: For each llama-server that was asked, a map from its device names to device ids.
+    """
+
     cpu: Cpu
     devices: tuple[Device, ...] = ()
     hidden: tuple[Device, ...] = ()
     warnings: tuple[str, ...] = ()
-    # For each llama-server that was asked: its name for a device -> the id.
     listings: Mapping[Path, Mapping[str, str]] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        cpu = _given(asdict(self.cpu))
-        nodes = [node | {"cpus": format_ranges(node["cpus"])} for node in cpu.pop("nodes", ())]
+        """Return the content of a hardware file, which `--hardware` can read back."""
         return {
-            "cpu": cpu | {"numa_nodes": nodes},
-            "devices": [_device_json(device) for device in self.devices],
-            "hidden": [_device_json(device) for device in self.hidden],
+            "version": HARDWARE_FILE_VERSION,
+            "cpu": _cpu_to_json(self.cpu),
+            "devices": [_device_to_json(device) for device in self.devices],
+            "hidden": [_device_to_json(device) for device in self.hidden],
             "warnings": list(self.warnings),
         }
 
 
-def _device_json(device: Device) -> dict[str, Any]:
-    return _given(asdict(device) | {"links": _given(asdict(device.links)), "mask_entry": None})
+def _cpu_to_json(cpu: Cpu) -> dict[str, Any]:
+    content = {"cores": cpu.cores, **_memory_to_json(cpu), "name": cpu.name}
+    nodes = [{"id": n.id, "cpus": format_ranges(n.cpus), **_memory_to_json(n)} for n in cpu.nodes]
+    optional = _omit_unknown(instruction_sets=list(cpu.instruction_sets))
+    return {**content, **optional, "numa_nodes": nodes}
 
 
-def _given(content: dict[str, Any]) -> dict[str, Any]:
-    present = {key: value for key, value in content.items() if value not in (None, (), {})}
-    return {k: list(value) if isinstance(value, tuple) else value for k, value in present.items()}
+def _device_to_json(device: Device) -> dict[str, Any]:
+    links = _omit_unknown(
+        fabric=device.links.fabric,
+        switch=device.links.switch,
+        root_port=device.links.root_port,
+        host_bridge=device.links.host_bridge,
+        numa_node=device.links.numa_node,
+    )
+    return _omit_unknown(
+        id=device.id,
+        name=device.name,
+        **_memory_to_json(device),
+        integrated=device.integrated,
+        shared_memory=device.shared_memory,
+        architecture=device.architecture,
+        uuid=device.uuid,
+        pci_address=device.pci_address,
+        links=links,
+        aliases=list(device.aliases),
+        other_names=list(device.other_names),
+        hidden_by=device.hidden_by,
+        node=device.node,
+    )
+
+
+def _memory_to_json(part: Cpu | NumaNode | Device) -> dict[str, int]:
+    return {"memory_bytes": part.memory_bytes, "free_bytes": part.free_bytes}
+
+
+def _omit_unknown(**content: object) -> dict[str, Any]:
+    return {key: value for key, value in content.items() if value not in (None, [], {})}

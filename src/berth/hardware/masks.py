@@ -1,4 +1,8 @@
-"""Visibility masks: what the inherited ones leave, and those that a child gets."""
+"""Visibility masks such as CUDA_VISIBLE_DEVICES: applying inherited ones, and writing a child's.
+
+Each `apply_` function follows its driver's rules. It returns every device: first the visible ones,
+in the order in which the driver numbers them, and then the others, with `hidden_by` set.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,13 +18,13 @@ LEVEL_ZERO = "ZE_AFFINITY_MASK"
 ONEAPI = "ONEAPI_DEVICE_SELECTOR"
 VULKAN = "GGML_VK_VISIBLE_DEVICES"
 
-# An empty ZE_AFFINITY_MASK shows everything, and so does an empty HIP mask in older ROCm.
+# ROCR and oneAPI are needed because an empty Level Zero mask, or older HIP mask, hides nothing.
 CPU_ONLY_ENV = {CUDA: "", HIP: "", ROCR: "", VULKAN: "", ONEAPI: "*:cpu"}
 VENDOR_MASKS = {"nvidia": (CUDA,), "amd": (ROCR, HIP, CUDA), "intel": (LEVEL_ZERO, ONEAPI)}
 
 
 def make_child_env(devices: Sequence[Device]) -> dict[str, str]:
-    """Shows these devices alone, numbered from 0. Empty where that cannot be said."""
+    """Return variables that show a process only these devices, or `{}` if no mask can do that."""
     entries = [device.mask_entry for device in devices if device.mask_entry is not None]
     backends = {device.backend for device in devices}
     if len(entries) < len(devices) or len(backends) > 1:
@@ -28,89 +32,93 @@ def make_child_env(devices: Sequence[Device]) -> dict[str, str]:
     mask = ",".join(entries)
     return {
         "cuda": {CUDA_ORDER: "PCI_BUS_ID", CUDA: mask},
-        "rocm": {HIP: mask, CUDA: mask},  # vLLM refuses them if they differ
+        "rocm": {HIP: mask, CUDA: mask},  # vLLM refuses to start if the two differ.
         "xpu": {LEVEL_ZERO: mask, ONEAPI: "level_zero:*"},
     }.get(backends.pop(), {})
 
 
-def entry_for(listed_name: str, environ: Mapping[str, str]) -> str | None:
-    """For a card that no probe found, from its number under the inherited mask."""
-    backend, number = parse_device_name(listed_name)
+def infer_mask_entry(name: str, environ: Mapping[str, str]) -> str | None:
+    """Return the mask entry of a GPU known only by a name like `CUDA1` under the inherited mask."""
+    backend, index = parse_device_name(name)
     variables = {"cuda": (CUDA,), "rocm": (HIP, CUDA)}.get(backend)
-    if not variables or number is None:
+    if not variables or index is None:
         return None
-    mask = next((environ[name].split(",") for name in variables if name in environ), None)
-    return str(number) if mask is None else next(iter(mask[number:]), None)
+    mask = next((environ[key].split(",") for key in variables if key in environ), None)
+    return str(index) if mask is None else next(iter(mask[index:]), None)
 
 
-def hiding(variable: str, environ: Mapping[str, str]) -> str:
+def describe_hidden(variable: str, environ: Mapping[str, str]) -> str:
+    """Return the `hidden_by` clause of a device that this mask hides."""
     return f"{variable}={environ[variable][:80]!r} hides it"
 
 
 def apply_cuda_mask(
-    devices: Sequence[Device], cards: Sequence[Device], environ: Mapping[str, str]
+    devices: Sequence[Device], gpus: Sequence[Device], environ: Mapping[str, str]
 ) -> list[Device]:
-    """`cards` are the whole ones, in CUDA's order. Naming a card grants all of its MIG slices."""
+    """Apply CUDA's mask. `gpus` are the whole GPUs, in CUDA's order.
+
+    The mask ends at its first invalid entry. Naming a GPU shows all of its MIG instances.
+    """
     if CUDA not in environ:
         return list(devices)
     entries = environ[CUDA].split(",")
     by_uuid = entries[0].strip().startswith(("GPU-", "MIG-"))
-    known = list({device.id: device for device in [*cards, *devices]}.values())
+    known = list({device.id: device for device in [*gpus, *devices]}.values())
     named: list[Device] = []
     for entry in entries:
-        device = _with_uuid(entry, known) if by_uuid else _numbered(entry, cards)
+        device = _find_by_uuid(entry, known) if by_uuid else _find_by_index(entry, gpus)
         if device is None:
             break
-        if device in named:  # CUDA then fails to start at all
+        if device in named:  # CUDA fails to initialize if a device is named twice.
             named = []
             break
         named.append(device)
-    shown = [d for chosen in named for d in devices if chosen.id in (d.id, d.card_id)]
-    return _split(devices, shown, CUDA, environ)
+    visible = [d for chosen in named for d in devices if chosen.id in (d.id, d.card_id)]
+    return _hide_others(devices, visible, CUDA, environ)
 
 
 def apply_rocm_masks(devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
-    """ROCR's mask filters first. HIP's, or else CUDA's, numbers what is left."""
+    """Apply ROCR's mask, and then HIP's or else CUDA's, whose indexes count what is left."""
 
-    def under(variable: str, listed: Sequence[Device]) -> list[Device]:
+    def apply(variable: str, listed: Sequence[Device]) -> list[Device]:
         if variable not in environ:
             return list(listed)
         usable = [device for device in listed if not device.hidden_by]
-        shown: list[Device] = []
+        visible: list[Device] = []
         for entry in environ[variable].split(","):
             by_uuid = entry.strip().upper().startswith("GPU-")
-            device = _with_uuid(entry, usable) if by_uuid else _numbered(entry, usable)
-            if device is None or (device in shown and variable == ROCR):
+            device = _find_by_uuid(entry, usable) if by_uuid else _find_by_index(entry, usable)
+            if device is None or (device in visible and variable == ROCR):
                 break
-            shown.append(device)
-        return _split(listed, shown, variable, environ)
+            visible.append(device)
+        return _hide_others(listed, visible, variable, environ)
 
-    # A child inherits ROCR's mask, so its HIP mask counts within that one.
-    left = [replace(d, mask_entry=str(index)) for index, d in enumerate(under(ROCR, devices))]
-    return under(HIP if HIP in environ else CUDA, left)
+    # A child inherits ROCR's mask, so the indexes of its HIP mask count within that one.
+    indexed = [replace(d, mask_entry=str(index)) for index, d in enumerate(apply(ROCR, devices))]
+    return apply(HIP if HIP in environ else CUDA, indexed)
 
 
 def apply_intel_masks(devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
-    """Level Zero's mask filters without reordering. oneAPI's selector numbers what is left."""
-    found = [replace(device, mask_entry=str(index)) for index, device in enumerate(devices)]
+    """Apply Level Zero's mask, which never reorders, and then oneAPI's selector to the rest."""
+    devices = [replace(device, mask_entry=str(index)) for index, device in enumerate(devices)]
     if environ.get(LEVEL_ZERO, "").strip() not in ("", "default"):
-        named = [_numbered(entry, found) for entry in environ[LEVEL_ZERO].split(",")]
-        found = _split(found, [device for device in found if device in named], LEVEL_ZERO, environ)
+        named = [_find_by_index(entry, devices) for entry in environ[LEVEL_ZERO].split(",")]
+        devices = _hide_others(devices, [d for d in devices if d in named], LEVEL_ZERO, environ)
     if not environ.get(ONEAPI):
-        return found
-    usable = [device for device in found if not device.hidden_by]
+        return devices
+    usable = [device for device in devices if not device.hidden_by]
     terms = [term.strip().lower() for term in environ[ONEAPI].split(";")]
     accepting = [term for term in terms if not term.startswith("!")] or ["*:*"]
     discarding = [term[1:] for term in terms if term.startswith("!")]
-    shown = [
+    visible = [
         device
         for index, device in enumerate(usable)
-        if _oneapi_names(index, accepting) and not _oneapi_names(index, discarding)
+        if _matches_oneapi(index, accepting) and not _matches_oneapi(index, discarding)
     ]
-    return _split(found, shown, ONEAPI, environ)
+    return _hide_others(devices, visible, ONEAPI, environ)
 
 
-def _oneapi_names(index: int, terms: Iterable[str]) -> bool:
+def _matches_oneapi(index: int, terms: Iterable[str]) -> bool:
     return any(
         backend in ("level_zero", "*") and entry.partition(".")[0] in ("*", "gpu", str(index))
         for backend, _, entries in (term.partition(":") for term in terms)
@@ -118,22 +126,22 @@ def _oneapi_names(index: int, terms: Iterable[str]) -> bool:
     )
 
 
-def _numbered(entry: str, devices: Sequence[Device]) -> Device | None:
-    """Drivers read the digits, and pass over what follows them."""
+def _find_by_index(entry: str, devices: Sequence[Device]) -> Device | None:
+    """Read the leading digits of an entry and ignore what follows them, as the drivers do."""
     match = re.match(r"\s*\+?([0-9]{1,9})", entry)
     return devices[int(match[1])] if match and int(match[1]) < len(devices) else None
 
 
-def _with_uuid(entry: str, devices: Sequence[Device]) -> Device | None:
+def _find_by_uuid(entry: str, devices: Sequence[Device]) -> Device | None:
+    """Return the device whose UUID starts with the entry, if there is exactly one."""
     prefix = entry.strip().lower()
     matches = [device for device in devices if (device.uuid or "").lower().startswith(prefix)]
     return matches[0] if prefix and len(matches) == 1 else None
 
 
-def _split(
-    devices: Sequence[Device], shown: Sequence[Device], variable: str, environ: Mapping[str, str]
+def _hide_others(
+    devices: Sequence[Device], visible: Sequence[Device], variable: str, environ: Mapping[str, str]
 ) -> list[Device]:
-    """Those shown, in the mask's order, and then the rest, marked as hidden."""
-    rest = [device for device in devices if device not in shown]
-    hidden = [replace(d, hidden_by=d.hidden_by or hiding(variable, environ)) for d in rest]
-    return [*dict.fromkeys(shown), *hidden]
+    reason = describe_hidden(variable, environ)
+    hidden = [replace(d, hidden_by=d.hidden_by or reason) for d in devices if d not in visible]
+    return [*dict.fromkeys(visible), *hidden]

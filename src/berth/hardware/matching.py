@@ -1,7 +1,8 @@
-"""Tells which of llama.cpp's devices are cards that are already known.
+"""Merging the devices that llama.cpp lists with those that the vendors' drivers report.
 
-It prints no address, so the match is by vendor, kind, product and size. Cards that are alike in
-all of those are paired by how full they are, and then in order.
+llama.cpp prints no PCI address, so devices are matched by vendor, by whether they are integrated,
+by product name and by size. GPUs that are alike in all of those are paired by their free memory,
+and then in order.
 """
 
 import re
@@ -10,129 +11,130 @@ from dataclasses import replace
 from pathlib import Path
 
 from berth.hardware import masks
-from berth.hardware.ggml_devices import Listed
+from berth.hardware.ggml_devices import GgmlDevice
 from berth.hardware.inventory import VENDOR_BACKENDS, Device, Inventory, parse_device_name
 from berth.hardware.probes.host import Host
 from berth.utils.units import GIB
 
-_SIZE_TOLERANCE = 0.12  # ECC takes a sixteenth, and drivers differ on what they reserve
+_SIZE_TOLERANCE = 0.12  # ECC takes a sixteenth of the memory, and drivers reserve varying amounts.
 
 
-def reconcile(
-    probed: Sequence[Device], builds: Mapping[Path, Sequence[Listed]], host: Host
+def merge_devices(
+    probed: Sequence[Device], listed: Mapping[Path, Sequence[GgmlDevice]], host: Host
 ) -> Inventory:
+    """Build an inventory in which each GPU appears once, with all of its names."""
     devices = {device.id: device for device in probed}
-    listings: dict[Path, dict[str, str]] = {path: {} for path in builds}
-    aliases: dict[tuple[Path, str], dict[str, str]] = {}
-    # Vendors' own back ends first, so that a card which only llama.cpp knows is named after one.
-    groups = {(path, entry.backend): None for path, listed in builds.items() for entry in listed}
+    listings: dict[Path, dict[str, str]] = {path: {} for path in listed}
+    vulkan_ids: dict[Path, set[str]] = {}
+    # Native back ends go first, so that a GPU that only llama.cpp found takes its id from one.
+    groups = dict.fromkeys((path, entry.backend) for path in listed for entry in listed[path])
     for path, backend in sorted(groups, key=lambda group: group[1] not in VENDOR_BACKENDS.values()):
-        entries = [entry for entry in builds[path] if entry.backend == backend]
-        known = _in_listing_order(list(devices.values()), backend)
-        pairs = _pair(entries, known)
-        aliases[path, backend] = {}
+        entries = [entry for entry in listed[path] if entry.backend == backend]
+        if backend in VENDOR_BACKENDS.values():
+            candidates = [device for device in devices.values() if not device.hidden_by]
+        else:  # Vulkan ignores the vendors' masks, and lists devices in PCI order.
+            candidates = sorted(devices.values(), key=lambda device: device.pci_address or "~")
+        pairs, ids = _pair_devices(entries, candidates), set()
         for entry in entries:
             device = pairs.get(entry)
-            if device is None and any(_could_be(entry, d) for d in known if d.pci_address):
-                continue  # a second driver for a card that is paired already
-            device = _also_called(device or _adopt(entry, entries, devices, host), entry)
+            if device is None and any(
+                _is_compatible(entry, d) for d in candidates if d.pci_address
+            ):
+                continue  # This is a second driver for a GPU that is already paired.
+            device = _add_names(device or _make_device(entry, entries, devices, host), entry)
             devices[device.id] = device
-            aliases[path, backend][device.id] = entry.name
             listings[path][entry.name] = device.id
+            ids.add(device.id)
+        if backend == "vulkan":
+            vulkan_ids[path] = ids
 
-    vulkan = {path: names for (path, backend), names in aliases.items() if backend == "vulkan"}
-    masked = [_under_all_masks(device, vulkan, host.environ) for device in devices.values()]
-    usable = [device for device in masked if not device.hidden_by]
-    warnings = [
+    merged = [_apply_all_masks(device, vulkan_ids, host.environ) for device in devices.values()]
+    merged.sort(key=lambda d: (d.backend, parse_device_name(d.id)[1] or 0, d.id))
+    usable = tuple(device for device in merged if not device.hidden_by)
+    warnings = tuple(
         f"{path} does not list {device.id} ({device.name}): some Vulkan builds hide an "
-        "integrated GPU when a discrete card is present. Use a newer build, or set "
+        "integrated GPU when a discrete GPU is present. Use a newer build, or set "
         f"{masks.VULKAN} to the numbers of both in `vulkaninfo --summary`."
-        for path, names in vulkan.items()
+        for path, ids in vulkan_ids.items()
         for device in usable
-        if device.integrated and device.id not in names
-    ]
-    hidden = [device for device in masked if device.hidden_by]
-    return Inventory(host.cpu, _in_order(usable), _in_order(hidden), tuple(warnings), listings)
+        if device.integrated and device.id not in ids
+    )
+    hidden = tuple(device for device in merged if device.hidden_by)
+    return Inventory(host.cpu, usable, hidden, warnings, listings)
 
 
-def _in_order(devices: Sequence[Device]) -> tuple[Device, ...]:
-    return tuple(sorted(devices, key=lambda d: (d.backend, parse_device_name(d.id)[1] or 0, d.id)))
-
-
-def _in_listing_order(devices: list[Device], backend: str) -> list[Device]:
-    """A vendor's back end lists what its mask leaves. Vulkan heeds none of those masks."""
-    if backend in VENDOR_BACKENDS.values():
-        return [device for device in devices if not device.hidden_by]
-    return sorted(devices, key=lambda device: device.pci_address or "~")
-
-
-def _could_be(entry: Listed, device: Device) -> bool:
+def _is_compatible(entry: GgmlDevice, device: Device) -> bool:
+    """Whether the two could be the same GPU."""
     if entry.vendor != device.vendor or (not entry.vendor and entry.product != device.name):
         return False
     # Drivers disagree widely on how much of the host's memory an integrated GPU has.
     both_integrated = entry.integrated and device.integrated
-    gap = abs(entry.memory_bytes - device.memory_bytes)
-    return both_integrated or gap <= _SIZE_TOLERANCE * entry.memory_bytes
+    difference = abs(entry.memory_bytes - device.memory_bytes)
+    return both_integrated or difference <= _SIZE_TOLERANCE * entry.memory_bytes
 
 
-def _pair(entries: Sequence[Listed], devices: Sequence[Device]) -> dict[Listed, Device]:
-    def words(product: str) -> set[str]:
+def _pair_devices(
+    entries: Sequence[GgmlDevice], devices: Sequence[Device]
+) -> dict[GgmlDevice, Device]:
+    """Match entries to devices one to one, taking the most similar pairs first."""
+
+    def split_words(product: str) -> set[str]:
         return set(re.findall(r"[a-z0-9]+", product.lower()))
 
-    def distance(entry: Listed, device: Device) -> tuple[int, ...]:
+    def distance(entry: GgmlDevice, device: Device) -> tuple[int, ...]:
         return (
             entry.integrated != device.integrated,
-            len(words(entry.product) ^ words(device.name)),
+            len(split_words(entry.product) ^ split_words(device.name)),
             abs(entry.memory_bytes - device.memory_bytes) // GIB,
             abs(entry.free_bytes - device.free_bytes) // (2 * GIB),
         )
 
-    possible = [(e, device) for e in entries for device in devices if _could_be(e, device)]
-    pairs: dict[Listed, Device] = {}
-    for entry, device in sorted(possible, key=lambda pair: distance(*pair)):
+    compatible = [(e, device) for e in entries for device in devices if _is_compatible(e, device)]
+    pairs: dict[GgmlDevice, Device] = {}
+    for entry, device in sorted(compatible, key=lambda pair: distance(*pair)):
         if entry not in pairs and device not in pairs.values():
             pairs[entry] = device
     return pairs
 
 
-def _adopt(
-    entry: Listed, listing: Sequence[Listed], known: Mapping[str, Device], host: Host
+def _make_device(
+    entry: GgmlDevice, listing: Sequence[GgmlDevice], known: Mapping[str, Device], host: Host
 ) -> Device:
+    """Describe a GPU that no driver probe found, with an id that is not in `known`."""
     index = parse_device_name(entry.name)[1] or 0
-    while f"{entry.backend}:{index}" in known:
+    while (device_id := f"{entry.backend}:{index}") in known:
         index += 1
-    # Vulkan counts all that the driver might lend, which can be more than the host has left.
+    # Vulkan counts all the memory that the driver might lend, which can exceed what the host has.
     shared = entry.integrated and entry.memory_bytes <= host.cpu.memory_bytes * 1.1
     free_bytes = min(entry.free_bytes, host.cpu.free_bytes) if shared else entry.free_bytes
-    device_id = f"{entry.backend}:{index}"
-    device = Device(
-        device_id, entry.product, entry.memory_bytes, free_bytes, entry.integrated, shared
-    )
-    # A child's mask goes by PCI order, which CUDA's own is only among like cards.
-    in_order = entry.backend == "rocm" or len({other.product for other in listing}) == 1
-    return replace(
-        device, mask_entry=masks.entry_for(entry.name, host.environ) if in_order else None
+    # A child's mask is in PCI order, and CUDA's default order equals that only for identical GPUs.
+    is_pci_order = entry.backend == "rocm" or len({other.product for other in listing}) == 1
+    mask_entry = masks.infer_mask_entry(entry.name, host.environ) if is_pci_order else None
+    memory = (entry.memory_bytes, free_bytes)
+    return Device(
+        device_id, entry.product, *memory, entry.integrated, shared, mask_entry=mask_entry
     )
 
 
-def _also_called(device: Device, entry: Listed) -> Device:
+def _add_names(device: Device, entry: GgmlDevice) -> Device:
+    """Record llama.cpp's names. A real product name replaces one such as `AMD GPU 0x1586`."""
     products = dict.fromkeys([device.name, *device.other_names, entry.product])
     name, *other_names = sorted(products, key=lambda product: " GPU 0x" in product)
     aliases = tuple(dict.fromkeys([*device.aliases, entry.name]))
     return replace(device, name=name, other_names=tuple(other_names), aliases=aliases)
 
 
-def _under_all_masks(
-    device: Device, vulkan: Mapping[Path, Mapping[str, str]], environ: Mapping[str, str]
+def _apply_all_masks(
+    device: Device, vulkan_ids: Mapping[Path, set[str]], environ: Mapping[str, str]
 ) -> Device:
-    """A card that one mask hides stays hidden from every back end."""
+    """Hide a GPU from every back end if the mask of any one back end hides it."""
     reason = device.hidden_by
     if device.backend not in VENDOR_BACKENDS.values():
-        # No mask's number can be tied to this card, so none can be said to grant it.
+        # The GPU has no index in its vendor's stack, so no mask can be shown to include it.
         for variable in masks.VENDOR_MASKS.get(device.vendor, ()):
             if variable in environ:
                 reason = reason or f"{variable} is set, and may not include it"
-    unlisted = not any(device.id in names for names in vulkan.values())
-    if masks.VULKAN in environ and unlisted and (vulkan or not environ[masks.VULKAN]):
-        reason = reason or masks.hiding(masks.VULKAN, environ)
+    is_listed = any(device.id in ids for ids in vulkan_ids.values())
+    if masks.VULKAN in environ and not is_listed and (vulkan_ids or not environ[masks.VULKAN]):
+        reason = reason or masks.describe_hidden(masks.VULKAN, environ)
     return replace(device, hidden_by=reason)

@@ -1,0 +1,1 @@
+"""Helpers that any package may import: files, validation, terminal text and units."""

@@ -1,26 +1,26 @@
-"""Plain text for a terminal or a log."""
+"""Making text safe to show in a terminal or a log, and laying it out."""
 
 import re
 import shlex
 from collections.abc import Sequence
 
-# Control characters, line separators, and those that reorder text or cannot be encoded.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control characters, line separators, bidirectional overrides, and surrogates.
+_UNSAFE_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def sanitize_line(text: str) -> str:
-    """One line, in which nothing that came from a file or a name can steer the terminal."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """Escape newlines and control characters, so that untrusted text cannot drive the terminal."""
+    return _UNSAFE_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def sanitize_text(text: str) -> str:
-    """The same, but lines and tabs stay."""
+    """Like `sanitize_line`, but keep newlines and tabs."""
     return re.sub(r"[^\n\t]+", lambda match: sanitize_line(match[0]), text)
 
 
 def shell_quote(word: str) -> str:
-    """Quoted so that a shell reads it back as it is, on one line."""
-    if not _UNSAFE.search(word):
+    """Like `shlex.quote`, but escape control characters, so that the result is one safe line."""
+    if not _UNSAFE_CHARACTER.search(word):
         return shlex.quote(word)
     data = word.encode(errors="surrogateescape")
     escaped = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in data)
@@ -28,7 +28,7 @@ def shell_quote(word: str) -> str:
 
 
 def format_table(rows: Sequence[Sequence[str]], right_aligned: Sequence[int] = ()) -> list[str]:
-    """`right` lists the columns of numbers."""
+    """Return a sanitized line for each row. `right_aligned` lists the indexes of columns."""
     cells = [[sanitize_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [

@@ -2,7 +2,7 @@ import gguf
 import pytest
 
 from berth.checkpoints.checkpoint import locate
-from berth.checkpoints.gguf_files import choose
+from berth.checkpoints.gguf_files import choose_model
 from berth.errors import InputError
 from tests.support.shapes import write_dense_gguf, write_sparse_gguf
 
@@ -88,9 +88,9 @@ FILES += ["Q8_0/M-Q8_0-00002-of-00002.gguf", "Q8_0/M-Q8_0-00001-of-00002.gguf"]
     [(None, 0), ("q4_k", 1), ("Q4_K_XL", 2), ("M-BF16.gguf", 3), ("Q8_0", 6)],
 )
 def test_choosing_a_file(wanted, file):
-    assert choose(FILES, wanted, "org/repo") == FILES[file]
+    assert choose_model(FILES, wanted, "org/repo") == FILES[file]
 
 
 def test_a_quantisation_that_is_not_there():
     with pytest.raises(InputError, match=r"no GGUF for 'F16'\. Name one of: M-BF16"):
-        choose(FILES, "F16", "org/repo")
+        choose_model(FILES, "F16", "org/repo")

@@ -36,8 +36,11 @@ def test_three_keys_are_enough(tmp_path):
     [
         ('{"devices": [{"id": "cu', "damaged or incomplete"),
         ("[" * 100000, "damaged or incomplete"),
-        ({}, "devices: Field required"),
-        ({"devices": [CARD | {"memory_bytes": 80}]}, r"devices\[0\].memory_bytes: .* counts bytes"),
+        ({}, "devices: field required"),
+        (
+            {"devices": [CARD | {"memory_bytes": 80}]},
+            r"devices\[0\].memory_bytes: .* unit is bytes",
+        ),
         ({"devices": [CARD | {"memory_bytes": True}]}, "should be a number"),
         ({"devices": [CARD | {"free_bytes": 90 * GIB}]}, "more free_bytes"),
         ({"devices": [CARD | {"id": "0; rm"}]}, "such as cuda:0"),

@@ -38,7 +38,7 @@ def test_mig_slices_stand_in_for_their_card(look, monkeypatch):
     assert ids(inventory.devices) == ["cuda:0.0", "cuda:0.1", "cuda:0.2", "cuda:1"]
     assert [d.free_bytes // MIB for d in inventory.devices[:3]] == [20224, 20224, 9984]
     assert inventory.devices[2].mask_entry == slices[2].uuid
-    assert "no slices" in inventory.hidden[0].hidden_by
+    assert "no instances" in inventory.hidden[0].hidden_by
     assert ids(look(CUDA_VISIBLE_DEVICES=slices[2].uuid).devices) == ["cuda:0.2"]
 
 

@@ -1,4 +1,7 @@
-"""A probe for each vendor's driver. Each is a generator, so what it found survives a hang."""
+"""One probe for each vendor's driver.
+
+A probe is a generator, so that the devices it has found are kept if the driver then hangs.
+"""
 
 from berth.hardware.probes import amd, apple, intel, nvidia
 from berth.hardware.probes.host import Probe

@@ -1,4 +1,4 @@
-"""What a probe is given, and what it gives back."""
+"""The interface of a probe, and a way to run a program that may hang inside a driver."""
 
 import contextlib
 import os
@@ -14,20 +14,25 @@ from berth.hardware.inventory import Cpu, Device
 
 @dataclass(frozen=True)
 class Host:
-    root: Path  # of the file system
+    """The machine that a probe examines. `root` is the root of its file system."""
+
+    root: Path
     environ: Mapping[str, str]
     cpu: Cpu
-    patience_seconds: float
+    timeout_seconds: float
 
 
-# A device replaces an earlier one with its id, text is a warning, and None is a sign of life.
-Finding = Device | str | None
-# Devices come in the order in which their own back end numbers them under the inherited mask.
-Probe = Callable[[Host], Iterator[Finding]]
+ProbeResult = Device | str | None
+"""A device, which replaces any earlier one with its id; a warning; or None, to show progress."""
+Probe = Callable[[Host], Iterator[ProbeResult]]
+"""Yields devices in the order in which their back end numbers them under the inherited mask."""
 
 
 def run_command(command: Sequence[str], environ: Mapping[str, str], seconds: float) -> str:
-    """Both streams. Raises BerthError, whose message follows the program's name."""
+    """Return a program's combined output, or kill its process group after `seconds`.
+
+    On failure, raise BerthError with a clause that the caller puts after the program's name.
+    """
     try:
         process = subprocess.Popen(
             command,
@@ -47,7 +52,7 @@ def run_command(command: Sequence[str], environ: Mapping[str, str], seconds: flo
         if process.returncode is None:
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                 os.killpg(process.pid, signal.SIGKILL)
-                process.wait(1)  # one that is stuck in a driver cannot die
+                process.wait(1)  # A process that is stuck in a driver cannot be killed.
     if process.returncode:
         last_line = output.strip().rpartition("\n")[2][:200]
         raise BerthError(f"ended with status {process.returncode} ({last_line or 'no output'})")

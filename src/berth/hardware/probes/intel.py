@@ -1,4 +1,4 @@
-"""Intel's GPUs. Their kernel drivers tell a card's memory through an ioctl, and not in sysfs."""
+"""Probing Intel's GPUs, whose kernel drivers report memory through an ioctl and not in sysfs."""
 
 import ctypes
 import fcntl
@@ -11,62 +11,62 @@ from pathlib import Path
 from berth.hardware import masks, sysfs
 from berth.hardware.inventory import Device
 from berth.hardware.probes import drm
-from berth.hardware.probes.host import Finding, Host
+from berth.hardware.probes.host import Host, ProbeResult
 
 _VENDOR_ID = 0x8086
 _XE_QUERY, _XE_MEMORY_REGIONS = 0xC0286440, 1
 _I915_QUERY, _I915_MEMORY_REGIONS = 0xC0106479, 4
 _REPLY_BYTES = 4096
-_REGION = struct.Struct("<H6xQQ64x")  # class, total, then bytes used (xe) or free (i915)
-_ON_THE_CARD = 1
+_REGION = struct.Struct("<H6xQQ64x")  # Its class, total bytes, and used (xe) or free bytes.
+_DEVICE_MEMORY_CLASS = 1
 
 
-def probe(host: Host) -> Iterator[Finding]:
-    found = []
-    for card in drm.cards(host.root, _VENDOR_ID):
+def probe(host: Host) -> Iterator[ProbeResult]:
+    devices = []
+    for card in drm.list_cards(host.root, _VENDOR_ID):
         if card.driver not in ("xe", "i915"):
             continue
-        name = card.listed_name() or f"GPU {sysfs.read_text(card.folder / 'device')}"
+        name = card.lookup_name() or f"GPU {sysfs.read_text(card.folder / 'device')}"
         device = Device(f"drm:{card.render_minor}", f"Intel {name}", 0, 0)
         device = replace(device, pci_address=card.pci_address, links=card.links)
         node = drm.render_node(host.root, card.render_minor)
-        if closed := drm.why_closed(host.root, node):
-            yield replace(device, hidden_by=closed)
+        if reason := drm.inaccessible_reason(host.root, node):
+            yield replace(device, hidden_by=reason)
             continue
         try:
-            memory_bytes, free_bytes = _own_memory(node, card.driver)
+            memory_bytes, free_bytes = _query_memory(node, card.driver)
         except OSError as error:
-            yield f"{device.name} did not tell its memory ({error.strerror}), and is left out."
+            yield f"{device.name} did not report its memory ({error.strerror}), and is left out."
             continue
         if not memory_bytes:
             # The drivers let an integrated GPU have about half of the host's memory.
             memory_bytes = host.cpu.memory_bytes // 2
             free_bytes = min(memory_bytes, host.cpu.free_bytes)
             device = replace(device, integrated=True, shared_memory=True)
-        found.append(replace(device, memory_bytes=memory_bytes, free_bytes=free_bytes))
+        devices.append(replace(device, memory_bytes=memory_bytes, free_bytes=free_bytes))
 
     if host.environ.get("ZE_ENABLE_PCI_ID_DEVICE_ORDER") != "1":
-        found.sort(key=lambda device: device.integrated)  # as Level Zero does
-    numbered = [replace(device, id=f"xpu:{index}") for index, device in enumerate(found)]
+        devices.sort(key=lambda device: device.integrated)  # Level Zero lists discrete GPUs first.
+    numbered = [replace(device, id=f"xpu:{index}") for index, device in enumerate(devices)]
     yield from masks.apply_intel_masks(numbered, host.environ)
 
 
-def _own_memory(node: Path, driver: str) -> tuple[int, int]:
-    """Total and free bytes. Unprivileged callers may be told that all of it is free."""
+def _query_memory(node: Path, driver: str) -> tuple[int, int]:
+    """Return the GPU's own total and free bytes. Without privileges, all may appear free."""
     descriptor = os.open(node, os.O_RDWR)
     try:
-        reply = _ask_xe(descriptor) if driver == "xe" else _ask_i915(descriptor)
+        reply = _query_xe(descriptor) if driver == "xe" else _query_i915(descriptor)
     finally:
         os.close(descriptor)
     count, first = int.from_bytes(reply[:4], "little"), 8 if driver == "xe" else 16
     regions = _REGION.iter_unpack(reply[first : first + count * _REGION.size])
-    own = [(total, other) for kind, total, other in regions if kind == _ON_THE_CARD]
-    total_bytes, other_bytes = sum(total for total, _ in own), sum(other for _, other in own)
+    local = [(total, other) for kind, total, other in regions if kind == _DEVICE_MEMORY_CLASS]
+    total_bytes, other_bytes = sum(total for total, _ in local), sum(other for _, other in local)
     return total_bytes, total_bytes - other_bytes if driver == "xe" else other_bytes
 
 
-def _ask_xe(descriptor: int) -> bytes:
-    """It wants the reply's exact size, and tells it when asked with none."""
+def _query_xe(descriptor: int) -> bytes:
+    """The driver needs the exact size of its reply, and reports that for a size of 0."""
     query = struct.Struct("<8xIIQ16x")
     answer = fcntl.ioctl(descriptor, _XE_QUERY, query.pack(_XE_MEMORY_REGIONS, 0, 0))
     reply = ctypes.create_string_buffer(query.unpack(answer)[1])
@@ -75,8 +75,8 @@ def _ask_xe(descriptor: int) -> bytes:
     return reply.raw
 
 
-def _ask_i915(descriptor: int) -> bytes:
-    """A kernel too old for this query leaves the reply empty, and drives no discrete card."""
+def _query_i915(descriptor: int) -> bytes:
+    """A kernel too old for this query leaves the reply empty, and supports no discrete GPU."""
     reply = ctypes.create_string_buffer(_REPLY_BYTES)
     fields = struct.pack("<Qi4xQ", _I915_MEMORY_REGIONS, len(reply), ctypes.addressof(reply))
     item = ctypes.create_string_buffer(fields, len(fields))

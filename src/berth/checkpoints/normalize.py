@@ -1,0 +1,67 @@
+"""The first step in reading a decoder's config.json, shared by the planner and the model code.
+
+transformers leaves a key out of the file when it equals its family's default, nests the language
+model inside a multimodal config, and ignores some keys in some families. Resolving all of that in
+one place means that a model is sized from the same numbers that it runs with.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from berth.utils.validation import Json
+
+_TIED = {"tie_word_embeddings": True}
+_GEMMA = _TIED | {"head_dim": 256, "vocab_size": 256000}
+_GEMMA3 = _GEMMA | {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262208}
+_GEMMA3 |= {"sliding_window": 4096, "sliding_window_pattern": 6, "max_position_embeddings": 131072}
+_MISTRAL = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+_QWEN = {"use_sliding_window": False, "max_position_embeddings": 32768}
+_QWEN_WINDOW = {"sliding_window": 4096, "max_window_layers": 28}
+_QWEN_HYBRID = {"full_attention_interval": 4, "attn_output_gate": True, "head_dim": 256}
+# What transformers assumes for a missing key, for the keys that affect a model's size.
+_FAMILY_DEFAULTS: dict[str, Json] = {
+    "gemma": _GEMMA,
+    "gemma2": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2},
+    "gemma3": _GEMMA3,
+    "cohere2": _TIED | {"sliding_window_pattern": 4},
+    "gpt_oss": {"sliding_window_pattern": 2},
+    "mistral": _MISTRAL,
+    "phi3": {"max_position_embeddings": 4096},
+    "qwen2": _QWEN_WINDOW,
+    "qwen3": _QWEN_WINDOW | {"head_dim": 128},
+    "qwen3_moe": _QWEN_WINDOW | {"num_key_value_heads": 4, "intermediate_size": 6144},
+    **dict.fromkeys(["qwen3_next", "qwen3_5", "qwen3_5_moe"], _QWEN_HYBRID),
+    **dict.fromkeys(["gemma4", "cohere", "gpt2", "gpt_bigcode", "opt", "bloom", "falcon"], _TIED),
+    "starcoder2": _TIED,
+}
+# A nested Llama or Mistral config omits even these, if they equal the defaults.
+_LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
+_LLAMA_7B |= {"num_attention_heads": 32, "vocab_size": 32000}
+# These families behave as if the keys had these values, whatever the file says.
+_ALWAYS_SLIDING = {"use_sliding_window": True, "max_window_layers": 0}
+_FAMILY_OVERRIDES: dict[str, Json] = {
+    "llama": {"sliding_window": None},
+    "qwen3_moe": {"max_window_layers": 0},
+    **dict.fromkeys(["mistral", "phi3", "gemma3"], _ALWAYS_SLIDING),
+}
+_INHERITED_KEYS = ("model_type", "dtype", "torch_dtype", "tie_word_embeddings", "vocab_size")
+
+
+def normalize_config(config: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Json:
+    """Return the language model's own keys, with its family's defaults and overrides applied.
+
+    `defaults` adds the caller's defaults, for keys that do not affect the model's size.
+    """
+    nested = (config.get(key) for key in ("text_config", "llm_config", "language_config"))
+    section = next((value for value in nested if isinstance(value, dict)), config)
+    family = str(section.get("model_type") or config.get("model_type")).removesuffix("_text")
+    result = dict(defaults)
+    if section is not config and family in ("llama", "mistral"):
+        result |= _LLAMA_7B
+    if family.startswith("qwen"):
+        result |= _QWEN
+    result |= _FAMILY_DEFAULTS.get(family, {})
+    if isinstance(layer_types := section.get("layers_block_type"), list):
+        result["num_hidden_layers"] = len(layer_types)
+    result |= {key: config[key] for key in _INHERITED_KEYS if config.get(key) is not None}
+    return {**result, **section, **_FAMILY_OVERRIDES.get(family, {})}

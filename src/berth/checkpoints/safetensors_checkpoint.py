@@ -1,0 +1,202 @@
+"""A checkpoint as transformers saves it: config.json, tokenizer files and safetensors shards."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from safetensors import safe_open
+
+from berth.checkpoints import encoders
+from berth.checkpoints import safetensors_files as shards
+from berth.checkpoints.checkpoint import CONFIG_FILE, Checkpoint, DenseTensor, Tensor
+from berth.checkpoints.config_shape import refine_shape, shape_from_config
+from berth.checkpoints.generation import GENERATION_FILE, GenerationDefaults
+from berth.checkpoints.hub import MAX_PARALLEL_READS, HubRepository
+from berth.checkpoints.templates import TEMPLATE_FILES, TOKENIZER_CONFIG_FILE, read_templates
+from berth.errors import BerthError, InputError
+from berth.utils.files import damaged_file_error, read_json, read_text, validate_file
+from berth.utils.validation import Json
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+TOKENIZER_FILE = "tokenizer.json"
+SPECIAL_TOKENS_FILE = "special_tokens_map.json"
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+# These undo the names that tensors get inside a larger model, or from an older library.
+_TENSOR_RENAMES = (
+    (r"^(language_model|bert|roberta)\.", ""),
+    (r"^model\.language_model\.", "model."),
+    (r"LayerNorm\.gamma$", "LayerNorm.weight"),
+    (r"LayerNorm\.beta$", "LayerNorm.bias"),
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SafetensorsCheckpoint(Checkpoint):
+    """A checkpoint in the Hugging Face layout, in a local folder or in the hub's cache.
+
+    Two architectures keep settings in other files, which are added to `config`: Whisper gains
+    `alignment_heads`, and BERT gains `sentence`, its sentence-transformers settings.
+    """
+
+    @classmethod
+    def open(cls, folder: Path, repository: HubRepository | None = None) -> Self:
+        """Read the config and the headers. Only small files are fetched from `repository`."""
+        config_path = folder / CONFIG_FILE
+        config = read_json(config_path)
+        is_whisper = config.get("model_type") == "whisper"
+        if repository:
+            repository.fetch_optional([GENERATION_FILE] if is_whisper else encoders.SENTENCE_FILES)
+        warnings: tuple[str, ...] = ()
+        if is_whisper:
+            config["alignment_heads"] = encoders.read_alignment_heads(folder / GENERATION_FILE)
+            dims = validate_file(encoders.WhisperDimensions, config, config_path)
+            shape = encoders.whisper_shape(dims)
+        elif config.get("model_type") in encoders.BERT_FAMILIES:
+            config["sentence"] = encoders.read_sentence_config(folder)
+            shape = encoders.bert_shape(validate_file(encoders.BertDimensions, config, config_path))
+            if not (folder / encoders.MODULES_FILE).exists():
+                warnings = ("The model has no modules.json, so its embeddings use mean pooling.",)
+        else:
+            return cls._open_decoder(folder, config, repository)
+        return cls(
+            path=folder, config=config, shape=shape, repository=repository, warnings=warnings
+        )
+
+    @classmethod
+    def _open_decoder(cls, folder: Path, config: Json, repository: HubRepository | None) -> Self:
+        shape, warnings = shape_from_config(config, folder / CONFIG_FILE)
+        shape = replace(shape, is_embedding=(folder / encoders.MODULES_FILE).exists())
+        if repository and shards.SINGLE_FILE not in repository.files:
+            repository.fetch(shards.INDEX_FILE)
+        names, tensors = shards.list_shards(folder), {}
+        if all(shards.is_downloaded(folder / name) for name in names):
+            tensors = shards.list_tensors(folder)
+        elif repository and not repository.offline_reason and repository.files.issuperset(names):
+            try:
+                with ThreadPoolExecutor(MAX_PARALLEL_READS) as pool:
+                    headers = pool.map(partial(repository.read_header, shards.parse_header), names)
+                    tensors = {name: entry for header in headers for name, entry in header.items()}
+            except BerthError as error:
+                warnings.append(f"{error} The model's size is estimated from config.json alone.")
+        if repository:
+            repository.fetch_optional(TEMPLATE_FILES)
+        return cls(
+            path=folder,
+            config=config,
+            shape=refine_shape(shape, tensors),
+            shape_source=f"{CONFIG_FILE} {'and the safetensors headers' if tensors else 'alone'}",
+            chat_templates=read_templates(folder),
+            repository=repository,
+            warnings=tuple(warnings),
+            unservable_reason=_pickle_only_reason(folder, repository),
+        )
+
+    def verify(self) -> None:
+        super().verify()
+        if not self.repository and any(self.path.glob("*.safetensors*")):
+            shards.list_tensors(self.path)
+
+    def download(self) -> None:
+        super().verify()
+        if repository := self.repository:
+            # The weights come last, so that a cache that has them has every other file too.
+            repository.require(TOKENIZER_FILE)
+            repository.fetch_optional([GENERATION_FILE, SPECIAL_TOKENS_FILE, *TEMPLATE_FILES])
+            if not repository.fetch(shards.SINGLE_FILE):
+                repository.fetch(shards.INDEX_FILE)
+                for name in shards.list_shards(self.path):
+                    repository.require(name)
+        elif not (self.path / TOKENIZER_FILE).is_file():
+            raise InputError(
+                f"{self.path} has no {TOKENIZER_FILE}. To write one, load the tokenizer with "
+                "transformers and call save_pretrained.",
+                code="file_missing",
+            )
+        shards.list_tensors(self.path)
+
+    def weight_files(self) -> list[Path]:
+        return [self.path / name for name in (CONFIG_FILE, *shards.list_shards(self.path))]
+
+    @property
+    def generation_defaults(self) -> GenerationDefaults:
+        path = self.path / GENERATION_FILE
+        content = read_json(path, optional=True)
+        if content.get("eos_token_id") is None:
+            content["eos_token_id"] = self.config.get("eos_token_id")
+        source = path if path.exists() else self.path / CONFIG_FILE
+        return validate_file(GenerationDefaults, content, source)
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        tokens = {}
+        for file in (SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE):  # The newer file wins.
+            for name, value in read_json(self.path / file, optional=True).items():
+                text = value.get("content") if isinstance(value, dict) else value
+                if name.endswith("_token") and isinstance(text, str):
+                    tokens[name] = text
+        return tokens
+
+    def tokenizer(self) -> "Tokenizer":
+        from tokenizers import Tokenizer
+
+        text = read_text(self.path / TOKENIZER_FILE)
+        try:
+            tokenizer: Tokenizer = Tokenizer.from_str(text)
+        except Exception as error:  # The library raises nothing narrower.
+            raise damaged_file_error(self.path / TOKENIZER_FILE, error) from error
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @cached_property
+    def _tensors(self) -> dict[str, shards.TensorEntry]:
+        """The header entry of each tensor, by its canonical name."""
+        tensors = {}
+        for name, entry in shards.list_tensors(self.path).items():
+            for pattern, replacement in _TENSOR_RENAMES:
+                name = re.sub(pattern, replacement, name)
+            tensors[name] = entry
+        # A model that was saved without its LM head has no "model." prefix in its names.
+        if not any(name.startswith("model.") for name in tensors):
+            tensors |= {f"model.{name}": entry for name, entry in tensors.items()}
+        return tensors
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self._tensors
+
+    def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        import ml_dtypes  # noqa: F401 (it registers bfloat16 with NumPy)
+
+        entry = self._tensors.get(name)
+        if entry is None:
+            problem = f"has no tensor {name}"
+        elif entry.dtype not in shards.FLOAT_DTYPES:
+            problem = f"stores {name} as {entry.dtype}, not as 16- or 32-bit floats"
+        elif shape is not None and entry.shape != shape:
+            problem = f"has {name} of shape {list(entry.shape)}, not {list(shape)}"
+        else:
+            # The file is opened for each tensor, since a lasting mapping counts as resident memory.
+            with safe_open(entry.path, framework="numpy") as file:
+                return DenseTensor(file.get_tensor(entry.name))
+        raise InputError(
+            f"{self.path} {problem}. Check that its weights and config.json belong to the same "
+            "unquantized model.",
+            code="tensor_mismatch",
+        )
+
+
+def _pickle_only_reason(folder: Path, repository: HubRepository | None) -> str | None:
+    """Explain why a model with only pickled weights is refused. An engine might load them."""
+    names = repository.files if repository else {entry.name for entry in folder.glob("*")}
+    suffixes = {Path(name).suffix for name in names if "/" not in name}
+    if ".safetensors" in suffixes or suffixes.isdisjoint(_PICKLE_SUFFIXES):
+        return None
+    return (
+        f"{repository.name if repository else folder} has its weights only as pickles, which can "
+        "run code when loaded. Use a safetensors copy, which transformers' save_pretrained writes."
+    )
