@@ -1,102 +1,129 @@
-"""What /metrics gives Prometheus."""
+"""The gateway's Prometheus metrics, and the per-model totals that `/status` reports."""
 
 import collections
 import re
 import time
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from berth.controller.pool import ReplicaPool
+from berth.controller.manager import ModelManager
 
-_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
-# Answers are passed on unparsed. Within a JSON string these quotes would be escaped.
-_USAGE = re.compile(rb'"(prompt|completion|cached)_tokens": ?([0-9]{1,12})')
+CLIENT_CLOSED_STATUS = 499  # nginx's status for a client that disconnected before the response
+_BUCKET_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _TOTALS = ("requests", "errors", "prompt_tokens", "completion_tokens", "cached_tokens")
+# Replies pass through unparsed, and decoding every chunk only to count tokens would undo that.
+# Generated text cannot match this pattern, because quotes inside a JSON string are escaped.
+_TOKEN_COUNT = re.compile(rb'"(prompt|completion|cached)_tokens": ?([0-9]{1,12})')
 
 
-def _usage(data: bytes) -> dict[str, int]:
+def _find_usage(data: bytes) -> dict[str, int]:
+    """Return the token counts, by kind, of the last `usage` object in OpenAI-format bytes."""
     if (start := data.rfind(b'"usage"')) < 0:
         return {}
-    return {kind.decode(): int(count) for kind, count in _USAGE.findall(data, start)}
+    return {kind.decode(): int(count) for kind, count in _TOKEN_COUNT.findall(data, start)}
 
 
 class Metrics(Collector):
-    def __init__(self, rotations: Callable[[], Sequence[ReplicaPool]]) -> None:
-        self._rotations = rotations
-        self._totals: dict[str, collections.Counter[str]] = defaultdict(collections.Counter)
+    """Counts requests and tokens as they pass, and reads the replicas' state at each scrape."""
+
+    def __init__(self, manager: ModelManager) -> None:
+        self._manager = manager
+        self._totals = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
         self._registry = registry = CollectorRegistry()
         registry.register(self)
-        self._requests = Counter(
-            "berth_requests", "Requests, by HTTP status.", ["model", "status"], registry=registry
+
+        def counter(name: str, label: str, description: str) -> Counter:
+            return Counter(name, description, ["model", label], registry=registry)
+
+        def histogram(name: str, description: str) -> Histogram:
+            buckets = _BUCKET_SECONDS
+            return Histogram(name, description, ["model"], buckets=buckets, registry=registry)
+
+        self._requests = counter(
+            "berth_requests", "status", "Finished requests, by HTTP status. 499 is a disconnect."
         )
-        self._tokens = Counter(
-            "berth_tokens",
-            "Tokens in answers that report usage.",
-            ["model", "kind"],
-            registry=registry,
+        self._tokens = counter(
+            "berth_tokens", "kind", "Prompt, completion and cached tokens that engines reported."
         )
-        self._seconds, self._first_seconds = (
-            Histogram(
-                f"berth_{name}_seconds", about, ["model"], buckets=_SECONDS, registry=registry
-            )
-            for name, about in (("request", "Whole requests."), ("first_event", "Of streams."))
+        self._request_seconds = histogram(
+            "berth_request_seconds", "Time from a request's arrival to the end of its response."
+        )
+        self._first_event_seconds = histogram(
+            "berth_first_event_seconds",
+            "Time from a streaming request's arrival to its first event.",
         )
 
-    def text(self) -> bytes:
+    def render(self) -> bytes:
+        """Return every metric in Prometheus's text format."""
         return generate_latest(self._registry)
 
-    def totals(self, model: str) -> dict[str, int]:
-        """A stream counts a token for each event, until its usage says better."""
+    def get_totals(self, model: str) -> dict[str, int]:
         return {key: self._totals[model][key] for key in _TOTALS}
 
-    def count(self, model: str, status: int, started: float) -> None:
-        self._totals[model].update(requests=1, errors=int(status >= 400 and status != 499))
+    def observe_request(self, model: str, status: int, start_time: float) -> None:
+        """Record that a request has ended."""
+        is_error = status >= 400 and status != CLIENT_CLOSED_STATUS
+        self._totals[model].update(requests=1, errors=int(is_error))
         self._requests.labels(model, status).inc()
-        self._seconds.labels(model).observe(time.monotonic() - started)
+        self._request_seconds.labels(model).observe(time.monotonic() - start_time)
 
-    def watch(
-        self, model: str, body: bytes | AsyncIterator[bytes], started: float
+    def observe_body(
+        self, model: str, body: bytes | AsyncIterator[bytes], start_time: float
     ) -> bytes | AsyncIterator[bytes]:
+        """Return the same body, counting its tokens. Call this once the first event has arrived."""
         if isinstance(body, bytes):
-            self._count_usage(model, _usage(body))
+            self._add_usage(model, _find_usage(body))
             return body
-        self._first_seconds.labels(model).observe(time.monotonic() - started)
-        return self._watch_stream(model, body)
+        self._first_event_seconds.labels(model).observe(time.monotonic() - start_time)
+        return self._observe_stream(model, body)
 
-    async def _watch_stream(self, model: str, events: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        totals, guessed, last = self._totals[model], 0, dict[str, int]()
-        async for data in events:
-            if usage := _usage(data):  # some servers give the sum so far in every event
-                last, more = usage, max(0, usage.get("completion", 0) - guessed)
+    async def _observe_stream(self, model: str, body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """Estimate one token for each event, so that the totals move while a stream runs."""
+        totals, estimated_tokens, last_usage = self._totals[model], 0, dict[str, int]()
+        async for data in body:
+            if usage := _find_usage(data):  # some engines report a running total in every event
+                last_usage = usage
+                new_tokens = max(0, usage.get("completion", 0) - estimated_tokens)
             else:
-                more = data.count(b"data: {")
-            guessed += more
-            totals["completion_tokens"] += more
+                new_tokens = data.count(b"data: {")
+            estimated_tokens += new_tokens
+            totals["completion_tokens"] += new_tokens
             yield data
-        self._count_usage(model, last, guessed)
+        if "completion" in last_usage:  # the engine's count replaces the estimate
+            totals["completion_tokens"] -= estimated_tokens
+        self._add_usage(model, last_usage)
 
-    def _count_usage(self, model: str, usage: dict[str, int], guessed: int = 0) -> None:
+    def _add_usage(self, model: str, usage: dict[str, int]) -> None:
         for kind, count in usage.items():
             self._tokens.labels(model, kind).inc(count)
-            self._totals[model][f"{kind}_tokens"] += count - guessed * (kind == "completion")
+            self._totals[model][f"{kind}_tokens"] += count
 
     def collect(self) -> Iterator[Metric]:
         labels = ["model", "replica"]
-        queued = GaugeMetricFamily("berth_queued", "Requests that wait.", labels=["model"])
-        ready = GaugeMetricFamily("berth_replica_ready", "1 while in rotation.", labels=labels)
-        in_flight = GaugeMetricFamily("berth_replica_in_flight", "Requests.", labels=labels)
-        served = CounterMetricFamily("berth_replica_served", "Requests answered.", labels=labels)
-        restarts = CounterMetricFamily("berth_replica_restarts", "Restarts.", labels=labels)
-        for rotation in self._rotations():
-            queued.add_metric([rotation.name], len(rotation.queue))
-            for member in rotation.replicas:
-                own = [rotation.name, str(member.number)]
-                ready.add_metric(own, member.replica.state == "ready")
-                in_flight.add_metric(own, member.in_flight)
-                served.add_metric(own, member.served)
-                restarts.add_metric(own, member.replica.restarts)
+        queued = GaugeMetricFamily(
+            "berth_queued", "Requests that are waiting for a replica.", labels=["model"]
+        )
+        ready = GaugeMetricFamily(
+            "berth_replica_ready", "1 if the replica can take requests, or else 0.", labels=labels
+        )
+        in_flight = GaugeMetricFamily(
+            "berth_replica_in_flight", "Requests that the replica is running.", labels=labels
+        )
+        served = CounterMetricFamily(
+            "berth_replica_served", "Requests that the replica has completed.", labels=labels
+        )
+        restarts = CounterMetricFamily(
+            "berth_replica_restarts", "Times that the replica's engine restarted.", labels=labels
+        )
+        for model in self._manager.list():
+            queued.add_metric([model.name], len(model.pool.queue))
+            for stats in model.pool.replicas:
+                values = [model.name, str(stats.number)]
+                ready.add_metric(values, stats.replica.state == "ready")
+                in_flight.add_metric(values, stats.in_flight)
+                served.add_metric(values, stats.served)
+                restarts.add_metric(values, stats.replica.restarts)
         yield from (queued, ready, in_flight, served, restarts)

@@ -1,198 +1,191 @@
-"""Takes each request to a replica of its model, and to another if that one is lost."""
+"""Routes each request to a replica of its model, and retries once if that replica fails."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from berth.audio.recording import Recording
-from berth.checkpoints.shape import Task
 from berth.config.importers.lemonade import toggle_user_prefix
 from berth.config.settings import ServerConfig
 from berth.controller.engine_client import EngineUnavailable
 from berth.controller.manager import ManagedModel, ModelManager
-from berth.controller.pool import PendingRequest, ReplicaPool, ReplicaStats
+from berth.controller.pool import SUSPECT_SECONDS, PendingRequest, ReplicaPool
 from berth.engines.base.translate import TranslatedRequest
 from berth.gateway.affinity import hash_prefixes
-from berth.gateway.metrics import Metrics
-from berth.http.access import caller
-from berth.http.app import find_model
+from berth.gateway.metrics import CLIENT_CLOSED_STATUS, Metrics
+from berth.http.access import current_key_index
+from berth.http.frontend import ReplyContext
 from berth.protocol.embeddings import EmbeddingRequest
-from berth.protocol.errors import ApiError, FieldError
-from berth.protocol.reply import AnyRequest, ModelCard, Reply
+from berth.protocol.errors import ApiError, FieldError, shorten
+from berth.protocol.reply import AnyRequest, Reply
 from berth.protocol.requests import GenerationRequest
 from berth.protocol.speech import SpeechRequest
 
-# A replica that drops a request has most likely died, which its keeper takes a moment to tell.
-_DOUBT_SECONDS = 4
-_CLIENT_LEFT = 499
+_TASK_NAMES = {"text": "text generation", "speech": "transcription", "embedding": "embeddings"}
 
 
-_DOES = {
-    "text": "writes text",
-    "speech": "transcribes audio",
-    "embedding": "gives embeddings",
-}
-_LACKS = {
-    "text": "takes no prompt alone",
-    "speech": "does not hear",
-    "embedding": "gives no embeddings",
-}
+class _UpstreamRequest(NamedTuple):
+    """A request with its model's defaults applied, ready to be queued and sent to an engine."""
 
-
-class _Errand(NamedTuple):
     request: AnyRequest
-    asked: TranslatedRequest
-    ticket: PendingRequest
+    translated: TranslatedRequest
+    pending: PendingRequest
 
 
 class Router:
-    def __init__(self, service: ServerConfig) -> None:
-        self._service = service
-        self.entries: list[ManagedModel] = []
-        self.metrics = Metrics(lambda: [model.pool for model in self.entries])
-        self.lodging = ModelManager()
-        self.draining = False
-        self.idle = asyncio.Event()
+    """The path from every front end to the engines.
+
+    `generate`, `embed` and `transcribe` look the model up at once. Entering their result loads the
+    model if necessary, waits for a replica and sends the request.
+    """
+
+    def __init__(self, config: ServerConfig, manager: ModelManager) -> None:
+        self._config = config
+        self.manager = manager
+        self.metrics = Metrics(manager)
+        self.draining = False  # the server sets this to refuse new requests
+        self.idle = asyncio.Event()  # set while no request is in flight
         self.idle.set()
-        self._active = 0
+        self._num_in_flight = 0
 
-    def health(self) -> dict[str, Any]:
-        self.models()
-        return {}
-
-    def models(self) -> list[ModelCard]:
-        """Not until every model has been up or has failed, so that a script may wait on it."""
-        self._check_open()
-        for model in self.entries:
-            if not (model.load_on_demand or model.pool.has_been_ready or model.has_failed):
+    def check_ready(self) -> None:
+        """Raise a 503 until each model has started or failed, and at least one is available."""
+        models = self._list_models()
+        for model in models:
+            if model.is_starting:
                 raise model.pool.unavailable_error()
-        if not any(model.is_available for model in self.entries):
-            raise self.entries[0].pool.unavailable_error()
-        living = [model for model in self.entries if not model.has_failed]
-        return [ModelCard(name, model.plan.context) for model in living for name in model.names]
+        if not any(model.is_available for model in models):
+            raise models[0].pool.unavailable_error()
 
-    def _check_open(self) -> None:
-        if self.draining:
-            raise ApiError("The server is stopping.", status=503, code="draining")
-        if not self.entries:
-            message = "No model is ready yet; try again shortly."
-            raise ApiError(message, status=503, code="not_ready", retry_after_seconds=5)
-
-    def find(self, asked: str | None, task: Task | None = None) -> tuple[ManagedModel, str]:
-        """With its name as it is served. With no name, the first of the kind."""
-        self._check_open()
-        in_order = sorted(self.entries, key=lambda model: task not in (None, model.task))
-        by_name = {name: model for model in in_order for name in model.names}
-        if asked and asked not in by_name and toggle_user_prefix(asked) in by_name:
-            asked = toggle_user_prefix(asked)
-        served = [ModelCard(name, model.plan.context) for name, model in by_name.items()]
-        name = find_model(served, asked).name
+    def find_model(self, name: str | None, task: str | None = None) -> tuple[ManagedModel, str]:
+        """Return a model, and its name as it is served. With no name, the first one for `task`."""
+        models = sorted(self._list_models(), key=lambda model: task not in (None, model.task))
+        by_name = {served_name: model for model in models for served_name in model.names}
+        if name is None:
+            name = next(iter(by_name))
+        elif name not in by_name:
+            if toggle_user_prefix(name) not in by_name:
+                raise model_not_found_error(name, list(by_name))
+            name = toggle_user_prefix(name)
         model = by_name[name]
-        # Another engine may be able to pool a language model's states, and knows if it is not.
-        may_pool = (task, model.task) == ("embedding", "text") and model.plan.engine != "builtin"
-        if task and task != model.task and not may_pool:
-            raise FieldError("model", f"{name!r} {_DOES[model.task]}, and {_LACKS[task]}.")
+        if task and not _supports_task(model, task):
+            message = (
+                f"Model {name!r} does not support {_TASK_NAMES[task]}. "
+                f"It supports {_TASK_NAMES[model.task]}."
+            )
+            raise ApiError(message, param="model", code="unsupported_task")
         return model, name
 
-    def generate(self, request: GenerationRequest) -> AbstractAsyncContextManager[Reply]:
-        found, name = self.find(request.model, "text")
-        if len(self._service.api_key) > 1 and (number := caller.get()) is not None:
-            request = request.with_api_key_salt(number)
+    def generate(self, request: GenerationRequest) -> ReplyContext:
+        """Route a completion or a chat request. The reply is in OpenAI's format."""
+        model, name = self.find_model(request.model, "text")
+        if len(self._config.api_key) > 1 and (key_index := current_key_index.get()) is not None:
+            request = request.with_api_key_salt(key_index)
 
-        def prepare(model: ManagedModel) -> _Errand:
-            full = request.with_defaults(name, model.config.sampling)
-            self._service.check_token_budget(full, model.plan.context)
-            asked = model.translator.translate(full)
-            return _Errand(full, asked, PendingRequest(hash_prefixes(full), full.num_sequences))
+        def prepare(model: ManagedModel) -> _UpstreamRequest:
+            resolved = request.with_defaults(name, model.config.sampling)
+            self._config.check_token_budget(resolved, model.plan.context)
+            pending = PendingRequest(hash_prefixes(resolved), resolved.num_sequences)
+            return _UpstreamRequest(resolved, model.translator.translate(resolved), pending)
 
-        return self._counted(found, prepare)
+        return self._serve(model, prepare)
 
-    def embed(self, request: EmbeddingRequest) -> AbstractAsyncContextManager[Reply]:
-        found, name = self.find(request.model, "embedding")
-        full = request.model_copy(update={"model": name})
-        ticket = PendingRequest([], len(full.input))
-        return self._counted(
-            found, lambda model: _Errand(full, model.translator.translate_embedding(full), ticket)
-        )
+    def embed(self, request: EmbeddingRequest) -> ReplyContext:
+        """Route an embedding request. The reply is in OpenAI's format."""
+        model, name = self.find_model(request.model, "embedding")
+        resolved = request.model_copy(update={"model": name})
 
-    def transcribe(
-        self, request: SpeechRequest, audio: Recording
-    ) -> AbstractAsyncContextManager[Reply]:
-        model, name = self.find(request.model, "speech")
-        full = request.with_defaults(name, model.config.sampling)
-        errand = _Errand(
-            full,
-            TranslatedRequest(full.model_dump(), audio=audio),
-            PendingRequest([], full.beam_width),
-        )
-        return self._counted(model, lambda _: errand)
+        def prepare(model: ManagedModel) -> _UpstreamRequest:
+            translated = model.translator.translate_embedding(resolved)
+            return _UpstreamRequest(resolved, translated, PendingRequest([], len(resolved.input)))
+
+        return self._serve(model, prepare)
+
+    def transcribe(self, request: SpeechRequest, audio: Recording) -> ReplyContext:
+        """Route a speech request. The reply is a `Transcript` as JSON, or a stream of events."""
+        model, name = self.find_model(request.model, "speech")
+        resolved = request.with_defaults(name, model.config.sampling)
+        translated = TranslatedRequest(resolved.model_dump(), audio=audio)
+        upstream = _UpstreamRequest(resolved, translated, PendingRequest([], resolved.beam_width))
+        return self._serve(model, lambda _: upstream)
+
+    def _list_models(self) -> Sequence[ManagedModel]:
+        if self.draining:
+            raise ApiError("The server is stopping.", status=503, code="draining")
+        if not (models := self.manager.list()):
+            message = "No model is ready yet. Try again shortly."
+            raise ApiError(message, status=503, code="not_ready", retry_after_seconds=5)
+        return models
 
     @contextlib.asynccontextmanager
-    async def _counted(
-        self, model: ManagedModel, prepare: Callable[[ManagedModel], _Errand]
+    async def _serve(
+        self, model: ManagedModel, prepare: Callable[[ManagedModel], _UpstreamRequest]
     ) -> AsyncIterator[Reply]:
-        started, status = time.monotonic(), _CLIENT_LEFT
-        self._active += 1
+        """Keep the model loaded while one request runs, and record the request's metrics."""
+        start_time, status = time.monotonic(), CLIENT_CLOSED_STATUS
+        self._num_in_flight += 1
         self.idle.clear()
         try:
-            errand = prepare(model)  # what it refuses loads nothing
-            async with self.lodging.hold(model) as loaded:
-                if loaded.plan.engine != model.plan.engine:
-                    errand = prepare(loaded)
-                async with self._answer(loaded.pool, *errand) as reply:
-                    body = self.metrics.watch(model.plan.name, reply.body, started)
+            upstream = prepare(model)  # first, so that an invalid request never loads a model
+            async with self.manager.acquire(model.name) as loaded:
+                if loaded.translator is not model.translator:  # loading may change the engine
+                    upstream = prepare(loaded)
+                async with _forward(loaded.pool, upstream) as reply:
+                    body = self.metrics.observe_body(model.name, reply.body, start_time)
                     yield replace(reply, body=body)
                     status = reply.status
         except ApiError as error:
             status = error.status
             raise
         finally:
-            self.metrics.count(model.plan.name, status, started)
-            self._active -= 1
-            if not self._active:
+            self.metrics.observe_request(model.name, status, start_time)
+            self._num_in_flight -= 1
+            if not self._num_in_flight:
                 self.idle.set()
 
-    @contextlib.asynccontextmanager
-    async def _answer(
-        self,
-        rotation: ReplicaPool,
-        request: AnyRequest,
-        asked: TranslatedRequest,
-        ticket: PendingRequest,
-    ) -> AsyncIterator[Reply]:
-        arrived = time.monotonic()
-        for is_last in (False, True):
-            async with contextlib.AsyncExitStack() as stack:
-                member, client = await stack.enter_async_context(rotation.acquire(ticket))
-                queued_seconds = time.monotonic() - arrived
-                ticket = PendingRequest(ticket.prefix_keys, ticket.sequences, failed_on=client)
-                try:
-                    reply = await stack.enter_async_context(client.generate(request, asked))
-                except EngineUnavailable:
-                    _doubt(member, rotation)
-                    if is_last:
-                        raise
-                    if not rotation.has_other_replica(client):  # lets its death be noticed
-                        await client.wait_closed(_DOUBT_SECONDS)
-                    continue
-                if reply.status >= 500 and not is_last and rotation.has_other_replica(client):
-                    continue
-                if isinstance(reply.body, bytes):  # counted before the client can ask
-                    member.served += reply.status < 400
-                yield replace(reply, queued_seconds=queued_seconds)
-                member.served += not isinstance(reply.body, bytes)
-                return
+
+def model_not_found_error(name: str, served_names: Sequence[str]) -> ApiError:
+    """Build the 404 for an unknown model name."""
+    problem = f"{shorten(name)!r} is not served here. Use {', '.join(map(repr, served_names))}."
+    return FieldError("model", problem, status=404, code="model_not_found")
 
 
-def _doubt(member: ReplicaStats, rotation: ReplicaPool) -> None:
-    def forget() -> None:
-        member.suspect = None
-        rotation.dispatch()
+def _supports_task(model: ManagedModel, task: str) -> bool:
+    if (task, model.task) == ("embedding", "text"):
+        # Such an engine may pool a language model's hidden states, and refuses if it cannot.
+        return model.plan.engine != "builtin"
+    return task == model.task
 
-    if member.suspect is None:
-        member.suspect = member.replica.client
-        asyncio.get_running_loop().call_later(_DOUBT_SECONDS, forget)
+
+@contextlib.asynccontextmanager
+async def _forward(pool: ReplicaPool, upstream: _UpstreamRequest) -> AsyncIterator[Reply]:
+    """Send a request to a replica, with one retry if it fails before any output has been sent."""
+    request, translated, pending = upstream
+    arrival_time = time.monotonic()
+    for is_last_attempt in (False, True):
+        async with contextlib.AsyncExitStack() as stack:
+            stats, client = await stack.enter_async_context(pool.acquire(pending))
+            queued_seconds = time.monotonic() - arrival_time
+            pending = PendingRequest(pending.prefix_keys, pending.sequences, failed_on=client)
+            try:
+                reply = await stack.enter_async_context(client.generate(request, translated))
+            except EngineUnavailable:
+                pool.mark_suspect(stats)
+                if is_last_attempt:
+                    raise
+                if not pool.has_other_replica(client):
+                    # Let the supervisor notice the crash, so that the retry waits for the restart.
+                    await client.wait_closed(SUSPECT_SECONDS)
+                continue
+            if reply.status >= 500 and not is_last_attempt and pool.has_other_replica(client):
+                continue
+            # A whole reply is counted before it is sent, so its client sees it in `/status`.
+            if isinstance(reply.body, bytes) and reply.status < 400:
+                stats.served += 1
+            yield replace(reply, queued_seconds=queued_seconds)
+            if not isinstance(reply.body, bytes):
+                stats.served += 1
+            return

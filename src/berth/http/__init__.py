@@ -1,0 +1,1 @@
+"""The HTTP server layer that the gateway and the built-in engine share."""

@@ -1,103 +1,71 @@
-"""Who may send a request: its key, and the page and the name that it came by."""
+"""Decides whether a request may enter, from its API key and its Host and Origin headers."""
 
 import hashlib
 import hmac
 import ipaddress
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
-from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
-
+from berth.http.frontend import Frontend
 from berth.protocol.errors import ApiError, shorten
 
-_OPEN_ROUTES = ("/health", "/live", "/v2/health/live", "/v2/health/ready")
-_OTHER_PREFIXES = ("/api/v1/", "/api/v0/", "/v0/")  # Lemonade's
-# No one can register a name under these.
+# Nobody can register a public name under these.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa", ".svc")
 
-# The number of the key that the present request came with.
-caller: ContextVar[int | None] = ContextVar("caller", default=None)
+# The index of the API key that the current request came with.
+current_key_index: ContextVar[int | None] = ContextVar("current_key_index", default=None)
 
 
-@dataclass(frozen=True)
-class AccessPolicy:
-    keys: Sequence[str] = field(default=(), repr=False)  # any will do; with none, all may come
-    origins: Sequence[str] = ()  # of other sites' pages
-    hosts: Sequence[str] = ()  # the public names that lead here
-    front_page: Callable[[int], Response] | None = None  # it holds no data, and asks for the key
-
-
-def has_key(authorization: bytes, key: str) -> bool:
-    return _key_number(authorization, [key]) is not None
-
-
-def _key_number(authorization: bytes, keys: Sequence[str]) -> int | None:
-    """Its time tells nothing of any key, not even its length."""
-    scheme, _, given = authorization.partition(b" ")
-    digest = hashlib.sha256(given).digest()
-    matches = [hmac.compare_digest(digest, hashlib.sha256(key.encode()).digest()) for key in keys]
-    return matches.index(True) if scheme.lower() == b"bearer" and any(matches) else None
-
-
-def admits(authorization: bytes, keys: Sequence[str]) -> bool:
-    """Notes the caller, too."""
-    if keys:
-        caller.set(_key_number(authorization, keys))
-    return not keys or caller.get() is not None
-
-
-def routed_path(scope: Scope) -> str:
-    """Without the prefix that Ray Serve may have put the application under."""
-    path: str = scope["path"]
-    root = scope.get("root_path", "")
-    return path.removeprefix(root) if path.startswith(f"{root}/") else path
-
-
-def error_response(scope: Scope, error: ApiError) -> Response:
-    body = error.plain_body() if routed_path(scope).startswith("/v2") else error.to_json()
-    return Response(body, error.status, error.headers, media_type="application/json")
-
-
-class AccessMiddleware:
-    def __init__(self, app: ASGIApp, access: AccessPolicy) -> None:
-        self._app = app
-        self._access = access
-        self._hosts = {*access.hosts, socket.gethostname().lower()}
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http":
-            path = routed_path(scope)
-            if path.startswith(_OTHER_PREFIXES):
-                rest = path.removeprefix("/api")[len("/v1") :]
-                scope = {**scope, "path": f"{scope['path'].removesuffix(path)}/v1{rest}"}
-            if path not in _OPEN_ROUTES and (refusal := self._refusal(Headers(scope=scope))):
-                page = self._access.front_page
-                asks = page and path == "/" and refusal.status == 401
-                app = page(401) if page and asks else error_response(scope, refusal)
-        await app(scope, receive, send)
-
-    def _refusal(self, headers: Headers) -> ApiError | None:
-        access, host, origin = self._access, headers.get("host", ""), headers.get("origin")
-        # A stranger's page can reach a local server under a name of its own, pointed here.
-        if "*" not in self._hosts and not self._is_ours(name := _host_name(host)):
-            message = f"This server is not called {shorten(name)!r}. If it is, add --allow-host."
-            return ApiError(message, status=403, code="host_not_allowed")
-        is_own_page = origin is None or origin.partition("://")[2].lower() == host.lower()
-        if not is_own_page and not {"*", str(origin).lower()} & {*access.origins}:
-            message = f"Pages from {shorten(str(origin))!r} may not call this; see --allow-origin."
-            return ApiError(message, status=403, code="origin_not_allowed")
-        if not admits(headers.get("authorization", "").encode("latin-1"), access.keys):
-            message = "This server needs its API key, as `Authorization: Bearer KEY`."
-            return ApiError(message, status=401, code="invalid_api_key")
+def find_key(given: str | None, keys: Sequence[str]) -> int | None:
+    """Return the index of `given` in `keys`, in a time that reveals nothing about any key."""
+    if given is None:
         return None
+    digest = hashlib.sha256(given.encode()).digest()  # hashing hides the keys' lengths too
+    matches = [hmac.compare_digest(digest, hashlib.sha256(key.encode()).digest()) for key in keys]
+    return matches.index(True) if any(matches) else None
 
-    def _is_ours(self, name: str) -> bool:
+
+class AccessPolicy:
+    """Who may use a server.
+
+    Any one of `keys` admits a request; if there are none, no key is needed. `origins` lists the
+    other sites whose pages may call the server, and `hosts` its public names. Both accept `*`.
+    """
+
+    def __init__(
+        self, keys: Sequence[str] = (), origins: Sequence[str] = (), hosts: Sequence[str] = ()
+    ) -> None:
+        self._keys = keys
+        self.origins = origins
+        self._hosts = {*hosts, socket.gethostname().lower()}
+
+    def check(self, headers: Mapping[str, str], frontend: Frontend) -> None:
+        """Raise a 401 or a 403 unless the request may enter."""
+        host, origin = headers.get("host", ""), headers.get("origin")
+        # In DNS rebinding, another site's page reaches a local server under that site's own name.
+        if "*" not in self._hosts and not self._is_allowed_host(name := _parse_host_name(host)):
+            message = f"The host name {shorten(name)!r} is not allowed. Add it with --allow-host."
+            raise ApiError(message, status=403, code="host_not_allowed")
+        if origin is not None and not self._is_allowed_origin(origin.lower(), host.lower()):
+            message = f"The origin {shorten(origin)!r} is not allowed. Add it with --allow-origin."
+            raise ApiError(message, status=403, code="origin_not_allowed")
+        self.authenticate(headers, frontend)
+
+    def authenticate(self, headers: Mapping[str, str], frontend: Frontend) -> None:
+        """Raise a 401 unless the headers have an accepted key, and record which key it is."""
+        if not self._keys:
+            return
+        current_key_index.set(index := find_key(frontend.read_api_key(headers), self._keys))
+        if index is None:
+            message = f"This server needs its API key. Send it as {frontend.describe_key_header()}."
+            raise ApiError(message, status=401, code="invalid_api_key")
+
+    def _is_allowed_origin(self, origin: str, host: str) -> bool:
+        return origin.partition("://")[2] == host or origin in self.origins or "*" in self.origins
+
+    def _is_allowed_host(self, name: str) -> bool:
         if name in self._hosts or name.endswith(_PRIVATE_SUFFIXES):
             return True
         try:
@@ -106,8 +74,8 @@ class AccessMiddleware:
             return False
 
 
-def _host_name(host: str) -> str:
+def _parse_host_name(host: str) -> str:
     try:
         return urlsplit(f"//{host}").hostname or ""
     except ValueError:
-        return f"{host}."
+        return f"{host}."  # the dot makes a malformed name count as public, so it is refused

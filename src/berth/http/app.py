@@ -1,108 +1,148 @@
-"""The routes, as an ASGI application."""
+"""Assembles front ends into one ASGI application, behind the access check."""
 
-import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from berth.http.access import AccessMiddleware, AccessPolicy, error_response
-from berth.http.bodies import BodyReader
-from berth.http.endpoint import Accept, CancellableEndpoint, ReplyContext
-from berth.protocol.embeddings import EmbeddingRequest
+from berth.http.access import AccessPolicy
+from berth.http.endpoint import CancellableEndpoint
+from berth.http.frontend import Frontend
 from berth.protocol.errors import ApiError, shorten
-from berth.protocol.reply import Backend, ModelCard, Reply
-from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 
 
-def build_app(
-    backend: Backend, access: AccessPolicy, bodies: BodyReader, more: Sequence[Route]
-) -> Starlette:
-    created = int(time.time())
-
-    def card(model: ModelCard) -> dict[str, Any]:
-        owner = {"object": "model", "created": created, "owned_by": "berth"}
-        return {"id": model.name, **owner, "max_model_len": model.context}
-
-    async def health(request: Request) -> Response:
-        return JSONResponse({"status": "ok", **backend.health()})
-
-    async def list_models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [card(m) for m in backend.models()]})
-
-    async def get_model(request: Request) -> Response:
-        return JSONResponse(card(find_model(backend.models(), request.path_params["name"])))
-
-    def generating(kind: type[GenerationRequest]) -> Accept:
-        async def accept(request: Request) -> AbstractAsyncContextManager[Reply]:
-            return backend.generate(await bodies.parse(kind, request))
-
-        return accept
-
-    openai_routes: list[tuple[str, Any, str]] = [
-        ("/v1/models", list_models, "GET"),
-        ("/v1/models/{name:path}", get_model, "GET"),
-        *(
-            (k.route, CancellableEndpoint(generating(k)), "POST")
-            for k in (CompletionRequest, ChatRequest)
-        ),
-    ]
-    sharing = Middleware(CORSMiddleware, access.origins, allow_methods=["*"], allow_headers=["*"])
+def create_app(frontends: Sequence[Frontend], access: AccessPolicy) -> Starlette:
+    """Serve the routes of `frontends`. The first one answers for paths that no other claims."""
+    table = _RouteTable(frontends)
+    middleware = [Middleware(_AccessMiddleware, access, table)]
+    if access.origins:
+        cors = Middleware(CORSMiddleware, access.origins, allow_methods=["*"], allow_headers=["*"])
+        middleware.insert(0, cors)
+    error_types = (ApiError, HTTPException, Exception)
     return Starlette(
-        routes=[
-            *(
-                Route(path.removeprefix(prefix), endpoint, methods=[method])
-                for prefix in ("", "/v1")  # a base URL works with or without it
-                for path, endpoint, method in openai_routes
-            ),
-            Route("/health", health),
-            *more,
-        ],
-        middleware=[*[sharing] * bool(access.origins), Middleware(AccessMiddleware, access)],
-        exception_handlers=dict.fromkeys(
-            (ApiError, HTTPException, ClientDisconnect, Exception), _on_error
-        ),
+        routes=[route for route, _ in table.routes],
+        middleware=middleware,
+        exception_handlers=dict.fromkeys(error_types, partial(_handle_error, table)),
     )
 
 
-def embedding_routes(
-    embed: Callable[[EmbeddingRequest], ReplyContext], bodies: BodyReader
-) -> list[Route]:
-    async def accept(request: Request) -> ReplyContext:
-        return embed(await bodies.parse(EmbeddingRequest, request))
+class _RouteTable:
+    """Every route, with the front end that declared it."""
 
-    paths = (EmbeddingRequest.route, EmbeddingRequest.route.removeprefix("/v1"))
-    return [Route(path, CancellableEndpoint(accept), methods=["POST"]) for path in paths]
+    def __init__(self, frontends: Sequence[Frontend]) -> None:
+        self._frontends = frontends
+        self._rewrites = {old: new for f in frontends for old, new in f.path_rewrites.items()}
+        self._rewritten_prefixes = tuple(self._rewrites)
+        self.public_paths: set[str] = set()
+        self.routes: list[tuple[Route, Frontend]] = []
+        aliases = []
+        for frontend in frontends:
+            for spec in frontend.list_routes():
+                endpoint = CancellableEndpoint(partial(spec.handler, frontend), frontend)
+                self.routes.append((Route(spec.path, endpoint, methods=[spec.method]), frontend))
+                if spec.public:
+                    self.public_paths.add(spec.path)
+                if (alias := spec.path.removeprefix(frontend.optional_prefix or "")) != spec.path:
+                    aliases.append((Route(alias, endpoint, methods=[spec.method]), frontend))
+        self.routes += aliases  # last, so that an alias never hides a declared route
+
+    def rewrite_path(self, path: str) -> str:
+        if not path.startswith(self._rewritten_prefixes):
+            return path
+        prefix = next(prefix for prefix in self._rewrites if path.startswith(prefix))
+        return self._rewrites[prefix] + path.removeprefix(prefix)
+
+    def find_frontend(self, path: str) -> Frontend:
+        for route, frontend in self.routes:
+            if route.path_regex.match(path):
+                return frontend
+        claimants = (f for f in self._frontends if f.path_prefix and path.startswith(f.path_prefix))
+        return next(claimants, self._frontends[0])
 
 
-def find_model(models: list[ModelCard], name: str | None) -> ModelCard:
-    """With no name, the first."""
-    for model in models:
-        if name in (None, model.name):
-            return model
-    served = ", ".join(repr(model.name) for model in models)
-    raise ApiError(
-        f"model: {shorten(name or '')!r} is not served here. Use {served}.",
-        param="model",
-        status=404,
-        code="model_not_found",
-    )
+class _AccessMiddleware:
+    """Checks access before routing, so a client with no key cannot learn which routes exist."""
+
+    def __init__(self, app: ASGIApp, access: AccessPolicy, table: _RouteTable) -> None:
+        self._app = app
+        self._access = access
+        self._table = table
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http":
+            original = _get_route_path(scope)
+            path = self._table.rewrite_path(original)
+            if path != original:
+                scope = {**scope, "path": scope["path"].removesuffix(original) + path}
+            if path not in self._table.public_paths:
+                frontend = self._table.find_frontend(path)
+                try:
+                    self._access.check(Headers(scope=scope), frontend)
+                except ApiError as error:
+                    app = frontend.build_error_response(error, path)
+        await app(scope, receive, send)
 
 
-async def _on_error(request: Request, error: Exception) -> Response:
-    scope = request.scope
-    if isinstance(error, ApiError):
-        return error_response(scope, error)
-    if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {shorten(scope['path'])}"
-        response = error_response(scope, ApiError(message, status=error.status_code))
-        response.headers.update(error.headers or {})
-        return response
-    return error_response(scope, ApiError("The server failed; its log has the cause.", status=500))
+def _get_route_path(scope: Scope) -> str:
+    """Return the path without the prefix under which Ray Serve may have mounted the app."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
+
+
+async def _handle_error(table: _RouteTable, request: Request, exception: Exception) -> Response:
+    if isinstance(exception, ApiError):
+        error = exception
+    elif isinstance(exception, HTTPException):  # no such route, or the wrong method for it
+        message = f"{exception.detail}: {request.method} {shorten(request.scope['path'])}"
+        error = ApiError(message, status=exception.status_code)
+        error.headers.update(exception.headers or {})
+    else:
+        error = ApiError("The server failed unexpectedly. Its log has the cause.", status=500)
+    path = _get_route_path(request.scope)
+    return table.find_frontend(path).build_error_response(error, path)
+
+
+# TRANSITIONAL: the rest of this file goes once nothing imports it.
+from typing import Any  # noqa: E402
+
+from starlette.responses import JSONResponse  # noqa: E402
+
+from berth.protocol.embeddings import EmbeddingRequest  # noqa: E402
+from berth.protocol.requests import ChatRequest, CompletionRequest  # noqa: E402
+
+
+def _post(kind: Any, run: Any, bodies: Any) -> Route:
+    async def accept(request: Request) -> Any:
+        return run(await bodies.parse(kind, request))
+
+    return Route(kind.route, CancellableEndpoint(accept), methods=["POST"])
+
+
+def build_app(backend: Any, access: AccessPolicy, bodies: Any, more: Sequence[Route]) -> Starlette:
+    from berth.http.frontend import ApiRoute
+
+    class Engine(Frontend):
+        @ApiRoute("GET", "/health", public=True)
+        async def health(self, request: Request) -> Response:
+            return JSONResponse({"status": "ok", **backend.health()})
+
+    app = create_app([Engine()], access)
+    app.router.routes += [
+        _post(k, backend.generate, bodies) for k in (ChatRequest, CompletionRequest)
+    ]
+    app.router.routes += more
+    return app
+
+
+def embedding_routes(embed: Any, bodies: Any) -> list[Route]:
+    return [_post(EmbeddingRequest, embed, bodies)]

@@ -1,4 +1,4 @@
-"""Reads requests' bodies, within the limits."""
+"""Reads request bodies, within the limits on each body's size and on their total."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -8,71 +8,75 @@ from starlette.requests import Request
 from berth.http.endpoint import call_on_request_end
 from berth.protocol.errors import ApiError
 from berth.protocol.limits import RequestLimits
-from berth.protocol.parsing import Parsed, parse_request
+from berth.protocol.parsing import RequestT, parse_json_object, parse_request
+from berth.utils.validation import Json
 
-# One that is smaller is parsed in a moment, and gets in whatever the large ones hold.
-_SMALL_BYTES = 2**18
-_HELD = "berth.held_bytes"  # in a request's scope
-
-
-async def bounded(
-    request: Request, limits: RequestLimits, limit: str
-) -> AsyncGenerator[bytes, None]:
-    """`limit` names one of the limits."""
-    most_bytes, size_bytes = getattr(limits, limit), 0
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > most_bytes:
-        raise limits.too_large(limit)
-    async for chunk in request.stream():
-        size_bytes += len(chunk)
-        if size_bytes > most_bytes:
-            raise limits.too_large(limit)
-        yield chunk
+# A body up to this size is parsed on the event loop, and does not count toward `max_held_bytes`.
+_SMALL_BODY_BYTES = 2**18
+_RESERVED_BYTES_KEY = "berth.reserved_bytes"  # in the ASGI scope
 
 
-async def read_small(request: Request) -> bytes:
-    """For a route that takes only a few settings."""
+async def read_small_json(request: Request) -> Json:
+    """Read the JSON object of a route that takes only a few settings. The body may be empty."""
     body = b""
     async for chunk in request.stream():
-        if len(body := body + chunk) > _SMALL_BYTES:
-            raise ApiError("The body is far larger than this route's fields take.", status=413)
-    return body
+        body += chunk
+        if len(body) > _SMALL_BODY_BYTES:
+            message = f"The body is larger than this route's limit of {_SMALL_BODY_BYTES} bytes."
+            raise ApiError(message, status=413, code="limit_exceeded")
+    return parse_json_object(body.strip() or b"{}")
 
 
 class BodyReader:
-    """For routes that are `Answering`. A body counts as held until its request has ended."""
+    """Reads the bodies of one server. A large body counts as held until its request ends.
+
+    Where a method takes `limit_name`, that is the name of a field of `RequestLimits`.
+    """
 
     def __init__(self, limits: RequestLimits) -> None:
         self.limits = limits
         self._held_bytes = 0
 
-    async def parse(self, kind: type[Parsed], request: Request) -> Parsed:
+    async def parse(self, request_type: type[RequestT], request: Request) -> RequestT:
+        """Read a JSON body and validate it as `request_type`."""
         body = await self.read(request)
-        if len(body) <= _SMALL_BYTES:
-            return parse_request(kind, body, self.limits)
-        return await asyncio.to_thread(parse_request, kind, body, self.limits)
+        if len(body) <= _SMALL_BODY_BYTES:
+            return parse_request(request_type, body, self.limits)
+        return await asyncio.to_thread(parse_request, request_type, body, self.limits)
 
-    async def read(self, request: Request, limit: str = "max_body_bytes") -> bytes:
+    async def read(self, request: Request, limit_name: str = "max_body_bytes") -> bytes:
+        """Read a whole body into memory."""
         chunks, size_bytes = [], 0
-        async for chunk in bounded(request, self.limits, limit):
+        async for chunk in self.stream(request, limit_name):
             chunks.append(chunk)
             size_bytes += len(chunk)
-            self.hold(request, size_bytes)
+            self.reserve(request, size_bytes)
         return b"".join(chunks)
 
-    def hold(self, request: Request, size_bytes: int) -> None:
-        """Raises what the request holds to `size_bytes`. Alone, it may hold any amount."""
-        scope = request.scope
-        if size_bytes <= _SMALL_BYTES:
+    async def stream(self, request: Request, limit_name: str) -> AsyncGenerator[bytes, None]:
+        """Yield a body's chunks, and raise a 413 as soon as it is known to be too large."""
+        declared = request.headers.get("content-length", "")
+        if declared.isdecimal():
+            self.limits.check_body_size(int(declared), limit_name)
+        size_bytes = 0
+        async for chunk in request.stream():
+            size_bytes += len(chunk)
+            self.limits.check_body_size(size_bytes, limit_name)
+            yield chunk
+
+    def reserve(self, request: Request, size_bytes: int) -> None:
+        """Count a request as holding `size_bytes`, or raise a 429. The only holder has no limit."""
+        if size_bytes <= _SMALL_BODY_BYTES:
             return
-        if _HELD not in scope:
-            scope[_HELD] = 0
-            call_on_request_end(scope, lambda: self._release(scope[_HELD]))
-        others_bytes = self._held_bytes - scope[_HELD]
+        scope = request.scope
+        if _RESERVED_BYTES_KEY not in scope:
+            scope[_RESERVED_BYTES_KEY] = 0
+            call_on_request_end(scope, lambda: self._release(scope[_RESERVED_BYTES_KEY]))
+        others_bytes = self._held_bytes - scope[_RESERVED_BYTES_KEY]
         if others_bytes and others_bytes + size_bytes > self.limits.max_held_bytes:
             message = "The server holds too many large requests (--max-held-bytes). Try again."
             raise ApiError(message, status=429, code="overloaded", retry_after_seconds=1)
-        scope[_HELD], self._held_bytes = size_bytes, others_bytes + size_bytes
+        scope[_RESERVED_BYTES_KEY], self._held_bytes = size_bytes, others_bytes + size_bytes
 
     def _release(self, size_bytes: int) -> None:
         self._held_bytes -= size_bytes

@@ -1,76 +1,82 @@
-"""Sends a reply, whole or as events, and drops the work the moment its client leaves."""
+"""Runs a route's handler, sends its reply, and cancels the work if the client disconnects."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, ExitStack
+from contextlib import ExitStack
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from berth.http.frontend import Frontend, ReplyContext
 from berth.protocol.errors import ApiError, report_full_disk
-from berth.protocol.reply import Reply
-from berth.protocol.sse import SSE_MEDIA_TYPE, encode_event
 
-_ENDINGS = "berth.endings"  # in a request's scope
-_STREAM_HEADERS = [
-    (b"content-type", SSE_MEDIA_TYPE.encode() + b"; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-]
-
-ReplyContext = AbstractAsyncContextManager[Reply]
-Accept = Callable[[Request], Awaitable[ReplyContext]]  # reads the whole body
+_EXIT_STACK_KEY = "berth.exit_stack"  # in the ASGI scope
 
 
 class CancellableEndpoint:
+    """An ASGI application for one handler. `frontend` frames its streams, as SSE by default."""
+
     def __init__(
-        self, accept: Accept, error_body: Callable[[ApiError], bytes] = ApiError.to_json
+        self,
+        handler: Callable[[Request], Awaitable[Response | ReplyContext]],
+        frontend: Frontend | None = None,
     ) -> None:
-        self._accept = accept
-        self._error_body = error_body
+        self._handler = handler
+        self._frontend = frontend or Frontend()
+        self._stream_headers = [
+            (b"content-type", f"{self._frontend.stream_media_type}; charset=utf-8".encode()),
+            (b"cache-control", b"no-cache"),
+        ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with ExitStack() as scope[_ENDINGS]:
-            await self._serve(scope, receive, send)
+        with ExitStack() as scope[_EXIT_STACK_KEY]:
+            try:
+                with report_full_disk():
+                    result = await self._handler(Request(scope, receive))
+            except ClientDisconnect:
+                return
+            if isinstance(result, Response):
+                await result(scope, receive, send)
+            else:
+                await _run_until_disconnect(self._send_reply(result, scope, receive, send), receive)
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_reply(
+        self, context: ReplyContext, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        is_streaming, last_chunk = False, b""
         try:
-            with report_full_disk():
-                work = await self._accept(Request(scope, receive))
-        except ClientDisconnect:
-            return
-        answering = asyncio.ensure_future(self._answer(work, scope, receive, send))
-        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
-        try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            answering.cancel()
-            leaving.cancel()
-            await asyncio.wait([answering])
-        if not answering.cancelled():
-            answering.result()
-
-    async def _answer(self, work: ReplyContext, scope: Scope, receive: Receive, send: Send) -> None:
-        streaming, ending = False, b""
-        try:
-            async with work as reply:
+            async with context as reply:
                 if isinstance(reply.body, bytes):
-                    whole = Response(reply.body, reply.status, reply.headers, reply.media_type)
-                    await whole(scope, receive, send)
+                    response = Response(reply.body, reply.status, reply.headers, reply.media_type)
+                    await response(scope, receive, send)
                     return
-                streaming = True
-                await send(
-                    {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                )
+                is_streaming = True
+                headers = self._stream_headers
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
                 async for data in reply.body:
                     await send({"type": "http.response.body", "body": data, "more_body": True})
         except ApiError as error:
-            if not streaming:
+            if not is_streaming:
                 raise
-            ending = encode_event(self._error_body(error))
-        # Last, since finishing a response looks like a disconnect and cancels this task.
-        await send({"type": "http.response.body", "body": ending})
+            last_chunk = self._frontend.frame_event(self._frontend.format_error(error))
+        # This comes last, because ending the response looks like a disconnect and cancels the task.
+        await send({"type": "http.response.body", "body": last_chunk})
+
+
+async def _run_until_disconnect(work: Awaitable[None], receive: Receive) -> None:
+    task = asyncio.ensure_future(work)
+    disconnect = asyncio.ensure_future(receive())  # after the body, no other message can arrive
+    try:
+        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        task.cancel()
+        disconnect.cancel()
+        await asyncio.wait([task])
+    if not task.cancelled():
+        task.result()
 
 
 def call_on_request_end(scope: Scope, callback: Callable[[], None]) -> None:
-    scope[_ENDINGS].callback(callback)
+    """Register a callback that runs when the request ends, however it ends."""
+    scope[_EXIT_STACK_KEY].callback(callback)

@@ -1,10 +1,10 @@
-"""Serves an ASGI application on sockets."""
+"""Binds sockets, and serves an ASGI application on them."""
 
 import asyncio
 import contextlib
 import errno
 import socket
-from collections.abc import AsyncIterator, Generator
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
@@ -12,26 +12,27 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from berth.errors import InputError
-from berth.http.uvicorn_internals import WatchedConnection
+from berth.http.uvicorn_internals import EmbeddedServer, TimeoutProtocol
 
-# Longer than clients keep an idle connection, so that it is they who close it.
+# This is longer than clients keep an idle connection, so that they close it before the server does.
 KEEP_ALIVE_SECONDS = 75
-_SHUTDOWN_SECONDS = 2
-_UNSENT_BYTES = 2**17
+_MAX_UNSENT_BYTES = 2**17
 
 
 class PortInUseError(InputError):
-    pass
+    """Another socket is already bound to the port."""
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Return a listening socket, or raise InputError."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise PortInUseError(
-                f"Port {port} on {host} is in use. Stop what holds it, or choose another port."
+                f"Port {port} on {host} is in use. Stop the program that holds it, or choose "
+                "another port."
             ) from error
         reason = getattr(error, "strerror", None) or error
         raise InputError(
@@ -39,36 +40,20 @@ def listen(host: str, port: int) -> socket.socket:
         ) from error
 
 
-class _Server(uvicorn.Server):
-    """uvicorn without its signal handlers, and without the ten wake-ups a second of its loop."""
-
-    def __init__(self, config: uvicorn.Config) -> None:
-        super().__init__(config)
-        self.stopping = asyncio.Event()
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Generator[None, None, None]:
-        yield
-
-    async def main_loop(self) -> None:
-        await self.stopping.wait()
-        asyncio.get_running_loop().call_later(_SHUTDOWN_SECONDS, self._hang_up)
-
-    def _hang_up(self) -> None:
-        """To a request that is still going, this looks like its client leaving."""
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-
-
 @contextlib.asynccontextmanager
 async def serve_app(
     app: ASGIApp, *listeners: socket.socket, client_seconds: float | None = None
 ) -> AsyncIterator[None]:
-    """With no `client_seconds`, its client is the gateway, which may take any time."""
-    protocol: Any = partial(WatchedConnection, client_seconds) if client_seconds else "httptools"
-    for listener in listeners if client_seconds and hasattr(socket, "TCP_NOTSENT_LOWAT") else ():
-        # The kernel would take megabytes, and hide whether the client reads.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+    """Serve `app` until the context ends.
+
+    A client that stalls for `client_seconds` is disconnected. Leave it out where the only client
+    is the gateway, which reads a stream only as fast as its own client does.
+    """
+    protocol: Any = partial(TimeoutProtocol, client_seconds) if client_seconds else "httptools"
+    if client_seconds and hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        for listener in listeners:
+            # Otherwise the kernel buffers megabytes, which hides that a client has stopped reading.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
     config = uvicorn.Config(
         app,
         http=protocol,
@@ -79,10 +64,10 @@ async def serve_app(
         proxy_headers=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
-    server = _Server(config)
+    server = EmbeddedServer(config)
     task = asyncio.create_task(server.serve(list(listeners)))
     try:
         yield
     finally:
-        server.stopping.set()
+        server.stop_requested.set()
         await task

@@ -1,106 +1,145 @@
-"""Hangs up on clients that stall. uvicorn itself would wait for them for ever."""
+"""Every use of uvicorn's private parts. Check this module before raising uvicorn's version limit.
+
+It relies on `Server.capture_signals`, `main_loop` and `server_state`, and on the parser callbacks,
+`cycle`, `flow`, `loop` and `transport` of `HttpToolsProtocol`.
+"""
 
 import asyncio
+import contextlib
+from collections.abc import Generator
 from http import HTTPStatus
 from types import SimpleNamespace
 from typing import Any, Literal
 
+import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from berth.protocol.errors import ApiError
 
-_MOST_HEAD_BYTES = 64 * 2**10
-_LEAST_BYTES = 4 * 2**10  # that count as progress, so that a trickle does not
-_LOOKS = 4  # in each span of patience
+_SHUTDOWN_SECONDS = 2
+_MAX_HEADER_BYTES = 64 * 2**10
+_MIN_PROGRESS_BYTES = 4 * 2**10  # less than this is a trickle, which does not reset a timeout
+_CHECKS_PER_TIMEOUT = 4
 
 
-class WatchedConnection(HttpToolsProtocol):
-    """A client has `patience_seconds` to send a whole head, and then to send or read a little."""
+class EmbeddedServer(uvicorn.Server):
+    """A uvicorn server that leaves signals to its owner, and does not wake up while it is idle."""
 
-    def __init__(self, patience_seconds: float, **settings: Any) -> None:
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stop_requested = asyncio.Event()
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        yield
+
+    async def main_loop(self) -> None:
+        await self.stop_requested.wait()
+        asyncio.get_running_loop().call_later(_SHUTDOWN_SECONDS, self._abort_connections)
+
+    def _abort_connections(self) -> None:
+        """A request that is still running sees this as its client disconnecting."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+class TimeoutProtocol(HttpToolsProtocol):
+    """An HTTP connection that closes if its client stalls. uvicorn alone would wait forever.
+
+    The client has `timeout_seconds` to send all of its headers. After that, it must make some
+    progress in sending the body, or in reading the response, within each such period.
+    """
+
+    def __init__(self, timeout_seconds: float, **settings: Any) -> None:
         super().__init__(**settings)
-        self._patience_seconds = patience_seconds
-        self._sending: Literal["head", "body"] | None = "head"
-        self._sent_bytes = 0  # of the head, or of the body since it last made progress
-        self._unread_bytes = 0  # the most since it last made progress
-        self._late_sending = self._late_reading = 0  # looks in a row
-        self._is_lingering = False
+        self._timeout_seconds = timeout_seconds
+        self._receiving: Literal["headers", "body"] | None = "headers"
+        self._received_bytes = 0  # of the headers, or of the body since its last progress
+        self._peak_unread_bytes = 0  # of the response, since the client's last progress
+        self._stalled_send_checks = 0  # consecutive checks in which the client sent too little
+        self._stalled_read_checks = 0  # consecutive checks in which the client read too little
+        self._close_after_body = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._look_later()
+        self._schedule_check()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._sending = self._sending or "head"
-        self._sent_bytes += len(data)
+        self._receiving = self._receiving or "headers"
+        self._received_bytes += len(data)
         super().data_received(data)
-        if self._sending == "head" and self._sent_bytes > _MOST_HEAD_BYTES:
-            self._hang_up(431, f"The headers are larger than {_MOST_HEAD_BYTES >> 10} KiB.")
-        elif self._sending == "body" and self._sent_bytes >= _LEAST_BYTES:
-            self._begin("body")
+        if self._receiving == "headers" and self._received_bytes > _MAX_HEADER_BYTES:
+            self._reject(431, f"The headers are larger than {_MAX_HEADER_BYTES >> 10} KiB.")
+        elif self._receiving == "body" and self._received_bytes >= _MIN_PROGRESS_BYTES:
+            self._reset_progress("body")
 
     def on_message_begin(self) -> None:
-        self._sending = "head"
+        self._receiving = "headers"
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self._begin("body")
+        self._reset_progress("body")
         super().on_headers_complete()
         if self.cycle and not self.cycle.keep_alive:
+            # uvicorn closes this transport as soon as it has responded. Intercept that call.
             write, is_closing = self.transport.write, self.transport.is_closing
-            lingering: Any = SimpleNamespace(write=write, is_closing=is_closing, close=self._close)
-            self.cycle.transport = lingering
+            proxy: Any = SimpleNamespace(write=write, is_closing=is_closing, close=self._close)
+            self.cycle.transport = proxy
 
     def on_message_complete(self) -> None:
-        self._begin(None)
+        self._reset_progress(None)
         super().on_message_complete()
-        if self._is_lingering:
-            self.transport.close()
-
-    def _close(self) -> None:
-        """A client that is still sending would get a broken pipe in place of its refusal."""
-        self._is_lingering = self._sending == "body"
-        if not self._is_lingering:
+        if self._close_after_body:
             self.transport.close()
 
     def resume_writing(self) -> None:
-        self._unread_bytes = self._late_reading = 0
+        self._peak_unread_bytes = self._stalled_read_checks = 0
         super().resume_writing()
 
-    def _begin(self, part: Literal["body"] | None) -> None:
-        self._sending, self._sent_bytes, self._late_sending = part, 0, 0
+    def _close(self) -> None:
+        """Wait for the rest of the body, or the client would get a broken pipe and no response."""
+        self._close_after_body = self._receiving == "body"
+        if not self._close_after_body:
+            self.transport.close()
 
-    def _look_later(self) -> None:
-        self._timer = self.loop.call_later(self._patience_seconds / _LOOKS, self._look)
+    def _reset_progress(self, receiving: Literal["body"] | None) -> None:
+        self._receiving, self._received_bytes, self._stalled_send_checks = receiving, 0, 0
 
-    def _look(self) -> None:
-        self._look_later()
+    def _schedule_check(self) -> None:
+        interval_seconds = self._timeout_seconds / _CHECKS_PER_TIMEOUT
+        self._timer = self.loop.call_later(interval_seconds, self._check_progress)
+
+    def _check_progress(self) -> None:
+        self._schedule_check()
         unread_bytes = self.transport.get_write_buffer_size()
-        if not unread_bytes or unread_bytes <= self._unread_bytes - _LEAST_BYTES:
-            self._unread_bytes, self._late_reading = unread_bytes, 0
+        if not unread_bytes or unread_bytes <= self._peak_unread_bytes - _MIN_PROGRESS_BYTES:
+            self._peak_unread_bytes, self._stalled_read_checks = unread_bytes, 0
         else:
-            self._unread_bytes = max(self._unread_bytes, unread_bytes)
-            self._late_reading += 1
+            self._peak_unread_bytes = max(self._peak_unread_bytes, unread_bytes)
+            self._stalled_read_checks += 1
 
-        is_answering = self.cycle and not self.cycle.response_complete
-        is_our_turn = self.flow.read_paused or (self._sending == "head" and is_answering)
-        self._late_sending = self._late_sending + 1 if self._sending and not is_our_turn else 0
-        if self._late_reading > _LOOKS:
+        # The client is not at fault while the server has paused reading, or is still responding.
+        is_responding = self.cycle and not self.cycle.response_complete
+        awaits_server = self.flow.read_paused or (self._receiving == "headers" and is_responding)
+        awaits_client = self._receiving and not awaits_server
+        self._stalled_send_checks = self._stalled_send_checks + 1 if awaits_client else 0
+        if self._stalled_read_checks > _CHECKS_PER_TIMEOUT:
             self.transport.abort()
-        elif self._late_sending > _LOOKS:
-            waited = f"{self._patience_seconds:g} s (--client-seconds)"
-            self._hang_up(408, f"The rest of the request did not come within {waited}.")
+        elif self._stalled_send_checks > _CHECKS_PER_TIMEOUT:
+            timeout = f"{self._timeout_seconds:g} s (--client-seconds)"
+            self._reject(408, f"The rest of the request did not arrive within {timeout}.")
 
-    def _hang_up(self, status: int, message: str) -> None:
+    def _reject(self, status: int, message: str) -> None:
+        """Close the connection, after an error response unless another response is under way."""
         if self.transport.is_closing():
             return
         cycle = self.cycle
         if not cycle or (
-            cycle.response_complete if self._sending == "head" else not cycle.response_started
+            cycle.response_complete if self._receiving == "headers" else not cycle.response_started
         ):
             body = ApiError(message, status=status).to_json()
             head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nConnection: close\r\n"

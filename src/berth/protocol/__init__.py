@@ -1,1 +1,1 @@
-"""OpenAI's wire formats and routes, shared by the gateway and the built-in engine."""
+"""Request, reply and event types that the gateway and the engines share. Nothing here does I/O."""

@@ -1,4 +1,4 @@
-"""The body of /v1/embeddings."""
+"""The request for embeddings."""
 
 from typing import ClassVar, Literal
 
@@ -8,11 +8,13 @@ from berth.protocol.fields import Integer, Prompts, RequestModel
 
 
 class EmbeddingRequest(RequestModel):
+    """The body of `/v1/embeddings`."""
+
     route: ClassVar[str] = "/v1/embeddings"
 
     model: str | None = None
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Integer | None = Field(None, ge=1, le=2**20)
-    truncate_prompt_tokens: Integer | None = Field(None, ge=-1, le=2**30)  # -1 is the context
+    truncate_prompt_tokens: Integer | None = Field(None, ge=-1, le=2**30)  # -1: the context length
     user: str | None = None

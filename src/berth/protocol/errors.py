@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors that are reported to a client, with an HTTP status."""
 
 import contextlib
 import errno
@@ -6,8 +6,17 @@ from collections.abc import Iterator
 
 from pydantic_core import to_json
 
+# ENOENT is here because `tempfile` raises it when it can write to none of its directories.
+_FULL_DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENOENT)
+
 
 class ApiError(Exception):
+    """A request was refused or failed. Each front end writes this in its own API's error shape.
+
+    `param` names the request field at fault. `code` is a stable identifier that programs can
+    match; the message is for people, and its wording may change.
+    """
+
     def __init__(
         self,
         message: str,
@@ -24,33 +33,35 @@ class ApiError(Exception):
         self.headers = {"Retry-After": str(retry_after_seconds)} if retry_after_seconds else {}
 
     def to_json(self) -> bytes:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        kind = "rate_limit_error" if self.status == 429 else kind
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        """Serialize the error in OpenAI's shape, which Berth's processes also use internally."""
+        error_type = "invalid_request_error" if self.status < 500 else "server_error"
+        if self.status == 429:
+            error_type = "rate_limit_error"
+        error = {"message": str(self), "type": error_type, "param": self.param, "code": self.code}
         return to_json({"error": error})
 
-    def plain_body(self) -> bytes:
-        """In KServe's shape."""
-        return to_json({"error": str(self)})
 
+class FieldError(ApiError):
+    """One field of a request is invalid. The message is `param: problem`."""
 
-def FieldError(param: str, problem: str, *, code: str | None = None) -> ApiError:
-    return ApiError(f"{param}: {problem}", param=param, code=code)
+    def __init__(
+        self, param: str, problem: str, *, code: str | None = None, status: int = 400
+    ) -> None:
+        super().__init__(f"{param}: {problem}", param=param, status=status, code=code)
 
 
 @contextlib.contextmanager
 def report_full_disk() -> Iterator[None]:
-    """Audio waits in temporary files."""
+    """Turn a failure to write a temporary file, such as uploaded audio, into a 507."""
     try:
         yield
     except OSError as error:
-        # Where no folder takes a file, tempfile says that it found none.
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENOENT):
+        if error.errno not in _FULL_DISK_ERRNOS:
             raise
-        message = "The server has no room for temporary files. Free some, or set its TMPDIR."
+        message = "The server cannot write temporary files. Free disk space, or set its TMPDIR."
         raise ApiError(message, status=507, code="disk_full") from error
 
 
-def shorten(text: str) -> str:
-    """Enough of a client's text to recognise it by."""
-    return text if len(text) <= 100 else text[:100] + "..."
+def shorten(text: str, max_chars: int = 100) -> str:
+    """Truncate text that came from a client, so that an error can quote it."""
+    return text if len(text) <= max_chars else text[:max_chars] + "..."

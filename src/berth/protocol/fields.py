@@ -1,36 +1,44 @@
-"""What the bodies of all requests have in common."""
+"""The base class and the field types that request bodies share."""
 
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
 
-from berth.utils.files import drop_nulls
+from berth.utils.validation import drop_nulls
 
 
-def _whole(value: object) -> object:
+def _accept_whole_float(value: object) -> object:
     """JSON has one number type, and some clients write 16 as 16.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _prompts(value: object) -> list[Any]:
-    def is_tokens(item: object) -> bool:
-        return isinstance(item, list) and all(type(token) is int for token in item)
+def _is_token_list(value: object) -> bool:
+    return isinstance(value, list) and all(type(token) is int for token in value)
 
-    if isinstance(value, str) or is_tokens(value):
+
+def _validate_prompts(value: object) -> list[Any]:
+    """Check a prompt by hand, since a union would build an error for each item that fails."""
+    if isinstance(value, str) or _is_token_list(value):
         return [value]
-    if not isinstance(value, list) or not all(isinstance(p, str) or is_tokens(p) for p in value):
-        raise ValueError("should be a string, a list of token ids, or a list of either")
-    return value
+    if isinstance(value, list) and all(isinstance(p, str) or _is_token_list(p) for p in value):
+        return value
+    raise ValueError("should be a string, a list of token ids, or a list of either")
 
 
-Integer = Annotated[int, BeforeValidator(_whole)]
-Prompts = Annotated[list[Any], PlainValidator(_prompts)]  # each a string or a list of token ids
+Integer = Annotated[int, BeforeValidator(_accept_whole_float)]
+# After validation this is always a list, in which each prompt is a string or a list of token ids.
+Prompts = Annotated[
+    list[Any],
+    PlainValidator(_validate_prompts, str | list[int] | list[str | list[int]]),
+]
 
 
 class RequestModel(BaseModel):
+    """A JSON request body. Types are strict, unknown fields are refused, and null means absent."""
+
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, content: object) -> object:
+    def _drop_nulls(cls, content: object) -> object:
         return drop_nulls(content)

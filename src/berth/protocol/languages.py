@@ -1,4 +1,4 @@
-"""The languages that Whisper has a token for, by its codes."""
+"""The languages that Whisper has a token for, by their codes."""
 
 _TABLE = """
 af:afrikaans am:amharic ar:arabic as:assamese az:azerbaijani ba:bashkir be:belarusian
@@ -23,7 +23,7 @@ _CODES |= {"mandarin": "zh", "burmese": "my", "jv": "jw", "nb": "no", "iw": "he"
 
 
 def find_language_code(given: str) -> str | None:
-    """From a code, a tag such as `en-US`, or a name in English."""
+    """Return Whisper's code for a language code, a tag such as `en-US`, or an English name."""
     word = given.strip().lower()
     primary = word.replace("_", "-").partition("-")[0]
     return primary if primary in LANGUAGES else _CODES.get(word) or _CODES.get(primary)

@@ -1,4 +1,4 @@
-"""How much one client may ask for. Each limit is named after the option that changes it."""
+"""Limits on the size of one request."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -7,12 +7,22 @@ from berth.protocol.errors import ApiError, FieldError
 from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.utils.units import GIB, MIB, format_exact_size
 
-_LEAST_COUNTED_TOKENS = 16  # a sequence takes a block of the cache, however short it is
-_MOST_ASSUMED_TOKENS = 8192  # for a chat that gives no limit, as it will seldom fill the context
+# A sequence takes one block of the KV cache, however short it is.
+_MIN_TOKENS_PER_SEQUENCE = 16
+# A chat request with no token limit seldom fills the context, so it is counted as this long.
+_ASSUMED_CHAT_TOKENS = 8192
+_LIST_LIMITS = {
+    "messages": "max_messages",
+    "prompt": "max_prompts",
+    "input": "max_prompts",
+    "stop": "max_stop_strings",
+}
 
 
 @dataclass(frozen=True)
 class RequestLimits:
+    """How much one request may ask for. Each field is named after the option that sets it."""
+
     max_body_bytes: int = 32 * MIB
     max_upload_bytes: int = 4 * GIB
     max_tensor_bytes: int = 512 * MIB
@@ -25,42 +35,42 @@ class RequestLimits:
     max_request_tokens: int = 2**21
     max_audio_seconds: float = 4 * 3600
 
-    def too_large(self, limit: str) -> ApiError:
-        size = format_exact_size(getattr(self, limit))
-        return ApiError(f"The body is larger than {size} ({option(limit)}).", status=413)
+    def check_body_size(self, size_bytes: int, limit_name: str) -> None:
+        """Raise a 413 if a body is larger than the limit in the field called `limit_name`."""
+        if size_bytes > (max_bytes := getattr(self, limit_name)):
+            limit = f"{format_exact_size(max_bytes)} ({_format_flag(limit_name)})"
+            raise ApiError(f"The body is larger than {limit}.", status=413, code="limit_exceeded")
 
     def check_list_lengths(self, content: Mapping[str, object]) -> None:
-        """Before their items are looked at, which is what would take long."""
-        for field, noun, limit in (
-            ("messages", "messages", "max_messages"),
-            ("prompt", "prompts", "max_prompts"),
-            ("input", "texts", "max_prompts"),
-            ("stop", "strings", "max_stop_strings"),
-        ):
-            items, most = content.get(field), getattr(self, limit)
-            if isinstance(items, list) and len(items) > most:
-                if limit == "max_prompts" and type(items[0]) is int:  # one prompt, as token ids
-                    continue
-                raise FieldError(
-                    field, f"has {len(items):,} {noun}, and may have {most:,} ({option(limit)})."
-                )
+        """Refuse overlong lists in a parsed body, before time is spent validating their items."""
+        for field, limit_name in _LIST_LIMITS.items():
+            items, max_items = content.get(field), getattr(self, limit_name)
+            if not isinstance(items, list) or len(items) <= max_items:
+                continue
+            if limit_name == "max_prompts" and type(items[0]) is int:  # one prompt, as token ids
+                continue
+            limit = f"{max_items:,} ({_format_flag(limit_name)})"
+            problem = f"has {len(items):,} items, and the limit is {limit}."
+            raise FieldError(field, problem, code="limit_exceeded")
 
     def check_token_budget(self, request: GenerationRequest, context: int) -> None:
-        unsaid = _MOST_ASSUMED_TOKENS if isinstance(request, ChatRequest) else request.min_tokens
-        tokens = max(min(request.token_limit or unsaid, context), _LEAST_COUNTED_TOKENS)
+        """Refuse a request whose sequences together could generate too many tokens."""
+        assumed = _ASSUMED_CHAT_TOKENS if isinstance(request, ChatRequest) else request.min_tokens
+        tokens = max(min(request.token_limit or assumed, context), _MIN_TOKENS_PER_SEQUENCE)
         if request.num_sequences * tokens > self.max_request_tokens:
-            is_list = isinstance(request, CompletionRequest) and len(request.prompt) > 1
+            is_batch = isinstance(request, CompletionRequest) and len(request.prompt) > 1
             raise FieldError(
-                "prompt" if is_list else request.token_limit_field,
-                f"{request.num_sequences:,} sequences of {tokens:,} tokens are more than one request "
-                f"may ask for, which is {self.max_request_tokens:,} tokens (--max-request-tokens). "
+                "prompt" if is_batch else request.token_limit_field,
+                f"{request.num_sequences:,} sequences of {tokens:,} tokens exceed the limit of "
+                f"{self.max_request_tokens:,} tokens for one request (--max-request-tokens). "
                 "Send fewer prompts, or lower n, num_beams or max_tokens.",
+                code="limit_exceeded",
             )
 
 
-def option(limit: str) -> str:
-    return f"--{limit.replace('_', '-')}"
+def _format_flag(limit_name: str) -> str:
+    return f"--{limit_name.replace('_', '-')}"
 
 
-# For what stands behind the gateway, which has applied the operator's.
+# For servers behind the gateway, which has already applied the operator's limits.
 NO_LIMITS = RequestLimits(*(2**62 for _ in fields(RequestLimits)))

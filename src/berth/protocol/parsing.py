@@ -1,88 +1,98 @@
-"""From bytes to a request, or to an error that names the field."""
+"""Parses a request body into a typed request, or raises an error that names the bad field."""
 
+import codecs
 import difflib
-from typing import Any, TypeVar
+import re
+from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails, from_json
+from pydantic_core import from_json
 
 from berth.protocol.errors import ApiError, FieldError, shorten
 from berth.protocol.limits import NO_LIMITS, RequestLimits
+from berth.utils.validation import Json, describe_error
 
-Parsed = TypeVar("Parsed", bound=BaseModel)
+RequestT = TypeVar("RequestT", bound=BaseModel)
 
-_MAX_FIELDS = 256  # more than exist; each unknown one would cost an error object
+# No request type has this many fields, and pydantic builds an error object for each unknown one.
+_MAX_FIELDS = 256
 _SCAN_BYTES = 2**18
-_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
-_ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
+_NON_STRUCTURAL_BYTES = bytes(set(range(256)) - set(b'"[]{},:'))
+_BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
+# As in OpenAI's errors, `param` points inside these fields. Elsewhere it is the top-level field.
+_NESTED_PARAM = re.compile(r"messages\[\d+\](\.\w+)?|stream_options\..+")
 
 
-def parse_request(kind: type[Parsed], body: bytes, limits: RequestLimits = NO_LIMITS) -> Parsed:
+def parse_request(
+    request_type: type[RequestT], body: bytes, limits: RequestLimits = NO_LIMITS
+) -> RequestT:
+    """Parse and validate a JSON body."""
     content = parse_json_object(body, limits)
     limits.check_list_lengths(content)
-    return validate_request(kind, content)
+    return validate_request(request_type, content)
 
 
-def parse_json_object(body: bytes, limits: RequestLimits = NO_LIMITS) -> dict[str, Any]:
+def parse_json_object(body: bytes, limits: RequestLimits = NO_LIMITS) -> Json:
+    """Parse a body that must be a JSON object, within the limits on depth and number of values."""
     _check_structure(body, limits)
     try:
-        # NaN gets through here so that validation can say which field holds it.
-        content = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=True)
+        # NaN is allowed here so that validation can say which field holds it.
+        content = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=True)
     except ValueError as error:
-        raise ApiError(f"The body is not valid UTF-8 JSON: {error}.") from error
+        message = f"The body is not valid UTF-8 JSON: {error}."
+        raise ApiError(message, code="invalid_json") from error
     if not isinstance(content, dict) or len(content) > _MAX_FIELDS:
-        raise ApiError("The body should be a JSON object of the request's fields.")
+        message = "The body should be a JSON object of the request's fields."
+        raise ApiError(message, code="invalid_json")
     return content
 
 
 def _check_structure(body: bytes, limits: RequestLimits) -> None:
-    """Without building anything: as objects, `[],` takes twenty times its bytes."""
-    openings = body.count(b"[") + body.count(b"{")
-    if len(body) <= limits.max_json_values and openings <= limits.max_json_depth:
+    """Measure the JSON without parsing it. Once parsed, `[],` takes twenty times its bytes."""
+    num_containers = body.count(b"[") + body.count(b"{")
+    if len(body) <= limits.max_json_values and num_containers <= limits.max_json_depth:
         return
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in body else body
-    brackets, values, in_string = b"", 0, 0
+    brackets, num_values, in_string = b"", 0, 0
     for start in range(0, len(unescaped), _SCAN_BYTES):
         piece = unescaped[start : start + _SCAN_BYTES]
-        parts = piece.translate(_ONE_KIND_OF_BRACKET, _ALL_BUT_STRUCTURE).split(b'"')
-        outside = b"".join(parts[in_string::2])
+        parts = piece.translate(_BRACES_TO_BRACKETS, _NON_STRUCTURAL_BYTES).split(b'"')
+        outside_strings = b"".join(parts[in_string::2])
         in_string ^= (len(parts) - 1) % 2
-        values += len(outside) - outside.count(b"]")  # each value or key follows one of the rest
-        brackets += outside.translate(None, b",:")
-        if values > limits.max_json_values:
-            most = f"{limits.max_json_values:,} values and keys (--max-json-values)"
-            raise ApiError(f"The body's JSON has more than {most}.", status=413)
+        # Each value or key follows an opening bracket, a comma or a colon.
+        num_values += len(outside_strings) - outside_strings.count(b"]")
+        brackets += outside_strings.translate(None, b",:")
+        if num_values > limits.max_json_values:
+            limit = f"{limits.max_json_values:,} values and keys (--max-json-values)"
+            message = f"The body's JSON has more than {limit}."
+            raise ApiError(message, status=413, code="limit_exceeded")
     for _ in range(limits.max_json_depth):
-        brackets = brackets.replace(b"[]", b"")  # the innermost level
+        brackets = brackets.replace(b"[]", b"")  # removes the innermost level
     if b"[]" in brackets:
-        most = f"{limits.max_json_depth} deep (--max-json-depth)"
-        raise ApiError(f"The body's JSON is nested more than {most}.")
+        limit = f"{limits.max_json_depth} deep (--max-json-depth)"
+        raise ApiError(f"The body's JSON is nested more than {limit}.", code="limit_exceeded")
 
 
-def validate_request(kind: type[Parsed], content: dict[str, Any]) -> Parsed:
+def validate_request(request_type: type[RequestT], content: Json) -> RequestT:
+    """Build a request from its fields, or raise a FieldError for the first invalid one."""
     try:
-        return kind.model_validate(content)
+        return request_type.model_validate(content)
     except ValidationError as error:
-        raise _explain(kind, error.errors(include_url=False)[0]) from error
+        raise _to_field_error(request_type, content, error) from error
 
 
-def _explain(kind: type[BaseModel], error: ErrorDetails) -> ApiError:
-    top, *inner = error["loc"]
-    field = shorten(str(top))
-    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    if error["type"] == "model_type":
-        problem = "should be an object"
-    elif error["type"] == "extra_forbidden":
-        problem = "is not a known field; leave it out"
-        if not inner and (near := difflib.get_close_matches(field, kind.model_fields, 1, 0.8)):
-            problem += f", or use {near[0]}"
-
-    path = field + "".join(
-        f"[{part}]" if isinstance(part, int) else f".{shorten(part)}"
-        for part in inner
-        if part != "[key]"
-    )
-    # `param` points into messages, as OpenAI's does; elsewhere it is the field as a whole.
-    message = FieldError(path, f"{problem[0].lower()}{problem[1:]}.")
-    message.param = path if field in ("messages", "stream_options") else field
-    return message
+def _to_field_error(
+    request_type: type[BaseModel], content: Json, error: ValidationError
+) -> FieldError:
+    first = error.errors(include_url=False)[0]
+    field, code = shorten(str(first["loc"][0])), None
+    path, problem = describe_error(error, content)
+    if first["type"] == "extra_forbidden":
+        problem, code = "is not a known field. Leave it out", "unknown_parameter"
+        similar = difflib.get_close_matches(field, request_type.model_fields, n=1, cutoff=0.8)
+        if similar and len(first["loc"]) == 1:
+            problem += f", or use {similar[0]}"
+    field_error = FieldError(shorten(path), f"{shorten(problem, 180)}.", code=code)
+    nested = _NESTED_PARAM.match(shorten(path))
+    field_error.param = nested[0] if nested else field
+    return field_error

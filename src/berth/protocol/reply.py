@@ -1,44 +1,38 @@
-"""What stands behind the routes: the gateway's replicas, or the built-in engine itself."""
+"""An engine's reply to a request, still in the bytes that the engine wrote."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 from berth.protocol.embeddings import EmbeddingRequest
 from berth.protocol.requests import GenerationRequest
 from berth.protocol.speech import SpeechRequest
 
 AnyRequest = GenerationRequest | SpeechRequest | EmbeddingRequest
-Health = Callable[[], dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Reply:
-    """A whole body, or a stream of whole events. A stream that raises ApiError ends in an error
-    event."""
+    """A whole response body, or a stream in which each item holds one or more whole events.
+
+    If a stream raises ApiError, the client receives it as a final error event.
+    """
 
     body: bytes | AsyncIterator[bytes]
     status: int = 200
-    media_type: str = "application/json"
+    media_type: str = "application/json"  # of a whole body; a stream has its front end's
     headers: dict[str, str] | None = None
-    queued_seconds: float = 0
+    queued_seconds: float = 0  # how long the request waited for a replica
+
+
+# TRANSITIONAL: the rest of this file goes once nothing imports it.
+from collections.abc import Callable  # noqa: E402
+from typing import Any  # noqa: E402
+
+Health = Callable[[], dict[str, Any]]
+Backend = Any
 
 
 @dataclass(frozen=True)
 class ModelCard:
     name: str
     context: int
-
-
-class Upstream(Protocol):
-    def generate(self, request: GenerationRequest) -> AbstractAsyncContextManager[Reply]:
-        """Leaving the context, at any point, cancels whatever work remains."""
-
-
-class Backend(Upstream, Protocol):
-    """`health` and `models` raise a 503 until a request would be served."""
-
-    def health(self) -> dict[str, Any]: ...
-
-    def models(self) -> list[ModelCard]: ...

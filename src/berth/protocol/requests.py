@@ -1,4 +1,4 @@
-"""The bodies of generating requests, and every check that needs no model."""
+"""Text generation requests, with every check that does not depend on the model."""
 
 import re
 from collections.abc import Mapping
@@ -7,82 +7,73 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    ConfigDict,
     FailFast,
     Field,
     PlainValidator,
     model_validator,
 )
 
-from berth.protocol import structured_output
-from berth.protocol.errors import FieldError, shorten
+from berth.protocol.errors import FieldError
 from berth.protocol.fields import Integer, Prompts, RequestModel
-from berth.protocol.structured_output import Json
+from berth.protocol.messages import ChatMessage
+from berth.protocol.structured_output import MAX_TOOLS, ResponseFormat, Tool, ToolChoice
+from berth.utils.validation import Json
 
 MAX_BEAM_WIDTH = 64
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
-BEAM_WIDTH_FIELDS = ("num_beams", "beam_width", "beam_size")
-_TENANT_SALT = re.compile("berth-key-[0-9]+:")
+BEAM_WIDTH_FIELDS = ("num_beams", "beam_width", "beam_size")  # three names for one setting
+_API_KEY_SALT = re.compile("berth-key-[0-9]+:")
 
 
-def _listed(value: object) -> object:
+def resolve_beam_width(
+    requested: int | None, default: int | None, temperature: float | None
+) -> int | None:
+    """Return the requested beam width, or else the default one.
+
+    A temperature above zero asks for sampling, so it overrides a default width. It never overrides
+    a width that the request gives.
+    """
+    return requested or (None if temperature else default)
+
+
+def _wrap_string(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _early_stopping(value: object) -> object:
+def _validate_early_stopping(value: object) -> object:
     if not isinstance(value, bool) and value != "never":
         raise ValueError('should be true, false or "never"')
     return value
 
 
-def _token_key(key: str) -> str:
+def _check_token_id(key: str) -> str:
     if not (key.isascii() and key.isdigit() and len(key) <= 10):
-        raise ValueError("keys should be token ids")
+        raise ValueError("should have token ids as its keys")
     return key
 
 
-def _content(value: object) -> str | list[dict[str, Any]]:
-    """Parts stay apart only if there is an image among them."""
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, list):
-        raise ValueError("should be a string or a list of parts")
-    parts = [_part(index, part) for index, part in enumerate(value)]
-    return "\n".join(p["text"] for p in parts) if all("text" in p for p in parts) else parts
-
-
-def _part(index: int, part: object) -> dict[str, Any]:
-    """Made anew, so that no other key, which might hold an address, reaches an engine."""
-    fields = part if isinstance(part, dict) else {}
-    kind = fields.get("type")
-    if kind == "image_url":
-        image = fields.get("image_url")
-        url = image.get("url") if isinstance(image, dict) else image
-        if not isinstance(url, str) or not url.startswith("data:image/"):
-            raise ValueError(f"part {index} should have a data:image/ URL; no address is fetched")
-        return {"type": kind, kind: {"url": url}}
-    if isinstance(kind, str) and kind != "text":
-        raise ValueError(f"part {index} is {shorten(kind)!r}; only text and image_url are read")
-    if kind != "text" or not isinstance(fields.get("text"), str):
-        raise ValueError(f'part {index} should look like {{"type": "text", "text": "..."}}')
-    return {"type": kind, kind: fields["text"]}
-
-
-Width = Annotated[Integer, Field(ge=1, le=MAX_BEAM_WIDTH)]
+BeamWidth = Annotated[Integer, Field(ge=1, le=MAX_BEAM_WIDTH)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Share = Annotated[float, Field(ge=0, le=1)]
-StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+EarlyStopping = Annotated[Any, PlainValidator(_validate_early_stopping, bool | Literal["never"])]
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=1024)]],
+    FailFast(),
+    BeforeValidator(_wrap_string, str | list[str]),
+]
 
 
 class StreamOptions(RequestModel):
+    """Options of a streamed response."""
+
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
-    continuous_usage_stats: bool = False  # vLLM's; load testers send it, and read the last
+    continuous_usage_stats: bool = False  # vLLM's; load testers send it, and read the last usage
 
 
 class GenerationRequest(RequestModel):
-    """None leaves a setting to the model's own default."""
+    """The fields that completions and chat share. A setting of None uses the model's default."""
 
     route: ClassVar[str]
 
@@ -96,36 +87,34 @@ class GenerationRequest(RequestModel):
     max_completion_tokens: Integer | None = Field(None, ge=1)
     min_tokens: Integer = Field(0, ge=0)
     ignore_eos: bool = False
-    stop: Annotated[list[StopString], FailFast(), BeforeValidator(_listed)] = []
+    stop: StopStrings = []
     stop_token_ids: Annotated[list[Integer], FailFast()] = Field([], max_length=64)
 
     temperature: float | None = Field(None, ge=0, le=2)
-    top_p: Share | None = None
+    top_p: Probability | None = None
     top_k: Integer | None = Field(None, ge=-1, le=2**31)
-    min_p: Share | None = None
+    min_p: Probability | None = None
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
 
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
     logit_bias: dict[
-        Annotated[str, AfterValidator(_token_key)], Annotated[float, Field(ge=-100, le=100)]
+        Annotated[str, AfterValidator(_check_token_id)], Annotated[float, Field(ge=-100, le=100)]
     ] = Field({}, max_length=2**18, fail_fast=True)
 
-    num_beams: Width | None = None
-    beam_width: Width | None = None
-    beam_size: Width | None = None
+    num_beams: BeamWidth | None = None
+    beam_width: BeamWidth | None = None
+    beam_size: BeamWidth | None = None
     use_beam_search: bool = False
     length_penalty: float | None = Field(None, ge=-10, le=10)
-    early_stopping: Annotated[Any, PlainValidator(_early_stopping)] = None
+    early_stopping: EarlyStopping = None
 
-    response_format: Annotated[Json, AfterValidator(structured_output.checked_format)] = {
-        "type": "text"
-    }
+    response_format: ResponseFormat = {"type": "text"}
     return_token_ids: bool = False
     cache_salt: str = ""
 
-    # OpenAI's book-keeping, which asks nothing of the answer.
+    # OpenAI's accounting fields, which are accepted and have no effect on the output.
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
@@ -136,11 +125,11 @@ class GenerationRequest(RequestModel):
 
     @property
     def beam_width_field(self) -> str | None:
-        """The field that sets the beam width, as the client spelt it."""
-        given = next((name for name in BEAM_WIDTH_FIELDS if getattr(self, name)), None)
-        if given is None and self.use_beam_search:
+        """The name of the field with which the client set the beam width."""
+        field = next((name for name in BEAM_WIDTH_FIELDS if getattr(self, name)), None)
+        if field is None and self.use_beam_search:
             return "best_of" if self.best_of else "n"
-        return given
+        return field
 
     @property
     def requested_beam_width(self) -> int | None:
@@ -148,7 +137,7 @@ class GenerationRequest(RequestModel):
 
     @property
     def num_sequences(self) -> int:
-        """Each beam and each choice of each prompt."""
+        """The number of sequences to decode, counting each beam or choice of each prompt."""
         return max(self.requested_beam_width or 1, self.n)
 
     @property
@@ -161,62 +150,66 @@ class GenerationRequest(RequestModel):
 
     @property
     def is_constrained(self) -> bool:
+        """Whether a grammar constrains the output, to a JSON schema or to tool calls."""
         return bool(self.response_format["type"] != "text")
 
     @property
     def num_top_logprobs(self) -> int | None:
-        """How many top log-probabilities to report for each token; None to report nothing."""
+        """How many alternatives to report for each token, or None for no log-probabilities."""
         raise NotImplementedError
 
     @property
     def has_only_api_key_salt(self) -> bool:
-        return bool(_TENANT_SALT.fullmatch(self.cache_salt))
+        """Whether `cache_salt` holds the gateway's salt and nothing from the client."""
+        return bool(_API_KEY_SALT.fullmatch(self.cache_salt))
 
-    def with_api_key_salt(self, number: int) -> Self:
-        """Or else one key's holder could time its way to another's prompts."""
-        return self.model_copy(update={"cache_salt": f"berth-key-{number}:{self.cache_salt}"})
+    def with_api_key_salt(self, key_index: int) -> Self:
+        """Salt the prefix cache per API key, so that timing cannot reveal another user's prompt."""
+        return self.model_copy(update={"cache_salt": f"berth-key-{key_index}:{self.cache_salt}"})
 
     def with_defaults(self, model: str, defaults: Mapping[str, Any]) -> Self:
-        """A default width gives way to any other, and to a request that asks to sample."""
-        overridden = set(self.model_fields_set)
-        if self.requested_beam_width or self.temperature:
-            overridden.add("num_beams")
+        """Return a copy that names `model`, with a recipe's `defaults` in the unset fields."""
+        unset = type(self).model_fields.keys() - self.model_fields_set
+        update = {key: value for key, value in defaults.items() if key in unset}
         if self.token_limit:
-            overridden.add("max_tokens")
-        known = type(self).model_fields.keys() - overridden
-        taken = {key: value for key, value in defaults.items() if key in known}
+            update.pop("max_tokens", None)
+        default_width, requested_width = update.pop("num_beams", None), self.requested_beam_width
+        width = resolve_beam_width(requested_width, default_width, self.temperature)
+        if width != requested_width:
+            update["num_beams"] = width
         if isinstance(self, ChatRequest) and (variables := defaults.get("chat_template_kwargs")):
-            taken["chat_template_kwargs"] = variables | self.chat_template_kwargs
-        return self.model_copy(update={**taken, "model": model}).check_consistency()
+            update["chat_template_kwargs"] = variables | self.chat_template_kwargs
+        return self.model_copy(update={**update, "model": model}).check_consistency()
 
     @model_validator(mode="after")
-    def _check_agreement(self) -> Self:
+    def _validate_consistency(self) -> Self:
         return self.check_consistency()
 
     def check_consistency(self) -> Self:
+        """Raise FieldError if two fields contradict each other."""
         width, width_field = self.requested_beam_width, self.beam_width_field
         for name in BEAM_WIDTH_FIELDS:
             if getattr(self, name) not in (None, width):
-                raise FieldError(name, f"disagrees with {width_field}; they are one setting.")
+                raise FieldError(name, f"disagrees with {width_field}. Send only one of them.")
         if width_field and width and width > MAX_BEAM_WIDTH:
-            raise FieldError(width_field, f"a beam search is at most {MAX_BEAM_WIDTH} wide.")
+            raise FieldError(width_field, f"is above the maximum beam width of {MAX_BEAM_WIDTH}.")
         if width and self.n > width and not (width == 1 and self.temperature):
-            raise FieldError("n", f"asks for {self.n} beams, but {width_field} is {width}.")
+            raise FieldError("n", f"asks for {self.n} beams, but {width_field} is only {width}.")
         if self.best_of not in (None, self.n, width):
-            raise FieldError(
-                "best_of", "is not supported; num_beams searches for the best answers."
-            )
+            raise FieldError("best_of", "is not supported. Use num_beams for a beam search.")
         if self.token_limit and self.min_tokens > self.token_limit:
-            raise FieldError("min_tokens", f"is above {self.token_limit_field}.")
-        for name in ("min_tokens", "ignore_eos") if self.is_constrained else ():
-            if getattr(self, name):
-                raise FieldError(
-                    name, "cannot be used with response_format or tools, which end it."
-                )
+            raise FieldError("min_tokens", f"is greater than {self.token_limit_field}.")
+        if (self.min_tokens or self.ignore_eos) and self.is_constrained:
+            raise FieldError(
+                "min_tokens" if self.min_tokens else "ignore_eos",
+                "cannot be used with response_format or tools, which decide where the output ends.",
+            )
         return self
 
 
 class CompletionRequest(GenerationRequest):
+    """The body of `/v1/completions`."""
+
     route = "/v1/completions"
 
     prompt: Prompts
@@ -236,29 +229,16 @@ class CompletionRequest(GenerationRequest):
     def _check_supported(self) -> Self:
         if self.suffix:
             raise FieldError(
-                "suffix", "is not supported; put the model's own markers in the prompt."
+                "suffix", "is not supported. Put the model's FIM tokens in the prompt."
             )
         if self.echo and self.logprobs is not None:
             raise FieldError("echo", "cannot be used with logprobs: prompts are not scored.")
         return self
 
 
-class ChatMessage(RequestModel):
-    # Clients send back whatever an earlier answer held, and the template may want it.
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Any, PlainValidator(_content)] = ""
-
-    @model_validator(mode="after")
-    def _check_content(self) -> Self:
-        if "content" not in self.model_fields_set and self.role != "assistant":
-            raise ValueError("content is required")
-        structured_output.check_calls((self.model_extra or {}).get("tool_calls", []))
-        return self
-
-
 class ChatRequest(GenerationRequest):
+    """The body of `/v1/chat/completions`."""
+
     route = "/v1/chat/completions"
 
     messages: Annotated[list[ChatMessage], FailFast()] = Field(min_length=1)
@@ -268,16 +248,16 @@ class ChatRequest(GenerationRequest):
 
     modalities: Annotated[list[Literal["text"]], FailFast()] = ["text"]
     functions: list[Any] = []
-    tools: Annotated[
-        list[Annotated[Json, AfterValidator(structured_output.checked_tool)]], FailFast()
-    ] = Field([], max_length=structured_output.MAX_TOOLS)
-    tool_choice: Annotated[Any, PlainValidator(structured_output.checked_choice)] = "auto"
+    tools: Annotated[list[Tool], FailFast()] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
     @property
     def callable_tools(self) -> list[Json]:
-        if named := structured_output.function_name(self.tool_choice):
-            return [tool for tool in self.tools if structured_output.function_name(tool) == named]
+        """The tools that `tool_choice` allows the model to call."""
+        if isinstance(self.tool_choice, dict):
+            name = self.tool_choice["function"]["name"]
+            return [tool for tool in self.tools if tool["function"]["name"] == name]
         return [] if self.tool_choice == "none" else self.tools
 
     @property
@@ -304,14 +284,16 @@ class ChatRequest(GenerationRequest):
             if name in self.chat_template_kwargs:
                 raise FieldError("chat_template_kwargs", f"cannot set {name}.")
         if self.functions:
-            raise FieldError("functions", "is an older form; send tools in its place.")
-        if len({structured_output.function_name(tool) for tool in self.tools}) < len(self.tools):
-            raise FieldError("tools", "has two functions of one name.")
+            raise FieldError("functions", "is not supported. Send tools instead.")
+        if len({tool["function"]["name"] for tool in self.tools}) < len(self.tools):
+            raise FieldError("tools", "has two functions with the same name.")
         if self.requires_tool_call and not self.callable_tools:
             raise FieldError("tool_choice", "asks for a function that is not among the tools.")
         return self
 
     def check_text_only(self) -> None:
+        """Raise FieldError if a message has an image."""
         for index, message in enumerate(self.messages):
             if not isinstance(message.content, str):
-                raise FieldError(f"messages[{index}].content", "this model reads only text.")
+                problem = "has an image, but this model supports only text."
+                raise FieldError(f"messages[{index}].content", problem)

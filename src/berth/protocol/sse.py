@@ -1,11 +1,48 @@
-"""Server-sent events, as OpenAI's streams use them."""
+"""Writes and parses server-sent events (SSE), as OpenAI's streaming routes use them."""
 
 SSE_MEDIA_TYPE = "text/event-stream"
-EVENT_END = b"\n\n"
+_EVENT_END = b"\n\n"
+_DONE = b"[DONE]"
 
 
-def encode_event(json: bytes) -> bytes:
-    return b"data: " + json + EVENT_END
+def encode_event(data: bytes) -> bytes:
+    """Frame one line of data, usually JSON, as an event."""
+    return b"data: " + data + _EVENT_END
 
 
-DONE_EVENT = encode_event(b"[DONE]")
+DONE_EVENT = encode_event(_DONE)
+
+
+def parse_events(events: bytes) -> list[bytes]:
+    """Return the data of each whole event, including `[DONE]`. Comments are skipped."""
+    payloads = []
+    for event in events.split(_EVENT_END):
+        lines = [line for line in event.split(b"\n") if line.startswith(b"data:")]
+        if lines:
+            payloads.append(b"\n".join(line.removeprefix(b"data:").strip() for line in lines))
+    return payloads
+
+
+class SSEParser:
+    """Reassembles events from the chunks of a stream, wherever the chunks were cut."""
+
+    def __init__(self) -> None:
+        self.pending = b""  # the start of an event that is still incomplete
+        self.done = False  # whether `feed` has seen `[DONE]`
+
+    def feed_raw(self, chunk: bytes) -> bytes:
+        """Return the events that this chunk completes, unparsed, so they can be passed on."""
+        buffered = (self.pending + chunk).replace(b"\r\n", b"\n")
+        events, end, self.pending = buffered.rpartition(_EVENT_END)
+        return events + end
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """Return the data of each event that this chunk completes, apart from `[DONE]`."""
+        payloads = parse_events(self.feed_raw(chunk))
+        # Some servers close the stream without a blank line after `[DONE]`.
+        self.done |= _DONE in payloads or self.pending.strip() == DONE_EVENT.strip()
+        return [data for data in payloads if data != _DONE]
+
+
+# TRANSITIONAL: the rest of this file goes once nothing imports it.
+EVENT_END = _EVENT_END

@@ -1,107 +1,154 @@
-"""The fields that give an answer its shape: `response_format`, `tools` and `tool_choice`."""
+"""The request fields that constrain the output: `response_format`, `tools` and `tool_choice`.
 
-import re
-from typing import Any
+Pydantic models check these fields, but a request keeps them as plain JSON in the client's key
+order. Chat templates print tools as they are, so a different order would be a different prompt.
+"""
 
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, Field, PlainValidator, TypeAdapter
 from pydantic_core import to_json
 
 from berth.protocol.errors import shorten
-
-Json = dict[str, Any]
+from berth.utils.validation import Json
 
 MAX_SCHEMA_BYTES = 256 * 2**10
 MAX_SCHEMA_DEPTH = 64
 MAX_TOOLS = 512
-_NAME = re.compile(r"[\w.:/@+-]{1,128}")
-_ANY_OBJECT = {"type": "object"}
 
 
-def checked_format(value: Json) -> Json:
-    kind = value.get("type")
-    if kind in ("text", "json_object") and value.keys() == {"type"}:
-        return value
-    if kind == "json_object" and value.keys() == {"type", "schema"}:  # llama.cpp's spelling
-        return checked_format({"type": "json_schema", "json_schema": {"schema": value["schema"]}})
-    described = value.get("json_schema")
-    if kind != "json_schema" or not isinstance(described, dict):
-        raise ValueError(
-            'should be {"type": "json_object"}, {"type": "json_schema", "json_schema": '
-            '{"schema": ...}} or {"type": "text"}'
-        )
-    _check_schema(described.get("schema"), "json_schema.schema")
-    return {"type": kind, kind: {"name": "answer", **described}}
+def _check_schema(schema: Json) -> Json:
+    """Check a JSON Schema's size, depth and references. Its keywords are left to the engine."""
+    if (size_bytes := len(to_json(schema))) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"is {size_bytes} bytes, and the limit is {MAX_SCHEMA_BYTES}")
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        children: list[Any] = []
+        for node in level:
+            target = node.get("$ref") if isinstance(node, dict) else None
+            if isinstance(target, str) and not target.startswith("#"):
+                raise ValueError(f"refers to {shorten(target)!r}. Nothing is fetched; use #/$defs")
+            children += node.values() if isinstance(node, dict) else node
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
+            return schema
+    raise ValueError(f"is nested more than {MAX_SCHEMA_DEPTH} deep")
+
+
+def _require_object_type(schema: Json) -> Json:
+    if schema.get("type", "object") != "object":
+        raise ValueError('should have the type "object"')
+    return schema
+
+
+_JsonSchema = Annotated[Json, AfterValidator(_check_schema)]
+
+
+class TextFormat(BaseModel, strict=True, extra="forbid"):
+    """Asks for unconstrained text."""
+
+    type: Literal["text"]
+
+
+class JsonObjectFormat(BaseModel, strict=True, extra="forbid"):
+    """Asks for any JSON object or, in llama.cpp's spelling, for one that matches `schema`."""
+
+    type: Literal["json_object"]
+    json_schema: _JsonSchema = Field({}, alias="schema")
+
+
+class ResponseSchema(BaseModel, strict=True):
+    """The JSON Schema that the output must match."""
+
+    json_schema: _JsonSchema = Field(alias="schema")
+
+
+class JsonSchemaFormat(BaseModel, strict=True):
+    """Asks for JSON that matches a schema."""
+
+    type: Literal["json_schema"]
+    json_schema: ResponseSchema
+
+
+class FunctionDefinition(BaseModel, strict=True):
+    """A function that the model may call."""
+
+    name: str = Field(pattern=r"^[\w.:/@+-]{1,128}$")
+    description: str | None = None
+    parameters: Annotated[_JsonSchema, AfterValidator(_require_object_type)] | None = None
+
+
+class FunctionTool(BaseModel, strict=True):
+    """An entry of `tools`."""
+
+    type: Literal["function"]
+    function: FunctionDefinition
+
+
+class FunctionName(BaseModel, strict=True):
+    """The name of a function."""
+
+    name: str = Field(min_length=1)
+
+
+class FunctionReference(BaseModel, strict=True):
+    """An object that names a function: a `tool_choice`, or a tool call in an earlier message."""
+
+    function: FunctionName
+
+
+_AnyFormat = Annotated[
+    TextFormat | JsonObjectFormat | JsonSchemaFormat, Field(discriminator="type")
+]
+_ANY_FORMAT = TypeAdapter[Any](_AnyFormat)
+
+
+def _validate_response_format(value: Any) -> Json:
+    _ANY_FORMAT.validate_python(value)
+    if value["type"] == "json_schema":
+        json_schema = value["json_schema"]
+    elif "schema" in value:
+        json_schema = {"schema": value["schema"]}
+    else:
+        return {"type": value["type"]}
+    return {"type": "json_schema", "json_schema": {"name": "answer", **json_schema}}
+
+
+def _validate_tool(value: Any) -> Json:
+    FunctionTool.model_validate(value)
+    function = {key: item for key, item in value["function"].items() if item is not None}
+    return {"type": "function", "function": function}
+
+
+def _validate_tool_choice(value: object) -> object:
+    if isinstance(value, dict):
+        return {"type": "function", **FunctionReference.model_validate(value).model_dump()}
+    if value not in ("none", "auto", "required"):
+        raise ValueError('should be "none", "auto", "required" or an object that names a function')
+    return value
+
+
+ResponseFormat = Annotated[Json, PlainValidator(_validate_response_format, _AnyFormat)]
+Tool = Annotated[Json, PlainValidator(_validate_tool, FunctionTool)]
+ToolChoice = Annotated[
+    Any,
+    PlainValidator(_validate_tool_choice, Literal["none", "auto", "required"] | FunctionReference),
+]
 
 
 def get_response_schema(response_format: Json) -> Json | None:
+    """Return the JSON Schema that the output must match, or None for plain text."""
     if response_format["type"] == "text":
         return None
-    schema: Json = response_format.get("json_schema", {}).get("schema", _ANY_OBJECT)
+    schema: Json = response_format.get("json_schema", {}).get("schema", {"type": "object"})
     return schema
-
-
-def checked_tool(value: Json) -> Json:
-    function = value.get("function")
-    if value.get("type") != "function" or not isinstance(function, dict):
-        raise ValueError('should be {"type": "function", "function": {"name": ...}}')
-    if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
-        raise ValueError("function.name should be 1 to 128 letters, digits or _.:/@+-")
-    if not isinstance(function.get("description") or "", str):
-        raise ValueError("function.description should be a string")
-    if (parameters := function.get("parameters")) is not None:
-        _check_schema(parameters, "function.parameters")
-        if parameters.get("type", "object") != "object":
-            raise ValueError('function.parameters should have the type "object"')
-    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
-
-
-def checked_choice(value: object) -> object:
-    if value in ("none", "auto", "required"):
-        return value
-    if name := function_name(value):
-        return {"type": "function", "function": {"name": name}}
-    raise ValueError(
-        'should be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}'
-    )
-
-
-def function_name(entry: object) -> str | None:
-    """Of a tool, a choice or a call."""
-    function = entry.get("function") if isinstance(entry, dict) else None
-    name = function.get("name") if isinstance(function, dict) else None
-    return name if isinstance(name, str) else None
-
-
-def check_calls(calls: object) -> None:
-    """Those of an earlier message."""
-    if not isinstance(calls, list) or not all(map(function_name, calls)):
-        raise ValueError('tool_calls should be a list of {"id": ..., "function": {"name": ...}}')
 
 
 def build_arguments_schema(tool: Json) -> Json:
-    """With no argument beyond those listed, unless the schema leaves room for some."""
-    schema = {**tool["function"].get("parameters", {"properties": {}}), **_ANY_OBJECT}
+    """Return the schema of a tool's arguments, closed to unlisted ones where that is safe."""
+    schema = {**tool["function"].get("parameters", {"properties": {}}), "type": "object"}
     listed, required = schema.get("properties"), schema.get("required", [])
-    is_plain = schema.keys().isdisjoint(("patternProperties", "allOf", "anyOf", "oneOf", "$ref"))
-    if is_plain and isinstance(listed, dict) and isinstance(required, list):
+    is_simple = schema.keys().isdisjoint(("patternProperties", "allOf", "anyOf", "oneOf", "$ref"))
+    if is_simple and isinstance(listed, dict) and isinstance(required, list):
         schema.setdefault("additionalProperties", any(str(key) not in listed for key in required))
     return schema
-
-
-def _check_schema(schema: object, field: str) -> None:
-    """Only what is cheap. Each engine compiles it, and knows which keywords it lacks."""
-    if not isinstance(schema, dict):
-        raise ValueError(f"{field} should be a JSON Schema, as an object")
-    if (size_bytes := len(to_json(schema))) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"{field} is {size_bytes} bytes, and may be {MAX_SCHEMA_BYTES}")
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        for each in level:
-            target = each.get("$ref") if isinstance(each, dict) else None
-            if isinstance(target, str) and not target.startswith("#"):
-                raise ValueError(
-                    f"{field} refers to {shorten(target)!r}. Nothing is fetched; use #/$defs"
-                )
-        inner = (item for x in level for item in (x.values() if isinstance(x, dict) else x))
-        level = [item for item in inner if isinstance(item, dict | list)]
-    if level:
-        raise ValueError(f"{field} is nested more than {MAX_SCHEMA_DEPTH} deep")

@@ -1,147 +1,158 @@
-"""Loading and unloading on a running server, and Lemonade's account of what is loaded."""
+"""Lemonade's API: loading and unloading models on a running server, and its health report."""
 
 import time
-from importlib.metadata import version
-from typing import Any
+from typing import Annotated, ClassVar
 
+from pydantic import ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
 from berth.config.importers.lemonade import parse_load_options
 from berth.config.options import LOAD_OPTIONS
+from berth.config.schemas import option_schema
 from berth.config.settings import ServerConfig
 from berth.controller.manager import ManagedModel
-from berth.gateway.router import Router
-from berth.http.access import has_key
-from berth.http.bodies import read_small
+from berth.gateway.frontends.base import GatewayFrontend, get_version
+from berth.http.access import find_key
+from berth.http.bodies import read_small_json
+from berth.http.frontend import ApiRoute
 from berth.protocol.errors import ApiError, FieldError, shorten
-from berth.protocol.parsing import parse_json_object
+from berth.protocol.fields import RequestModel
+from berth.protocol.parsing import validate_request
+from berth.utils.validation import Json
 
-_OPTION_KEYS = tuple(option.key for option in LOAD_OPTIONS)
-_PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
-_LEMONADE_TYPES = {"text": "llm", "speech": "transcription", "embedding": "embedding"}
+_OPTIONS = {option.key: option for option in LOAD_OPTIONS}
+_PROXY_HEADER_PREFIXES = ("forwarded", "x-forwarded-", "x-real-ip", "via")
+_MODEL_TYPES = {"text": "llm", "speech": "transcription", "embedding": "embedding"}
+
+_Name = Annotated[str, Field(pattern=r"^[^\x00]*$")]  # it may be used as a path
 
 
-class Admin:
-    def __init__(self, router: Router, service: ServerConfig) -> None:
-        self._router = router
-        self._service = service
+class UnloadRequest(RequestModel):
+    """Names a model, as `model` or as Lemonade's `model_name`. With neither, it means all."""
 
-    def routes(self) -> list[Route]:
-        posts = {"load": self._load, "unload": self._unload}
-        return [
-            *(
-                Route(f"{prefix}/{name}", endpoint, methods=["POST"])
-                for prefix in ("/v1", "")
-                for name, endpoint in posts.items()
-            ),
-            Route("/v1/health", self._health),
-            Route("/live", lambda _: JSONResponse({"status": "ok"})),
-        ]
+    model: _Name = ""
+    model_name: _Name = ""
 
-    async def _load(self, request: Request) -> Response:
-        asked, fields = await _fields(request)
-        if not asked:
+    def get_model(self) -> str:
+        if self.model and self.model_name and self.model != self.model_name:
+            raise FieldError("model_name", "disagrees with model. Send only one of them.")
+        return self.model or self.model_name
+
+
+def _add_option_schemas(schema: Json) -> None:
+    schema["properties"] |= {key: option_schema(option) for key, option in _OPTIONS.items()}
+
+
+class LoadRequest(UnloadRequest):
+    """A served model or a new source to load, with a `name` and options to serve it with."""
+
+    model_config = ConfigDict(extra="allow", json_schema_extra=_add_option_schemas)
+
+    name: _Name = ""
+
+
+class LemonadeFrontend(GatewayFrontend):
+    """The routes that Lemonade's clients use, beyond OpenAI's."""
+
+    optional_prefix = "/v1"
+    path_rewrites: ClassVar = dict.fromkeys(("/api/v1/", "/api/v0/", "/v0/"), "/v1/")
+
+    @ApiRoute("POST", "/v1/load", request=LoadRequest, response=dict[str, str])
+    async def load_model(self, request: Request) -> Response:
+        """Load a model, or reload a served one with other options."""
+        body = validate_request(LoadRequest, await read_small_json(request))
+        if not (source := body.get_model()):
             raise FieldError("model", "is required.")
-        name, options = _text(fields, "name"), parse_load_options(fields)
-        if unknown := options.keys() - set(_OPTION_KEYS):
-            raise FieldError(shorten(min(unknown)), f"is not one of {', '.join(_OPTION_KEYS)}.")
-        try:
-            model: ManagedModel | str = self._router.find(asked)[0]
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            model = asked
-        if isinstance(model, str) or options:
-            self._require_admin(request, "load a model that is not configured, or with options")
-        if name and isinstance(model, ManagedModel) and name not in model.names:
-            raise FieldError("name", f"cannot be changed; unload {model.plan.name!r} first.")
-        name = await self._router.lodging.load(model, name, options)
-        return _success(f"Loaded model: {name}", model_name=name)
+        options = parse_load_options(body.model_extra or {})
+        if unknown := options.keys() - _OPTIONS.keys():
+            problem = f"is not a load option. Use one of {', '.join(_OPTIONS)}."
+            raise FieldError(shorten(min(unknown)), problem, code="unknown_parameter")
+        served = self._find_served_model(source)
+        if (options or not served) and not self._is_admin(request):
+            raise self._admin_error("Adding a model or changing its options")
+        if served and body.name and body.name not in served.names:
+            raise FieldError("name", f"cannot be changed. Unload {served.name!r} first.")
+        model = served.name if served else source
+        name = await self.router.manager.load(model, body.name or None, options)
+        message = f"Loaded model: {name}"
+        return JSONResponse({"status": "success", "message": message, "model_name": name})
 
-    async def _unload(self, request: Request) -> Response:
-        asked, fields = await _fields(request)
-        if fields:
-            raise FieldError(shorten(min(fields)), "is not a known field; give model alone.")
-        router = self._router
-        models = [router.find(asked)[0]] if asked else list(router.entries)
-        self._require_admin(request, "unload a model", unless=not self._service.admin_key)
+    @ApiRoute("POST", "/v1/unload", request=UnloadRequest, response=dict[str, str])
+    async def unload_model(self, request: Request) -> Response:
+        """Unload one model, or all of them."""
+        name = validate_request(UnloadRequest, await read_small_json(request)).get_model()
+        manager = self.router.manager
+        models = [self.router.find_model(name)[0]] if name else list(manager.list())
+        # On a server with API keys and no admin key, any key may unload.
+        any_key_suffices = self.config.api_key and not self.config.admin_key
+        if not (any_key_suffices or self._is_admin(request)):
+            raise self._admin_error("Unloading a model")
         for model in models:
-            await router.lodging.unload(model)
-        return _success(f"Unloaded {models[0].plan.name if asked else 'every model'}")
+            await manager.unload(model.name)
+        message = f"Unloaded {models[0].name if name else 'every model'}"
+        return JSONResponse({"status": "success", "message": message})
 
-    async def _health(self, request: Request) -> Response:
-        router = self._router
-        router.models()
-        pairs = [(model, router.lodging.presence(model)) for model in router.entries]
+    @ApiRoute("GET", "/v1/health")
+    async def get_health(self, request: Request) -> Response:
+        """List the loaded models, in Lemonade's format."""
+        self.router.check_ready()
+        statuses = self.router.manager.status().models
+        models = sorted(self.router.manager.list(), key=lambda m: -statuses[m.name].idle_seconds)
         loaded = [
-            {
-                "model_name": model.plan.name,
-                "checkpoint": _checkpoint(model),
-                "last_use": time.time() - presence.idle_seconds,
-                "type": _LEMONADE_TYPES[model.task],
-                "device": "cpu"
-                if model.plan.replicas[0].device_backend.backend == "cpu"
-                else "gpu",
-                "recipe": model.plan.engine,
-                "recipe_options": {"ctx_size": model.plan.context},
-                "pinned": model.config.is_pinned,
-            }
-            for model, presence in sorted(pairs, key=lambda pair: -pair[1].idle_seconds)
-            if presence.state == "loaded" and not model.has_failed
+            _describe_model(model, statuses[model.name].idle_seconds)
+            for model in models
+            if statuses[model.name].state == "loaded" and not model.has_failed
         ]
-        most = dict.fromkeys(_LEMONADE_TYPES.values(), self._service.max_loaded or -1)
-        return JSONResponse(
-            {
-                "status": "ok",
-                "version": version("berth"),
-                "model_loaded": loaded[-1]["model_name"] if loaded else None,
-                "all_models_loaded": loaded,
-                "max_models": most,
-            }
-        )
+        report = {
+            "status": "ok",
+            "version": get_version(),
+            "model_loaded": loaded[-1]["model_name"] if loaded else None,  # the last one used
+            "all_models_loaded": loaded,
+            "max_models": dict.fromkeys(_MODEL_TYPES.values(), self.config.max_loaded or -1),
+        }
+        return JSONResponse(report)
 
-    def _require_admin(self, request: Request, deed: str, *, unless: bool = False) -> None:
-        service, given = self._service, request.headers.get("authorization", "").encode("latin-1")
-        if service.admin_key and has_key(given, service.admin_key):
-            return
-        has_no_key = not (service.admin_key or service.api_key)
-        if (has_no_key and _is_local(request)) or (unless and service.api_key):
-            return
-        fix = "Send it as" if service.admin_key else "Start the server with --admin-key, and send"
-        message = f"It takes the admin key to {deed}. {fix} `Authorization: Bearer KEY`."
-        raise ApiError(message, status=403, code="admin_key_required")
+    def _find_served_model(self, name: str) -> ManagedModel | None:
+        try:
+            return self.router.find_model(name)[0]
+        except ApiError as error:
+            if error.code != "model_not_found":
+                raise
+            return None
+
+    def _is_admin(self, request: Request) -> bool:
+        """An admin has the admin key or, on a server with no keys at all, is on this machine."""
+        if self.config.admin_key:
+            return find_key(self.read_api_key(request.headers), [self.config.admin_key]) is not None
+        return not self.config.api_key and _is_local(request)
+
+    def _admin_error(self, action: str) -> ApiError:
+        fix = (
+            "Send it" if self.config.admin_key else "Start the server with --admin-key and send it"
+        )
+        message = f"{action} requires the admin key. {fix} as {self.describe_key_header()}."
+        return ApiError(message, status=403, code="admin_key_required")
 
 
 def _is_local(request: Request) -> bool:
-    """Behind a proxy on this machine, everyone would seem to be."""
-    if not request.client or any(name.startswith(_PROXY_HEADERS) for name in request.headers):
+    # Behind a proxy on this machine, every client would seem to be local.
+    is_proxied = any(name.startswith(_PROXY_HEADER_PREFIXES) for name in request.headers)
+    if is_proxied or not request.client:
         return False
-    names = (request.client.host.removeprefix("::ffff:"), request.url.hostname or "")
-    return all(ServerConfig(host=name).is_loopback for name in names)
+    hosts = (request.client.host.removeprefix("::ffff:"), request.url.hostname or "")
+    return all(ServerConfig(host=host).is_loopback for host in hosts)
 
 
-async def _fields(request: Request) -> tuple[str | None, dict[str, Any]]:
-    """The model that is named, and the rest."""
-    given = parse_json_object((await read_small(request)).strip() or b"{}")
-    fields = {key: value for key, value in given.items() if value is not None}
-    names = {_text(fields, "model"), _text(fields, "model_name")} - {None}
-    if len(names) > 1:
-        raise FieldError("model_name", "disagrees with model; they are one setting.")
-    return next(iter(names), None), fields
-
-
-def _text(fields: dict[str, Any], key: str) -> str | None:
-    if not isinstance(value := fields.pop(key, ""), str) or "\0" in value:
-        raise FieldError(key, "should be a string.")
-    return value or None
-
-
-def _checkpoint(model: ManagedModel) -> str:
-    source = model.config.checkpoint
-    return source.repository.name if source.repository else str(source.path)
-
-
-def _success(message: str, **more: str) -> Response:
-    return JSONResponse({"status": "success", "message": message, **more})
+def _describe_model(model: ManagedModel, idle_seconds: float) -> Json:
+    checkpoint = model.config.checkpoint
+    return {
+        "model_name": model.name,
+        "checkpoint": checkpoint.repository.name if checkpoint.repository else str(checkpoint.path),
+        "last_use": time.time() - idle_seconds,
+        "type": _MODEL_TYPES[model.task],
+        "device": "cpu" if model.plan.replicas[0].device_backend.backend == "cpu" else "gpu",
+        "recipe": model.plan.engine,
+        "recipe_options": {"ctx_size": model.plan.context},
+        "pinned": model.config.is_pinned,
+    }

@@ -1,101 +1,129 @@
-"""The gateway's own routes: /status and /metrics."""
+"""Berth's own routes: health checks, `/status`, `/metrics` and the status page."""
 
+from collections import defaultdict
 from dataclasses import asdict
-from importlib.metadata import version
-from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
-from berth.controller.manager import ManagedModel
+from berth.controller.manager import ManagedModel, ManagerStatus, ModelStatus
 from berth.controller.pool import ReplicaStats
-from berth.gateway.router import Router
-from berth.hardware.inventory import Device
+from berth.gateway.frontends.base import GatewayFrontend, get_version
+from berth.gateway.page import build_page_response
+from berth.http.frontend import ApiRoute
+from berth.protocol.errors import ApiError
+from berth.utils.validation import Json
+
+_LOCAL_NODE: str | None = None
 
 
-def status_routes(router: Router) -> list[Route]:
-    own_version = version("berth")
+class ServerStatus(BaseModel):
+    """The state of the server, with an entry for each model and each device."""
 
-    async def status(request: Request) -> Response:
-        return JSONResponse(
-            {
-                "version": own_version,
-                "draining": router.draining,
-                "models": [_model(router, model) for model in router.entries],
-                "devices": _devices(router),
-            }
+    version: str
+    draining: bool
+    models: list[Json]
+    devices: list[Json]
+
+
+class StatusFrontend(GatewayFrontend):
+    """The routes with which operators and their tools watch the server."""
+
+    @ApiRoute("GET", "/health", public=True, response=dict[str, str])
+    async def check_health(self, request: Request) -> Response:
+        """Report whether the server can serve requests. The status is 503 until it can."""
+        self.router.check_ready()
+        return JSONResponse({"status": "ok"})
+
+    @ApiRoute("GET", "/live", public=True, response=dict[str, str])
+    async def check_liveness(self, request: Request) -> Response:
+        """Report that the gateway is running, even if no model is ready."""
+        return JSONResponse({"status": "ok"})
+
+    @ApiRoute("GET", "/status", response=ServerStatus)
+    async def get_status(self, request: Request) -> Response:
+        """Describe the models, their replicas and the devices."""
+        manager = self.router.manager
+        status = manager.status()
+        report = ServerStatus(
+            version=get_version(),
+            draining=self.router.draining,
+            models=[self._describe_model(m, status.models[m.name]) for m in manager.list()],
+            devices=_describe_devices(status),
         )
+        return JSONResponse(dict(report))
 
-    async def metrics(request: Request) -> Response:
-        return Response(router.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    @ApiRoute("GET", "/metrics", response=None, other_media_types=["text/plain"])
+    async def get_metrics(self, request: Request) -> Response:
+        """Return metrics in Prometheus's text format."""
+        return Response(self.router.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    return [Route("/status", status), Route("/metrics", metrics)]
+    @ApiRoute("GET", "/", documented=False)
+    async def get_page(self, request: Request) -> Response:
+        return build_page_response(200)
+
+    def build_error_response(self, error: ApiError, path: str) -> Response:
+        if path == "/" and error.status == 401:  # the page holds no data, and asks for the key
+            return build_page_response(401)
+        return super().build_error_response(error, path)
+
+    def _describe_model(self, model: ManagedModel, status: ModelStatus) -> Json:
+        return {
+            "name": model.name,
+            "names": model.names,
+            "task": model.task,
+            "state": "failed" if model.has_failed else status.state,
+            "pinned": model.config.is_pinned,
+            "last_error": status.last_error,
+            "engine": model.plan.engine,
+            "context": model.plan.context,
+            "queued": len(model.pool.queue) + status.waiting,
+            "totals": self.router.metrics.get_totals(model.name),
+            "reasons": model.plan.reasons,
+            "replicas": [_describe_replica(stats) for stats in model.pool.replicas],
+        }
 
 
-def _model(router: Router, model: ManagedModel) -> dict[str, Any]:
-    presence = router.lodging.presence(model)
-    return {
-        "name": model.plan.name,
-        "names": model.names,
-        "task": model.task,
-        "state": "failed" if model.has_failed else presence.state,
-        "pinned": model.config.is_pinned,
-        "last_error": presence.last_error,
-        "engine": model.plan.engine,
-        "context": model.plan.context,
-        "queued": len(model.pool.queue) + presence.waiting,
-        "totals": router.metrics.totals(model.plan.name),
-        "reasons": model.plan.reasons,
-        "replicas": [_replica(member) for member in model.pool.replicas],
-    }
-
-
-def _replica(member: ReplicaStats) -> dict[str, Any]:
-    replica, failure = member.replica, member.replica.failure
+def _describe_replica(stats: ReplicaStats) -> Json:
+    replica, failure = stats.replica, stats.replica.failure
     return {
         "state": replica.state,
         "pid": replica.pid,
         "devices": replica.plan.device_ids,
         **replica.node_info,
-        "in_flight": member.in_flight,
-        "served": member.served,
+        "in_flight": stats.in_flight,
+        "served": stats.served,
         "restarts": replica.restarts,
         "last_error": failure and f"It {failure}",
         "log_tail": failure.log_tail if failure else [],
     }
 
 
-def _devices(router: Router) -> list[dict[str, Any]]:
-    """With what plans give each replica. On a cluster, only the devices that have one."""
-
-    def listing(device: Device, node: str | None, unused: str | None) -> dict[str, Any]:
-        return {
+def _describe_devices(status: ManagerStatus) -> list[Json]:
+    """List devices with each replica's planned memory. On Ray, only devices that have a replica."""
+    # Both are keyed by node id and device id.
+    devices = {(_LOCAL_NODE, device.id): (device, _LOCAL_NODE) for device in status.devices}
+    replicas = defaultdict[tuple[str | None, str], list[Json]](list)
+    for model in status.resident:
+        for number, stats in enumerate(model.pool.replicas, 1):
+            plan, node = stats.replica.plan, stats.replica.node_info
+            summary = {"model": model.name, "replica": number, "state": stats.replica.state}
+            usages = zip(plan.device_ids, plan.devices, plan.device_memory, strict=True)
+            for device_id, device, memory in usages:
+                key = node.get("node_id"), device_id
+                devices.setdefault(key, (device, node.get("node")))
+                replicas[key].append(summary | asdict(memory))
+    return [
+        {
             "id": device.id,
-            "node": node,
+            "node": node_name,
             "name": device.name,
             "memory_bytes": device.memory_bytes,
             "others_bytes": device.memory_bytes - device.free_bytes,
-            "unused": unused,
-            "replicas": [],
+            "unused": None if replicas[key] else status.devices[device],
+            "replicas": replicas[key],
         }
-
-    listed: dict[tuple[str | None, str], dict[str, Any]] = {
-        (None, device.id): listing(device, None, why)
-        for device, why in router.lodging.devices().items()
-    }
-    for model in router.lodging.residents(router.entries):
-        for number, member in enumerate(model.pool.replicas, 1):
-            replica, plan = member.replica, member.replica.plan
-            where = replica.node_info
-            for name, device, share in zip(
-                plan.device_ids, plan.devices, plan.device_memory, strict=True
-            ):
-                entry = listed.setdefault(
-                    (where.get("node_id"), name), listing(device, where.get("node"), None)
-                )
-                own = {"model": model.plan.name, "replica": number, "state": replica.state}
-                entry["replicas"].append(own | asdict(share))
-                entry["unused"] = None
-    return list(listed.values())
+        for key, (device, node_name) in devices.items()
+    ]

@@ -1,66 +1,66 @@
-"""How each family of models writes a call, and which one a chat template is of."""
+"""The registry of tool-call formats. To support another, define it and add it to `FORMATS`."""
 
-import secrets
-import string
-from dataclasses import dataclass
+from berth.protocol.tool_calls.base import THINK_END, THINK_START, ToolCallFormat
+from berth.protocol.tool_calls.json_format import JsonToolCallFormat
 
-THINK_START, THINK_END = "<think>", "</think>"
-_ID_LETTERS = string.ascii_letters + string.digits
-ID_LENGTH = 9  # Mistral's templates refuse any other
-
-
-@dataclass(frozen=True)
-class ToolCallFormat:
-    """Calls are `opener lead head ARGUMENTS tail (separator head ARGUMENTS tail)* ending`."""
-
-    vllm_parser: str
-    opener: str
-    head: str  # with NAME for the function's
-    tail: str
-    separator: str
-    lead: str = ""
-    ending: str = ""
-    may_be_bare: bool = False  # a message that begins with a head needs no opener
-    one_in_a_message: bool = False  # its template takes no more
-
-    def head_for(self, name: str) -> str:
-        return self.head.replace("NAME", name)
-
-
-_JSON_HEAD = '{"name": "NAME", "arguments": '
-HERMES = ToolCallFormat(
-    "hermes", "<tool_call>", f"\n{_JSON_HEAD}", "}\n</tool_call>", "\n<tool_call>"
+HERMES = JsonToolCallFormat(
+    name="hermes",
+    template_markers=("<tool_call>", '"arguments"'),
+    special_tokens=("<tool_call>", "</tool_call>"),
+    start_marker="<tool_call>",
+    call_prefix='\n{"name": "NAME", "arguments": ',
+    call_suffix="}\n</tool_call>",
+    separator="\n<tool_call>",
 )
-LLAMA = ToolCallFormat(
-    "llama3_json",
-    "<|python_tag|>",
-    '{"name": "NAME", "parameters": ',
-    "}",
-    "; ",
-    may_be_bare=True,
-    one_in_a_message=True,
+LLAMA3_JSON = JsonToolCallFormat(
+    name="llama3_json",
+    template_markers=("ipython", "tools"),
+    special_tokens=("<|python_tag|>",),
+    allows_bare_calls=True,
+    one_call_per_message=True,
+    start_marker="<|python_tag|>",
+    call_prefix='{"name": "NAME", "parameters": ',
+    call_suffix="}",
+    separator="; ",
 )
-MISTRAL = ToolCallFormat("mistral", "[TOOL_CALLS]", _JSON_HEAD, "}", ", ", lead="[", ending="]")
-LATER_MISTRAL = ToolCallFormat("mistral", "[TOOL_CALLS]", "NAME[ARGS]", "", "[TOOL_CALLS]")
-# Those that are a token each in some vocabulary.
-MARKERS = (
-    THINK_START,
-    THINK_END,
-    "</tool_call>",
-    "[ARGS]",
-    HERMES.opener,
-    LLAMA.opener,
-    MISTRAL.opener,
+MISTRAL_JSON = JsonToolCallFormat(
+    name="mistral",
+    template_markers=("[TOOL_CALLS]",),
+    special_tokens=("[TOOL_CALLS]",),
+    requires_short_ids=True,
+    start_marker="[TOOL_CALLS]",
+    list_start="[",
+    call_prefix='{"name": "NAME", "arguments": ',
+    call_suffix="}",
+    separator=", ",
+    list_end="]",
 )
+MISTRAL_ARGS = JsonToolCallFormat(
+    name="mistral",
+    template_markers=("[TOOL_CALLS]", "[ARGS]"),
+    special_tokens=("[TOOL_CALLS]", "[ARGS]"),
+    requires_short_ids=True,
+    start_marker="[TOOL_CALLS]",
+    call_prefix="NAME[ARGS]",
+    separator="[TOOL_CALLS]",
+)
+
+# The first format that matches a template wins, so the more specific ones come first.
+FORMATS: tuple[ToolCallFormat, ...] = (MISTRAL_ARGS, MISTRAL_JSON, HERMES, LLAMA3_JSON)
+# The format that a model is asked to use when its template has none.
+FALLBACK_FORMAT = HERMES
+# Tokens that the parsers must see, even where a tokenizer would skip them as special.
+SPECIAL_TOKENS = sorted({THINK_START, THINK_END}.union(*(f.special_tokens for f in FORMATS)))
 
 
 def detect_format(template: str) -> ToolCallFormat | None:
-    """None if the template's calls are of no kind that is known here, or if it has none."""
-    if "[TOOL_CALLS]" in template:
-        return LATER_MISTRAL if "[ARGS]" in template else MISTRAL
-    if "<tool_call>" in template and '"arguments"' in template.replace("\\", ""):
-        return HERMES
-    return LLAMA if "ipython" in template and "tools" in template else None
+    """Return the format of a chat template's tool calls, if it is a known one."""
+    source = template.replace("\\", "")  # templates escape quotes inside Jinja strings
+    return next((f for f in FORMATS if all(text in source for text in f.template_markers)), None)
+
+
+# TRANSITIONAL: the rest of this file goes once nothing imports it.
+MARKERS = tuple(SPECIAL_TOKENS)
 
 
 def reads_tools(template: str) -> bool:
@@ -68,9 +68,16 @@ def reads_tools(template: str) -> bool:
 
 
 def reads_system(template: str) -> bool:
-    """Some refuse a system message, and some leave it out."""
     return "system" in template and "System role not supported" not in template
 
 
-def new_call_id() -> str:
-    return "".join(secrets.choice(_ID_LETTERS) for _ in range(ID_LENGTH))
+for _old, _new in {
+    "vllm_parser": "name",
+    "opener": "start_marker",
+    "lead": "list_start",
+    "tail": "call_suffix",
+    "ending": "list_end",
+    "may_be_bare": "allows_bare_calls",
+    "head_for": "format_prefix",
+}.items():
+    setattr(JsonToolCallFormat, _old, property(lambda self, n=_new: getattr(self, n)))  # type: ignore[misc]

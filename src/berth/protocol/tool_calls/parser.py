@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from berth.protocol.structured_output import Json
-from berth.protocol.tool_calls.formats import THINK_END, THINK_START, ToolCallFormat, new_call_id
+from berth.protocol.tool_calls.base import THINK_END, THINK_START, ToolCallFormat
+from berth.protocol.tool_calls.base import generate_call_id as new_call_id
 
 _PUNCTUATION = "\0"  # as a marker's meaning; no function has this name
 

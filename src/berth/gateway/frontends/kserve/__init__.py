@@ -1,1 +1,5 @@
-"""KServe v2, as Triton's clients speak it, over HTTP and gRPC."""
+"""The KServe v2 inference protocol, with the extensions that Triton's clients use.
+
+`frontend` (HTTP) and `grpc_server` are two transports for `service`, which maps tensors to Berth's
+requests with `text` and `speech`.
+"""

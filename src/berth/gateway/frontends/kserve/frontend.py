@@ -1,197 +1,244 @@
-"""The routes under /v2, with JSON or binary tensors."""
+"""The HTTP routes under `/v2`, with JSON or binary tensors."""
 
 import asyncio
 import contextlib
 import re
 import zlib
 from collections.abc import AsyncIterator
+from functools import cached_property
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
-from berth.gateway.frontends.kserve.service import VERSION, KServeService
-from berth.gateway.frontends.kserve.tensors import InferenceRequest, Tensor, read_tensor
-from berth.http.bodies import BodyReader, read_small
-from berth.http.endpoint import CancellableEndpoint, ReplyContext
+from berth.gateway.frontends.base import GatewayFrontend
+from berth.gateway.frontends.kserve.service import KServeService
+from berth.gateway.frontends.kserve.tensors import (
+    MODEL_VERSION,
+    InferenceRequest,
+    ModelId,
+    Tensor,
+    read_tensor,
+)
+from berth.http.bodies import read_small_json
+from berth.http.frontend import ApiRoute, ReplyContext
 from berth.protocol.errors import ApiError, FieldError
-from berth.protocol.limits import RequestLimits
 from berth.protocol.parsing import parse_json_object, validate_request
 from berth.protocol.reply import Reply
-from berth.protocol.sse import encode_event
+from berth.utils.validation import Json
 
-_HEADER_LENGTH = "Inference-Header-Content-Length"
-_INFLATE_BYTES = 16 * 2**20
-_PATH = re.compile(
-    r"(?s)(?P<name>.*?)(?:/versions/(?P<version>[^/]+))?"
-    r"(?:/(?P<call>ready|config|stats|infer|generate|generate_stream))?"
-)
+_MODEL = "/v2/models/{name:path}"  # a name can have slashes, and can end in `/versions/1`
+_MODEL_ID = re.compile(r"(?s)(?P<name>.*?)(?:/versions/(?P<version>[^/]+))?")
+_JSON_LENGTH_HEADER = "Inference-Header-Content-Length"  # binary tensors follow this much JSON
+_BINARY = "application/octet-stream"
+_DECOMPRESS_CHUNK_BYTES = 16 * 2**20
 
 
-class WantedTensor(BaseModel):
-    model_config = ConfigDict(strict=True)
+class RequestedOutput(BaseModel, strict=True):
+    """An output tensor that the client wants."""
 
     name: str
-    parameters: dict[str, Any] = {}
+    parameters: Json = {}
 
 
-class InputTensor(WantedTensor):
+class InputTensor(RequestedOutput):
+    """An input tensor. Its values are in `data`, or in the binary data after the JSON."""
+
     datatype: str
     shape: list[int]
     data: Any = None
 
 
-class InferenceBody(BaseModel):
-    model_config = ConfigDict(strict=True)
+class InferenceBody(BaseModel, strict=True):
+    """The JSON part of an inference request."""
 
     id: str = ""
-    parameters: dict[str, Any] = {}
+    parameters: Json = {}
     inputs: list[InputTensor] = Field(max_length=64)
-    outputs: list[WantedTensor] = Field([], max_length=64)
+    outputs: list[RequestedOutput] = Field([], max_length=64)
 
 
-def kserve_routes(kserve: KServeService, bodies: BodyReader) -> list[Route]:
-    async def server(request: Request) -> Response:
-        return JSONResponse(kserve.server_metadata())
+class GenerateBody(BaseModel, extra="allow"):
+    """A prompt, with TensorRT-LLM's fields or a completion's, here or under `parameters`."""
 
-    async def health(request: Request) -> Response:
-        is_well = request.url.path.endswith("live") or kserve.is_ready()
-        return Response(status_code=200 if is_well else 400)
+    text_input: str
 
-    async def index(request: Request) -> Response:
-        asked = parse_json_object(await read_small(request) or b"{}")
-        return JSONResponse(kserve.repository_index(bool(asked.get("ready"))))
 
-    async def about(request: Request) -> Response:
-        name, version, call = _parts(request)
-        if call == "ready":
-            return Response(status_code=200 if name and kserve.is_ready(name, version) else 400)
-        if call == "stats" or (name, call) == ("stats", None):
-            return JSONResponse(kserve.statistics(name if call else "", version))
-        if call not in ("config", None):
-            raise ApiError(f"{call} takes POST.", status=405)
-        return JSONResponse((kserve.model_config if call else kserve.model_metadata)(name, version))
+class KServeError(BaseModel):
+    """An error in KServe's shape."""
 
-    async def accept(request: Request) -> ReplyContext:
-        name, version, call = _parts(request)
-        if call == "infer":
-            body = await bodies.read(request, "max_tensor_bytes")
-            if request.headers.get("content-encoding", "identity") != "identity":
-                body = await _inflated(request, body, bodies)
-            read = await asyncio.to_thread(_read_inference, request, body, bodies.limits)
-            return _infer(kserve, *read)
-        if call not in ("generate", "generate_stream"):
-            raise ApiError("POST goes to infer, generate or generate_stream.", status=405)
-        fields = await asyncio.to_thread(
-            parse_json_object, await bodies.read(request), bodies.limits
-        )
+    error: str
+
+
+class KServeFrontend(GatewayFrontend):
+    """KServe v2 over HTTP."""
+
+    path_prefix = "/v2"
+    error_type = KServeError
+
+    @cached_property
+    def service(self) -> KServeService:
+        return KServeService(self.router, self.config)
+
+    def format_error(self, error: ApiError) -> bytes:
+        return to_json(KServeError(error=str(error)))
+
+    @ApiRoute("GET", "/v2")
+    async def get_server_metadata(self, request: Request) -> Response:
+        """Describe the server and its protocol extensions."""
+        return JSONResponse(self.service.get_server_metadata())
+
+    @ApiRoute("GET", "/v2/health/live", public=True, response=None)
+    async def check_liveness(self, request: Request) -> Response:
+        """Report that the gateway is running."""
+        return Response()
+
+    @ApiRoute("GET", "/v2/health/ready", public=True, response=None)
+    async def check_readiness(self, request: Request) -> Response:
+        """Report whether the server can serve requests."""
+        return Response(status_code=200 if self.service.is_server_ready() else 400)
+
+    @ApiRoute("POST", "/v2/repository/index", request=Json, response=list[Json])
+    async def list_models(self, request: Request) -> Response:
+        """List the models, or only those that are ready."""
+        only_ready = bool((await read_small_json(request)).get("ready"))
+        return JSONResponse(self.service.list_models(only_ready))
+
+    @ApiRoute("GET", f"{_MODEL}/ready", response=None)
+    async def check_model_readiness(self, request: Request) -> Response:
+        """Report whether a model can serve requests."""
+        is_ready = self.service.is_model_ready(_get_model_id(request))
+        return Response(status_code=200 if is_ready else 400)
+
+    @ApiRoute("GET", f"{_MODEL}/config")
+    async def get_model_config(self, request: Request) -> Response:
+        """Describe a model in the form of Triton's model configuration."""
+        return JSONResponse(self.service.get_model_config(_get_model_id(request)))
+
+    @ApiRoute("GET", f"{_MODEL}/stats")
+    async def get_model_statistics(self, request: Request) -> Response:
+        """Return Triton's statistics for a model."""
+        return JSONResponse(self.service.get_statistics(_get_model_id(request)))
+
+    @ApiRoute("GET", "/v2/models/stats")
+    async def get_all_statistics(self, request: Request) -> Response:
+        """Return Triton's statistics for every model."""
+        return JSONResponse(self.service.get_statistics(ModelId("")))
+
+    @ApiRoute("GET", _MODEL)
+    async def get_model_metadata(self, request: Request) -> Response:
+        """Describe a model's input and output tensors."""
+        if request.path_params["name"].endswith(("/infer", "/generate", "/generate_stream")):
+            raise ApiError("This route takes POST, not GET.", status=405)
+        return JSONResponse(self.service.get_model_metadata(_get_model_id(request)))
+
+    @ApiRoute("POST", f"{_MODEL}/infer", request=InferenceBody, other_media_types=[_BINARY])
+    async def infer(self, request: Request) -> ReplyContext:
+        """Run a model on input tensors."""
+        data = await self.bodies.read(request, "max_tensor_bytes")
+        if request.headers.get("content-encoding", "identity") != "identity":
+            data = await self._decompress(request, data)
+        return self._infer(*await asyncio.to_thread(self._parse_inference, request, data))
+
+    @ApiRoute("POST", f"{_MODEL}/generate", request=GenerateBody)
+    async def generate(self, request: Request) -> ReplyContext:
+        """Continue a prompt."""
+        return self._generate(_get_model_id(request), await self._read_fields(request), False)
+
+    @ApiRoute(
+        "POST", f"{_MODEL}/generate_stream", request=GenerateBody, response=None, streams=True
+    )
+    async def generate_stream(self, request: Request) -> ReplyContext:
+        """Continue a prompt, and stream the text."""
+        return self._generate(_get_model_id(request), await self._read_fields(request), True)
+
+    async def _decompress(self, request: Request, data: bytes) -> bytes:
+        """Decompress in chunks, so that the size limits apply before the memory is taken."""
+        decompressor = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip or deflate, by its header
+        decompress, chunks, size_bytes = decompressor.decompress, [], 0
+        with contextlib.suppress(zlib.error):
+            while chunk := await asyncio.to_thread(decompress, data, _DECOMPRESS_CHUNK_BYTES):
+                chunks.append(chunk)
+                data, size_bytes = decompressor.unconsumed_tail, size_bytes + len(chunk)
+                self.config.check_body_size(size_bytes, "max_tensor_bytes")
+                self.bodies.reserve(request, size_bytes)
+        if not decompressor.eof:
+            raise ApiError("The body is not complete gzip or deflate data.")
+        return b"".join(chunks)
+
+    def _parse_inference(
+        self, request: Request, data: bytes
+    ) -> tuple[InferenceRequest, InferenceBody]:
+        length = request.headers.get(_JSON_LENGTH_HEADER, str(len(data)))
+        if not re.fullmatch("[0-9]{1,12}", length) or int(length) > len(data):
+            raise FieldError(_JSON_LENGTH_HEADER, "should be a number of bytes within the body.")
+        body = validate_request(InferenceBody, parse_json_object(data[: int(length)], self.config))
+        binary = memoryview(data)[int(length) :]
+        tensors = []
+        for tensor in body.inputs:
+            values, size_bytes = tensor.data, tensor.parameters.get("binary_data_size")
+            if size_bytes is not None:
+                if type(size_bytes) is not int or not 0 <= size_bytes <= len(binary):
+                    raise FieldError(tensor.name, "has a binary_data_size that exceeds the body.")
+                values, binary = binary[:size_bytes], binary[size_bytes:]
+            elif not isinstance(values, list):
+                raise FieldError(tensor.name, "needs a list as its data, or a binary_data_size.")
+            tensors.append(read_tensor(tensor.name, tensor.datatype, tensor.shape, values))
+        if binary:
+            raise ApiError(f"The body has {len(binary)} bytes that belong to no input.")
+        outputs = [output.name for output in body.outputs]
+        return InferenceRequest(_get_model_id(request), tensors, body.parameters, outputs), body
+
+    @contextlib.asynccontextmanager
+    async def _infer(self, request: InferenceRequest, body: InferenceBody) -> AsyncIterator[Reply]:
+        (tensors,) = [outputs async for outputs in self.service.infer(request, allow_stream=False)]
+        default = body.parameters.get("binary_data_output", False)
+        wants_binary = {o.name: o.parameters.get("binary_data", default) for o in body.outputs}
+        binary = {t.name: t.to_bytes() for t in tensors if wants_binary.get(t.name, default)}
+
+        def describe(tensor: Tensor) -> Json:
+            if tensor.name not in binary:
+                return tensor.describe() | {"data": tensor.values.ravel().tolist()}
+            parameters = {"binary_data_size": len(binary[tensor.name])}
+            return tensor.describe() | {"parameters": parameters}
+
+        header = {"model_name": request.model.name, "model_version": MODEL_VERSION, "id": body.id}
+        content = to_json(header | {"outputs": [describe(tensor) for tensor in tensors]})
+        if binary:
+            headers = {_JSON_LENGTH_HEADER: str(len(content))}
+            yield Reply(content + b"".join(binary.values()), media_type=_BINARY, headers=headers)
+        else:
+            yield Reply(content)
+
+    async def _read_fields(self, request: Request) -> Json:
+        body = await self.bodies.read(request)
+        fields = await asyncio.to_thread(parse_json_object, body, self.config)
         if not isinstance(parameters := fields.pop("parameters", None) or {}, dict):
             raise FieldError("parameters", "should be an object.")
-        return _generate(kserve, name, version, parameters | fields, call == "generate_stream")
+        return parameters | fields
 
-    return [
-        Route("/v2", server),
-        *(Route(f"/v2/health/{kind}", health) for kind in ("live", "ready")),
-        Route("/v2/repository/index", index, methods=["POST"]),
-        Route("/v2/models/{rest:path}", about),
-        Route(
-            "/v2/models/{rest:path}",
-            CancellableEndpoint(accept, ApiError.plain_body),
-            methods=["POST"],
-        ),
-    ]
+    @contextlib.asynccontextmanager
+    async def _generate(self, model: ModelId, fields: Json, as_sse: bool) -> AsyncIterator[Reply]:
+        header = {"model_name": model.name, "model_version": MODEL_VERSION}
+        if "id" in fields:
+            header["id"] = fields["id"]
+
+        def encode(outputs: dict[str, list[Any]]) -> bytes:
+            return to_json(header | {k: v[0] if len(v) == 1 else v for k, v in outputs.items()})
+
+        # With `"stream": false`, the streaming route sends the whole text as one event.
+        stream = fields.pop("stream", True) is not False and as_sse
+        async with self.service.generate(model, fields, stream=stream) as chunks:
+            if as_sse:
+                yield Reply(self.frame_event(encode(outputs)) async for outputs in chunks)
+                return
+            (content,) = [encode(outputs) async for outputs in chunks]
+        yield Reply(content)  # outside the block, so the statistics are recorded before it is sent
 
 
-def _parts(request: Request) -> tuple[str, str, str | None]:
-    """A model's name may have slashes of its own."""
-    match = _PATH.fullmatch(request.path_params["rest"])
+def _get_model_id(request: Request) -> ModelId:
+    match = _MODEL_ID.fullmatch(request.path_params["name"])
     assert match
-    return match["name"], match["version"] or "", match["call"]
-
-
-def _read_inference(
-    request: Request, data: bytes, limits: RequestLimits
-) -> tuple[InferenceRequest, InferenceBody]:
-    length = request.headers.get(_HEADER_LENGTH, str(len(data)))
-    if not re.fullmatch("[0-9]{1,12}", length) or int(length) > len(data):
-        raise FieldError(_HEADER_LENGTH, "should be a number of bytes within the body.")
-    body = validate_request(InferenceBody, parse_json_object(data[: int(length)], limits))
-    raw = memoryview(data)[int(length) :]
-    tensors = []
-    for given in body.inputs:
-        content, size = given.data, given.parameters.get("binary_data_size")
-        if size is not None:
-            if type(size) is not int or not 0 <= size <= len(raw):
-                raise FieldError(given.name, "has a binary_data_size that is beyond the body.")
-            content, raw = raw[:size], raw[size:]
-        elif not isinstance(content, list):
-            raise FieldError(given.name, "needs a list as data, or a binary_data_size.")
-        tensors.append(read_tensor(given.name, given.datatype, given.shape, content))
-    if raw:
-        raise ApiError(f"The body has {len(raw)} bytes that belong to no input.")
-    name, version, _ = _parts(request)
-    return InferenceRequest(
-        name, version, tensors, body.parameters, [o.name for o in body.outputs]
-    ), body
-
-
-async def _inflated(request: Request, data: bytes, bodies: BodyReader) -> bytes:
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip or deflate, by its header
-    pieces, size_bytes = [], 0
-    with contextlib.suppress(zlib.error):
-        while piece := await asyncio.to_thread(inflater.decompress, data, _INFLATE_BYTES):
-            pieces.append(piece)
-            data, size_bytes = inflater.unconsumed_tail, size_bytes + len(piece)
-            if size_bytes > bodies.limits.max_tensor_bytes:
-                raise bodies.limits.too_large("max_tensor_bytes")
-            bodies.hold(request, size_bytes)
-    if not inflater.eof:
-        raise ApiError("The body is not whole gzip or deflate data.")
-    return b"".join(pieces)
-
-
-@contextlib.asynccontextmanager
-async def _infer(
-    kserve: KServeService, inference: InferenceRequest, body: InferenceBody
-) -> AsyncIterator[Reply]:
-    (tensors,) = [answer async for answer in kserve.infer(inference, may_stream=False)]
-    by_default = body.parameters.get("binary_data_output", False)
-    binary = {out.name: out.parameters.get("binary_data", by_default) for out in body.outputs}
-    raws = {t.name: t.raw() for t in tensors if binary.get(t.name, by_default)}
-
-    def listed(tensor: Tensor) -> dict[str, Any]:
-        if tensor.name in raws:
-            return tensor.description() | {
-                "parameters": {"binary_data_size": len(raws[tensor.name])}
-            }
-        return tensor.description() | {"data": tensor.values.ravel().tolist()}
-
-    about = {"model_name": inference.model, "model_version": VERSION, "id": body.id}
-    head = to_json(about | {"outputs": list(map(listed, tensors))})
-    if raws:
-        headers = {_HEADER_LENGTH: str(len(head))}
-        yield Reply(head + b"".join(raws.values()), 200, "application/octet-stream", headers)
-    else:
-        yield Reply(head)
-
-
-@contextlib.asynccontextmanager
-async def _generate(
-    kserve: KServeService, name: str, version: str, fields: dict[str, Any], as_events: bool
-) -> AsyncIterator[Reply]:
-    about = {"model_name": name, "model_version": VERSION}
-    about |= {"id": fields["id"]} if "id" in fields else {}
-
-    def written(outputs: dict[str, list[Any]]) -> bytes:
-        return to_json(about | {k: v[0] if len(v) == 1 else v for k, v in outputs.items()})
-
-    stream = fields.pop("stream", True) is not False and as_events
-    async with kserve.generate(name, version, fields, stream=stream) as pieces:
-        if as_events:
-            yield Reply(encode_event(written(outputs)) async for outputs in pieces)
-            return
-        (whole,) = [written(outputs) async for outputs in pieces]
-    yield Reply(whole)
+    return ModelId(match["name"], match["version"] or "")

@@ -1,228 +1,153 @@
-"""The protocol's calls, apart from their transport."""
+"""The calls of the KServe protocol, independent of their transport."""
 
 import asyncio
 import contextlib
-import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from importlib.metadata import version
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
-from pydantic_core import from_json
 
 from berth.audio.recording import Recording
 from berth.controller.manager import ManagedModel
+from berth.gateway.frontends.base import get_version
 from berth.gateway.frontends.kserve import speech, text
-from berth.gateway.frontends.kserve.statistics import Statistics
-from berth.gateway.frontends.kserve.tensors import InferenceRequest, Tensor
+from berth.gateway.frontends.kserve.statistics import ModelStatistics
+from berth.gateway.frontends.kserve.tensors import (
+    MODEL_VERSION,
+    InferenceRequest,
+    ModelId,
+    ModelSignature,
+    Tensor,
+)
 from berth.gateway.router import Router
 from berth.protocol.errors import ApiError, FieldError, report_full_disk, shorten
+from berth.protocol.events import decode_reply, read_body
 from berth.protocol.limits import RequestLimits
-from berth.protocol.reply import Reply
 from berth.protocol.speech import SpeechRequest
-from berth.protocol.sse import EVENT_END
 from berth.protocol.transcripts import Transcript
+from berth.utils.validation import Json
 
-VERSION = "1"
 _EXTENSIONS = ["binary_tensor_data", "model_configuration", "statistics", "parameters", "generate"]
-# These steer Triton's own scheduler or transport.
-_TRITONS_PARAMETERS = ("priority", "timeout", "binary_data_output", "sequence_", "triton_")
-
-Json = dict[str, Any]
+# Parameters with these prefixes control Triton's own scheduler or transport, and are ignored.
+_TRITON_PARAMETERS = ("priority", "timeout", "binary_data_output", "sequence_", "triton_")
 
 
 class KServeService:
-    def __init__(self, router: Router, limits: RequestLimits) -> None:
-        self._limits = limits
-        self._router = router
-        self._statistics: dict[str, Statistics] = defaultdict(Statistics)
+    """Answers KServe's calls from the router. HTTP and gRPC share one, and so its statistics."""
 
-    def is_ready(self, name: str | None = None, model_version: str = "") -> bool:
+    def __init__(self, router: Router, limits: RequestLimits) -> None:
+        self._router = router
+        self._limits = limits
+        self._statistics = defaultdict[str, ModelStatistics](ModelStatistics)
+
+    def is_server_ready(self) -> bool:
         try:
-            return (
-                self._model(name, model_version).is_available
-                if name
-                else bool(self._router.models())
-            )
+            self._router.check_ready()
+        except ApiError:
+            return False
+        return True
+
+    def is_model_ready(self, model_id: ModelId) -> bool:
+        try:
+            return self._find_model(model_id).is_available
         except ApiError:
             return False
 
-    def server_metadata(self) -> Json:
-        return {"name": "berth", "version": version("berth"), "extensions": _EXTENSIONS}
+    def get_server_metadata(self) -> Json:
+        return {"name": "berth", "version": get_version(), "extensions": _EXTENSIONS}
 
-    def model_metadata(self, name: str, model_version: str) -> Json:
-        tensors = speech if self._model(name, model_version).is_speech else text
+    def get_model_metadata(self, model_id: ModelId) -> Json:
+        signature = _get_signature(self._find_model(model_id))
+        return {"name": model_id.name, **signature.to_metadata()}
 
-        def described(table: Mapping[str, tuple[str, int]]) -> list[Json]:
-            return [
-                {"name": n, "datatype": kind, "shape": [-1, size]}
-                for n, (kind, size) in table.items()
-            ]
+    def get_model_config(self, model_id: ModelId) -> Json:
+        signature = _get_signature(self._find_model(model_id))
+        return {"name": model_id.name, **signature.to_config()}
 
-        about = {"name": name, "versions": [VERSION], "platform": "berth"}
-        return about | {"inputs": described(tensors.INPUTS), "outputs": described(tensors.OUTPUTS)}
-
-    def model_config(self, name: str, model_version: str) -> Json:
-        def configured(tensor: Json) -> Json:
-            kind = tensor["datatype"].replace("BYTES", "STRING")
-            return {
-                "name": tensor["name"],
-                "data_type": f"TYPE_{kind}",
-                "dims": tensor["shape"][1:],
-            }
-
-        metadata = self.model_metadata(name, model_version)
-        inputs = [
-            configured(t) | {"optional": index > 0} for index, t in enumerate(metadata["inputs"])
-        ]
-        rows = speech.MOST_ROWS if self._model(name, model_version).is_speech else 1
-        about = {"name": name, "platform": "berth", "backend": "berth", "max_batch_size": rows}
-        return about | {"input": inputs, "output": list(map(configured, metadata["outputs"]))}
-
-    def repository_index(self, only_ready: bool) -> list[Json]:
-        states = {n: self.is_ready(n) for model in self._router.entries for n in model.names}
+    def list_models(self, only_ready: bool) -> list[Json]:
+        names = [name for model in self._router.manager.list() for name in model.names]
+        readiness = {name: self.is_model_ready(ModelId(name)) for name in names}
         return [
-            {"name": name, "version": VERSION, "state": "READY" if ready else "UNAVAILABLE"}
-            for name, ready in states.items()
+            {"name": name, "version": MODEL_VERSION, "state": "READY" if ready else "UNAVAILABLE"}
+            for name, ready in readiness.items()
             if ready or not only_ready
         ]
 
-    def statistics(self, name: str, model_version: str) -> Json:
-        """With no name, every model's."""
-        models = [self._model(name, model_version)] if name else self._router.entries
-        return {
-            "model_stats": [
-                {
-                    "name": name or m.plan.name,
-                    "version": VERSION,
-                    **self._statistics[m.plan.name].report(),
-                }
-                for m in models
-            ]
-        }
+    def get_statistics(self, model_id: ModelId) -> Json:
+        """Return one model's statistics, or every model's if the name is empty."""
+        models = [self._find_model(model_id)] if model_id.name else self._router.manager.list()
+        reports = [self._statistics[m.name].report(model_id.name or m.name) for m in models]
+        return {"model_stats": reports}
 
     async def infer(
-        self, inference: InferenceRequest, *, may_stream: bool
+        self, request: InferenceRequest, *, allow_stream: bool
     ) -> AsyncGenerator[list[Tensor], None]:
-        """One answer; or for a language model that is asked to stream, one for each piece."""
-        model = self._model(inference.model, inference.version)
-        known = (speech if model.is_speech else text).OUTPUTS
-        if unknown := [name for name in inference.outputs if name not in known]:
-            raise FieldError(
-                shorten(unknown[0]),
-                f"is not an output of this model, which has {', '.join(known)}.",
-            )
-        own = {
-            k: v for k, v in inference.parameters.items() if not k.startswith(_TRITONS_PARAMETERS)
-        }
-        inference = InferenceRequest(
-            inference.model, inference.version, inference.inputs, own, inference.outputs
-        )
+        """Yield the output tensors once or, if a language model streams, once for each chunk."""
+        model = self._find_model(request.model)
+        specs = _get_signature(model).outputs
+        if unknown := [name for name in request.outputs if name not in specs]:
+            problem = f"is not an output of this model, which has {', '.join(specs)}."
+            raise FieldError(shorten(unknown[0]), problem)
+        parameters = request.parameters.items()
+        used = {key: value for key, value in parameters if not key.startswith(_TRITON_PARAMETERS)}
+        request = replace(request, parameters=used)
         if model.is_speech:
-            yield [await self._transcribe(model, inference)]
+            yield [await self._transcribe(model, request)]
             return
-        fields = text.fields_of(inference)
-        stream = bool(fields.pop("stream", False)) and may_stream
-        async with self.generate(
-            inference.model, inference.version, fields, stream=stream
-        ) as pieces:
-            async for outputs in pieces:
+        fields = text.read_fields(request)
+        stream = bool(fields.pop("stream", False)) and allow_stream
+        async with self.generate(request.model, fields, stream=stream) as chunks:
+            async for outputs in chunks:
                 yield [
-                    Tensor(
-                        name,
-                        known[name][0],
-                        np.array(values, object if name == "text_output" else "f4"),
-                    )
+                    Tensor.from_values(name, specs[name].datatype, values)
                     for name, values in outputs.items()
-                    if name in inference.outputs or not inference.outputs
+                    if name in request.outputs or not request.outputs
                 ]
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, name: str, model_version: str, fields: Mapping[str, Any], *, stream: bool
+        self, model_id: ModelId, fields: Mapping[str, Any], *, stream: bool
     ) -> AsyncIterator[AsyncIterator[dict[str, list[Any]]]]:
-        model = self._model(name, model_version)
-        with self._timed(model) as timer:
-            request = text.completion_request(
-                name, fields, stream=stream, with_scores=model.plan.engine == "builtin"
-            )
+        """Run a completion. For each chunk, the iterator gives each output's value per choice."""
+        model = self._find_model(model_id)
+        with self._statistics[model.name].measure() as timer:
+            with_scores = model.plan.engine == "builtin"
+            request = text.build_request(model_id.name, fields, stream, with_scores)
             self._limits.check_list_lengths({"stop": request.stop})
             timer.end_phase("compute_input")
             async with self._router.generate(request) as reply:
-                if isinstance(reply.body, bytes):
-                    _whole(reply)
-                yield (text.outputs_of(answer, request.n) async for answer in _answers(reply))
+                yield (text.build_outputs(chunk, request.n) async for chunk in decode_reply(reply))
             timer.end_phase("compute_infer", reply.queued_seconds)
 
-    async def _transcribe(self, model: ManagedModel, inference: InferenceRequest) -> Tensor:
-        async def hear(request: SpeechRequest, recording: Recording) -> Reply:
-            async with self._router.transcribe(request, recording) as reply:
-                _whole(reply)
-            return reply
+    async def _transcribe(self, model: ManagedModel, request: InferenceRequest) -> Tensor:
+        """Transcribe the rows of a batch as concurrent requests."""
 
-        with self._timed(model) as timer:
+        async def transcribe_row(row: SpeechRequest, recording: Recording) -> tuple[str, float]:
+            async with self._router.transcribe(row, recording) as reply:
+                transcript = Transcript.model_validate_json(read_body(reply))
+            return transcript.text, reply.queued_seconds
+
+        with self._statistics[model.name].measure() as timer:
             with report_full_disk():
-                most_seconds = self._limits.max_audio_seconds
-                rows = await asyncio.to_thread(speech.speech_rows, inference, most_seconds)
-            timer.rows = len(rows)
+                max_seconds = self._limits.max_audio_seconds
+                rows = await asyncio.to_thread(speech.build_requests, request, max_seconds)
+            timer.batch_size = len(rows)
             timer.end_phase("compute_input")
-            tasks = [asyncio.ensure_future(hear(*row)) for row in rows]
+            tasks = [asyncio.ensure_future(transcribe_row(*row)) for row in rows]
             try:
-                replies = await asyncio.gather(*tasks)
+                texts, queued_seconds = zip(*await asyncio.gather(*tasks), strict=True)
             finally:
                 for task in tasks:
                     task.cancel()
-            timer.end_phase("compute_infer", min(reply.queued_seconds for reply in replies))
-            texts = [Transcript.model_validate_json(_whole(reply)).text for reply in replies]
-            return Tensor.of_strings("TRANSCRIPTS", texts)
+            timer.end_phase("compute_infer", min(queued_seconds))
+            return Tensor.from_values("TRANSCRIPTS", "BYTES", texts)
 
-    def _model(self, name: str | None, model_version: str) -> ManagedModel:
-        model = self._router.find(name or "")[0]
-        if model_version not in ("", VERSION):
-            raise ApiError(f"Every model here has only version {VERSION}.", status=404)
+    def _find_model(self, model_id: ModelId) -> ManagedModel:
+        model, _ = self._router.find_model(model_id.name)
+        if model_id.version not in ("", MODEL_VERSION):
+            raise ApiError(f"Every model here has only version {MODEL_VERSION}.", status=404)
         return model
 
-    @contextlib.contextmanager
-    def _timed(self, model: ManagedModel) -> "Iterator[_Timer]":
-        timer, statistics = _Timer(), self._statistics[model.plan.name]
-        try:
-            yield timer
-        except ApiError:
-            timer.end_phase("fail")
-            statistics.failed(sum(timer.phases_ns.values()))
-            raise
-        timer.end_phase("compute_output")
-        statistics.succeeded(timer.rows, timer.phases_ns)
 
-
-class _Timer:
-    def __init__(self) -> None:
-        self.rows = 1
-        self.phases_ns = {"queue": 0}
-        self._since = time.perf_counter_ns()
-
-    def end_phase(self, phase: str, queued_seconds: float = 0) -> None:
-        now, queued_ns = time.perf_counter_ns(), int(queued_seconds * 1e9)
-        self.phases_ns["queue"] += queued_ns
-        self.phases_ns[phase], self._since = now - self._since - queued_ns, now
-
-
-def _whole(reply: Reply) -> bytes:
-    """Raises an engine's refusal."""
-    assert isinstance(reply.body, bytes)
-    if reply.status >= 400:
-        raise ApiError(str(from_json(reply.body)["error"].get("message")), status=reply.status)
-    return reply.body
-
-
-async def _answers(reply: Reply) -> AsyncIterator[Json]:
-    if isinstance(reply.body, bytes):
-        yield from_json(reply.body)
-        return
-    async for events in reply.body:
-        for data in (each.removeprefix(b"data:").strip() for each in events.split(EVENT_END)):
-            if data.startswith(b"{"):
-                if "error" in (answer := from_json(data)):
-                    raise ApiError(str(answer["error"].get("message")), status=500)
-                yield answer
+def _get_signature(model: ManagedModel) -> ModelSignature:
+    return speech.SIGNATURE if model.is_speech else text.SIGNATURE

@@ -1,42 +1,73 @@
-"""Triton's statistics for one model."""
+"""Per-model request counts and durations, as Triton's statistics extension reports them."""
 
+import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator
 
-_COMPUTING = ("compute_input", "compute_infer", "compute_output")
+from berth.gateway.frontends.kserve.tensors import MODEL_VERSION
+from berth.protocol.errors import ApiError
+from berth.utils.validation import Json
+
+_COMPUTE_PHASES = ("compute_input", "compute_infer", "compute_output")
 
 
-class Statistics:
+class PhaseTimer:
+    """Times the consecutive phases of one request."""
+
     def __init__(self) -> None:
-        self._last_ms = 0
-        self._failures = Counter[str]()
-        self._by_rows: dict[int, Counter[str]] = defaultdict(Counter)
+        self.batch_size = 1
+        self.phases_ns = {"queue": 0}
+        self._phase_start_ns = time.perf_counter_ns()
 
-    def succeeded(self, rows: int, phases_ns: Mapping[str, int]) -> None:
-        """A zero would vanish from a client's JSON, which then fails on the missing key."""
-        self._last_ms = time.time_ns() // 10**6
-        self._by_rows[rows].update({phase: max(1, ns) for phase, ns in phases_ns.items()}, count=1)
+    def end_phase(self, phase: str, queued_seconds: float = 0) -> None:
+        """Give the time since the last call to `phase`, less the time spent in the queue."""
+        now_ns, queued_ns = time.perf_counter_ns(), int(queued_seconds * 1e9)
+        self.phases_ns["queue"] += queued_ns
+        self.phases_ns[phase] = now_ns - self._phase_start_ns - queued_ns
+        self._phase_start_ns = now_ns
 
-    def failed(self, ns: int) -> None:
-        self._failures.update(count=1, ns=ns)
 
-    def report(self) -> dict[str, Any]:
-        def durations(totals: Counter[str], *phases: str) -> dict[str, Any]:
+class ModelStatistics:
+    """The totals of one model's KServe requests."""
+
+    def __init__(self) -> None:
+        self._last_inference_ms = 0
+        self._failures = Counter(count=0, ns=0)
+        self._by_batch_size = defaultdict[int, Counter[str]](Counter)  # a count, and ns by phase
+
+    @contextlib.contextmanager
+    def measure(self) -> Iterator[PhaseTimer]:
+        """Record one request, as a success or, if the block raises ApiError, as a failure."""
+        timer = PhaseTimer()
+        try:
+            yield timer
+        except ApiError:
+            timer.end_phase("fail")
+            self._failures.update(count=1, ns=sum(timer.phases_ns.values()))
+            raise
+        timer.end_phase("compute_output")
+        self._last_inference_ms = time.time_ns() // 10**6
+        # Protobuf's JSON form omits a zero, and clients then fail on the missing key.
+        phases_ns = {phase: max(1, ns) for phase, ns in timer.phases_ns.items()}
+        self._by_batch_size[timer.batch_size].update(phases_ns, count=1)
+
+    def report(self, model_name: str) -> Json:
+        def describe(totals: Counter[str], *phases: str) -> Json:
             return {phase: {"count": totals["count"], "ns": totals[phase]} for phase in phases}
 
-        totals = sum(self._by_rows.values(), Counter[str]())
-        totals["success"] = sum(totals[phase] for phase in ("queue", *_COMPUTING))
-        failures = {key: self._failures[key] for key in ("count", "ns")}
-        batches = sorted(self._by_rows.items())
+        totals = sum(self._by_batch_size.values(), Counter[str]())
+        totals["success"] = sum(totals[phase] for phase in ("queue", *_COMPUTE_PHASES))
+        durations = describe(totals, "success", "queue", *_COMPUTE_PHASES)
+        batches = sorted(self._by_batch_size.items())
         return {
-            "last_inference": self._last_ms,
-            "inference_count": sum(rows * each["count"] for rows, each in batches),
+            "name": model_name,
+            "version": MODEL_VERSION,
+            "last_inference": self._last_inference_ms,
+            "inference_count": sum(size * batch["count"] for size, batch in batches),
             "execution_count": totals["count"],
-            "inference_stats": durations(totals, "success", "queue", *_COMPUTING)
-            | {"fail": failures},
+            "inference_stats": durations | {"fail": dict(self._failures)},
             "batch_stats": [
-                {"batch_size": n, **durations(each, *_COMPUTING)} for n, each in batches
+                {"batch_size": size, **describe(batch, *_COMPUTE_PHASES)} for size, batch in batches
             ],
         }

@@ -1,81 +1,70 @@
-"""OpenAI's audio routes. An upload is decoded here, so a bad one never reaches an engine."""
+"""Uploads to the audio routes. Audio is decoded here, so a bad file never reaches an engine."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from functools import partial
-from typing import Any
 
 from python_multipart.exceptions import FormParserError
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
-from starlette.routing import Route
 
 from berth.audio.decoding import AudioTooLongError, InvalidAudioError, decode_audio
 from berth.audio.recording import Recording
 from berth.gateway.router import Router
-from berth.http.bodies import bounded
-from berth.http.endpoint import CancellableEndpoint, ReplyContext
+from berth.http.bodies import BodyReader
+from berth.http.frontend import ReplyContext
 from berth.protocol.errors import ApiError, FieldError, shorten
-from berth.protocol.limits import RequestLimits
 from berth.protocol.parsing import validate_request
 from berth.protocol.reply import Reply
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.transcripts import Transcript
+from berth.utils.validation import Json
 
-_MOST_FIELDS = 64
-_TASKS = {"transcriptions": "transcribe", "translations": "translate"}
-
-
-def audio_routes(router: Router, limits: RequestLimits) -> list[Route]:
-    return [
-        Route(
-            f"{prefix}/audio/{name}",
-            CancellableEndpoint(partial(_accept, router, limits, task)),
-            methods=["POST"],
-        )
-        for prefix in ("/v1", "")
-        for name, task in _TASKS.items()
-    ]
+_MAX_FORM_FIELDS = 64
 
 
-async def _accept(router: Router, limits: RequestLimits, task: str, http: Request) -> ReplyContext:
-    if not http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise FieldError(
-            "file", "should be sent as multipart/form-data, as by `curl -F file=@a.wav`."
-        )
-    parser = MultiPartParser(
-        http.headers,
-        bounded(http, limits, "max_upload_bytes"),
-        max_files=1,
-        max_fields=_MOST_FIELDS,
-    )
-    try:
-        form = await parser.parse()
-    except (MultiPartException, FormParserError) as error:
-        raise ApiError(f"The form cannot be read: {error}") from error
+class SpeechForm(SpeechRequest):
+    """An audio file, with the options for transcribing it."""
+
+    file: bytes
+
+
+async def accept_upload(
+    router: Router, bodies: BodyReader, request: Request, task: str
+) -> ReplyContext:
+    """Read and decode a multipart upload, and route it to a speech model."""
+    form = await _parse_form(bodies, request)
     try:
         if not isinstance(upload := form.get("file"), UploadFile):
-            raise FieldError("file", "is required, as an upload. No path or URL is opened.")
-        request = validate_request(SpeechRequest, _fields(form) | {"task": task})
-        router.find(request.model, "speech")
-        try:
-            recording = await asyncio.to_thread(decode_audio, upload.file, limits.max_audio_seconds)
-        except InvalidAudioError as error:
-            raise ApiError(
-                f"file: {error}",
-                param="file",
-                status=413 if isinstance(error, AudioTooLongError) else 400,
-            ) from error
+            raise FieldError("file", "is required, as an upload. The server opens no path or URL.")
+        speech = validate_request(SpeechRequest, _read_fields(form) | {"task": task})
+        router.find_model(speech.model, "speech")  # refuse a wrong model before decoding
+        max_seconds = bodies.limits.max_audio_seconds
+        recording = await asyncio.to_thread(decode_audio, upload.file, max_seconds)
+    except AudioTooLongError as error:
+        raise FieldError("file", str(error), status=413, code="limit_exceeded") from error
+    except InvalidAudioError as error:
+        raise FieldError("file", str(error)) from error
     finally:
         await form.close()
-    return _answer(router, request, recording)
+    return _transcribe(router, speech, recording)
 
 
-def _fields(form: FormData) -> dict[str, Any]:
-    """An empty field is one that was left out."""
-    fields: dict[str, Any] = {}
+async def _parse_form(bodies: BodyReader, request: Request) -> FormData:
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise FieldError("file", "should be sent as multipart/form-data: `curl -F file=@a.wav`.")
+    chunks = bodies.stream(request, "max_upload_bytes")
+    parser = MultiPartParser(request.headers, chunks, max_files=1, max_fields=_MAX_FORM_FIELDS)
+    try:
+        return await parser.parse()
+    except (MultiPartException, FormParserError) as error:
+        raise ApiError(f"The multipart form is invalid: {error}") from error
+
+
+def _read_fields(form: FormData) -> Json:
+    """Return the form's text fields. An empty field counts as absent."""
+    fields: Json = {}
     for key, value in form.multi_items():
         name = key.removesuffix("[]")
         if name == "file" or value == "":
@@ -83,21 +72,21 @@ def _fields(form: FormData) -> dict[str, Any]:
         if name == "timestamp_granularities":
             fields.setdefault(name, []).extend(word.strip() for word in str(value).split(","))
         elif name == "task":
-            raise FieldError(name, "is set by the route; use /v1/audio/translations to translate.")
+            raise FieldError(name, "is set by the route. Use /v1/audio/translations to translate.")
         elif fields.setdefault(name, value) != value:
-            raise FieldError(shorten(name), "is given twice.")
+            raise FieldError(shorten(name), "is given twice, with different values.")
     return fields
 
 
 @contextlib.asynccontextmanager
-async def _answer(
+async def _transcribe(
     router: Router, request: SpeechRequest, recording: Recording
 ) -> AsyncIterator[Reply]:
+    """Render a whole transcript in the requested format. Streams and errors pass through."""
     async with router.transcribe(request, recording) as reply:
         if isinstance(reply.body, bytes) and reply.status == 200:
             transcript = Transcript.model_validate_json(reply.body)
-            body, media_type = transcript.render(
-                request.response_format, request.wants_word_timestamps
-            )
+            with_words = request.wants_word_timestamps
+            body, media_type = transcript.render(request.response_format, with_words)
             reply = Reply(body, media_type=media_type)
         yield reply

@@ -1,0 +1,79 @@
+"""The routes of OpenAI's API."""
+
+import time
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from berth.gateway.frontends.base import GatewayFrontend
+from berth.gateway.frontends.openai import audio, responses
+from berth.gateway.router import model_not_found_error
+from berth.http.frontend import ApiRoute, ReplyContext
+from berth.protocol.embeddings import EmbeddingRequest
+from berth.protocol.requests import ChatRequest, CompletionRequest
+
+_START_TIME = int(time.time())  # reported as each model's creation time
+_post = partial(ApiRoute, "POST", streams=True)
+_post_audio = partial(
+    _post,
+    request=audio.SpeechForm,
+    request_media_type="multipart/form-data",
+    response=responses.Transcription,
+    other_media_types=["text/plain", "text/vtt"],
+)
+
+
+class OpenAIFrontend(GatewayFrontend):
+    """Engines already reply in this API's format, so their bytes are passed through unparsed."""
+
+    optional_prefix = "/v1"
+
+    @_post("/v1/chat/completions", request=ChatRequest, response=responses.ChatCompletion)
+    async def create_chat_completion(self, request: Request) -> ReplyContext:
+        """Generate the next message of a conversation."""
+        return self.router.generate(await self.bodies.parse(ChatRequest, request))
+
+    @_post("/v1/completions", request=CompletionRequest, response=responses.Completion)
+    async def create_completion(self, request: Request) -> ReplyContext:
+        """Continue one or more prompts."""
+        return self.router.generate(await self.bodies.parse(CompletionRequest, request))
+
+    @ApiRoute("POST", "/v1/embeddings", request=EmbeddingRequest, response=responses.Embeddings)
+    async def create_embeddings(self, request: Request) -> ReplyContext:
+        """Compute an embedding for each input."""
+        return self.router.embed(await self.bodies.parse(EmbeddingRequest, request))
+
+    @_post_audio("/v1/audio/transcriptions")
+    async def create_transcription(self, request: Request) -> ReplyContext:
+        """Transcribe an audio file."""
+        return await audio.accept_upload(self.router, self.bodies, request, "transcribe")
+
+    @_post_audio("/v1/audio/translations")
+    async def create_translation(self, request: Request) -> ReplyContext:
+        """Translate the speech in an audio file into English text."""
+        return await audio.accept_upload(self.router, self.bodies, request, "translate")
+
+    @ApiRoute("GET", "/v1/models", response=responses.ModelList)
+    async def list_models(self, request: Request) -> Response:
+        """List the served models, once for each of their names."""
+        cards = list(self._build_model_cards().values())
+        return JSONResponse(responses.ModelList(data=cards).model_dump())
+
+    @ApiRoute("GET", "/v1/models/{name:path}", response=responses.ModelCard)
+    async def get_model(self, request: Request) -> Response:
+        """Describe one model."""
+        cards, name = self._build_model_cards(), request.path_params["name"]
+        if name not in cards:
+            raise model_not_found_error(name, list(cards))
+        return JSONResponse(cards[name].model_dump())
+
+    def _build_model_cards(self) -> dict[str, responses.ModelCard]:
+        """This raises a 503 until the server is ready, since scripts poll `/v1/models` for that."""
+        self.router.check_ready()
+        models = [model for model in self.router.manager.list() if not model.has_failed]
+        return {
+            name: responses.ModelCard(id=name, created=_START_TIME, max_model_len=m.plan.context)
+            for m in models
+            for name in m.names
+        }

@@ -1,0 +1,132 @@
+"""Typed generation events, and the one decoder that makes them from an engine's reply.
+
+Every engine replies in OpenAI's format. The OpenAI front end passes those bytes through unparsed.
+Any other front end calls `decode_reply` and writes its own format from the events. In each event,
+`index` is the index of the choice that it belongs to.
+"""
+
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+
+from pydantic_core import from_json
+
+from berth.protocol.errors import ApiError
+from berth.protocol.reply import Reply
+from berth.protocol.sse import SSEParser
+from berth.utils.validation import Json
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    """More of a choice's text, with its tokens' log-probabilities if they were requested."""
+
+    index: int
+    text: str
+    token_logprobs: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class ReasoningDelta:
+    """More of a choice's reasoning, for a model that is served with `--split-reasoning`."""
+
+    index: int
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """More of a tool call's JSON arguments. The call's first delta has its id and name."""
+
+    index: int
+    call_index: int
+    arguments: str
+    call_id: str | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The end of a choice. `reason` is OpenAI's: `stop`, `length` or `tool_calls`."""
+
+    index: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The request's token counts. A stream has them only with `stream_options.include_usage`."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int = 0
+
+
+GenerationEvent = TextDelta | ReasoningDelta | ToolCallDelta | Finish | Usage
+
+
+def decode_reply(reply: Reply) -> AsyncIterator[list[GenerationEvent]]:
+    """Decode a completion or a chat completion into a list of events for each of its chunks.
+
+    A reply that is not streamed counts as one chunk. If the engine refused the request, this call
+    raises ApiError at once, while the front end can still set the response's status. An error in
+    the middle of a stream is raised by the iterator.
+    """
+    return _decode_body(read_body(reply) if isinstance(reply.body, bytes) else reply.body)
+
+
+def read_body(reply: Reply) -> bytes:
+    """Return the body of a reply that is not streamed, or raise the engine's error."""
+    assert isinstance(reply.body, bytes)
+    if reply.status >= 400:
+        raise _decode_error(from_json(reply.body)["error"], reply.status)
+    return reply.body
+
+
+async def _decode_body(body: bytes | AsyncIterator[bytes]) -> AsyncIterator[list[GenerationEvent]]:
+    if isinstance(body, bytes):
+        yield list(_decode_chunk(from_json(body)))
+        return
+    parser = SSEParser()
+    async for data in body:
+        for payload in parser.feed(data):
+            if payload.startswith(b"{"):
+                yield list(_decode_chunk(from_json(payload)))
+
+
+def _decode_chunk(chunk: Json) -> Iterator[GenerationEvent]:
+    if "error" in chunk:
+        raise _decode_error(chunk["error"], 500)
+    for choice in chunk.get("choices") or ():
+        yield from _decode_choice(choice)
+    if usage := chunk.get("usage"):
+        cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        yield Usage(usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0), cached_tokens)
+
+
+def _decode_choice(choice: Json) -> Iterator[GenerationEvent]:
+    index = choice.get("index", 0)
+    message = choice.get("delta") or choice.get("message") or {}
+    if reasoning := message.get("reasoning_content"):
+        yield ReasoningDelta(index, reasoning)
+    text = choice.get("text") or message.get("content") or ""
+    logprobs = _decode_logprobs(choice["logprobs"]) if choice.get("logprobs") else None
+    if text or logprobs is not None:
+        yield TextDelta(index, text, logprobs)
+    for position, call in enumerate(message.get("tool_calls") or ()):
+        function, call_index = call.get("function") or {}, call.get("index", position)
+        arguments = function.get("arguments") or ""
+        yield ToolCallDelta(index, call_index, arguments, call.get("id"), function.get("name"))
+    if reason := choice.get("finish_reason"):
+        yield Finish(index, reason)
+
+
+def _decode_logprobs(logprobs: Json) -> list[float]:
+    if "token_logprobs" in logprobs:  # the completions format
+        return list(logprobs["token_logprobs"])
+    return [entry["logprob"] for entry in logprobs.get("content") or ()]
+
+
+def _decode_error(error: Json, status: int) -> ApiError:
+    # vLLM and llama.cpp put the HTTP status in `code`, where OpenAI has a string.
+    code = error["code"] if isinstance(error.get("code"), str) else None
+    return ApiError(str(error.get("message")), param=error.get("param"), status=status, code=code)
