@@ -1,4 +1,4 @@
-# The built-in engine on a CPU. This file has never been built: see docs/install.md.
+# The built-in engine on a CPU. See docs/guides/production.md.
 FROM python:3.12 AS build
 COPY . /source
 RUN python -m venv /opt/berth && BERTH_REQUIRE_KERNELS=1 /opt/berth/bin/pip install --no-cache-dir /source
@@ -7,7 +7,7 @@ FROM python:3.12-slim
 COPY --from=build /opt/berth /opt/berth
 RUN useradd --create-home berth && install --directory --owner berth /cache
 USER berth
-# At this address it starts only with BERTH_API_KEY, or with --allow-anonymous.
+# On this address the server starts only with BERTH_API_KEY, or with --allow-anonymous.
 ENV PATH=/opt/berth/bin:$PATH BERTH_HOST=0.0.0.0 XDG_CACHE_HOME=/cache
 VOLUME /cache
 EXPOSE 8000 8001

@@ -53,15 +53,15 @@ bench-gpu: $(KERNELS) .venv/test.group
 	BERTH_TEST_DEVICE=$(DEVICE) $(BIN)/python -m benchmarks.gpu
 
 bench-ray: $(KERNELS) .venv/bench.group
-	$(BIN)/python -c 'from benchmarks.ray_overhead import fetch; fetch()'
+	$(BIN)/python -c 'from benchmarks.workloads import download_model; download_model()'
 	tests/offline $(BIN)/python -m benchmarks.ray_overhead
 
 bench-vllm: $(KERNELS) .venv/bench.group $(VLLM)
-	$(BIN)/python -c 'from benchmarks.ray_overhead import fetch; fetch()'
+	$(BIN)/python -c 'from benchmarks.workloads import download_model; download_model()'
 	tests/offline $(BIN)/python -m benchmarks.vllm_beams $(VLLM)
 
 bench-proxies: $(KERNELS) .venv/bench.group $(PROXIES)/litellm
-	$(BIN)/python -c 'from benchmarks.ray_overhead import fetch; fetch()'
+	$(BIN)/python -c 'from benchmarks.workloads import download_model; download_model()'
 	tests/offline $(BIN)/python -m benchmarks.proxies $(PROXIES)
 
 .venv/proxies/bin/litellm: | .venv/created

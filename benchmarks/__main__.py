@@ -5,65 +5,69 @@ import math
 import sys
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import psutil
-from huggingface_hub import snapshot_download
 
 from benchmarks import limits, servers, speculation
-from benchmarks.pairs import HEADING, alternate, row
+from benchmarks.pairs import HEADING, alternate, format_row
 from benchmarks.shapes import llama_3b
-from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS, Prompts, Workload
+from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS, Prompts, Workload, download_model
 from berth.checkpoints.config import read_config
 from berth.hardware.cpu import probe_cpu
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _ALLOWANCE_BYTES = 300e6
 
 
-def best_setup(setups: list[servers.Setup], work: Workload, prompts: Prompts) -> servers.Setup:
-    """Rounds over all the settings, so that a slow minute does not count against one alone."""
+def find_best_setup(setups: list[servers.Setup], work: Workload, prompts: Prompts) -> servers.Setup:
+    """Tries the set-ups in rounds, so that a slow minute does not count against only one."""
     best = [math.inf] * len(setups)
     for _ in range(1 if work.clients * work.prompt_tokens > 1024 else 2):
         for index, setup in enumerate(setups):
             if 1.5 * min(best) < best[index] < math.inf:
                 continue
-            with servers.running(setup) as server:
+            with servers.run_server(setup) as server:
                 _warm_up(server, work, prompts)
-                best[index] = min(best[index], work.seconds(server.url, work.prompts(prompts)))
+                best[index] = min(best[index], work.run(server.url, work.make_prompts(prompts)))
     for setup, seconds in zip(setups, best, strict=True):
-        print(f"  {setup.label}: {work.figure(seconds)}", file=sys.stderr)
+        print(f"  {setup.label}: {work.format_result(seconds)}", file=sys.stderr)
     return setups[best.index(min(best))]
 
 
 def _warm_up(server: servers.Server, work: Workload, prompts: Prompts) -> None:
-    replace(work, new_tokens=4, clients=1, is_deep=False).seconds(server.url, [prompts.take(16)])
+    replace(work, new_tokens=4, clients=1, times_decode_only=False).run(
+        server.url, [prompts.take(16)]
+    )
 
 
-def compare(work: Workload, sides: servers.Sides, pairs: int) -> str:
+def compare(work: Workload, contenders: servers.Contenders, pairs: int) -> str:
     print(work.title, file=sys.stderr)
-    prompts = Prompts(sides.model)
+    prompts = Prompts(contenders.model)
     tokens = work.prompt_tokens + work.new_tokens
     setups = (
-        sides.ctranslate2() if work.width > 1 else sides.llama(work.clients, tokens, work.precision)
+        contenders.ctranslate2()
+        if work.width > 1
+        else contenders.llama(work.clients, tokens, work.precision)
     )
-    if work.is_deep:  # of its settings, only the kind of attention bears on this
+    if work.times_decode_only:  # only the attention setting affects this workload
         setups = [setups[0], setups[-1]]
-    peer = best_setup(setups, work, prompts)
-    batches = [work.prompts(prompts) for _ in range(pairs)]
-    with servers.running(sides.berth(work.precision)) as berth, servers.running(peer) as other:
+    peer = find_best_setup(setups, work, prompts)
+    batches = [work.make_prompts(prompts) for _ in range(pairs)]
+    with (
+        servers.run_server(contenders.berth(work.precision)) as berth,
+        servers.run_server(peer) as other,
+    ):
         for server in (berth, other):
             _warm_up(server, work, prompts)
         timed = (partial(work.seconds, server.url) for server in (berth, other))
-        times = alternate(*timed, batches[:1] * pairs if work.is_deep else batches)
-    return row(work.title, peer.label, times, work.figure, work.target)
+        times = alternate(*timed, batches[:1] * pairs if work.times_decode_only else batches)
+    return format_row(work.title, peer.label, times, work.format_result, work.target)
 
 
-def memory(sides: servers.Sides) -> str:
-    config, work = read_config(sides.model), WORKLOADS["batch"]
+def measure_memory(contenders: servers.Contenders) -> str:
+    config, work = read_config(contenders.model), WORKLOADS["batch"]
     attention = 2 * (config.num_attention_heads + config.kv_heads) * config.head_size
     layers = config.num_hidden_layers * (attention + 3 * config.intermediate_size)
-    # A byte each, with the head tied. Their scales come out of the allowance.
+    # Each weight takes a byte, and the LM head is tied. The scales count against the allowance.
     weights_bytes = (layers + config.vocab_size) * config.hidden_size
     token_bytes = 2 * 2 * config.num_hidden_layers * config.kv_heads * config.head_size
     cache_bytes = work.clients * (work.prompt_tokens + work.new_tokens) * token_bytes
@@ -74,10 +78,10 @@ def memory(sides: servers.Sides) -> str:
         limit = weights_bytes + in_use_bytes + _ALLOWANCE_BYTES
         return f"| {when} | {resident / 1e6:.0f} MB | {limit / 1e6:.0f} MB |"
 
-    with servers.running(sides.berth()) as berth:
+    with servers.run_server(contenders.berth()) as berth:
         print(berth.log.splitlines()[-1], file=sys.stderr)
         rows = [line("Once loaded", berth.pid, 0)]
-        work.seconds(berth.url, work.prompts(Prompts(sides.model)))
+        work.run(berth.url, work.make_prompts(Prompts(contenders.model)))
         rows.append(line(f"After {work.title}", berth.pid, cache_bytes))
     header = "| Resident, all processes | Berth | Weights + cache in use + 300 MB |\n|---|---|---|"
     return "\n".join([header, *rows])
@@ -89,22 +93,27 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--threads", type=int, default=probe_cpu().cores)
-    parser.add_argument("--avx2", action="store_true", help="hold every side to AVX2")
+    parser.add_argument("--avx2", action="store_true", help="restrict both servers to AVX2")
     options = parser.parse_args()
-    model = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
-    sides = servers.Sides(model, options.threads, options.avx2)
+    model = download_model()
+    contenders = servers.Contenders(model, options.threads, options.avx2)
 
     print(HEADING)
     for name, work in (WORKLOADS | LARGE_WORKLOADS).items():
         if name in options.only:
-            own = replace(sides, model=llama_3b(model)) if name in LARGE_WORKLOADS else sides
+            own = (
+                replace(contenders, model=llama_3b(model))
+                if name in LARGE_WORKLOADS
+                else contenders
+            )
             print(compare(work, own, options.pairs), flush=True)
     if "speculation" in options.only:
-        print(*speculation.compare(sides, options.pairs), sep="\n")
+        print(*speculation.compare(contenders, options.pairs), sep="\n")
     if "limits" in options.only:
         print(limits.measure(options.threads))
     if "memory" in options.only:
-        print(memory(sides))
+        print(measure_memory(contenders))
 
 
-main()
+if __name__ == "__main__":
+    main()

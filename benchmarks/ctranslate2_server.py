@@ -1,4 +1,4 @@
-"""The least HTTP that lets one client time CTranslate2: MODEL TOKENIZER THREADS PORT."""
+"""A minimal HTTP server for CTranslate2. Arguments: MODEL TOKENIZER THREADS PORT."""
 
 import json
 import sys

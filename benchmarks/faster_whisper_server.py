@@ -1,4 +1,4 @@
-"""The least HTTP that lets clients time faster-whisper: MODEL THREADS WORKERS PORT."""
+"""A minimal HTTP server for faster-whisper. Arguments: MODEL THREADS WORKERS PORT."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""Routing's prefix hits, and the gateway's CPU time: python -m benchmarks.gateway"""
+"""Prefix cache hit rates, and the gateway's CPU time: python -m benchmarks.gateway"""
 
 import asyncio
 import json
@@ -10,39 +10,34 @@ from unittest import mock
 
 import aiohttp
 import psutil
-from huggingface_hub import snapshot_download
 
 import berth
 from benchmarks import servers
-from benchmarks.workloads import Prompts, Workload
+from benchmarks.pairs import format_spread
+from benchmarks.workloads import Prompts, Workload, download_model
 
-_CONVERSATIONS, _TURNS, _AT_ONCE = 32, 5, 12
+_CONVERSATIONS, _TURNS, _CONCURRENCY = 32, 5, 12
 _ROUNDS = 5
-
-
-def _model(size):
-    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
 
 
 async def _hit_rate(url, seed):
     """Conversations share a system prompt, and vary in the lengths of their turns and pauses."""
     words = (Path(__file__).parent.parent / "LICENSE").read_text().split()
     cached = prompted = 0
-    places = asyncio.Semaphore(_AT_ONCE)
+    semaphore = asyncio.Semaphore(_CONCURRENCY)
 
     async def converse(session, number):
         nonlocal cached, prompted
-        draw = random.Random(f"{seed} {number}")
+        rng = random.Random(f"{seed} {number}")
         messages = [{"role": "system", "content": " ".join(words[100:125])}]
-        async with places:
+        async with semaphore:
             for _ in range(_TURNS):
-                start = draw.randrange(len(words) - 50)
-                text = " ".join(words[start : start + draw.randint(15, 50)])
+                start = rng.randrange(len(words) - 50)
+                text = " ".join(words[start : start + rng.randint(15, 50)])
                 messages.append({"role": "user", "content": f"{seed}.{number}: {text}"})
                 request = {
                     "messages": messages,
-                    "max_tokens": draw.randint(2, 12),
+                    "max_tokens": rng.randint(2, 12),
                     "temperature": 0,
                 }
                 async with session.post("/v1/chat/completions", json=request) as response:
@@ -50,7 +45,7 @@ async def _hit_rate(url, seed):
                 messages.append(answer["choices"][0]["message"])
                 prompted += answer["usage"]["prompt_tokens"]
                 cached += answer["usage"]["prompt_tokens_details"]["cached_tokens"]
-                await asyncio.sleep(draw.uniform(0, 0.5))
+                await asyncio.sleep(rng.uniform(0, 0.5))
 
     async with aiohttp.ClientSession(url, raise_for_status=True) as session:
         while any(r["state"] != "ready" for r in await _replicas(session)):  # noqa: ASYNC110
@@ -64,14 +59,14 @@ async def _replicas(session):
         return (await response.json())["models"][0]["replicas"]
 
 
-def _round_robin(candidates, home, sequences):
+def _round_robin(candidates, preferred, sequences):
     return min(candidates, key=lambda candidate: candidate.last_chosen).index
 
 
-def routing():
+def measure_routing():
     from berth.controller import pool
 
-    model, single = _model("135M"), None
+    model, single = download_model("HuggingFaceTB/SmolLM2-135M-Instruct"), None
     print("| Routing | Prompt tokens from the cache | Of one replica's | Requests on each |")
     print("|---|---|---|---|")
     sides = [("1 replica", 1, pool.choose_replica), ("4 replicas", 4, pool.choose_replica)]
@@ -85,29 +80,29 @@ def routing():
         print(f"| {title} | {rate:.1%} | {rate / single:.1%} | {', '.join(map(str, served))} |")
 
 
-def cpu_time():
-    model = _model("360M")
+def measure_cpu_time():
+    model = download_model()
     setup = servers.Setup(
         "Berth",
         [sys.executable, "-m", "berth", "serve", model, "--port"],
         {"BERTH_SPECULATION": "off"},
     )
     print("| CPU time for a streamed token | Gateway | Engine | Share (range) |\n|---|---|---|---|")
-    with servers.running(setup) as server:
+    with servers.run_server(setup) as server:
         gateway, prompts = psutil.Process(server.pid), Prompts(model)
         processes = gateway, gateway.children()[0].children()[0]
         for clients, tokens in ((1, 256), (16, 64)):
             work, rounds = Workload("", 0, 16, tokens, clients), []
             for _ in range(1 + _ROUNDS):  # the first only warms up
                 before = [_cpu_seconds(process) for process in processes]
-                work.seconds(server.url, work.prompts(prompts))
+                work.run(server.url, work.make_prompts(prompts))
                 rounds.append([_cpu_seconds(p) - b for p, b in zip(processes, before, strict=True)])
             ours, theirs = (
                 statistics.median(c) * 1000 / clients / tokens
                 for c in zip(*rounds[1:], strict=True)
             )
             shares = [a / b for a, b in rounds[1:]]
-            spread = f"{statistics.median(shares):.1%} ({min(shares):.1%} to {max(shares):.1%})"
+            spread = format_spread(shares, ".1%")
             title = f"{clients} at once, {tokens} tokens each"
             print(f"| {title} | {ours:.2f} ms | {theirs:.1f} ms | {spread} |")
 
@@ -117,6 +112,6 @@ def _cpu_seconds(process):
 
 
 if __name__ == "__main__":
-    routing()
+    measure_routing()
     print()
-    cpu_time()
+    measure_cpu_time()

@@ -1,6 +1,6 @@
 """Llama-3.1-8B's shape on one GPU, against transformers' `generate`: make bench-gpu
 
-Both sides are loaded at once, so the card needs 48 GB.
+Both are loaded at once, so the GPU needs 48 GB.
 """
 
 import contextlib
@@ -20,12 +20,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks import servers
+from benchmarks.pairs import format_spread
 from tests.support import full_size
 from tests.support.engines import DEVICE
 
 _PAIRS = 5
 _WIDTHS = [1, 2, 4, 8] * 8
-_PROMPT_TOKENS, _NEW_TOKENS = (8, 2) if DEVICE == "cpu" else (128, 64)  # there it is only rehearsed
+_PROMPT_TOKENS, _NEW_TOKENS = (8, 2) if DEVICE == "cpu" else (128, 64)  # a CPU is a dry run
 _random = random.Random(0)
 
 
@@ -65,7 +66,7 @@ def _generate(model, width, **options):
 
 
 def _best_batches(model):
-    """For each width, the faster cache. On a GPU a static one is compiled, and replayed."""
+    """Yields each width's batch with the faster KV cache. A static one uses CUDA graphs."""
     for width in sorted(set(_WIDTHS)):
         trials = {}
         for cache in ("dynamic", "static"):
@@ -76,15 +77,11 @@ def _best_batches(model):
 
 
 def _bandwidth():
-    """The better of reading alone and of copying, in bytes a second."""
+    """Returns the higher of the read bandwidth and the copy bandwidth, in bytes a second."""
     source = torch.ones(2**24 if DEVICE == "cpu" else 2**28, device=DEVICE)
     target = torch.empty_like(source)
     ways = ((source.sum, 1), (partial(target.copy_, source), 2))
     return max(n * source.nbytes / _seconds(way) for way, n in ways for _ in range(10))
-
-
-def _spread(values, style):
-    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 
 def main():
@@ -93,7 +90,7 @@ def main():
         options = "--executor torch --precision bfloat16 --replicas 1 --context 8k --kv-tokens 24k"
         command = [sys.executable, "-m", "berth", "serve", folder, *options.split()]
         command += ["--device", "cpu" if DEVICE == "cpu" else "gpu", "--port"]
-        with servers.running(servers.Setup("Berth", command)) as server:
+        with servers.run_server(servers.Setup("Berth", command)) as server:
             print(
                 *(line for line in server.log.splitlines() if "Serving" in line or "WARN" in line)
             )
@@ -109,12 +106,12 @@ def main():
             ]
     tokens = len(_WIDTHS) * _NEW_TOKENS
     ours, theirs = (tokens / statistics.median(side) for side in zip(*pairs, strict=True))
-    ratios = _spread([peer / own for own, peer in pairs], ".2f")
+    ratios = format_spread([peer / own for own, peer in pairs], ".2f")
     print(f"32 clients of mixed widths: {ours:.0f} tokens/s, against {theirs:.0f}: {ratios} times")
     # A step reads one row of the embedding, and all of everything else.
     weights = itertools.chain(model.model.layers.parameters(), model.lm_head.parameters())
     step_bytes = sum(weight.nbytes for weight in weights)
-    shares = _spread([rate * step_bytes / bandwidth for rate in alone], ".0%")
+    shares = format_spread([rate * step_bytes / bandwidth for rate in alone], ".0%")
     print(
         f"1 client: {statistics.median(alone):.1f} tokens/s, which is {shares} of the "
         f"{bandwidth / 1e9:.0f} GB/s measured"

@@ -1,4 +1,4 @@
-"""Passes for `vllm serve`, and answers at once. Each event of a stream is written by itself."""
+"""A fake `vllm serve` that answers at once, and writes each stream event separately."""
 
 import asyncio
 import json
@@ -55,7 +55,7 @@ class _Connection(asyncio.Protocol):
         self._write(iter(self.answers[streams]))
 
     def _write(self, parts):
-        """In turn with the other connections, as an engine's steps go."""
+        """Writes one part for each turn of the event loop, to interleave as an engine's steps do."""
         if (part := next(parts, None)) and not self._transport.is_closing():
             self._transport.write(part)
             asyncio.get_running_loop().call_soon(self._write, parts)

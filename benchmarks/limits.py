@@ -1,4 +1,4 @@
-"""What this machine could do at best: reading memory, and the kernel's product within its cache."""
+"""This machine's limits: memory bandwidth, and the int8 kernel's rate on cached data."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +19,7 @@ def _best_seconds(work):
 
 
 def _product_seconds(rows, inputs, outputs, repeats):
-    """int8. With one row, it does little but read."""
+    """Times the int8 matrix product, which is bound by memory bandwidth when it has one row."""
     matrix = WeightArena().array(packing.packed_shape(outputs, inputs, "int8"), np.int8)
     matrix[:] = 60
     x, out = np.ones((rows, inputs), np.float32), np.empty((rows, outputs), np.float32)

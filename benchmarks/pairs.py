@@ -1,32 +1,34 @@
-"""Two sides, timed in turn."""
+"""Times two servers in alternation, so that drift in the machine's speed affects both."""
 
 import statistics
 import time
 
-_SETTLE_SECONDS = 0.3  # lets the other side's threads stop spinning
+_SETTLE_SECONDS = 0.3  # lets the other server's threads stop spinning
+
+HEADING = (
+    "| Workload | Peer at its best | Berth | Peer | Speed-up (range) | Target |\n"
+    "|---|---|---|---|---|---|"
+)
 
 
-def alternate(ours, theirs, errands):
-    """Each side is a function from an errand to its seconds. Returns a list for each."""
-    times = [], []
-    for turn, errand in enumerate(errands):
-        for side in (0, 1) if turn % 2 else (1, 0):
+def alternate(ours, theirs, inputs):
+    """Calls both functions on each input, swapping their order. Returns each one's results."""
+    results = [], []
+    for index, item in enumerate(inputs):
+        for side in (0, 1) if index % 2 else (1, 0):
             time.sleep(_SETTLE_SECONDS)
-            times[side].append((ours, theirs)[side](errand))
-    return times
+            results[side].append((ours, theirs)[side](item))
+    return results
 
 
-def row(title, peer, times, figure, target):
+def format_spread(values, style=".2f", unit=""):
+    """Formats the median of the values, with their range."""
+    median = statistics.median(values)
+    return f"{median:{style}}{unit} ({min(values):{style}} to {max(values):{style}})"
+
+
+def format_row(title, peer, times, format_result, target):
     ratios = [theirs / ours for ours, theirs in zip(*times, strict=True)]
-    spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-    cells = [
-        title,
-        peer,
-        *(figure(statistics.median(each)) for each in times),
-        spread,
-        f"{target}x",
-    ]
+    medians = [format_result(statistics.median(each)) for each in times]
+    cells = [title, peer, *medians, format_spread(ratios, unit="x"), f"{target}x"]
     return f"| {' | '.join(cells)} |"
-
-
-HEADING = "| Work | Peer at its best | Berth | Peer | Ratio (range) | Target |\n" + "|---" * 6 + "|"

@@ -1,4 +1,4 @@
-"""Builds and converts for the peers, once, in a folder outside the checkout."""
+"""Builds the peers and converts models for them, once, in a folder outside the checkout."""
 
 import os
 import shutil
@@ -32,7 +32,7 @@ def _llama_source() -> Path:
 
 
 def llama_server(avx2: bool) -> Path:
-    """Built for this very CPU, or for AVX2. Packaged builds may lack its vector instructions."""
+    """Builds llama-server for this CPU or for AVX2. Packaged builds may lack vector kernels."""
     build = FOLDER / ("llama-build-avx2" if avx2 else "llama-build")
     if not (build / "bin/llama-server").exists():
         if not shutil.which("cmake"):
@@ -46,7 +46,7 @@ def llama_server(avx2: bool) -> Path:
 
 
 def gguf(model: Path, kind: str) -> Path:
-    """As people make them: converted at 16 bits, and then rounded by llama-quantize."""
+    """Makes a GGUF in the usual way: converted at 16 bits, and then put through llama-quantize."""
     whole, path = (FOLDER / f"{model.name}-{each}.gguf" for each in ("BF16", kind))
     partial = path.with_suffix(".partial")
     if not path.exists() and not whole.exists():

@@ -16,7 +16,8 @@ import time
 from pathlib import Path
 
 from benchmarks import instant_engine, servers
-from benchmarks.ray_overhead import fetch
+from benchmarks.pairs import format_spread
+from benchmarks.workloads import download_model
 from berth.client.connection import Connection
 from berth.client.load_test import run_load
 
@@ -30,10 +31,16 @@ http { access_log off; upstream engine { server UPSTREAM; keepalive 64; }
     proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off; } } }"""
 
 
-def _setups(folder, programs, upstream):
+def make_berth_command(python, folder):
+    """Returns the command that serves the instant engine. The port is still to be appended."""
     engine = folder / "vllm"
     engine.write_text(f"#!{sys.executable}\n{Path(instant_engine.__file__).read_text()}")
     engine.chmod(0o755)
+    options = ["--name", "m", "--engine", "vllm", "--engine-path", engine, "--port"]
+    return [python, "-m", "berth", "serve", download_model(), *options]
+
+
+def _setups(folder, programs, upstream):
     params = {"model": "openai/m", "api_base": f"{upstream}/v1", "api_key": "none"}
     listed = {"model_list": [{"model_name": "m", "litellm_params": params}]}
     (folder / "litellm.yaml").write_text(json.dumps(listed))
@@ -41,20 +48,7 @@ def _setups(folder, programs, upstream):
     nginx = f'cd {folder}; sed "s/PORT/$0/" nginx.in >nginx.conf; exec nginx -p . -c nginx.conf'
     local = ["--host", "127.0.0.1"]
     commands = {
-        "Berth": [
-            sys.executable,
-            "-m",
-            "berth",
-            "serve",
-            fetch(),
-            "--name",
-            "m",
-            "--engine",
-            "vllm",
-            "--engine-path",
-            engine,
-            "--port",
-        ],
+        "Berth": make_berth_command(sys.executable, folder),
         "LiteLLM": [programs / "litellm", "--config", folder / "litellm.yaml", *local, "--port"],
         "vllm-router": [
             programs / "vllm-router",
@@ -76,7 +70,7 @@ def _setups(folder, programs, upstream):
     return [servers.Setup(name, ["taskset", "-c", 0, *c], quiet) for name, c in commands.items()]
 
 
-def _requests_a_second(folder, url, stream):
+def measure_request_rate(folder, url, stream):
     body = _BODY | {"stream": stream}
     (outcome,), _ = run_load(Connection(url, None), [body], 1)
     if outcome.error or len(outcome.arrivals) != instant_engine.EVENTS * stream:
@@ -86,7 +80,7 @@ def _requests_a_second(folder, url, stream):
         f'wrk.method = "POST"; wrk.body = [=[{json.dumps(body)}]=]\n'
         'wrk.headers["Content-Type"] = "application/json"'
     )
-    # Long enough, for the slowest, that requests cut off at the end count for little.
+    # A slow proxy runs for longer, so that the requests cut off at the end matter little.
     seconds = max(_SECONDS, min(10, round(outcome.seconds * 32 * 4)))
     options = ["-t1", "-c32", f"-d{seconds}s", "--timeout", "60s", "-s", script]
     report = subprocess.check_output(
@@ -100,24 +94,22 @@ def _requests_a_second(folder, url, stream):
 
 def main():
     if "RAY_TMPDIR" not in os.environ:
-        sys.exit("LiteLLM calls out as it starts. Run this under tests/offline.")
+        sys.exit("LiteLLM contacts outside addresses when it starts. Run this under tests/offline.")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         instant = servers.Setup("engine", [sys.executable, instant_engine.__file__])
-        upstream = stack.enter_context(servers.running(instant)).url
+        upstream = stack.enter_context(servers.run_server(instant)).url
         setups = _setups(folder, Path(sys.argv[1]).absolute(), upstream)
-        urls = {s.label: stack.enter_context(servers.running(s)).url for s in setups}
+        urls = {s.label: stack.enter_context(servers.run_server(s)).url for s in setups}
         print("| A second | Proxy | Rate | Berth's, of that (range) |\n|---|---|---|---|")
         for title, each in (("Requests", 1), ("Stream chunks", instant_engine.EVENTS)):
             rates = {name: [] for name in urls}
             for _ in range(_ROUNDS):
                 for name, url in urls.items():
-                    rates[name].append(each * _requests_a_second(folder, url, each > 1))
+                    rates[name].append(each * measure_request_rate(folder, url, each > 1))
             for name, own in rates.items():
                 ratios = [a / b for a, b in zip(rates["Berth"], own, strict=True)]
-                spread = (
-                    f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-                )
+                spread = format_spread(ratios, unit="x")
                 print(
                     f"| {title} | {name} | {statistics.median(own):,.0f} | {spread} |", flush=True
                 )

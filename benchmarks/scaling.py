@@ -1,4 +1,4 @@
-"""Ten times the usual size, and bad neighbours: python -m benchmarks.scaling"""
+"""Requests of ten times the typical size, and their effect on others: python -m benchmarks.scaling"""
 
 import io
 import json
@@ -42,12 +42,12 @@ def _chat(url, count):
     Connection(url, None).call("/v1/chat/completions", _body(messages=messages))
 
 
-def _crowd(url, clients):
+def _complete_concurrently(url, clients):
     with ThreadPoolExecutor(clients) as pool:
         list(pool.map(_complete, [url] * clients))
 
 
-def _hear(url, seconds):
+def _transcribe(url, seconds):
     with wave.open(file := io.BytesIO(), "wb") as audio:
         audio.setparams((1, 2, RATE, 0, "NONE", ""))
         audio.writeframes(
@@ -69,8 +69,8 @@ _SIZES = [
     ("Beams", 4, lambda url, n: _complete(url, num_beams=n, max_tokens=64)),
     ("Stop strings", 4, lambda url, n: _complete(url, stop=[f"<{i}>" for i in range(n)])),
     ("KiB in a body", 1024, lambda url, n: _complete(url, user="a" * 1024 * n)),
-    ("Clients at once", 20, _crowd),
-    ("Seconds of speech", 60, _hear),
+    ("Clients at once", 20, _complete_concurrently),
+    ("Seconds of speech", 60, _transcribe),
 ]
 
 
@@ -88,27 +88,27 @@ def _peak_bytes(processes):
 
 
 def _cost(work, size):
-    """On a new server, as memory that was once used stays with its process."""
-    with servers.running(_setup(_SPEECH if work is _hear else _TEXT)) as server:
+    """Measures one request on a new server, since a process keeps memory that it once used."""
+    with servers.run_server(_setup(_SPEECH if work is _transcribe else _TEXT)) as server:
         work(server.url, 1)
         root = psutil.Process(server.pid)
         processes = [root, *root.children(recursive=True)]
         for process in processes:
-            Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # the peak starts over
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
         before = _peak_bytes(processes)
         return _seconds(work, server.url, size), (_peak_bytes(processes) - before) / 1e6
 
 
-def growth():
+def measure_growth():
     print("| Size | Seconds | More memory, MB |\n|---|---|---|")
-    for title, usual, work in _SIZES:
-        rounds = [[_cost(work, size) for size in (usual, 10 * usual)] for _ in range(_ROUNDS)]
+    for title, typical, work in _SIZES:
+        rounds = [[_cost(work, size) for size in (typical, 10 * typical)] for _ in range(_ROUNDS)]
         (short, small), (long, large) = np.median(rounds, axis=0)
         cells = f"{short:.2f}, {long:.2f} ({long / short:.1f}x) | {small:.0f}, {large:.0f}"
-        print(f"| {title}: {usual:,}, {10 * usual:,} | {cells} |", flush=True)
+        print(f"| {title}: {typical:,}, {10 * typical:,} | {cells} |", flush=True)
 
 
-def neighbours():
+def measure_interference():
     endless = {"max_tokens": 8000, "stream": True, "logprobs": 20}
     bodies = {
         "nothing": None,
@@ -116,7 +116,7 @@ def neighbours():
         "a stream that is never read": _body(prompt="a", **endless),
     }
     print("| A request of 16 tokens, beside | Seconds |\n|---|---|")
-    with servers.running(_setup(_TEXT)) as server:
+    with servers.run_server(_setup(_TEXT)) as server:
         for title, body in bodies.items():
             times = []
             for salt in range(_ROUNDS):
@@ -131,5 +131,5 @@ def neighbours():
 
 
 if __name__ == "__main__":
-    growth()
-    neighbours()
+    measure_growth()
+    measure_interference()

@@ -1,4 +1,4 @@
-"""Each side's command lines, and running one."""
+"""Command lines for Berth and its peers, and a context manager that runs one."""
 
 import contextlib
 import os
@@ -34,18 +34,18 @@ class Server:
 
 
 @dataclass(frozen=True)
-class Sides:
-    """For the peers, the settings that change their speed. A trial picks the best for each job."""
+class Contenders:
+    """Berth's set-up, and each peer's candidate set-ups, of which a trial picks the fastest."""
 
     model: Path
     threads: int
     avx2: bool
 
     def berth(self, precision: str = "int8", speculation: str = "off") -> Setup:
-        """It guesses only where that is what is measured, as forced answers often loop."""
+        """Speculation is off by default, because answers of a forced length often repeat."""
         command = [sys.executable, "-m", "berth", "serve", self.model, "--threads", self.threads]
         command += ["--precision", precision, "--speculation", speculation, "--port"]
-        label = "Berth" + " without speculation" * (speculation == "off")
+        label = "Berth without speculation" if speculation == "off" else "Berth"
         return Setup(label, command, {"BERTH_KERNELS": "avx2"} if self.avx2 else {})
 
     def llama(self, slots: int, tokens: int, precision: str) -> list[Setup]:
@@ -62,7 +62,7 @@ class Sides:
         limits = ("CT2_FORCE_CPU_ISA", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
         env = dict.fromkeys(limits if self.avx2 else (), "AVX2")
         command = [sys.executable, script, *files]
-        # Its threads sleep between products. Where waking one is slow, one alone does better.
+        # CTranslate2 wakes its threads for each product. If waking is slow, one thread is faster.
         return [
             Setup(f"CTranslate2 {name}, threads: {threads}", [*command, threads], env | more)
             for threads in dict.fromkeys([1, self.threads])
@@ -71,7 +71,7 @@ class Sides:
 
 
 @contextlib.contextmanager
-def running(setup: Setup):
+def run_server(setup: Setup):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -80,7 +80,7 @@ def running(setup: Setup):
         process = subprocess.Popen(command, env=os.environ | setup.env, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + 900
-            while not healthy(url):
+            while not is_healthy(url):
                 if process.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"{setup.label} did not start:\n{Path(log.name).read_text()[-2000:]}")
                 time.sleep(0.2)
@@ -90,7 +90,7 @@ def running(setup: Setup):
             process.wait()
 
 
-def healthy(url: str) -> bool:
+def is_healthy(url: str) -> bool:
     try:
         urllib.request.urlopen(f"{url}/health", timeout=5).close()
     except OSError:

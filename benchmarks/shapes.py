@@ -31,11 +31,11 @@ def llama_3b(tokenizer: Path) -> Path:
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
-    chance = np.random.default_rng(0)
-    noise = (chance.standard_normal(2**26 + 1, np.float32) * 0.02).astype(ml_dtypes.bfloat16)
+    rng = np.random.default_rng(0)
+    noise = (rng.standard_normal(2**26 + 1, np.float32) * 0.02).astype(ml_dtypes.bfloat16)
 
     def matrix(*shape):
-        return np.resize(noise[chance.integers(2**25) :], shape)
+        return np.resize(noise[rng.integers(2**25) :], shape)
 
     ones = np.ones(_HIDDEN, ml_dtypes.bfloat16)
     tensors = {"embed_tokens": matrix(_VOCABULARY, _HIDDEN), "norm": ones}

@@ -1,4 +1,4 @@
-"""Berth with guesses from the prompt, and without: where they should pay, and where they cannot."""
+"""N-gram speculation on and off, for text that repeats its prompt and text that does not."""
 
 import difflib
 import sys
@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import servers
-from benchmarks.pairs import alternate, row
+from benchmarks.pairs import alternate, format_row
 from berth.client.connection import Connection
 
 _TOPICS = ["the sea", "a city", "an old clock", "bread", "a long winter", "a bridge", "music"]
@@ -23,7 +23,7 @@ def _rewrites(count):
         yield f"Copy this text, and correct its spelling mistakes. Change nothing else.\n\n{typed}"
 
 
-def compare(sides, pairs):
+def compare(contenders, pairs):
     works = {
         "Rewriting 130 words with small edits": (1.8, list(_rewrites(pairs))),
         "Free writing": (1, [f"Write a story about {_TOPICS[n % 7]}." for n in range(pairs)]),
@@ -43,16 +43,19 @@ def compare(sides, pairs):
             raise RuntimeError("speculation changed an answer")
         return elapsed
 
-    peer = sides.berth()
-    with servers.running(sides.berth(speculation="auto")) as ours, servers.running(peer) as plain:
+    peer = contenders.berth()
+    with (
+        servers.run_server(contenders.berth(speculation="auto")) as ours,
+        servers.run_server(peer) as plain,
+    ):
         for title, (target, texts) in works.items():
             times = alternate(partial(seconds, ours), partial(seconds, plain), texts)
-            alike = [
+            similarity = [
                 difflib.SequenceMatcher(a=t.split(), b=answers[t].split()).ratio() for t in texts
             ]
             print(
-                f"  {title}: answers are like their prompts by",
-                *(f"{r:.2f}" for r in alike),
+                f"  {title}: the similarity of each answer to its prompt is",
+                *(f"{r:.2f}" for r in similarity),
                 file=sys.stderr,
             )
-            yield row(title, peer.label, times, "{:.2f} s".format, target)
+            yield format_row(title, peer.label, times, "{:.2f} s".format, target)

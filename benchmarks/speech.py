@@ -20,18 +20,19 @@ import aiohttp
 import jiwer
 import psutil
 from faster_whisper import decode_audio
-from huggingface_hub import snapshot_download
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 from benchmarks import peers, servers
+from benchmarks.pairs import format_spread
+from benchmarks.workloads import download_model
 from berth.hardware.cpu import probe_cpu
 
 _WORK = {"1 clip, width 5": [5], "8 clients, widths 1 to 8": [1, 5, 3, 8, 2, 5, 1, 4]}
 _PAIRS = 7
 
 
-def transcribe(url, errands, at_once=8):
-    """Each errand is a file's bytes and a width. Returns the texts."""
+def transcribe(url, inputs, concurrency=8):
+    """Each input is a file's bytes and a beam width. Returns the texts."""
 
     async def one(session, data, width):
         form = aiohttp.FormData({"language": "en", "num_beams": str(width)})
@@ -41,20 +42,20 @@ def transcribe(url, errands, at_once=8):
 
     async def every():
         limits = {
-            "connector": aiohttp.TCPConnector(limit=at_once),
+            "connector": aiohttp.TCPConnector(limit=concurrency),
             "timeout": aiohttp.ClientTimeout(),
         }
         async with aiohttp.ClientSession(url, raise_for_status=True, **limits) as session:
-            return await asyncio.gather(*(one(session, *errand) for errand in errands))
+            return await asyncio.gather(*(one(session, *item) for item in inputs))
 
     return asyncio.run(every())
 
 
 def seconds(server, clips, widths, turn):
-    errands = [(clips[(turn * len(widths) + n) * 7 % len(clips)], w) for n, w in enumerate(widths)]
+    inputs = [(clips[(turn * len(widths) + n) * 7 % len(clips)], w) for n, w in enumerate(widths)]
     time.sleep(0.3)  # lets the other side's threads stop spinning
     start = time.perf_counter()
-    transcribe(server.url, errands)
+    transcribe(server.url, inputs)
     return time.perf_counter() - start
 
 
@@ -70,18 +71,18 @@ def peer_setups(model, threads, clients):
     ]
 
 
-def speed(berth, model, threads, clips):
+def measure_speed(berth, model, threads, clips):
     print("| Work | Peer at its best | Berth | Peer | Ratio (range) |\n|---|---|---|---|---|")
     for title, widths in _WORK.items():
         trials = []
         for setup in peer_setups(model, threads, len(widths)):
-            with servers.running(setup) as server:
+            with servers.run_server(setup) as server:
                 seconds(server, clips, [1], 0)
                 best = min(seconds(server, clips, widths, 0) for _ in range(1 if widths[1:] else 3))
             print(f"  {setup.label}: {best:.2f} s", file=sys.stderr)
             trials.append((best, setup))
         peer = min(trials, key=lambda trial: trial[0])[1]
-        with servers.running(peer) as other:
+        with servers.run_server(peer) as other:
             seconds(other, clips, [1], 0)
             pairs = []
             for turn in range(_PAIRS):
@@ -91,24 +92,24 @@ def speed(berth, model, threads, clips):
                 )
         ours, theirs = map(statistics.median, zip(*pairs, strict=True))
         ratios = [b / a for a, b in pairs]
-        spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        spread = format_spread(ratios, unit="x")
         print(f"| {title} | {peer.label} | {ours:.2f} s | {theirs:.2f} s | {spread} |", flush=True)
 
 
-def error_rates(berth, model, threads, clips, truths):
-    normalise = EnglishTextNormalizer(json.loads((model / "normalizer.json").read_text()))
+def measure_error_rates(berth, model, threads, clips, references):
+    normalize = EnglishTextNormalizer(json.loads((model / "normalizer.json").read_text()))
     print("| Word error rate | Berth | faster-whisper |\n|---|---|---|")
-    with servers.running(peer_setups(model, threads, 8)[-1]) as other:
+    with servers.run_server(peer_setups(model, threads, 8)[-1]) as other:
         for width in (1, 5):
             texts = (transcribe(s.url, [(clip, width) for clip in clips]) for s in (berth, other))
             rates = [
-                jiwer.wer([*map(normalise, truths)], [*map(normalise, each)]) for each in texts
+                jiwer.wer([*map(normalize, references)], [*map(normalize, each)]) for each in texts
             ]
             print(f"| Width {width} | {rates[0]:.2%} | {rates[1]:.2%} |", flush=True)
 
 
-def memory(berth, clips, hours=2):
-    """All of its processes, while they transcribe the clips over and over as one WAV file."""
+def measure_memory(berth, clips, hours=2):
+    """Tracks all of Berth's processes while they transcribe one long WAV of the repeated clips."""
     speech = b"".join((decode_audio(io.BytesIO(c)) * 32767).astype("<i2").tobytes() for c in clips)
     size_bytes, file = hours * 3600 * 32000, io.BytesIO()
     with wave.open(file, "wb") as writer:
@@ -140,20 +141,17 @@ def main():
     with (options.folder / "manifest.tsv").open() as file:
         rows = list(csv.DictReader(file, delimiter="\t"))
     clips = [(options.folder / row["file"]).read_bytes() for row in rows]
-    model = Path(
-        snapshot_download(
-            "openai/whisper-base", allow_patterns=["*.json", "*.txt", "*.safetensors"]
-        )
-    )
+    model = download_model("openai/whisper-base")
     command = [sys.executable, "-m", "berth", "serve", model, "--grpc-port", "off", "--port"]
-    with servers.running(servers.Setup("Berth", command)) as berth:
+    with servers.run_server(servers.Setup("Berth", command)) as berth:
         seconds(berth, clips, [1], 0)
         if "memory" in options.only:
-            memory(berth, clips)
+            measure_memory(berth, clips)
         if "speed" in options.only:
-            speed(berth, model, threads, clips)
+            measure_speed(berth, model, threads, clips)
         if "errors" in options.only:
-            error_rates(berth, model, threads, clips, [row["transcript"] for row in rows])
+            measure_error_rates(berth, model, threads, clips, [row["transcript"] for row in rows])
 
 
-main()
+if __name__ == "__main__":
+    main()

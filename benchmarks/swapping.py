@@ -1,4 +1,4 @@
-"""Three models take turns in room for two, under load: python -m benchmarks.turns [SECONDS]"""
+"""Three models swapped through memory for two, under load: python -m benchmarks.swapping [SECONDS]"""
 
 import sys
 import threading
@@ -21,7 +21,7 @@ def main():
     command = [sys.executable, "-m", "berth", "serve", *[_MODEL] * 3, "--max-loaded", 2]
     command += [word for name in _NAMES for word in ("--name", name)]
     stop, outcomes, pids = threading.Event(), [], set()
-    with servers.running(servers.Setup("Berth", [*command, "--port"])) as server:
+    with servers.run_server(servers.Setup("Berth", [*command, "--port"])) as server:
         connection, gateway = Connection(server.url, None), psutil.Process(server.pid)
 
         def client(name):

@@ -6,9 +6,8 @@ from functools import partial
 from itertools import product
 
 from benchmarks import servers
-from benchmarks.pairs import HEADING, alternate, row
-from benchmarks.ray_overhead import fetch
-from benchmarks.workloads import Prompts
+from benchmarks.pairs import HEADING, alternate, format_row
+from benchmarks.workloads import Prompts, download_model
 from berth.client.connection import Connection
 from berth.client.load_test import run_load
 from berth.hardware.cpu import probe_cpu
@@ -34,8 +33,8 @@ def _seconds(server, is_vllm, prompts):
 
 def main():
     if "RAY_TMPDIR" not in os.environ:
-        sys.exit("vLLM calls out as it starts. Run this under tests/offline.")
-    model, threads = fetch(), probe_cpu().cores
+        sys.exit("vLLM contacts outside addresses when it starts. Run this under tests/offline.")
+    model, threads = download_model(), probe_cpu().cores
     prompts = Prompts(model)
 
     def batch(count=16):
@@ -48,18 +47,18 @@ def main():
     for dtype, mode in product(("float32", "bfloat16"), (["--enforce-eager"], [])):
         flags = ["--dtype", dtype, *mode]
         setup = servers.Setup(f"vLLM {' '.join(flags)}", [*command, *flags, "--port"], env)
-        with servers.running(setup) as server:
+        with servers.run_server(setup) as server:
             _seconds(server, True, batch(1))
             trials.append((_seconds(server, True, batch(3)), setup))
         print(f"  {setup.label}: {trials[-1][0]:.1f} s", file=sys.stderr)
     peer = min(trials, key=lambda trial: trial[0])[1]
-    own = servers.Sides(model, threads, avx2=False).berth()
-    with servers.running(own) as berth, servers.running(peer) as vllm:
+    own = servers.Contenders(model, threads, avx2=False).berth()
+    with servers.run_server(own) as berth, servers.run_server(peer) as vllm:
         sides = partial(_seconds, berth, False), partial(_seconds, vllm, True)
         alternate(*sides, [batch(4)])
         times = alternate(*sides, [batch() for _ in range(_PAIRS)])
     title = f"16 clients of widths 1 to 8, {_PROMPT_TOKENS} in, {_NEW_TOKENS} out"
-    print(HEADING, row(title, peer.label, times, "{:.1f} s".format, 5), sep="\n")
+    print(HEADING, format_row(title, peer.label, times, "{:.1f} s".format, 5), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,29 +1,34 @@
-"""The work that is timed. Both sides get the same prompts, and must do all of it."""
+"""The timed workloads. Both servers get the same prompts, and must generate every token."""
 
 import random
 from dataclasses import dataclass
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from berth.client.connection import Connection
 from berth.client.load_test import run_load
 
 
+def download_model(name: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> Path:
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+
+
 class Prompts:
-    """Passages of prose as token ids, each led by a token that no other prompt begins with."""
+    """Passages of prose as token ids. Each has a unique first token, so none is a cache hit."""
 
     def __init__(self, model: Path) -> None:
         tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
         prose = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
         self._prose = tokenizer.encode(prose).ids
         self._random = random.Random(0)
-        self._leaders = iter(self._random.sample(range(1000, 30000), 20000))
+        self._first_tokens = iter(self._random.sample(range(1000, 30000), 20000))
 
     def take(self, tokens: int) -> list[int]:
         prose = self._prose * (1 + tokens // len(self._prose) * 2)
         start = self._random.randrange(len(prose) - tokens)
-        return [next(self._leaders), *prose[start : start + tokens - 1]]
+        return [next(self._first_tokens), *prose[start : start + tokens - 1]]
 
 
 @dataclass(frozen=True)
@@ -35,30 +40,30 @@ class Workload:
     clients: int = 1
     width: int = 1
     precision: str = "int8"
-    is_deep: bool = False  # its one prompt stays cached, and only the decoding is timed
+    times_decode_only: bool = False  # repeats one prompt, which stays in the prefix cache
 
     @property
     def times_first_token(self) -> bool:
         return self.new_tokens == 1
 
-    def prompts(self, source: Prompts) -> list[list[int]]:
+    def make_prompts(self, source: Prompts) -> list[list[int]]:
         return [source.take(self.prompt_tokens) for _ in range(self.clients)]
 
-    def figure(self, seconds: float) -> str:
+    def format_result(self, seconds: float) -> str:
         if self.times_first_token:
             return f"{seconds * 1000:.0f} ms"
         return f"{self.clients * self.new_tokens / seconds:.1f} tokens/s"
 
-    def seconds(self, url: str, prompts: list[list[int]]) -> float:
-        """From sending the requests to the end of the last answer."""
+    def run(self, url: str, prompts: list[list[int]]) -> float:
+        """Returns the seconds from sending the requests to the end of the last answer."""
         bodies = list(map(self._body, prompts))
         outcomes, seconds = run_load(Connection(url, None), bodies, len(bodies), 3600)
         for outcome in outcomes:
-            is_cached = outcome.cached_tokens and not self.is_deep
+            is_cached = outcome.cached_tokens and not self.times_decode_only
             if outcome.error or outcome.output_tokens != self.new_tokens or is_cached:
                 problem = outcome.error or outcome.usage
-                raise RuntimeError(f"a server did other work than was asked: {problem}")
-        if self.is_deep:
+                raise RuntimeError(f"A server did not do the requested work: {problem}")
+        if self.times_decode_only:
             decoding = outcomes[0].seconds - outcomes[0].arrivals[0]
             return decoding * self.new_tokens / (self.new_tokens - 1)
         return seconds
@@ -80,7 +85,7 @@ WORKLOADS = {
     "batch": Workload("16 clients, 128 in, 64 out", 1.8, 128, 64, clients=16),
     "prompt": Workload("First token of a 512-token prompt", 1.5, 512, 1),
     "long": Workload("First token of a 4,096-token prompt", 1.5, 4096, 1),
-    "deep": Workload("1 client at 4,096 tokens of context", 1.2, 4096, 48, is_deep=True),
+    "deep": Workload("1 client at 4,096 tokens of context", 1.2, 4096, 48, times_decode_only=True),
     "width4": Workload("Width 4, 32 in, 64 out", 2.2, 32, 64, width=4),
     "width8": Workload("Width 8, 32 in, 64 out", 2.2, 32, 64, width=8),
 }
