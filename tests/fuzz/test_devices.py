@@ -1,17 +1,18 @@
-import contextlib
+"""Device selectors, visibility masks and llama.cpp's device listing, under arbitrary text."""
+
 from dataclasses import replace
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from berth.controller.prepare_machine import read_described_machine
 from berth.errors import InputError
 from berth.hardware import masks
 from berth.hardware.ggml_devices import parse_listing
 from berth.hardware.selectors import device_backends, select_devices
 from tests.fuzz.strategies import spliced_text
+from tests.support.drivers import make_mixed_machine
 
-MACHINE = read_described_machine("3xRTX-4090+RTX-3090+Strix-Halo", None)[0]
+MACHINE = make_mixed_machine()
 CARDS = [replace(d, uuid=f"GPU-{n}abc{n}def") for n, d in enumerate(MACHINE.devices[:4])]
 WORDS = ["cpu", "gpu", "cuda", "ROCm", "vulkan", "amd", "igpu", "discrete", "type:", "4090", *":-."]
 MASK_WORDS = ["GPU-", "MIG-", "GPU-1abc", "level_zero:", "gpu", *",;:*!. +"]
@@ -19,54 +20,76 @@ MASK_WORDS = ["GPU-", "MIG-", "GPU-1abc", "level_zero:", "gpu", *",;:*!. +"]
 selectors = st.lists(spliced_text(WORDS, 3), max_size=3)
 backends = st.sampled_from([None, None, "cuda", "vulkan", "cpu"])
 VARIABLES = [masks.CUDA, masks.ROCR, masks.HIP, masks.LEVEL_ZERO, masks.ONEAPI]
-MASKINGS = [
+MASK_FUNCTIONS = [
     lambda environ: masks.apply_cuda_mask(CARDS, CARDS, environ),
     lambda environ: masks.apply_rocm_masks(CARDS, environ),
     lambda environ: masks.apply_intel_masks(CARDS, environ),
 ]
 
 
+VALID_SELECTORS = {
+    "gpu": {"cuda:0", "cuda:1", "cuda:2", "cuda:3", "rocm:0"},
+    "4090": {"cuda:0", "cuda:1", "cuda:2"},
+    "cuda:2-3": {"cuda:2", "cuda:3"},
+    "Vulkan1": {"cuda:1"},
+    "igpu": {"rocm:0"},
+}
+valid_selectors = st.lists(st.sampled_from(list(VALID_SELECTORS)), max_size=3)
+
+
+@given(valid_selectors, valid_selectors)
+def test_valid_selectors_give_the_included_devices_less_the_excluded(include, exclude):
+    included, excluded = (set().union(*map(VALID_SELECTORS.get, x)) for x in (include, exclude))
+    selection = select_devices(MACHINE, ["cpu", *include], exclude)
+    assert {device.id for device in selection.devices} == included - excluded
+    assert set(selection.excluded) == VALID_SELECTORS["gpu"] - (included - excluded)
+
+
 @given(selectors, selectors, backends)
 def test_each_device_is_chosen_or_has_a_reason(include, exclude, backend):
-    with contextlib.suppress(InputError):
-        found = select_devices(MACHINE, include, exclude, backend)
-        ids = [*(device.id for device in found.devices), *found.excluded]
-        assert sorted(ids) == sorted(device.id for device in MACHINE.devices)
-        assert all(found.excluded.values()) and (found.devices or found.cpu_allowed)
-        assert not backend or all(backend in device_backends(device) for device in found.devices)
+    try:
+        selection = select_devices(MACHINE, include, exclude, backend)
+    except InputError as error:
+        assert error.code and (include or exclude)
+        return
+    ids = [*(device.id for device in selection.devices), *selection.excluded]
+    assert sorted(ids) == sorted(device.id for device in MACHINE.devices)
+    assert all(selection.excluded.values()) and (selection.devices or selection.cpu_allowed)
+    assert not backend or all(backend in device_backends(device) for device in selection.devices)
 
 
-@given(spliced_text(WORDS, 3))
+@given(spliced_text(WORDS, 3) | st.sampled_from(list(VALID_SELECTORS)))
 def test_a_selector_excludes_what_it_would_include(selector):
-    with contextlib.suppress(InputError):
-        named, rest = (
-            select_devices(MACHINE, [selector]),
-            select_devices(MACHINE, exclude=[selector]),
-        )
-        assert {device.id for device in named.devices} == set(rest.excluded)
+    try:
+        included = select_devices(MACHINE, [selector]).devices
+    except InputError:
+        assert selector not in VALID_SELECTORS
+        return
+    excluded = select_devices(MACHINE, exclude=[selector]).excluded
+    assert {device.id for device in included} == set(excluded)
 
 
 @given(st.dictionaries(st.sampled_from(VARIABLES), spliced_text(MASK_WORDS, 6)))
-def test_a_mask_neither_loses_nor_doubles_a_card(environ):
-    for masking in MASKINGS:
-        found = masking(environ)
+def test_a_mask_neither_loses_nor_duplicates_a_gpu(environ):
+    for apply_mask in MASK_FUNCTIONS:
+        found = apply_mask(environ)
         assert sorted(device.id for device in found) == [card.id for card in CARDS]
         assert all(d.hidden_by.startswith(tuple(environ)) for d in found if d.hidden_by)
 
 
 @given(st.lists(st.integers(0, 3), unique=True), st.sampled_from(["", ",-1,0", ",9,1", ",x"]))
 def test_cuda_shows_the_entries_before_the_first_bad_one(numbers, rest):
-    found = MASKINGS[0]({masks.CUDA: ",".join(map(str, numbers)) + rest})
+    found = MASK_FUNCTIONS[0]({masks.CUDA: ",".join(map(str, numbers)) + rest})
     assert [device for device in found if not device.hidden_by] == [CARDS[n] for n in numbers]
 
 
 @given(st.permutations(range(4)), st.lists(st.integers(0, 3), unique=True, min_size=1))
 def test_a_child_sees_just_the_cards_that_it_is_given(inherited, picked):
     environ = {masks.ROCR: ",".join(map(str, inherited))}
-    found = [replace(d, id=d.id.replace("cuda", "rocm")) for d in MASKINGS[1](environ)]
-    given = [found[index] for index in picked]
-    seen = MASKINGS[1](environ | masks.make_child_env(given))
-    assert [d.uuid for d in seen if not d.hidden_by] == [device.uuid for device in given]
+    found = [replace(d, id=d.id.replace("cuda", "rocm")) for d in MASK_FUNCTIONS[1](environ)]
+    granted = [found[index] for index in picked]
+    seen = MASK_FUNCTIONS[1](environ | masks.make_child_env(granted))
+    assert [d.uuid for d in seen if not d.hidden_by] == [device.uuid for device in granted]
 
 
 LISTING_WORDS = ["\n  Vulkan0: ", "\n- CUDA", ": ", " (", " MiB, ", " MiB free)", "9" * 5000, "\r"]
@@ -86,6 +109,8 @@ def test_a_listing_is_read_through_any_noise(cards, noise, ending):
 
 
 @given(spliced_text(LISTING_WORDS), spliced_text(LISTING_WORDS, 2))
-def test_any_listing_is_read(text, size):
-    found = parse_listing(f"{text}\n  CUDA0: A ({size} MiB, 1 MiB free)")
+def test_a_valid_line_is_read_after_any_malformed_ones(text, size):
+    valid = "  ROCm7: B (2 MiB, 1 MiB free)"
+    found = parse_listing(f"{text}\n  CUDA0: A ({size} MiB, 1 MiB free)\n{valid}")
+    assert (found[-1].name, found[-1].memory_bytes) == ("ROCm7", 2 * 2**20)
     assert all(0 <= entry.free_bytes <= entry.memory_bytes for entry in found)

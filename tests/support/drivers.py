@@ -1,9 +1,12 @@
-"""Stand-ins for drivers: sysfs trees, and an NVML. Their figures are those of real machines."""
+"""Fake drivers: sysfs trees and an NVML, with figures from real machines."""
 
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pynvml
+
+from berth.hardware.catalog import parse_spec
 
 MIB, GIB = 2**20, 2**30
 
@@ -21,7 +24,7 @@ def add_host(root, total_gib=124, available_gib=110):
 
 
 def add_card(root, bus, vendor, driver, files, *, passed_in=True):
-    """Returns its render node's minor."""
+    """Add a DRM device to the fake sysfs, and return the minor number of its render node."""
     minor = 128 + len(list(root.glob("sys/class/drm/renderD*")))
     folder = root / f"sys/devices/pci0000:00/0000:00:{bus % 32:02x}.1/0000:{bus:02x}:00.0"
     write_files(folder, {"vendor": hex(vendor), "numa_node": -1, **files})
@@ -63,32 +66,35 @@ RX_7900_XTX = {
 
 
 def nvidia_card(name, total_mib, reserved_mib=0, used_mib=0, **more):
-    """With no total, its memory is unified. `slices` are cards; `fails` names calls that do."""
+    """Describe a GPU for `install_nvml`. A `total_mib` of None means unified memory.
+
+    `slices` lists its MIG instances, and `fails` maps the name of an NVML call to an error code.
+    """
     card = {"name": name, "mib": (total_mib, reserved_mib, used_mib), "capability": (9, 0)}
     card |= {"nvlink": None, "bridge": None, "slices": None, "fails": {}, "instance": None}
     return SimpleNamespace(**card | more)
 
 
 def install_nvml(monkeypatch, cards, *, hangs_in=None):
-    """Returns an event that ends the hang."""
+    """Replace pynvml's calls. The one named `hangs_in` blocks until the returned event is set."""
     released = threading.Event()
     for index, card in enumerate(cards):
         card.bus, card.uuid = index + 1, f"GPU-{index + 10:08x}-1111-2222-3333-444444444444"
         for number, part in enumerate(card.slices or []):
             part.uuid = f"MIG-{index:04x}{number:04x}-1111-2222-3333-444444444444"
 
-    def memory(card, version=None):
+    def get_memory(card, version=None):
         if card.mib[0] is None:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         total, reserved, used = (mib * MIB for mib in card.mib)
         return SimpleNamespace(total=total, reserved=reserved, free=total - reserved - used)
 
-    def part(card, index):
+    def get_mig_instance(card, index):
         if index >= len(card.slices):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
         return card.slices[index]
 
-    def joined(first, second, link):
+    def are_linked(first, second, link):
         return getattr(first, link) is not None and getattr(first, link) == getattr(second, link)
 
     calls = {
@@ -101,16 +107,16 @@ def install_nvml(monkeypatch, cards, *, hangs_in=None):
         "DeviceGetCudaComputeCapability": lambda card: card.capability,
         "DeviceGetPciInfo": lambda card: SimpleNamespace(domain=0, bus=card.bus, device=0),
         "DeviceGetComputeMode": lambda card: 0,
-        "DeviceGetMemoryInfo": memory,
+        "DeviceGetMemoryInfo": get_memory,
         "DeviceGetMigMode": lambda card: [int(card.slices is not None)] * 2,
         "DeviceGetMaxMigDeviceCount": lambda card: 7,
-        "DeviceGetMigDeviceHandleByIndex": part,
+        "DeviceGetMigDeviceHandleByIndex": get_mig_instance,
         "DeviceGetGpuInstanceId": lambda card: card.instance,
-        "DeviceGetP2PStatus": lambda a, b, _: 0 if joined(a, b, "nvlink") else 5,
-        "DeviceGetTopologyCommonAncestor": lambda a, b: 30 if joined(a, b, "bridge") else 50,
+        "DeviceGetP2PStatus": lambda a, b, _: 0 if are_linked(a, b, "nvlink") else 5,
+        "DeviceGetTopologyCommonAncestor": lambda a, b: 30 if are_linked(a, b, "bridge") else 50,
     }
 
-    def guarded(name, call):
+    def add_faults(name, call):
         def wrapper(*arguments):
             if name == hangs_in:
                 released.wait()
@@ -121,5 +127,16 @@ def install_nvml(monkeypatch, cards, *, hangs_in=None):
         return wrapper
 
     for name, call in calls.items():
-        monkeypatch.setattr(pynvml, f"nvml{name}", guarded(name, call))
+        monkeypatch.setattr(pynvml, f"nvml{name}", add_faults(name, call))
     return released
+
+
+def make_mixed_machine():
+    """Four NVIDIA GPUs and an AMD APU, with the names that llama.cpp would give them."""
+    inventory = parse_spec("3xRTX-4090+RTX-3090+Strix-Halo")
+    native_names = ["CUDA0", "CUDA1", "CUDA2", "CUDA3", "ROCm0"]
+    devices = [
+        replace(device, aliases=(native_names[index], f"Vulkan{index}"))
+        for index, device in enumerate(inventory.devices)
+    ]
+    return replace(inventory, devices=tuple(devices))

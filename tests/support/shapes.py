@@ -45,7 +45,7 @@ def write_config(folder, config):
 
 
 def write_sparse_gguf(path, metadata, tensors, *, family="llama"):
-    """`tensors` maps names to shapes, all in Q8_0. Their data is a hole in a sparse file."""
+    """Write a GGUF whose data is a hole in a sparse file. `tensors` maps names to Q8_0 shapes."""
     writer = gguf.GGUFWriter(path, family)
     for key, value in metadata.items():
         key = key if key.startswith(("split.", "general.", "tokenizer.")) else f"{family}.{key}"
@@ -66,6 +66,7 @@ def write_sparse_gguf(path, metadata, tensors, *, family="llama"):
 
 
 def write_dense_gguf(path, gigabytes, *, layers=40, context=32768, family="llama", **more):
+    """Write a sparse GGUF whose layers total about `gigabytes`. `more` adds header keys."""
     metadata = {"block_count": layers, "context_length": context, "embedding_length": 4096}
     metadata |= {"attention.head_count": 32, "attention.head_count_kv": 8}
     metadata |= {"feed_forward_length": 14336, **more}

@@ -1,4 +1,4 @@
-"""A hub on loopback that can refuse and stall."""
+"""A fake Hugging Face hub on loopback, which serves the `folder` fixture as `org/open`."""
 
 import contextlib
 import hashlib
@@ -15,8 +15,13 @@ PART_BYTES = 25 * 2**20
 
 @pytest.fixture
 def hub(folder, tmp_path):
-    state = SimpleNamespace(asked=[], stalled=threading.Event(), resume=threading.Event())
-    state.withheld, state.takes_ranges, state.ranged_bytes = (), True, 0
+    """The hub's controls and records.
+
+    Downloads block while `resume` is clear, and `withheld` files get a 403. `requested` lists the
+    files that were asked for whole, and `ranged_bytes` counts what was sent by ranges.
+    """
+    state = SimpleNamespace(requested=[], stalled=threading.Event(), resume=threading.Event())
+    state.withheld, state.supports_ranges, state.ranged_bytes = (), True, 0
     state.resume.set()
 
     class Handler(BaseHTTPRequestHandler):
@@ -25,7 +30,7 @@ def hub(folder, tmp_path):
             path = folder / rest.partition("/")[2]
             span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
             if not span:
-                state.asked.append(path.name)
+                state.requested.append(path.name)
             data = path.read_bytes() if path.is_file() else b""
             status, code = {"/org/open": (200, ""), "/org/gated": (403, "GatedRepo")}.get(
                 repository, (404, "RepoNotFound")
@@ -35,7 +40,7 @@ def hub(folder, tmp_path):
             if path.name in state.withheld:
                 status, code = 403, ""
             etag, total = hashlib.sha256(data).hexdigest(), len(data)
-            ranged = span and status == 200 and state.takes_ranges
+            ranged = span and status == 200 and state.supports_ranges
             self.send_response(206 if ranged else status)
             if ranged:
                 data = data[int(span[1]) : int(span[2] or total) + 1]

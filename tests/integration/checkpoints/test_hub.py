@@ -1,4 +1,4 @@
-"""Downloads."""
+"""Planning and serving models from a fake hub that can refuse, stall and go offline."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ from tests.support.servers import fetch, run_berth, run_server, wait_until
 from tests.support.shapes import write_dense_gguf, write_sparse_gguf
 
 
-def test_an_interrupted_download_then_a_whole_one_then_none(hub):
+def test_an_interrupted_download_is_finished_and_then_served_offline(hub):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     hub.resume.clear()
@@ -28,19 +28,19 @@ def test_an_interrupted_download_then_a_whole_one_then_none(hub):
     with run_server("org/open", env=hub.env) as server:
         assert "Downloading model-00001-of-" in server.log
 
-    hub.asked.clear()
+    hub.requested.clear()
     with run_server("org/open", env=hub.env | {"HF_HUB_OFFLINE": "1"}) as server:
         messages = [{"role": "user", "content": "Hi"}]
         assert server.client.chat.completions.create(model="org/open", messages=messages).choices
         assert "Using the cached copy" in server.log
-    assert hub.asked == []
+    assert hub.requested == []
 
 
 @pytest.mark.parametrize(
     ("repository", "message"),
     [("org/gated", "is gated. Ask for access"), ("org/absent", "Check the spelling")],
 )
-def test_refusals(hub, repository, message):
+def test_a_gated_or_missing_repository_is_refused_in_one_line(hub, repository, message):
     result = run_berth("serve", repository, "--port", 0, env=hub.env)
     assert result.returncode == 2 and message in result.stderr
     assert len(result.stderr.splitlines()) == 1
@@ -52,7 +52,7 @@ def test_a_file_that_could_not_be_fetched_is_not_taken_for_absent(hub):
     assert result.returncode == 1 and "generation_config.json of org/open failed" in result.stderr
 
 
-def test_offline_and_not_cached(hub):
+def test_an_uncached_model_is_refused_when_offline(hub):
     result = run_berth("serve", "org/open", "--port", 0, env=hub.env | {"HF_HUB_OFFLINE": "1"})
     assert result.returncode == 2 and "not in the cache" in result.stderr
 
@@ -60,21 +60,21 @@ def test_offline_and_not_cached(hub):
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, folder):
     edit_json(folder / "config.json", model_type="mamba")
     assert run_berth("serve", "org/open", "--port", 0, env=hub.env).returncode == 2
-    assert [name for name in hub.asked if name.endswith(".safetensors")] == []
+    assert [name for name in hub.requested if name.endswith(".safetensors")] == []
 
 
-@pytest.mark.parametrize("takes_ranges", [True, False])
-def test_a_plan_reads_headers_and_downloads_no_weights(hub, folder, takes_ranges):
-    hub.takes_ranges = takes_ranges
+@pytest.mark.parametrize("supports_ranges", [True, False])
+def test_a_plan_reads_headers_and_downloads_no_weights(hub, folder, supports_ranges):
+    hub.supports_ranges = supports_ranges
     tokens = {"tokenizer.ggml.tokens": [f"token {number}" for number in range(20000)]}
     write_dense_gguf(folder / "m-Q8_0.gguf", 0.01, **tokens)
     for model, basis in [("org/open", "safetensors headers"), ("org/open:q8_0", "m-Q8_0.gguf")]:
         result = run_berth("plan", model, "--hardware", "H100", env=hub.env)
         assert f"{basis}." in result.stdout, result.stderr
-    assert all(name.endswith(".json") for name in hub.asked) and hub.ranged_bytes < 2 * 2**20
+    assert all(name.endswith(".json") for name in hub.requested) and hub.ranged_bytes < 2 * 2**20
 
 
-def test_a_gguf_download_goes_on_from_where_it_stopped(hub, folder, tmp_path):
+def test_an_interrupted_gguf_download_resumes(hub, folder, tmp_path):
     metadata = {"block_count": 1, "context_length": 512, "embedding_length": 32}
     metadata |= {"attention.head_count": 1, "split.count": 2}
     files = [

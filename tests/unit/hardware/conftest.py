@@ -13,11 +13,11 @@ def root(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def look(root, tmp_path):
-    """Discovers the fake machine, given what each llama-server lists and the variables."""
+def discover_with(root, tmp_path):
+    """Discovers the fake machine, given each llama-server's listing and the environment."""
 
-    def with_builds(*listings, **environ):
+    def run(*listings, **environ):
         programs = [listing_stand_in(tmp_path / f"build{n}", x) for n, x in enumerate(listings)]
         return discover({program: {} for program in programs}, root, environ)
 
-    return with_builds
+    return run

@@ -42,7 +42,7 @@ def probe(tmp_path, monkeypatch):
         ),
     ],
 )
-def test_cores(probe, files, cores):
+def test_cores_are_limited_by_quotas_and_counted_without_siblings(probe, files, cores):
     assert probe(files).cores == cores
 
 
@@ -56,11 +56,11 @@ def test_cores(probe, files, cores):
         | {"memory/memory.stat": "inactive_file 1\ntotal_inactive_file 200\n"},
     ],
 )
-def test_memory_within_a_limit(probe, files):
+def test_free_memory_is_within_the_cgroup_limit_and_includes_page_cache(probe, files):
     assert probe(files).free_bytes == 500
 
 
-def numa(allowed="0-1"):
+def make_numa_files(allowed="0-1"):
     files = {"proc/self/status": f"Mems_allowed_list:\t{allowed}\n"}
     files["proc/meminfo"] = "MemTotal: 2000 kB\nMemAvailable: 1200 kB\n"
     for node, cpus in enumerate(["0-3,8-11", "4-7,12-15"]):
@@ -70,16 +70,16 @@ def numa(allowed="0-1"):
     return files
 
 
-def test_numa_nodes_within_the_affinity_mask(probe):
-    nodes = [(node.cpus, node.free_bytes) for node in probe(numa()).nodes]
+def test_numa_nodes_list_only_the_cpus_in_the_affinity_mask(probe):
+    nodes = [(node.cpus, node.free_bytes) for node in probe(make_numa_files()).nodes]
     assert nodes == [((0, 1, 2, 3), 600 * 1024), ((4, 5, 6, 7), 600 * 1024)]
 
 
-def test_memory_bound_to_one_node(probe):
-    cpu = probe(numa(allowed="1"))
+def test_a_numa_binding_limits_memory_to_its_node(probe):
+    cpu = probe(make_numa_files(allowed="1"))
     assert (cpu.memory_bytes, cpu.free_bytes, len(cpu.nodes)) == (1000 * 1024, 600 * 1024, 1)
 
 
-def test_instruction_sets(probe):
+def test_only_instruction_sets_that_affect_speed_are_listed(probe):
     cpu = probe({"proc/cpuinfo": "model name\t: A CPU\nflags\t: fpu avx2 amx_int8\n"})
     assert (cpu.name, cpu.instruction_sets) == ("A CPU", ("avx2", "amx_int8"))

@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from berth.controller.prepare_machine import read_described_machine
-from berth.errors import InputError
+from berth.hardware.catalog import parse_spec
 from berth.hardware.selectors import select_devices
+from tests.support.drivers import make_mixed_machine
+from tests.support.errors import raises_code
 
-MACHINE = read_described_machine("3xRTX-4090+RTX-3090+Strix-Halo", None)[0]
+MACHINE = make_mixed_machine()
 MACHINE = replace(
     MACHINE, devices=(replace(MACHINE.devices[0], uuid="GPU-12ab34cd-ef"), *MACHINE.devices[1:])
 )
@@ -39,23 +40,23 @@ def test_a_selector_includes_what_it_would_exclude(selectors, ids):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "problem"),
+    ("arguments", "code"),
     [
-        ((["cuda:7"],), "matches nothing"),
-        ((["2-9"],), "matches nothing"),
-        (((), ["h100"]), "matches nothing"),
-        ((["0"],), "could mean cuda:0 or rocm:0"),
-        ((["ROCm0"], (), "vulkan"), "contradicts --backend vulkan"),
-        ((["cpu"], (), "cuda"), "contradicts"),
-        ((["3090"], ["discrete"]), "No device is left"),
+        ((["cuda:7"],), "no_matching_device"),
+        ((["2-9"],), "no_matching_device"),
+        (((), ["h100"]), "no_matching_device"),
+        ((["0"],), "ambiguous_device"),
+        ((["ROCm0"], (), "vulkan"), "backend_conflict"),
+        ((["cpu"], (), "cuda"), "backend_conflict"),
+        ((["3090"], ["discrete"]), "no_device_left"),
     ],
 )
-def test_refusals_list_what_exists(arguments, problem):
-    with pytest.raises(InputError, match=problem) as refusal:
+def test_a_bad_selector_is_refused_with_a_list_of_the_devices(arguments, code):
+    with raises_code(code) as raised:
         select_devices(MACHINE, *arguments)
-    assert "rocm:0, ROCm0, Vulkan4: AMD Radeon 8060S" in str(refusal.value)
+    assert "rocm:0, ROCm0, Vulkan4: AMD Radeon 8060S" in str(raised.value)
 
 
 def test_an_unplugged_egpu_can_still_be_excluded():
-    alone = read_described_machine("Strix-Halo", None)[0]
+    alone = parse_spec("Strix-Halo")
     assert select_devices(alone, (), ["discrete"]).devices == alone.devices

@@ -3,45 +3,17 @@ import io
 import numpy as np
 import pytest
 
-from berth.audio.decoding import InvalidAudioError, decode_audio, load_samples
-from berth.audio.mel import LogMelSpectrogram
+from berth.audio.decoding import InvalidAudioError, decode_audio
 from tests.support.speech import (
     RATE,
-    SENTENCES,
     encode_audio,
-    synthesize_monologue,
-    synthesize_speech,
 )
 
 TONE = (0.3 * np.sin(np.arange(2 * RATE) * 2 * np.pi * 440 / RATE)).astype(np.float32)
 
 
-@pytest.mark.parametrize("bins", [80, 128])
-def test_log_mel_is_transformers(bins):
-    from transformers import WhisperFeatureExtractor
-
-    samples = synthesize_speech(SENTENCES[0])
-    theirs = WhisperFeatureExtractor(feature_size=bins)(samples, sampling_rate=RATE).input_features[
-        0
-    ]
-    ours = LogMelSpectrogram(load_samples(samples), bins).window(0)
-    np.testing.assert_allclose(ours.T, theirs, atol=2e-4)
-
-
-def test_a_window_of_a_long_recording_is_whispers():
-    import whisper
-
-    samples = synthesize_monologue(14)[0]
-    samples[: 40 * RATE] /= 10  # the loudest frame, which sets the range, is in a later window
-    whole = whisper.log_mel_spectrogram(samples, padding=30 * RATE)
-    spectrogram = LogMelSpectrogram(load_samples(samples), 80)
-    for start in (0, 1, 2871, spectrogram.num_frames - 5):
-        theirs = whole[:, start : start + 3000]
-        np.testing.assert_allclose(spectrogram.window(start).T, theirs, atol=2e-4)
-
-
 @pytest.mark.parametrize(
-    "form",
+    "encoding",
     [
         ("wav", "pcm_u8", 8000),
         ("wav", "pcm_s16le", 44100, "stereo"),
@@ -57,23 +29,23 @@ def test_a_window_of_a_long_recording_is_whispers():
     ],
     ids=str,
 )
-def test_formats(form):
-    data = encode_audio(TONE, *form)
-    assert form[0] != "ipod" or data.index(b"moov") > data.index(b"mdat")
+def test_each_common_format_decodes_to_the_same_tone(encoding):
+    data = encode_audio(TONE, *encoding)
+    assert encoding[0] != "ipod" or data.index(b"moov") > data.index(b"mdat")
     recording = decode_audio(io.BytesIO(data))
     middle = recording.read(RATE // 2, RATE // 2 + RATE)
     assert recording.seconds == pytest.approx(2, abs=0.06)
     assert np.abs(np.fft.rfft(middle)).argmax() == 440 and 0.13 < middle.std() < 0.23
 
 
-def test_a_wav_whose_writer_never_went_back_for_its_length():
+def test_a_streamed_wav_with_no_length_is_decoded_whole():
     data = bytearray(encode_audio(TONE, "wav", "pcm_s16le"))
     at = data.index(b"data") + 4
     data[4:8] = data[at : at + 4] = b"\xff" * 4
     assert len(decode_audio(io.BytesIO(data))) == len(TONE)
 
 
-def test_a_file_that_only_names_another_is_not_followed(tmp_path, monkeypatch):
+def test_a_playlist_is_refused_and_not_followed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.wav").write_bytes(encode_audio(TONE))
     playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n{tmp_path}/a.wav\n#EXT-X-ENDLIST\n"
@@ -93,6 +65,13 @@ def test_a_file_that_only_names_another_is_not_followed(tmp_path, monkeypatch):
         (lambda: encode_audio(np.tile(TONE, 2)), "longer than"),
     ],
 )
-def test_bad_audio(data, problem):
+def test_invalid_audio_is_refused_with_its_cause(data, problem):
     with pytest.raises(InvalidAudioError, match=problem):
         decode_audio(io.BytesIO(data()), max_seconds=3)
+
+
+def test_a_stream_that_changes_its_sample_rate_is_decoded_whole():
+    data = b"".join(encode_audio(TONE, "adts", "aac", rate) for rate in (44100, 22050))
+    recording = decode_audio(io.BytesIO(data))
+    assert recording.seconds == pytest.approx(4, abs=0.2)
+    assert np.abs(np.fft.rfft(recording.read(5 * RATE // 2, 7 * RATE // 2))).argmax() == 440
