@@ -8,8 +8,8 @@
 BEGIN_TARGET("avx2,fma,f16c")
 #include "x86_256.h"
 
-/* A 6 x 2 tile takes all 16 registers. Left to itself, the compiler holds several products at
- * once and spills the sums. */
+/* A 6 x 2 tile uses all 16 registers. With intrinsics, the compiler keeps several products live
+ * at once and spills the accumulators. */
 INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
     Ints products;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
@@ -18,7 +18,7 @@ INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
     return sums;
 }
 
-#include "generic/body.h"
+#include "generic/all_kernels.h"
 END_TARGET
 
 const Kernels avx2_kernels = KERNEL_TABLE("avx2", has_avx2);

@@ -5,7 +5,7 @@
 #define LANES 16
 #include "generic/prelude.h"
 
-static bool supported(void) {
+static bool is_supported(void) {
     return CPU_HAS(__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                    __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"));
 }
@@ -35,7 +35,7 @@ INLINE Ints load_pairs(const int8_t *source) {
     return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)source));
 }
 
-/* Given the intrinsic, GCC copies every accumulator on every turn of the loop. */
+/* With the intrinsic, GCC copies every accumulator on every iteration of the loop. */
 INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
 #ifdef EMULATED
     return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
@@ -45,8 +45,8 @@ INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
 #endif
 }
 
-#include "generic/body.h"
+#include "generic/all_kernels.h"
 END_TARGET
 
-const Kernels avx512_kernels = KERNEL_TABLE("avx512-vnni", supported);
+const Kernels avx512_kernels = KERNEL_TABLE("avx512-vnni", is_supported);
 #endif

@@ -6,7 +6,7 @@
 #define LANES 8
 #include "generic/prelude.h"
 
-static bool supported(void) {
+static bool is_supported(void) {
     __attribute__((unused)) unsigned eax, ebx, ecx, edx;
     return has_avx2() && CPU_HAS(__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4);
 }
@@ -14,7 +14,7 @@ static bool supported(void) {
 BEGIN_TARGET("avx2,fma,f16c")
 #include "x86_256.h"
 
-/* Without the prefix, the assembler would choose AVX-512's encoding. */
+/* Without the {vex} prefix, the assembler would choose the AVX-512 encoding. */
 INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
 #ifdef EMULATED
     return (Ints)_mm256_dpwssd_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
@@ -24,8 +24,8 @@ INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
 #endif
 }
 
-#include "generic/body.h"
+#include "generic/all_kernels.h"
 END_TARGET
 
-const Kernels avx_vnni_kernels = KERNEL_TABLE("avx-vnni", supported);
+const Kernels avx_vnni_kernels = KERNEL_TABLE("avx-vnni", is_supported);
 #endif

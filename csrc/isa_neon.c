@@ -1,11 +1,11 @@
-/* NEON, which every 64-bit Arm has. */
+/* NEON, which every 64-bit Arm CPU has. */
 #if defined(__aarch64__)
 #include <arm_neon.h>
 
 #define LANES 4
 #include "generic/prelude.h"
 
-static bool supported(void) { return true; }
+static bool is_supported(void) { return true; }
 
 #define LINEAR_ROWS 6
 #define LINEAR_VECTORS 2
@@ -16,11 +16,15 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a
 INLINE Floats maximum(Floats a, Floats b) { return vmaxnmq_f32(a, b); }
 INLINE bool any_greater(Floats a, Floats b) { return vmaxvq_u32(vcgtq_f32(a, b)); }
 INLINE Shorts to_halves(Floats x) { return (Shorts)vcvt_f16_f32(x); }
-INLINE Floats load_halves(const uint16_t *source) { return vcvt_f32_f16((float16x4_t)vld1_u16(source)); }
-INLINE Floats load_bfloats(const uint16_t *source) { return (Floats)vshll_n_u16(vld1_u16(source), 16); }
+INLINE Floats load_halves(const uint16_t *source) {
+    return vcvt_f32_f16((float16x4_t)vld1_u16(source));
+}
+INLINE Floats load_bfloats(const uint16_t *source) {
+    return (Floats)vshll_n_u16(vld1_u16(source), 16);
+}
 INLINE Ints load_pairs(const int8_t *source) { return (Ints)vmovl_s8(vld1_s8(source)); }
 
-/* The two products of each pair are summed apart, and joined once for a whole group. */
+/* The two products of each pair are accumulated separately, and added once for a whole group. */
 #define SPLIT_SUMS
 typedef struct {
     int32x4_t low, high;
@@ -32,9 +36,9 @@ INLINE Sums dot_pairs(Sums sums, Ints a, Ints b) {
                   vmlal_high_s16(sums.high, left, right)};
 }
 
-INLINE Ints joined(Sums sums) { return vpaddq_s32(sums.low, sums.high); }
+INLINE Ints finish_sums(Sums sums) { return vpaddq_s32(sums.low, sums.high); }
 
-#include "generic/body.h"
+#include "generic/all_kernels.h"
 
-const Kernels neon_kernels = KERNEL_TABLE("neon", supported);
+const Kernels neon_kernels = KERNEL_TABLE("neon", is_supported);
 #endif

@@ -1,8 +1,8 @@
-/* Any CPU, through the compiler's generic vectors. */
+/* Kernels for any CPU, using the compiler's generic vectors. */
 #define LANES 4
 #include "generic/prelude.h"
 
-static bool supported(void) { return true; }
+static bool is_supported(void) { return true; }
 
 #define LINEAR_ROWS 4
 #define LINEAR_VECTORS 2
@@ -13,7 +13,7 @@ typedef uint16_t ShortBits __attribute__((vector_size(LANES * 2)));
 typedef int8_t BytePairs __attribute__((vector_size(LANES * 2)));
 typedef int16_t ShortPairs __attribute__((vector_size(LANES * 4)));
 
-INLINE Bits pick(Ints mask, Bits chosen, Bits otherwise) {
+INLINE Bits blend_bits(Ints mask, Bits chosen, Bits otherwise) {
     return ((Bits)mask & chosen) | (~(Bits)mask & otherwise);
 }
 
@@ -24,7 +24,7 @@ INLINE Bits load_words(const uint16_t *source) {
 }
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
-INLINE Floats maximum(Floats a, Floats b) { return (Floats)pick(a > b, (Bits)a, (Bits)b); }
+INLINE Floats maximum(Floats a, Floats b) { return (Floats)blend_bits(a > b, (Bits)a, (Bits)b); }
 INLINE Floats load_bfloats(const uint16_t *source) { return (Floats)(load_words(source) << 16); }
 
 INLINE bool any_greater(Floats a, Floats b) {
@@ -32,21 +32,23 @@ INLINE bool any_greater(Floats a, Floats b) {
     return above[0] | above[1] | above[2] | above[3];
 }
 
-/* The exponent biases differ by 112, so a multiplication rebiases, subnormals included. */
+/* The exponent biases of float16 and float32 differ by 112, so one multiplication converts a
+ * finite value, subnormals included. */
 INLINE Floats load_halves(const uint16_t *source) {
-    Bits half = load_words(source), size = half & 0x7FFF;
-    Bits finite = (Bits)((Floats)(size << 13) * 0x1p112f);
-    return (Floats)(pick(size >= 0x7C00, size << 13 | 0x7F800000, finite) | (half ^ size) << 16);
+    Bits half = load_words(source), abs_bits = half & 0x7FFF;
+    Bits finite = (Bits)((Floats)(abs_bits << 13) * 0x1p112f);
+    return (Floats)(blend_bits(abs_bits >= 0x7C00, abs_bits << 13 | 0x7F800000, finite) |
+                    (half ^ abs_bits) << 16);
 }
 
 /* Rounds to nearest even. The caller has clamped `x` to float16's range. */
 INLINE Shorts to_halves(Floats x) {
-    Bits size = (Bits)x & 0x7FFFFFFF;
-    Bits normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
-    Bits subnormal = (Bits)((Floats)size + 0.5f) & 0x7FF; /* an ulp of 0.5 is float16's least */
-    Bits half = pick((Floats)size < 0x1p-14f, subnormal, normal);
-    half = pick(size > 0x7F800000, 0x7E00 + (Bits){0}, half);
-    return __builtin_convertvector(half | ((Bits)x ^ size) >> 16, Shorts);
+    Bits abs_bits = (Bits)x & 0x7FFFFFFF;
+    Bits normal = (abs_bits - (112 << 23) + 0xFFF + (abs_bits >> 13 & 1)) >> 13;
+    Bits subnormal = (Bits)((Floats)abs_bits + 0.5f) & 0x7FF; /* 0.5's ulp is 2^-24 */
+    Bits half = blend_bits((Floats)abs_bits < 0x1p-14f, subnormal, normal);
+    half = blend_bits(abs_bits > 0x7F800000, 0x7E00 + (Bits){0}, half);
+    return __builtin_convertvector(half | ((Bits)x ^ abs_bits) >> 16, Shorts);
 }
 
 INLINE Ints load_pairs(const int8_t *source) {
@@ -58,12 +60,13 @@ INLINE Ints load_pairs(const int8_t *source) {
 INLINE Floats high_shorts(Ints pairs) { return __builtin_convertvector(pairs >> 16, Floats); }
 INLINE Floats low_shorts(Ints pairs) { return high_shorts((Ints)((Bits)pairs << 16)); }
 
-/* Every CPU has a fast float multiply, unlike int32. Exact for weights: 2 x 127 x 32767 < 2^24. */
+/* This uses floats, since not every CPU has a fast int32 multiply. It is exact for weights, as 2
+ * x 127 x 32767 < 2^24. */
 INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
     Floats products = low_shorts(a) * low_shorts(b) + high_shorts(a) * high_shorts(b);
     return sums + __builtin_convertvector(products, Ints);
 }
 
-#include "generic/body.h"
+#include "generic/all_kernels.h"
 
-const Kernels portable_kernels = KERNEL_TABLE("portable", supported);
+const Kernels portable_kernels = KERNEL_TABLE("portable", is_supported);

@@ -1,5 +1,5 @@
-/* The kernels' arguments and memory layouts, and the table that each instruction set fills.
- * Kernels trust their arguments: the bindings check them. */
+/* The kernels' arguments and memory layouts, and the table of kernels that each instruction set
+ * provides. Kernels trust their arguments, which the Python bindings have checked. */
 #ifndef BERTH_KERNELS_H
 #define BERTH_KERNELS_H
 
@@ -7,18 +7,19 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define STRIP 32        /* output columns packed together */
-#define CHUNK 32        /* inputs packed together; a group is a whole number of chunks */
-#define MAX_GROUP 512   /* 512 x 127 x 32767 still fits an int32 */
-#define BLOCK_TOKENS 16 /* positions in a cache block */
-#define HEAD_ALIGN 16   /* the cache pads heads to a multiple of this */
-#define MAX_HEAD 256
+#define PANEL_WIDTH 32     /* output columns that are packed together */
+#define CHUNK 32           /* inputs that are packed together; a group is one or more chunks */
+#define MAX_GROUP_SIZE 512 /* inputs that share a scale; 512 x 127 x 32767 still fits an int32 */
+#define BLOCK_SIZE 16      /* tokens in a block of the KV cache */
+#define HEAD_ALIGN 16      /* the KV cache pads each head to a multiple of this */
+#define MAX_HEAD_SIZE 256
 
-static inline int divide_up(int value, int step) { return (value + step - 1) / step; }
-static inline int smaller(int a, int b) { return a < b ? a : b; }
-static inline int larger(int a, int b) { return a > b ? a : b; }
-static inline int pad_head(int size) { return divide_up(size, HEAD_ALIGN) * HEAD_ALIGN; }
+static inline int ceil_div(int value, int step) { return (value + step - 1) / step; }
+static inline int min_int(int a, int b) { return a < b ? a : b; }
+static inline int max_int(int a, int b) { return a > b ? a : b; }
+static inline int pad_head(int size) { return ceil_div(size, HEAD_ALIGN) * HEAD_ALIGN; }
 
+/* A float32 matrix with a row for each token. Each call says how many rows are in use. */
 typedef struct {
     float *data;
     ptrdiff_t stride; /* floats from one row to the next */
@@ -27,154 +28,163 @@ typedef struct {
 
 static inline float *row_at(Rows rows, int row) { return rows.data + row * rows.stride; }
 
-/* Weights, as [strips][groups] of
- *   float32: float [group][STRIP]
- *   int8:    int8 [group / 2][STRIP][2], then a bfloat16 scale for each of the STRIP columns.
- *   int4:    uint16 [group / 8][STRIP][2], then a grid for each column. Nibble n of word w is
- *            input 2n + w of its eight, and stands for (nibble - zero) * scale.
- * Both axes are padded with zeros. */
-typedef enum { FLOAT32, INT8, INT4 } Format;
+/* A packed weight matrix is [panels][groups]. A panel is PANEL_WIDTH outputs, and a quantization
+ * group is `group` inputs. Both axes are padded with zeros. Each element is, by format:
+ *   float32: float [group][PANEL_WIDTH]
+ *   int8:    int8 [group / 2][PANEL_WIDTH][2], and then a bfloat16 scale for each column.
+ *   int4:    uint16 [group / 8][PANEL_WIDTH][2], and then a qparam for each column. Nibble n of
+ *            word w is input 2n + w of its eight, and stands for (nibble - zero point) * scale. */
+typedef enum { FLOAT32, INT8, INT4 } WeightFormat;
 
 typedef struct {
     char *data;
-    int strips, groups, group;
-    Format format;
-} Matrix;
+    int panels, groups, group;
+    WeightFormat format;
+} PackedMatrix;
 
-/* A grid is 16 bits: a scale, with five of exponent and five of fraction; then four times the zero
- * point. This is what to add to the scale's bits, moved to a float's places, to make it a float. */
-#define GRID_BIAS (103u << 23)
+/* An int4 qparam has 16 bits. The top ten are a scale, with five bits of exponent and five of
+ * fraction, and the low six are four times the zero point. Shifting the scale to a float's bit
+ * positions and adding this constant gives that float. */
+#define INT4_SCALE_BIAS (103u << 23)
 
-static inline size_t group_bytes(const Matrix *matrix) {
+static inline size_t group_bytes(const PackedMatrix *matrix) {
     int group = matrix->group;
-    return (size_t)STRIP * (matrix->format == INT4 ? group / 2 + 2
-                            : matrix->format == INT8 ? group + 2
-                                                     : group * 4);
+    return (size_t)PANEL_WIDTH * (matrix->format == INT4   ? group / 2 + 2
+                                  : matrix->format == INT8 ? group + 2
+                                                           : group * 4);
 }
 
-static inline char *group_at(const Matrix *matrix, int strip, int group) {
-    return matrix->data + ((size_t)strip * matrix->groups + group) * group_bytes(matrix);
+static inline char *group_at(const PackedMatrix *matrix, int panel, int group) {
+    return matrix->data + ((size_t)panel * matrix->groups + group) * group_bytes(matrix);
 }
 
-/* One layer's keys and values, as [heads][blocks] of
- *   keys [padded head][BLOCK_TOKENS], then values [BLOCK_TOKENS][padded head]. */
+/* One layer's paged KV cache is [heads][blocks]. Each block holds its keys as [padded
+ * head][BLOCK_SIZE], and then its values as [BLOCK_SIZE][padded head]. */
 typedef struct {
     char *data;
     int heads, blocks, head_size, padded_head;
-    bool half; /* float16, else float32 */
-} Cache;
+    bool half; /* true for float16, false for float32 */
+} KVCache;
 
-static inline size_t keys_bytes(const Cache *cache) {
-    return (size_t)cache->padded_head * BLOCK_TOKENS * (cache->half ? 2 : 4);
+static inline size_t keys_bytes(const KVCache *cache) {
+    return (size_t)cache->padded_head * BLOCK_SIZE * (cache->half ? 2 : 4);
 }
 
-static inline char *keys_at(const Cache *cache, int head, int block) {
+static inline char *keys_at(const KVCache *cache, int head, int block) {
     return cache->data + ((size_t)head * cache->blocks + block) * 2 * keys_bytes(cache);
 }
 
-/* When GATED, each strip is 16 gate columns and then their 16 partners, and gives 16 outputs:
- * silu(gate) * partner. GATED_GELU has the tanh form of GELU in place of silu. */
-typedef enum { PLAIN, GATED, GELU, GATED_GELU } Activation;
+/* With a gated activation, each panel has 16 gate columns and then their 16 up columns, and
+ * gives 16 outputs: f(gate) * up. */
+typedef enum { NO_ACTIVATION, SILU_AND_MUL, GELU, GELU_TANH_AND_MUL } Activation;
 
-static inline int strip_outputs(Activation kind) {
-    return kind == GATED || kind == GATED_GELU ? STRIP / 2 : STRIP;
+static inline int panel_outputs(Activation activation) {
+    return activation == SILU_AND_MUL || activation == GELU_TANH_AND_MUL ? PANEL_WIDTH / 2
+                                                                         : PANEL_WIDTH;
 }
 
-/* out = activation(x @ matrix.T + bias) + residual. Rows of x may overlap, as a convolution's do. */
+/* out = activation(x @ matrix.T + bias) + residual. Rows of x may overlap, as the patches of a
+ * convolution do. */
 typedef struct {
     Rows out, x, residual;
-    Matrix matrix;
-    const float *bias; /* [strips * STRIP] or NULL */
+    PackedMatrix matrix;
+    const float *bias; /* [panels * PANEL_WIDTH], or NULL */
     Activation activation;
-} Linear;
+} LinearOp;
 
-static inline size_t linear_scratch_bytes(const Matrix *matrix, int rows) {
+static inline size_t linear_scratch_bytes(const PackedMatrix *matrix, int rows) {
     return (size_t)rows * matrix->groups * (matrix->group + 2) * sizeof(float);
 }
 
-/* Normalises each run of `size` columns: a whole row, or each head. With a bias it is a layer
- * norm, and first takes away the mean; without, an RMS norm. */
+/* Normalizes each run of `size` columns: a whole row, or each head. With a bias this is
+ * LayerNorm, which first subtracts the mean. Without one it is RMSNorm. */
 typedef struct {
     Rows out, x;
     const float *weight, *bias;
     int size;
-    float epsilon;
-} Norm;
+    float eps;
+} NormOp;
 
-/* A row of `angles` is cosines and then sines. The columns of a head beyond them do not turn. */
+/* Rotary embedding. A row of `cos_sin` holds the cosines and then the sines. Any columns of a
+ * head beyond their number are copied unchanged. */
 typedef struct {
-    Rows out, x, angles;
+    Rows out, x, cos_sin;
     int head_size;
-} Rotation;
+} RopeOp;
 
 typedef struct {
-    Cache cache;
+    KVCache cache;
     Rows keys, values;
-    const int32_t *slots; /* block * BLOCK_TOKENS + offset */
-} Store;
+    const int32_t *slot_mapping; /* for each row: block * BLOCK_SIZE + offset */
+} WriteKVOp;
 
-/* Row r sees positions (positions[r] - window, positions[r]] of the block table that begins at
- * block_ids[table_starts[r]]. Adjacent rows of one request read the blocks they share once. */
+/* Paged attention. Row r attends to the positions (positions[r] - sliding_window, positions[r]]
+ * of the block table that begins at block_tables[table_starts[r]]. Adjacent rows with the same
+ * `request_starts` read the blocks that they share only once. */
 typedef struct {
     Rows out, queries;
-    Cache cache;
-    const int32_t *positions, *requests, *table_starts, *block_ids;
-    int block_id_count;
-    int window; /* 0 for no limit */
+    KVCache cache;
+    const int32_t *positions, *request_starts, *table_starts, *block_tables;
+    int num_table_entries;
+    int sliding_window; /* 0 for no limit */
     float scale;
-} Attention;
+} AttentionOp;
 
-#define PARTIALS_BYTES (4 << 20) /* for results that several threads contribute to */
+#define PARTIALS_BYTES (4 << 20) /* for partial results that are merged across threads */
 
-static inline size_t attention_scratch_bytes(const Attention *attention, int rows) {
+static inline size_t attention_scratch_bytes(const AttentionOp *attention, int rows) {
     size_t query_heads = (size_t)(attention->queries.width / attention->cache.head_size);
     return PARTIALS_BYTES + ((size_t)rows * query_heads + 1) * sizeof(int);
 }
 
-static inline int first_visible(const Attention *attention, int position) {
-    return attention->window ? larger(0, position - attention->window + 1) : 0;
+static inline int first_visible(const AttentionOp *attention, int position) {
+    return attention->sliding_window ? max_int(0, position - attention->sliding_window + 1) : 0;
 }
 
-/* Every row sees every row, through integer products. */
+/* Bidirectional attention over one sequence, with keys and values quantized to int16. */
 typedef struct {
     Rows out, queries, keys, values;
     int head_size;
     float scale;
-} FullAttention;
+} EncoderAttentionOp;
 
-#define FULL_TILE 64 /* keys and values packed together */
+#define ENCODER_TILE 64 /* tokens whose keys and values are packed together */
 
 static inline size_t packed_tile_bytes(int padded_head) {
-    return 2 * FULL_TILE * padded_head * sizeof(int16_t) + (FULL_TILE + padded_head) * sizeof(float);
+    return 2 * ENCODER_TILE * padded_head * sizeof(int16_t) +
+           (ENCODER_TILE + padded_head) * sizeof(float);
 }
 
-static inline size_t full_attention_scratch_bytes(const FullAttention *attention, int rows) {
+static inline size_t encoder_attention_scratch_bytes(const EncoderAttentionOp *attention,
+                                                     int rows) {
     size_t heads = (size_t)(attention->queries.width / attention->head_size);
-    return heads * divide_up(rows, FULL_TILE) * packed_tile_bytes(pad_head(attention->head_size));
+    return heads * ceil_div(rows, ENCODER_TILE) * packed_tile_bytes(pad_head(attention->head_size));
 }
 
 typedef struct {
     double temperature, top_k, top_p, min_p;
-    double draw; /* uniform in [0, 1) */
-} Sampling;
+    double uniform; /* uniform in [0, 1) */
+} SamplingParams;
 
+/* One instruction set's kernels. */
 typedef struct {
     const char *name;
-    bool (*supported)(void);
-    void (*linear)(const Linear *, int rows, void *scratch);
-    void (*normalise)(const Norm *, int rows);
-    void (*rotate)(const Rotation *, int rows);
-    void (*store)(const Store *, int rows);
-    void (*attend)(const Attention *, int rows, void *scratch);
-    void (*attend_all)(const FullAttention *, int rows, void *scratch);
+    bool (*is_supported)(void);
+    void (*linear)(const LinearOp *, int rows, void *scratch);
+    void (*norm)(const NormOp *, int rows);
+    void (*apply_rope)(const RopeOp *, int rows);
+    void (*write_kv)(const WriteKVOp *, int rows);
+    void (*paged_attention)(const AttentionOp *, int rows, void *scratch);
+    void (*encoder_attention)(const EncoderAttentionOp *, int rows, void *scratch);
     float (*log_sum_exp)(const float *logits, int size);
-    /* Fills `ids` best first, lower id first among equals, and with -1 past the finite ones. */
+    /* Fills `ids` best first. Ties go to the lower id, and -1 pads the end if too few logits are
+     * finite. */
     void (*top_k)(int32_t *ids, int count, const float *logits, int size);
     /* Returns a token, or -1 if no logit is finite. `scratch` holds 2 * (size + 64) floats. */
-    int (*sample)(const float *logits, int size, const Sampling *, float *scratch);
+    int (*sample)(const float *logits, int size, const SamplingParams *, float *scratch);
 } Kernels;
 
-/* Older assemblers do not know it. */
+/* Older assemblers do not support AVX-VNNI. */
 #if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 13)
 #define HAS_AVX_VNNI 1
 #else
@@ -182,30 +192,32 @@ typedef struct {
 #endif
 
 extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, neon_kernels;
-/* Those that were compiled, fastest first, and then NULL. */
+/* The instruction sets that were compiled, fastest first, and then NULL. */
 extern const Kernels *const all_kernels[];
 
-/* Runs each kernel on a small problem. Returns one that differs from the portable one, or NULL. */
-const char *disagreement(const Kernels *);
+/* Runs each kernel on small problems. Returns the name of one whose results differ from the
+ * portable kernel's, or NULL if all agree. */
+const char *find_faulty_kernel(const Kernels *);
 
-/* out = residual + the `active` experts with the best scores, weighted by their softmax: over all
- * experts, or `among_chosen`. Each matrix holds every expert's strips, one after another. */
+/* A mixture of experts: out = residual + the outputs of the `top_k` experts with the highest
+ * router logits, weighted by their softmax. The softmax is over all experts, or over the chosen
+ * ones if `renormalize`. Each matrix holds every expert's panels, one expert after another. */
 typedef struct {
-    Rows out, x, scores, residual;
-    Matrix gate_up, down;
-    int inner, active;
-    bool among_chosen;
-} Mixture;
+    Rows out, x, router_logits, residual;
+    PackedMatrix gate_up, down;
+    int inner_size, top_k;
+    bool renormalize;
+} MoEOp;
 
-size_t mixture_scratch_bytes(const Mixture *, int rows);
-void mix_experts(const Kernels *, const Mixture *, int rows, void *scratch);
+size_t moe_scratch_bytes(const MoEOp *, int rows);
+void fused_moe(const Kernels *, const MoEOp *, int rows, void *scratch);
 
-/* Work that gains nothing from vectors, in packing.c and scalar.c. */
+/* These are the same for every instruction set. See packing.c and scalar.c. */
 
-/* Fills `matrix` from `source`'s rows, one for each output. False if a weight is not finite. */
-bool pack_matrix(const Matrix *matrix, Rows source, int outputs);
-void unpack_row(float *out, int width, const Matrix *matrix, int row);
-void rotary_angles(float *out, int position, const float *frequencies, int count, float scale);
-void copy_blocks(const Cache *cache, const int32_t *source_target_pairs, int count);
+/* Packs `source`, which has a row for each output. Returns false if a weight is not finite. */
+bool pack_matrix(const PackedMatrix *matrix, Rows source, int outputs);
+void unpack_row(float *out, int width, const PackedMatrix *matrix, int row);
+void rope_cos_sin(float *out, int position, const float *frequencies, int count, float scale);
+void copy_blocks(const KVCache *cache, const int32_t *source_target_pairs, int count);
 
 #endif

@@ -1,24 +1,25 @@
-/* The extension module. _kernels.pyi describes it for Python. */
-#include "arrays.h"
+/* The Python extension module. _kernels.pyi documents its interface. */
+#include "buffers.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "pool.h"
+#include "thread_pool.h"
 
-/* Each is checked once, when it is first asked about. */
+/* Says whether this CPU supports an instruction set and its kernels pass the start-up check,
+ * which runs only the first time. */
 static bool is_usable(const Kernels *const *kernels) {
-    static enum { UNTRIED, GOOD, BAD } verdicts[8];
+    static enum { UNCHECKED, PASSED, FAILED } statuses[8];
     ptrdiff_t index = kernels - all_kernels;
-    if (verdicts[index] == UNTRIED && (*kernels)->supported()) {
-        const char *kernel = disagreement(*kernels);
-        verdicts[index] = kernel ? BAD : GOOD;
-        if (kernel)
-            PySys_FormatStderr("WARNING: The %s kernels are not used, as their %s is wrong here.\n",
-                               (*kernels)->name, kernel);
+    if (statuses[index] == UNCHECKED && (*kernels)->is_supported()) {
+        const char *faulty = find_faulty_kernel(*kernels);
+        statuses[index] = faulty ? FAILED : PASSED;
+        if (faulty)
+            PySys_FormatStderr("WARNING: The %s kernels failed a check (%s) and are not used.\n",
+                               (*kernels)->name, faulty);
     }
-    return verdicts[index] == GOOD;
+    return statuses[index] == PASSED;
 }
 
 const Kernels *find_kernels(const char *name) {
@@ -53,8 +54,8 @@ static PyObject *set_threads(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *finish(Loans *loans) {
-    return_loans(loans);
+static PyObject *release_and_return(BufferSet *buffers) {
+    release_buffers(buffers);
     if (PyErr_Occurred()) return NULL;
     Py_RETURN_NONE;
 }
@@ -63,42 +64,42 @@ static PyObject *pack(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *packed, *weights;
     if (!PyArg_ParseTuple(args, "OO", &packed, &weights)) return NULL;
-    Loans loans = {0};
+    BufferSet buffers = {0};
     int outputs = INT_MAX;
-    Rows source = borrow_rows(&loans, weights, "weights", READ, &outputs);
-    Matrix matrix = borrow_matrix(&loans, packed, source.width, WRITE);
+    Rows source = acquire_rows(&buffers, weights, "weights", READ, &outputs);
+    PackedMatrix matrix = acquire_matrix(&buffers, packed, source.width, WRITE);
     if (!PyErr_Occurred() &&
-        require(matrix.strips == divide_up(outputs, STRIP), "wrong number of strips")) {
+        require(matrix.panels == ceil_div(outputs, PANEL_WIDTH), "wrong number of panels")) {
         bool finite;
         Py_BEGIN_ALLOW_THREADS
         finite = pack_matrix(&matrix, source, outputs);
         Py_END_ALLOW_THREADS
         if (!finite) PyErr_SetString(PyExc_FloatingPointError, "a weight is NaN or infinite");
     }
-    return finish(&loans);
+    return release_and_return(&buffers);
 }
 
-/* Rows of logits that lie anywhere, each with its own settings and its own place for results. */
+/* Rows of logits at unrelated addresses, each with its own settings and outputs. */
 typedef struct {
     const Kernels *kernels;
     Vector *rows, *top_ids;
-    float *normalisers;
-    const Sampling *sampling;
+    float *log_sums;
+    const SamplingParams *sampling;
     int32_t *tokens;
-} LogitJob;
+} LogitsJob;
 
-static Vector *borrow_vectors(Loans *loans, PyObject *list, int count, const char *name,
-                              char format, Access access) {
+static Vector *acquire_vectors(BufferSet *buffers, PyObject *list, int count, const char *name,
+                               char format, Access access) {
     if (!require(PyList_Size(list) == count, "every list must have an entry for each result"))
         return NULL;
     Vector *vectors = PyMem_Malloc((count + 1) * sizeof *vectors);
     if (!vectors) return PyErr_NoMemory(), NULL;
     for (int i = 0; i < count; i++)
-        vectors[i] = borrow_vector(loans, PyList_GetItem(list, i), name, format, access);
+        vectors[i] = acquire_vector(buffers, PyList_GetItem(list, i), name, format, access);
     return vectors;
 }
 
-static PyObject *run_logit_job(TaskFunction task, LogitJob *job, int count, Loans *loans) {
+static PyObject *run_logits_job(TaskFunction task, LogitsJob *job, int count, BufferSet *buffers) {
     if (!PyErr_Occurred()) {
         Py_BEGIN_ALLOW_THREADS
         pool_run(task, job, count);
@@ -106,34 +107,34 @@ static PyObject *run_logit_job(TaskFunction task, LogitJob *job, int count, Loan
     }
     PyMem_Free(job->rows);
     PyMem_Free(job->top_ids);
-    return finish(loans);
+    return release_and_return(buffers);
 }
 
-static void rank_row(const void *context, int index) {
-    const LogitJob *job = context;
+static void top_k_row(const void *context, int index) {
+    const LogitsJob *job = context;
     Vector row = job->rows[index], ids = job->top_ids[index];
-    job->normalisers[index] = job->kernels->log_sum_exp(row.data, row.length);
+    job->log_sums[index] = job->kernels->log_sum_exp(row.data, row.length);
     job->kernels->top_k(ids.data, ids.length, row.data, row.length);
 }
 
-static PyObject *rank(PyObject *module, PyObject *args) {
+static PyObject *top_k(PyObject *module, PyObject *args) {
     (void)module;
     const char *name;
-    PyObject *normalisers, *top_ids, *rows;
-    if (!PyArg_ParseTuple(args, "sOO!O!", &name, &normalisers, &PyList_Type, &top_ids,
-                          &PyList_Type, &rows))
+    PyObject *log_sums, *top_ids, *rows;
+    if (!PyArg_ParseTuple(args, "sOO!O!", &name, &log_sums, &PyList_Type, &top_ids, &PyList_Type,
+                          &rows))
         return NULL;
-    Loans loans = {0};
-    LogitJob job = {.kernels = find_kernels(name)};
-    Vector out = borrow_vector(&loans, normalisers, "normalisers", 'f', WRITE);
-    job.normalisers = out.data;
-    job.top_ids = borrow_vectors(&loans, top_ids, out.length, "top_ids", 'i', WRITE);
-    job.rows = borrow_vectors(&loans, rows, out.length, "rows", 'f', READ);
-    return run_logit_job(rank_row, &job, out.length, &loans);
+    BufferSet buffers = {0};
+    LogitsJob job = {.kernels = find_kernels(name)};
+    Vector out = acquire_vector(&buffers, log_sums, "log_sums", 'f', WRITE);
+    job.log_sums = out.data;
+    job.top_ids = acquire_vectors(&buffers, top_ids, out.length, "top_ids", 'i', WRITE);
+    job.rows = acquire_vectors(&buffers, rows, out.length, "rows", 'f', READ);
+    return run_logits_job(top_k_row, &job, out.length, &buffers);
 }
 
 static void sample_row(const void *context, int index) {
-    const LogitJob *job = context;
+    const LogitsJob *job = context;
     Vector row = job->rows[index];
     float *scratch = malloc(2 * ((size_t)row.length + 64) * sizeof(float));
     job->tokens[index] =
@@ -147,38 +148,45 @@ static PyObject *sample(PyObject *module, PyObject *args) {
     PyObject *tokens, *rows, *settings;
     if (!PyArg_ParseTuple(args, "sOO!O", &name, &tokens, &PyList_Type, &rows, &settings))
         return NULL;
-    Loans loans = {0};
-    LogitJob job = {.kernels = find_kernels(name)};
-    Vector out = borrow_vector(&loans, tokens, "tokens", 'i', WRITE);
-    Vector numbers = borrow_vector(&loans, settings, "settings", 'd', READ);
-    require(numbers.length * sizeof(double) == out.length * sizeof(Sampling),
+    BufferSet buffers = {0};
+    LogitsJob job = {.kernels = find_kernels(name)};
+    Vector out = acquire_vector(&buffers, tokens, "tokens", 'i', WRITE);
+    Vector numbers = acquire_vector(&buffers, settings, "settings", 'd', READ);
+    require(numbers.length * sizeof(double) == out.length * sizeof(SamplingParams),
             "settings must hold five numbers for each row");
     job.tokens = out.data;
     job.sampling = numbers.data;
-    job.rows = borrow_vectors(&loans, rows, out.length, "rows", 'f', READ);
-    return run_logit_job(sample_row, &job, out.length, &loans);
+    job.rows = acquire_vectors(&buffers, rows, out.length, "rows", 'f', READ);
+    return run_logits_job(sample_row, &job, out.length, &buffers);
 }
 
 static PyMethodDef functions[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
-    {"rank", rank, METH_VARARGS, NULL},
+    {"top_k", top_k, METH_VARARGS, NULL},
     {"sample", sample, METH_VARARGS, NULL},
     {0},
 };
 
 static PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = functions,
+    PyModuleDef_HEAD_INIT,
+    .m_name = "_kernels",
+    .m_size = -1,
+    .m_methods = functions,
 };
 
 PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *module = PyModule_Create(&definition);
     PyObject *program = module ? PyType_FromSpec(&program_spec) : NULL;
     if (!program || PyModule_AddObjectRef(module, "Program", program) < 0 ||
-        PyModule_AddIntMacro(module, STRIP) < 0 ||
-        PyModule_AddIntMacro(module, BLOCK_TOKENS) < 0 ||
-        PyModule_AddIntMacro(module, HEAD_ALIGN) < 0)
+        PyModule_AddIntMacro(module, PANEL_WIDTH) < 0 ||
+        PyModule_AddIntMacro(module, BLOCK_SIZE) < 0 ||
+        PyModule_AddIntMacro(module, HEAD_ALIGN) < 0 ||
+        PyModule_AddIntMacro(module, NO_ACTIVATION) < 0 ||
+        PyModule_AddIntMacro(module, SILU_AND_MUL) < 0 ||
+        PyModule_AddIntMacro(module, GELU) < 0 ||
+        PyModule_AddIntMacro(module, GELU_TANH_AND_MUL) < 0)
         Py_CLEAR(module);
     Py_XDECREF(program);
     return module;

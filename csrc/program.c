@@ -1,7 +1,7 @@
-/* Program: operations recorded once against fixed arrays, then run many times without the GIL.
- * Shapes are checked when an operation is recorded. Row counts and indices live in arrays that
- * change between runs, so they are checked on every run. */
-#include "arrays.h"
+/* The Program type: a list of operations that is recorded once, on fixed arrays, and then run
+ * many times without the GIL. Each operation has a `record_*` function, which checks its shapes,
+ * and a `run_*` function. Row counts and indices change between runs, so every run checks them. */
+#include "buffers.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -9,35 +9,36 @@
 typedef struct Program Program;
 typedef struct Operation Operation;
 
-/* Rows picked by number from a matrix or from other rows, or angles picked by position. */
+/* An operation with one index for each output row: an embedding, a gather, or RoPE's cosines and
+ * sines for a position. */
 typedef struct {
     Rows out, source;
-    Matrix matrix;
+    PackedMatrix matrix;
     Vector frequencies;
     float scale;
     const int32_t *indices;
     int limit;
-    bool adds; /* source rows are added to out */
+    bool accumulates; /* add the source rows to `out`, and do not overwrite it */
 } Lookup;
 
 typedef struct {
-    Cache cache;
+    KVCache cache;
     const int32_t *pairs;
 } BlockCopies;
 
 struct Operation {
-    /* Returns NULL, or what is wrong with this run's indices. */
+    /* Returns NULL, or a message that says what is wrong with this run's indices. */
     const char *(*run)(const Program *, const Operation *, int rows);
     const int32_t *rows;
     int capacity;
     union {
-        Linear linear;
-        Mixture mixture;
-        Norm norm;
-        Rotation rotation;
-        Store store;
-        Attention attention;
-        FullAttention full;
+        LinearOp linear;
+        MoEOp moe;
+        NormOp norm;
+        RopeOp rope;
+        WriteKVOp write_kv;
+        AttentionOp attention;
+        EncoderAttentionOp encoder;
         Lookup lookup;
         BlockCopies copies;
     };
@@ -46,7 +47,7 @@ struct Operation {
 struct Program {
     PyObject_HEAD
     const Kernels *kernels;
-    Loans loans;
+    BufferSet buffers;
     Operation *operations;
     size_t count;
     void *scratch;
@@ -60,26 +61,26 @@ static bool all_below(const int32_t *indices, int count, int limit) {
     return !outside;
 }
 
-static Operation begin(Program *self, PyObject *row_count) {
+static Operation begin_operation(Program *self, PyObject *num_rows) {
     require(!self->running, "the program is running");
-    Vector cell = borrow_vector(&self->loans, row_count, "row_count", 'i', READ);
-    require(cell.length == 1, "row_count must hold one integer");
-    return (Operation){.rows = cell.data, .capacity = INT_MAX};
+    Vector counter = acquire_vector(&self->buffers, num_rows, "num_rows", 'i', READ);
+    require(counter.length == 1, "num_rows must hold one integer");
+    return (Operation){.rows = counter.data, .capacity = INT_MAX};
 }
 
-static Rows rows_for(Program *self, Operation *op, PyObject *array, const char *name,
-                     Access access) {
-    return borrow_rows(&self->loans, array, name, access, &op->capacity);
+static Rows rows_argument(Program *self, Operation *op, PyObject *array, const char *name,
+                          Access access) {
+    return acquire_rows(&self->buffers, array, name, access, &op->capacity);
 }
 
-static const int32_t *indices_for(Program *self, Operation *op, PyObject *array,
-                                  const char *name) {
-    Vector indices = borrow_vector(&self->loans, array, name, 'i', READ);
-    op->capacity = smaller(op->capacity, indices.length);
+static const int32_t *indices_argument(Program *self, Operation *op, PyObject *array,
+                                       const char *name) {
+    Vector indices = acquire_vector(&self->buffers, array, name, 'i', READ);
+    op->capacity = min_int(op->capacity, indices.length);
     return indices.data;
 }
 
-static PyObject *record(Program *self, const Operation *op, size_t scratch_bytes) {
+static PyObject *append_operation(Program *self, const Operation *op, size_t scratch_bytes) {
     if (PyErr_Occurred()) return NULL;
     if (scratch_bytes > self->scratch_bytes) {
         void *scratch;
@@ -100,209 +101,216 @@ static const char *run_linear(const Program *self, const Operation *op, int rows
     return NULL;
 }
 
-static PyObject *add_linear(Program *self, PyObject *args) {
-    PyObject *count, *out, *x, *matrix, *bias, *residual;
-    int kind;
-    if (!PyArg_ParseTuple(args, "OOOOOOi", &count, &out, &x, &matrix, &bias, &residual, &kind))
+static PyObject *record_linear(Program *self, PyObject *args) {
+    PyObject *num_rows, *out, *x, *matrix, *bias, *residual;
+    int activation;
+    if (!PyArg_ParseTuple(args, "OOOOOOi", &num_rows, &out, &x, &matrix, &bias, &residual,
+                          &activation))
         return NULL;
-    Operation op = begin(self, count);
+    Operation op = begin_operation(self, num_rows);
     op.run = run_linear;
-    Linear *linear = &op.linear;
-    require(kind >= PLAIN && kind <= GATED_GELU, "there is no such activation");
-    *linear = (Linear){.activation = kind};
-    linear->out = rows_for(self, &op, out, "out", WRITE);
-    linear->x = rows_for(self, &op, x, "x", READ);
-    linear->matrix = borrow_matrix(&self->loans, matrix, linear->x.width, READ);
-    require(linear->matrix.strips == divide_up(linear->out.width, strip_outputs(kind)),
+    LinearOp *linear = &op.linear;
+    require(activation >= NO_ACTIVATION && activation <= GELU_TANH_AND_MUL,
+            "the activation is unknown");
+    *linear = (LinearOp){.activation = activation};
+    linear->out = rows_argument(self, &op, out, "out", WRITE);
+    linear->x = rows_argument(self, &op, x, "x", READ);
+    linear->matrix = acquire_matrix(&self->buffers, matrix, linear->x.width, READ);
+    require(linear->matrix.panels == ceil_div(linear->out.width, panel_outputs(activation)),
             "the matrix was packed for another number of outputs");
     if (bias != Py_None) {
-        Vector vector = borrow_vector(&self->loans, bias, "bias", 'f', READ);
-        require(vector.length == (int64_t)linear->matrix.strips * STRIP,
+        Vector vector = acquire_vector(&self->buffers, bias, "bias", 'f', READ);
+        require(vector.length == (int64_t)linear->matrix.panels * PANEL_WIDTH,
                 "bias must be padded like the matrix");
         linear->bias = vector.data;
     }
     if (residual != Py_None) {
-        linear->residual = rows_for(self, &op, residual, "residual", READ);
+        linear->residual = rows_argument(self, &op, residual, "residual", READ);
         require(linear->residual.width == linear->out.width, "residual must be as wide as out");
     }
-    return record(self, &op, linear_scratch_bytes(&linear->matrix, op.capacity));
+    return append_operation(self, &op, linear_scratch_bytes(&linear->matrix, op.capacity));
 }
 
-static const char *run_mixture(const Program *self, const Operation *op, int rows) {
-    mix_experts(self->kernels, &op->mixture, rows, self->scratch);
+static const char *run_moe(const Program *self, const Operation *op, int rows) {
+    fused_moe(self->kernels, &op->moe, rows, self->scratch);
     return NULL;
 }
 
-static PyObject *add_mix_experts(Program *self, PyObject *args) {
-    PyObject *count, *out, *x, *scores, *residual, *gate_up, *down;
-    int inner, active, among_chosen;
-    if (!PyArg_ParseTuple(args, "OOOOOOOiip", &count, &out, &x, &scores, &residual, &gate_up, &down,
-                          &inner, &active, &among_chosen) ||
-        !require(inner > 0 && inner <= 1 << 26, "an expert's width is out of range"))
+static PyObject *record_fused_moe(Program *self, PyObject *args) {
+    PyObject *num_rows, *out, *x, *router_logits, *residual, *gate_up, *down;
+    int inner_size, top_k, renormalize;
+    if (!PyArg_ParseTuple(args, "OOOOOOOiip", &num_rows, &out, &x, &router_logits, &residual,
+                          &gate_up, &down, &inner_size, &top_k, &renormalize) ||
+        !require(inner_size > 0 && inner_size <= 1 << 26, "an expert's width is out of range"))
         return NULL;
-    Operation op = begin(self, count);
-    op.run = run_mixture;
-    Mixture *mixture = &op.mixture;
-    *mixture = (Mixture){.inner = inner, .active = active, .among_chosen = among_chosen};
-    mixture->out = rows_for(self, &op, out, "out", WRITE);
-    mixture->x = rows_for(self, &op, x, "x", READ);
-    mixture->scores = rows_for(self, &op, scores, "scores", READ);
-    mixture->residual = rows_for(self, &op, residual, "residual", READ);
-    int width = mixture->x.width;
-    int64_t experts = mixture->scores.width;
-    mixture->gate_up = borrow_matrix(&self->loans, gate_up, width, READ);
-    mixture->down = borrow_matrix(&self->loans, down, inner, READ);
-    require(active > 0 && active <= experts, "active must be from 1 to the number of experts");
-    require(mixture->out.width == width && mixture->residual.width == width,
+    Operation op = begin_operation(self, num_rows);
+    op.run = run_moe;
+    MoEOp *moe = &op.moe;
+    *moe = (MoEOp){.inner_size = inner_size, .top_k = top_k, .renormalize = renormalize};
+    moe->out = rows_argument(self, &op, out, "out", WRITE);
+    moe->x = rows_argument(self, &op, x, "x", READ);
+    moe->router_logits = rows_argument(self, &op, router_logits, "router_logits", READ);
+    moe->residual = rows_argument(self, &op, residual, "residual", READ);
+    int width = moe->x.width;
+    int64_t experts = moe->router_logits.width;
+    moe->gate_up = acquire_matrix(&self->buffers, gate_up, width, READ);
+    moe->down = acquire_matrix(&self->buffers, down, inner_size, READ);
+    require(top_k > 0 && top_k <= experts, "top_k must be from 1 to the number of experts");
+    require(moe->out.width == width && moe->residual.width == width,
             "out, x and residual must have one width");
-    require(mixture->gate_up.strips == experts * divide_up(inner, STRIP / 2) &&
-                mixture->down.strips == experts * divide_up(width, STRIP),
+    require(moe->gate_up.panels == experts * ceil_div(inner_size, PANEL_WIDTH / 2) &&
+                moe->down.panels == experts * ceil_div(width, PANEL_WIDTH),
             "the matrices were packed for other experts");
-    return record(self, &op, mixture_scratch_bytes(mixture, op.capacity));
+    return append_operation(self, &op, moe_scratch_bytes(moe, op.capacity));
 }
 
 static const char *run_norm(const Program *self, const Operation *op, int rows) {
-    self->kernels->normalise(&op->norm, rows);
+    self->kernels->norm(&op->norm, rows);
     return NULL;
 }
 
-static PyObject *add_normalise(Program *self, PyObject *args) {
-    PyObject *count, *out, *x, *weight, *bias;
-    float epsilon;
-    if (!PyArg_ParseTuple(args, "OOOOOf", &count, &out, &x, &weight, &bias, &epsilon)) return NULL;
-    Operation op = begin(self, count);
+static PyObject *record_norm(Program *self, PyObject *args) {
+    PyObject *num_rows, *out, *x, *weight, *bias;
+    float eps;
+    if (!PyArg_ParseTuple(args, "OOOOOf", &num_rows, &out, &x, &weight, &bias, &eps)) return NULL;
+    Operation op = begin_operation(self, num_rows);
     op.run = run_norm;
-    Vector weights = borrow_vector(&self->loans, weight, "weight", 'f', READ);
-    op.norm = (Norm){.weight = weights.data, .size = weights.length, .epsilon = epsilon};
+    Vector weights = acquire_vector(&self->buffers, weight, "weight", 'f', READ);
+    op.norm = (NormOp){.weight = weights.data, .size = weights.length, .eps = eps};
     if (bias != Py_None) {
-        Vector biases = borrow_vector(&self->loans, bias, "bias", 'f', READ);
+        Vector biases = acquire_vector(&self->buffers, bias, "bias", 'f', READ);
         require(biases.length == weights.length, "bias must be as long as the weight");
         op.norm.bias = biases.data;
     }
-    op.norm.out = rows_for(self, &op, out, "out", WRITE);
-    op.norm.x = rows_for(self, &op, x, "x", READ);
+    op.norm.out = rows_argument(self, &op, out, "out", WRITE);
+    op.norm.x = rows_argument(self, &op, x, "x", READ);
     require(weights.length && op.norm.x.width % weights.length == 0 &&
                 op.norm.out.width == op.norm.x.width,
             "out and x must have one width, a multiple of the weight's");
-    return record(self, &op, 0);
+    return append_operation(self, &op, 0);
 }
 
-static const char *run_rotate(const Program *self, const Operation *op, int rows) {
-    self->kernels->rotate(&op->rotation, rows);
+static const char *run_apply_rope(const Program *self, const Operation *op, int rows) {
+    self->kernels->apply_rope(&op->rope, rows);
     return NULL;
 }
 
-static PyObject *add_rotate(Program *self, PyObject *args) {
-    PyObject *count, *out, *x, *angles;
-    int head;
-    if (!PyArg_ParseTuple(args, "OOOOi", &count, &out, &x, &angles, &head)) return NULL;
-    Operation op = begin(self, count);
-    op.run = run_rotate;
-    op.rotation.out = rows_for(self, &op, out, "out", WRITE);
-    op.rotation.x = rows_for(self, &op, x, "x", READ);
-    op.rotation.angles = rows_for(self, &op, angles, "angles", READ);
-    op.rotation.head_size = head;
-    int turning = op.rotation.angles.width, width = op.rotation.x.width;
-    require(turning && turning % 2 == 0 && head >= turning && width % head == 0 &&
-                op.rotation.out.width == width,
-            "out and x must have one width, of whole heads that cover the angles' even width");
-    return record(self, &op, 0);
-}
-
-static const char *run_store(const Program *self, const Operation *op, int rows) {
-    if (!all_below(op->store.slots, rows, op->store.cache.blocks * BLOCK_TOKENS))
-        return "a slot is outside the cache";
-    self->kernels->store(&op->store, rows);
-    return NULL;
-}
-
-static PyObject *add_store(Program *self, PyObject *args) {
-    PyObject *count, *cache, *keys, *values, *slots;
+static PyObject *record_apply_rope(Program *self, PyObject *args) {
+    PyObject *num_rows, *out, *x, *cos_sin;
     int head_size;
-    if (!PyArg_ParseTuple(args, "OOiOOO", &count, &cache, &head_size, &keys, &values, &slots))
-        return NULL;
-    Operation op = begin(self, count);
-    op.run = run_store;
-    op.store.cache = borrow_cache(&self->loans, cache, head_size);
-    op.store.keys = rows_for(self, &op, keys, "keys", READ);
-    op.store.values = rows_for(self, &op, values, "values", READ);
-    op.store.slots = indices_for(self, &op, slots, "slots");
-    int64_t width = (int64_t)op.store.cache.heads * head_size;
-    require(op.store.keys.width == width && op.store.values.width == width,
-            "keys and values must match the cache's heads");
-    return record(self, &op, 0);
+    if (!PyArg_ParseTuple(args, "OOOOi", &num_rows, &out, &x, &cos_sin, &head_size)) return NULL;
+    Operation op = begin_operation(self, num_rows);
+    op.run = run_apply_rope;
+    op.rope.out = rows_argument(self, &op, out, "out", WRITE);
+    op.rope.x = rows_argument(self, &op, x, "x", READ);
+    op.rope.cos_sin = rows_argument(self, &op, cos_sin, "cos_sin", READ);
+    op.rope.head_size = head_size;
+    int rotary_size = op.rope.cos_sin.width, width = op.rope.x.width;
+    require(rotary_size && rotary_size % 2 == 0 && head_size >= rotary_size &&
+                width % head_size == 0 && op.rope.out.width == width,
+            "out and x must have one width, of whole heads that cover cos_sin's even width");
+    return append_operation(self, &op, 0);
 }
 
-static const char *run_attend(const Program *self, const Operation *op, int rows) {
-    const Attention *attention = &op->attention;
+static const char *run_write_kv(const Program *self, const Operation *op, int rows) {
+    if (!all_below(op->write_kv.slot_mapping, rows, op->write_kv.cache.blocks * BLOCK_SIZE))
+        return "a slot is outside the cache";
+    self->kernels->write_kv(&op->write_kv, rows);
+    return NULL;
+}
+
+static PyObject *record_write_kv(Program *self, PyObject *args) {
+    PyObject *num_rows, *cache, *keys, *values, *slot_mapping;
+    int head_size;
+    if (!PyArg_ParseTuple(args, "OOiOOO", &num_rows, &cache, &head_size, &keys, &values,
+                          &slot_mapping))
+        return NULL;
+    Operation op = begin_operation(self, num_rows);
+    op.run = run_write_kv;
+    op.write_kv.cache = acquire_cache(&self->buffers, cache, head_size);
+    op.write_kv.keys = rows_argument(self, &op, keys, "keys", READ);
+    op.write_kv.values = rows_argument(self, &op, values, "values", READ);
+    op.write_kv.slot_mapping = indices_argument(self, &op, slot_mapping, "slot_mapping");
+    int64_t width = (int64_t)op.write_kv.cache.heads * head_size;
+    require(op.write_kv.keys.width == width && op.write_kv.values.width == width,
+            "keys and values must match the cache's heads");
+    return append_operation(self, &op, 0);
+}
+
+static const char *run_paged_attention(const Program *self, const Operation *op, int rows) {
+    const AttentionOp *attention = &op->attention;
     for (int row = 0; row < rows; row++) {
         int position = attention->positions[row], start = attention->table_starts[row];
-        int last = position / BLOCK_TOKENS;
-        if (position < 0 || start < 0 || last >= attention->block_id_count - start)
+        int last = position / BLOCK_SIZE;
+        if (position < 0 || start < 0 || last >= attention->num_table_entries - start)
             return "a position is outside its block table";
-        int first = first_visible(attention, position) / BLOCK_TOKENS;
-        if (!all_below(attention->block_ids + start + first, last - first + 1,
+        int first = first_visible(attention, position) / BLOCK_SIZE;
+        if (!all_below(attention->block_tables + start + first, last - first + 1,
                        attention->cache.blocks))
             return "a block is outside the cache";
     }
-    self->kernels->attend(attention, rows, self->scratch);
+    self->kernels->paged_attention(attention, rows, self->scratch);
     return NULL;
 }
 
-static PyObject *add_attend(Program *self, PyObject *args) {
-    PyObject *count, *out, *queries, *cache, *positions, *requests, *table_starts, *block_ids;
-    int head_size, window;
+static PyObject *record_paged_attention(Program *self, PyObject *args) {
+    PyObject *num_rows, *out, *queries, *cache, *positions, *request_starts, *table_starts,
+        *block_tables;
+    int head_size, sliding_window;
     float scale;
-    if (!PyArg_ParseTuple(args, "OOOOiOOOOif", &count, &out, &queries, &cache, &head_size,
-                          &positions, &requests, &table_starts, &block_ids, &window, &scale))
+    if (!PyArg_ParseTuple(args, "OOOOiOOOOif", &num_rows, &out, &queries, &cache, &head_size,
+                          &positions, &request_starts, &table_starts, &block_tables,
+                          &sliding_window, &scale))
         return NULL;
-    Operation op = begin(self, count);
-    op.run = run_attend;
-    Attention *attention = &op.attention;
-    Vector ids = borrow_vector(&self->loans, block_ids, "block_ids", 'i', READ);
-    *attention = (Attention){
-        .block_ids = ids.data, .block_id_count = ids.length, .window = window, .scale = scale};
-    attention->out = rows_for(self, &op, out, "out", WRITE);
-    attention->queries = rows_for(self, &op, queries, "queries", READ);
-    attention->cache = borrow_cache(&self->loans, cache, head_size);
-    attention->positions = indices_for(self, &op, positions, "positions");
-    attention->requests = indices_for(self, &op, requests, "requests");
-    attention->table_starts = indices_for(self, &op, table_starts, "table_starts");
-    if (!require(window >= 0, "window must not be negative") ||
+    Operation op = begin_operation(self, num_rows);
+    op.run = run_paged_attention;
+    AttentionOp *attention = &op.attention;
+    Vector ids = acquire_vector(&self->buffers, block_tables, "block_tables", 'i', READ);
+    *attention = (AttentionOp){.block_tables = ids.data,
+                               .num_table_entries = ids.length,
+                               .sliding_window = sliding_window,
+                               .scale = scale};
+    attention->out = rows_argument(self, &op, out, "out", WRITE);
+    attention->queries = rows_argument(self, &op, queries, "queries", READ);
+    attention->cache = acquire_cache(&self->buffers, cache, head_size);
+    attention->positions = indices_argument(self, &op, positions, "positions");
+    attention->request_starts = indices_argument(self, &op, request_starts, "request_starts");
+    attention->table_starts = indices_argument(self, &op, table_starts, "table_starts");
+    if (!require(sliding_window >= 0, "sliding_window must not be negative") ||
         !require(attention->queries.width % ((int64_t)attention->cache.heads * head_size) == 0 &&
                      attention->out.width == attention->queries.width,
                  "out and queries must have one width, a multiple of the cache's heads"))
         return NULL;
-    return record(self, &op, attention_scratch_bytes(attention, op.capacity));
+    return append_operation(self, &op, attention_scratch_bytes(attention, op.capacity));
 }
 
-static const char *run_attend_all(const Program *self, const Operation *op, int rows) {
-    self->kernels->attend_all(&op->full, rows, self->scratch);
+static const char *run_encoder_attention(const Program *self, const Operation *op, int rows) {
+    self->kernels->encoder_attention(&op->encoder, rows, self->scratch);
     return NULL;
 }
 
-static PyObject *add_attend_all(Program *self, PyObject *args) {
-    PyObject *count, *out, *queries, *keys, *values;
+static PyObject *record_encoder_attention(Program *self, PyObject *args) {
+    PyObject *num_rows, *out, *queries, *keys, *values;
     int head_size;
     float scale;
-    if (!PyArg_ParseTuple(args, "OOOOOif", &count, &out, &queries, &keys, &values, &head_size,
+    if (!PyArg_ParseTuple(args, "OOOOOif", &num_rows, &out, &queries, &keys, &values, &head_size,
                           &scale) ||
-        !require(head_size > 0 && head_size <= MAX_HEAD, "head size must be 1 to 256"))
+        !require_head_size(head_size))
         return NULL;
-    Operation op = begin(self, count);
-    op.run = run_attend_all;
-    FullAttention *full = &op.full;
-    *full = (FullAttention){.head_size = head_size, .scale = scale};
-    full->out = rows_for(self, &op, out, "out", WRITE);
-    full->queries = rows_for(self, &op, queries, "queries", READ);
-    full->keys = rows_for(self, &op, keys, "keys", READ);
-    full->values = rows_for(self, &op, values, "values", READ);
-    int width = full->out.width;
-    if (!require(width % head_size == 0 && full->queries.width == width &&
-                     full->keys.width == width && full->values.width == width,
+    Operation op = begin_operation(self, num_rows);
+    op.run = run_encoder_attention;
+    EncoderAttentionOp *encoder = &op.encoder;
+    *encoder = (EncoderAttentionOp){.head_size = head_size, .scale = scale};
+    encoder->out = rows_argument(self, &op, out, "out", WRITE);
+    encoder->queries = rows_argument(self, &op, queries, "queries", READ);
+    encoder->keys = rows_argument(self, &op, keys, "keys", READ);
+    encoder->values = rows_argument(self, &op, values, "values", READ);
+    int width = encoder->out.width;
+    if (!require(width % head_size == 0 && encoder->queries.width == width &&
+                     encoder->keys.width == width && encoder->values.width == width,
                  "out, queries, keys and values must have one width, of whole heads"))
         return NULL;
-    return record(self, &op, full_attention_scratch_bytes(full, op.capacity));
+    return append_operation(self, &op, encoder_attention_scratch_bytes(encoder, op.capacity));
 }
 
 static const char *run_lookup(const Program *self, const Operation *op, int rows) {
@@ -313,61 +321,61 @@ static const char *run_lookup(const Program *self, const Operation *op, int rows
         float *out = row_at(lookup->out, row);
         int index = lookup->indices[row], width = lookup->out.width;
         if (lookup->matrix.data) unpack_row(out, width, &lookup->matrix, index);
-        else if (lookup->adds)
+        else if (lookup->accumulates)
             for (int i = 0; i < width; i++) out[i] += row_at(lookup->source, index)[i];
         else if (lookup->source.data) memmove(out, row_at(lookup->source, index), width * 4);
-        else rotary_angles(out, index, lookup->frequencies.data, width / 2, lookup->scale);
+        else rope_cos_sin(out, index, lookup->frequencies.data, width / 2, lookup->scale);
     }
     return NULL;
 }
 
-static Operation begin_lookup(Program *self, PyObject *count, PyObject *out, PyObject *indices) {
-    Operation op = begin(self, count);
+static Operation begin_lookup(Program *self, PyObject *num_rows, PyObject *out, PyObject *indices) {
+    Operation op = begin_operation(self, num_rows);
     op.run = run_lookup;
     op.lookup = (Lookup){.limit = INT_MAX};
-    op.lookup.out = rows_for(self, &op, out, "out", WRITE);
-    op.lookup.indices = indices_for(self, &op, indices, "indices");
+    op.lookup.out = rows_argument(self, &op, out, "out", WRITE);
+    op.lookup.indices = indices_argument(self, &op, indices, "indices");
     return op;
 }
 
-static PyObject *add_embed(Program *self, PyObject *args) {
-    PyObject *count, *out, *tokens, *matrix;
-    if (!PyArg_ParseTuple(args, "OOOO", &count, &out, &tokens, &matrix)) return NULL;
-    Operation op = begin_lookup(self, count, out, tokens);
-    op.lookup.matrix = borrow_matrix(&self->loans, matrix, op.lookup.out.width, READ);
-    op.lookup.limit = smaller(op.lookup.matrix.strips, INT_MAX / STRIP) * STRIP;
-    return record(self, &op, 0);
+static PyObject *record_embed(Program *self, PyObject *args) {
+    PyObject *num_rows, *out, *tokens, *matrix;
+    if (!PyArg_ParseTuple(args, "OOOO", &num_rows, &out, &tokens, &matrix)) return NULL;
+    Operation op = begin_lookup(self, num_rows, out, tokens);
+    op.lookup.matrix = acquire_matrix(&self->buffers, matrix, op.lookup.out.width, READ);
+    op.lookup.limit = min_int(op.lookup.matrix.panels, INT_MAX / PANEL_WIDTH) * PANEL_WIDTH;
+    return append_operation(self, &op, 0);
 }
 
-static PyObject *record_gather(Program *self, PyObject *args, bool adds) {
-    PyObject *count, *out, *indices, *x;
-    if (!PyArg_ParseTuple(args, "OOOO", &count, &out, &indices, &x)) return NULL;
-    Operation op = begin_lookup(self, count, out, indices);
-    op.lookup.adds = adds;
-    op.lookup.source = borrow_rows(&self->loans, x, "x", READ, &op.lookup.limit);
+static PyObject *record_row_lookup(Program *self, PyObject *args, bool accumulates) {
+    PyObject *num_rows, *out, *indices, *x;
+    if (!PyArg_ParseTuple(args, "OOOO", &num_rows, &out, &indices, &x)) return NULL;
+    Operation op = begin_lookup(self, num_rows, out, indices);
+    op.lookup.accumulates = accumulates;
+    op.lookup.source = acquire_rows(&self->buffers, x, "x", READ, &op.lookup.limit);
     require(op.lookup.source.width == op.lookup.out.width, "out must be as wide as x");
-    return record(self, &op, 0);
+    return append_operation(self, &op, 0);
 }
 
-static PyObject *add_gather(Program *self, PyObject *args) {
-    return record_gather(self, args, false);
+static PyObject *record_gather(Program *self, PyObject *args) {
+    return record_row_lookup(self, args, false);
 }
 
-static PyObject *add_add_rows(Program *self, PyObject *args) {
-    return record_gather(self, args, true);
+static PyObject *record_gather_add(Program *self, PyObject *args) {
+    return record_row_lookup(self, args, true);
 }
 
-static PyObject *add_angles(Program *self, PyObject *args) {
-    PyObject *count, *out, *positions, *frequencies;
+static PyObject *record_rope_cos_sin(Program *self, PyObject *args) {
+    PyObject *num_rows, *out, *positions, *frequencies;
     float scale;
-    if (!PyArg_ParseTuple(args, "OOOOf", &count, &out, &positions, &frequencies, &scale))
+    if (!PyArg_ParseTuple(args, "OOOOf", &num_rows, &out, &positions, &frequencies, &scale))
         return NULL;
-    Operation op = begin_lookup(self, count, out, positions);
+    Operation op = begin_lookup(self, num_rows, out, positions);
     op.lookup.scale = scale;
-    op.lookup.frequencies = borrow_vector(&self->loans, frequencies, "frequencies", 'f', READ);
+    op.lookup.frequencies = acquire_vector(&self->buffers, frequencies, "frequencies", 'f', READ);
     require(op.lookup.frequencies.length * 2 == op.lookup.out.width,
             "out must have two columns for each frequency");
-    return record(self, &op, 0);
+    return append_operation(self, &op, 0);
 }
 
 static const char *run_copy_blocks(const Program *self, const Operation *op, int rows) {
@@ -378,16 +386,16 @@ static const char *run_copy_blocks(const Program *self, const Operation *op, int
     return NULL;
 }
 
-static PyObject *add_copy_blocks(Program *self, PyObject *args) {
-    PyObject *count, *cache, *pairs;
+static PyObject *record_copy_blocks(Program *self, PyObject *args) {
+    PyObject *num_rows, *cache, *pairs;
     int head_size;
-    if (!PyArg_ParseTuple(args, "OOiO", &count, &cache, &head_size, &pairs)) return NULL;
-    Operation op = begin(self, count);
+    if (!PyArg_ParseTuple(args, "OOiO", &num_rows, &cache, &head_size, &pairs)) return NULL;
+    Operation op = begin_operation(self, num_rows);
     op.run = run_copy_blocks;
-    op.copies.cache = borrow_cache(&self->loans, cache, head_size);
-    op.copies.pairs = indices_for(self, &op, pairs, "pairs");
+    op.copies.cache = acquire_cache(&self->buffers, cache, head_size);
+    op.copies.pairs = indices_argument(self, &op, pairs, "pairs");
     op.capacity /= 2;
-    return record(self, &op, 0);
+    return append_operation(self, &op, 0);
 }
 
 static PyObject *run(Program *self, PyObject *unused) {
@@ -420,24 +428,37 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
 
 static void destroy(Program *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
-    return_loans(&self->loans);
+    release_buffers(&self->buffers);
     PyMem_Free(self->operations);
     free(self->scratch);
     PyObject_Free(self);
     Py_DECREF(type);
 }
 
-#define RECORDER(name) {#name, (PyCFunction)add_##name, METH_VARARGS, NULL}
+#define RECORD_METHOD(name) {#name, (PyCFunction)record_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
-    RECORDER(linear), RECORDER(normalise), RECORDER(rotate), RECORDER(store),
-    RECORDER(attend), RECORDER(embed),     RECORDER(gather), RECORDER(angles),
-    RECORDER(add_rows), RECORDER(copy_blocks), RECORDER(mix_experts), RECORDER(attend_all),
-    {"run", (PyCFunction)run, METH_NOARGS, NULL}, {0},
+    RECORD_METHOD(embed),
+    RECORD_METHOD(gather),
+    RECORD_METHOD(gather_add),
+    RECORD_METHOD(linear),
+    RECORD_METHOD(fused_moe),
+    RECORD_METHOD(norm),
+    RECORD_METHOD(rope_cos_sin),
+    RECORD_METHOD(apply_rope),
+    RECORD_METHOD(write_kv),
+    RECORD_METHOD(copy_blocks),
+    RECORD_METHOD(paged_attention),
+    RECORD_METHOD(encoder_attention),
+    {"run", (PyCFunction)run, METH_NOARGS, NULL},
+    {0},
 };
 
 static PyType_Slot slots[] = {
-    {Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py_tp_methods, methods}, {0},
+    {Py_tp_new, create},
+    {Py_tp_dealloc, destroy},
+    {Py_tp_methods, methods},
+    {0},
 };
 
 PyType_Spec program_spec = {

@@ -1,5 +1,5 @@
-/* What the x86 files share. With EMULATED defined, SIMDe stands in for the instructions, so that
- * a CPU that lacks them can still check the code around them. */
+/* Shared by the x86 instruction sets. With EMULATED defined, SIMDe emulates the intrinsics, so
+ * that a CPU that lacks them can still test the code around them. */
 #include <cpuid.h>
 #include <stdbool.h>
 #ifdef EMULATED
@@ -8,7 +8,7 @@
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
 #define CPU_HAS(condition) true
-/* Conversions that SIMDe 0.7 has only at half the width. */
+/* SIMDe 0.7 has these conversions only at half the width. */
 #define BY_HALVES(To, From, convert, x)                                       \
     ({                                                                        \
         union { __typeof__(x) whole; From half[2]; } in = {x};                \

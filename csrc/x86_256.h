@@ -1,4 +1,4 @@
-/* All that body.h needs of 256-bit vectors, but for `dot_pairs`. */
+/* The primitives of generic/all_kernels.h for 256-bit vectors, except `dot_pairs`. */
 
 #define LINEAR_ROWS 6
 #define LINEAR_VECTORS 2

@@ -1,11 +1,12 @@
-/* What an instruction set's file needs first. It defines LANES and includes this; then it
- * defines the tile sizes and primitives listed in body.h, and includes that. */
+/* Types and macros for an instruction set's file. That file defines LANES and includes this
+ * header. It then defines the tile sizes and primitives that all_kernels.h lists, and includes
+ * that. */
 #include <float.h>
 #include <math.h>
 #include <string.h>
 
 #include "../kernels.h"
-#include "../pool.h"
+#include "../thread_pool.h"
 
 typedef float Floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
@@ -15,7 +16,7 @@ typedef int16_t Shorts __attribute__((vector_size(LANES * 2)));
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-/* Code between these two may use the named CPU features, whatever the compiler's flags. */
+/* Code between these two macros may use the named CPU features, whatever the compiler's flags. */
 #define PRAGMA(text) _Pragma(#text)
 #if defined(EMULATED)
 #define BEGIN_TARGET(features)

@@ -8,38 +8,40 @@ INLINE Floats load(const float *source) {
     return vector;
 }
 
-INLINE void save(float *target, Floats vector) { memcpy(target, &vector, sizeof vector); }
+INLINE void store(float *target, Floats vector) { memcpy(target, &vector, sizeof vector); }
 
-/* For the end of a row: lanes from `count` on read as `filler`, or are not written. */
-INLINE Floats load_some(const float *source, int count, float filler) {
+/* For the end of a row. Lanes from `count` on are loaded as `filler`, and are not stored. */
+INLINE Floats load_partial(const float *source, int count, float filler) {
     if (count >= LANES) return load(source);
     float lanes[LANES];
     for (int i = 0; i < LANES; i++) lanes[i] = i < count ? source[i] : filler;
     return load(lanes);
 }
 
-INLINE void save_some(float *target, Floats vector, int count) {
+INLINE void store_partial(float *target, Floats vector, int count) {
     if (count >= LANES) {
-        save(target, vector);
+        store(target, vector);
     } else {
         float lanes[LANES];
-        save(lanes, vector);
+        store(lanes, vector);
         for (int i = 0; i < count; i++) target[i] = lanes[i];
     }
 }
 
-INLINE Floats choose(Ints mask, Floats chosen, Floats otherwise) {
+INLINE Floats blend(Ints mask, Floats chosen, Floats otherwise) {
     return (Floats)((mask & (Ints)chosen) | (~mask & (Ints)otherwise));
 }
 
-INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }
+INLINE Floats absolute(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }
 
-/* Adding this leaves a float's nearest integer in its low bits. */
-#define ROUNDER 0x1.8p23f
+/* Adding this to a float leaves its nearest integer in the low bits. */
+#define ROUNDING_MAGIC 0x1.8p23f
 
-INLINE Ints nearest(Floats x) { return (Ints)(x + ROUNDER) - (Ints)splat(ROUNDER); }
+INLINE Ints round_to_int(Floats x) {
+    return (Ints)(x + ROUNDING_MAGIC) - (Ints)splat(ROUNDING_MAGIC);
+}
 
-INLINE void save_shorts(int16_t *target, Ints x) {
+INLINE void store_shorts(int16_t *target, Ints x) {
     Shorts shorts = __builtin_convertvector(x, Shorts);
     memcpy(target, &shorts, sizeof shorts);
 }
@@ -54,7 +56,7 @@ INLINE float sum_lanes(Floats x) {
     return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
-INLINE float greater(float a, float b) { return a > b ? a : b; }
+INLINE float max_float(float a, float b) { return a > b ? a : b; }
 
 INLINE float max_lanes(Floats x) {
     Quad quads[LANES / 4];
@@ -63,26 +65,41 @@ INLINE float max_lanes(Floats x) {
         QuadMask above = quads[i] > quads[0];
         quads[0] = (Quad)((above & (QuadMask)quads[i]) | (~above & (QuadMask)quads[0]));
     }
-    return greater(greater(quads[0][0], quads[0][2]), greater(quads[0][1], quads[0][3]));
+    return max_float(max_float(quads[0][0], quads[0][2]), max_float(quads[0][1], quads[0][3]));
 }
 
-/* e^x for x <= 0, within a few ulp. Exactly 1 at 0, and exactly 0 below -80, which keeps slow
- * subnormals out of the products that follow. NaN stays NaN. */
+/* Tracks the largest absolute value in each lane, for choosing a quantization scale. Rounding
+ * would hide NaN and infinity, so `nan_probe` is added to the scale to carry them to the output. */
+typedef struct {
+    Floats abs_max;
+    Floats nan_probe; /* NaN once any value has not been finite, and otherwise 0 */
+} ValueRange;
+
+INLINE ValueRange empty_range(void) { return (ValueRange){splat(1e-30f), splat(0)}; }
+
+INLINE void extend_range(ValueRange *range, Floats values) {
+    range->abs_max = maximum(range->abs_max, absolute(values));
+    range->nan_probe = multiply_add(values, splat(0), range->nan_probe);
+}
+
+/* Computes e^x for x <= 0, within a few ulp. The result is exactly 1 at 0, and exactly 0 below
+ * -80, which keeps slow subnormals out of later products. NaN stays NaN. */
 INLINE Floats exp_nonpositive(Floats x) {
-    Floats shifted = multiply_add(x, splat(1.44269504f), splat(ROUNDER));
-    Floats twos = shifted - ROUNDER;
-    Floats rest = multiply_add(twos, splat(-0.693359375f), x); /* ln 2, in two parts */
-    rest = multiply_add(twos, splat(2.12194440e-4f), rest);
+    Floats shifted = multiply_add(x, splat(1.44269504f), splat(ROUNDING_MAGIC));
+    Floats exponent = shifted - ROUNDING_MAGIC;
+    Floats reduced = multiply_add(exponent, splat(-0.693359375f), x); /* ln 2, in two parts */
+    reduced = multiply_add(exponent, splat(2.12194440e-4f), reduced);
     static const float series[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-    Floats power = splat(1.f / 720);
-    UNROLL for (int i = 0; i < 6; i++) power = multiply_add(power, rest, splat(series[i]));
-    Floats two_to_the = (Floats)(((((Ints)shifted & 0xFF) + 127) & 0xFF) << 23);
-    return choose(x < -80, splat(0), power * two_to_the);
+    Floats polynomial = splat(1.f / 720);
+    UNROLL for (int i = 0; i < 6; i++)
+        polynomial = multiply_add(polynomial, reduced, splat(series[i]));
+    Floats power_of_two = (Floats)(((((Ints)shifted & 0xFF) + 127) & 0xFF) << 23);
+    return blend(x < -80, splat(0), polynomial * power_of_two);
 }
 
-INLINE Floats times_sigmoid(Floats x, Floats of) {
-    Floats decay = exp_nonpositive(-magnitude(of));
-    return x * choose(of < 0, decay, splat(1)) / (1 + decay);
+INLINE Floats times_sigmoid(Floats x, Floats gate) {
+    Floats decay = exp_nonpositive(-absolute(gate));
+    return x * blend(gate < 0, decay, splat(1)) / (1 + decay);
 }
 
 INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
@@ -92,18 +109,18 @@ INLINE Floats tanh_gelu(Floats x) {
     return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
 }
 
-/* x times the normal distribution function. The tail is Abramowitz and Stegun's 7.1.26 for erfc,
- * which is within 1.5e-7. */
+/* Computes x times the normal distribution function. The tail uses Abramowitz and Stegun's
+ * formula 7.1.26 for erfc, which is accurate to 1.5e-7. */
 INLINE Floats gelu(Floats x) {
     static const float series[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-    Floats t = 1 / multiply_add(magnitude(x), splat(0.3275911f * 0.70710678f), splat(1));
+    Floats t = 1 / multiply_add(absolute(x), splat(0.3275911f * 0.70710678f), splat(1));
     Floats sum = splat(1.061405429f);
     UNROLL for (int i = 0; i < 4; i++) sum = multiply_add(sum, t, splat(series[i]));
     Floats tail = 0.5f * t * sum * exp_nonpositive(-0.5f * x * x);
-    return x * choose(x < 0, tail, 1 - tail);
+    return x * blend(x < 0, tail, 1 - tail);
 }
 
-/* Row operations go to the pool in batches; a single batch runs on the caller alone. */
+/* Row operations go to the thread pool in batches. A single batch runs on the calling thread. */
 #define BATCH_ROWS 8
 
 typedef void (*RowFunction)(const void *context, int row);
@@ -116,10 +133,10 @@ typedef struct {
 
 static void run_row_batch(const void *context, int batch) {
     const RowJob *job = context;
-    int end = smaller(job->rows, (batch + 1) * BATCH_ROWS);
+    int end = min_int(job->rows, (batch + 1) * BATCH_ROWS);
     for (int row = batch * BATCH_ROWS; row < end; row++) job->function(job->context, row);
 }
 
 static void for_each_row(RowFunction function, const void *context, int rows) {
-    pool_run(run_row_batch, &(RowJob){function, context, rows}, divide_up(rows, BATCH_ROWS));
+    pool_run(run_row_batch, &(RowJob){function, context, rows}, ceil_div(rows, BATCH_ROWS));
 }

@@ -1,12 +1,6 @@
-"""Model families. Each decoder has a module named after its `model_type`, with a `build`."""
+"""Model architectures for the built-in engine, declared without tensors.
 
-from importlib import import_module
-
-from berth.checkpoints.config import ModelConfig
-from berth.models.operations import Model, Operations
-
-
-def build_model(config: ModelConfig, ops: Operations, context: int) -> Model:
-    config = config.model_copy(update={"served_context": context})
-    model: Model = import_module(f"{__name__}.{config.model_type}").build(config, ops)
-    return model
+A model describes its layers with the specs in `layers`, and its forward pass with the calls in
+`operations`. An executor loads the weights that the specs name, and does the arithmetic. Each
+family has one module here, and one line in `registry`.
+"""

@@ -1,9 +1,7 @@
-"""Mistral: Llama with no biases, and a sliding window where the config has one."""
+"""Mistral."""
 
-from berth.checkpoints.config import ModelConfig
-from berth.models.llama import Decoder, Variant
-from berth.models.operations import Model, Operations
+from berth.models.decoder import DecoderModel
 
 
-def build(config: ModelConfig, ops: Operations) -> Model:
-    return Decoder(config, ops, Variant())
+class MistralModel(DecoderModel):
+    """The shared decoder as it is: no biases, and a sliding window if the config has one."""

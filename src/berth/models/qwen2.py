@@ -1,9 +1,10 @@
-"""Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values."""
+"""Qwen2 and Qwen2.5."""
 
-from berth.checkpoints.config import ModelConfig
-from berth.models.llama import Decoder, Variant
-from berth.models.operations import Model, Operations
+from berth.models.decoder import DecoderModel, SelfAttention
 
 
-def build(config: ModelConfig, ops: Operations) -> Model:
-    return Decoder(config, ops, Variant(qkv_bias=True))
+class Qwen2Model(DecoderModel):
+    """The shared decoder, with biases on the query, key and value projections."""
+
+    def build_attention(self, index: int) -> SelfAttention:
+        return SelfAttention(self.config, index, qkv_bias=True)

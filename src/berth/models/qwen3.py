@@ -1,10 +1,11 @@
-"""Qwen3: Llama with each head's queries and keys normalised."""
+"""Qwen3's dense models."""
 
-from berth.checkpoints.config import ModelConfig
-from berth.models.llama import Decoder, Variant
-from berth.models.operations import Model, Operations
+from berth.models.decoder import DecoderModel, SelfAttention
 
 
-def build(config: ModelConfig, ops: Operations) -> Model:
-    bias = config.attention_bias
-    return Decoder(config, ops, Variant(qkv_bias=bias, output_bias=bias, head_norms=True))
+class Qwen3Model(DecoderModel):
+    """The shared decoder, with an RMSNorm on each query and key head."""
+
+    def build_attention(self, index: int) -> SelfAttention:
+        bias = self.config.attention_bias
+        return SelfAttention(self.config, index, qkv_bias=bias, o_bias=bias, qk_norm=True)

@@ -1,48 +1,88 @@
-"""Rotary frequencies, plain or stretched for a longer context."""
+"""Rotary position embeddings (RoPE), and the schemes that scale them to a longer context."""
 
 import math
 from ctypes import c_float
+from dataclasses import dataclass
 
-from berth.checkpoints.config import ModelConfig, RopeConfig
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
-
-def rotary_frequencies(config: ModelConfig, rope: RopeConfig) -> tuple[list[float], float]:
-    """Radians per position for each pair in a head, and a scale for the cosines and sines."""
-    size = config.rotary_size
-    # Rounded where training rounded: an ulp here is multiplied by the position.
-    plain = [1 / _single(rope.rope_theta ** _single(pair / size)) for pair in range(0, size, 2)]
-    trained = rope.original_max_position_embeddings or config.max_position_embeddings
-    factor = rope.factor or config.max_position_embeddings / trained
-
-    # Each scheme says how far to slow each pair: from 0 (not at all) to 1 (by the whole factor).
-    scale = 1.0
-    match rope.rope_type:
-        case "default" | "dynamic":  # dynamic scaling begins only past the stated context
-            return plain, scale
-        case "longrope":  # cached keys cannot change halfway, so the context decides for all
-            factors = rope.long_factor if config.served_context > trained else rope.short_factor
-            scale = (1 + math.log(max(factor, 1)) / math.log(max(trained, 2))) ** 0.5
-            slowed = [1 / _single(_single(by) / f) for f, by in zip(plain, factors, strict=True)]
-            return slowed, rope.attention_factor or scale
-        case "linear":
-            slowing = [1.0] * len(plain)
-        case "llama3":
-            turns = [trained * frequency / math.tau for frequency in plain]
-            slowing = [1 - _ramp(n, rope.low_freq_factor, rope.high_freq_factor) for n in turns]
-        case "yarn":
-            low, high = _yarn_pairs(rope, size, trained)
-            slowing = [_ramp(pair, low, high) for pair in range(len(plain))]
-            scale = rope.attention_factor or _yarn_scale(rope, factor)
-        case other:
-            raise ValueError(f"unknown rope type {other!r}")
-    return [f * (1 - slow + slow / factor) for f, slow in zip(plain, slowing, strict=True)], scale
+ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 
 
-def _yarn_pairs(rope: RopeConfig, size: int, trained: int) -> tuple[float, float]:
-    """The pairs that make beta_fast and beta_slow turns over the trained context."""
+class RopeConfig(BaseModel):
+    """The `rope_parameters` section of `config.json`."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    rope_type: str = Field(default="default", validation_alias=AliasChoices("rope_type", "type"))
+    rope_theta: float = Field(default=10000, gt=1)
+    partial_rotary_factor: PositiveFloat = 1
+    factor: PositiveFloat | None = None
+    original_max_position_embeddings: PositiveInt | None = None
+    # Llama 3
+    low_freq_factor: PositiveFloat = 1
+    high_freq_factor: PositiveFloat = 4
+    # YaRN
+    attention_factor: PositiveFloat | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    truncate: bool = True
+    # LongRoPE
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """A layer's rotary embedding. Layers with equal specs share their cosines and sines."""
+
+    config: RopeConfig
+    head_size: int
+    rotary_size: int  # how many of a head's leading dimensions are rotated
+    max_position_embeddings: int
+
+    def compute_frequencies(self, max_model_len: int) -> tuple[list[float], float]:
+        """Return each pair's radians per position, and a scale for the cosines and sines."""
+        rope, size = self.config, self.rotary_size
+        # Round where training rounded: an error of one ulp here is multiplied by the position.
+        unscaled = [1 / _float32(rope.rope_theta ** _float32(i / size)) for i in range(0, size, 2)]
+        trained_len = rope.original_max_position_embeddings or self.max_position_embeddings
+        factor = rope.factor or self.max_position_embeddings / trained_len
+
+        # A pair's blend runs from 0 (its frequency is kept) to 1 (it is divided by `factor`).
+        scale = 1.0
+        match rope.rope_type:
+            case "default" | "dynamic":  # dynamic scaling begins only beyond the stated context
+                return unscaled, scale
+            case "longrope":
+                # Cached keys cannot change midway, so max_model_len decides for every request.
+                divisors = rope.long_factor if max_model_len > trained_len else rope.short_factor
+                scale = (1 + math.log(max(factor, 1)) / math.log(max(trained_len, 2))) ** 0.5
+                pairs = zip(unscaled, divisors, strict=True)
+                scaled = [1 / _float32(_float32(divisor) / f) for f, divisor in pairs]
+                return scaled, rope.attention_factor or scale
+            case "linear":
+                blends = [1.0] * len(unscaled)
+            case "llama3":
+                low, high = rope.low_freq_factor, rope.high_freq_factor
+                blends = [1 - _ramp(trained_len * f / math.tau, low, high) for f in unscaled]
+            case "yarn":
+                low, high = _yarn_correction_range(rope, size, trained_len)
+                blends = [_ramp(pair, low, high) for pair in range(len(unscaled))]
+                scale = rope.attention_factor or _yarn_scale(rope, factor)
+            case other:
+                raise ValueError(f"The rope_type {other!r} is not supported.")
+        pairs = zip(unscaled, blends, strict=True)
+        return [f * (1 - blend + blend / factor) for f, blend in pairs], scale
+
+
+def _yarn_correction_range(rope: RopeConfig, size: int, trained_len: int) -> tuple[float, float]:
+    """Find the pairs that make beta_fast and beta_slow rotations over the trained context."""
     low, high = (
-        size / 2 * math.log(trained / (turns * math.tau), rope.rope_theta)
-        for turns in (rope.beta_fast, rope.beta_slow)
+        size / 2 * math.log(trained_len / (rotations * math.tau), rope.rope_theta)
+        for rotations in (rope.beta_fast, rope.beta_slow)
     )
     if rope.truncate:
         low, high = math.floor(low), math.ceil(high)
@@ -57,8 +97,9 @@ def _yarn_scale(rope: RopeConfig, factor: float) -> float:
 
 
 def _ramp(value: float, low: float, high: float) -> float:
+    """Rise linearly from 0 at `low` to 1 at `high`."""
     return min(max((value - low) / (high - low or 0.001), 0), 1)
 
 
-def _single(value: float) -> float:
+def _float32(value: float) -> float:
     return c_float(value).value

@@ -1,108 +1,173 @@
 """Whisper: an encoder over 30 seconds of log-mel frames, and a decoder that attends to it."""
 
-from functools import partial
+from dataclasses import replace
 
-from berth.checkpoints.whisper import WhisperConfig
-from berth.inference.executor_interface import KVCacheSpec
-from berth.models.operations import EncoderOperations, LayerNorm, Tensor
+from berth.checkpoints.encoders import WhisperDimensions
+from berth.models.base import Model, ModelConfig
+from berth.models.layers import (
+    Activation,
+    AttentionSpec,
+    AttentionType,
+    Conv1dSpec,
+    EmbeddingSpec,
+    LinearSpec,
+    NormSpec,
+    build_vocabulary_layers,
+)
+from berth.models.operations import Operations, Tensor
 
-_CROSS_LAYERS_IN_A_STAGE = 6  # about the work of one encoder layer
-
-
-class Block:
-    """What the encoder's layers and the decoder's have in common."""
-
-    def __init__(self, ops: EncoderOperations, name: str, size: int, inner: int) -> None:
-        self.ops, self.size = ops, size
-        attention = f"{name}.self_attn"
-        self.attention_norm = LayerNorm(ops, f"{attention}_layer_norm", size)
-        qkv = {f"{attention}.{part}_proj": size for part in "qkv"}
-        self.qkv = ops.load_biased(qkv, size, unbiased=f"{attention}.k_proj")
-        self.output = ops.load_biased({f"{attention}.out_proj": size}, size)
-        self.mlp_norm = LayerNorm(ops, f"{name}.final_layer_norm", size)
-        self.up = ops.load_biased({f"{name}.fc1": inner}, size, gelu=True)
-        self.down = ops.load_biased({f"{name}.fc2": size}, inner)
-
-    def project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        stacked = self.ops.linear(self.attention_norm(hidden), self.qkv)
-        queries, keys, values = self.ops.split(stacked, [self.size] * 3)
-        return queries, keys, values
-
-    def feed_forward(self, hidden: Tensor) -> Tensor:
-        ops = self.ops
-        return ops.linear(ops.linear(self.mlp_norm(hidden), self.up), self.down, add=hidden)
+_CROSS_KV_LAYERS_PER_STAGE = 6  # about as much work as one encoder layer
 
 
-class DecoderLayer(Block):
-    def __init__(self, config: WhisperConfig, ops: EncoderOperations, index: int) -> None:
-        name, size, heads = (
-            f"model.decoder.layers.{index}",
-            config.d_model,
-            config.decoder_attention_heads,
+class WhisperConfig(WhisperDimensions, ModelConfig):
+    """Whisper's config, with the alignment heads from its generation config."""
+
+    activation_function: str = "gelu"
+    scale_embedding: bool = False
+
+    def unsupported_reason(self) -> str | None:
+        if self.activation_function != "gelu":
+            return f"its activation_function is {self.activation_function!r}, not gelu"
+        return "it sets scale_embedding" if self.scale_embedding else None
+
+
+def _build_layer_norm(name: str, size: int) -> NormSpec:
+    return NormSpec(name, size, 1e-5, "layer")
+
+
+def _build_projections(prefix: str, size: int, *names: str) -> LinearSpec:
+    """Stack some of an attention block's projections. All but `k_proj` have a bias."""
+    parts = {f"{prefix}.{name}": size for name in names}
+    return LinearSpec(parts, size, bias=True, parts_without_bias=[f"{prefix}.k_proj"])
+
+
+class WhisperLayer:
+    """Self-attention and an MLP, each after a LayerNorm. This is the whole of an encoder layer."""
+
+    def __init__(
+        self, prefix: str, size: int, inner_size: int, num_heads: int, attention_type: AttentionType
+    ) -> None:
+        self.size, head_size = size, size // num_heads
+        self.attention_norm = _build_layer_norm(f"{prefix}.self_attn_layer_norm", size)
+        self.qkv_proj = _build_projections(
+            f"{prefix}.self_attn", size, "q_proj", "k_proj", "v_proj"
         )
-        super().__init__(ops, name, size, config.decoder_ffn_dim)
-        cross = f"{name}.encoder_attn"
-        self.cache = ops.new_cache(KVCacheSpec(), heads, size // heads)
-        self.cross_cache = ops.new_cross_cache(heads, size // heads)
-        self.cross_norm = LayerNorm(ops, f"{cross}_layer_norm", size)
-        self.cross_query = ops.load_biased({f"{cross}.q_proj": size}, size)
-        self.cross_output = ops.load_biased({f"{cross}.out_proj": size}, size)
-        both = {f"{cross}.{part}_proj": size for part in "kv"}
-        self.cross_keys_values = ops.load_biased(both, size, unbiased=f"{cross}.k_proj")
-        self.watched = config.watched_heads(index)
-
-    def listen(self, encoded: Tensor) -> None:
-        ops = self.ops
-        keys, values = ops.split(ops.linear(encoded, self.cross_keys_values), [self.size] * 2)
-        ops.store_cross(keys, values, self.cross_cache)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        ops = self.ops
-        hidden = ops.linear(ops.attend(*self.project(hidden), self.cache), self.output, add=hidden)
-        queries = ops.linear(self.cross_norm(hidden), self.cross_query)
-        heard = ops.attend_cross(queries, self.cross_cache, self.watched)
-        return self.feed_forward(ops.linear(heard, self.cross_output, add=hidden))
-
-
-class Whisper:
-    def __init__(self, config: WhisperConfig, ops: EncoderOperations) -> None:
-        self.ops = ops
-        size, vocabulary = config.d_model, config.vocab_size
-        self.layers = [DecoderLayer(config, ops, index) for index in range(config.decoder_layers)]
-        self.norm = LayerNorm(ops, "model.decoder.layer_norm", size)
-        ends = ("model.decoder.embed_tokens", "proj_out")
-        tied = ops.tied_name(ends, vocabulary, size)
-        load_table = partial(ops.load_matrix, inputs=size, least_bits=8)
-        self.embedding = load_table({tied or ends[0]: vocabulary})
-        self.head = self.embedding if tied else load_table({ends[1]: vocabulary})
-        self.positions = ops.load_table(
-            "model.decoder.embed_positions.weight", config.max_target_positions, size
+        self.attention = AttentionSpec(
+            num_heads, num_heads, head_size, head_size**-0.5, attention_type
         )
-        encoded = _encode(config, ops)
-        for index, layer in enumerate(self.layers):
-            if index % _CROSS_LAYERS_IN_A_STAGE == 0:
-                ops.next_stage()
-            layer.listen(encoded)
-        ops.end_encoder()
+        self.out_proj = _build_projections(f"{prefix}.self_attn", size, "out_proj")
+        self.mlp_norm = _build_layer_norm(f"{prefix}.final_layer_norm", size)
+        self.fc1 = LinearSpec(
+            {f"{prefix}.fc1": inner_size}, size, bias=True, activation=Activation.GELU
+        )
+        self.fc2 = LinearSpec({f"{prefix}.fc2": size}, inner_size, bias=True)
 
-    def forward(self) -> Tensor:
-        ops = self.ops
-        hidden = ops.embed_at_positions(self.embedding, self.positions)
+    def attend(self, ops: Operations, hidden: Tensor) -> Tensor:
+        qkv = ops.linear(ops.norm(hidden, self.attention_norm), self.qkv_proj)
+        attended = ops.attention(self.attention, *ops.split(qkv, [self.size] * 3))
+        return ops.linear(attended, self.out_proj, residual=hidden)
+
+    def feed_forward(self, ops: Operations, hidden: Tensor) -> Tensor:
+        inner = ops.linear(ops.norm(hidden, self.mlp_norm), self.fc1)
+        return ops.linear(inner, self.fc2, residual=hidden)
+
+
+class WhisperDecoderLayer(WhisperLayer):
+    """A layer with cross-attention between its causal self-attention and its MLP."""
+
+    def __init__(self, config: WhisperConfig, index: int) -> None:
+        prefix, size = f"model.decoder.layers.{index}", config.d_model
+        num_heads = config.decoder_attention_heads
+        super().__init__(prefix, size, config.decoder_ffn_dim, num_heads, AttentionType.CAUSAL)
+        cross = f"{prefix}.encoder_attn"
+        self.cross_norm = _build_layer_norm(f"{cross}_layer_norm", size)
+        self.cross_q_proj = _build_projections(cross, size, "q_proj")
+        self.cross_kv_proj = _build_projections(cross, size, "k_proj", "v_proj")
+        self.cross_out_proj = _build_projections(cross, size, "out_proj")
+        self.cross_attention = replace(
+            self.attention,
+            type=AttentionType.CROSS,
+            alignment_heads=config.layer_alignment_heads(index),
+        )
+
+    def compute_cross_kv(self, ops: Operations, encoder_output: Tensor) -> None:
+        key, value = ops.split(ops.linear(encoder_output, self.cross_kv_proj), [self.size] * 2)
+        ops.write_cross_kv(self.cross_attention, key, value)
+
+    def cross_attend(self, ops: Operations, hidden: Tensor) -> Tensor:
+        query = ops.linear(ops.norm(hidden, self.cross_norm), self.cross_q_proj)
+        attended = ops.attention(self.cross_attention, query)
+        return ops.linear(attended, self.cross_out_proj, residual=hidden)
+
+
+class WhisperEncoder:
+    """Two convolutions that halve the number of frames, and then bidirectional layers."""
+
+    def __init__(self, config: WhisperConfig) -> None:
+        prefix, size = "model.encoder", config.d_model
+        self.conv1 = Conv1dSpec(
+            {f"{prefix}.conv1": size},
+            3 * config.num_mel_bins,
+            bias=True,
+            activation=Activation.GELU,
+        )
+        self.conv2 = replace(
+            self.conv1, parts={f"{prefix}.conv2": size}, in_features=3 * size, stride=2
+        )
+        self.positions = EmbeddingSpec(
+            f"{prefix}.embed_positions", config.max_source_positions, size
+        )
+        sizes = (size, config.encoder_ffn_dim, config.encoder_attention_heads)
+        self.layers = [
+            WhisperLayer(f"{prefix}.layers.{index}", *sizes, AttentionType.BIDIRECTIONAL)
+            for index in range(config.encoder_layers)
+        ]
+        self.norm = _build_layer_norm(f"{prefix}.layer_norm", size)
+
+    def forward(self, ops: Operations, features: Tensor) -> Tensor:
+        hidden = ops.conv1d(ops.conv1d(features, self.conv1), self.conv2)
+        hidden = ops.add_embeddings(hidden, self.positions)
         for layer in self.layers:
-            hidden = layer.forward(hidden)
-        return ops.linear(self.norm(ops.output_rows(hidden)), self.head)
+            ops.next_encoder_stage()
+            hidden = layer.feed_forward(ops, layer.attend(ops, hidden))
+        return ops.norm(hidden, self.norm)
 
 
-def _encode(config: WhisperConfig, ops: EncoderOperations) -> Tensor:
-    size, count, name = config.d_model, config.max_source_positions, "model.encoder"
-    first = ops.load_convolution(f"{name}.conv1", size, config.num_mel_bins)
-    second = ops.load_convolution(f"{name}.conv2", size, size)
-    positions = ops.load_table(f"{name}.embed_positions.weight", count, size)
-    features = ops.features(2 * count, config.num_mel_bins)
-    hidden = ops.convolve(ops.convolve(features, first, 1), second, 2, add=positions)
-    for index in range(config.encoder_layers):
-        ops.next_stage()
-        block = Block(ops, f"{name}.layers.{index}", size, config.encoder_ffn_dim)
-        attended = ops.attend_all(*block.project(hidden), config.encoder_attention_heads)
-        hidden = block.feed_forward(ops.linear(attended, block.output, add=hidden))
-    return LayerNorm(ops, f"{name}.layer_norm", size)(hidden)
+class WhisperModel(Model):
+    """The encoder, which runs once for each window of audio, and the text decoder."""
+
+    task = "speech"
+    config_class = WhisperConfig
+    config: WhisperConfig
+
+    def __init__(self, config: WhisperConfig) -> None:
+        super().__init__(config)
+        prefix, size = "model.decoder", config.d_model
+        self.encoder = WhisperEncoder(config)
+        self.embed_tokens, self.lm_head = build_vocabulary_layers(
+            f"{prefix}.embed_tokens", "proj_out", config.vocab_size, size, tied=True
+        )
+        self.positions = EmbeddingSpec(
+            f"{prefix}.embed_positions", config.max_target_positions, size
+        )
+        self.layers = [WhisperDecoderLayer(config, index) for index in range(config.decoder_layers)]
+        self.norm = _build_layer_norm(f"{prefix}.layer_norm", size)
+
+    def forward(self, ops: Operations) -> Tensor:
+        self._encode(ops)
+        hidden = ops.add_embeddings(ops.embed(self.embed_tokens), self.positions)
+        for layer in self.layers:
+            hidden = layer.cross_attend(ops, layer.attend(ops, hidden))
+            hidden = layer.feed_forward(ops, hidden)
+        return ops.linear(ops.norm(ops.select_logits_rows(hidden), self.norm), self.lm_head)
+
+    def _encode(self, ops: Operations) -> None:
+        """Run the encoder, and fill every decoder layer's cross-attention cache from its output."""
+        num_positions = self.config.max_source_positions
+        features = ops.begin_encoder(2 * num_positions, self.config.num_mel_bins, num_positions)
+        encoder_output = self.encoder.forward(ops, features)
+        for index, layer in enumerate(self.layers):
+            if index % _CROSS_KV_LAYERS_PER_STAGE == 0:
+                ops.next_encoder_stage()
+            layer.compute_cross_kv(ops, encoder_output)
+        ops.end_encoder()

@@ -1,1 +1,1 @@
-"""The CPU executor: NumPy arrays and the C kernels."""
+"""The CPU executor, which runs on NumPy arrays and the C kernels in `csrc/`."""

@@ -9,97 +9,106 @@ _Floats: TypeAlias = NDArray[np.float32]
 _Ints: TypeAlias = NDArray[np.int32]
 _Packed: TypeAlias = NDArray[Any]
 
-STRIP: Final[int]
-BLOCK_TOKENS: Final[int]
+PANEL_WIDTH: Final[int]
+BLOCK_SIZE: Final[int]
 HEAD_ALIGN: Final[int]
+NO_ACTIVATION: Final[int]
+SILU_AND_MUL: Final[int]
+GELU: Final[int]
+GELU_TANH_AND_MUL: Final[int]
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU runs, fastest first."""
+    """List the instruction sets that this CPU supports and that pass their check, fastest first."""
 
 def set_threads(threads: int, /) -> None: ...
 def pack(packed: _Packed, weights: _Floats, /) -> None: ...
-def rank(
-    instruction_set: str, normalisers: _Floats, top_ids: list[_Ints], rows: list[_Floats], /
+def top_k(
+    instruction_set: str, log_sums: _Floats, top_ids: list[_Ints], rows: list[_Floats], /
 ) -> None:
-    """For each row, writes its log-sum-exp and as many of its best ids as there is room for."""
+    """Write each row's log-sum-exp, and as many of its best ids as its `top_ids` has room for."""
 
 def sample(
     instruction_set: str, tokens: _Ints, rows: list[_Floats], settings: NDArray[np.float64], /
 ) -> None:
-    """`settings` holds temperature, top_k, top_p, min_p and a uniform draw for each row."""
+    """Sample a token from each row, given its temperature, top_k, top_p, min_p and uniform draw."""
 
 class Program:
-    """Each method but `run` records an operation. `count[0]` is its number of rows in a run."""
+    """A list of kernel calls on fixed arrays. Each method but `run` appends one.
+
+    `num_rows` has one element, which is read on every run, as are all arrays of indices.
+    """
 
     def __init__(self, instruction_set: str, /) -> None: ...
     def run(self) -> None: ...
     def linear(
         self,
-        count: _Ints,
+        num_rows: _Ints,
         out: _Floats,
         x: _Floats,
-        matrix: _Packed,
+        weight: _Packed,
         bias: _Floats | None,
         residual: _Floats | None,
         activation: int,
         /,
-    ) -> None:
-        """`activation` is one of `packing.Activation`."""
-    def normalise(
+    ) -> None: ...
+    def norm(
         self,
-        count: _Ints,
+        num_rows: _Ints,
         out: _Floats,
         x: _Floats,
         weight: _Floats,
         bias: _Floats | None,
-        epsilon: float,
+        eps: float,
         /,
     ) -> None: ...
-    def mix_experts(
+    def fused_moe(
         self,
-        count: _Ints,
+        num_rows: _Ints,
         out: _Floats,
         x: _Floats,
-        scores: _Floats,
+        router_logits: _Floats,
         residual: _Floats,
         gate_up: _Packed,
         down: _Packed,
-        inner: int,
-        active: int,
-        among_chosen: bool,
+        inner_size: int,
+        top_k: int,
+        renormalize: bool,
         /,
     ) -> None: ...
-    def rotate(
-        self, count: _Ints, out: _Floats, x: _Floats, angles: _Floats, head_size: int, /
+    def rope_cos_sin(
+        self, num_rows: _Ints, out: _Floats, positions: _Ints, frequencies: _Floats, scale: float, /
     ) -> None: ...
-    def store(
+    def apply_rope(
+        self, num_rows: _Ints, out: _Floats, x: _Floats, cos_sin: _Floats, head_size: int, /
+    ) -> None: ...
+    def write_kv(
         self,
-        count: _Ints,
+        num_rows: _Ints,
         cache: _Packed,
         head_size: int,
         keys: _Floats,
         values: _Floats,
-        slots: _Ints,
+        slot_mapping: _Ints,
         /,
     ) -> None: ...
-    def attend(
+    def paged_attention(
         self,
-        count: _Ints,
+        num_rows: _Ints,
         out: _Floats,
         queries: _Floats,
         cache: _Packed,
         head_size: int,
         positions: _Ints,
-        requests: _Ints,
+        request_starts: _Ints,
         table_starts: _Ints,
-        block_ids: _Ints,
-        window: int,
+        block_tables: _Ints,
+        sliding_window: int,
         scale: float,
         /,
     ) -> None: ...
-    def attend_all(
+    def encoder_attention(
         self,
-        count: _Ints,
+        num_rows: _Ints,
         out: _Floats,
         queries: _Floats,
         keys: _Floats,
@@ -108,12 +117,9 @@ class Program:
         scale: float,
         /,
     ) -> None: ...
-    def embed(self, count: _Ints, out: _Floats, tokens: _Ints, matrix: _Packed, /) -> None: ...
-    def gather(self, count: _Ints, out: _Floats, indices: _Ints, x: _Floats, /) -> None: ...
-    def add_rows(self, count: _Ints, out: _Floats, indices: _Ints, x: _Floats, /) -> None: ...
-    def angles(
-        self, count: _Ints, out: _Floats, positions: _Ints, frequencies: _Floats, scale: float, /
-    ) -> None: ...
+    def embed(self, num_rows: _Ints, out: _Floats, tokens: _Ints, weight: _Packed, /) -> None: ...
+    def gather(self, num_rows: _Ints, out: _Floats, indices: _Ints, x: _Floats, /) -> None: ...
+    def gather_add(self, num_rows: _Ints, out: _Floats, indices: _Ints, x: _Floats, /) -> None: ...
     def copy_blocks(
-        self, count: _Ints, cache: _Packed, head_size: int, pairs: _Ints, /
+        self, num_rows: _Ints, cache: _Packed, head_size: int, pairs: _Ints, /
     ) -> None: ...

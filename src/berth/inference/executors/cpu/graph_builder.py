@@ -1,278 +1,312 @@
-"""The model's operations on a CPU. Loading happens at once; computing is recorded in a Program."""
+"""Implements a model's operations on the CPU, by recording kernel calls in a `Program`."""
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from berth.checkpoints.weight_reader import WeightReader
-from berth.config.settings import Precision
+from berth.checkpoints.checkpoint import Checkpoint
 from berth.inference.executor_interface import KVCacheSpec
+from berth.inference.executors.config import ExecutorConfig
 from berth.inference.executors.cpu import _kernels, packing
-from berth.inference.executors.cpu.inputs import StepInputs
-from berth.inference.executors.cpu.memory import sparse_array
-from berth.inference.executors.cpu.packing import Activation, PackedMatrix
-from berth.inference.executors.cpu.weight_cache import Store, Wanted
+from berth.inference.executors.cpu.inputs import BatchInputs, KVCacheInputs
+from berth.inference.executors.cpu.memory import allocate_lazily
+from berth.inference.executors.cpu.weight_cache import load_packed_weights
+from berth.inference.executors.loader import Floats, WeightLoader
+from berth.models.layers import (
+    AttentionSpec,
+    AttentionType,
+    Conv1dSpec,
+    EmbeddingSpec,
+    LinearSpec,
+    MoESpec,
+    NormSpec,
+)
+from berth.models.profile import list_linear_layers
+from berth.models.registry import load_model
+from berth.models.rope import RopeSpec
+from berth.protocol.engine_limits import MAX_EMBEDDING_SEQS, count_blocks
 
-Floats = NDArray[np.float32]
-
-_BITS: dict[Precision, int] = {"int4": 4, "int8": 8, "float32": 32}
+Ints = NDArray[np.int32]
 
 
 @dataclass(eq=False)
-class Rows:
-    array: Floats  # room for a full step
-    count: NDArray[np.int32]  # the cell that holds the present number of rows
-    owner: "Rows | None" = None  # keeps a view's buffer from being lent again
+class Buffer:
+    """The CPU's handle to an activation."""
+
+    array: Floats  # [max_num_tokens, width]
+    num_rows: Ints  # one element: how many rows the present batch uses
+    base: "Buffer | None" = None  # what this is a view of, which must not be reused meanwhile
+
+    @property
+    def width(self) -> int:
+        return int(self.array.shape[1])
 
 
-@dataclass(frozen=True)
-class LayerCache:
-    data: NDArray[Any]
-    kind: KVCacheSpec
-    head_size: int
+class AlignmentLayer(NamedTuple):
+    """A cross-attention layer with alignment heads, and the caches that give their scores."""
+
+    spec: AttentionSpec
+    query_cache: NDArray[Any]
+    cross_cache: NDArray[Any]
 
 
-def cell(count: int) -> NDArray[np.int32]:
-    return np.array([count], np.int32)
+@dataclass
+class Encoder:
+    """A recorded encoder. Its buffers hold one input at a time, from stage to stage."""
+
+    num_positions: int
+    features: Floats  # the input, as [frames, channels]
+    slot_mapping: Ints  # where the output goes in the cross-attention caches
+    cross_kv: KVCacheInputs  # where each of the decoder's tokens reads those caches
+    stages: list[_kernels.Program] = field(default_factory=list)
+    cross_caches: dict[AttentionSpec, NDArray[Any]] = field(default_factory=dict)
+    alignment_layers: list[AlignmentLayer] = field(default_factory=list)
 
 
-class Recorder:
-    def __init__(
-        self,
-        program: _kernels.Program,
-        inputs: StepInputs,
-        weights: WeightReader,
-        store: Store,
-        precision: Precision,
-        cache_blocks: int,
+class CpuGraphBuilder:
+    """Loads a checkpoint, and records its model's forward pass.
+
+    To run a batch, fill `inputs`, call `program.run()` and read `output`. The methods are
+    documented in `berth.models.operations`.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig, instruction_set: str):
+        model = load_model(checkpoint)
+        self._config, self._instruction_set = config, instruction_set
+        self._loader = WeightLoader(checkpoint)
+        self._weights = load_packed_weights(
+            self._loader, list_linear_layers(model), config.precision
+        )
+        self._free_arrays: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
+        self._cos_sin: dict[RopeSpec, Buffer] = {}
+        self._scratch_cache: NDArray[Any] | None = None  # every bidirectional layer uses it in turn
+        self.encoder: Encoder | None = None
+        # The private pair is where operations go at present, which differs within an encoder.
+        self.program = self._program = _kernels.Program(instruction_set)
+        self.inputs = self._inputs = BatchInputs(
+            config.max_num_batched_tokens, config.max_model_len
+        )
+        self.output: Floats = model.forward(self).array
+
+    def embed(self, spec: LinearSpec) -> Buffer:
+        input_ids = self._inputs.input_ids
+        out = self._allocate(spec.in_features, input_ids.count)
+        self._program.embed(out.num_rows, out.array, input_ids.values, self._weights[spec])
+        return out
+
+    def add_embeddings(self, x: Buffer, spec: EmbeddingSpec) -> Buffer:
+        positions = self._inputs.positions.values
+        indices = positions if spec.index == "position" else np.zeros_like(positions)
+        self._program.gather_add(x.num_rows, x.array, indices, self._loader.read_embeddings(spec))
+        return x
+
+    def linear(self, x: Buffer, spec: LinearSpec, residual: Buffer | None = None) -> Buffer:
+        out = self._allocate(spec.output_width, x.num_rows)
+        self._record_linear(out, x.array, spec, residual.array if residual else None)
+        return out
+
+    def _record_linear(
+        self, out: Buffer, x: Floats, spec: LinearSpec, residual: Floats | None
     ) -> None:
-        self._program = program
-        self._inputs = inputs
-        self._weights = weights
-        self._precision = precision
-        self._cache_blocks = cache_blocks
-        self._weight_store = store
-        self._spare: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)  # by shape
-        self._most_rows = inputs.rows
+        if (bias := self._loader.read_bias(spec)) is not None:
+            bias = packing.pack_bias(bias, spec.activation)
+        weight, activation = self._weights[spec], packing.KERNEL_ACTIVATIONS[spec.activation]
+        self._program.linear(out.num_rows, out.array, x, weight, bias, residual, activation)
 
-    def load_matrix(
-        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, least_bits: int = 4
-    ) -> PackedMatrix:
-        def stacked(part: str, *rest: int) -> NDArray[Any]:
-            parts = [self._weights.read(f"{n}.{part}", size, *rest) for n, size in outputs.items()]
-            return np.concatenate(parts) if len(parts) > 1 else parts[0]
-
-        size, name = sum(outputs.values()), " or ".join(outputs)
-        data = self._pack(
-            name, size, inputs, lambda _: stacked("weight", inputs), least_bits=least_bits
-        )
-        biases = packing.pad_bias(stacked("bias")) if bias else None
-        return PackedMatrix(data, biases, size, inputs)
-
-    def load_biased(
-        self, outputs: Mapping[str, int], inputs: int, *, unbiased: str = "", gelu: bool = False
-    ) -> PackedMatrix:
-        biases = [
-            np.zeros(size) if name == unbiased else self.load_vector(f"{name}.bias", size)
-            for name, size in outputs.items()
-        ]
-        return replace(
-            self.load_matrix(outputs, inputs),
-            bias=packing.pad_bias(np.concatenate(biases)),
-            activation=Activation.GELU if gelu else Activation.PLAIN,
-        )
-
-    def load_gated(
-        self,
-        names: Sequence[str],
-        outputs: int,
-        inputs: int,
-        *,
-        bias: bool = False,
-        gelu: bool = False,
-    ) -> PackedMatrix:
-        rows, name = packing.interleaved_rows(outputs), " or ".join(names)
-        data = self._pack(
-            name, rows, inputs, lambda _: self._paired(names, "weight", outputs, inputs)
-        )
-        biases = packing.pad_bias(self._paired(names, "bias", outputs)) if bias else None
-        activation = Activation.GATED_GELU if gelu else Activation.GATED
-        return PackedMatrix(data, biases, outputs, inputs, activation)
-
-    def _paired(self, names: Sequence[str], part: str, outputs: int, *rest: int) -> NDArray[Any]:
-        rows = 2 * outputs // len(names)
-        stored = [self._weights.read(f"{name}.{part}", rows, *rest) for name in names]
-        return packing.interleave(stored[0][:outputs], stored[-1][-outputs:])
-
-    def load_experts(
-        self, names: Sequence[str], inner: int, width: int
-    ) -> tuple[NDArray[Any], NDArray[Any], int]:
-        def gate_up(index: int) -> NDArray[Any]:
-            pair = [f"{names[index]}.{part}_proj" for part in ("gate", "up")]
-            return self._paired(pair, "weight", inner, width)
-
-        def down(index: int) -> NDArray[Any]:
-            return self._weights.read(f"{names[index]}.down_proj.weight", width, inner)
-
-        name, rows = names[0].rpartition(".")[0], packing.interleaved_rows(inner)
-        return (
-            self._pack(f"{name}.*.gate_proj or up_proj", rows, width, gate_up, len(names)),
-            self._pack(f"{name}.*.down_proj", width, inner, down, len(names)),
-            inner,
-        )
-
-    def load_table(self, name: str, rows: int, width: int) -> Rows:
-        return Rows(self.load_vector(name, rows, width), cell(rows))
-
-    def load_scale(self, name: str, size: int, offset: float, factor: float = 1) -> Floats:
-        return ((self.load_vector(name, size) + offset) * factor).astype(np.float32)
-
-    def tied_name(self, names: tuple[str, str], outputs: int, inputs: int) -> str | None:
-        return self._weights.tied_name(names, outputs, inputs)
-
-    def load_vector(self, name: str, *shape: int) -> Floats:
-        vector = self._weights.read(name, *shape).astype(np.float32)
-        if not np.isfinite(vector).all():
-            raise self._weights.not_finite(name)
-        return vector
-
-    def constant(self, values: Sequence[float]) -> Floats:
-        return np.array(values, np.float32)
-
-    def new_cache(self, kind: KVCacheSpec, heads: int, head_size: int) -> LayerCache:
-        data = packing.new_cache(heads, head_size, self._cache_blocks, self._precision)
-        return LayerCache(data, kind, head_size)
-
-    def embed(self, table: PackedMatrix) -> Rows:
-        tokens = self._inputs.tokens
-        out = self._new_rows(table.inputs, tokens.count)
-        self._program.embed(out.count, out.array, tokens.values, table.data)
-        return out
-
-    def embed_at_positions(self, table: PackedMatrix, positions: Rows) -> Rows:
-        out = self.embed(table)
-        self._program.add_rows(out.count, out.array, self._inputs.positions.values, positions.array)
-        return out
-
-    def angles(self, frequencies: Floats, scale: float) -> Rows:
-        positions = self._inputs.positions
-        out = self._new_rows(2 * len(frequencies), positions.count)
-        self._program.angles(out.count, out.array, positions.values, frequencies, scale)
-        return out
-
-    def linear(self, x: Rows, matrix: PackedMatrix, *, add: Rows | None = None) -> Rows:
-        out = self._new_rows(matrix.outputs, x.count)
-        residual = add.array if add else None
-        self._program.linear(
-            x.count, out.array, x.array, matrix.data, matrix.bias, residual, matrix.activation
+    def fused_moe(
+        self, x: Buffer, router_logits: Buffer, spec: MoESpec, residual: Buffer
+    ) -> Buffer:
+        out = self._allocate(x.width, x.num_rows)
+        arrays = (out.array, x.array, router_logits.array, residual.array)
+        weights = (self._weights[spec.gate_up_proj], self._weights[spec.down_proj])
+        self._program.fused_moe(
+            x.num_rows, *arrays, *weights, spec.down_proj.in_features, spec.top_k, spec.renormalize
         )
         return out
 
-    def mix_experts(
-        self,
-        x: Rows,
-        scores: Rows,
-        experts: tuple[NDArray[Any], NDArray[Any], int],
-        active: int,
-        among_chosen: bool,
-        add: Rows,
-    ) -> Rows:
-        out = self._new_rows(x.array.shape[1], x.count)
-        self._program.mix_experts(
-            x.count, out.array, x.array, scores.array, add.array, *experts, active, among_chosen
-        )
+    def norm(self, x: Buffer, spec: NormSpec, residual: Buffer | None = None) -> Buffer:
+        out = self._allocate(x.width, x.num_rows)
+        self._program.norm(x.num_rows, out.array, x.array, *self._loader.read_norm(spec), spec.eps)
+        if residual:
+            every_row = np.arange(len(out.array), dtype=np.int32)
+            self._program.gather_add(x.num_rows, out.array, every_row, residual.array)
         return out
 
-    def rms_norm(self, x: Rows, weight: Floats, epsilon: float, *, add: Rows | None = None) -> Rows:
-        out = self.layer_norm(x, weight, None, epsilon)
-        if add:
-            in_order = np.arange(self._most_rows, dtype=np.int32)
-            self._program.add_rows(x.count, out.array, in_order, add.array)
-        return out
-
-    def layer_norm(self, x: Rows, weight: Floats, bias: Floats | None, epsilon: float) -> Rows:
-        out = self._new_rows(x.array.shape[1], x.count)
-        self._program.normalise(x.count, out.array, x.array, weight, bias, epsilon)
-        return out
-
-    def split(self, x: Rows, widths: Sequence[int]) -> list[Rows]:
+    def split(self, x: Buffer, widths: Sequence[int]) -> list[Buffer]:
         return [
-            Rows(x.array[:, end - width : end], x.count, owner=x)
+            Buffer(x.array[:, end - width : end], x.num_rows, base=x)
             for width, end in zip(widths, accumulate(widths), strict=True)
         ]
 
-    def rotate(self, x: Rows, angles: Rows, head_size: int) -> Rows:
-        out = self._new_rows(x.array.shape[1], x.count)
-        self._program.rotate(x.count, out.array, x.array, angles.array, head_size)
+    def apply_rope(self, x: Buffer, spec: RopeSpec) -> Buffer:
+        if not (cos_sin := self._cos_sin.get(spec)):
+            frequencies, scale = spec.compute_frequencies(self._config.max_model_len)
+            cos_sin = self._cos_sin[spec] = self._allocate(spec.rotary_size, x.num_rows)
+            positions = self._inputs.positions.values
+            self._program.rope_cos_sin(
+                x.num_rows, cos_sin.array, positions, np.array(frequencies, np.float32), scale
+            )
+        out = self._allocate(x.width, x.num_rows)
+        self._program.apply_rope(x.num_rows, out.array, x.array, cos_sin.array, spec.head_size)
         return out
 
-    def attend(self, queries: Rows, keys: Rows, values: Rows, cache: LayerCache) -> Rows:
-        inputs, tables = self._inputs, self._inputs.tables_for(cache.kind)
-        self._append(keys, values, cache)
-        where = (inputs.positions, inputs.requests, tables.starts, tables.block_ids)
-        return self._attend(queries, cache, *(indices.values for indices in where))
-
-    def _append(self, keys: Rows, values: Rows, cache: LayerCache) -> None:
-        program, tables, size = self._program, self._inputs.tables_for(cache.kind), cache.head_size
-        program.copy_blocks(tables.copies.count, cache.data, size, tables.copies.values)
-        self._store(keys, values, cache, tables.slots.values)
-
-    def _store(self, keys: Rows, values: Rows, cache: LayerCache, slots: NDArray[np.int32]) -> None:
-        self._program.store(
-            keys.count, cache.data, cache.head_size, keys.array, values.array, slots
-        )
-
-    def _attend(self, queries: Rows, cache: LayerCache, *where: NDArray[np.int32]) -> Rows:
-        positions, requests, starts, block_ids = where
-        out, size = self._new_rows(queries.array.shape[1], queries.count), cache.head_size
-        self._program.attend(
-            out.count,
-            out.array,
-            queries.array,
-            cache.data,
-            size,
-            positions,
-            requests,
-            starts,
-            block_ids,
-            cache.kind.sliding_window or 0,
-            size**-0.5,
-        )
+    def select_logits_rows(self, x: Buffer) -> Buffer:
+        indices = self._inputs.logits_indices
+        out = self._allocate(x.width, indices.count)
+        self._program.gather(out.num_rows, out.array, indices.values, x.array)
         return out
 
-    def output_rows(self, x: Rows) -> Rows:
-        wanted = self._inputs.output_rows
-        out = self._new_rows(x.array.shape[1], wanted.count)
-        self._program.gather(out.count, out.array, wanted.values, x.array)
-        return out
-
-    def _new_rows(self, width: int, count: NDArray[np.int32]) -> Rows:
-        """Operations run in the order recorded, so a buffer is free once its handle is gone."""
-        spare = self._spare[self._most_rows, width]
-        array = spare.pop() if spare else sparse_array((self._most_rows, width), np.float32)
-        rows = Rows(array, count)
-        weakref.finalize(rows, spare.append, array)
-        return rows
-
-    def _pack(
+    def attention(
         self,
-        name: str,
-        outputs: int,
-        inputs: int,
-        read: Callable[[int], NDArray[Any]],
-        count: int = 1,
-        least_bits: int = 4,
-    ) -> NDArray[Any]:
-        precision = next(
-            p for p, bits in _BITS.items() if bits >= max(least_bits, _BITS[self._precision])
+        spec: AttentionSpec,
+        query: Buffer,
+        key: Buffer | None = None,
+        value: Buffer | None = None,
+    ) -> Buffer:
+        if spec.type is AttentionType.CROSS:
+            return self._cross_attention(spec, query)
+        assert key and value
+        if spec.type is AttentionType.BIDIRECTIONAL:
+            return self._bidirectional_attention(spec, query, key, value)
+        kv = self._inputs.kv[KVCacheSpec(spec.sliding_window)]
+        cache = self._append_to_new_cache(kv, key, value, spec.head_size)
+        return self._paged_attention(spec, query, cache, kv, self._inputs.positions.values)
+
+    def _bidirectional_attention(
+        self, spec: AttentionSpec, query: Buffer, key: Buffer, value: Buffer
+    ) -> Buffer:
+        inputs = self._inputs
+        # The integer kernel takes one sequence, as in an encoder's stages. The portable kernels
+        # emulate integer products with floats, at half the speed.
+        is_one_sequence, is_quantized = (
+            inputs is not self.inputs,
+            self._config.precision != "float32",
         )
-        try:
-            return self._weight_store.packed(Wanted(name, precision, outputs, inputs, read, count))
-        except FloatingPointError as error:
-            raise self._weights.not_finite(name) from error
+        if is_one_sequence and is_quantized and self._instruction_set != "portable":
+            out = self._allocate(query.width, query.num_rows)
+            arrays = (out.array, query.array, key.array, value.array)
+            self._program.encoder_attention(out.num_rows, *arrays, spec.head_size, spec.scale)
+            return out
+        if self._scratch_cache is None:
+            num_blocks = count_blocks(inputs.max_num_tokens) + MAX_EMBEDDING_SEQS
+            self._scratch_cache = packing.allocate_kv_cache(
+                spec.num_kv_heads, spec.head_size, num_blocks, "float32"
+            )
+        cache, kv = self._scratch_cache, inputs.scratch_kv
+        self._write_kv(cache, kv.slot_mapping.values, key, value, spec.head_size)
+        return self._paged_attention(spec, query, cache, kv, inputs.last_positions.values)
+
+    def _cross_attention(self, spec: AttentionSpec, query: Buffer) -> Buffer:
+        assert self.encoder
+        cache, size = self.encoder.cross_caches[spec], spec.head_size
+        if heads := spec.cached_query_heads:
+            _, queries = self.split(query, [heads.start * size, len(heads) * size])
+            kv = self._inputs.kv[KVCacheSpec()]
+            query_cache = self._append_to_new_cache(kv, queries, queries, size)
+            self.encoder.alignment_layers.append(AlignmentLayer(spec, query_cache, cache))
+        # A query at the encoder's last position sees all of them.
+        positions = np.full(self._inputs.max_num_tokens, self.encoder.num_positions - 1, np.int32)
+        return self._paged_attention(spec, query, cache, self.encoder.cross_kv, positions)
+
+    def _append_to_new_cache(
+        self, kv: KVCacheInputs, key: Buffer, value: Buffer, head_size: int
+    ) -> NDArray[Any]:
+        """Allocate a layer's paged cache, and record the block copies and writes that update it."""
+        cache = packing.allocate_kv_cache(
+            key.width // head_size, head_size, self._config.num_blocks, self._config.precision
+        )
+        copies = kv.blocks_to_copy
+        self._program.copy_blocks(copies.count, cache, head_size, copies.values)
+        self._write_kv(cache, kv.slot_mapping.values, key, value, head_size)
+        return cache
+
+    def _write_kv(
+        self, cache: NDArray[Any], slot_mapping: Ints, key: Buffer, value: Buffer, head_size: int
+    ) -> None:
+        self._program.write_kv(key.num_rows, cache, head_size, key.array, value.array, slot_mapping)
+
+    def _paged_attention(
+        self,
+        spec: AttentionSpec,
+        query: Buffer,
+        cache: NDArray[Any],
+        kv: KVCacheInputs,
+        positions: Ints,
+    ) -> Buffer:
+        """Attend to the cache, from each row's entry in `positions` backwards."""
+        out = self._allocate(query.width, query.num_rows)
+        self._program.paged_attention(
+            out.num_rows,
+            out.array,
+            query.array,
+            cache,
+            spec.head_size,
+            positions,
+            self._inputs.request_starts.values,
+            kv.table_starts.values,
+            kv.block_tables.values,
+            spec.sliding_window or 0,
+            spec.scale,
+        )
+        return out
+
+    def begin_encoder(self, num_frames: int, num_channels: int, num_positions: int) -> Buffer:
+        features = _allocate_padded(num_frames, num_channels)
+        cross_kv = KVCacheInputs(self.inputs.max_num_tokens, num_positions)
+        slot_mapping = np.zeros(num_positions, np.int32)
+        self.encoder = Encoder(num_positions, features.array, slot_mapping, cross_kv)
+        self._inputs = BatchInputs(num_positions, num_positions)
+        self._inputs.fill_sequences([num_positions])
+        self.next_encoder_stage()
+        return features
+
+    def next_encoder_stage(self) -> None:
+        assert self.encoder
+        self._program = _kernels.Program(self._instruction_set)
+        self.encoder.stages.append(self._program)
+
+    def conv1d(self, x: Buffer, spec: Conv1dSpec) -> Buffer:
+        """Run a linear layer over overlapping views of the padded frames, with no copy."""
+        assert x.base
+        windows = sliding_window_view(x.base.array.ravel(), spec.in_features)
+        out = _allocate_padded(len(x.array) // spec.stride, spec.output_width)
+        self._record_linear(out, windows[:: spec.stride * x.width], spec, None)
+        return out
+
+    def write_cross_kv(self, spec: AttentionSpec, key: Buffer, value: Buffer) -> None:
+        assert self.encoder
+        num_blocks = self._config.max_encoder_outputs * count_blocks(self.encoder.num_positions)
+        cache = self.encoder.cross_caches[spec] = packing.allocate_kv_cache(
+            spec.num_kv_heads, spec.head_size, num_blocks, self._config.precision
+        )
+        self._write_kv(cache, self.encoder.slot_mapping, key, value, spec.head_size)
+
+    def end_encoder(self) -> None:
+        self._program, self._inputs = self.program, self.inputs
+        self._free_arrays.clear()  # the decoder runs between stages, so it shares no buffer
+
+    def _allocate(self, width: int, num_rows: Ints) -> Buffer:
+        """Return a buffer for an operation's output, reusing a free array where there is one.
+
+        Operations run in the order in which they are recorded, so an array is free for later ones
+        as soon as the model drops its last handle to it.
+        """
+        shape = (self._inputs.max_num_tokens, width)
+        free = self._free_arrays[shape]
+        buffer = Buffer(free.pop() if free else allocate_lazily(shape, np.float32), num_rows)
+        weakref.finalize(buffer, free.append, buffer.array)
+        return buffer
+
+
+def _allocate_padded(num_frames: int, width: int) -> Buffer:
+    """Allocate frames between two rows of zeros, which are a convolution's padding."""
+    num_rows = np.array([num_frames], np.int32)
+    padded = Buffer(allocate_lazily((num_frames + 2, width), np.float32), num_rows)
+    return Buffer(padded.array[1:-1], num_rows, base=padded)

@@ -1,58 +1,89 @@
-"""The fixed arrays through which a step reaches the recorded program."""
+"""The fixed arrays that carry each batch's integers into a recorded program."""
+
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from berth.inference.executor_interface import ForwardBatch, KVCacheSpec, count_blocks
-from berth.inference.executors.cpu.memory import sparse_array
+from berth.inference.executor_interface import ForwardBatch, KVCacheMetadata, KVCacheSpec
+from berth.inference.executors.cpu.memory import allocate_lazily
+from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
-_LONGEST_ARRAY = 2**26  # that the kernels take; as block tables, a billion tokens in one step
+# The longest array that the kernels accept. As block tables, it covers a billion tokens.
+_MAX_ARRAY_LENGTH = 2**26
 
 
-class Indices:
-    """Room for a list of integers, and a cell that says how many items it holds now."""
+class IndexArray:
+    """An int32 array at a fixed address, and a one-element array with its present item count."""
 
-    def __init__(self, capacity: int, *, per_item: int = 1) -> None:
-        self.values: NDArray[np.int32] = sparse_array((capacity * per_item,), np.int32)
+    def __init__(self, capacity: int, *, values_per_item: int = 1) -> None:
+        self.values: NDArray[np.int32] = allocate_lazily((capacity * values_per_item,), np.int32)
         self.count = np.zeros(1, np.int32)
-        self._per_item = per_item
+        self._values_per_item = values_per_item
 
     def fill(self, values: list[int]) -> None:
         self.values[: len(values)] = values
-        self.count[0] = len(values) // self._per_item
+        self.count[0] = len(values) // self._values_per_item
 
 
-class TableInputs:
-    def __init__(self, rows: int, context: int) -> None:
-        self.slots = Indices(rows)
-        self.starts = Indices(rows)
-        self.block_ids = Indices(min(rows * count_blocks(context), _LONGEST_ARRAY))
-        self.copies = Indices(rows, per_item=2)
+class KVCacheInputs:
+    """The arrays for one pool's `KVCacheMetadata`."""
+
+    def __init__(self, max_num_tokens: int, max_seq_len: int) -> None:
+        self.slot_mapping = IndexArray(max_num_tokens)
+        self.table_starts = IndexArray(max_num_tokens)
+        max_table_entries = max_num_tokens * count_blocks(max_seq_len)
+        self.block_tables = IndexArray(min(max_table_entries, _MAX_ARRAY_LENGTH))
+        self.blocks_to_copy = IndexArray(max_num_tokens, values_per_item=2)
+
+    def fill(self, metadata: KVCacheMetadata) -> None:
+        self.slot_mapping.fill(metadata.slot_mapping)
+        self.table_starts.fill(metadata.table_starts)
+        self.block_tables.fill(metadata.block_tables)
+        self.blocks_to_copy.fill(metadata.blocks_to_copy)
 
 
-class StepInputs:
-    def __init__(self, rows: int, context: int) -> None:
-        self.rows = rows
-        self._context = context
-        self.tokens = Indices(rows)
-        self.positions = Indices(rows)
-        self.requests = Indices(rows)
-        self.output_rows = Indices(rows)
-        self.tables: dict[KVCacheSpec, TableInputs] = {}
+class BatchInputs:
+    """The arrays for a `ForwardBatch`, or for a batch of whole sequences that an encoder reads."""
 
-    def tables_for(self, kind: KVCacheSpec) -> TableInputs:
-        if kind not in self.tables:
-            self.tables[kind] = TableInputs(self.rows, self._context)
-        return self.tables[kind]
+    def __init__(self, max_num_tokens: int, max_seq_len: int) -> None:
+        self.max_num_tokens = max_num_tokens
+        self.input_ids = IndexArray(max_num_tokens)
+        self.positions = IndexArray(max_num_tokens)
+        self.request_starts = IndexArray(max_num_tokens)
+        self.logits_indices = IndexArray(max_num_tokens)
+        self.kv: defaultdict[KVCacheSpec, KVCacheInputs] = defaultdict(
+            lambda: KVCacheInputs(max_num_tokens, max_seq_len)
+        )
+        # Bidirectional attention is paged attention over a scratch cache, in which every token
+        # attends from its sequence's last position.
+        self.scratch_kv = KVCacheInputs(max_num_tokens, max_seq_len)
+        self.last_positions = IndexArray(max_num_tokens)
 
-    def fill(self, step: ForwardBatch) -> None:
-        self.tokens.fill(step.input_ids)
-        self.positions.fill(step.positions)
-        self.requests.fill(step.request_starts)
-        self.output_rows.fill(step.logits_indices)
-        for kind, inputs in self.tables.items():
-            tables = step.kv_metadata[kind]
-            inputs.slots.fill(tables.slot_mapping)
-            inputs.starts.fill(tables.table_starts)
-            inputs.block_ids.fill(tables.block_tables)
-            inputs.copies.fill(tables.blocks_to_copy)
+    def fill(self, batch: ForwardBatch) -> None:
+        self.input_ids.fill(batch.input_ids)
+        self.positions.fill(batch.positions)
+        self.request_starts.fill(batch.request_starts)
+        self.logits_indices.fill(batch.logits_indices)
+        for spec, inputs in self.kv.items():
+            inputs.fill(batch.kv_metadata[spec])
+
+    def fill_sequences(self, lengths: Sequence[int]) -> None:
+        """Lay out whole sequences end to end. Each begins a new block of the scratch cache."""
+        positions: list[int] = []
+        last_positions: list[int] = []
+        scratch = KVCacheMetadata()
+        for length in lengths:
+            first_block = len(scratch.block_tables)
+            positions += range(length)
+            last_positions += [length - 1] * length
+            scratch.slot_mapping += range(
+                first_block * BLOCK_SIZE, first_block * BLOCK_SIZE + length
+            )
+            scratch.table_starts += [first_block] * length
+            scratch.block_tables += range(first_block, first_block + count_blocks(length))
+        self.positions.fill(positions)
+        self.last_positions.fill(last_positions)
+        self.request_starts.fill(scratch.table_starts)  # any value that tells sequences apart
+        self.scratch_kv.fill(scratch)

@@ -1,82 +1,97 @@
-"""Weights and caches in the layouts that the kernels read (see csrc/kernels.h)."""
+"""Weights and KV caches in the layouts that the kernels read. csrc/kernels.h describes each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from berth.config.settings import Precision
 from berth.inference.executors.cpu import _kernels
-from berth.inference.executors.cpu.memory import sparse_array
+from berth.inference.executors.cpu.memory import allocate_lazily
+from berth.models.layers import Activation
 
-GROUPS = {"float32": 64, "int8": 64, "int4": 32}  # inputs that share a scale
-DTYPES = {"float32": np.float32, "int8": np.int8, "int4": np.uint8}
-_STRIPS_AT_ONCE = 16  # bounds the float32 copy made while packing
+_ROWS_PER_PIECE = 16 * _kernels.PANEL_WIDTH  # bounds the float32 copy that is made while packing
 
-
-class Activation(IntEnum):
-    PLAIN = 0
-    GATED = 1
-    GELU = 2
-    GATED_GELU = 3
+KERNEL_ACTIVATIONS = {
+    Activation.NONE: _kernels.NO_ACTIVATION,
+    Activation.GELU: _kernels.GELU,
+    Activation.SILU_AND_MUL: _kernels.SILU_AND_MUL,
+    Activation.GELU_TANH_AND_MUL: _kernels.GELU_TANH_AND_MUL,
+}
 
 
 @dataclass(frozen=True)
-class PackedMatrix:
-    data: NDArray[Any]
-    bias: NDArray[np.float32] | None
-    outputs: int
-    inputs: int
-    activation: Activation = Activation.PLAIN
+class LinearMethod:
+    """A format for a linear layer's weights. The kernels recognize it by the array's dtype."""
 
+    name: str
+    bits: int
+    dtype: type[np.generic]
+    group_size: int  # consecutive inputs that share a scale
+    scale_bytes: int  # for each group of each output
 
-def packed_shape(
-    outputs: int, inputs: int, precision: Precision, group: int = 0
-) -> tuple[int, int, int]:
-    group = group or GROUPS[precision]
-    per_column = {"float32": group, "int8": group + 2, "int4": group // 2 + 2}[precision]
-    return -(-outputs // _kernels.STRIP), -(-inputs // group), per_column * _kernels.STRIP
-
-
-def packed_pieces(
-    weights: NDArray[Any], precision: Precision, group: int = 0
-) -> Iterator[NDArray[Any]]:
-    """Of [outputs, inputs] in any float type. Raises FloatingPointError for NaN or infinity."""
-    at_once = _STRIPS_AT_ONCE * _kernels.STRIP
-    for first in range(0, len(weights), at_once):
-        rows = weights[first : first + at_once].astype(np.float32)
-        piece = np.empty(
-            packed_shape(len(rows), rows.shape[1], precision, group), DTYPES[precision]
+    def packed_shape(self, out_features: int, in_features: int) -> tuple[int, int, int]:
+        """Return the number of panels, the groups in a panel, and the elements in a group."""
+        group_bytes = _kernels.PANEL_WIDTH * (self.group_size * self.bits // 8 + self.scale_bytes)
+        return (
+            -(-out_features // _kernels.PANEL_WIDTH),
+            -(-in_features // self.group_size),
+            group_bytes // np.dtype(self.dtype).itemsize,
         )
-        _kernels.pack(piece, rows)
-        yield piece
+
+    def pack(self, weight: NDArray[Any]) -> Iterator[NDArray[Any]]:
+        """Quantize and pack [out_features, in_features] of any float type, a few panels at a time.
+
+        Raises FloatingPointError if a weight is NaN or infinite.
+        """
+        for start in range(0, len(weight), _ROWS_PER_PIECE):
+            rows = weight[start : start + _ROWS_PER_PIECE].astype(np.float32)
+            piece = np.empty(self.packed_shape(*rows.shape), self.dtype)
+            _kernels.pack(piece, rows)
+            yield piece
 
 
-def interleaved_rows(outputs: int) -> int:
-    return 2 * (outputs + -outputs % (_kernels.STRIP // 2))
+LINEAR_METHODS = {
+    "int4": LinearMethod("int4", bits=4, dtype=np.uint8, group_size=32, scale_bytes=2),
+    "int8": LinearMethod("int8", bits=8, dtype=np.int8, group_size=64, scale_bytes=2),
+    "float32": LinearMethod("float32", bits=32, dtype=np.float32, group_size=64, scale_bytes=0),
+}
 
 
-def pad_bias(bias: NDArray[Any]) -> NDArray[np.float32]:
-    return _pad(bias.astype(np.float32), _kernels.STRIP)
+def choose_linear_method(precision: str, min_bits: int) -> LinearMethod:
+    """Choose the format that `precision` names, or the smallest wider one that has `min_bits`."""
+    bits = max(min_bits, LINEAR_METHODS[precision].bits)
+    return next(method for method in LINEAR_METHODS.values() if method.bits >= bits)
 
 
-def interleave(gate: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:
-    """Half a strip of `gate`'s rows, then the same rows of `up`, and so on."""
-    half, rest = _kernels.STRIP // 2, gate.shape[1:]
-    halves = [_pad(rows, half).reshape(-1, half, *rest) for rows in (gate, up)]
+def interleave_gate_up(stacked: NDArray[Any]) -> NDArray[Any]:
+    """Reorder a gate's rows and then an up projection's, so that each panel has half of each."""
+    half, rest = _kernels.PANEL_WIDTH // 2, stacked.shape[1:]
+    halves = [_pad_rows(rows, half).reshape(-1, half, *rest) for rows in np.split(stacked, 2)]
     return np.concatenate(halves, axis=1).reshape(-1, *rest)
 
 
-def new_cache(heads: int, head_size: int, blocks: int, precision: Precision) -> NDArray[Any]:
-    padded_head = head_size + -head_size % _kernels.HEAD_ALIGN
-    shape = (heads, blocks, 2, _kernels.BLOCK_TOKENS * padded_head)
-    return sparse_array(shape, np.float32 if precision == "float32" else np.float16)
+def pack_bias(bias: NDArray[np.float32], activation: Activation) -> NDArray[np.float32]:
+    """Order and pad a bias like the rows of its weight."""
+    ordered = interleave_gate_up(bias) if activation.is_gated else bias
+    return _pad_rows(ordered, _kernels.PANEL_WIDTH)
 
 
-def _pad(rows: NDArray[Any], multiple: int) -> NDArray[Any]:
-    if missing := -len(rows) % multiple:
-        return np.concatenate([rows, np.zeros((missing, *rows.shape[1:]), rows.dtype)])
+def allocate_kv_cache(
+    num_kv_heads: int, head_size: int, num_blocks: int, precision: str
+) -> NDArray[Any]:
+    """Allocate one layer's keys and values. They are float16 when the weights are quantized."""
+    padded_head_size = head_size + -head_size % _kernels.HEAD_ALIGN
+    shape = (num_kv_heads, num_blocks, 2, _kernels.BLOCK_SIZE * padded_head_size)
+    return allocate_lazily(shape, np.float32 if precision == "float32" else np.float16)
+
+
+def _pad_rows(rows: NDArray[Any], multiple: int) -> NDArray[Any]:
+    if num_missing := -len(rows) % multiple:
+        return np.concatenate([rows, np.zeros((num_missing, *rows.shape[1:]), rows.dtype)])
     return rows
+
+
+def packed_pieces(weights: Any, precision: str, group: int = 0) -> Iterator[NDArray[Any]]:
+    return LINEAR_METHODS[precision].pack(weights)

@@ -1,143 +1,159 @@
-"""Where packed weights live: in a file that every replica maps, or else in this process alone."""
+"""Packs a model's matrices, and keeps them in a file that later starts and other replicas map.
+
+The file holds the packed arrays, then their index as JSON, and then the length of that index.
+"""
 
 import contextlib
 import hashlib
 import json
+import logging
 import mmap
 import os
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from berth.checkpoints.config import CONFIG_FILE
-from berth.checkpoints.safetensors_files import shard_names
-from berth.config.settings import Precision
+from berth.checkpoints.checkpoint import Checkpoint
 from berth.inference.executors.cpu import packing
-from berth.inference.executors.cpu.memory import WeightArena, advise, sparse_array
+from berth.inference.executors.cpu.memory import WeightArena, advise
+from berth.inference.executors.loader import WeightLoader
+from berth.models.layers import LinearSpec
 from berth.utils.files import default_cache_dir
 
-_FORMAT = 1  # the arrays, then their index as JSON, then its length
+logger = logging.getLogger(__name__)
+
+_FORMAT = 2  # raise this whenever the file's layout, a label or a tensor's transform changes
 _LENGTH_BYTES = 8
+_MAX_INDEX_BYTES = 2**26
 _ALIGN_BYTES = 64
 _WRITE_BYTES = 16 * 2**20  # large writes let the page cache use large pages
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """`count` like matrices, end to end."""
+class PackRequest:
+    """A matrix to pack, or the matrices of all of a layer's experts, one after another."""
 
-    key: str
-    precision: Precision
-    outputs: int
-    inputs: int
-    read: Callable[[int], NDArray[Any]]
-    count: int = 1
+    loader: WeightLoader
+    spec: LinearSpec
+    method: packing.LinearMethod
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        strips, groups, width = packing.packed_shape(self.outputs, self.inputs, self.precision)
-        return self.count * strips, groups, width
+        spec = self.spec
+        panels, groups, elements = self.method.packed_shape(spec.out_features, spec.in_features)
+        return spec.num_experts * panels, groups, elements
 
     @property
     def label(self) -> str:
-        return f"{self.key} {self.precision} {self.shape}"
+        """The key of the packed array in the file's index."""
+        return f"{self.spec.name} {self.method.name} {self.shape}"
 
-    def pieces(self) -> Iterator[NDArray[Any]]:
-        for index in range(self.count):
-            yield from packing.packed_pieces(self.read(index), self.precision)
-
-
-class Store(Protocol):
-    def packed(self, wanted: Wanted) -> NDArray[Any]:
-        """Raises FloatingPointError for NaN or infinity."""
-
-
-class PrivateStore:
-    def __init__(self) -> None:
-        self._arena = WeightArena()
-
-    def packed(self, wanted: Wanted) -> NDArray[Any]:
-        array, first = self._arena.array(wanted.shape, packing.DTYPES[wanted.precision]), 0
-        for piece in wanted.pieces():
-            array[first : (first := first + len(piece))] = piece
-        return array
+    def pack(self) -> Iterator[NDArray[Any]]:
+        """Read the weights from the checkpoint, and yield the packed array in pieces."""
+        for expert in range(self.spec.num_experts):
+            weight = self.loader.read_weight(self.spec, expert)
+            if self.spec.activation.is_gated:
+                weight = packing.interleave_gate_up(weight)
+            try:
+                yield from self.method.pack(weight)
+            except FloatingPointError as error:
+                raise self.loader.non_finite_error(self.spec.name) from error
 
 
-class _MappedStore(PrivateStore):
-    def __init__(self, path: Path) -> None:
-        """Raises OSError or ValueError unless the file is whole."""
-        super().__init__()
-        with path.open("rb") as file:
-            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            self._offsets: Mapping[str, int] = _read_index(file)["offsets"]
-        advise(self._mapping, "MADV_HUGEPAGE")
-
-    def packed(self, wanted: Wanted) -> NDArray[Any]:
-        if (offset := self._offsets.get(wanted.label)) is None:
-            return super().packed(wanted)
-        array = np.ndarray(wanted.shape, packing.DTYPES[wanted.precision], self._mapping, offset)
-        array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max()  # so that no request waits for it
-        return array
+_PackedArrays = dict[PackRequest, NDArray[Any]]
 
 
-class _Writer:
-    """What it hands back has the right shape and no content."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self.offsets: dict[str, int] = {}
-
-    def packed(self, wanted: Wanted) -> NDArray[Any]:
-        self._file.write(bytes(-self._file.tell() % _ALIGN_BYTES))
-        self.offsets[wanted.label] = self._file.tell()
-        for piece in wanted.pieces():
-            self._file.write(piece.data)
-        return sparse_array(wanted.shape, packing.DTYPES[wanted.precision])
-
-
-def open_store(folder: Path, precision: Precision, load: Callable[[Store], object]) -> Store:
-    """`load` asks a store for each of the model's matrices. It is called only to convert them."""
-    chosen = os.environ.get("BERTH_WEIGHT_CACHE", "")
-    if chosen.lower() == "off":
-        return PrivateStore()
-    home = Path(chosen).expanduser() if chosen else default_cache_dir(os.environ) / "weights"
-    folder = folder.resolve()
-    model = _digest(folder, precision)
-    path = home / f"{model}-{_stamp(folder, precision)}.weights"
-    with contextlib.suppress(OSError, ValueError):
-        return _MappedStore(path)
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        with FileLock(home / f"{model}.lock"):
-            with contextlib.suppress(OSError, ValueError):  # another replica has just written it
-                return _MappedStore(path)
-            _tidy(home, model)
-            print(f"Converting the weights to {precision}, for {path}", file=sys.stderr)
-            _convert(path, home / f"{model}.partial", folder, load)
-            return _MappedStore(path)
-    except OSError as error:
-        print(
-            f"WARNING: The weights cannot be kept in {home} ({error.strerror}), so each start "
-            "converts them. BERTH_WEIGHT_CACHE names another folder, or is off.",
-            file=sys.stderr,
+def load_packed_weights(
+    loader: WeightLoader, specs: Sequence[LinearSpec], precision: str
+) -> dict[LinearSpec, NDArray[Any]]:
+    """Return each spec's packed matrix, from the cache file if there can be one."""
+    requests = {
+        spec: PackRequest(
+            loader, loader.resolve_tie(spec), packing.choose_linear_method(precision, spec.min_bits)
         )
-        return PrivateStore()
+        for spec in specs
+    }
+    distinct = list(dict.fromkeys(requests.values()))
+    arrays = _load_from_cache(loader.checkpoint, distinct, precision) or _pack_in_memory(distinct)
+    return {spec: arrays[request] for spec, request in requests.items()}
 
 
-def _convert(path: Path, partial: Path, source: Path, load: Callable[[Store], object]) -> None:
+def _pack_in_memory(requests: Collection[PackRequest]) -> _PackedArrays:
+    arena, arrays = WeightArena(), {}
+    for request in requests:
+        array = arrays[request] = arena.allocate(request.shape, request.method.dtype)
+        for piece in request.pack():
+            array[: len(piece)] = piece
+            array = array[len(piece) :]
+    return arrays
+
+
+def _load_from_cache(
+    checkpoint: Checkpoint, requests: Collection[PackRequest], precision: str
+) -> _PackedArrays | None:
+    """Map the cache file, writing it first if need be. Return None if there can be no file."""
+    setting = os.environ.get("BERTH_WEIGHT_CACHE", "")
+    if setting.lower() == "off":
+        return None
+    cache_dir = Path(setting).expanduser() if setting else default_cache_dir(os.environ) / "weights"
+    source = checkpoint.path.resolve()
+    model_key = _digest(source, precision)
+    path = cache_dir / f"{model_key}-{_compute_stamp(checkpoint, precision)}.weights"
+    with contextlib.suppress(OSError, ValueError):
+        return _map_file(path, requests)
+    try:
+        cache_dir.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache_dir / f"{model_key}.lock"):
+            with contextlib.suppress(OSError, ValueError):  # another replica may have written it
+                return _map_file(path, requests)
+            _remove_stale_files(cache_dir, model_key)
+            logger.info("Converting the weights to %s, and saving them in %s.", precision, path)
+            _write_file(path, cache_dir / f"{model_key}.partial", source, requests)
+            return _map_file(path, requests)
+    except OSError as error:
+        logger.warning(
+            "The converted weights cannot be saved in %s (%s), so every start converts them again. "
+            "Set BERTH_WEIGHT_CACHE to another folder, or to off.",
+            cache_dir,
+            error.strerror,
+        )
+        return None
+
+
+def _map_file(path: Path, requests: Collection[PackRequest]) -> _PackedArrays:
+    """Map every requested array. Raises OSError or ValueError unless the file is complete."""
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        offsets = _read_index(file)["offsets"]
+    advise(mapping, "MADV_HUGEPAGE")
+    arrays: _PackedArrays = {}
+    for request in requests:
+        if (offset := offsets.get(request.label)) is None:
+            raise ValueError(f"The weight cache has no entry for {request.label}.")
+        array = arrays[request] = np.ndarray(request.shape, request.method.dtype, mapping, offset)
+        # Touch every page now, so that the first request does not wait for the disk.
+        array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max()
+    return arrays
+
+
+def _write_file(path: Path, partial: Path, source: Path, requests: Collection[PackRequest]) -> None:
+    """Write to `partial` and then rename it, so that no reader sees an incomplete file."""
     try:
         with partial.open("wb", buffering=_WRITE_BYTES) as file:
-            load(writer := _Writer(file))
-            about = {"source": str(source), "data_bytes": file.tell(), "offsets": writer.offsets}
-            index = json.dumps(about).encode()
-            file.write(index + len(index).to_bytes(_LENGTH_BYTES, "little"))
+            offsets = {}
+            for request in requests:
+                file.write(bytes(-file.tell() % _ALIGN_BYTES))
+                offsets[request.label] = file.tell()
+                file.writelines(piece.data for piece in request.pack())
+            index = {"source": str(source), "data_bytes": file.tell(), "offsets": offsets}
+            encoded = json.dumps(index).encode()
+            file.write(encoded + len(encoded).to_bytes(_LENGTH_BYTES, "little"))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -148,33 +164,33 @@ def _convert(path: Path, partial: Path, source: Path, load: Callable[[Store], ob
 def _read_index(file: BinaryIO) -> dict[str, Any]:
     end = file.seek(-_LENGTH_BYTES, os.SEEK_END)
     length = int.from_bytes(file.read(), "little")
-    if length > min(end, 2**26):
-        raise ValueError("it has no index")
+    if length > min(end, _MAX_INDEX_BYTES):
+        raise ValueError("The weight cache has no index.")
     start = file.seek(end - length)
     index = json.loads(file.read(length))
     if not isinstance(index, dict) or index.get("data_bytes") != start:
-        raise ValueError("it is not as long as it was")
+        raise ValueError("The weight cache is not as long as its index says.")
     return index
 
 
-def _tidy(home: Path, model: str) -> None:
-    """Removes this model's older files, and those of models that are gone."""
-    for path in home.glob(f"{'[0-9a-f]' * len(model)}-*.weights"):
+def _remove_stale_files(cache_dir: Path, model_key: str) -> None:
+    """Remove this model's older files, and the files of checkpoints that no longer exist."""
+    for path in cache_dir.glob(f"{'[0-9a-f]' * len(model_key)}-*.weights"):
         with contextlib.suppress(OSError, ValueError):
-            if not path.name.startswith(model):
+            if not path.name.startswith(model_key):
                 with path.open("rb") as file:
                     if Path(_read_index(file)["source"]).exists():
                         continue
             path.unlink()
 
 
-def _stamp(folder: Path, precision: Precision) -> str:
-    """Of all that the content depends on. A packed sample stands for the kernels' layout."""
-    files = [(folder / name).stat() for name in (CONFIG_FILE, *shard_names(folder))]
+def _compute_stamp(checkpoint: Checkpoint, precision: str) -> str:
+    """Hash all that the file's content depends on. A packed sample stands for the C layout."""
     sample = np.arange(-2500, 2500, dtype=np.float32).reshape(50, 100)
-    layout = b"".join(piece.tobytes() for piece in packing.packed_pieces(sample, precision))
-    changes = [(file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files]
-    return _digest(_FORMAT, version("berth"), layout, changes)
+    layout = b"".join(piece.tobytes() for piece in packing.LINEAR_METHODS[precision].pack(sample))
+    stats = [path.stat() for path in checkpoint.weight_files()]
+    file_versions = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    return _digest(_FORMAT, version("berth"), layout, file_versions)
 
 
 def _digest(*parts: object) -> str:

@@ -1,1 +1,1 @@
-"""Runs a model on PyTorch: on CUDA, ROCm, Intel XPU, Apple MPS, or a CPU."""
+"""The PyTorch executor, for CUDA, ROCm, Intel XPU, Apple MPS or a CPU."""

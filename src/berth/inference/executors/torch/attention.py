@@ -1,4 +1,4 @@
-"""Attention over the paged cache, in plain PyTorch. Queries are [rows, heads, head size]."""
+"""Attention in plain PyTorch. Queries are [rows, heads, head size]."""
 
 from collections.abc import Callable, Iterator
 
@@ -6,83 +6,125 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from berth.inference.executor_interface import BLOCK_SIZE
-from berth.inference.executors.torch.batch import Chunk, Reading
-from berth.inference.executors.torch.kv_cache import LayerCache
+from berth.inference.executors.torch.batch import AttentionMetadata, PrefillChunk, SequencePadding
+from berth.inference.executors.torch.kv_cache import LayerKVCache
+from berth.protocol.engine_limits import BLOCK_SIZE
 
-# Fills the lone rows of its first argument.
-AttendLone = Callable[[Tensor, Tensor, LayerCache, Reading], None]
+# Takes (out, queries, cache, metadata, scale), and fills the decode rows of `out`.
+DecodeAttention = Callable[[Tensor, Tensor, LayerKVCache, AttentionMetadata, float], None]
 
-_MOST_VALUES = 2**26  # in one mask, or in the keys gathered at once
+_MAX_TEMPORARY_VALUES = 2**26  # in one mask, or in the keys that are gathered at once
 
 
-def attend(queries: Tensor, cache: LayerCache, reading: Reading, attend_lone: AttendLone) -> Tensor:
+def paged_attention(
+    queries: Tensor,
+    cache: LayerKVCache,
+    metadata: AttentionMetadata,
+    scale: float,
+    decode_attention: DecodeAttention,
+) -> Tensor:
+    """Attend to the paged cache: all decode rows together, and each prefill chunk alone."""
     out = torch.empty(queries.shape, dtype=queries.dtype, device=queries.device)
-    if len(reading.groups):
-        attend_lone(out, queries, cache, reading)
-    for chunk in reading.chunks:
-        rows = slice(chunk.first_row, chunk.first_row + chunk.rows)
-        _attend_chunk(out[rows], queries[rows], cache, reading, chunk)
+    if len(metadata.decode_groups):
+        decode_attention(out, queries, cache, metadata, scale)
+    for chunk in metadata.prefill_chunks:
+        rows = slice(chunk.first_row, chunk.first_row + chunk.num_rows)
+        _prefill_attention(out[rows], queries[rows], cache, metadata, scale, chunk)
     return out
 
 
-def slots_of(reading: Reading, table_starts: Tensor | int, positions: Tensor) -> Tensor:
-    blocks = reading.block_ids[table_starts + positions // BLOCK_SIZE]
+def bidirectional_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, padding: SequencePadding | None
+) -> Tensor:
+    """Let each row attend to all of its sequence. With no `padding`, the rows are one sequence."""
+    q, k, v = (
+        (x[padding.rows] if padding else x[None]).transpose(1, 2) for x in (queries, keys, values)
+    )
+    mask = padding.is_token[:, None, None] if padding else None
+    out = scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2).flatten(0, 1)
+    return out[padding.places] if padding else out
+
+
+def find_slots(
+    metadata: AttentionMetadata, table_starts: Tensor | int, positions: Tensor
+) -> Tensor:
+    """Look up the cache slot of each position in its block table."""
+    blocks = metadata.block_tables[table_starts + positions // BLOCK_SIZE]
     return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
 
 
-def attend_lone_plainly(out: Tensor, queries: Tensor, cache: LayerCache, reading: Reading) -> None:
-    """Gathers each row's keys. Where a row has fewer, it reads its last again, and masks it."""
-    _, heads, size = cache.keys.shape
-    if "lone" not in reading.memo:
-        reading.memo["lone"] = list(_lone_parts(reading, cache.window, heads * size))
-    for rows, slots, visible in reading.memo["lone"]:
+def reference_decode_attention(
+    out: Tensor, queries: Tensor, cache: LayerKVCache, metadata: AttentionMetadata, scale: float
+) -> None:
+    """Gather each row's keys and values, and attend to them. This runs on any device."""
+    _, num_kv_heads, head_size = cache.keys.shape
+    if "decode" not in metadata.cached_indices:
+        gathers = _plan_decode_gathers(metadata, cache.sliding_window, num_kv_heads * head_size)
+        metadata.cached_indices["decode"] = list(gathers)
+    for rows, slots, visible in metadata.cached_indices["decode"]:
         keys, values = cache.keys[slots].transpose(1, 2), cache.values[slots].transpose(1, 2)
-        # The heads that share a key head stand in for the positions of a query.
-        grouped = queries[rows].unflatten(1, (heads, -1))
-        attended = scaled_dot_product_attention(grouped, keys, values, visible[:, None, None])
+        # The query heads that share a KV head take the place of the query's sequence axis.
+        grouped = queries[rows].unflatten(1, (num_kv_heads, -1))
+        mask = visible[:, None, None]
+        attended = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
         out.index_copy_(0, rows, attended.flatten(1, 2))
 
 
-def _lone_parts(reading: Reading, window: int, width: int) -> Iterator[tuple[Tensor, ...]]:
-    device, length = reading.starts.device, min(reading.longest, window or reading.longest)
-    every_row = torch.tensor(reading.lone_rows, device=device)
-    for rows in every_row.split(max(1, _MOST_VALUES // (length * width))):
-        last = reading.positions[rows, None]
+def _plan_decode_gathers(
+    metadata: AttentionMetadata, window: int, kv_width: int
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield rows, their slots and a mask, for as many decode rows at a time as memory allows.
+
+    A row with fewer tokens than the longest reads its last slot again, and masks it.
+    """
+    device, length = metadata.positions.device, metadata.max_decode_len
+    length = min(length, window or length)
+    decode_rows = torch.tensor(metadata.decode_rows, device=device)
+    for rows in decode_rows.split(max(1, _MAX_TEMPORARY_VALUES // (length * kv_width))):
+        last = metadata.positions[rows, None]
         positions = (last - length + 1).clamp(min=0) + torch.arange(length, device=device)
-        slots = slots_of(reading, reading.starts[rows, None], positions.minimum(last))
+        slots = find_slots(metadata, metadata.table_starts[rows, None], positions.minimum(last))
         yield rows, slots, positions <= last
 
 
-def _attend_chunk(
-    out: Tensor, queries: Tensor, cache: LayerCache, reading: Reading, chunk: Chunk
+def _prefill_attention(
+    out: Tensor,
+    queries: Tensor,
+    cache: LayerKVCache,
+    metadata: AttentionMetadata,
+    scale: float,
+    chunk: PrefillChunk,
 ) -> None:
-    heads, window, end = cache.keys.shape[1], cache.window, chunk.last_position + 1
-    is_cross = cache.shape.pool == "cross"
-    first_position = end - chunk.rows
-    if chunk not in reading.memo:
+    num_kv_heads, window = cache.shape.num_kv_heads, cache.sliding_window
+    queries_per_kv, is_cross = queries.shape[1] // num_kv_heads, cache.shape.pool == "cross"
+    seq_len = chunk.last_position + 1
+    first_position = seq_len - chunk.num_rows
+    if chunk not in metadata.cached_indices:
         start = max(0, first_position - window + 1) if window else 0
-        seen = torch.arange(start, end, device=queries.device)
-        reading.memo[chunk] = seen, slots_of(reading, chunk.table_start, seen)
-    seen, slots = reading.memo[chunk]
-    keys, values = (part[slots].transpose(0, 1)[None] for part in (cache.keys, cache.values))
-    sharing = queries.shape[1] // heads
+        positions = torch.arange(start, seq_len, device=queries.device)
+        metadata.cached_indices[chunk] = (
+            positions,
+            find_slots(metadata, chunk.table_start, positions),
+        )
+    key_positions, slots = metadata.cached_indices[chunk]
+    keys, values = (x[slots].transpose(0, 1)[None] for x in (cache.keys, cache.values))
 
-    if is_cross or (not first_position and end <= (window or end)):  # no mask has to be built
-        if sharing > 1:  # not every fused kernel takes shared heads
-            keys, values = (part.repeat_interleave(sharing, 1) for part in (keys, values))
-        by_head = queries.transpose(0, 1)[None]
-        attended = scaled_dot_product_attention(by_head, keys, values, is_causal=not is_cross)
+    is_plain_causal = first_position == 0 and seq_len <= (window or seq_len)
+    if is_cross or is_plain_causal:  # no mask has to be built
+        if queries_per_kv > 1:  # not every fused kernel supports grouped queries
+            keys, values = (x.repeat_interleave(queries_per_kv, 1) for x in (keys, values))
+        attended = scaled_dot_product_attention(
+            queries.transpose(0, 1)[None], keys, values, is_causal=not is_cross, scale=scale
+        )
         out.copy_(attended[0].transpose(0, 1))
         return
-    at_once = max(1, _MOST_VALUES // (sharing * len(seen)))
-    own_positions = seen[-chunk.rows :].split(at_once)
-    for part, into, own in zip(
-        queries.split(at_once), out.split(at_once), own_positions, strict=True
-    ):
-        behind = own[:, None] - seen
-        visible = (behind >= 0) & (behind < window) if window else behind >= 0
-        # [1, key heads, the heads that share one x rows, head size]
-        folded = part.transpose(0, 1).reshape(1, heads, -1, part.shape[2])
-        attended = scaled_dot_product_attention(folded, keys, values, visible.repeat(sharing, 1))
-        into.copy_(attended.reshape(-1, len(part), part.shape[2]).transpose(0, 1))
+    rows_per_piece = max(1, _MAX_TEMPORARY_VALUES // (queries_per_kv * len(key_positions)))
+    pieces = (x.split(rows_per_piece) for x in (out, queries, key_positions[-chunk.num_rows :]))
+    for piece_out, piece, query_positions in zip(*pieces, strict=True):
+        distance = query_positions[:, None] - key_positions
+        visible = (distance >= 0) & (distance < window) if window else distance >= 0
+        # [1, KV heads, queries_per_kv * rows, head size]
+        grouped = piece.transpose(0, 1).reshape(1, num_kv_heads, -1, piece.shape[2])
+        mask = visible.repeat(queries_per_kv, 1)
+        attended = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        piece_out.copy_(attended.reshape(-1, len(piece), piece.shape[2]).transpose(0, 1))

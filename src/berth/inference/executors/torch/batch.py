@@ -1,4 +1,4 @@
-"""A step as tensors. All of its integers reach the device in one copy."""
+"""Turns a batch into tensors. All of a `ForwardBatch`'s integers reach the device in one copy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,166 +10,190 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from berth.inference.executor_interface import (
-    BLOCK_SIZE,
-    ForwardBatch,
-    KVCacheMetadata,
-    KVCacheSpec,
-    count_blocks,
-)
+from berth.inference.executor_interface import ForwardBatch, KVCacheMetadata, KVCacheSpec
 from berth.inference.executors.torch.kv_cache import Pool
+from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
 Integers = NDArray[np.int64]
 
 
-class Chunk(NamedTuple):
-    """Several adjacent rows of one sequence: part of a prompt."""
+class PrefillChunk(NamedTuple):
+    """Two or more adjacent rows of one sequence."""
 
     first_row: int
-    rows: int
+    num_rows: int
     last_position: int
     table_start: int
 
 
 @dataclass
-class Reading:
-    """How a step's rows reach one pool. Each tensor has an entry for each row, padding included."""
+class AttentionMetadata:
+    """How a batch's rows read and write one pool of the KV cache.
 
-    slots: Tensor
-    positions: Tensor  # the last that the row sees
-    starts: Tensor  # of its table in `block_ids`
-    # [groups, 3]: the first of a request's adjacent lone rows, their number, and how many tokens
-    # they share. A group that pads has no rows.
-    groups: Tensor
-    block_ids: Tensor
-    lone_rows: list[int]  # those that are in a group
-    longest: int  # the tokens that one of those sees, at most
-    chunks: list[Chunk]
-    memo: dict[object, Any] = field(default_factory=dict)  # for the layers after the first
+    A decode row is the only row of its sequence. A decode group is some adjacent decode rows of one
+    request, such as its beams, which read their common blocks once.
+    """
+
+    # These three have an entry for each row, padding included.
+    slot_mapping: Tensor
+    positions: Tensor  # the last position that the row attends to
+    table_starts: Tensor  # where the row's table begins in `block_tables`
+    # [groups, 3]: the first row, the number of rows (0 for padding), and the tokens they share.
+    decode_groups: Tensor
+    block_tables: Tensor
+    decode_rows: list[int]
+    max_decode_len: int  # the most tokens that a decode row attends to
+    prefill_chunks: list[PrefillChunk]
+    # Indices that the first layer to need them computes, and later layers reuse.
+    cached_indices: dict[object, Any] = field(default_factory=dict)
+
+
+class SequencePadding(NamedTuple):
+    """Converts between whole sequences laid end to end and a padded [sequences, longest] layout."""
+
+    rows: Tensor  # [sequences, longest]: the row that fills each place
+    is_token: Tensor  # [sequences, longest]: False for padding
+    places: Tensor  # each row's index in the flattened padded layout
 
 
 @dataclass
-class Batch:
-    tokens: Tensor
+class DeviceBatch:
+    """The tensors that the recorded operations read."""
+
+    input_ids: Tensor
     positions: Tensor
-    output_rows: Tensor
-    readings: dict[Pool, Reading]
-    copies: dict[KVCacheSpec, Tensor]  # [2, copies]: sources and targets
+    logits_indices: Tensor | None = None
+    attention_metadata: dict[Pool, AttentionMetadata] = field(default_factory=dict)
+    # Each is [2, copies]: the sources, and then the targets.
+    blocks_to_copy: dict[KVCacheSpec, Tensor] = field(default_factory=dict)
+    padding: SequencePadding | None = None
 
 
-class Packer:
-    """With the same `padded_rows`, every tensor but the copies is at the same address each time."""
+def pack_sequences(sequences: Sequence[Sequence[int]], device: torch.device) -> DeviceBatch:
+    """Make a batch of whole sequences, for bidirectional attention."""
+    lengths = np.array([len(sequence) for sequence in sequences])[:, None]
+    is_token = np.arange(lengths.max()) < lengths
+    rows = (is_token.cumsum() - 1).reshape(is_token.shape)
+    positions, places = is_token.nonzero()[1], np.flatnonzero(is_token)
+    arrays = (np.concatenate(sequences), positions, rows, is_token, places)
+    tensors = [torch.from_numpy(array).to(device) for array in arrays]
+    return DeviceBatch(tensors[0], tensors[1], padding=SequencePadding(*tensors[2:]))
+
+
+class BatchPacker:
+    """Copies each `ForwardBatch` into one persistent device buffer.
+
+    For a given `padded_size`, every tensor but the block copies is at the same address each time,
+    as a CUDA graph requires.
+    """
 
     def __init__(
         self,
         device: torch.device,
-        capacity: int,
-        group_rows: int,
-        spare_slot: int,
-        cross_positions: int,
+        *,
+        max_num_tokens: int,
+        max_table_entries: int,
+        num_pools: int,
+        max_group_size: int,
+        padding_slot: int = 0,
+        num_encoder_positions: int = 0,
     ) -> None:
+        # A batch has 3 arrays of one entry a row, and each pool adds at most 8 such arrays' worth.
+        capacity = (3 + 8 * (num_pools + 1)) * (max_num_tokens + 2) + max_table_entries
         self._buffer = torch.zeros(capacity, dtype=torch.int64, device=device)
-        self._group_rows = group_rows
-        self._spare_slot = spare_slot
-        self._cross_positions = cross_positions
+        self._max_group_size = max_group_size
+        self._padding_slot = padding_slot
+        self._num_encoder_positions = num_encoder_positions
 
-    def pack(self, step: ForwardBatch, padded_rows: int | None = None) -> Batch:
-        rows = padded_rows or len(step.input_ids)
-        pools: dict[Pool, KVCacheMetadata] = dict(step.kv_metadata.items())
-        if self._cross_positions:
-            pools["cross"] = step.cross_kv_metadata
-        parts: list[Integers] = []
-        used = 0
+    def pack(self, batch: ForwardBatch, padded_size: int | None = None) -> DeviceBatch:
+        num_rows = padded_size or len(batch.input_ids)
+        pools: dict[Pool, KVCacheMetadata] = dict(batch.kv_metadata.items())
+        if self._num_encoder_positions:
+            pools["cross"] = batch.cross_kv_metadata
+        host_arrays: list[Integers] = []
+        num_used = 0
 
-        def put(
+        def append(
             values: Sequence[int] | Integers, length: int | None = None, fill: int = 0
         ) -> Tensor:
-            nonlocal used
+            """Queue `values`, padded to `length`, and return the view that they will land in."""
+            nonlocal num_used
             length = len(values) if length is None else length
-            part = np.full(length + length % 2, fill, np.int64)  # kernels like 16-byte alignment
-            part[: len(values)] = values
-            parts.append(part)
-            used += len(part)
-            return self._buffer[used - len(part) :][:length]
+            array = np.full(length + length % 2, fill, np.int64)  # Triton prefers 16-byte alignment
+            array[: len(values)] = values
+            host_arrays.append(array)
+            num_used += len(array)
+            return self._buffer[num_used - len(array) :][:length]
 
-        tokens, positions = put(step.input_ids, rows), put(step.positions, rows)
-        output_rows = put(step.logits_indices, padded_rows)
-        runs = _runs(next(iter(step.kv_metadata.values())).table_starts)
-        lone_rows = [first for first, count in runs if count == 1]
-        spans = self._spans(lone_rows, step.request_starts)
-        # The tables come after everything of a fixed size, and `starts` count from the first.
-        tables = {pool: np.array(each.block_tables, np.int64) for pool, each in pools.items()}
-        readings, offset = {}, 0
-        for pool, each in pools.items():
-            seen = (
-                [self._cross_positions - 1] * len(step.input_ids)
-                if pool == "cross"
-                else step.positions
+        packed = DeviceBatch(
+            append(batch.input_ids, num_rows),
+            append(batch.positions, num_rows),
+            append(batch.logits_indices, padded_size),
+        )
+        sequences = _find_sequences(next(iter(batch.kv_metadata.values())).table_starts)
+        decode_rows = [first for first, count in sequences if count == 1]
+        groups = self._group_decode_rows(decode_rows, batch.request_starts)
+        # The pools' block tables vary in size, so they are joined and placed after everything else.
+        tables = {pool: np.array(kv.block_tables, np.int64) for pool, kv in pools.items()}
+        table_offset = 0
+        for pool, kv in pools.items():
+            positions = batch.positions
+            if pool == "cross":
+                positions = [self._num_encoder_positions - 1] * len(positions)
+            starts = [table_offset + start for start in kv.table_starts]
+            group_fields = []
+            for first, count in groups:
+                rows = slice(first, first + count)
+                shared = _count_shared_tokens(tables[pool], kv.table_starts[rows], positions[rows])
+                group_fields += [first, count, shared]
+            packed.attention_metadata[pool] = AttentionMetadata(
+                append(kv.slot_mapping, num_rows, self._padding_slot),
+                append(positions, num_rows),
+                append(starts, num_rows),
+                append(group_fields, padded_size and 3 * padded_size).view(-1, 3),
+                self._buffer,  # narrowed below, once the tables' place is known
+                decode_rows,
+                max((positions[row] + 1 for row in decode_rows), default=0),
+                [
+                    PrefillChunk(first, count, positions[first + count - 1], starts[first])
+                    for first, count in sequences
+                    if count > 1
+                ],
             )
-            starts = [offset + start for start in each.table_starts]
-            groups = [
-                number
-                for first, count in spans
-                for number in (
-                    first,
-                    count,
-                    _shared(tables[pool], each.table_starts, seen, first, count),
-                )
-            ]
-            readings[pool] = Reading(
-                put(each.slot_mapping, rows, self._spare_slot),
-                put(seen, rows),
-                put(starts, rows),
-                put(groups, padded_rows and 3 * padded_rows).view(-1, 3),
-                self._buffer,
-                lone_rows,
-                max((seen[row] + 1 for row in lone_rows), default=0),
-                [Chunk(at, n, seen[at + n - 1], starts[at]) for at, n in runs if n > 1],
-            )
-            offset += len(each.block_tables)
-        for reading in readings.values():
-            reading.block_ids = self._buffer[used:]
-        put(np.concatenate(list(tables.values())))
-        copies = {
-            kind: put(each.blocks_to_copy[::2] + each.blocks_to_copy[1::2]).view(2, -1)
-            for kind, each in step.kv_metadata.items()
-            if each.blocks_to_copy
-        }
-        self._buffer[:used].copy_(torch.from_numpy(np.concatenate(parts)))
-        return Batch(tokens, positions, output_rows, readings, copies)
+            table_offset += len(kv.block_tables)
+        for metadata in packed.attention_metadata.values():
+            metadata.block_tables = self._buffer[num_used:]
+        append(np.concatenate(list(tables.values())))
+        for spec, kv in batch.kv_metadata.items():
+            if pairs := kv.blocks_to_copy:
+                packed.blocks_to_copy[spec] = append(pairs[::2] + pairs[1::2]).view(2, -1)
+        self._buffer[:num_used].copy_(torch.from_numpy(np.concatenate(host_arrays)))
+        return packed
 
-    def _spans(self, lone_rows: list[int], requests: list[int]) -> list[list[int]]:
-        spans: list[list[int]] = []
-        for row in lone_rows:
-            first, count = spans[-1] if spans else (0, self._group_rows)
-            if (
-                first + count == row
-                and requests[first] == requests[row]
-                and count < self._group_rows
-            ):
-                spans[-1][1] += 1
+    def _group_decode_rows(self, rows: list[int], request_starts: list[int]) -> list[list[int]]:
+        """Return the first row and the number of rows of each decode group."""
+        groups: list[list[int]] = []
+        for row in rows:
+            first, count = groups[-1] if groups else (0, self._max_group_size)
+            is_next_beam = first + count == row and request_starts[first] == request_starts[row]
+            if is_next_beam and count < self._max_group_size:
+                groups[-1][1] += 1
             else:
-                spans.append([row, 1])
-        return spans
+                groups.append([row, 1])
+        return groups
 
 
-def packed_size(step_rows: int, sequences: int, pools: int, context: int, cross: int) -> int:
-    """The most integers that a step can hold."""
-    tables = sequences * (pools * count_blocks(context) + count_blocks(cross))
-    return (3 + 8 * (pools + 1)) * (step_rows + 2) + tables
+def _find_sequences(table_starts: list[int]) -> list[tuple[int, int]]:
+    """Return each sequence's first row and number of rows. Its rows have one block table."""
+    edges = [i for i, start in enumerate(table_starts) if not i or start != table_starts[i - 1]]
+    return [(first, end - first) for first, end in pairwise([*edges, len(table_starts)])]
 
 
-def _runs(starts: list[int]) -> list[tuple[int, int]]:
-    """Each sequence's first row, and its number of rows."""
-    edges = [row for row, start in enumerate(starts) if not row or start != starts[row - 1]]
-    return [(first, end - first) for first, end in pairwise([*edges, len(starts)])]
-
-
-def _shared(ids: Integers, starts: list[int], seen: list[int], first: int, count: int) -> int:
-    """How many of their first tokens are in the very same blocks."""
-    tokens = min(seen[first : first + count]) + 1
-    if starts[first] == starts[first + count - 1]:
-        return tokens
-    tables = ids[np.add.outer(starts[first : first + count], np.arange(count_blocks(tokens)))]
+def _count_shared_tokens(block_tables: Integers, starts: list[int], positions: list[int]) -> int:
+    """Count the leading tokens that some rows read from the very same blocks."""
+    num_tokens = min(positions) + 1
+    if starts[0] == starts[-1]:
+        return num_tokens
+    tables = block_tables[np.add.outer(starts, np.arange(count_blocks(num_tokens)))]
     differing = np.flatnonzero((tables != tables[0]).any(0))
-    return int(differing[0]) * BLOCK_SIZE if len(differing) else tokens
+    return int(differing[0]) * BLOCK_SIZE if len(differing) else num_tokens

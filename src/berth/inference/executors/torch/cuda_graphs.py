@@ -1,44 +1,41 @@
-"""Decoding steps as CUDA graphs, one for each of a few batch sizes."""
+"""Captures decode steps as CUDA graphs, one for each of a few batch sizes."""
 
 import bisect
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-Replay = Callable[[], Tensor]
+Forward = Callable[[], Tensor]  # runs the model on the present batch, and returns its logits
+# Returns a function that repeats the same work, on whatever the same tensors hold by then.
+Capture = Callable[[Forward], Forward]
 
-SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192)
-
-
-class Capture(Protocol):
-    def __call__(self, forward: Replay) -> Replay:
-        """What it returns does the same work, on whatever its tensors hold by then."""
+CAPTURE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192)
 
 
-def bucket(rows: int) -> int | None:
-    """The size that so many rows are padded to."""
-    return SIZES[bisect.bisect_left(SIZES, rows)] if rows <= SIZES[-1] else None
+def find_padded_size(num_rows: int) -> int | None:
+    """Find the smallest captured batch size that holds `num_rows`."""
+    index = bisect.bisect_left(CAPTURE_SIZES, num_rows)
+    return CAPTURE_SIZES[index] if index < len(CAPTURE_SIZES) else None
 
 
-class CudaCapture:
-    """Its graphs share their working memory and their output, as only one runs at a time."""
+class CudaGraphCapture:
+    """A `Capture` whose graphs share a memory pool and an output, as only one runs at a time."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
         self._logits: Tensor | None = None
 
-    def __call__(self, forward: Replay) -> Replay:
-        """The largest size must come first."""
+    def __call__(self, forward: Forward) -> Forward:
+        """Capture one batch size. The largest must come first, since it sizes the output."""
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):  # libraries set themselves up outside the capture
-            example = forward()
+        with torch.cuda.stream(self._stream):  # let libraries initialize outside the capture
+            warm_up_logits = forward()
         torch.cuda.synchronize()
         if self._logits is None:
-            self._logits = torch.empty_like(example)
-        logits, graph = self._logits[: len(example)], torch.cuda.CUDAGraph()
+            self._logits = torch.empty_like(warm_up_logits)
+        logits, graph = self._logits[: len(warm_up_logits)], torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
             logits.copy_(forward())
 

@@ -1,248 +1,271 @@
-"""Plays a model's tape for each step, or replays its graph."""
+"""Runs a model in PyTorch, by playing its tape or by replaying a CUDA graph of it."""
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from berth.checkpoints.config import ModelConfig
-from berth.checkpoints.weight_reader import WeightReader
-from berth.checkpoints.whisper import WhisperConfig
+from berth.checkpoints.checkpoint import Checkpoint
 from berth.errors import BerthError, InputError
 from berth.inference.executor_interface import (
-    BLOCK_SIZE,
-    MAX_NUM_SEQS,
     DeviceOutOfMemory,
     EncoderSpec,
+    EncoderStage,
     ForwardBatch,
     KVCacheMetadata,
+    KVCacheSpec,
     SamplerOutput,
     SamplingMetadata,
-    count_blocks,
 )
+from berth.inference.executors.config import ExecutorConfig
+from berth.inference.executors.legacy import accept_folder
+from berth.inference.executors.loader import Floats
 from berth.inference.executors.torch import cuda_graphs, self_check
-from berth.inference.executors.torch.batch import Packer, packed_size
-from berth.inference.executors.torch.encoder import EncoderRecorder
-from berth.inference.executors.torch.graph_builder import Recorder
-from berth.inference.executors.torch.kv_cache import Caches
+from berth.inference.executors.torch.attention import find_slots, reference_decode_attention
+from berth.inference.executors.torch.batch import BatchPacker, pack_sequences
+from berth.inference.executors.torch.graph_builder import Encoder, TorchGraphBuilder
 from berth.inference.executors.torch.sampler import sample_tokens
-from berth.inference.executors.torch.tape import Handle
-from berth.models import build_model
-from berth.models.operations import Model
-from berth.models.whisper import Whisper
+from berth.protocol.engine_limits import BLOCK_SIZE, MAX_NUM_SEQS, count_blocks
 
-# A GPU takes about as long over half an encoder as over one step of decoding.
-_ACCELERATOR_STAGES = 2
-_MOST_GROUP_ROWS = 8
-_MOST_GROUP_QUERIES = 64
+_GPU_ENCODER_STAGES = 2  # on a GPU, half an encoder takes about as long as one decode step
+# Limits on a decode group, which keep the Triton kernel's tile of queries small.
+_MAX_GROUP_SIZE = 8
+_MAX_GROUP_QUERIES = 64
+
+
+class TorchEmbedder:
+    """The `Embedder` for PyTorch."""
+
+    @accept_folder
+    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
+        self.description = f"PyTorch on {config.device}"
+        self._graph = _load_graph(checkpoint, config)
+
+    @torch.inference_mode()
+    def hidden_states(self, texts: Sequence[Sequence[int]]) -> Floats:
+        try:
+            self._graph.batch = pack_sequences(texts, self._graph.device)
+            return self._graph.run().float().cpu().numpy()
+        except RuntimeError as error:
+            if not _is_out_of_memory(error):
+                raise
+            self._graph.tape.release()
+            raise DeviceOutOfMemory from error
 
 
 class TorchExecutor:
-    def __init__(
-        self,
-        folder: Path,
-        config: ModelConfig | WhisperConfig,
-        *,
-        device: str,
-        precision: str,
-        threads: int,
-        context: int,
-        cache_blocks: int,
-        step_rows: int,
-        windows: int = 1,
-    ) -> None:
-        torch.set_num_threads(threads)
-        self._device, self._dtype = usable(device), getattr(torch, precision)
-        self._cross_positions, self._sharing = 0, 1
-        self._encoder: EncoderRecorder | None = None
-        self.encoder_spec: EncoderSpec | None = None
-        self._graphs: dict[int, cuda_graphs.Replay] = {}
-        self._has_kernel = False
-        try:
-            self._load(WeightReader(folder), config, cache_blocks, windows, context)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            raise BerthError(
-                f"The {device} device ran out of memory as the model loaded. Another program has "
-                "taken some since the plan was made; stop it, or lower --kv-tokens."
-            ) from error
-        self.kv_cache_specs = self._caches.kinds
-        self._group_rows = max(1, min(_MOST_GROUP_ROWS, _MOST_GROUP_QUERIES // self._sharing))
-        cross = self._cross_positions
-        size = packed_size(step_rows, MAX_NUM_SEQS, len(self.kv_cache_specs), context, cross)
-        self._packer = Packer(self._device, size, self._group_rows, self._caches.spare_slot, cross)
-        may_capture = device == "cuda" and not self._ops.waits_for_device
-        if device in ("cuda", "xpu") and self.use_kernel() and may_capture:
-            self.use_graphs(cuda_graphs.CudaCapture())
+    """The `ModelRunner` for PyTorch. Where they pass a check, it uses Triton and CUDA graphs."""
 
-    def _load(
-        self,
-        weights: WeightReader,
-        config: ModelConfig | WhisperConfig,
-        blocks: int,
-        windows: int,
-        context: int,
-    ) -> None:
-        model: Model
-        self._ops: Recorder
-        if isinstance(config, WhisperConfig):
-            self._cross_positions = positions = config.max_source_positions
-            self._caches = Caches(blocks, windows * count_blocks(positions))
-            parts = (weights, self._caches, self._dtype, self._device)
-            self._ops = self._encoder = EncoderRecorder(*parts, positions)
-            model = Whisper(config, self._encoder)
-            stages = len(self._encoder.stages)
-            stages = stages if self._device.type == "cpu" else _ACCELERATOR_STAGES
-            self.encoder_spec = EncoderSpec(stages, positions, windows, context)
-        else:
-            self._sharing = config.num_attention_heads // config.kv_heads
-            self._caches = Caches(blocks, 0)
-            self._ops = Recorder(weights, self._caches, self._dtype, self._device)
-            model = build_model(config, self._ops, context)
-        self._logits: Handle = model.forward()
-        self._free_scraps()  # of stacking the weights, which would leave no room for the cache
-        self._caches.allocate(self._dtype, self._device)
+    @accept_folder
+    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
+        self._graph = graph = _load_graph(checkpoint, config)
+        self._replays: dict[int, cuda_graphs.Forward] = {}  # by padded batch size
+        self.kv_cache_specs = graph.kv_cache.specs
+        self.encoder_spec: EncoderSpec | None = None
+        self._num_encoder_positions = positions = (
+            graph.encoder.num_positions if graph.encoder else 0
+        )
+        if graph.encoder:
+            num_stages = (
+                len(graph.encoder.stages) if config.device == "cpu" else _GPU_ENCODER_STAGES
+            )
+            self.encoder_spec = EncoderSpec(
+                num_stages, positions, config.max_encoder_outputs, config.max_model_len
+            )
+        num_pools = len(self.kv_cache_specs)
+        blocks_per_seq = num_pools * count_blocks(config.max_model_len) + count_blocks(positions)
+        group_size = min(_MAX_GROUP_SIZE, _MAX_GROUP_QUERIES // graph.queries_per_kv)
+        self._max_group_size = max(1, group_size)
+        self._packer = BatchPacker(
+            graph.device,
+            max_num_tokens=config.max_num_batched_tokens,
+            max_table_entries=MAX_NUM_SEQS * blocks_per_seq,
+            num_pools=num_pools,
+            max_group_size=self._max_group_size,
+            padding_slot=graph.kv_cache.padding_slot,
+            num_encoder_positions=positions,
+        )
+        has_triton = config.device in ("cuda", "xpu") and self.enable_triton_attention()
+        if has_triton and config.device == "cuda" and graph.is_capturable:
+            self.enable_graphs(cuda_graphs.CudaGraphCapture())
 
     @property
     def description(self) -> str:
-        paths = ["Triton attention" if self._has_kernel else "plain attention"]
-        return ", ".join(
-            [f"PyTorch on {self._device.type}", *paths, *["graphs"] * bool(self._graphs)]
-        )
+        is_reference = self._graph.decode_attention is reference_decode_attention
+        attention = "plain attention" if is_reference else "Triton attention"
+        graphs = ", graphs" if self._replays else ""
+        return f"PyTorch on {self._graph.device.type}, {attention}{graphs}"
 
-    def use_kernel(self) -> bool:
-        """If Triton is here, and its attention agrees with the plain path."""
+    def enable_triton_attention(self) -> bool:
+        """Use the Triton kernel for decoding, if it agrees with the reference for every layer."""
 
-        def adopt() -> None:
+        def check_and_enable() -> None:
             if not find_spec("triton"):
-                raise ImportError("Triton is not installed")
-            from berth.inference.executors.torch.triton_attention import attend_lone
+                raise ImportError("Triton is not installed.")
+            from berth.inference.executors.torch.triton_attention import decode_attention
 
-            kernel = partial(attend_lone, self._group_rows)
-            for shape, layer in {layer.shape: layer for layer in self._caches.layers}.items():
-                self_check.check_attention(
-                    kernel, shape, self._sharing, self._group_rows, layer.keys
+            graph, kernel = self._graph, partial(decode_attention, self._max_group_size)
+            for shape, layer in {layer.shape: layer for layer in graph.kv_cache.layers}.items():
+                self_check.check_decode_attention(
+                    kernel, shape, graph.queries_per_kv, self._max_group_size, layer.keys
                 )
-            self._ops.attend_lone = kernel
+            graph.decode_attention = kernel
 
-        self._has_kernel = self_check.passes(
-            adopt, _warn, "Decoding runs without the Triton kernel"
-        )
-        return self._has_kernel
+        return self_check.run_check(check_and_enable, "the Triton kernel")
 
     @torch.inference_mode()
-    def use_graphs(
-        self, capture: cuda_graphs.Capture, sizes: Sequence[int] = cuda_graphs.SIZES
+    def enable_graphs(
+        self, capture: cuda_graphs.Capture, sizes: Sequence[int] = cuda_graphs.CAPTURE_SIZES
     ) -> bool:
-        """If each replays a step other than the one that it was captured on."""
+        """Use captured graphs, if each is right on a batch that it was not captured on."""
 
-        def adopt() -> None:
-            captured = {}
+        def check_and_enable() -> None:
+            graph, replays = self._graph, {}
             for size in reversed(sizes):
-                self._ops.batch = self._packer.pack(self._trial_step(size, 0), size)
-                captured[size] = capture(self._play)
-            for size, replay in captured.items():
-                self._ops.batch = self._packer.pack(self._trial_step(size, 1), size)
-                live = min(size, self._caches.blocks)
-                expected = self._play()[:live]
-                self_check.compare(replay()[:live], expected)
-            self._graphs = captured
+                graph.batch = self._packer.pack(self._make_dummy_batch(size, seed=0), size)
+                replays[size] = capture(graph.run)
+            for size, replay in replays.items():
+                batch = self._make_dummy_batch(size, seed=1)
+                graph.batch, num_rows = self._packer.pack(batch, size), len(batch.input_ids)
+                expected = graph.run()[:num_rows]
+                self_check.require_close(replay()[:num_rows], expected)
+            self._replays = replays
 
-        return self_check.passes(adopt, _warn, "Decoding runs without CUDA graphs")
+        return self_check.run_check(check_and_enable, "CUDA graphs")
 
-    def _trial_step(self, rows: int, variant: int) -> ForwardBatch:
-        """What it writes is in blocks that no one holds yet."""
-        own = list(range(min(rows, self._caches.blocks)))
-        positions = [(row + 5 * variant) % BLOCK_SIZE for row in own]
+    def _make_dummy_batch(self, size: int, seed: int) -> ForwardBatch:
+        """Make a decode batch in which row i writes to block i. No request may hold blocks yet."""
+        rows = list(range(min(size, self._graph.kv_cache.num_blocks)))
+        positions = [(row + 5 * seed) % BLOCK_SIZE for row in rows]
         slots = [row * BLOCK_SIZE + position for row, position in enumerate(positions)]
-        tables = dict.fromkeys(self.kv_cache_specs, KVCacheMetadata(slots, own, own))
-        cross = KVCacheMetadata(
-            [], [0] * len(own), list(range(count_blocks(self._cross_positions)))
-        )
+        cross_blocks = list(range(count_blocks(self._num_encoder_positions)))
         return ForwardBatch(
-            tables, [(row + variant) % 8 for row in own], positions, own, own, cross
+            dict.fromkeys(self.kv_cache_specs, KVCacheMetadata(slots, rows, rows)),
+            input_ids=[(row + seed) % 8 for row in rows],
+            positions=positions,
+            request_starts=rows,
+            logits_indices=rows,
+            cross_kv_metadata=KVCacheMetadata([], [0] * len(rows), cross_blocks),
         )
 
     @torch.inference_mode()
-    def forward(self, step: ForwardBatch) -> Tensor | None:
-        """Logits for the step's output rows, if it has rows. The next step may overwrite them."""
-        if step.encoder_stage:
-            assert self._encoder and self.encoder_spec
-            tapes, count, number = (
-                self._encoder.stages,
-                self.encoder_spec.num_stages,
-                step.encoder_stage.stage_index,
-            )
-            first, end = (len(tapes) * n // count for n in (number, number + 1))
-            self._encoder.encode(step.encoder_stage, tapes[first:end])
-        if not (rows := len(step.input_ids)):
+    def forward(self, batch: ForwardBatch) -> Tensor | None:
+        """Return the logits, or None for a batch with no tokens. The next call overwrites them."""
+        graph = self._graph
+        if batch.encoder_stage:
+            self._run_encoder_stage(batch.encoder_stage)
+        if not (num_rows := len(batch.input_ids)):
             return None
-        only_decodes = len(set(step.kv_metadata[self.kv_cache_specs[0]].table_starts)) == rows
-        size = cuda_graphs.bucket(rows) if only_decodes else None
-        replay = self._graphs.get(size or 0)
-        self._ops.batch = self._packer.pack(step, size if replay else None)
-        for kind, (sources, targets) in self._ops.batch.copies.items():
-            self._caches.copy_blocks(kind, sources, targets)
-        return (replay or self._play)()[: len(step.logits_indices)]
+        is_decode_only = (
+            len(set(batch.kv_metadata[self.kv_cache_specs[0]].table_starts)) == num_rows
+        )
+        size = cuda_graphs.find_padded_size(num_rows) if is_decode_only else None
+        replay = self._replays.get(size or 0)
+        graph.batch = self._packer.pack(batch, size if replay else None)
+        for spec, (sources, targets) in graph.batch.blocks_to_copy.items():
+            graph.kv_cache.copy_blocks(spec, sources, targets)
+        return (replay or graph.run)()[: len(batch.logits_indices)]
 
-    def _play(self) -> Tensor:
-        self._ops.tape.play()
-        logits, self._logits.value = self._logits.value, None
-        assert logits is not None
-        return logits
+    def _run_encoder_stage(self, stage: EncoderStage) -> None:
+        graph, encoder = self._graph, self._graph.encoder
+        assert encoder and self.encoder_spec
+        if stage.stage_index == 0:
+            features = torch.from_numpy(np.ascontiguousarray(stage.features))
+            encoder.features.value = features.to(graph.device, graph.dtype)
+            slots = np.add.outer(np.array(stage.block_ids) * BLOCK_SIZE, range(BLOCK_SIZE)).ravel()
+            encoder.slot_mapping = torch.from_numpy(slots[: encoder.num_positions]).to(graph.device)
+        # On a GPU, each of the scheduler's stages is several of the model's.
+        index, num_stages = stage.stage_index, self.encoder_spec.num_stages
+        start, end = (len(encoder.stages) * i // num_stages for i in (index, index + 1))
+        for tape in encoder.stages[start:end]:
+            tape.play()
 
     @torch.inference_mode()
     def execute_model(
-        self, step: ForwardBatch, queries: Sequence[tuple[int, SamplingMetadata]]
+        self, batch: ForwardBatch, queries: Sequence[tuple[int, SamplingMetadata]]
     ) -> list[SamplerOutput]:
         try:
-            return self._answer(step, queries)
+            return self._forward_and_sample(batch, queries)
         except RuntimeError as error:
-            if not is_out_of_memory(error):
+            if not _is_out_of_memory(error):
                 raise
-        # Out here the traceback is gone, and with it the last hold on the step's tensors.
-        self._ops.tape.forget()
-        for tape in self._encoder.stages if self._encoder and step.encoder_stage else ():
-            tape.forget()
-        self._free_scraps()
+        # Outside the handler, the traceback no longer keeps the step's tensors alive.
+        graph = self._graph
+        graph.tape.release()
+        if graph.encoder and batch.encoder_stage:
+            for tape in graph.encoder.stages:
+                tape.release()
+        _empty_cache(graph.device)
         raise DeviceOutOfMemory
 
-    def _answer(
-        self, step: ForwardBatch, queries: Sequence[tuple[int, SamplingMetadata]]
+    def _forward_and_sample(
+        self, batch: ForwardBatch, queries: Sequence[tuple[int, SamplingMetadata]]
     ) -> list[SamplerOutput]:
-        if (logits := self.forward(step)) is None or not queries:
+        if (logits := self.forward(batch)) is None or not queries:
             return []
         alignments = {}
-        for index, (output, query) in enumerate(queries):
-            if query.return_alignment and self._encoder:
-                row = step.logits_indices[output]
-                alignments[index] = self._encoder.watched_scores(row, step.positions[row] + 1)
+        for i, (index, query) in enumerate(queries):
+            if query.return_alignment and (encoder := self._graph.encoder):
+                row = batch.logits_indices[index]
+                alignments[i] = self._compute_alignment_scores(
+                    encoder, row, batch.positions[row] + 1
+                )
         return sample_tokens(logits, queries, alignments)
 
-    def _free_scraps(self) -> None:
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).empty_cache()
-
-
-def usable(device: str) -> torch.device:
-    if not torch.get_device_module(device).is_available():
-        raise InputError(
-            f"PyTorch {torch.__version__} finds no {device} device. Check that its build suits "
-            "this card and its driver, or add --device cpu."
+    def _compute_alignment_scores(self, encoder: Encoder, row: int, seq_len: int) -> Tensor:
+        """Compute [alignment heads, tokens, encoder positions] for the sequence ending at `row`."""
+        pools, device = self._graph.batch.attention_metadata, self._graph.device
+        slots, cross_slots = (
+            find_slots(metadata, metadata.table_starts[row], torch.arange(length, device=device))
+            for metadata, length in (
+                (pools[KVCacheSpec()], seq_len),
+                (pools["cross"], encoder.num_positions),
+            )
         )
-    return torch.device(device)
+        scores = []
+        for spec, query_cache, cross_cache in encoder.alignment_layers:
+            for head in spec.alignment_heads:
+                queries = query_cache.keys[slots, head - spec.cached_query_heads.start].float()
+                scores.append(queries @ cross_cache.keys[cross_slots, head].float().T * spec.scale)
+        return torch.stack(scores)
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """Only CUDA's allocator and Intel's have a type for it."""
-    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
+def _load_graph(checkpoint: Checkpoint, config: ExecutorConfig) -> TorchGraphBuilder:
+    """Load the weights onto the device, and allocate the KV cache."""
+    if not torch.get_device_module(config.device).is_available():
+        raise InputError(
+            f"PyTorch {torch.__version__} finds no {config.device} device. Check that this build "
+            "of PyTorch supports the GPU and its driver, or add --device cpu.",
+            code="device_unavailable",
+        )
+    torch.set_num_threads(config.threads)
+    try:
+        graph = TorchGraphBuilder(checkpoint, config)
+        _empty_cache(graph.device)  # what loading has freed may be needed for the KV cache
+        cross_blocks = count_blocks(graph.encoder.num_positions) if graph.encoder else 0
+        graph.kv_cache.allocate(
+            graph.dtype, graph.device, config.max_encoder_outputs * cross_blocks
+        )
+    except RuntimeError as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise BerthError(
+            f"The {config.device} device ran out of memory while the model was loading. Another "
+            "program has taken some since the plan was made. Stop it, or lower --kv-tokens.",
+            code="out_of_memory",
+        ) from error
+    return graph
 
 
-def _warn(message: str) -> None:
-    print(f"WARNING: {message}", file=sys.stderr)
+def _empty_cache(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    """Recognize the error by its text too, as only CUDA and XPU raise a type of their own."""
+    phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(p in str(error) for p in phrases)

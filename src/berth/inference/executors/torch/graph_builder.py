@@ -1,221 +1,292 @@
-"""The model's operations in PyTorch. Loading happens at once; computing is recorded on a tape."""
+"""Implements a model's operations in PyTorch, by recording calls on a `Tape`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from berth.checkpoints.weight_reader import WeightReader
+from berth.checkpoints.checkpoint import Checkpoint
 from berth.errors import InputError
 from berth.inference.executor_interface import KVCacheSpec
+from berth.inference.executors.config import ExecutorConfig
+from berth.inference.executors.loader import WeightLoader
 from berth.inference.executors.torch import attention
-from berth.inference.executors.torch.batch import Batch
-from berth.inference.executors.torch.kv_cache import Caches, LayerCache, Shape
+from berth.inference.executors.torch.batch import DeviceBatch
+from berth.inference.executors.torch.kv_cache import CacheShape, KVCache, LayerKVCache
+from berth.inference.executors.torch.linear import Linear, LinearMethod, UnquantizedLinearMethod
 from berth.inference.executors.torch.tape import Handle, Tape
+from berth.models.layers import (
+    AttentionSpec,
+    AttentionType,
+    Conv1dSpec,
+    EmbeddingSpec,
+    LinearSpec,
+    MoESpec,
+    NormSpec,
+)
+from berth.models.registry import load_model
+from berth.models.rope import RopeSpec
 
 
-@dataclass(frozen=True)
-class Matrix:
-    weight: Tensor  # [outputs, inputs]
-    bias: Tensor | None = None
-    activation: Callable[[Tensor], Tensor] | None = None
+class AlignmentLayer(NamedTuple):
+    """A cross-attention layer with alignment heads, and the caches that give their scores."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        out = functional.linear(x, self.weight, self.bias)
-        return self.activation(out) if self.activation else out
+    spec: AttentionSpec
+    query_cache: LayerKVCache
+    cross_cache: LayerKVCache
 
 
-class Recorder:
-    """Before a tape is played, `batch` is set to its step."""
+@dataclass
+class Encoder:
+    """A recorded encoder. Its handles hold one input at a time, from stage to stage."""
 
-    batch: Batch
+    num_positions: int
+    features: Handle = field(default_factory=Handle)  # the input, as [frames, channels]
+    # Where the output goes in the cross-attention caches.
+    slot_mapping: Tensor = field(default_factory=lambda: torch.empty(0))
+    stages: list[Tape] = field(default_factory=list)
+    cross_caches: dict[AttentionSpec, LayerKVCache] = field(default_factory=dict)
+    alignment_layers: list[AlignmentLayer] = field(default_factory=list)
 
-    def __init__(
-        self, weights: WeightReader, caches: Caches, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self._weights = weights
-        self._caches = caches
-        self._dtype = dtype
-        self._device = device
-        self.waits_for_device = False  # in the middle of a step, which no graph can hold
-        self.tape = self._recording = Tape()
-        self.attend_lone: attention.AttendLone = attention.attend_lone_plainly
 
-    def load_matrix(
-        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, least_bits: int = 4
-    ) -> Matrix:
-        def stacked(part: str, *rest: int) -> Tensor:
-            parts = [self.load_vector(f"{n}.{part}", size, *rest) for n, size in outputs.items()]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
+class TorchGraphBuilder:
+    """Loads a checkpoint, and records its model's forward pass.
 
-        return Matrix(stacked("weight", inputs), stacked("bias") if bias else None)
+    Allocate `kv_cache` first. To run a batch, set `batch` and call `run`. The other methods are
+    documented in `berth.models.operations`.
+    """
 
-    def load_biased(
-        self, outputs: Mapping[str, int], inputs: int, *, unbiased: str = "", gelu: bool = False
-    ) -> Matrix:
-        weight = self.load_matrix(outputs, inputs).weight
-        biases = [
-            weight.new_zeros(size) if name == unbiased else self.load_vector(f"{name}.bias", size)
-            for name, size in outputs.items()
-        ]
-        return Matrix(weight, torch.cat(biases), functional.gelu if gelu else None)
+    batch: DeviceBatch
 
-    def load_gated(
-        self,
-        names: Sequence[str],
-        outputs: int,
-        inputs: int,
-        *,
-        bias: bool = False,
-        gelu: bool = False,
-    ) -> Matrix:
-        both = self.load_matrix(dict.fromkeys(names, 2 * outputs // len(names)), inputs, bias=bias)
-        gate = partial(functional.gelu, approximate="tanh") if gelu else functional.silu
-        return Matrix(both.weight, both.bias, partial(_gated, gate))
+    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
+        self.device, self.dtype = torch.device(config.device), getattr(torch, config.precision)
+        self._max_model_len = config.max_model_len
+        self._loader = WeightLoader(checkpoint)
+        self._weights: dict[tuple[LinearSpec, int], LinearMethod] = {}
+        self._cos_sin: dict[RopeSpec, Handle] = {}
+        self.kv_cache = KVCache(config.num_blocks)
+        self.encoder: Encoder | None = None
+        self.decode_attention: attention.DecodeAttention = attention.reference_decode_attention
+        self.queries_per_kv = 1
+        self.is_capturable = True  # False if the host must read a value in the middle of a step
+        self.tape = self._tape = Tape()  # the private one differs within an encoder
+        self._output: Handle = load_model(checkpoint).forward(self)
 
-    def load_experts(self, names: Sequence[str], inner: int, width: int) -> list[Sequence[Matrix]]:
-        return [
-            (
-                self.load_gated([f"{name}.gate_proj", f"{name}.up_proj"], inner, width),
-                self.load_matrix({f"{name}.down_proj": width}, inner),
-            )
-            for name in names
-        ]
+    def run(self) -> Tensor:
+        self.tape.play()
+        output, self._output.value = self._output.value, None
+        assert output is not None
+        return output
 
-    def load_table(self, name: str, rows: int, width: int) -> Handle:
-        return Handle(self.load_vector(name, rows, width), is_constant=True)
-
-    def load_scale(self, name: str, size: int, offset: float, factor: float = 1) -> Tensor:
-        return ((self.load_vector(name, size).float() + offset) * factor).to(self._dtype)
-
-    def tied_name(self, names: tuple[str, str], outputs: int, inputs: int) -> str | None:
-        return self._weights.tied_name(names, outputs, inputs)
-
-    def load_vector(self, name: str, *shape: int) -> Tensor:
-        array = self._weights.read(name, *shape)
-        if array.dtype.name == "bfloat16":  # PyTorch does not know NumPy's
+    def _to_device(self, array: NDArray[Any], name: str) -> Tensor:
+        if array.dtype.name == "bfloat16":  # PyTorch does not recognize NumPy's bfloat16
             stored = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         else:
             stored = torch.from_numpy(array.astype(np.float32) if array.itemsize > 4 else array)
-        tensor = stored.to(self._device, self._dtype)
+        tensor = stored.to(self.device, self.dtype)
         if all(extreme.isfinite() for extreme in tensor.aminmax()):
             return tensor
         if not stored.isfinite().all():
-            raise self._weights.not_finite(name)
+            raise self._loader.non_finite_error(name)
         raise InputError(
-            f"{name} holds values beyond float16. Use --precision bfloat16 or float32."
+            f"The weights of {name} overflow float16. Use --precision bfloat16 or float32.",
+            code="precision_overflow",
         )
 
-    def constant(self, values: Sequence[float]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self._device)
+    def _load_weight(self, spec: LinearSpec, expert: int = 0) -> LinearMethod:
+        key = self._loader.resolve_tie(spec), expert
+        if key not in self._weights:
+            weight = self._to_device(self._loader.read_weight(*key), spec.name)
+            self._weights[key] = UnquantizedLinearMethod(weight)
+        return self._weights[key]
 
-    def new_cache(self, kind: KVCacheSpec, heads: int, head_size: int) -> LayerCache:
-        return self._caches.add(Shape(kind, heads, head_size))
+    def _load_linear(self, spec: LinearSpec, expert: int = 0) -> Linear:
+        stored_bias = self._loader.read_bias(spec)
+        bias = None if stored_bias is None else self._to_device(stored_bias, spec.name)
+        return Linear(self._load_weight(spec, expert), bias, spec.activation)
 
-    def embed(self, table: Matrix) -> Handle:
-        return self._recording.record(lambda: table.weight.index_select(0, self.batch.tokens))
-
-    def angles(self, frequencies: Tensor, scale: float) -> Handle:
-        # A head's first half turns by minus the sine, so that one product serves both halves.
-        signed = torch.cat([-frequencies, frequencies])
-
-        def angles() -> Tensor:
-            turned = self.batch.positions[:, None, None] * signed
-            return (torch.stack([turned.cos(), turned.sin()]) * scale).to(self._dtype)
-
-        return self._recording.record(angles)
-
-    def linear(self, x: Handle, matrix: Matrix, *, add: Handle | None = None) -> Handle:
-        return self._plus(matrix, x, add)
-
-    def _plus(self, function: Callable[[Tensor], Tensor], x: Handle, add: Handle | None) -> Handle:
-        if add is None:
-            return self._recording.record(function, x)
-        return self._recording.record(lambda x, residual: function(x).add_(residual), x, add)
-
-    def mix_experts(
-        self,
-        x: Handle,
-        scores: Handle,
-        experts: Sequence[Sequence[Matrix]],
-        active: int,
-        among_chosen: bool,
-        add: Handle,
+    def _record_with_residual(
+        self, function: Callable[[Tensor], Tensor], x: Handle, residual: Handle | None
     ) -> Handle:
-        def mix(x: Tensor, scores: Tensor, residual: Tensor) -> Tensor:
-            shares, chosen = scores.float().softmax(1).topk(active)
-            shares = shares / shares.sum(1, keepdim=True) if among_chosen else shares
-            order = chosen.flatten().argsort()
-            counts = chosen.flatten().bincount(minlength=len(experts)).tolist()
-            results = x.new_empty(len(order), x.shape[1])
-            for (gate_up, down), places in zip(experts, order.split(counts), strict=True):
-                if len(places):
-                    results[places] = down(gate_up(x[places // active]))
-            weighted: Tensor = results.unflatten(0, (len(x), active)) * shares[:, :, None]
+        if residual is None:
+            return self._tape.record(function, x)
+        return self._tape.record(lambda x, residual: function(x).add_(residual), x, residual)
+
+    def embed(self, spec: LinearSpec) -> Handle:
+        weight = self._load_weight(spec)
+        return self._tape.record(lambda: weight.embed(self.batch.input_ids))
+
+    def add_embeddings(self, x: Handle, spec: EmbeddingSpec) -> Handle:
+        table = self._to_device(self._loader.read_embeddings(spec), spec.name)
+        if spec.index == "token_type":
+            return self._tape.record(lambda x: x.add_(table[0]), x)
+        if self._tape is not self.tape:  # an encoder has a row for every position
+            return self._tape.record(lambda x: x.add_(table), x)
+        return self._tape.record(lambda x: x.add_(table.index_select(0, self.batch.positions)), x)
+
+    def linear(self, x: Handle, spec: LinearSpec, residual: Handle | None = None) -> Handle:
+        return self._record_with_residual(self._load_linear(spec), x, residual)
+
+    def fused_moe(
+        self, x: Handle, router_logits: Handle, spec: MoESpec, residual: Handle
+    ) -> Handle:
+        experts = [
+            (self._load_linear(spec.gate_up_proj, index), self._load_linear(spec.down_proj, index))
+            for index in range(spec.down_proj.num_experts)
+        ]
+
+        def fused_moe(x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
+            weights, expert_ids = router_logits.float().softmax(1).topk(spec.top_k)
+            if spec.renormalize:
+                weights = weights / weights.sum(1, keepdim=True)
+            # Sort the (token, choice) pairs by expert, so that each expert runs once.
+            order = expert_ids.flatten().argsort()
+            counts = expert_ids.flatten().bincount(minlength=len(experts)).tolist()
+            outputs = x.new_empty(len(order), x.shape[1])
+            for (gate_up, down), pairs in zip(experts, order.split(counts), strict=True):
+                if len(pairs):
+                    outputs[pairs] = down(gate_up(x[pairs // spec.top_k]))
+            weighted: Tensor = outputs.unflatten(0, (len(x), spec.top_k)) * weights[:, :, None]
             return residual + weighted.sum(1).to(x.dtype)
 
-        self.waits_for_device = True
-        return self._recording.record(mix, x, scores, add)
+        self.is_capturable = False  # because of `tolist`
+        return self._tape.record(fused_moe, x, router_logits, residual)
 
-    def rms_norm(
-        self, x: Handle, weight: Tensor, epsilon: float, *, add: Handle | None = None
-    ) -> Handle:
-        def rms_norm(x: Tensor) -> Tensor:
-            runs = x.unflatten(1, (x.shape[1] // len(weight), len(weight)))
-            return functional.rms_norm(runs, weight.shape, weight, epsilon).flatten(1)
+    def norm(self, x: Handle, spec: NormSpec, residual: Handle | None = None) -> Handle:
+        stored_weight, stored_bias = self._loader.read_norm(spec)
+        weight = self._to_device(stored_weight, spec.name)
+        bias = None if stored_bias is None else self._to_device(stored_bias, spec.name)
 
-        return self._plus(rms_norm, x, add)
+        def norm(x: Tensor) -> Tensor:
+            runs = x.unflatten(1, (x.shape[1] // spec.size, spec.size))
+            if bias is None:
+                return functional.rms_norm(runs, weight.shape, weight, spec.eps).flatten(1)
+            return functional.layer_norm(runs, weight.shape, weight, bias, spec.eps).flatten(1)
 
-    def layer_norm(self, x: Handle, weight: Tensor, bias: Tensor, epsilon: float) -> Handle:
-        return self._recording.record(
-            lambda x: functional.layer_norm(x, weight.shape, weight, bias, epsilon), x
-        )
+        return self._record_with_residual(norm, x, residual)
 
     def split(self, x: Handle, widths: Sequence[int]) -> list[Handle]:
-        def columns(start: int, end: int) -> Handle:
-            return self._recording.record(lambda x: x[:, start:end], x)
+        def select_columns(start: int, end: int) -> Handle:
+            return self._tape.record(lambda x: x[:, start:end], x)
 
         ends = accumulate(widths)
-        return [columns(end - width, end) for width, end in zip(widths, ends, strict=True)]
+        return [select_columns(end - width, end) for width, end in zip(widths, ends, strict=True)]
 
-    def rotate(self, x: Handle, angles: Handle, head_size: int) -> Handle:
-        def rotate(x: Tensor, angles: Tensor) -> Tensor:
-            size, heads = angles.shape[-1], x.unflatten(1, (-1, head_size))
-            part: Tensor = heads[:, :, :size]
-            part = (part * angles[0]).addcmul_(part.roll(size // 2, 2), angles[1])
-            return (torch.cat([part, heads[:, :, size:]], 2) if size < head_size else part).flatten(
-                1
-            )
+    def apply_rope(self, x: Handle, spec: RopeSpec) -> Handle:
+        size, head_size = spec.rotary_size, spec.head_size
 
-        return self._recording.record(rotate, x, angles)
+        def apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
+            heads = x.unflatten(1, (-1, head_size))
+            rotated: Tensor = heads[:, :, :size]
+            rotated = (rotated * cos_sin[0]).addcmul_(rotated.roll(size // 2, 2), cos_sin[1])
+            if size < head_size:
+                rotated = torch.cat([rotated, heads[:, :, size:]], 2)
+            return rotated.flatten(1)
 
-    def attend(self, queries: Handle, keys: Handle, values: Handle, cache: LayerCache) -> Handle:
-        self._append(keys, values, cache)
-        return self._attend(queries, cache)
+        if spec not in self._cos_sin:
+            self._cos_sin[spec] = self._record_cos_sin(spec)
+        return self._tape.record(apply_rope, x, self._cos_sin[spec])
 
-    def _append(self, keys: Handle, values: Handle, cache: LayerCache) -> None:
-        def append(keys: Tensor, values: Tensor) -> None:
-            cache.store(self.batch.readings[cache.shape.pool].slots, keys, values)
+    def _record_cos_sin(self, spec: RopeSpec) -> Handle:
+        frequencies, scale = spec.compute_frequencies(self._max_model_len)
+        half = torch.tensor(frequencies, dtype=torch.float32, device=self.device)
+        # A head's first half is rotated by minus the sine, so one product serves both halves.
+        signed = torch.cat([-half, half])
 
-        self._recording.record(append, keys, values)
+        def compute_cos_sin() -> Tensor:
+            angles = self.batch.positions[:, None, None] * signed
+            return (torch.stack([angles.cos(), angles.sin()]) * scale).to(self.dtype)
 
-    def _attend(self, queries: Handle, cache: LayerCache) -> Handle:
-        def attend(queries: Tensor) -> Tensor:
-            heads = queries.unflatten(1, (-1, cache.shape.head_size))
-            reading = self.batch.readings[cache.shape.pool]
-            return attention.attend(heads, cache, reading, self.attend_lone).flatten(1)
+        return self._tape.record(compute_cos_sin)
 
-        return self._recording.record(attend, queries)
+    def select_logits_rows(self, x: Handle) -> Handle:
+        return self._tape.record(lambda x: x.index_select(0, self.batch.logits_indices), x)
 
-    def output_rows(self, x: Handle) -> Handle:
-        return self._recording.record(lambda x: x.index_select(0, self.batch.output_rows), x)
+    def attention(
+        self,
+        spec: AttentionSpec,
+        query: Handle,
+        key: Handle | None = None,
+        value: Handle | None = None,
+    ) -> Handle:
+        if spec.type is AttentionType.CROSS:
+            return self._cross_attention(spec, query)
+        assert key and value
+        if spec.type is AttentionType.BIDIRECTIONAL:
+            return self._bidirectional_attention(spec, query, key, value)
+        self.queries_per_kv = spec.num_heads // spec.num_kv_heads
+        shape = CacheShape(KVCacheSpec(spec.sliding_window), spec.num_kv_heads, spec.head_size)
+        return self._paged_attention(spec, query, self._append_to_new_cache(shape, key, value))
 
+    def _bidirectional_attention(self, spec: AttentionSpec, *qkv: Handle) -> Handle:
+        is_one_sequence = self._tape is not self.tape  # as in an encoder's stages
 
-def _gated(activation: Callable[[Tensor], Tensor], both: Tensor) -> Tensor:
-    gate, up = both.chunk(2, dim=1)
-    return activation(gate).mul_(up)
+        def attend(*qkv: Tensor) -> Tensor:
+            q, k, v = (x.unflatten(1, (-1, spec.head_size)) for x in qkv)
+            padding = None if is_one_sequence else self.batch.padding
+            return attention.bidirectional_attention(q, k, v, spec.scale, padding).flatten(1)
+
+        return self._tape.record(attend, *qkv)
+
+    def _cross_attention(self, spec: AttentionSpec, query: Handle) -> Handle:
+        assert self.encoder
+        cache, size = self.encoder.cross_caches[spec], spec.head_size
+        if heads := spec.cached_query_heads:
+            _, queries = self.split(query, [heads.start * size, len(heads) * size])
+            shape = CacheShape(KVCacheSpec(), len(heads), size)
+            query_cache = self._append_to_new_cache(shape, queries, queries)
+            self.encoder.alignment_layers.append(AlignmentLayer(spec, query_cache, cache))
+        return self._paged_attention(spec, query, cache)
+
+    def _append_to_new_cache(self, shape: CacheShape, key: Handle, value: Handle) -> LayerKVCache:
+        cache = self.kv_cache.add_layer(shape)
+
+        def append(key: Tensor, value: Tensor) -> None:
+            cache.write(self.batch.attention_metadata[shape.pool].slot_mapping, key, value)
+
+        self._tape.record(append, key, value)
+        return cache
+
+    def _paged_attention(self, spec: AttentionSpec, query: Handle, cache: LayerKVCache) -> Handle:
+        def attend(query: Tensor) -> Tensor:
+            heads = query.unflatten(1, (-1, spec.head_size))
+            metadata = self.batch.attention_metadata[cache.shape.pool]
+            kernel = self.decode_attention
+            return attention.paged_attention(heads, cache, metadata, spec.scale, kernel).flatten(1)
+
+        return self._tape.record(attend, query)
+
+    def begin_encoder(self, num_frames: int, num_channels: int, num_positions: int) -> Handle:
+        self.encoder = Encoder(num_positions)
+        self.next_encoder_stage()
+        return self.encoder.features
+
+    def next_encoder_stage(self) -> None:
+        assert self.encoder
+        self._tape = Tape()
+        self.encoder.stages.append(self._tape)
+
+    def conv1d(self, x: Handle, spec: Conv1dSpec) -> Handle:
+        """Run a matrix product over patches, which needs no convolution library on any device."""
+
+        def extract_patches(x: Tensor) -> Tensor:
+            patches = functional.pad(x, (0, 0, 1, 1)).unfold(0, spec.kernel_size, spec.stride)
+            return patches.transpose(1, 2).flatten(1)
+
+        return self.linear(self._tape.record(extract_patches, x), spec)
+
+    def write_cross_kv(self, spec: AttentionSpec, key: Handle, value: Handle) -> None:
+        encoder = self.encoder
+        assert encoder
+        shape = CacheShape("cross", spec.num_kv_heads, spec.head_size)
+        cache = encoder.cross_caches[spec] = self.kv_cache.add_layer(shape)
+        self._tape.record(lambda k, v: cache.write(encoder.slot_mapping, k, v), key, value)
+
+    def end_encoder(self) -> None:
+        self._tape = self.tape

@@ -1,6 +1,6 @@
-"""Masks and filters for a whole batch of scores, [queries, vocabulary], changed in place.
+"""Applies masks and filters in place to a batch of scores, [queries, vocabulary].
 
-Their indices are worked out on the host, so nothing here waits for the device.
+The indices are computed on the host, so nothing here waits for the device.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,84 +12,84 @@ from torch import Tensor
 
 from berth.inference.executor_interface import LogitsFilters, SuppressionMask
 
-_NEVER = float("-inf")
+_BANNED = float("-inf")
 
 
 def upload(values: Any, like: Tensor, dtype: type[np.generic] = np.int64) -> Tensor:
-    """CUDA has its own copy of the values when this returns; other devices may not."""
+    """Copy values to the device of `like`.
+
+    The copy is asynchronous only on CUDA, which stages the data before the call returns.
+    """
     tensor = torch.from_numpy(np.array(values, dtype))
     return tensor.to(like.device, non_blocking=like.is_cuda)
 
 
 def apply_masks(scores: Tensor, masks: Sequence[SuppressionMask | None]) -> None:
-    size = scores.shape[1]
-    flat, tokens = scores.view(-1), torch.arange(size, device=scores.device)
-    flat.index_fill_(
-        0, _places(scores, [mask.banned_token_ids if mask else () for mask in masks]), _NEVER
-    )
+    vocab_size = scores.shape[1]
+    token_ids = torch.arange(vocab_size, device=scores.device)
+    banned = {row: mask.banned_token_ids for row, mask in enumerate(masks) if mask}
+    scores.view(-1).index_fill_(0, _flatten_indices(scores, banned), _BANNED)
 
-    ranges = np.zeros((max(len(m.banned_ranges) for m in masks if m), 2, len(masks), 1), np.int64)
+    max_num_ranges = max(len(mask.banned_ranges) for mask in masks if mask)
+    ranges = np.zeros((max_num_ranges, 2, len(masks), 1), np.int64)
     for row, mask in enumerate(masks):
-        for number, (start, end) in enumerate(mask.banned_ranges if mask else ()):
-            ranges[number, :, row, 0] = start, size if end is None else end
+        for i, (start, end) in enumerate(mask.banned_ranges if mask else ()):
+            ranges[i, :, row, 0] = start, vocab_size if end is None else end
     for starts, ends in upload(ranges, scores):
-        scores.masked_fill_((tokens >= starts) & (tokens < ends), _NEVER)
+        scores.masked_fill_((token_ids >= starts) & (token_ids < ends), _BANNED)
 
-    if any(firsts := [(mask and mask.favored_from) or 0 for mask in masks]):
-        below = tokens < upload(firsts, scores)[:, None]
-        together = scores.masked_fill(below, _NEVER).logsumexp(1)
-        wins = together > scores.masked_fill(~below, _NEVER).amax(1)
-        scores.masked_fill_(below & wins[:, None], _NEVER)
+    if any(favored_from := [(mask and mask.favored_from) or 0 for mask in masks]):
+        is_other = token_ids < upload(favored_from, scores)[:, None]
+        favored_log_sum = scores.masked_fill(is_other, _BANNED).logsumexp(1)
+        favored_win = favored_log_sum > scores.masked_fill(~is_other, _BANNED).amax(1)
+        scores.masked_fill_(is_other & favored_win[:, None], _BANNED)
 
 
 def apply_filters(scores: Tensor, filters: Sequence[LogitsFilters | None]) -> None:
-    flat, count = scores.view(-1), len(filters)
-    biased: list[Any] = [()] * count
-    repeated, counted, banned = biased.copy(), biased.copy(), biased.copy()
-    biases, penalties, costs = [], [], []
-    for row, each in enumerate(filters):
-        if each is None:
-            continue
-        biased[row], banned[row] = each.bias_token_ids, each.banned_token_ids
-        biases.append(np.asarray(each.bias_values))
-        if each.repetition_penalty != 1:
-            repeated[row] = np.union1d(each.prompt_token_ids, each.output_token_ids)
-            penalties.append(np.full(len(repeated[row]), each.repetition_penalty))
-        if each.presence_penalty or each.frequency_penalty:
-            counted[row], times = np.unique(each.output_token_ids, return_counts=True)
-            costs.append(-each.presence_penalty - each.frequency_penalty * times)
+    flat, by_row = scores.view(-1), {row: f for row, f in enumerate(filters) if f}
+    if biased := {row: f.bias_token_ids for row, f in by_row.items() if f.bias_token_ids}:
+        biases = _concatenate(scores, [by_row[row].bias_values for row in biased])
+        flat.index_add_(0, _flatten_indices(scores, biased), biases)
 
-    if any(map(len, biased)):
-        flat.index_add_(0, _places(scores, biased), _floats(scores, biases))
-    if penalties:
-        places, penalty = _places(scores, repeated), _floats(scores, penalties)
-        seen = flat[places]
-        flat.index_copy_(0, places, torch.where(seen < 0, seen * penalty, seen / penalty))
-    if costs:
-        flat.index_add_(0, _places(scores, counted), _floats(scores, costs))
-    flat.index_fill_(0, _places(scores, banned), _NEVER)
-    if guided := {
-        row: each.grammar_bitmask
-        for row, each in enumerate(filters)
-        if each and each.grammar_bitmask
-    }:
-        _keep_allowed(scores, guided)
+    seen, repetition_penalties, generated, count_penalties = {}, [], {}, []
+    for row, f in by_row.items():
+        if f.repetition_penalty != 1:
+            seen[row] = np.union1d(f.prompt_token_ids, f.output_token_ids)
+            repetition_penalties.append(np.full(len(seen[row]), f.repetition_penalty))
+        if f.presence_penalty or f.frequency_penalty:
+            generated[row], counts = np.unique(f.output_token_ids, return_counts=True)
+            count_penalties.append(-f.presence_penalty - f.frequency_penalty * counts)
+    if seen:
+        indices, penalty = (
+            _flatten_indices(scores, seen),
+            _concatenate(scores, repetition_penalties),
+        )
+        values = flat[indices]
+        flat.index_copy_(0, indices, torch.where(values < 0, values * penalty, values / penalty))
+    if generated:
+        penalty = _concatenate(scores, count_penalties)
+        flat.index_add_(0, _flatten_indices(scores, generated), penalty)
+
+    banned = {row: f.banned_token_ids for row, f in by_row.items()}
+    flat.index_fill_(0, _flatten_indices(scores, banned), _BANNED)
+    if bitmasks := {row: f.grammar_bitmask for row, f in by_row.items() if f.grammar_bitmask}:
+        _apply_grammar_bitmasks(scores, bitmasks)
 
 
-def _keep_allowed(scores: Tensor, allowed: Mapping[int, bytes]) -> None:
-    """The bits are spread out on the device, so an eighth as much is sent there."""
-    rows = upload(list(allowed), scores)
-    packed = upload([np.frombuffer(bits, np.uint8) for bits in allowed.values()], scores, np.uint8)
+def _apply_grammar_bitmasks(scores: Tensor, bitmasks: Mapping[int, bytes]) -> None:
+    """Ban each token whose bit is clear. The bits are unpacked on the device, to copy less."""
+    rows = upload(list(bitmasks), scores)
+    packed = upload([np.frombuffer(bits, np.uint8) for bits in bitmasks.values()], scores, np.uint8)
     bits = packed[:, :, None] & upload(1 << np.arange(8), scores, np.uint8)
-    scores[rows] = scores[rows].masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, _NEVER)
+    scores[rows] = scores[rows].masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, _BANNED)
 
 
-def _places(scores: Tensor, tokens: Sequence[Sequence[int]]) -> Tensor:
-    """In the flattened scores, from each row's tokens."""
-    size = scores.shape[1]
-    places = [np.asarray(own, np.int64) + row * size for row, own in enumerate(tokens) if len(own)]
-    return upload(np.concatenate(places) if places else [], scores)
+def _flatten_indices(scores: Tensor, token_ids: Mapping[int, Any]) -> Tensor:
+    """Turn token ids by row into indices of the flattened scores."""
+    vocab_size = scores.shape[1]
+    indices = [np.asarray(ids, np.int64) + row * vocab_size for row, ids in token_ids.items()]
+    return upload(np.concatenate(indices), scores)
 
 
-def _floats(scores: Tensor, parts: Sequence[Any]) -> Tensor:
+def _concatenate(scores: Tensor, parts: Sequence[Any]) -> Tensor:
     return upload(np.concatenate(parts), scores, np.float32)

@@ -1,93 +1,111 @@
-"""Before a fast path is used, it is compared with the plain one, on this device."""
+"""Start-up checks, which compare each fast path with the reference path on this very device."""
 
+import logging
 import random
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from berth.inference.executor_interface import (
-    BLOCK_SIZE,
-    NO_BLOCK,
-    ForwardBatch,
-    KVCacheMetadata,
-    KVCacheSpec,
-    count_blocks,
-)
-from berth.inference.executors.torch.attention import AttendLone, attend_lone_plainly
-from berth.inference.executors.torch.batch import Packer, packed_size
-from berth.inference.executors.torch.kv_cache import Caches, Shape
+from berth.inference.executor_interface import NO_BLOCK, ForwardBatch, KVCacheMetadata, KVCacheSpec
+from berth.inference.executors.torch.attention import DecodeAttention, reference_decode_attention
+from berth.inference.executors.torch.batch import BatchPacker
+from berth.inference.executors.torch.kv_cache import CacheShape, KVCache
+from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
-# Of the largest value, as a few roundings in that type would give.
+logger = logging.getLogger(__name__)
+
+# Relative to the largest value. A few roundings in each type stay within these.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-# For each request: its tokens, how many of them its beams share, and its beams.
-_REQUESTS = ((1, 0, 1), (16, 0, 1), (150, 100, 3), (77, 64, 11), (1100, 0, 1))
 
 
-class Disagreement(Exception):
-    pass
+class BeamRequest(NamedTuple):
+    """The shape of one request in a synthetic batch."""
+
+    num_tokens: int
+    num_shared_tokens: int  # that all of its beams have in the same blocks
+    num_beams: int
 
 
-def compare(found: Tensor, expected: Tensor) -> None:
-    error = float((found.float() - expected.float()).abs().max() / expected.abs().max())
-    if not error <= _TOLERANCES[expected.dtype]:
-        raise Disagreement(f"it differs from the plain path by {error:.2g} of the largest value")
+_DEFAULT_REQUESTS = tuple(
+    BeamRequest(*sizes)
+    for sizes in ((1, 0, 1), (16, 0, 1), (150, 100, 3), (77, 64, 11), (1100, 0, 1))
+)
 
 
-def forked_step(
-    kind: KVCacheSpec, requests: Sequence[tuple[int, int, int]]
-) -> tuple[ForwardBatch, int]:
-    """One row for each beam, over shuffled blocks. Returns the number of blocks too."""
-    count = sum(count_blocks(tokens) * beams for tokens, _, beams in requests)
-    free = random.Random(0).sample(range(count), count)
-    tables = KVCacheMetadata()
-    step = ForwardBatch({kind: tables})
-    for number, (tokens, shared, beams) in enumerate(requests):
-        common = [free.pop() for _ in range(shared // BLOCK_SIZE)]
-        passed = max(0, tokens - kind.sliding_window) // BLOCK_SIZE if kind.sliding_window else 0
-        for _ in range(beams):
-            table = common + [free.pop() for _ in range(count_blocks(tokens) - len(common))]
-            tables.table_starts.append(len(tables.block_tables))
-            tables.block_tables += [NO_BLOCK] * passed + table[passed:]
-            step.input_ids.append(0)
-            step.positions.append(tokens - 1)
-            step.request_starts.append(number)
-    return step, count
-
-
-def check_attention(
-    attend_lone: AttendLone,
-    shape: Shape,
-    sharing: int,
-    group_rows: int,
-    like: Tensor,
-    requests: Sequence[tuple[int, int, int]] = _REQUESTS,
-) -> None:
-    """On random keys of a layer's shape, in the type and on the device of `like`."""
-    kind = KVCacheSpec() if shape.pool == "cross" else shape.pool
-    step, blocks = forked_step(kind, requests)
-    rows, caches = len(step.input_ids), Caches(blocks, 0)
-    cache = caches.add(shape._replace(pool=kind))
-    caches.allocate(like.dtype, like.device)
-    cache.keys.normal_()
-    cache.values.normal_()
-    packer = Packer(
-        like.device, packed_size(rows, rows, 1, max(step.positions) + 1, 0), group_rows, 0, 0
-    )
-    reading = packer.pack(step).readings[kind]
-    # They are a part of each row of a wider tensor, as in a model.
-    queries = like.new_empty(rows, 2, shape.heads * sharing, shape.head_size).normal_()[:, 0]
-    found, expected = like.new_zeros(2, *queries.shape)
-    attend_lone(found, queries, cache, reading)
-    attend_lone_plainly(expected, queries, cache, reading)
-    compare(found, expected)
-
-
-def passes(check: Callable[[], None], warn: Callable[[str], None], fallback: str) -> bool:
+def run_check(check: Callable[[], None], feature: str) -> bool:
+    """Return whether `check` passed. If not, log that decoding goes on without `feature`."""
     try:
         check()
     except Exception as error:  # a compiler or a driver may raise anything
         lines = str(error).strip().splitlines() or [type(error).__name__]
-        warn(f"{fallback}, since its check at start-up failed: {lines[-1][:300]}")
+        logger.warning(
+            "Decoding runs without %s, because the check at start-up failed: %.300s",
+            feature,
+            lines[-1],
+        )
         return False
     return True
+
+
+def require_close(actual: Tensor, expected: Tensor) -> None:
+    error = float((actual.float() - expected.float()).abs().max() / expected.abs().max())
+    if not error <= _TOLERANCES[expected.dtype]:  # written so that NaN fails too
+        raise ArithmeticError(
+            f"The result differs from the reference by {error:.2g} of its largest value."
+        )
+
+
+def make_decode_batch(
+    spec: KVCacheSpec, requests: Sequence[BeamRequest]
+) -> tuple[ForwardBatch, int]:
+    """Make a batch with a row for each beam, over shuffled blocks, and count the blocks."""
+    num_blocks = sum(count_blocks(num_tokens) * num_beams for num_tokens, _, num_beams in requests)
+    free = random.Random(0).sample(range(num_blocks), num_blocks)
+    kv = KVCacheMetadata()
+    batch = ForwardBatch({spec: kv})
+    for num_tokens, num_shared_tokens, num_beams in requests:
+        shared = [free.pop() for _ in range(num_shared_tokens // BLOCK_SIZE)]
+        num_expired = max(0, num_tokens - (spec.sliding_window or num_tokens)) // BLOCK_SIZE
+        batch.request_starts += [len(batch.input_ids)] * num_beams
+        batch.input_ids += [0] * num_beams
+        batch.positions += [num_tokens - 1] * num_beams
+        for _ in range(num_beams):
+            table = shared + [free.pop() for _ in range(count_blocks(num_tokens) - len(shared))]
+            kv.table_starts.append(len(kv.block_tables))
+            kv.block_tables += [NO_BLOCK] * num_expired + table[num_expired:]
+    return batch, num_blocks
+
+
+def check_decode_attention(
+    decode_attention: DecodeAttention,
+    shape: CacheShape,
+    queries_per_kv: int,
+    max_group_size: int,
+    like: Tensor,
+    requests: Sequence[BeamRequest] = _DEFAULT_REQUESTS,
+) -> None:
+    """Compare a kernel with the reference on random data, with the dtype and device of `like`."""
+    spec = KVCacheSpec() if shape.pool == "cross" else shape.pool
+    batch, num_blocks = make_decode_batch(spec, requests)
+    num_rows, kv_cache = len(batch.input_ids), KVCache(num_blocks)
+    cache = kv_cache.add_layer(shape._replace(pool=spec))
+    kv_cache.allocate(like.dtype, like.device)
+    cache.keys.normal_()
+    cache.values.normal_()
+    packer = BatchPacker(
+        like.device,
+        max_num_tokens=num_rows,
+        max_table_entries=num_blocks,
+        num_pools=1,
+        max_group_size=max_group_size,
+    )
+    metadata = packer.pack(batch).attention_metadata[spec]
+    # As in a model, the queries are a part of each row of a wider tensor.
+    num_heads = shape.num_kv_heads * queries_per_kv
+    queries = like.new_empty(num_rows, 2, num_heads, shape.head_size).normal_()[:, 0]
+    actual, expected = like.new_zeros(2, *queries.shape)
+    decode_attention(actual, queries, cache, metadata, shape.head_size**-0.5)
+    reference_decode_attention(expected, queries, cache, metadata, shape.head_size**-0.5)
+    require_close(actual, expected)

@@ -1,4 +1,4 @@
-"""A forward pass, recorded once as calls on handles and played for each step."""
+"""A forward pass, recorded once as calls on handles, and played for every batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +9,10 @@ from torch import Tensor
 
 @dataclass(eq=False)
 class Handle:
-    value: Tensor | None = None  # from the call that makes it until the last that reads it
+    """Holds an activation from the call that computes it until the last call that reads it."""
+
+    value: Tensor | None = None
     last_reader: "_Call | None" = None
-    is_constant: bool = False
 
 
 class _Call(NamedTuple):
@@ -21,7 +22,7 @@ class _Call(NamedTuple):
 
 
 class Tape:
-    """Tapes that hand values on to each other are played in the order of their recording."""
+    """A list of calls. Tapes that share handles must be played in the order they were recorded."""
 
     def __init__(self) -> None:
         self._calls: list[_Call] = []
@@ -37,10 +38,10 @@ class Tape:
         for call in self._calls:
             call.output.value = call.function(*[handle.value for handle in call.inputs])
             for handle in call.inputs:
-                if handle.last_reader is call and not handle.is_constant:
+                if handle.last_reader is call:
                     handle.value = None
 
-    def forget(self) -> None:
-        """Frees what a play that failed has left."""
+    def release(self) -> None:
+        """Free the activations that are left over, as they are after a call has failed."""
         for call in self._calls:
             call.output.value = None

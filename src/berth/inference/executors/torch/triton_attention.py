@@ -1,8 +1,8 @@
 """Paged attention for decoding, as Triton kernels that read the block tables in place.
 
-A program takes one key head of one group: the beams of a request. It reads what they share once,
-for all of their queries, and then each beam's own tail. A long table is dealt out, tile by tile,
-among several programs, whose partial sums a second kernel merges.
+Each program takes one KV head of one decode group: some beams of a request. It reads their shared
+prefix once, for all of their queries, and then each beam's own tokens. As in flash-decoding, a
+sequence's tiles are divided among several programs, and a second kernel merges their results.
 """
 
 import torch
@@ -10,149 +10,175 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from berth.inference.executor_interface import BLOCK_SIZE
-from berth.inference.executors.torch.batch import Reading
-from berth.inference.executors.torch.kv_cache import LayerCache
+from berth.inference.executors.torch.batch import AttentionMetadata
+from berth.inference.executors.torch.kv_cache import LayerKVCache
+from berth.protocol.engine_limits import BLOCK_SIZE
 
-_WANTED_PROGRAMS = 1024  # enough to keep a large GPU's memory busy
-_MOST_SPLITS = 16
-_TILE_BYTES = 2**14  # of keys, so that a few tiles fit in any GPU's shared memory
-_LEAST_SIDE = 16  # of a matrix product
+_TARGET_NUM_PROGRAMS = 1024  # enough to saturate a large GPU's memory bandwidth
+_MAX_SPLITS = 16
+_KEY_TILE_BYTES = 2**14  # so that a few tiles fit in any GPU's shared memory
+_MIN_DOT_SIZE = 16  # the smallest dimension that tl.dot accepts
 
 
-@triton.jit(do_not_specialize=["window"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["sliding_window"])  # type: ignore[untyped-decorator]
 def partial_attention(
-    partials: tl.tensor,  # [groups, key heads, splits, QUERIES, SIZE + 2]: sums, peak, weight
+    # [groups, KV heads, splits, NUM_QUERIES, HEAD_SIZE + 2]: the accumulator, its max and its sum
+    partials: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     groups: tl.tensor,
     positions: tl.tensor,
-    starts: tl.tensor,
-    block_ids: tl.tensor,
+    table_starts: tl.tensor,
+    block_tables: tl.tensor,
     query_row_stride: tl.tensor,
-    window: tl.tensor,
+    sliding_window: tl.tensor,
     scale: tl.tensor,
-    SHARING: tl.constexpr,  # query heads for each key head
-    SIZE: tl.constexpr,
-    PADDED_SIZE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    TILE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    QUERIES_PER_KV: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_HEAD_SIZE: tl.constexpr,
+    NUM_QUERIES: tl.constexpr,
+    TILE_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    group, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    heads, splits = tl.num_programs(1), tl.num_programs(2)
+    """Run an online softmax over every `num_splits`-th tile of a group's keys."""
+    group, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    num_kv_heads, num_splits = tl.num_programs(1), tl.num_programs(2)
     first_row = tl.load(groups + 3 * group)
-    rows = tl.load(groups + 3 * group + 1).to(tl.int32)
-    shared = tl.load(groups + 3 * group + 2).to(tl.int32)
+    num_beams = tl.load(groups + 3 * group + 1).to(tl.int32)
+    num_shared = tl.load(groups + 3 * group + 2).to(tl.int32)
 
-    number, column = tl.arange(0, QUERIES), tl.arange(0, PADDED_SIZE)
-    member = number // SHARING
-    is_live, is_column = member < rows, column < SIZE
-    query_at = (first_row + member) * query_row_stride + (head * SHARING + number % SHARING) * SIZE
-    wanted = is_live[:, None] & is_column[None, :]
-    query = tl.load(queries + query_at[:, None] + column[None, :], mask=wanted, other=0.0)
-    own_position = tl.load(positions + first_row + member, mask=is_live, other=0).to(tl.int32)
-    reach = tl.where(window > 0, window, 2**30)
+    index, dim = tl.arange(0, NUM_QUERIES), tl.arange(0, PADDED_HEAD_SIZE)
+    query_beam, head = index // QUERIES_PER_KV, kv_head * QUERIES_PER_KV + index % QUERIES_PER_KV
+    is_query, is_dim = query_beam < num_beams, dim < HEAD_SIZE
+    query_row, query_mask = first_row + query_beam, is_query[:, None] & is_dim[None, :]
+    query_offset = query_row * query_row_stride + head * HEAD_SIZE
+    query = tl.load(queries + query_offset[:, None] + dim[None, :], mask=query_mask, other=0.0)
+    query_position = tl.load(positions + query_row, mask=is_query, other=0).to(tl.int32)
+    window = tl.where(sliding_window > 0, sliding_window, 2**30)
 
-    peak = tl.full([QUERIES], -1e30, tl.float32)
-    weight = tl.zeros([QUERIES], tl.float32)
-    total = tl.zeros([QUERIES, PADDED_SIZE], tl.float32)
-    earliest = tl.maximum(tl.min(tl.where(is_live, own_position, 2**30)) - reach + 1, 0)
-    for row in range(rows):
-        table = block_ids + tl.load(starts + first_row + row)
-        end = tl.load(positions + first_row + row).to(tl.int32) + 1
-        begin = tl.where(row == 0, earliest, tl.maximum(shared, earliest))
-        for tile in range(begin + split * TILE, end, splits * TILE):
-            position = tile + tl.arange(0, TILE)
-            block = tl.load(table + position // BLOCK, mask=position < end, other=-1)
-            is_stored = block >= 0
-            at = ((block * BLOCK + position % BLOCK) * heads + head) * SIZE
-            at, stored = at[:, None] + column[None, :], is_stored[:, None] & is_column[None, :]
-            key = tl.load(keys + at, mask=stored, other=0.0)
-            value = tl.load(values + at, mask=stored, other=0.0)
+    max_score = tl.full([NUM_QUERIES], -1e30, tl.float32)
+    exp_sum = tl.zeros([NUM_QUERIES], tl.float32)
+    acc = tl.zeros([NUM_QUERIES, PADDED_HEAD_SIZE], tl.float32)
+    earliest = tl.maximum(tl.min(tl.where(is_query, query_position, 2**30)) - window + 1, 0)
+    for beam in range(num_beams):
+        table = block_tables + tl.load(table_starts + first_row + beam)
+        end = tl.load(positions + first_row + beam).to(tl.int32) + 1
+        start = tl.where(beam == 0, earliest, tl.maximum(num_shared, earliest))
+        for tile_start in range(start + split * TILE_SIZE, end, num_splits * TILE_SIZE):
+            position = tile_start + tl.arange(0, TILE_SIZE)
+            block = tl.load(table + position // BLOCK_SIZE, mask=position < end, other=-1)
+            slot, is_cached = block * BLOCK_SIZE + position % BLOCK_SIZE, block >= 0
+            offset = ((slot * num_kv_heads + kv_head) * HEAD_SIZE)[:, None] + dim[None, :]
+            kv_mask = is_cached[:, None] & is_dim[None, :]
+            key = tl.load(keys + offset, mask=kv_mask, other=0.0)
+            value = tl.load(values + offset, mask=kv_mask, other=0.0)
 
-            is_own = (position[None, :] < shared) | (member[:, None] == row)
-            in_reach = own_position[:, None] - position[None, :] < reach
-            visible = is_own & in_reach & is_stored[None, :]
+            in_sequence = (position[None, :] < num_shared) | (query_beam[:, None] == beam)
+            in_window = query_position[:, None] - position[None, :] < window
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-            scores = tl.where(visible, scores, float("-inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            fade, weights = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
-            more = tl.dot(weights.to(value.dtype), value, input_precision="ieee")
-            total = total * fade[:, None] + more
-            weight = weight * fade + tl.sum(weights, 1)
-            peak = higher
+            scores = tl.where(in_sequence & in_window & is_cached[None, :], scores, float("-inf"))
+            new_max = tl.maximum(max_score, tl.max(scores, 1))
+            rescale, weights = tl.exp(max_score - new_max), tl.exp(scores - new_max[:, None])
+            tile_output = tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+            acc = acc * rescale[:, None] + tile_output
+            exp_sum = exp_sum * rescale + tl.sum(weights, 1)
+            max_score = new_max
 
-    out = partials + (((group * heads + head) * splits + split) * QUERIES + number) * (SIZE + 2)
-    tl.store(out[:, None] + column[None, :], total, mask=wanted)
-    tl.store(out + SIZE, peak, mask=is_live)
-    tl.store(out + SIZE + 1, weight, mask=is_live)
+    program = (group * num_kv_heads + kv_head) * num_splits + split
+    out = partials + (program * NUM_QUERIES + index) * (HEAD_SIZE + 2)
+    tl.store(out[:, None] + dim[None, :], acc, mask=query_mask)
+    tl.store(out + HEAD_SIZE, max_score, mask=is_query)
+    tl.store(out + HEAD_SIZE + 1, exp_sum, mask=is_query)
 
 
-@triton.jit(do_not_specialize=["splits"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["num_splits"])  # type: ignore[untyped-decorator]
 def merge_partials(
     out: tl.tensor,
     partials: tl.tensor,
     groups: tl.tensor,
-    splits: tl.tensor,
-    SHARING: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED_SIZE: tl.constexpr,
-    QUERIES: tl.constexpr,
+    num_splits: tl.tensor,
+    QUERIES_PER_KV: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_HEAD_SIZE: tl.constexpr,
+    NUM_QUERIES: tl.constexpr,
 ) -> None:
-    group, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    first_row, rows = tl.load(groups + 3 * group), tl.load(groups + 3 * group + 1)
-    number, column = tl.arange(0, QUERIES), tl.arange(0, PADDED_SIZE)
-    member = number // SHARING
-    is_live = member < rows
-    wanted = is_live[:, None] & (column < SIZE)[None, :]
+    """Combine the splits of one group and KV head, and write the normalized output."""
+    group, kv_head, num_kv_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    first_row, num_beams = tl.load(groups + 3 * group), tl.load(groups + 3 * group + 1)
+    index, dim = tl.arange(0, NUM_QUERIES), tl.arange(0, PADDED_HEAD_SIZE)
+    query_beam = index // QUERIES_PER_KV
+    is_query = query_beam < num_beams
+    query_mask = is_query[:, None] & (dim < HEAD_SIZE)[None, :]
 
-    peak = tl.full([QUERIES], -1e30, tl.float32)
-    weight = tl.zeros([QUERIES], tl.float32)
-    total = tl.zeros([QUERIES, PADDED_SIZE], tl.float32)
-    for split in range(splits):
-        part = partials + (((group * heads + head) * splits + split) * QUERIES + number) * (
-            SIZE + 2
-        )
-        own_peak = tl.load(part + SIZE, mask=is_live, other=0.0)
-        higher = tl.maximum(peak, own_peak)
-        fade, share = tl.exp(peak - higher), tl.exp(own_peak - higher)
-        more = tl.load(part[:, None] + column[None, :], mask=wanted, other=0.0)
-        total = total * fade[:, None] + more * share[:, None]
-        weight = weight * fade + tl.load(part + SIZE + 1, mask=is_live, other=1.0) * share
-        peak = higher
-    at = (((first_row + member) * heads + head) * SHARING + number % SHARING) * SIZE
-    attended = (total / weight[:, None]).to(out.dtype.element_ty)
-    tl.store(out + at[:, None] + column[None, :], attended, mask=wanted)
+    max_score = tl.full([NUM_QUERIES], -1e30, tl.float32)
+    exp_sum = tl.zeros([NUM_QUERIES], tl.float32)
+    acc = tl.zeros([NUM_QUERIES, PADDED_HEAD_SIZE], tl.float32)
+    for split in range(num_splits):
+        program = (group * num_kv_heads + kv_head) * num_splits + split
+        partial = partials + (program * NUM_QUERIES + index) * (HEAD_SIZE + 2)
+        split_acc = tl.load(partial[:, None] + dim[None, :], mask=query_mask, other=0.0)
+        split_max = tl.load(partial + HEAD_SIZE, mask=is_query, other=0.0)
+        split_sum = tl.load(partial + HEAD_SIZE + 1, mask=is_query, other=1.0)
+        new_max = tl.maximum(max_score, split_max)
+        rescale, split_scale = tl.exp(max_score - new_max), tl.exp(split_max - new_max)
+        acc = acc * rescale[:, None] + split_acc * split_scale[:, None]
+        exp_sum = exp_sum * rescale + split_sum * split_scale
+        max_score = new_max
+    row_kv_head = (first_row + query_beam) * num_kv_heads + kv_head
+    offset = (row_kv_head * QUERIES_PER_KV + index % QUERIES_PER_KV) * HEAD_SIZE
+    attended = (acc / exp_sum[:, None]).to(out.dtype.element_ty)
+    tl.store(out + offset[:, None] + dim[None, :], attended, mask=query_mask)
 
 
-def tiling(
-    sharing: int, size: int, group_rows: int, value_bytes: int
+def choose_tiling(
+    queries_per_kv: int, head_size: int, max_group_size: int, element_bytes: int
 ) -> tuple[dict[str, int], int]:
-    """The sizes that both kernels are compiled for, and the first's keys in a tile."""
-    padded_size = max(_LEAST_SIDE, triton.next_power_of_2(size))
-    queries = max(_LEAST_SIDE, triton.next_power_of_2(group_rows * sharing))
-    sizes = {"SHARING": sharing, "SIZE": size, "PADDED_SIZE": padded_size, "QUERIES": queries}
-    return sizes, min(64, max(_LEAST_SIDE, _TILE_BYTES // (padded_size * value_bytes)))
+    """Return the constants that both kernels are compiled for, and the keys in a tile."""
+    padded_head_size = max(_MIN_DOT_SIZE, triton.next_power_of_2(head_size))
+    constants = {
+        "QUERIES_PER_KV": queries_per_kv,
+        "HEAD_SIZE": head_size,
+        "PADDED_HEAD_SIZE": padded_head_size,
+        "NUM_QUERIES": max(_MIN_DOT_SIZE, triton.next_power_of_2(max_group_size * queries_per_kv)),
+    }
+    tile_size = _KEY_TILE_BYTES // (padded_head_size * element_bytes)
+    return constants, min(64, max(_MIN_DOT_SIZE, tile_size))
 
 
-def attend_lone(
-    group_rows: int, out: Tensor, queries: Tensor, cache: LayerCache, reading: Reading
+def decode_attention(
+    max_group_size: int,
+    out: Tensor,
+    queries: Tensor,
+    cache: LayerKVCache,
+    metadata: AttentionMetadata,
+    scale: float,
 ) -> None:
-    """Nothing here depends on a value, so a CUDA graph can hold it."""
-    groups, (_, heads, size) = len(reading.groups), cache.keys.shape
-    sizes, tile = tiling(queries.shape[1] // heads, size, group_rows, queries.element_size())
-    splits = min(max(1, _WANTED_PROGRAMS // (groups * heads)), _MOST_SPLITS)
-    shape = (groups, heads, splits, sizes["QUERIES"], size + 2)
+    """Launch both kernels. Neither launch depends on a tensor's values, so both can be captured."""
+    num_groups, (_, num_kv_heads, head_size) = len(metadata.decode_groups), cache.keys.shape
+    constants, tile_size = choose_tiling(
+        queries.shape[1] // num_kv_heads, head_size, max_group_size, queries.element_size()
+    )
+    num_splits = min(max(1, _TARGET_NUM_PROGRAMS // (num_groups * num_kv_heads)), _MAX_SPLITS)
+    shape = (num_groups, num_kv_heads, num_splits, constants["NUM_QUERIES"], head_size + 2)
     partials = torch.empty(shape, dtype=torch.float32, device=queries.device)
-    partial_attention[groups, heads, splits](
-        *(partials, queries, cache.keys, cache.values),
-        *(reading.groups, reading.positions, reading.starts, reading.block_ids),
-        *(queries.stride(0), cache.window, size**-0.5),
-        **sizes,
-        TILE=tile,
-        BLOCK=BLOCK_SIZE,
+    partial_attention[num_groups, num_kv_heads, num_splits](
+        partials,
+        queries,
+        cache.keys,
+        cache.values,
+        metadata.decode_groups,
+        metadata.positions,
+        metadata.table_starts,
+        metadata.block_tables,
+        queries.stride(0),
+        cache.sliding_window,
+        scale,
+        **constants,
+        TILE_SIZE=tile_size,
+        BLOCK_SIZE=BLOCK_SIZE,
         num_stages=2,
     )
-    merge_partials[groups, heads](out, partials, reading.groups, splits, **sizes)
+    merge_partials[num_groups, num_kv_heads](
+        out, partials, metadata.decode_groups, num_splits, **constants
+    )

@@ -1,0 +1,90 @@
+/* buffers.h documents these functions. */
+#include "buffers.h"
+
+#include <string.h>
+
+/* This limit keeps the product of an axis and a small constant within an int. */
+#define MAX_AXIS (1 << 26)
+
+bool require(bool condition, const char *message) {
+    if (PyErr_Occurred()) return false;
+    if (!condition) PyErr_SetString(PyExc_ValueError, message);
+    return condition;
+}
+
+bool require_head_size(int head_size) {
+    return require(head_size > 0 && head_size <= MAX_HEAD_SIZE, "head size must be 1 to 256");
+}
+
+static const Py_buffer *acquire_buffer(BufferSet *buffers, PyObject *object, const char *name,
+                                       const char *formats, int axes, Access access,
+                                       bool contiguous) {
+    if (PyErr_Occurred()) return NULL;
+    Py_buffer *views = PyMem_Realloc(buffers->views, (buffers->count + 1) * sizeof *views);
+    if (!views) return PyErr_NoMemory(), NULL;
+    buffers->views = views;
+    Py_buffer *view = views + buffers->count;
+    if (PyObject_GetBuffer(object, view, access == WRITE ? PyBUF_RECORDS : PyBUF_RECORDS_RO) < 0)
+        return NULL;
+    buffers->count++;
+
+    bool fits = view->ndim == axes && strlen(view->format) == 1 &&
+                strchr(formats, view->format[0]) && (uintptr_t)view->buf % view->itemsize == 0;
+    for (int axis = 0; fits && axis < axes; axis++) fits = view->shape[axis] <= MAX_AXIS;
+    if (fits && contiguous) fits = PyBuffer_IsContiguous(view, 'C');
+    if (fits && !contiguous)
+        fits = view->strides[0] % view->itemsize == 0 &&
+               (view->shape[1] == 1 || view->strides[1] == view->itemsize);
+    if (fits) return view;
+    PyErr_Format(PyExc_ValueError, "%s must be a contiguous array with %d axes, of a type in '%s'",
+                 name, axes, formats);
+    return NULL;
+}
+
+Vector acquire_vector(BufferSet *buffers, PyObject *object, const char *name, char format,
+                      Access access) {
+    const Py_buffer *view =
+        acquire_buffer(buffers, object, name, (char[]){format, 0}, 1, access, true);
+    return view ? (Vector){view->buf, (int)view->shape[0]} : (Vector){0};
+}
+
+Rows acquire_rows(BufferSet *buffers, PyObject *object, const char *name, Access access,
+                  int *capacity) {
+    const Py_buffer *view = acquire_buffer(buffers, object, name, "f", 2, access, false);
+    if (!view || !require(view->shape[1] > 0, "rows must not be empty")) return (Rows){0};
+    *capacity = min_int(*capacity, (int)view->shape[0]);
+    return (Rows){view->buf, view->strides[0] / view->itemsize, (int)view->shape[1]};
+}
+
+PackedMatrix acquire_matrix(BufferSet *buffers, PyObject *object, int inputs, Access access) {
+    const Py_buffer *view = acquire_buffer(buffers, object, "matrix", "bBf", 3, access, true);
+    if (!view) return (PackedMatrix){0};
+    WeightFormat format = view->format[0] == 'B' ? INT4 : view->format[0] == 'b' ? INT8 : FLOAT32;
+    int column = (int)view->shape[2] / PANEL_WIDTH;
+    int group = format == INT4 ? (column - 2) * 2 : format == INT8 ? column - 2 : column;
+    PackedMatrix matrix = {view->buf, (int)view->shape[0], (int)view->shape[1], group, format};
+    if (require(view->shape[2] % PANEL_WIDTH == 0 && matrix.group > 0 &&
+                    matrix.group % CHUNK == 0 && matrix.group <= MAX_GROUP_SIZE &&
+                    (uintptr_t)view->buf % 2 == 0,
+                "a matrix's group size must be a multiple of 32, up to 512"))
+        require(matrix.groups == ceil_div(inputs, matrix.group),
+                "the matrix was packed for another number of inputs");
+    return matrix;
+}
+
+KVCache acquire_cache(BufferSet *buffers, PyObject *object, int head_size) {
+    const Py_buffer *view = acquire_buffer(buffers, object, "cache", "ef", 4, WRITE, true);
+    if (!view || !require_head_size(head_size)) return (KVCache){0};
+    KVCache cache = {view->buf, (int)view->shape[0], (int)view->shape[1],
+                     head_size, pad_head(head_size), view->itemsize == 2};
+    require(cache.heads > 0 && cache.blocks > 0 && view->shape[2] == 2 &&
+                view->shape[3] == BLOCK_SIZE * cache.padded_head,
+            "the cache's shape does not match the head size");
+    return cache;
+}
+
+void release_buffers(BufferSet *buffers) {
+    for (size_t i = 0; i < buffers->count; i++) PyBuffer_Release(buffers->views + i);
+    PyMem_Free(buffers->views);
+    *buffers = (BufferSet){0};
+}

@@ -1,0 +1,91 @@
+/* Normalization, RoPE and writes to the KV cache. */
+
+static void norm_row(const void *context, int row) {
+    const NormOp *op = context;
+    int size = op->size;
+    for (int first = 0; first < op->x.width; first += size) {
+        const float *x = row_at(op->x, row) + first;
+        float *out = row_at(op->out, row) + first;
+        Floats sums = splat(0), squares = splat(0);
+        for (int i = 0; op->bias && i < size; i += LANES) sums += load_partial(x + i, size - i, 0);
+        float mean = sum_lanes(sums) / (float)size;
+        for (int i = 0; i < size; i += LANES) {
+            Floats values = load_partial(x + i, size - i, mean) - mean;
+            squares = multiply_add(values, values, squares);
+        }
+        float inverse = 1 / sqrtf(sum_lanes(squares) / (float)size + op->eps);
+        for (int i = 0; i < size; i += LANES) {
+            Floats values = (load_partial(x + i, size - i, 0) - mean) * inverse;
+            values *= load_partial(op->weight + i, size - i, 0);
+            if (op->bias) values += load_partial(op->bias + i, size - i, 0);
+            store_partial(out + i, values, size - i);
+        }
+    }
+}
+
+static void norm(const NormOp *op, int rows) { for_each_row(norm_row, op, rows); }
+
+static void apply_rope_row(const void *context, int row) {
+    const RopeOp *op = context;
+    const float *cos_sin = row_at(op->cos_sin, row);
+    int half = op->cos_sin.width / 2;
+    for (int first = 0; first < op->x.width; first += op->head_size) {
+        const float *x = row_at(op->x, row) + first;
+        float *out = row_at(op->out, row) + first;
+        for (int i = 0; i < half; i += LANES) {
+            int remaining = half - i;
+            Floats cosine = load_partial(cos_sin + i, remaining, 0);
+            Floats sine = load_partial(cos_sin + half + i, remaining, 0);
+            Floats low = load_partial(x + i, remaining, 0),
+                   high = load_partial(x + half + i, remaining, 0);
+            store_partial(out + i, low * cosine - high * sine, remaining);
+            store_partial(out + half + i, high * cosine + low * sine, remaining);
+        }
+        for (int i = 2 * half; i < op->head_size; i++) out[i] = x[i];
+    }
+}
+
+static void apply_rope(const RopeOp *op, int rows) { for_each_row(apply_rope_row, op, rows); }
+
+/* Writes `count` values, `step` elements apart. In float16, large values saturate. */
+INLINE void write_elements(char *target, int step, const float *source, int count, bool half) {
+    if (!half) {
+        for (int i = 0; i < count; i++) ((float *)target)[i * step] = source[i];
+        return;
+    }
+    for (int i = 0; i < count; i += LANES) {
+        Floats values = load_partial(source + i, count - i, 0);
+        values = blend(values > 65504, splat(65504), values);
+        Shorts halves = to_halves(blend(values < -65504, splat(-65504), values));
+        int16_t lanes[LANES];
+        memcpy(lanes, &halves, sizeof lanes);
+        if (step == 1) memcpy((int16_t *)target + i, lanes, sizeof lanes); /* heads are padded */
+        else UNROLL for (int j = 0; j < LANES; j++) ((int16_t *)target)[(i + j) * step] = lanes[j];
+    }
+}
+
+typedef struct {
+    const WriteKVOp *op;
+    int rows;
+} WriteKVJob;
+
+/* Each task takes a head and not a row, since neighboring tokens' keys share cache lines. */
+static void write_kv_head(const void *context, int head) {
+    const WriteKVJob *job = context;
+    const WriteKVOp *op = job->op;
+    const KVCache *cache = &op->cache;
+    int size = cache->head_size, element_bytes = cache->half ? 2 : 4;
+    for (int row = 0; row < job->rows; row++) {
+        int offset = op->slot_mapping[row] % BLOCK_SIZE;
+        char *keys = keys_at(cache, head, op->slot_mapping[row] / BLOCK_SIZE);
+        char *values = keys + keys_bytes(cache);
+        write_elements(keys + offset * element_bytes, BLOCK_SIZE,
+                     row_at(op->keys, row) + head * size, size, cache->half);
+        write_elements(values + offset * cache->padded_head * element_bytes, 1,
+                     row_at(op->values, row) + head * size, size, cache->half);
+    }
+}
+
+static void write_kv(const WriteKVOp *op, int rows) {
+    pool_run(write_kv_head, &(WriteKVJob){op, rows}, op->cache.heads);
+}

@@ -1,0 +1,134 @@
+/* The list of instruction sets, and the start-up check that compares each one with the portable
+ * kernels before it is used. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+
+const Kernels *const all_kernels[] = {
+#if defined(__x86_64__)
+    &avx512_kernels,
+#if HAS_AVX_VNNI
+    &avx_vnni_kernels,
+#endif
+    &avx2_kernels,
+#elif defined(__aarch64__)
+    &neon_kernels,
+#endif
+    &portable_kernels, NULL,
+};
+
+/* No size is a multiple of a vector, a tile or a group, so that every remainder path runs. */
+enum { ROWS = 13, WIDTH = 72, OUTPUTS = 40, GROUP = 64, HEAD = 36, PADDED = 48, BLOCKS = 36 };
+enum { TOKENS = BLOCKS * BLOCK_SIZE, VALUES = ROWS * WIDTH };
+
+typedef struct {
+    _Alignas(64) char scratch[PARTIALS_BYTES + 4096];
+    _Alignas(64) char matrix[3 * 2 * GROUP * PANEL_WIDTH * 4];
+    _Alignas(64) char cache[BLOCKS * 2 * PADDED * BLOCK_SIZE * 4];
+    float random[TOKENS * HEAD], results[2][VALUES];
+    int32_t iota[TOKENS], zeros[ROWS];
+} CheckData;
+
+typedef void (*KernelCheck)(const Kernels *, CheckData *, int variant, float *out);
+
+static void check_linear(const Kernels *kernels, CheckData *data, int variant, float *out) {
+    Activation activation = variant % 4;
+    int rows = variant / 3 + 1, panels = ceil_div(OUTPUTS, panel_outputs(activation));
+    PackedMatrix matrix = {data->matrix, panels, ceil_div(WIDTH, GROUP), GROUP, variant % 3};
+    Rows random = {data->random, WIDTH, WIDTH};
+    pack_matrix(&matrix, (Rows){data->random + VALUES, WIDTH, WIDTH}, panels * PANEL_WIDTH);
+    LinearOp op = {{out, OUTPUTS, OUTPUTS}, random, random, matrix, data->random, activation};
+    kernels->linear(&op, rows, data->scratch);
+}
+
+static void check_paged_attention(const Kernels *kernels, CheckData *data, int variant,
+                                  float *out) {
+    KVCache cache = {data->cache, 1, BLOCKS, HEAD, PADDED, variant % 2};
+    Rows stored = {data->random, HEAD, HEAD};
+    int rows = variant / 2 + 1;
+    memset(data->cache, 0, sizeof data->cache);
+    kernels->write_kv(&(WriteKVOp){cache, stored, stored, data->iota}, TOKENS);
+    int width = variant % 4 < 2 ? HEAD : WIDTH;
+    AttentionOp op = {{out, width, width},
+                      {data->random + 1, width, width},
+                      cache,
+                      data->iota + TOKENS - rows,
+                      data->zeros,
+                      data->zeros,
+                      data->iota,
+                      BLOCKS,
+                      variant % 3 * 50,
+                      0.5f};
+    kernels->paged_attention(&op, rows, data->scratch);
+}
+
+static void check_encoder_attention(const Kernels *kernels, CheckData *data, int variant,
+                                    float *out) {
+    int rows = variant ? 150 : ROWS, size = variant ? VALUES / rows : WIDTH;
+    Rows keys = {data->random + 1, size, size}, values = {data->random + VALUES, size, size};
+    EncoderAttentionOp op = {
+        {out, size, size}, {data->random, size, size}, keys, values, size, 0.25f};
+    kernels->encoder_attention(&op, rows, data->scratch);
+}
+
+static void check_row_operations(const Kernels *kernels, CheckData *data, int variant, float *out) {
+    Rows rows = {out, WIDTH, WIDTH}, random = {data->random, WIDTH, WIDTH};
+    const float *bias = variant ? data->random : NULL;
+    if (variant < 2) kernels->norm(&(NormOp){rows, random, data->random, bias, HEAD, 1e-5f}, ROWS);
+    else kernels->apply_rope(&(RopeOp){rows, random, {data->random + 1, 22, 22}, HEAD}, ROWS);
+}
+
+static void check_sampling(const Kernels *kernels, CheckData *data, int variant, float *out) {
+    int32_t ids[8];
+    int size = 1001 + variant;
+    kernels->top_k(ids, 8, data->random, size);
+    for (int i = 0; i < 8; i++) out[i] = (float)ids[i];
+    out[8] = kernels->log_sum_exp(data->random, size);
+    SamplingParams sampling = {0.7, 20, 0.9, 0.01, 0.1 + 0.2 * variant};
+    out[9] = (float)kernels->sample(data->random, size, &sampling, (float *)data->scratch);
+}
+
+static const struct {
+    const char *name;
+    KernelCheck run;
+    int variants;
+} checks[] = {
+    {"matrix product", check_linear, 3 * ROWS},
+    {"paged attention", check_paged_attention, 14},
+    {"encoder attention", check_encoder_attention, 2},
+    {"norm or RoPE", check_row_operations, 3},
+    {"sampling", check_sampling, 4},
+};
+
+static bool matches_portable(const Kernels *kernels, CheckData *data, KernelCheck check,
+                             int variants) {
+    for (int variant = 0; variant < variants; variant++) {
+        memset(data->results, 0, sizeof data->results);
+        check(kernels, data, variant, data->results[0]);
+        check(&portable_kernels, data, variant, data->results[1]);
+        for (int i = 0; i < VALUES; i++) {
+            float actual = data->results[0][i], expected = data->results[1][i];
+            if (!(fabsf(actual - expected) <= 1e-4f * (1 + fabsf(expected)))) return false;
+        }
+    }
+    return true;
+}
+
+const char *find_faulty_kernel(const Kernels *kernels) {
+    if (kernels == &portable_kernels) return NULL;
+    CheckData *data = aligned_alloc(64, sizeof *data);
+    if (!data) return "out of memory for the check";
+    uint32_t state = 1;
+    for (int i = 0; i < TOKENS * HEAD; i++)
+        data->random[i] = (float)((state = state * 1664525 + 1013904223) >> 8) * 0x1p-23f - 1;
+    for (int i = 0; i < TOKENS; i++) data->iota[i] = i;
+    memset(data->zeros, 0, sizeof data->zeros);
+    const char *faulty = NULL;
+    for (size_t i = 0; !faulty && i < sizeof checks / sizeof *checks; i++)
+        if (!matches_portable(kernels, data, checks[i].run, checks[i].variants))
+            faulty = checks[i].name;
+    free(data);
+    return faulty;
+}

@@ -1,0 +1,93 @@
+"""Reads the weights that a model's specs name, as NumPy arrays, for every executor."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from berth.checkpoints.checkpoint import Checkpoint
+from berth.errors import InputError
+from berth.models.layers import Conv1dSpec, EmbeddingSpec, LinearSpec, NormSpec
+
+Floats = NDArray[np.float32]
+
+
+class WeightLoader:
+    """Turns specs into arrays, checking each tensor's shape against its spec.
+
+    Matrices keep their stored type, and the executor checks them for NaN as it converts them.
+    Everything smaller is returned in float32, already checked.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self._tied_specs: dict[frozenset[str], LinearSpec | None] = {}
+
+    def resolve_tie(self, spec: LinearSpec) -> LinearSpec:
+        """Return the spec to load for `spec`. Two tied modules get the very same one.
+
+        A checkpoint may store either module or both. As in transformers, two that are stored with
+        different values are not tied, whatever the config says.
+        """
+        if not spec.tied_with:
+            return spec
+        names = frozenset((spec.name, spec.tied_with))
+        if names not in self._tied_specs:
+            stored = [
+                replace(spec, parts={name: spec.out_features})
+                for name in sorted(names)
+                if self.checkpoint.has_tensor(f"{name}.weight")
+            ]
+            weights = map(self.read_weight, stored)
+            is_tied = len(stored) == 1 or (stored and np.array_equal(next(weights), next(weights)))
+            self._tied_specs[names] = stored[0] if is_tied else None
+        return self._tied_specs[names] or spec
+
+    def read_weight(self, spec: LinearSpec, expert: int = 0) -> NDArray[Any]:
+        """Stack a linear layer's parts into [out_features, in_features].
+
+        A convolution's columns are ordered by kernel position, and then by input channel.
+        """
+        parts = []
+        for module, size in spec.parts.items():
+            name = f"{module.replace('*', str(expert))}.weight"
+            if isinstance(spec, Conv1dSpec):
+                shape = (size, spec.in_features // spec.kernel_size, spec.kernel_size)
+                parts.append(self._read(name, *shape).transpose(0, 2, 1).reshape(size, -1))
+            else:
+                parts.append(self._read(name, size, spec.in_features))
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    def read_bias(self, spec: LinearSpec) -> Floats | None:
+        if not spec.bias:
+            return None
+        parts = [
+            self._read_floats(f"{name}.bias", size) if spec.has_bias(name) else np.zeros(size)
+            for name, size in spec.parts.items()
+        ]
+        return np.concatenate(parts, dtype=np.float32)
+
+    def read_norm(self, spec: NormSpec) -> tuple[Floats, Floats | None]:
+        """Return the weight, with its offset and scale applied, and a LayerNorm's bias."""
+        stored = self._read_floats(f"{spec.name}.weight", spec.size)
+        weight = ((stored + spec.weight_offset) * spec.weight_scale).astype(np.float32)
+        bias = self._read_floats(f"{spec.name}.bias", spec.size) if spec.kind == "layer" else None
+        return weight, bias
+
+    def read_embeddings(self, spec: EmbeddingSpec) -> Floats:
+        return self._read_floats(f"{spec.name}.weight", spec.num_rows, spec.width)[spec.first_row :]
+
+    def non_finite_error(self, name: str) -> InputError:
+        path = self.checkpoint.path
+        message = f"The weights of {name} in {path} hold NaN or infinity. Replace the checkpoint."
+        return InputError(message, code="non_finite_weights")
+
+    def _read(self, name: str, *shape: int) -> NDArray[Any]:
+        return self.checkpoint.tensor(name, shape).data
+
+    def _read_floats(self, name: str, *shape: int) -> Floats:
+        array = self._read(name, *shape).astype(np.float32)
+        if not np.isfinite(array).all():
+            raise self.non_finite_error(name)
+        return array

@@ -1,0 +1,59 @@
+"""Linear layers in PyTorch, with one `LinearMethod` for each way of storing their weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from torch import Tensor
+from torch.nn import functional
+
+from berth.models.layers import Activation
+
+
+class LinearMethod(Protocol):
+    """A weight matrix on the device, in some format, and the two ways of using it."""
+
+    def apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Compute `x @ weight.T + bias`."""
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        """Return the weight's row for each token."""
+
+
+@dataclass(frozen=True)
+class UnquantizedLinearMethod:
+    """Weights in the same floating-point type as the activations."""
+
+    weight: Tensor  # [out_features, in_features]
+
+    def apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return functional.linear(x, self.weight, bias)
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        return self.weight.index_select(0, input_ids)
+
+
+def _apply_gate(function: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return function(gate).mul_(up)
+
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.NONE: lambda x: x,
+    Activation.GELU: functional.gelu,
+    Activation.SILU_AND_MUL: partial(_apply_gate, functional.silu),
+    Activation.GELU_TANH_AND_MUL: partial(
+        _apply_gate, partial(functional.gelu, approximate="tanh")
+    ),
+}
+
+
+class Linear:
+    """A loaded linear layer: the matrix product, its bias and its activation."""
+
+    def __init__(self, method: LinearMethod, bias: Tensor | None, activation: Activation) -> None:
+        self._method, self._bias, self._activate = method, bias, _ACTIVATIONS[activation]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._activate(self._method.apply(x, self._bias))

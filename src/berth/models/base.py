@@ -1,0 +1,37 @@
+"""The base classes of every model family and its config."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+from berth.checkpoints.shape import Task
+from berth.models.operations import Operations, Tensor
+
+MAX_HEAD_SIZE = 256  # the limit of the CPU attention kernels
+
+
+class ModelConfig(BaseModel):
+    """The keys of `config.json` that a family reads, with transformers' names and defaults."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    vocab_size: PositiveInt
+
+    @abstractmethod
+    def unsupported_reason(self) -> str | None:
+        """Explain why the engine cannot run this valid config, in a clause to follow "because"."""
+
+
+class Model(ABC):
+    """A model's layers and forward pass. Constructing one reads no weights."""
+
+    task: ClassVar[Task]
+    config_class: ClassVar[type[ModelConfig]]
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+
+    @abstractmethod
+    def forward(self, ops: Operations) -> Tensor:
+        """Describe one forward pass, and return its logits or, for embeddings, hidden states."""

@@ -1,0 +1,168 @@
+"""The decoder-only transformer that Llama and its relatives share.
+
+A family subclasses `DecoderModel`, and overrides the `build_*` method of each part that differs.
+"""
+
+from typing import ClassVar, Protocol
+
+from berth.models.base import Model
+from berth.models.decoder_config import DecoderConfig
+from berth.models.layers import (
+    Activation,
+    AttentionSpec,
+    LinearSpec,
+    NormSpec,
+    build_vocabulary_layers,
+)
+from berth.models.operations import Operations, Tensor
+from berth.models.rope import RopeSpec
+
+
+def build_rms_norm(config: DecoderConfig, name: str, size: int) -> NormSpec:
+    return NormSpec(name, size, config.rms_norm_eps, weight_offset=config.norm_weight_offset)
+
+
+class SelfAttention:
+    """Grouped-query attention with RoPE, and optionally an RMSNorm on each query and key head.
+
+    With `fused_qkv`, the checkpoint stores one `qkv_proj` in place of three projections.
+    """
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        index: int,
+        *,
+        qkv_bias: bool = False,
+        o_bias: bool = False,
+        qk_norm: bool = False,
+        fused_qkv: bool = False,
+    ) -> None:
+        prefix, head_size = f"model.layers.{index}.self_attn", config.head_size
+        q_size, kv_size = config.num_attention_heads * head_size, config.num_kv_heads * head_size
+        parts = {
+            f"{prefix}.q_proj": q_size,
+            f"{prefix}.k_proj": kv_size,
+            f"{prefix}.v_proj": kv_size,
+        }
+        self.qkv_sizes = list(parts.values())
+        if fused_qkv:
+            parts = {f"{prefix}.qkv_proj": sum(self.qkv_sizes)}
+        self.qkv_proj = LinearSpec(parts, config.hidden_size, bias=qkv_bias)
+        self.o_proj = LinearSpec({f"{prefix}.o_proj": config.hidden_size}, q_size, bias=o_bias)
+        self.q_norm = build_rms_norm(config, f"{prefix}.q_norm", head_size) if qk_norm else None
+        self.k_norm = build_rms_norm(config, f"{prefix}.k_norm", head_size) if qk_norm else None
+        self.rope = None
+        if rope := config.layer_rope(index):
+            self.rope = RopeSpec(
+                rope, head_size, config.rotary_size, config.max_position_embeddings
+            )
+        self.spec = AttentionSpec(
+            config.num_attention_heads,
+            config.num_kv_heads,
+            head_size,
+            config.attention_scale,
+            sliding_window=config.layer_sliding_window(index),
+        )
+
+    def forward(self, ops: Operations, x: Tensor) -> Tensor:
+        """Return the heads' outputs. The layer applies `o_proj`, to fuse its residual into it."""
+        query, key, value = ops.split(ops.linear(x, self.qkv_proj), self.qkv_sizes)
+        if self.q_norm and self.k_norm:
+            query, key = ops.norm(query, self.q_norm), ops.norm(key, self.k_norm)
+        if self.rope:
+            query, key = ops.apply_rope(query, self.rope), ops.apply_rope(key, self.rope)
+        return ops.attention(self.spec, query, key, value)
+
+
+class FeedForward(Protocol):
+    """The block that follows attention in a layer: an MLP or a mixture of experts."""
+
+    def forward(self, ops: Operations, x: Tensor, residual: Tensor | None) -> Tensor: ...
+
+
+class GatedMLP:
+    """`down_proj(f(gate_proj(x)) * up_proj(x))`.
+
+    With `fused_gate_up`, the checkpoint stores one `gate_up_proj` in place of two projections.
+    """
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        index: int,
+        *,
+        bias: bool = False,
+        activation: Activation = Activation.SILU_AND_MUL,
+        fused_gate_up: bool = False,
+    ) -> None:
+        prefix = f"model.layers.{index}.mlp"
+        hidden_size, inner_size = config.hidden_size, config.intermediate_size
+        parts = {f"{prefix}.gate_proj": inner_size, f"{prefix}.up_proj": inner_size}
+        if fused_gate_up:
+            parts = {f"{prefix}.gate_up_proj": 2 * inner_size}
+        self.gate_up_proj = LinearSpec(parts, hidden_size, bias=bias, activation=activation)
+        self.down_proj = LinearSpec({f"{prefix}.down_proj": hidden_size}, inner_size, bias=bias)
+
+    def forward(self, ops: Operations, x: Tensor, residual: Tensor | None) -> Tensor:
+        return ops.linear(ops.linear(x, self.gate_up_proj), self.down_proj, residual)
+
+
+class DecoderLayer:
+    """A pre-norm transformer layer, in two halves so that tokens can be dropped between them."""
+
+    def __init__(
+        self, config: DecoderConfig, index: int, self_attn: SelfAttention, mlp: FeedForward
+    ) -> None:
+        prefix, size = f"model.layers.{index}", config.hidden_size
+        self.self_attn, self.mlp = self_attn, mlp
+        self.input_norm = build_rms_norm(config, f"{prefix}.input_layernorm", size)
+        self.mlp_norm = build_rms_norm(config, f"{prefix}.post_attention_layernorm", size)
+
+    def attend(self, ops: Operations, hidden: Tensor) -> Tensor:
+        """Run the half that must see every token, since it writes the KV cache."""
+        return self.self_attn.forward(ops, ops.norm(hidden, self.input_norm))
+
+    def feed_forward(self, ops: Operations, hidden: Tensor, attended: Tensor) -> Tensor:
+        """Run the half that treats each token alone: the output projection and the MLP."""
+        hidden = ops.linear(attended, self.self_attn.o_proj, residual=hidden)
+        return self.mlp.forward(ops, ops.norm(hidden, self.mlp_norm), residual=hidden)
+
+
+class DecoderModel(Model):
+    """A causal language model. Unless a family overrides a part, it has no biases."""
+
+    task = "text"
+    config_class: ClassVar[type[DecoderConfig]] = DecoderConfig
+    layer_class: ClassVar[type[DecoderLayer]] = DecoderLayer
+    config: DecoderConfig
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__(config)
+        self.embed_tokens, self.lm_head = build_vocabulary_layers(
+            "model.embed_tokens",
+            "lm_head",
+            config.vocab_size,
+            config.hidden_size,
+            tied=config.tie_word_embeddings,
+        )
+        self.layers = [
+            self.layer_class(config, index, self.build_attention(index), self.build_mlp(index))
+            for index in range(config.num_hidden_layers)
+        ]
+        self.norm = build_rms_norm(config, "model.norm", config.hidden_size)
+
+    def build_attention(self, index: int) -> SelfAttention:
+        return SelfAttention(self.config, index)
+
+    def build_mlp(self, index: int) -> FeedForward:
+        return GatedMLP(self.config, index)
+
+    def forward(self, ops: Operations) -> Tensor:
+        hidden = ops.embed(self.embed_tokens)
+        for layer in self.layers:
+            attended = layer.attend(ops, hidden)
+            if layer is self.layers[-1]:  # no later layer needs the other tokens
+                hidden, attended = ops.select_logits_rows(hidden), ops.select_logits_rows(attended)
+            hidden = layer.feed_forward(ops, hidden, attended)
+        return ops.linear(ops.norm(hidden, self.norm), self.lm_head)

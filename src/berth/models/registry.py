@@ -1,0 +1,57 @@
+"""Finds the model class for a checkpoint, and says whether the built-in engine can run it."""
+
+from pkgutil import resolve_name
+
+from berth.checkpoints.checkpoint import Checkpoint
+from berth.errors import InputError
+from berth.models.base import Model
+
+# The `model_type` at the top of config.json, and its class in this package.
+_MODEL_CLASSES = {
+    "llama": "llama:LlamaModel",
+    "mistral": "mistral:MistralModel",
+    "qwen2": "qwen2:Qwen2Model",
+    "qwen3": "qwen3:Qwen3Model",
+    "qwen3_moe": "qwen3_moe:Qwen3MoeModel",
+    "phi3": "phi3:Phi3Model",
+    "gemma3": "gemma3:Gemma3Model",
+    "gemma3_text": "gemma3:Gemma3Model",
+    "bert": "bert:BertModel",
+    "roberta": "bert:BertModel",
+    "xlm-roberta": "bert:BertModel",
+    "whisper": "whisper:WhisperModel",
+}
+MODEL_TYPES = tuple(_MODEL_CLASSES)
+
+
+def get_model_class(model_type: str) -> type[Model]:
+    model_class: type[Model] = resolve_name(f"berth.models.{_MODEL_CLASSES[model_type]}")
+    return model_class
+
+
+def unsupported_reason(checkpoint: Checkpoint) -> str | None:
+    """Explain why the engine cannot run a checkpoint, in a clause to follow "because".
+
+    This reads no files, so it works before the weights are downloaded and on any machine.
+    """
+    model_type = checkpoint.config.get("model_type")
+    if model_type not in MODEL_TYPES:
+        return f"its model_type is {model_type!r}, not one of {', '.join(MODEL_TYPES)}"
+    model_class = get_model_class(model_type)
+    if model_class.task != checkpoint.shape.task:
+        return f"its task is {checkpoint.shape.task}, which is not supported for {model_type}"
+    if checkpoint.config.get("quantization_config") or checkpoint.config.get("quantization"):
+        return "it is already quantized. Name the original model, which Berth quantizes as it loads"
+    try:
+        return checkpoint.parse_config(model_class.config_class).unsupported_reason()
+    except InputError as error:  # another engine may accept this config
+        return str(error).rstrip(".")
+
+
+def load_model(checkpoint: Checkpoint) -> Model:
+    """Declare a checkpoint's model from its config. No weights are read."""
+    if reason := unsupported_reason(checkpoint):
+        message = f"The built-in engine cannot run {checkpoint.name}, because {reason}."
+        raise InputError(message, code="unsupported_model")
+    model_class = get_model_class(checkpoint.config["model_type"])
+    return model_class(checkpoint.parse_config(model_class.config_class))
