@@ -1,63 +1,162 @@
-"""What the rest of Berth needs to know about an engine."""
+"""`EngineAdapter`: the one object through which the rest of Berth uses an engine."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import ClassVar
 
 from berth.checkpoints.checkpoint import Checkpoint
-from berth.config.ray_options import RayOptions
-from berth.config.settings import ServerConfig
+from berth.config.settings import DeploymentConfig
+from berth.engines.base.errors import FailureDiagnosis
+from berth.engines.base.flags import FlagTable
+from berth.engines.base.install import EngineInstall, InstallFinder
+from berth.engines.base.memory import MemoryEstimator
+from berth.engines.base.replica import LaunchCommand, ReplicaPlan, ServedModelConfig
+from berth.engines.base.support import EngineCapabilities, Supported, Unsupported
+from berth.engines.base.tool_fallback import ToolFallback
 from berth.engines.base.translate import RequestTranslator
-from berth.planner.plan import ReplicaPlan
+from berth.hardware.inventory import Device
+from berth.protocol.chat_template import ChatTemplateInfo
 
 
-@dataclass(frozen=True)
-class ServedModelConfig:
-    names: tuple[str, ...]  # the first is the plan's
-    checkpoint: Checkpoint
-    sampling: Mapping[str, Any]  # for requests that leave these fields out
-    ray_options: RayOptions
-    splits_reasoning: bool = False
-    is_pinned: bool = False
-    idle_seconds: float | None = None
+class EngineAdapter(ABC):
+    """Everything that Berth knows about one engine. An adapter holds no state.
 
-    def max_queue(self, service: ServerConfig) -> int:
-        return (
-            service.max_queue if self.ray_options.max_queue is None else self.ray_options.max_queue
-        )
+    The methods are in the order of a replica's life: choosing the engine, reading its flags,
+    estimating memory, starting the process, sending it requests, and explaining its exit.
 
+    Attributes:
+        name: The value of `--engine`, which is also the name of the engine's package.
+        title: The engine's name in a sentence.
+        models_summary: With `beams_summary`, the engine's description in `berth engines`.
+        api_key_variable: The environment variable from which the engine reads its API key. A flag
+            would show the key in the process list.
+        no_progress_flags: Engine flags that turn off the translator's `progress_route`.
+    """
 
-@dataclass(frozen=True)
-class Endpoint:
-    """What a replica is given at launch, and not by its plan."""
+    name: ClassVar[str]
+    title: ClassVar[str]
+    models_summary: ClassVar[str]
+    beams_summary: ClassVar[str]
+    api_key_variable: ClassVar[str]
+    no_progress_flags: ClassVar[tuple[str, ...]] = ()
+    capabilities: ClassVar[EngineCapabilities]
+    finder: ClassVar[InstallFinder]
+    flag_table_class: ClassVar[type[FlagTable]]
+    estimator_class: ClassVar[type[MemoryEstimator]]
+    translator_class: ClassVar[type[RequestTranslator]]
 
-    port: int
-    key: str
-    host: str = "127.0.0.1"
+    def unsupported_reason(self, checkpoint: Checkpoint, config: DeploymentConfig) -> str | None:
+        """Return why the engine cannot run the model on any device, or None if it may."""
+        shape = checkpoint.shape
+        if shape.task not in self.capabilities.tasks:
+            return f"Berth does not run {shape.task} models on {self.title}"
+        if shape.format not in self.capabilities.formats:
+            formats = " or ".join(self.capabilities.formats)
+            return f"the checkpoint is in {shape.format} format, and {self.title} needs {formats}"
+        return None
 
+    def supports(
+        self,
+        checkpoint: Checkpoint,
+        config: DeploymentConfig,
+        device: Device,
+        install: EngineInstall | None = None,
+    ) -> Supported | Unsupported:
+        """Say whether the engine can run the model on the device, and how well it suits it.
 
-@dataclass(frozen=True)
-class LaunchCommand:
-    command: list[str]
-    env: Mapping[str, str]  # over the inherited environment
-    notes: tuple[str, ...] = ()  # for whoever reads the command
-    warnings: tuple[str, ...] = ()
+        This does no I/O and never raises: the estimator of the engine that wins reports any bad
+        settings. Without `install`, the answer assumes that a suitable build is installed.
+        """
+        if reason := self.unsupported_reason(checkpoint, config):
+            return Unsupported(reason)
+        support = self._supports_device(checkpoint, config, device, install)
+        if config.engine and isinstance(support, Supported):
+            return replace(support, reason="you chose it")
+        return support
 
+    @abstractmethod
+    def _supports_device(
+        self,
+        checkpoint: Checkpoint,
+        config: DeploymentConfig,
+        device: Device,
+        install: EngineInstall | None,
+    ) -> Supported | Unsupported:
+        """Implement `supports`, for a model that has passed `unsupported_reason`."""
 
-class EngineAdapter(Protocol):
-    name: str
-    runs: str  # this and `beams` are for `berth engines`
-    beams: str
-    dialect: RequestTranslator
-    api_key_variable: str  # a flag would show the key in every process list
+    @abstractmethod
+    def install_advice(self, backend: str) -> str:
+        """Say how to install the engine for a backend, in a sentence without its full stop."""
 
-    def download(self, source: Checkpoint) -> None:
-        """Downloads what the engine does not fetch for itself, and checks what is there."""
+    def install_problem(
+        self, install: EngineInstall, plan: ReplicaPlan | None = None
+    ) -> str | None:
+        """Return what must be repaired before the installation can start a replica, or None."""
+        return None
 
+    def describe_install(self, install: EngineInstall) -> str:
+        """Name an installation in a plan, as in `vLLM 0.19.0 (/usr/bin/vllm)`."""
+        location = "assumed to be installed" if install.assumed else install.program
+        return " ".join(filter(None, [self.title, install.version_text, f"({location})"]))
+
+    def flag_table(self, install: EngineInstall | None, environ: Mapping[str, str]) -> FlagTable:
+        """Return the engine's flags. For a real installation, this runs its `--help`."""
+        if install is None or install.assumed:
+            return self.flag_table_class()
+        return self.flag_table_class(self.flag_table_class.read_options(install, environ))
+
+    def absorb_flags(self, config: DeploymentConfig) -> DeploymentConfig:
+        """Move the engine flags that duplicate one of Berth's options into that option."""
+        return self.flag_table_class.absorb(config)
+
+    def estimator(
+        self, checkpoint: Checkpoint, config: DeploymentConfig, install: EngineInstall
+    ) -> MemoryEstimator:
+        """Return a memory estimator. Raise InputError for settings that the engine cannot take."""
+        return self.estimator_class(checkpoint, config, install)
+
+    @abstractmethod
     def build_command(
         self, served: ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
     ) -> LaunchCommand:
-        """Complete but for its binding. The engine takes `--port` last."""
+        """Build the command that starts a replica. The controller appends `--port PORT`."""
 
     def describe(self, plan: ReplicaPlan, health: bytes) -> str:
-        """A phrase for the start-up line, given the engine's answer on /health."""
+        """Describe a replica in the `Serving ...` line, given its response on `/health`."""
+        return f"{self.title}, {plan.device_backend.backend}"
+
+    def translator(self) -> RequestTranslator:
+        """Return a translator that knows the engine's API, and nothing about a model."""
+        return self.translator_class()
+
+    def model_translator(self, served: ServedModelConfig, plan: ReplicaPlan) -> RequestTranslator:
+        """Return a translator that also makes up for what the model's chat template lacks."""
+        templates, template = served.checkpoint.chat_templates, None
+        if templates.tool_use and not plan.flags.find(*self.flag_table_class.template_flags):
+            template = ChatTemplateInfo.from_source(templates.tool_use)
+        fallback = ToolFallback(template)
+        return self.translator_class(fallback, splits_reasoning=served.splits_reasoning)
+
+    def reports_progress(self, plan: ReplicaPlan) -> bool:
+        """Return whether the watchdog can see the replica's progress between its responses."""
+        return not plan.flags.find(*self.no_progress_flags)
+
+    @abstractmethod
+    def diagnose(
+        self, plan: ReplicaPlan, status: int, log_lines: Sequence[str]
+    ) -> FailureDiagnosis:
+        """Explain why a replica's process ended, from its exit status and the end of its log."""
+
+    # TRANSITIONAL
+    dialect = property(lambda self: self.translator())
+    runs = property(lambda self: self.models_summary)
+    beams = property(lambda self: self.beams_summary)
+
+    def download(self, checkpoint):
+        from berth.checkpoints.store import ModelStore
+
+        ModelStore().pull(checkpoint, engine_downloads=self.capabilities.downloads_weights)
+
+
+from berth.engines.base.replica import Endpoint  # noqa: E402, F401

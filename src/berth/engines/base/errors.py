@@ -1,42 +1,46 @@
-"""From an engine's exit status and last words to a likely cause."""
+"""Explains why an engine process ended, from its exit status and its log."""
 
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from berth.planner.plan import ReplicaPlan
-
-PORT_TAKEN = re.compile(
-    r"(?i)address already in use|couldn't bind|EADDRINUSE|Port \d+ on .* in use"
-)
-_CAUSES = {
-    r"estimated maximum model length|larger than the (maximum number of tokens|available KV)": (
-        "its cache cannot hold the context. Lower --context"
-    ),
-    r"Free memory on device": "another program has taken the card's memory since it was planned",
+# Patterns that any engine may log, and the cause that each suggests. The first match wins.
+COMMON_CAUSES = {
     r"out of memory|OutOfMemory|OutOfDeviceMemory|failed to allocate|bad_alloc|MemoryError": (
-        "it ran out of memory. Lower --context or --concurrency, or free some"
+        "the engine ran out of memory. Lower --context or --concurrency, or free some memory"
     ),
     r"error while loading shared libraries|cannot open shared object": (
         "a library that this build needs is missing. Install it, or give another --engine-path"
     ),
-    r"unknown model architecture|architectures .* are not supported|does not recognize this arch": (
-        "this version of the engine does not know the model. Update it"
-    ),
-    r"trust_remote_code": "the model has its own code, which --trust-remote-code allows",
     r"invalid argument|unrecognized arguments|error while handling argument|invalid choice": (
         "the engine refused one of its flags"
     ),
-    r"GatedRepo|gated repo": "the model is gated. Set HF_TOKEN",
     r"No space left on device": "a disk is full",
-    r"NCCL": "its cards could not reach each other. Try NCCL_P2P_DISABLE=1, or --pipeline-parallel",
     r"no kernel image|invalid device function|driver version is insufficient": (
-        "this build does not suit the card or its driver"
+        "this build of the engine does not support the GPU or its driver"
     ),
+}
+_PORT_IN_USE = re.compile(
+    r"(?i)address already in use|couldn't bind|EADDRINUSE|Port \d+ on .* in use"
+)
+_SIGNAL_CAUSES = {
+    128 + signal.SIGKILL: "the system killed the engine for lack of memory",
+    128 + signal.SIGILL: "this build of the engine uses instructions that the CPU lacks",
 }
 
 
+@dataclass(frozen=True)
+class FailureDiagnosis:
+    """What an engine's exit suggests, and whether starting it again could help."""
+
+    cause: str | None  # A clause that follows "Likely cause:", with the fix if one is known.
+    is_port_conflict: bool = False  # Another port may work.
+    is_bad_input: bool = False  # The model's files are at fault, so a restart would fail too.
+
+
 def describe_exit(status: int) -> str:
+    """Describe a shell-style exit status, in words that follow the replica's name."""
     if status == 128 + signal.SIGKILL:
         return "was killed"
     if status - 128 in signal.valid_signals():
@@ -44,17 +48,25 @@ def describe_exit(status: int) -> str:
     return f"exited with status {status}"
 
 
-def likely_cause(plan: ReplicaPlan, status: int, log: Iterable[str]) -> str | None:
-    text = "\n".join(log)
-    causes = [cause for pattern, cause in _CAUSES.items() if re.search(pattern, text, re.I)][:1]
-    if not causes and PORT_TAKEN.search(text):
-        causes = ["other programs keep taking its port"]
-    if not causes and status == 128 + signal.SIGKILL:
-        causes = ["the system killed it for lack of memory"]
-    if not causes and status == 128 + signal.SIGILL:
-        causes = ["this build uses instructions that the CPU lacks"]
-    if plan.device_backend.install.engine == "llamacpp" and len(plan.devices) > 1:
-        causes.append(
-            f"some drivers fail with several devices. Try one device: --device {plan.devices[0].id}"
-        )
-    return "; or ".join(causes) or None
+def diagnose_exit(
+    causes: Mapping[str, str], status: int, log_lines: Sequence[str]
+) -> FailureDiagnosis:
+    """Find the first of `causes` in the log, or else fall back on the port and the signal."""
+    log = "\n".join(log_lines)
+    is_port_conflict = bool(_PORT_IN_USE.search(log))
+    cause = next(
+        (cause for pattern, cause in causes.items() if re.search(pattern, log, re.I)), None
+    )
+    if not cause and is_port_conflict:
+        cause = "other programs keep taking the engine's port"
+    return FailureDiagnosis(cause or _SIGNAL_CAUSES.get(status), is_port_conflict)
+
+
+# TRANSITIONAL
+PORT_TAKEN = _PORT_IN_USE
+
+
+def likely_cause(plan, status, log):
+    from berth.engines.registry import ADAPTERS
+
+    return ADAPTERS[plan.device_backend.install.engine].diagnose(plan, status, log).cause

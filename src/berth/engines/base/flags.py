@@ -1,130 +1,235 @@
-"""The options of an engine, as its `--help` lists them."""
+"""An engine's command-line flags: their spellings, how they merge, and which a file may set."""
 
-import contextlib
 import difflib
-import hashlib
-import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
 
-from berth.config.flags import Flag
-from berth.config.settings import EngineName
-from berth.errors import BerthError
-from berth.hardware.probes.host import run_command
-from berth.planner.inputs import EngineInstall
-from berth.utils.files import default_cache_dir
+from berth.config.flags import Flag, Flags
+from berth.config.precedence import DEVICE_CHOICE_KEYS, ConfigSource, Priority
+from berth.config.settings import DeploymentConfig
+from berth.engines.base.flag_help import EngineOption
+from berth.engines.base.install import EngineInstall
+from berth.errors import InputError
 from berth.utils.units import pluralize
 
-_SPELLING = r"--?[A-Za-z][\w.-]*"
-_OPTION_LINE = re.compile(rf"(?m)^ {{0,2}}({_SPELLING}.*)((?:\n {{3,}}.*)*)")
-_LEAST_OPTIONS = 8  # with fewer it is a wrapper's help, and says nothing of the engine's flags
-_HELP_SECONDS = 120  # vLLM imports PyTorch first
-# For planning where the engine is not installed. An installed one's help adds to these.
-_COMMON: dict[EngineName, str] = {
-    "llamacpp": """-c,--ctx-size -n,--predict,--n-predict -b,--batch-size -ub,--ubatch-size
-    -t,--threads -tb,--threads-batch -np,--parallel -dev,--device -ngl,--gpu-layers,--n-gpu-layers
-    -sm,--split-mode -ts,--tensor-split -mg,--main-gpu -fa,--flash-attn -ctk,--cache-type-k
-    -ctv,--cache-type-v -ot,--override-tensor -cmoe,--cpu-moe -ncmoe,--n-cpu-moe -cram,--cache-ram
-    -mm,--mmproj -md,--model-draft,--spec-draft-model -s,--seed --temp,--temperature -l,--logit-bias
-    -kvu,--kv-unified,-no-kvu -kvo,--kv-offload,-nkvo -cb,--cont-batching,-nocb
-    -dio,--direct-io,-ndio
-    --repack,-nr --mmproj-auto,--no-mmproj -r,--reverse-prompt -lv,--verbosity -v,--verbose
-    -rea,--reasoning -fit,--fit -ctxcp,--ctx-checkpoints -sps,--slot-prompt-similarity""",
-    "vllm": """-tp,--tensor-parallel-size -pp,--pipeline-parallel-size -q,--quantization
-    -ep,--enable-expert-parallel -cc,--compilation-config -sc,--speculative-config""",
-}
-
-
-@dataclass(frozen=True)
-class Listed:
-    spellings: tuple[str, ...]  # with its negations
-    removal: str | None = None  # what the engine says of one that it no longer takes
-    values: int | None = None  # how many it takes, if that is known
+# A wildcard in `safe_flags` must not admit a flag that reads a file or loads code.
+_UNSAFE_WORDS = re.compile("file|path|dir(?!ect-io)|url|repo|plugin|cls")
 
 
 class FlagTable:
-    def __init__(self, engine: EngineName, listed: Iterable[Listed] = ()) -> None:
-        self._engine = engine
-        self.listed = {name: option for option in listed for name in option.spellings}
-        common = (Listed(tuple(group.split(","))) for group in _COMMON.get(engine, "").split())
-        self._known = {name: option for option in common for name in option.spellings} | self.listed
+    """The flags of one engine. A subclass declares them, and an installation's help adds more.
+
+    Attributes:
+        engine: The name of the engine whose flags these are.
+        common_spellings: Groups of equivalent spellings, such as `-c,--ctx-size`, separated by
+            white space. They let Berth plan for a machine on which the engine is not installed.
+        safe_flags: Regular expressions, separated by white space, for the flags that an untrusted
+            file may set. This is an allowlist because engines keep gaining flags that open ports,
+            write files, fetch from the network or import code.
+        option_flags: Flags that duplicate a Berth option, with its `DeploymentConfig` field.
+        reserved_flags: Flags that Berth must set itself, with what to use instead.
+        template_flags: Flags with which the user takes charge of how tools reach the model.
+        repeatable_flags: Flags that may be given several times, each with one value.
+        list_flags: Flags that are given once, with a comma-separated list. Each is mapped to the
+            separator that ends an entry's key.
+        on_off_flags: Flags that take `on` or `off`, where a YAML file would say true or false.
+    """
+
+    engine: ClassVar[str]
+    common_spellings: ClassVar[str] = ""
+    safe_flags: ClassVar[str] = ""
+    option_flags: ClassVar[Mapping[tuple[str, ...], str]] = {}
+    reserved_flags: ClassVar[Mapping[tuple[str, ...], str]] = {}
+    template_flags: ClassVar[tuple[str, ...]] = ()
+    repeatable_flags: ClassVar[tuple[str, ...]] = ()
+    list_flags: ClassVar[Mapping[str, str]] = {}
+    on_off_flags: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, installed_options: Iterable[EngineOption] = ()) -> None:
+        self._installed = _index_by_spelling(installed_options)
+        common = (EngineOption(tuple(group.split(","))) for group in self.common_spellings.split())
+        self._known = _index_by_spelling(common) | self._installed
+
+    @classmethod
+    def read_options(cls, install: EngineInstall, environ: Mapping[str, str]) -> list[EngineOption]:
+        """Ask an installed engine which options it has."""
+        return []
 
     def spellings(self, flag: Flag) -> tuple[str, ...]:
-        """All those of its option."""
-        key = flag.key
-        name, dot, path = key.partition(".")  # vLLM's `--hf-overrides.key value`
-        positive = re.sub("^--no-", "--", name)
-        known = self._known.get(key) or self._known.get(name) or self._known.get(positive)
-        if key in self._known:
-            dot = path = ""
-        return tuple(each + dot + path for each in (known.spellings if known else (positive,)))
+        """Return every spelling of the flag's option."""
+        if option := self._known.get(flag.key):
+            return option.spellings
+        name, dot, json_key = flag.key.partition(".")  # As in `--hf-overrides.rope_theta 1`.
+        option = self._known.get(name) or self._known.get(_strip_negation(name))
+        names = option.spellings if option else (_strip_negation(name),)
+        return tuple(spelling + dot + json_key for spelling in names)
 
-    def knows(self, spelling: str) -> bool:
-        return spelling in self._known
-
-    def lacks_only_negation(self, flag: Flag) -> bool:
-        positive = self.listed.get(re.sub("^--no-", "--", flag.key))
-        return flag.key not in self.listed and positive is not None and not flag.values
-
-    def identity(self, flag: Flag) -> str:
-        """The same for every spelling of an option, and for its negation."""
+    def canonical_name(self, flag: Flag) -> str:
+        """Return one name for every spelling of the flag's option, and for its negation."""
         spellings = self.spellings(flag)
         return next((name for name in spellings if name.startswith("--")), spellings[0])
 
     def unsupported_reason(self, flag: Flag) -> str | None:
-        """Why this build would refuse it. None too if the build's options are not known."""
-        option = self.listed.get(flag.key) or self.listed.get(flag.key.partition(".")[0])
-        if option and not option.removal and option.values not in (None, len(flag.values)):
-            return f"it takes {pluralize(option.values or 0, 'value')}, and has {len(flag.values)}"
-        if option or not self.listed or (self._engine == "vllm" and flag.key.startswith("-O")):
-            return option.removal if option else None
-        near = difflib.get_close_matches(flag.key, self.listed, 1, 0.8)
-        return "it has no such flag" + (f"; it has {near[0]}" if near else "")
+        """Return why the installation would refuse the flag. Without its help, none is refused."""
+        option = self._installed.get(flag.key) or self._installed.get(flag.key.partition(".")[0])
+        if option:
+            if option.removal_note or option.num_values in (None, len(flag.values)):
+                return option.removal_note
+            expected = pluralize(option.num_values or 0, "value")
+            return f"it takes {expected}, and has {len(flag.values)}"
+        if not self._installed:
+            return None
+        similar = difflib.get_close_matches(flag.key, self._installed, 1, 0.8)
+        return "there is no such flag" + (f"; the closest is {similar[0]}" if similar else "")
+
+    def is_safe(self, flag: Flag) -> bool:
+        """Return whether the flag only tunes the engine, so that an untrusted file may set it."""
+        name = self.canonical_name(flag).lstrip("-").partition(".")[0]
+        if not re.fullmatch("|".join(self.safe_flags.split()), name) or _UNSAFE_WORDS.search(name):
+            return False
+        # In `--switch=--other`, the value would reach the engine as a flag of its own.
+        return not any(re.match(r"-(?![0-9.]|inf$)", value) for value in flag.values)
+
+    def normalize(self, flags: Iterable[Flag]) -> Iterator[Flag]:
+        """Restore what a YAML mapping of flags cannot express: single dashes, `on`, and lists."""
+        for flag in flags:
+            short_name = flag.key.removeprefix("--no")
+            if flag.key not in self._known and flag.key[1:] in self._known:
+                flag = replace(flag, name=flag.key[1:])
+            elif flag.key not in self._known and short_name in self._known:
+                flag = replace(flag, name=f"--no-{self.canonical_name(Flag(short_name))[2:]}")
+            name = self.canonical_name(flag)
+            if name in self.on_off_flags and not flag.values:
+                value = "off" if flag.key.startswith("--no-") else "on"
+                yield replace(flag, name=name, values=(value,))
+            elif name in self.repeatable_flags:
+                yield from (replace(flag, values=(value,)) for value in flag.values)
+            elif name in self.list_flags:
+                yield replace(flag, values=(",".join(flag.values),))
+            else:
+                yield flag
+
+    def merge(self, sources: Sequence[Flags]) -> Flags:
+        """Merge flags, lowest priority first. A flag replaces an earlier one in any spelling."""
+        merged: dict[str, list[Flag]] = {}
+        for flags in sources:
+            names_in_source: set[str] = set()
+            for flag in flags.items:
+                name = self.canonical_name(flag)
+                earlier = merged.pop(name, [])
+                if earlier and name in self.list_flags:
+                    flag = _merge_lists(earlier[0], flag, self.list_flags[name])
+                is_repeated = name in self.repeatable_flags and name in names_in_source
+                merged[name] = [*earlier, flag] if is_repeated else [flag]
+                names_in_source.add(name)
+        all_flags = (flag for flags_of_option in merged.values() for flag in flags_of_option)
+        return Flags(tuple(flag for flag in all_flags if not self._is_missing_negation(flag)))
+
+    def _is_missing_negation(self, flag: Flag) -> bool:
+        """Detect `--no-x` where the engine has only `--x`, which is turned off by omitting it."""
+        has_switch = _strip_negation(flag.key) in self._installed
+        return has_switch and flag.key not in self._installed and not flag.values
+
+    def inherited_source(self, environ: Mapping[str, str]) -> ConfigSource:
+        """Return the engine's own environment variables that affect memory, as flags."""
+        return ConfigSource(Priority.INHERITED)
+
+    def selects_devices(self, flag: Flag) -> bool:
+        """Return whether the flag assumes a particular set of devices."""
+        return False
+
+    def reconcile(self, sources: Sequence[ConfigSource]) -> tuple[list[ConfigSource], list[str]]:
+        """Resolve conflicts between flags and Berth's options in favor of the higher source.
+
+        `sources` come lowest priority first. The result has the edited sources, and warnings.
+        """
+        reconciled, warnings = [], []
+        for index, source in enumerate(sources):
+            above, flags, settings = sources[index + 1 :], source.flags, dict(source.settings)
+            for spellings, key in self.option_flags.items():
+                if any(key in higher.settings for higher in above):
+                    flags = flags.without(*spellings)
+                if any(higher.flags.find(*spellings) for higher in above):
+                    settings.pop(key, None)
+            if _has_devices_overridden(source, above):
+                for flag in filter(self.selects_devices, flags.items):
+                    flags = flags.without(flag.key)
+                    warnings.append(
+                        f"{flag.origin} sets {flag}, which is left out since you chose the devices."
+                    )
+            reconciled.append(replace(source, flags=flags, settings=settings))
+        return reconciled, warnings
+
+    @classmethod
+    def absorb(cls, config: DeploymentConfig) -> DeploymentConfig:
+        """Move each of `option_flags` into its option, and refuse `reserved_flags`."""
+        flags = config.engine_args
+        for spellings, alternative in cls.reserved_flags.items():
+            if flag := flags.find(*spellings):
+                message = f"{flag.title} is one that Berth sets itself. {alternative}."
+                raise InputError(message, code="reserved_flag")
+        options: dict[str, Any] = {}
+        for spellings, key in cls.option_flags.items():
+            if not (flag := flags.find(*spellings)):
+                continue
+            value = (
+                None if flags.text(*spellings) == "auto" else flags.count(*spellings, minimum=-1)
+            )
+            if value and value > 0:  # Engines read 0 and -1 as `auto`.
+                if (current := getattr(config, key)) not in (None, value):
+                    option = f"--{key.replace('_', '-')} {current}"
+                    message = f"{flag.title} {value} contradicts {option}. Give only one of them."
+                    raise InputError(message, code="conflicting_options")
+                options[key] = value
+            flags = flags.without(*spellings)
+        return replace(config, engine_args=flags, **options)
 
 
-def parse_help(text: str, counts_values: bool = False) -> list[Listed]:
-    options = []
-    for line, rest in _OPTION_LINE.findall(text):
-        head = re.split(r"(?<!,) {2,}(?! )", re.sub(", +", ", ", line))[0]
-        spellings = tuple(re.findall(rf"(?:^|, )({_SPELLING})", head))
-        about = " ".join((line + rest).split())
-        removal = re.search(r"has been removed(?:\. (.*?))?(?: \(env: |$)", about)
-        note = removal and "it has been removed" + (f"; {removal[1]}" if removal[1] else "")
-        # llama.cpp shows a word for each value, between the spellings and the description.
-        shown = head.rpartition(", -")[2].split()[1:]
-        values = 2 if shown == ["START", "END"] else min(1, len(shown))
-        options.append(Listed(spellings, note or None, values if counts_values else None))
-    return options if len(options) >= _LEAST_OPTIONS else []
+def _index_by_spelling(options: Iterable[EngineOption]) -> dict[str, EngineOption]:
+    return {spelling: option for option in options for spelling in option.spellings}
 
 
-def installed_table(build: EngineInstall, environ: Mapping[str, str]) -> FlagTable:
-    if build.assumed or build.engine == "builtin":
-        return FlagTable(build.engine)
-    return FlagTable(build.engine, parse_help(_help(build, environ), build.engine == "llamacpp"))
+def _strip_negation(name: str) -> str:
+    return re.sub("^--no-", "--", name)
 
 
-def _help(build: EngineInstall, environ: Mapping[str, str]) -> str:
-    def ask(*arguments: str) -> str:
-        with contextlib.suppress(BerthError):
-            return run_command([build.program, *arguments], {**environ, **build.env}, _HELP_SECONDS)
-        return ""
+def _merge_lists(lower: Flag, higher: Flag, separator: str) -> Flag:
+    """Merge two lists by key. The higher one goes first, as an engine applies the first match."""
+    entries: dict[str, str] = {}
+    for entry in ",".join([*higher.values, *lower.values]).split(","):
+        entries.setdefault(entry.partition(separator)[0], entry)
+    origin = " and ".join(dict.fromkeys([higher.origin, lower.origin]))
+    return replace(higher, values=(",".join(entries.values()),), origin=origin)
 
-    if build.engine != "vllm":
-        return ask("--help")
-    # vLLM takes many seconds to answer, so its answer is kept.
-    stamp = f"{build.program} {build.version} {os.stat(build.program).st_mtime_ns}"  # noqa: PTH116
-    path = default_cache_dir(environ) / "help" / hashlib.sha256(os.fsencode(stamp)).hexdigest()
-    with contextlib.suppress(OSError, UnicodeError):
-        return path.read_text("utf-8")
-    text = ask("serve", "--help=all")
-    if not parse_help(text) or "--max-model-len" not in text:  # before help came in groups
-        text = ask("serve", "--help")
-    if "--max-model-len" not in text:
-        return ""
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_text(text, "utf-8")
-        partial.replace(path)
-    return text
+
+def _has_devices_overridden(source: ConfigSource, above: Sequence[ConfigSource]) -> bool:
+    """Return whether the operator chose devices in place of those that a file may assume."""
+    if source.priority > Priority.DEPLOYMENT:
+        return False
+    keys = ["device"] if source.priority == Priority.DEPLOYMENT else DEVICE_CHOICE_KEYS
+    threshold = max(source.priority, Priority.RECIPE)
+    return any(higher.priority > threshold and higher.chooses_devices(keys) for higher in above)
+
+
+# TRANSITIONAL
+def _new(cls, options=()):
+    from berth.engines.registry import ADAPTERS
+
+    if options == "builtin" or not isinstance(options, str):
+        return object.__new__(cls)
+    return object.__new__(ADAPTERS[options].flag_table_class)
+
+
+_init = FlagTable.__init__
+FlagTable.__new__ = _new
+FlagTable.__init__ = lambda self, options=(): _init(
+    self, () if isinstance(options, str) else options
+)
+
+
+def installed_table(build, environ):
+    from berth.engines.registry import ADAPTERS
+
+    return ADAPTERS[build.engine].flag_table(build, environ)

@@ -1,40 +1,50 @@
-"""What a memory model tells the planner."""
+"""The interface through which the planner asks how much memory an engine needs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import ClassVar
 
+from berth.checkpoints.checkpoint import Checkpoint
 from berth.checkpoints.shape import ModelShape
 from berth.config.flags import Flags
-from berth.config.settings import ENGINE_TITLES, DeploymentConfig
+from berth.config.settings import DeploymentConfig
+from berth.engines.base.install import EngineInstall
+from berth.engines.base.replica import MemoryUsage, ParallelConfig
 from berth.errors import InputError
 from berth.hardware.inventory import Device
-from berth.planner.inputs import EngineInstall
-from berth.planner.plan import MemoryUsage, ParallelConfig
 
-# A cache in the host's memory, unless more is asked for. The prefix cache fills it in the end.
+# A KV cache in host memory stops growing here by default, since prefix caching eventually fills it.
 DEFAULT_HOST_KV_TOKENS = 65536
 
 
 @dataclass(frozen=True)
 class DeviceBudget:
+    """A device, and how much of its memory a replica may use."""
+
     device: Device
     free_bytes: int
 
 
 @dataclass(frozen=True)
 class CapacityRequest:
+    """What one replica must hold: `contexts` sequences of `context` tokens each."""
+
     parallel: ParallelConfig
     context: int
-    contexts: int = 1  # full ones, at once
-    fill: bool = False  # the cache may grow into the rest of the rooms
+    contexts: int = 1
+    fill: bool = False  # The KV cache may grow beyond that, into the rest of the budgets.
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    device_memory: tuple[MemoryUsage, ...]  # for each room
-    shortfall_bytes: int  # over all rooms; 0 if it fits
+    """The memory that a replica would use, and the engine settings that make it use that much.
+
+    Fields that `ReplicaPlan` also has are described there.
+    """
+
+    device_memory: tuple[MemoryUsage, ...]
+    shortfall_bytes: int  # Summed over all budgets. The replica fits only if this is 0.
     kv_tokens: int
     full_contexts: float
     max_num_seqs: int
@@ -43,129 +53,123 @@ class MemoryEstimate:
     host_bytes: int = 0
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    computes_on_host: bool = False  # as well as on its accelerators
+    computes_on_host: bool = False  # Some layers run on the CPU, beside those on accelerators.
 
 
 class MemoryEstimator(ABC):
-    """For one model under one build. Raises InputError for settings that the engine cannot take."""
+    """Estimates the memory of one model under one installation of an engine, with no I/O.
 
-    # True where a split by layers is the usual thing, over any cards, and not the last resort.
-    spreads_freely: ClassVar[bool] = False
-    # Flags that repeat one of Berth's options: spellings -> the field of `Runtime`.
-    twin_flags: ClassVar[Mapping[tuple[str, ...], str]] = {}
-    # Flags that Berth must set itself: spellings -> what to use instead.
-    reserved_flags: ClassVar[Mapping[tuple[str, ...], str]] = {}
-    # With one of these, a context may be longer than the model's own.
+    The constructor raises InputError for settings that the engine cannot take.
+
+    Attributes:
+        context_extension_flags: Engine flags that allow a context longer than the model's own.
+        uncounted_flags: Engine flags whose effect on memory is not estimated.
+        quantized_kv_flags: Engine flags that halve the KV cache, if the engine has any.
+    """
+
     context_extension_flags: ClassVar[tuple[str, ...]] = ()
-    # These take or free memory that is not counted.
     uncounted_flags: ClassVar[tuple[str, ...]] = ()
-    quantized_kv_flags: ClassVar[str] = ""  # flags that halve it
+    quantized_kv_flags: ClassVar[str] = ""
 
-    def __init__(self, shape: ModelShape, runtime: DeploymentConfig, build: EngineInstall) -> None:
-        self.shape = shape
-        self.runtime = runtime
-        self.build = build
-        self.flags = runtime.engine_args
+    def __init__(
+        self, checkpoint: Checkpoint, config: DeploymentConfig, install: EngineInstall
+    ) -> None:
+        self.shape = checkpoint.shape
+        self.config = config
+        self.install = install
+        self.flags = config.engine_args
         self.warnings: list[str] = []
-
-    @classmethod
-    def settle(cls, runtime: DeploymentConfig) -> DeploymentConfig:
-        """Moves the engine's flags for what Berth has an option for into that option."""
-        flags = runtime.engine_args
-        for spellings, instead in cls.reserved_flags.items():
-            if flag := flags.find(*spellings):
-                raise InputError(f"{flag.title} is one that Berth sets itself. {instead}.")
-        settled: dict[str, Any] = {}
-        for spellings, name in cls.twin_flags.items():
-            if not (flag := flags.find(*spellings)):
-                continue
-            value = None if flags.text(*spellings) == "auto" else flags.count(*spellings, least=-1)
-            if value and value > 0:
-                if getattr(runtime, name) not in (None, value):
-                    option = f"--{name.replace('_', '-')} {getattr(runtime, name)}"
-                    raise InputError(f"{flag.title} {value} contradicts {option}.")
-                settled[name] = value
-            flags = flags.without(*spellings)
-        return replace(runtime, engine_args=flags, **settled)
 
     @abstractmethod
     def parallel_configs(self) -> list[ParallelConfig]:
-        """Those that are valid and agree with the settings, the best first."""
+        """Return the configurations that the model and the settings allow, best first."""
 
     @abstractmethod
-    def estimate(self, rooms: Sequence[DeviceBudget], demand: CapacityRequest) -> MemoryEstimate:
-        """There is a room for each rank, stage by stage."""
+    def estimate(self, budgets: Sequence[DeviceBudget], request: CapacityRequest) -> MemoryEstimate:
+        """Estimate one replica. `budgets` has an entry for each rank, stage by stage."""
 
-    def objection(self, device: Device) -> str | None:
-        """Why this build cannot run the model on a device that it reaches."""
+    def invalid_tp_reason(self, tp_size: int) -> str | None:
+        """Return why the model cannot be sharded across this many devices, or None if it can."""
         return None
 
-    def invalid_tp_reason(self, tensor: int) -> str | None:
-        """Why the model's shape does not divide by so many."""
-        return None
-
-    def is_redundant(self, split: ParallelConfig) -> bool:
-        """True of stages where a wider tensor split of the same like cards holds about as much."""
+    def is_redundant(self, parallel: ParallelConfig) -> bool:
+        """Return whether wider tensor parallelism on the same identical GPUs holds as much."""
         return False
 
     def offload_options(self) -> list[str]:
-        """Flags that each keep less of the model in the host's memory than the one before."""
+        """Return engine flags that offload the model to host memory, from most to least."""
         return []
 
-    def _refuse_builtin_options(self, precisions: Sequence[str] = ()) -> None:
-        title = ENGINE_TITLES[self.build.engine]
-        option = "--kv-tokens" if self.runtime.kv_tokens else None
-        option = "--executor" if self.runtime.executor else option
-        if self.runtime.precision not in (None, *precisions):
-            option = f"--precision {self.runtime.precision}"
-        if option:
-            raise InputError(
-                f"{option} is for the built-in engine, and this model would run on {title}. "
-                "Leave it out, or choose --engine builtin."
-            )
+    def quantized_variants(self) -> list[tuple[str, ModelShape]]:
+        """Return the name and shape of each smaller quantization that the engine could load."""
+        return []
+
+    def _reject_builtin_options(self, title: str, precisions: Sequence[str] = ()) -> None:
+        """Raise InputError for an option that only the built-in engine implements."""
+        if self.config.precision not in (None, *precisions):
+            option = f"--precision {self.config.precision}"
+        elif self.config.executor or self.config.kv_tokens:
+            option = "--executor" if self.config.executor else "--kv-tokens"
+        else:
+            return
+        raise InputError(
+            f"{option} is for the built-in engine, and this model would run on {title}. "
+            "Leave the option out, or choose --engine builtin.",
+            code="unsupported_option",
+        )
 
 
-def shortfall(shares: Sequence[MemoryUsage], rooms: Sequence[DeviceBudget]) -> int:
-    pairs = zip(shares, rooms, strict=True)
-    return sum(max(0, share.total_bytes - room.free_bytes) for share, room in pairs)
+def count_shortfall(usages: Sequence[MemoryUsage], budgets: Sequence[DeviceBudget]) -> int:
+    """Return the bytes by which the usages exceed their budgets."""
+    pairs = zip(usages, budgets, strict=True)
+    return sum(max(0, usage.total_bytes - budget.free_bytes) for usage, budget in pairs)
 
 
-def find_largest(least: int, most: int, holds: Callable[[int], bool]) -> int | None:
-    """The largest number for which `holds` is true, given that it is for all below that."""
-    if most < least or holds(most):
-        return most if most >= least else None
-    if not holds(least):
+def find_largest(low: int, high: int, predicate: Callable[[int], bool]) -> int | None:
+    """Return the largest number from `low` to `high` that passes, or None if none does.
+
+    This is a binary search, so every number below one that passes must pass too.
+    """
+    if high < low:
         return None
-    while most - least > 1:
-        middle = (least + most) // 2
-        least, most = (middle, most) if holds(middle) else (least, middle)
-    return least
+    if predicate(high):
+        return high
+    if not predicate(low):
+        return None
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if predicate(middle) else (low, middle)
+    return low
 
 
-def balanced(costs: Sequence[int], capacities: Sequence[int]) -> list[int]:
-    """How many consecutive items each device takes, at least one, so that all are equally full."""
+def partition_layers(layer_bytes: Sequence[int], capacities: Sequence[int]) -> list[int]:
+    """Return how many consecutive layers each device takes, so that all are about equally full.
 
-    def deal(share: float) -> tuple[list[int], bool]:
-        counts, position, fits = [], 0, True
+    Every device takes at least one layer. The search bisects on the fraction of each device that
+    may be filled, which exceeds 1 if the layers do not fit.
+    """
+    capacities = [max(1, capacity) for capacity in capacities]
+
+    def assign(fraction: float) -> tuple[list[int], bool]:
+        counts, end, fits = [], 0, True
         for index, capacity in enumerate(capacities):
-            later = len(capacities) - index - 1
-            first, used = position, 0
-            while position < len(costs) - later and (
-                position == first or not later or used + costs[position] <= share * capacity
-            ):
-                used += costs[position]
-                position += 1
-            counts.append(position - first)
-            # A first item that is over its share but within the device is no reason to go on.
-            fits &= used <= max(share, position - first == 1) * capacity
+            later_devices = len(capacities) - index - 1
+            start, used_bytes = end, 0
+            while end < len(layer_bytes) - later_devices:
+                is_full = used_bytes + layer_bytes[end] > fraction * capacity
+                if is_full and end > start and later_devices:
+                    break
+                used_bytes += layer_bytes[end]
+                end += 1
+            counts.append(end - start)
+            # A device must take one layer, so that layer need only fit in the whole device.
+            fits &= used_bytes <= (max(fraction, 1) if end - start == 1 else fraction) * capacity
         return counts, fits
 
-    capacities = [max(1, capacity) for capacity in capacities]
-    high = (
-        1.0 if deal(1.0)[1] else 2 * (sum(costs) + len(capacities) * max(costs)) / sum(capacities)
-    )
-    low = 0.0
+    low, high = 0.0, 1.0
+    if not assign(high)[1]:
+        high = 2 * (sum(layer_bytes) + len(capacities) * max(layer_bytes)) / sum(capacities)
     for _ in range(8):
         middle = (low + high) / 2
-        low, high = (low, middle) if deal(middle)[1] else (middle, high)
-    return deal(high)[0]
+        low, high = (low, middle) if assign(middle)[1] else (middle, high)
+    return assign(high)[0]

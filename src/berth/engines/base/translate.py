@@ -1,80 +1,122 @@
-"""What a dialect does, and the built-in engine's, which is Berth's own."""
+"""Translates Berth's requests into those of an engine's HTTP API.
+
+Nothing is dropped in silence: a field that the engine would ignore is emulated or refused.
+"""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from berth.audio.recording import Recording
+from berth.engines.base.tool_fallback import TOOL_FIELDS, ResponseRewriter, ToolFallback
 from berth.protocol.embeddings import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError
 from berth.protocol.requests import ChatRequest, GenerationRequest
+from berth.utils.validation import Json
 
-Json = dict[str, Any]
-Post = Callable[[str, Json], Awaitable[Json]]  # to a route of the same replica
-DEFAULT_COMPLETION_TOKENS = 16
-TOOL_FIELDS = {"tools", "tool_choice", "parallel_tool_calls"}
+PostJson = Callable[[str, Json], Awaitable[Json]]  # Posts a body to a route of the same replica.
+_DEFAULT_COMPLETION_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class TranslatedRequest:
+    """A request in the engine's terms, and what to do with its response."""
+
     body: Json
-    rewrite: Callable[[Json], Json] | None = None  # of the answer, or of each event
-    restream: bool = False  # the engine answers whole, and the client asked for a stream
-    audio: Recording | None = None  # follows the body, after a newline
+    rewrite: ResponseRewriter | None = None  # Without one, the response's bytes pass through.
+    restream: bool = False  # The client asked for a stream, but the engine will answer at once.
+    audio: Recording | None = None  # Sent after the body and a newline.
+
+    def with_rewrite(self, rewrite: ResponseRewriter) -> Self:
+        """Return a copy that also applies `rewrite`, after any rewrite that it already has."""
+        if first := self.rewrite:
+            return replace(self, rewrite=lambda response: rewrite(first(response)))
+        return replace(self, rewrite=rewrite)
 
 
 class RequestTranslator:
+    """Speaks one engine's HTTP API. This base class passes every request through unchanged.
+
+    A subclass overrides `validate` and `convert`. The constructor's arguments describe one model,
+    and a translator without them knows only the engine.
+    """
+
     progress_route = "/health"
 
+    def __init__(
+        self, tool_fallback: ToolFallback | None = None, *, splits_reasoning: bool = False
+    ) -> None:
+        self._tool_fallback = tool_fallback
+        self._splits_reasoning = splits_reasoning
+
     def translate(self, request: GenerationRequest) -> TranslatedRequest:
-        """Raises ApiError for what the engine cannot do."""
-        if isinstance(request, ChatRequest):
-            request.check_text_only()
+        """Translate a completion or chat request. Raise ApiError if the engine cannot honor it."""
+        self.validate(request)
+        if not (self._tool_fallback and isinstance(request, ChatRequest)):
+            return self.convert(request)
+        request, parse_tool_calls = self._tool_fallback.apply(request)
+        translated = self.convert(request)
+        return translated.with_rewrite(parse_tool_calls) if parse_tool_calls else translated
+
+    def validate(self, request: GenerationRequest) -> None:
+        """Raise ApiError for a field that the engine would ignore or get wrong."""
+
+    def convert(self, request: GenerationRequest) -> TranslatedRequest:
+        """Write a valid request in the engine's fields."""
         return TranslatedRequest(request.model_dump(exclude_unset=True))
 
     def translate_embedding(self, request: EmbeddingRequest) -> TranslatedRequest:
         return TranslatedRequest(request.model_dump(exclude_unset=True))
 
-    async def retry_with_fewer_tokens(self, body: Json, refusal: bytes, post: Post) -> Json | None:
-        """The request again with fewer `max_tokens`, if the engine refused it for too many."""
+    async def retry_with_fewer_tokens(
+        self, body: Json, error: bytes, post: PostJson
+    ) -> Json | None:
+        """Return a body to send again, if the engine refused `max_tokens` for being too large."""
         return None
 
     def client_error(self, content: bytes) -> ApiError | None:
-        """For a 500 that is the request's fault, and so not worth another replica."""
+        """Recognize a 500 response that is the request's fault, and so must not be retried."""
         return None
 
     def progress(self, report: bytes) -> object:
-        """From the answer on `progress_route`, a value that changes whenever work is done."""
+        """Reduce the response of `progress_route` to a value that changes when work is done."""
         return report
 
     def unsupported_reason(self, sampling: Mapping[str, Any]) -> str | None:
-        """Why a model's defaults would fail every request."""
+        """Return why a model's sampling defaults would fail every request, or None."""
         try:
-            self.translate(ChatRequest.model_construct(messages=[], **sampling))
+            self.validate(ChatRequest.model_construct(messages=[], **sampling))
         except ApiError as error:
             return str(error)
         return None
 
 
-def refuse(request: object, fields: Iterable[str], why: str) -> None:
+def reject_fields(request: object, fields: Iterable[str], problem: str) -> None:
+    """Raise ApiError for the first of the fields that the request sets."""
     for field in fields:
         if getattr(request, field, None):
-            raise FieldError(
-                field, f"{why}. Leave it out, or serve the model with --engine builtin."
-            )
+            fix = "Leave it out, or serve the model with --engine builtin."
+            raise FieldError(field, f"{problem}. {fix}")
 
 
-def common_body(request: GenerationRequest) -> Json:
-    """In the fields that OpenAI-style servers share. Of Berth's own, only the width's effect."""
-    own = {"num_beams", "beam_width", "beam_size", "use_beam_search", "best_of", "suffix"}
-    own |= {"length_penalty", "early_stopping", "max_completion_tokens"}
-    body = request.model_dump(exclude_unset=True, exclude=own)
-    if request.token_limit or not isinstance(request, ChatRequest):
-        body["max_tokens"] = min(request.token_limit or DEFAULT_COMPLETION_TOKENS, 2**30)
-    if request.requested_beam_width == 1:
-        body.setdefault("temperature", 0)
+def max_tokens_for(request: GenerationRequest) -> int | None:
+    """Return the limit to send: OpenAI's default for a completion, and never an overflowing one."""
+    if isinstance(request, ChatRequest) and not request.token_limit:
+        return None
+    return min(request.token_limit or _DEFAULT_COMPLETION_TOKENS, 2**30)
+
+
+def build_openai_body(request: GenerationRequest) -> Json:
+    """Write a request in the fields that OpenAI-compatible servers share, without beam search."""
+    omitted = {"num_beams", "beam_width", "beam_size", "use_beam_search", "best_of", "suffix"}
+    omitted |= {"length_penalty", "early_stopping", "max_completion_tokens"}
     if not request.stream:
-        body.pop("stream_options", None)
-    if isinstance(request, ChatRequest) and not request.tools:  # vLLM refuses the rest alone
-        body = {key: value for key, value in body.items() if key not in TOOL_FIELDS}
+        omitted.add("stream_options")
+    if isinstance(request, ChatRequest) and not request.tools:
+        omitted |= TOOL_FIELDS  # An engine may refuse `tool_choice` without `tools`.
+    body = request.model_dump(exclude_unset=True, exclude=omitted)
+    if max_tokens := max_tokens_for(request):
+        body["max_tokens"] = max_tokens
+    if request.requested_beam_width == 1:  # A search with one beam is greedy decoding.
+        body.setdefault("temperature", 0)
     return body

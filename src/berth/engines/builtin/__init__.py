@@ -1,0 +1,1 @@
+"""The adapter for the built-in engine, `berth.inference`, which runs as a child process."""

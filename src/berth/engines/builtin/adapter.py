@@ -1,124 +1,136 @@
-"""Berth's own engine, reached as a process like any other."""
+"""What the built-in engine can run, and where it is the best choice."""
 
+import contextlib
 import json
-import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
-from berth.checkpoints import bert
 from berth.checkpoints.checkpoint import Checkpoint
-from berth.checkpoints.config import CONFIG_FILE, read_config, text_section
-from berth.engines.base.adapter import LaunchCommand, ServedModelConfig
-from berth.engines.base.translate import RequestTranslator
+from berth.config.settings import DeploymentConfig
+from berth.engines import base
+from berth.engines.base import EngineInstall, EnginePriority, ReplicaPlan, Supported, Unsupported
+from berth.engines.base.support import unmet_capability_reason
+from berth.engines.builtin import pending as registry
+from berth.engines.builtin.command import build_command
+from berth.engines.builtin.errors import MISSING_KERNELS, diagnose
+from berth.engines.builtin.flags import has_typed_flags
+from berth.engines.builtin.install import KERNELS, BuiltinFinder, torch_install_advice
+from berth.engines.builtin.memory import BuiltinMemoryEstimator
+from berth.engines.builtin.pending import FAMILIES, builtin_objection  # noqa: F401
+from berth.engines.builtin.translate import BuiltinTranslator
+from berth.engines.vllm.flags import VllmFlagTable
+from berth.engines.vllm.settings import read_dtype
 from berth.errors import InputError
-from berth.hardware import masks
-from berth.planner.plan import ReplicaPlan
-from berth.utils.files import read_json
+from berth.hardware.inventory import Device
 from berth.utils.units import pluralize
 
-# Each names a module in berth.inference.models.
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "phi3", "gemma3_text")
-_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
-_UNSUPPORTED_KEYS = (
-    "final_logit_softcapping",
-    "attn_logit_softcapping",
-    "use_bidirectional_attention",
-)
-_MAX_HEAD_SIZE = 256
-_TORCH_DEVICES = {"rocm": "cuda", "metal": "mps"}
-_ENVIRONMENT = {
-    # The kernels have their own threads; these libraries' pools would only fight them for cores.
-    "OPENBLAS_NUM_THREADS": "1",
-    "OMP_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    # Or glibc keeps each thread's freed buffers apart: 14 MB for each that has made a spectrogram.
-    "MALLOC_ARENA_MAX": "1",
-}
+_MAX_WEIGHTS_FRACTION = 0.75  # 16-bit weights above this share of a GPU leave beams no KV cache.
+# The planner asks once for each device, and the answer depends only on the checkpoint.
+_unsupported_model_reason = lru_cache(maxsize=64)(registry.unsupported_reason)
 
 
-class BuiltinAdapter:
+class BuiltinAdapter(base.EngineAdapter):
+    """Berth's own engine: the default on a CPU, and for speech, embeddings and beam search."""
+
     name = "builtin"
-    runs = "Llama, Mistral, Qwen, Phi-3, Gemma 3, BERT and Whisper; on GPUs, with PyTorch"
-    beams = "any width, with streaming, stop strings and logprobs"
-    dialect = RequestTranslator()
+    title = "the built-in engine"
+    models_summary = f"the model types {', '.join(registry.MODEL_TYPES)}; on GPUs, with PyTorch"
+    beams_summary = "any width, with streaming, stop strings and logprobs"
     api_key_variable = "BERTH_ENGINE_KEY"
+    capabilities = base.EngineCapabilities(
+        formats=("safetensors",),
+        tasks=("text", "speech", "embedding"),
+        beam_scores=True,
+        elastic_kv_cache=True,
+    )
+    finder = BuiltinFinder()
+    flag_table_class = VllmFlagTable  # `builtin.flags` says why.
+    estimator_class = BuiltinMemoryEstimator
+    translator_class = BuiltinTranslator
 
-    def download(self, source: Checkpoint) -> None:
-        source.download()
+    def unsupported_reason(self, checkpoint: Checkpoint, config: DeploymentConfig) -> str | None:
+        reason = super().unsupported_reason(checkpoint, config)
+        return reason or _unsupported_model_reason(checkpoint)
+
+    def _supports_device(
+        self,
+        checkpoint: Checkpoint,
+        config: DeploymentConfig,
+        device: Device,
+        install: EngineInstall | None,
+    ) -> Supported | Unsupported:
+        shape, is_cpu = checkpoint.shape, device.backend == "cpu"
+        if not is_cpu and (unsupported := _check_gpu(config, device)):
+            return unsupported
+        if config.executor:
+            return Supported(EnginePriority.PREFERRED, "you chose it with --executor")
+        if shape.speech:
+            return Supported(EnginePriority.PREFERRED, "it is the only engine for speech models")
+        if shape.is_embedding and not config.engine_args:
+            return Supported(EnginePriority.PREFERRED, "it needs little memory for embeddings")
+        if is_cpu:
+            lacks_kernels = install is not None and KERNELS in install.missing_components
+            priority = EnginePriority.INCOMPLETE if lacks_kernels else EnginePriority.FALLBACK
+            return Supported(priority, "it needs nothing more to be installed")
+        # vLLM's beam search makes a request for each beam and token, which is far slower.
+        fits = 2 * shape.num_params < _MAX_WEIGHTS_FRACTION * device.free_bytes
+        is_split = (config.tensor_parallel or 1) * (config.pipeline_parallel or 1) > 1
+        needs_other_engine = is_split or has_typed_flags(config.engine_args)
+        if config.uses_beam_search and fits and not needs_other_engine:
+            return Supported(EnginePriority.PREFERRED, "it batches beam searches of any width")
+        return Supported(EnginePriority.FALLBACK, "no other installed engine can run it there")
+
+    def install_advice(self, backend: str) -> str:
+        return torch_install_advice(backend)
+
+    def install_problem(
+        self, install: EngineInstall, plan: ReplicaPlan | None = None
+    ) -> str | None:
+        uses_torch = plan is not None and plan.flags.text("--executor") == "torch"
+        return MISSING_KERNELS if KERNELS in install.missing_components and not uses_torch else None
+
+    def describe_install(self, install: EngineInstall) -> str:
+        return self.title if "cpu" in install.backends else f"{self.title} under PyTorch"
+
+    def flag_table(
+        self, install: EngineInstall | None, environ: Mapping[str, str]
+    ) -> base.FlagTable:
+        return self.flag_table_class()  # There is no program whose help could add to it.
+
+    def absorb_flags(self, config: DeploymentConfig) -> DeploymentConfig:
+        return config  # Flags that were written for vLLM set none of Berth's options here.
 
     def build_command(
-        self, served: ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
-    ) -> LaunchCommand:
-        # -P keeps the working directory, which may be a stranger's model, off the import path.
-        command = [
-            plan.device_backend.install.program,
-            "-P",
-            "-m",
-            "berth.inference",
-            str(served.checkpoint.path),
-        ]
-        command += ["--threads", str(plan.threads), "--context", str(plan.context)]
-        command += plan.flags.words()
-        if served.splits_reasoning and served.checkpoint.shape.task == "text":
-            command.append("--split-reasoning")
-        if plan.device_backend.backend == "cpu":
-            return LaunchCommand(command, masks.CPU_ONLY_ENV | _ENVIRONMENT)
-        command += [
-            "--device",
-            _TORCH_DEVICES.get(plan.device_backend.backend, plan.device_backend.backend),
-        ]
-        return LaunchCommand(command, masks.make_child_env(plan.devices) | _ENVIRONMENT)
+        self, served: base.ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
+    ) -> base.LaunchCommand:
+        return build_command(served, plan)
 
     def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         precision, threads = plan.flags.text("--precision"), pluralize(plan.threads, "thread")
         return f"built-in engine, {precision}, {json.loads(health)['executor']}, {threads}"
 
+    def model_translator(
+        self, served: base.ServedModelConfig, plan: ReplicaPlan
+    ) -> base.RequestTranslator:
+        return self.translator()  # The engine applies the tool fallback itself.
 
-def builtin_objection(source: Checkpoint) -> str | None:
-    """Why the engine cannot run the model. Only config.json need have been downloaded."""
-    if source.shape.format == "gguf":
-        return "it is a GGUF"
-    if source.shape.speech:
-        quantised = read_json(source.path / CONFIG_FILE).get("quantization_config")
-        return "it is already quantised" if quantised else None
-    try:
-        return (_unsupported_embedder if source.shape.is_embedding else _unsupported)(source.path)
-    except InputError as error:  # another engine may be less particular
-        return str(error).rstrip(".")
+    def diagnose(
+        self, plan: ReplicaPlan, status: int, log_lines: Sequence[str]
+    ) -> base.FailureDiagnosis:
+        return diagnose(status, log_lines)
 
 
-def _unsupported(folder: Path) -> str | None:
-    raw = read_json(folder / CONFIG_FILE)
-    if (text := text_section(raw)).get("model_type") not in FAMILIES:
-        return f"its model_type is {raw.get('model_type')!r}, not one of {', '.join(FAMILIES)}"
-    if raw.get("quantization_config") or raw.get("quantization"):
-        return "it is already quantised. Name the original, and Berth rounds it to int8 as it loads"
-    config = read_config(folder)
-    rope = config.rope_parameters
-    if rope.rope_type not in _ROPE_TYPES:
-        return f"its rope_type is {rope.rope_type!r}, not one of {', '.join(_ROPE_TYPES)}"
-    if config.head_size % 2 or not 0 < config.head_size <= _MAX_HEAD_SIZE:
-        return f"its head_dim is {config.head_size}, not an even number up to {_MAX_HEAD_SIZE}"
-    if config.rotary_size % 2 or not 0 < config.rotary_size <= config.head_size:
-        return f"its heads would turn {config.rotary_size} of {config.head_size} dimensions"
-    if config.model_type != "phi3" and rope.partial_rotary_factor != 1:
-        return f"its partial_rotary_factor is {rope.partial_rotary_factor}, not 1"
-    usual = ("gelu_pytorch_tanh",) if config.model_type == "gemma3_text" else ("silu", "swish")
-    if config.hidden_act not in usual:
-        return f"its hidden_act is {config.hidden_act!r}, not {usual[0]}"
-    if key := next(filter(text.get, _UNSUPPORTED_KEYS), None):
-        return f"it has {key}"
+def _check_gpu(config: DeploymentConfig, device: Device) -> Unsupported | None:
+    """Return why the settings keep the engine off a GPU, or None if they do not."""
+    if config.executor == "cpu":
+        return Unsupported("--executor cpu is for a CPU", by_request=True)
+    if config.precision in ("int8", "int4") and not config.executor:
+        return Unsupported(f"--precision {config.precision} is for a CPU", by_request=True)
+    with contextlib.suppress(InputError):  # The estimator reports a bad --dtype.
+        is_bfloat16 = (config.precision or read_dtype(config.engine_args)) == "bfloat16"
+        if is_bfloat16 and (reason := unmet_capability_reason(device, "bfloat16", 80)):
+            return Unsupported(reason)
     return None
 
 
-def _unsupported_embedder(folder: Path) -> str | None:
-    if (family := read_json(folder / CONFIG_FILE).get("model_type")) not in bert.FAMILIES:
-        return f"it gives embeddings, and is {family!r}, not one of {', '.join(bert.FAMILIES)}"
-    config = bert.read_bert_config(folder)
-    bert.read_pooling(folder)
-    if any(re.search("Classification|QuestionAnswering", name) for name in config.architectures):
-        return "it classifies, and gives no embeddings"
-    if (config.hidden_act, config.position_embedding_type) != ("gelu", "absolute"):
-        return f"it has {config.hidden_act} and {config.position_embedding_type} positions"
-    too_wide = config.hidden_size > config.num_attention_heads * _MAX_HEAD_SIZE
-    return f"its heads are wider than {_MAX_HEAD_SIZE}" if too_wide else None
+ADAPTER = BuiltinAdapter()

@@ -1,0 +1,1 @@
+"""The adapter for llama.cpp, which Berth runs as `llama-server`."""

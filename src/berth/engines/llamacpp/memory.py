@@ -1,67 +1,43 @@
-"""llama-server. It takes what its flags ask for, and deals whole layers out to its devices."""
+"""Estimates llama-server's memory, and chooses the flags that make it fit.
+
+llama-server allocates exactly what its flags ask for, and gives each device whole layers. A slot is
+its name for a running sequence, and a cell is one token's place in the KV cache.
+"""
 
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate
-from typing import ClassVar
 
-from berth.checkpoints.shape import LayerShape, ModelShape
+from berth.checkpoints.checkpoint import Checkpoint
+from berth.checkpoints.shape import LayerShape
 from berth.config.flags import Flags
 from berth.config.settings import DeploymentConfig
-from berth.engines.base.memory import (
-    CapacityRequest,
-    DeviceBudget,
-    MemoryEstimate,
-    MemoryEstimator,
-    balanced,
-    shortfall,
-)
+from berth.engines import base
+from berth.engines.base import CapacityRequest, DeviceBudget, MemoryUsage, ParallelConfig
+from berth.engines.base.memory import count_shortfall, partition_layers
+from berth.engines.llamacpp.flags import MAX_SLOTS, read_slots
 from berth.errors import InputError
-from berth.planner.inputs import EngineInstall
-from berth.planner.plan import MemoryUsage, ParallelConfig
 from berth.utils.units import MIB, round_up
 
-_CONTEXT = ("-c", "--ctx-size")
-_SLOTS = ("-np", "--parallel")
 _GPU_LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
-_PROPORTIONS = ("-ts", "--tensor-split")
-_UNIFIED = ("-kvu", "--kv-unified")
-_CACHE_BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5}
-_CACHE_BITS |= {"q4_0": 4.5, "iq4_nl": 4.5}
-_CELL_STEP = 256
+_BATCH, _MICRO_BATCH = ("-b", "--batch-size"), ("-ub", "--ubatch-size")
+_KV_TYPE_BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5}
+_KV_TYPE_BITS |= {"q4_0": 4.5, "iq4_nl": 4.5}
+_CELL_PADDING = 256
 _DEFAULT_SLOTS = 4
-_MOST_SLOTS = 256
-_MOST_DEVICES = 16
-_MOST_EMBEDDING_STEP = 8192
-_PIPELINE_COPIES = 4  # of a step's inputs, when several devices work in turn
-# The driver's context and the back end's own pool, which the engine's figures leave out.
+_MAX_DEVICES = 16
+_MAX_EMBEDDING_BATCH_TOKENS = 8192
+_PIPELINE_COPIES = 4  # With several devices, llama.cpp keeps this many copies of a step's inputs.
+# The driver's context and the backend's own pool, which llama.cpp's log does not show.
 _RUNTIME_BYTES = {"cuda": 600 * MIB, "rocm": 600 * MIB, "cpu": 200 * MIB}
-_OTHER_RUNTIME_BYTES = 300 * MIB
+_DEFAULT_RUNTIME_BYTES = 300 * MIB
 _PROJECTOR_COMPUTE_BYTES = 800 * MIB
 
 
-def _slots(flags: Flags) -> tuple[int | None, bool]:
-    """How many were asked for, and whether they share one cache."""
-    slots = flags.count(*_SLOTS, least=-1, most=_MOST_SLOTS)
-    if not slots or slots < 0:
-        return None, True
-    last = flags.find(*_UNIFIED, "-no-kvu", "--no-kv-unified")
-    return slots, last is not None and last.key in _UNIFIED
+class LlamaCppMemoryEstimator(base.MemoryEstimator):
+    """Adds up llama-server's weights, KV cache and compute buffers from a GGUF's header."""
 
-
-class LlamaCppMemoryEstimator(MemoryEstimator):
-    spreads_freely = True
-    twin_flags: ClassVar = {("-t", "--threads"): "threads", _CONTEXT: "context"}
-    reserved_flags: ClassVar = {
-        ("--host", "--port", "--api-key", "--api-key-file", "--api-prefix"): (
-            "Use Berth's --host, --port and --api-key"
-        ),
-        ("-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo"): "Use MODEL",
-        ("-a", "--alias"): "Use --name",
-        ("-dev", "--device"): "Name the devices once, with --device or --llamacpp-device",
-    }
     context_extension_flags = (
         "--rope-scaling",
         "--rope-scale",
@@ -74,193 +50,205 @@ class LlamaCppMemoryEstimator(MemoryEstimator):
     )
     quantized_kv_flags = "-ctk q8_0 -ctv q8_0"
 
-    @classmethod
-    def settle(cls, runtime: DeploymentConfig) -> DeploymentConfig:
-        """`-c` is the total over all slots, and 0 there is the model's own."""
-        flags = runtime.engine_args
-        total = flags.count(*_CONTEXT, least=0)
-        slots, unified = _slots(flags)
-        if total and slots and not unified:
-            flags = flags.without(*_CONTEXT).plus("-c", max(1, total // slots))
-        own_context = runtime.own_context or (total == 0 and not runtime.context)
-        return super().settle(replace(runtime, engine_args=flags, own_context=own_context))
-
-    def __init__(self, shape: ModelShape, runtime: DeploymentConfig, build: EngineInstall) -> None:
-        super().__init__(shape, runtime, build)
-        self._refuse_builtin_options()
-        if shape.is_embedding:  # it refuses a text that is longer than one step
-            longest = min(runtime.context or shape.context, _MOST_EMBEDDING_STEP)
-            for spellings in (("-b", "--batch-size"), ("-ub", "--ubatch-size")):
+    def __init__(
+        self, checkpoint: Checkpoint, config: DeploymentConfig, install: base.EngineInstall
+    ) -> None:
+        super().__init__(checkpoint, config, install)
+        self._reject_builtin_options("llama.cpp")
+        shape = self.shape
+        if shape.is_embedding:  # llama-server refuses to embed a text longer than a micro-batch.
+            max_tokens = min(config.context or shape.context, _MAX_EMBEDDING_BATCH_TOKENS)
+            for spellings in (_BATCH, _MICRO_BATCH):
                 if not self.flags.find(*spellings):
-                    self.flags = self.flags.plus(spellings[0], max(longest, 512))
-        flags, count = self.flags, len(shape.layers)
-        self._slots, self._unified = _slots(flags)
+                    self.flags = self.flags.plus(spellings[0], max(max_tokens, 512))
+        flags, num_layers = self.flags, len(shape.layers)
+        self._num_slots, self._is_unified = read_slots(flags)
         self._key_bits, self._value_bits = (
-            _CACHE_BITS[flags.choice(*spellings, among=list(_CACHE_BITS)) or "f16"]
+            _KV_TYPE_BITS[flags.choice(*spellings, choices=list(_KV_TYPE_BITS)) or "f16"]
             for spellings in (("-ctk", "--cache-type-k"), ("-ctv", "--cache-type-v"))
         )
-        batch = flags.count("-b", "--batch-size") or 2048
-        self._step_tokens = min(batch, flags.count("-ub", "--ubatch-size") or 512)
-        flash = flags.text("-fa", "--flash-attn") or "auto"
-        self._flash = flash.lower() not in ("off", "0", "false", "disabled")
-        self._mode = flags.choice("-sm", "--split-mode", among=("none", "layer", "row", "tensor"))
-        self._cache_on_host = bool(flags.find("-nkvo", "--no-kv-offload"))
-        self._whole_windows = bool(flags.find("--swa-full"))
-        self._host_experts = flags.count("-ncmoe", "--n-cpu-moe", least=0) or 0
+        self._step_tokens = min(flags.count(*_BATCH) or 2048, flags.count(*_MICRO_BATCH) or 512)
+        flash_attention = (flags.text("-fa", "--flash-attn") or "auto").lower()
+        self._uses_flash_attention = flash_attention not in ("off", "0", "false", "disabled")
+        split_modes = ("none", "layer", "row", "tensor")
+        self._split_mode = flags.choice("-sm", "--split-mode", choices=split_modes)
+        self._is_kv_on_host = bool(flags.find("-nkvo", "--no-kv-offload"))
+        self._ignores_windows = bool(flags.find("--swa-full"))
+        self._num_cpu_moe_layers = flags.count("-ncmoe", "--n-cpu-moe", minimum=0) or 0
         if flags.find("-cmoe", "--cpu-moe"):
-            self._host_experts = count
+            self._num_cpu_moe_layers = num_layers
         self._projector_bytes = 0 if flags.find("--no-mmproj") else shape.projector_bytes
-
-        # The output counts as a layer, and is the first to go to a GPU.
-        self._gpu_layers = count + 1
-        if flags.text(*_GPU_LAYERS) not in (None, "auto", "all"):
-            asked = flags.count(*_GPU_LAYERS, least=-2) or 0
-            self._gpu_layers = min(asked, count + 1) if asked >= 0 else count + 1
-        self._proportions = _proportions(flags)
+        self._num_gpu_layers = _read_gpu_layers(flags, num_layers + 1)  # The LM head counts too.
+        self._tensor_split = _read_tensor_split(flags)
 
     def parallel_configs(self) -> list[ParallelConfig]:
-        if (self.runtime.tensor_parallel or 1) > 1:
+        if (self.config.tensor_parallel or 1) > 1:
             raise InputError(
-                "llama.cpp divides a model by layers. Use --pipeline-parallel in place of "
-                "--tensor-parallel, and add --engine-args '-sm row' to divide each layer too."
+                "llama.cpp splits a model by layers. Use --pipeline-parallel in place of "
+                "--tensor-parallel, and add --engine-args '-sm row' to split each layer too.",
+                code="invalid_parallelism",
             )
-        most = min(_MOST_DEVICES, max(1, self._gpu_layers), 1 if self._mode == "none" else 99)
-        asked = {self.runtime.pipeline_parallel, len(self._proportions)} - {None, 0}
-        sizes = [size for size in range(1, most + 1) if asked <= {size}]
+        max_devices = min(_MAX_DEVICES, max(1, self._num_gpu_layers))
+        if self._split_mode == "none":
+            max_devices = 1
+        requested = {self.config.pipeline_parallel, len(self._tensor_split)} - {None, 0}
+        sizes = [size for size in range(1, max_devices + 1) if requested <= {size}]
         if not sizes:
-            counts = " and ".join(sorted(map(str, asked)))
+            counts = " and ".join(sorted(map(str, requested)))
             raise InputError(
-                f"The devices named, --pipeline-parallel or -ts ask for {counts} devices. With "
-                f"this model and these flags llama.cpp takes one number, from 1 to {most}."
+                f"The device list, --pipeline-parallel or -ts asks for {counts} devices. With this "
+                f"model and these flags, llama.cpp needs one number from 1 to {max_devices}.",
+                code="invalid_parallelism",
             )
-        return [ParallelConfig(1, size) for size in sizes]
+        return [ParallelConfig(pipeline=size) for size in sizes]
 
     def offload_options(self) -> list[str]:
-        count = len(self.shape.layers)
+        num_layers = len(self.shape.layers)
         if any(layer.expert_bytes for layer in self.shape.layers):
-            return [f"--n-cpu-moe {layers}" for layers in range(count, 0, -1)]
-        return [f"-ngl {layers}" for layers in range(1, count + 1)]
+            return [f"--n-cpu-moe {count}" for count in range(num_layers, 0, -1)]
+        return [f"-ngl {count}" for count in range(1, num_layers + 1)]
 
-    def estimate(self, rooms: Sequence[DeviceBudget], demand: CapacityRequest) -> MemoryEstimate:
-        shape, on_cpu = self.shape, rooms[0].device.backend == "cpu"
-        slots, unified = self._slots or demand.contexts, self._unified
-        if not self._slots:
-            slots, unified = (_DEFAULT_SLOTS, True) if slots == 1 else (slots, False)
-        contexts = demand.contexts if unified else slots
-        # The engine rounds each slot's cache up, and Berth gives it the rounded figure.
-        slot_cells = round_up(demand.context, _CELL_STEP) * (contexts if unified else 1)
-        cells = slot_cells * (1 if unified else slots)
-        caches = [self._cache_bytes(layer, slot_cells, slots, unified) for layer in shape.layers]
-        too_few_slots = max(0, demand.contexts - min(slots, _MOST_SLOTS)) * max(1, sum(caches))
-
-        flags = self.flags.plus("-c", cells if contexts > 1 else demand.context)
-        if not self._slots and not unified:
-            flags = flags.plus("-np", slots)
-        overheads = self._overheads(rooms, slot_cells)
-        if on_cpu:
-            held = shape.stored_bytes - shape.projector_bytes + self._projector_bytes
-            shares, host_bytes = [MemoryUsage(held, overheads[0], sum(caches))], 0
+    def estimate(
+        self, budgets: Sequence[DeviceBudget], request: CapacityRequest
+    ) -> base.MemoryEstimate:
+        shape, is_on_cpu = self.shape, budgets[0].device.backend == "cpu"
+        if self._num_slots:
+            num_slots, is_unified = self._num_slots, self._is_unified
+        elif request.contexts == 1:  # This is llama-server's own default.
+            num_slots, is_unified = _DEFAULT_SLOTS, True
         else:
-            shares, host_bytes, counts = self._deal(rooms, caches, overheads)
-            if self.flags.text(*_GPU_LAYERS) in (None, "auto"):  # else the engine would refit
+            num_slots, is_unified = request.contexts, False
+        # Unified slots share one cache. Otherwise each slot has a cache of one context.
+        contexts = request.contexts if is_unified else num_slots
+        total_cells = contexts * round_up(request.context, _CELL_PADDING)
+        num_caches = 1 if is_unified else num_slots
+        cache_cells = total_cells // num_caches
+        kv_bytes = [self._kv_bytes(x, cache_cells, num_caches, num_slots) for x in shape.layers]
+        missing_slots = max(0, request.contexts - min(num_slots, MAX_SLOTS))
+
+        flags = self.flags.plus("-c", total_cells if contexts > 1 else request.context)
+        if not self._num_slots and not is_unified:
+            flags = flags.plus("-np", num_slots)
+        overheads = self._overhead_bytes(budgets, cache_cells)
+        if is_on_cpu:
+            weights_bytes = shape.stored_bytes - shape.projector_bytes + self._projector_bytes
+            usages, host_bytes = [MemoryUsage(weights_bytes, overheads[0], sum(kv_bytes))], 0
+        else:
+            usages, host_bytes, layer_counts = self._place_layers(budgets, kv_bytes, overheads)
+            if self.flags.text(*_GPU_LAYERS) in (None, "auto"):  # `auto` would override the plan.
                 flags = flags.without(*_GPU_LAYERS).plus("-ngl", 999)
-            if len(rooms) > 1 and not self._proportions:
-                flags = flags.plus("-ts", ",".join(map(str, counts)))
+            if len(budgets) > 1 and not self._tensor_split:
+                flags = flags.plus("-ts", ",".join(map(str, layer_counts)))
 
         reasons, warnings = [], []
-        if unified and contexts == 1 and slots > 1:
-            reasons.append(f"{slots} slots share one context's cache; --concurrency adds more.")
-        divided = not on_cpu and bool(self._host_experts or self._gpu_layers <= len(shape.layers))
-        if divided:
+        if is_unified and contexts == 1 and num_slots > 1:
+            sharing = f"{num_slots} slots share a KV cache of one context"
+            reasons.append(f"llama.cpp's {sharing}. Raise --concurrency for more contexts.")
+        has_cpu_layers = self._num_cpu_moe_layers > 0 or self._num_gpu_layers <= len(shape.layers)
+        if has_cpu_layers and not is_on_cpu:
             reasons.append("Part of the model stays on the CPU, as the engine flags ask.")
-        if len(rooms) > 1 and self._mode in ("row", "tensor"):
-            warnings.append(f"-sm {self._mode} is sized as a split by layers, which is near.")
-        return MemoryEstimate(
-            tuple(shares),
-            shortfall(shares, rooms) + too_few_slots,
-            cells,
-            contexts,
-            slots,
-            flags,
+        if len(budgets) > 1 and self._split_mode in ("row", "tensor"):
+            warnings.append(f"The memory of -sm {self._split_mode} is estimated as a layer split.")
+        return base.MemoryEstimate(
+            device_memory=tuple(usages),
+            shortfall_bytes=count_shortfall(usages, budgets)
+            + missing_slots * max(1, sum(kv_bytes)),
+            kv_tokens=total_cells,
+            full_contexts=contexts,
+            max_num_seqs=num_slots,
+            flags=flags,
             host_bytes=host_bytes,
             reasons=tuple(reasons),
             warnings=tuple(warnings),
-            computes_on_host=divided,
+            computes_on_host=has_cpu_layers and not is_on_cpu,
         )
 
-    def _cache_bytes(self, layer: LayerShape, slot_cells: int, slots: int, unified: bool) -> int:
+    def _kv_bytes(self, layer: LayerShape, cells: int, num_caches: int, num_slots: int) -> int:
+        """Return one layer's KV cache, or its float32 recurrent state, over all slots."""
         if state := layer.recurrence:
-            return 4 * slots * (state.conv_values + state.state_values)
+            return 4 * num_slots * (state.conv_values + state.state_values)
         if not (attention := layer.attention):
             return 0
-        if attention.window and not self._whole_windows:
-            kept = attention.window * (slots if unified else 1) + self._step_tokens
-            slot_cells = round_up(min(slot_cells, kept), _CELL_STEP)
-        bits = attention.key_size * self._key_bits + attention.value_size * self._value_bits
-        return int(slot_cells * (1 if unified else slots) * attention.kv_heads * bits / 8)
+        if attention.window and not self._ignores_windows:
+            window_cells = attention.window * (num_slots // num_caches) + self._step_tokens
+            cells = round_up(min(cells, window_cells), _CELL_PADDING)
+        head_bits = attention.key_size * self._key_bits + attention.value_size * self._value_bits
+        return int(cells * num_caches * attention.kv_heads * head_bits / 8)
 
-    def _overheads(self, rooms: Sequence[DeviceBudget], slot_cells: int) -> list[int]:
-        """A compute buffer holds the mask and the widest activations of one step, in float32."""
-        shape, tokens = self.shape, self._step_tokens
-        routed = shape.active_experts * (3 * shape.expert_width + 2 * shape.hidden_size)
-        activations = 4 * tokens * (max(3 * shape.mlp_width, routed) + 4 * shape.hidden_size)
-        copies = _PIPELINE_COPIES if len(rooms) > 1 else 1
-        mask = slot_cells * tokens * (4 * copies + 2)
-        if not self._flash:
-            heads = max((x.attention.heads for x in shape.layers if x.attention), default=0)
-            activations += 4 * slot_cells * tokens * heads
-        logits = 4 * tokens * (shape.vocab_size + shape.hidden_size)
-        overheads = [
-            _RUNTIME_BYTES.get(room.device.backend, _OTHER_RUNTIME_BYTES)
-            + mask
-            + max(activations, logits if room is rooms[-1] else 0)
-            for room in rooms
-        ]
-        overheads[0] += _PROJECTOR_COMPUTE_BYTES * bool(self._projector_bytes)
+    def _overhead_bytes(self, budgets: Sequence[DeviceBudget], cells: int) -> list[int]:
+        """Return each device's runtime and compute buffer.
+
+        The buffer holds one step's attention mask and its widest float32 activations. On the last
+        device those may be the logits.
+        """
+        shape, num_tokens = self.shape, self._step_tokens
+        moe_width = shape.active_experts * (3 * shape.expert_width + 2 * shape.hidden_size)
+        width = max(3 * shape.mlp_width, moe_width) + 4 * shape.hidden_size
+        if not self._uses_flash_attention:  # The attention scores are materialized.
+            heads = (layer.attention.heads for layer in shape.layers if layer.attention)
+            width += cells * max(heads, default=0)
+        widths = [width] * (len(budgets) - 1) + [max(width, shape.vocab_size + shape.hidden_size)]
+        mask_copies = _PIPELINE_COPIES if len(budgets) > 1 else 1
+        mask_bytes = cells * num_tokens * (4 * mask_copies + 2)
+        overheads = []
+        for budget, width in zip(budgets, widths, strict=True):
+            runtime_bytes = _RUNTIME_BYTES.get(budget.device.backend, _DEFAULT_RUNTIME_BYTES)
+            overheads.append(runtime_bytes + mask_bytes + 4 * num_tokens * width)
+        if self._projector_bytes:
+            overheads[0] += _PROJECTOR_COMPUTE_BYTES
         return overheads
 
-    def _deal(
-        self, rooms: Sequence[DeviceBudget], caches: Sequence[int], overheads: Sequence[int]
+    def _place_layers(
+        self, budgets: Sequence[DeviceBudget], kv_bytes: Sequence[int], overheads: Sequence[int]
     ) -> tuple[list[MemoryUsage], int, list[int]]:
-        """Each device's share, what stays on the host, and how many layers each device has."""
+        """Return each GPU's memory, the bytes that stay on the host, and each GPU's layer count."""
         shape = self.shape
-        layers = [
-            (layer.stored_bytes - layer.expert_bytes * (index < self._host_experts), cache)
-            for index, (layer, cache) in enumerate(zip(shape.layers, caches, strict=True))
-        ]
-        layers = [(held, 0 if self._cache_on_host else cache) for held, cache in layers]
-        layers = [*layers, (shape.output_bytes, 0)][len(layers) + 1 - self._gpu_layers :]
-        everything = shape.embedding_bytes + shape.output_bytes + sum(caches)
-        everything += sum(layer.stored_bytes for layer in shape.layers)
-        host_bytes = everything - sum(map(sum, layers))
+        layers = []  # What each layer would put on a GPU: its weights and its KV cache.
+        for index, layer in enumerate(shape.layers):
+            host_weights_bytes = layer.expert_bytes if index < self._num_cpu_moe_layers else 0
+            gpu_kv_bytes = 0 if self._is_kv_on_host else kv_bytes[index]
+            layers.append((layer.stored_bytes - host_weights_bytes, gpu_kv_bytes))
+        layers.append((shape.output_bytes, 0))
+        layers = layers[len(layers) - self._num_gpu_layers :]  # The last layers go first.
+        total_bytes = shape.embedding_bytes + shape.output_bytes + sum(kv_bytes)
+        total_bytes += sum(layer.stored_bytes for layer in shape.layers)
 
-        extras = [self._projector_bytes, *[0] * (len(rooms) - 1)]
-        if self._proportions:
-            bounds = [part / sum(self._proportions) for part in accumulate(self._proportions)]
+        if self._tensor_split:
+            bounds = [part / sum(self._tensor_split) for part in accumulate(self._tensor_split)]
             owners = [bisect_right(bounds, index / len(layers)) for index in range(len(layers))]
-            counts = [owners.count(index) for index in range(len(rooms))]
-        elif len(rooms) > 1:
-            taken = zip(rooms, overheads, extras, strict=True)
-            capacities = [room.free_bytes - overhead - extra for room, overhead, extra in taken]
-            counts = balanced([sum(layer) for layer in layers], capacities)
+            counts = [owners.count(index) for index in range(len(budgets))]
+        elif len(budgets) > 1:
+            capacities = [b.free_bytes - used for b, used in zip(budgets, overheads, strict=True)]
+            capacities[0] -= self._projector_bytes
+            counts = partition_layers([sum(layer) for layer in layers], capacities)
         else:
             counts = [len(layers)]
 
-        shares, start = [], 0
-        for count, overhead, extra in zip(counts, overheads, extras, strict=True):
-            own = layers[start : start + count]
-            shares.append(
-                MemoryUsage(extra + sum(w for w, _ in own), overhead, sum(c for _, c in own))
-            )
+        usages, start = [], 0
+        for index, count in enumerate(counts):
+            device_layers = layers[start : start + count]
+            weights_bytes = self._projector_bytes if index == 0 else 0
+            weights_bytes += sum(size for size, _ in device_layers)
+            device_kv_bytes = sum(size for _, size in device_layers)
+            usages.append(MemoryUsage(weights_bytes, overheads[index], device_kv_bytes))
             start += count
-        return shares, host_bytes, counts
+        return usages, total_bytes - sum(map(sum, layers)), counts
 
 
-def _proportions(flags: Flags) -> list[float]:
-    text = flags.text(*_PROPORTIONS)
-    if text is None:
+def _read_gpu_layers(flags: Flags, num_layers: int) -> int:
+    """Return how many of the layers `-ngl` puts on GPUs. A negative number means all."""
+    if flags.text(*_GPU_LAYERS) in (None, "auto", "all"):
+        return num_layers
+    requested = flags.count(*_GPU_LAYERS, minimum=-2) or 0
+    return min(requested, num_layers) if requested >= 0 else num_layers
+
+
+def _read_tensor_split(flags: Flags) -> list[float]:
+    """Return each device's proportion of the layers from `-ts`, or nothing if it is absent."""
+    if (text := flags.text("-ts", "--tensor-split")) is None:
         return []
     parts = re.split("[,/]", text)
     if all(re.fullmatch(r"[0-9]{0,12}\.?[0-9]{1,12}", p) for p in parts) and any(map(float, parts)):
         return list(map(float, parts))
-    raise InputError(f"The engine flag -ts is {text!r}; give proportions such as 3,1.")
+    message = f"The engine flag -ts is {text!r}. Give proportions such as 3,1."
+    raise InputError(message, code="invalid_flag_value")

@@ -1,50 +1,50 @@
-"""llama-server's dialect. It passes over any field that it does not know."""
+"""Translates requests for llama-server, which silently ignores any field that it does not know."""
 
 import re
 
-from berth.engines.base.translate import (
-    Json,
-    RequestTranslator,
-    TranslatedRequest,
-    common_body,
-    refuse,
-)
+from berth.engines.base import RequestTranslator, TranslatedRequest
+from berth.engines.base.translate import build_openai_body, max_tokens_for, reject_fields
 from berth.protocol.embeddings import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError
-from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
+from berth.protocol.requests import ChatRequest, GenerationRequest
 from berth.protocol.structured_output import get_response_schema
+from berth.utils.validation import Json
 
-_LACKS = "llama.cpp, which runs this model, does not have it"
-_CLIENT_FAULT = re.compile(
+_UNSUPPORTED = "llama.cpp, which runs this model, does not support this field"
+# llama-server answers these mistakes in a request with status 500.
+_CLIENT_ERRORS = re.compile(
     rb"(Failed to (parse (tools|messages)|load image)|Jinja Exception|JSON schema conversion failed"
     rb"|input[^\"]* is too large to process)[^\"\\]*"
 )
-_RANDOM_SEED = 2**32 - 1
+_RANDOM_SEED = 2**32 - 1  # llama-server reads this seed as a request for a random one.
 
 
 class LlamaCppTranslator(RequestTranslator):
+    """llama-server has its own names for some fields, and no beam search."""
+
     progress_route = "/slots"
 
-    def translate(self, request: GenerationRequest) -> TranslatedRequest:
+    def validate(self, request: GenerationRequest) -> None:
         if (request.requested_beam_width or 1) > 1:
-            refuse(
-                request,
-                [str(request.beam_width_field)],
-                "llama.cpp, which runs this model, has no beams",
-            )
-        refuse(request, ("stop_token_ids", "return_token_ids", "echo"), _LACKS)
-        body = common_body(request)
-        if request.has_only_api_key_salt:  # every request has one, so none reads another's cache
+            problem = "llama.cpp, which runs this model, has no beam search"
+            reject_fields(request, [str(request.beam_width_field)], problem)
+        reject_fields(request, ("stop_token_ids", "return_token_ids", "echo"), _UNSUPPORTED)
+        if not request.has_only_api_key_salt:
+            reject_fields(request, ["cache_salt"], _UNSUPPORTED)
+        # `ignore_eos` can stand in for `min_tokens` only if the response must run to its limit.
+        if request.min_tokens:
+            runs_to_limit = request.ignore_eos or request.min_tokens == max_tokens_for(request)
+            if request.stop or not runs_to_limit:
+                condition = "unless it equals max_tokens and the request has no stop strings"
+                raise FieldError("min_tokens", f"{_UNSUPPORTED}, {condition}.")
+
+    def convert(self, request: GenerationRequest) -> TranslatedRequest:
+        body = build_openai_body(request)
+        if request.has_only_api_key_salt:
+            # llama-server has no salt, so its prompt cache is turned off to keep API keys apart.
             del body["cache_salt"]
             body["cache_prompt"] = False
-        else:
-            refuse(request, ["cache_salt"], _LACKS)
-        if least := body.pop("min_tokens", 0):
-            ends_at_limit = request.ignore_eos or least == body.get("max_tokens")
-            if request.stop or not ends_at_limit:
-                raise FieldError(
-                    "min_tokens", f"{_LACKS}, unless it equals max_tokens and there is no stop."
-                )
+        if body.pop("min_tokens", 0):
             body["ignore_eos"] = True
         if "repetition_penalty" in body:
             body["repeat_penalty"] = body.pop("repetition_penalty")
@@ -54,73 +54,75 @@ class LlamaCppTranslator(RequestTranslator):
             body["top_k"] = min(max(request.top_k, 0), 2**31 - 1)
         if "logit_bias" in body:
             body["logit_bias"] = [[int(token), bias] for token, bias in request.logit_bias.items()]
+        body |= _constraint_fields(request)
 
-        body |= _constraints(request)
-
-        wanted = request.num_top_logprobs
-        if wanted is None:
+        if (num_top_logprobs := request.num_top_logprobs) is None:
             return TranslatedRequest(body)
-        # With no alternatives asked for, it would leave out the chosen token's too.
-        body["top_logprobs" if isinstance(request, ChatRequest) else "logprobs"] = max(1, wanted)
-        return TranslatedRequest(body, _Logprobs(wanted, isinstance(request, CompletionRequest)))
+        # Asked for no alternatives, llama-server would leave out the chosen token's logprob too.
+        is_chat = isinstance(request, ChatRequest)
+        body["top_logprobs" if is_chat else "logprobs"] = max(1, num_top_logprobs)
+        return TranslatedRequest(body, _LogprobsRewriter(num_top_logprobs, is_chat))
 
     def translate_embedding(self, request: EmbeddingRequest) -> TranslatedRequest:
-        refuse(request, ("dimensions", "truncate_prompt_tokens"), _LACKS)
+        reject_fields(request, ("dimensions", "truncate_prompt_tokens"), _UNSUPPORTED)
         return super().translate_embedding(request)
 
     def client_error(self, content: bytes) -> ApiError | None:
         if b"image input is not supported" in content:
-            return FieldError("messages", "this model reads only text, as it has no projector.")
-        match = _CLIENT_FAULT.search(content)
-        return ApiError(f"llama.cpp says: {match[0].decode(errors='replace')}") if match else None
+            problem = "This model reads only text, because it was loaded without a projector."
+            return FieldError("messages", problem)
+        if match := _CLIENT_ERRORS.search(content):
+            return ApiError(f"llama.cpp refused the request: {match[0].decode(errors='replace')}")
+        return None
 
     def progress(self, report: bytes) -> object:
-        """It answers between batches, so one that says it is at work has just finished a batch."""
+        """llama-server answers only between batches, so every report of a busy slot is progress."""
         return object() if b'"is_processing":true' in report.replace(b" ", b"") else None
 
 
-def _constraints(request: GenerationRequest) -> Json:
-    """In the forms that every build heeds."""
-    changes: Json = {}
+def _constraint_fields(request: GenerationRequest) -> Json:
+    """Write the response format and the tools in the forms that every build honors."""
     schema = get_response_schema(request.response_format)
     if not isinstance(request, ChatRequest):
         return {} if schema is None else {"json_schema": schema}
+    fields: Json = {}
     if schema is not None:
-        changes["response_format"] = {"type": "json_object", "schema": schema or {"type": "object"}}
-    if request.tools:  # it insists on fields that OpenAI does not
-        bare = {"description": "", "parameters": {"type": "object", "properties": {}}}
-        offered = request.callable_tools or request.tools
-        changes["tools"] = [tool | {"function": bare | tool["function"]} for tool in offered]
-        changes["tool_choice"] = "required" if request.requires_tool_call else request.tool_choice
-        changes["parallel_tool_calls"] = request.allows_parallel_calls
-    return changes
+        fields["response_format"] = {"type": "json_object", "schema": schema or {"type": "object"}}
+    if request.tools:  # llama-server requires two fields that are optional in OpenAI's API.
+        defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        tools = request.callable_tools or request.tools
+        fields["tools"] = [tool | {"function": defaults | tool["function"]} for tool in tools]
+        fields["tool_choice"] = "required" if request.requires_tool_call else request.tool_choice
+        fields["parallel_tool_calls"] = request.allows_parallel_calls
+    return fields
 
 
-class _Logprobs:
-    """It gives chat's shape on both routes."""
+class _LogprobsRewriter:
+    """Trims the top logprobs, and reshapes those of a completion, which arrive in chat's shape."""
 
-    def __init__(self, wanted: int, for_completions: bool) -> None:
-        self._wanted = wanted
-        self._for_completions = for_completions
-        self._offsets: dict[int, int] = {}  # by choice
+    def __init__(self, num_top_logprobs: int, is_chat: bool) -> None:
+        self._num_top_logprobs = num_top_logprobs
+        self._is_chat = is_chat
+        self._text_lengths: dict[int, int] = {}  # The characters streamed so far, for each choice.
 
-    def __call__(self, answer: Json) -> Json:
-        for choice in answer.get("choices") or ():
+    def __call__(self, response: Json) -> Json:
+        for choice in response.get("choices") or ():
             tokens = (choice.get("logprobs") or {}).get("content")
             for token in tokens or ():
-                token["top_logprobs"] = token.get("top_logprobs", [])[: self._wanted]
-            if tokens is not None and self._for_completions:
-                choice["logprobs"] = self._columns(tokens, choice.get("index", 0))
-        return answer
+                token["top_logprobs"] = token.get("top_logprobs", [])[: self._num_top_logprobs]
+            if tokens is not None and not self._is_chat:
+                choice["logprobs"] = self._to_completion_logprobs(tokens, choice.get("index", 0))
+        return response
 
-    def _columns(self, tokens: list[Json], index: int) -> Json:
-        offsets = []
+    def _to_completion_logprobs(self, tokens: list[Json], choice_index: int) -> Json:
+        offsets, top_logprobs = [], []
         for token in tokens:
-            offsets.append(self._offsets.get(index, 0))
-            self._offsets[index] = offsets[-1] + len(token["token"])
+            offsets.append(self._text_lengths.get(choice_index, 0))
+            self._text_lengths[choice_index] = offsets[-1] + len(token["token"])
+            top_logprobs.append({top["token"]: top["logprob"] for top in token["top_logprobs"]})
         return {
             "tokens": [token["token"] for token in tokens],
             "token_logprobs": [token["logprob"] for token in tokens],
-            "top_logprobs": [{t["token"]: t["logprob"] for t in x["top_logprobs"]} for x in tokens],
+            "top_logprobs": top_logprobs,
             "text_offset": offsets,
         }

@@ -1,0 +1,1 @@
+"""The adapter for vLLM, which Berth runs as `vllm serve`."""

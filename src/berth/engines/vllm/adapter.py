@@ -1,103 +1,113 @@
-"""vLLM's OpenAI server."""
+"""What vLLM can run, and on which devices."""
 
-import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from berth.checkpoints import safetensors_files
 from berth.checkpoints.checkpoint import Checkpoint
-from berth.config.flags import Flags
-from berth.engines.base.adapter import LaunchCommand, ServedModelConfig
-from berth.engines.base.translate import RequestTranslator
+from berth.checkpoints.shape import ModelShape
+from berth.config.settings import DeploymentConfig
+from berth.engines import base
+from berth.engines.base import EngineInstall, EnginePriority, ReplicaPlan, Supported, Unsupported
+from berth.engines.base.errors import diagnose_exit
+from berth.engines.base.support import unmet_capability_reason
+from berth.engines.vllm import versions
+from berth.engines.vllm.command import build_command
+from berth.engines.vllm.errors import CAUSES
+from berth.engines.vllm.flags import VllmFlagTable
+from berth.engines.vllm.install import VllmFinder, install_advice, planned_version
+from berth.engines.vllm.memory import VllmMemoryEstimator
+from berth.engines.vllm.settings import VllmSettings
 from berth.engines.vllm.translate import VllmTranslator
 from berth.errors import InputError
-from berth.hardware import masks
-from berth.planner.plan import ReplicaPlan
-from berth.protocol.requests import MAX_BEAM_WIDTH
-from berth.protocol.tool_calls.formats import detect_format
-from berth.utils.units import format_ranges
+from berth.hardware.inventory import Device
 
-_NO_REPORTING = {"VLLM_NO_USAGE_STATS": "1"}
-_INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+# The compute capability, times ten, that the kernels of each quantization method need.
+_MIN_CAPABILITY = {"fp8": 80, "awq": 75, "mxfp4": 80, "fp4": 80, "compressed-tensors": 75}
 
 
-class VllmAdapter:
+class VllmAdapter(base.EngineAdapter):
+    """vLLM: the default engine for safetensors checkpoints on GPUs."""
+
     name = "vllm"
-    runs = "most models in safetensors, on the kind of device that the build is for"
-    beams = "slow; streamed only at the end, with no stop strings, penalties or logprobs"
-    dialect: RequestTranslator = VllmTranslator()
+    title = "vLLM"
+    models_summary = "most models in safetensors, on the kind of device that the build is for"
+    beams_summary = "slow; streamed only at the end, with no stop strings, penalties or logprobs"
     api_key_variable = "VLLM_API_KEY"
+    no_progress_flags = ("--disable-log-stats",)
+    capabilities = base.EngineCapabilities(
+        formats=("safetensors",),
+        tasks=("text", "embedding"),
+        takes_flags=True,
+        downloads_weights=True,
+        embeds_with_text_models=True,
+        tensor_parallel=True,
+        multi_node=True,
+        elastic_kv_cache=True,
+        uniform_memory_share=True,
+    )
+    finder = VllmFinder()
+    flag_table_class = VllmFlagTable
+    estimator_class = VllmMemoryEstimator
+    translator_class = VllmTranslator
 
-    def download(self, source: Checkpoint) -> None:
-        """It downloads a hub model itself, knowing best which files it needs."""
-        if source.unservable_reason:
-            raise InputError(source.unservable_reason)
-        if not source.repository and any(source.path.glob("*.safetensors*")):
-            safetensors_files.list_tensors(source.path)
+    def unsupported_reason(self, checkpoint: Checkpoint, config: DeploymentConfig) -> str | None:
+        if config.executor and not config.engine:
+            return "--executor is an option of the built-in engine"
+        return super().unsupported_reason(checkpoint, config)
+
+    def _supports_device(
+        self,
+        checkpoint: Checkpoint,
+        config: DeploymentConfig,
+        device: Device,
+        install: EngineInstall | None,
+    ) -> Supported | Unsupported:
+        is_from_ray = config.ray_options.is_from_ray
+        if device.backend == "cpu" and is_from_ray:
+            reason = "a Ray config prefers it; --engine builtin is often faster on a CPU"
+            return Supported(EnginePriority.DEFAULT, reason)
+        if device.backend == "cpu":
+            return Supported(EnginePriority.LAST_RESORT, "the built-in engine cannot run it")
+        if problem := _unsupported_gpu_reason(checkpoint.shape, config, device, install):
+            is_for_vllm = is_from_ray or not all(f.from_file for f in config.engine_args.items)
+            return Unsupported(problem, priority=EnginePriority.DEFAULT if is_for_vllm else None)
+        return Supported(EnginePriority.DEFAULT, "it is the fastest engine on these devices")
+
+    def install_advice(self, backend: str) -> str:
+        return install_advice(backend)
 
     def build_command(
-        self, served: ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
-    ) -> LaunchCommand:
-        source, split, build = served.checkpoint, plan.parallel, plan.device_backend.install
-        if any(name.startswith("-") for name in served.names):
-            raise InputError(
-                "vLLM would read a name that begins with `-` as a flag. Give a --name."
-            )
-        model = source.repository.name if source.repository else str(source.path)
-        command = [build.program, "serve", model, "--served-model-name", *served.names]
-        command += ["--max-model-len", str(plan.context)]
-        command += ["--tensor-parallel-size", str(split.tensor)] if split.tensor > 1 else []
-        command += ["--pipeline-parallel-size", str(split.pipeline)] if split.pipeline > 1 else []
-        if plan.device_backend.backend == "cpu":
-            binding = format_ranges(plan.cpus) or "all"
-            if build.version >= (0, 11, 1) and not plan.cpus:
-                binding = "nobind"
-            env = masks.CPU_ONLY_ENV | {"VLLM_CPU_OMP_THREADS_BIND": binding}
-        else:
-            env = {} if plan.spans_nodes else masks.make_child_env(plan.devices)
-        # Inside a placement group vLLM would choose Ray's, and wait for GPUs that Berth holds.
-        if plan.placement_group and not plan.flags.find("--distributed-executor-backend"):
-            command += ["--distributed-executor-backend", "ray" if plan.spans_nodes else "mp"]
-        env |= {"OMP_NUM_THREADS": str(max(1, plan.threads // split.size))}
-        if not plan.flags.find("--max-logprobs"):  # each step of a search asks for twice its width
-            command += ["--max-logprobs", str(2 * MAX_BEAM_WIDTH)]
-        command += [*_parser_flags(served, plan.flags), *plan.flags.words(), "--host", "127.0.0.1"]
-        interfaces, warnings = _interfaces({} if plan.spans_nodes else environ)
-        env = {**build.env, **env, **interfaces, **plan.tuning_env, **_NO_REPORTING}
-        return LaunchCommand(command, env, warnings=warnings)
+        self, served: base.ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
+    ) -> base.LaunchCommand:
+        return build_command(served, plan, environ)
 
-    def describe(self, plan: ReplicaPlan, health: bytes) -> str:
-        return f"vLLM, {plan.device_backend.backend}"
+    def diagnose(
+        self, plan: ReplicaPlan, status: int, log_lines: Sequence[str]
+    ) -> base.FailureDiagnosis:
+        return diagnose_exit(CAUSES, status, log_lines)
 
 
-def _parser_flags(served: ServedModelConfig, given: Flags) -> list[str]:
-    """It looks for calls only in the answers to requests that have tools."""
-    template, words = served.checkpoint.tool_template, []
-    form = detect_format(template)
-    parser = form.vllm_parser if form else "qwen3_coder" if "<function=" in template else None
-    if parser and not given.find("--tool-call-parser"):
-        words += ["--tool-call-parser", parser]
-    has_parser = words or given.find("--tool-call-parser")
-    if has_parser and not given.find("--enable-auto-tool-choice", "--no-enable-auto-tool-choice"):
-        words.append("--enable-auto-tool-choice")
-    if served.splits_reasoning and not given.find("--reasoning-parser"):
-        words += ["--reasoning-parser", "qwen3" if "enable_thinking" in template else "deepseek_r1"]
-    return words if served.checkpoint.shape.task == "text" else []
+def _unsupported_gpu_reason(
+    shape: ModelShape, config: DeploymentConfig, device: Device, install: EngineInstall | None
+) -> str | None:
+    """Return why this release of vLLM cannot run the model on a GPU that its build reaches."""
+    version = planned_version(install)
+    if device.is_slice and version < versions.MIG_SLICES:
+        return "vLLM before 0.20 cannot select a MIG slice"
+    try:
+        settings = VllmSettings.from_flags(config.engine_args, shape)
+    except InputError:  # The estimator reports the bad flag, if vLLM is chosen.
+        return None
+    requirements = {"vLLM": 75 if version >= versions.VOLTA_REMOVED else 70}
+    if quantization := settings.quantization:
+        requirements[quantization.method.upper()] = _MIN_CAPABILITY.get(quantization.method, 0)
+    if "bfloat16" in (settings.dtype, config.precision):
+        requirements["bfloat16"] = 80
+    if settings.has_fp8_kv_cache:
+        requirements["an FP8 KV cache"] = 80
+    for feature, minimum in requirements.items():
+        if reason := unmet_capability_reason(device, feature, minimum):
+            return reason
+    return None
 
 
-def _interfaces(environ: Mapping[str, str]) -> tuple[dict[str, str], tuple[str, ...]]:
-    """A replica's ranks are all on this machine, so loopback can stand in for a missing one."""
-    real = [name for _, name in socket.if_nameindex()]
-    loopback = next((name for name in real if name.startswith("lo")), "lo")
-    nccl, gloo = (environ.get(variable, "") for variable in _INTERFACE_VARIABLES)
-    # NCCL takes prefixes, exact names after `=`, and names to avoid after `^`. Gloo needs each.
-    exact, wanted = nccl.startswith("="), tuple(nccl.removeprefix("=").split(","))
-    works = (
-        nccl.startswith("^") or any(n in wanted if exact else n.startswith(wanted) for n in real),
-        not gloo or set(gloo.split(",")) <= set(real),
-    )
-    broken = [name for name, fine in zip(_INTERFACE_VARIABLES, works, strict=True) if not fine]
-    warnings = (
-        f"{name}={environ[name]} names no interface here, so vLLM gets {loopback}."
-        for name in broken
-    )
-    return dict.fromkeys(broken, loopback), tuple(warnings)
+ADAPTER = VllmAdapter()

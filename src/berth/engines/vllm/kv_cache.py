@@ -1,7 +1,8 @@
-"""vLLM's paged cache, for the layers of one rank.
+"""The layout of vLLM's paged KV cache on one rank.
 
-Layers of one kind form groups of equal size, padded if need be. A block belongs to one group and
-holds a page for each of its layers. All pages have one size in bytes.
+vLLM sorts the layers by kind into KV cache groups of equal size, padded if necessary. A block
+belongs to one group, and holds one page for each of its layers. All pages have the same size in
+bytes, so a layer with smaller keys and values fits more tokens in a page.
 """
 
 from collections import Counter
@@ -11,69 +12,77 @@ from dataclasses import dataclass
 from berth.checkpoints.shape import LayerShape
 from berth.utils.units import ceil_div, round_up
 
-_BLOCK_TOKENS = 16
+_BLOCK_SIZE = 16  # vLLM's default, in tokens.
 
 
 @dataclass(frozen=True)
-class CacheSettings:
-    tensor: int
-    cache_bytes: float  # for each value
+class KVCacheConfig:
+    """The settings that decide the layout."""
+
+    tp_size: int
+    kv_dtype_bytes: int
     dtype_bytes: int
-    in_flight_tokens: int  # that a window keeps beyond its length
-    hybrid: bool  # False where every layer keeps every token
+    in_flight_tokens: int  # Scheduled tokens, which a sliding window keeps beyond its length.
+    is_hybrid: bool  # If False, sliding-window layers keep every token too.
 
 
 @dataclass(frozen=True)
-class Paging:
+class KVCacheLayout:
+    """The groups and the block size of one rank's KV cache."""
+
     block_bytes: int
-    block_tokens: int
-    groups: tuple[tuple[int, int | None, int], ...]  # how many, their window, tokens in a page
-    states: int  # groups that take one block for each sequence
+    block_size: int  # The tokens in a page of the widest layer.
+    # For each kind of attention layer: the number of groups, the window, and the tokens in a page.
+    attention_groups: tuple[tuple[int, int | None, int], ...]
+    num_state_groups: int  # Groups of recurrent layers, which take one block for each sequence.
     in_flight_tokens: int
 
     @property
-    def group_count(self) -> int:
-        return self.states + sum(count for count, _, _ in self.groups)
+    def num_groups(self) -> int:
+        return self.num_state_groups + sum(count for count, _, _ in self.attention_groups)
 
-    def context_blocks(self, context: int) -> int:
-        blocks = self.states
-        for count, window, page_tokens in self.groups:
+    def blocks_per_sequence(self, context: int) -> int:
+        num_blocks = self.num_state_groups
+        for count, window, page_tokens in self.attention_groups:
             if window is None:
-                blocks += count * ceil_div(context, page_tokens)
-            else:  # one more, as a window need not start where a page does
-                kept = min(window - 1 + self.in_flight_tokens, context)
-                blocks += count * (ceil_div(kept, page_tokens) + 1)
-        return max(1, blocks)
+                num_blocks += count * ceil_div(context, page_tokens)
+            else:  # A window takes one page more, since it need not start at a page boundary.
+                window_tokens = min(window - 1 + self.in_flight_tokens, context)
+                num_blocks += count * (ceil_div(window_tokens, page_tokens) + 1)
+        return max(1, num_blocks)
 
-    def needed_bytes(self, context: int, contexts: int) -> int:
-        return (contexts * self.context_blocks(context) + 1) * self.block_bytes  # block 0 is null
+    def required_bytes(self, context: int, num_seqs: int) -> int:
+        """Return the size of a cache for these sequences, with vLLM's reserved null block."""
+        return (num_seqs * self.blocks_per_sequence(context) + 1) * self.block_bytes
 
 
-def paging(layers: Sequence[LayerShape], settings: CacheSettings) -> Paging:
-    kinds: Counter[tuple[int | None, int]] = Counter()  # (window, bytes for a token) -> layers
-    states = state_bytes = 0
+def compute_layout(layers: Sequence[LayerShape], config: KVCacheConfig) -> KVCacheLayout:
+    """Lay out the KV cache of one rank's layers, as vLLM's hybrid KV cache manager does."""
+    layer_counts: Counter[tuple[int | None, int]] = Counter()  # By window and bytes per token.
+    num_recurrent_layers = state_bytes = 0
     for layer in layers:
         if (attention := layer.attention) and attention.kv_heads:
-            heads = max(1, attention.kv_heads // settings.tensor)
-            size = int(heads * (attention.key_size + attention.value_size) * settings.cache_bytes)
-            slides = settings.hybrid and not attention.chunked
-            kinds[attention.window if slides else None, max(1, size)] += 1
+            num_heads = max(1, attention.kv_heads // config.tp_size)
+            token_values = num_heads * (attention.key_size + attention.value_size)
+            window = attention.window if config.is_hybrid and not attention.chunked else None
+            layer_counts[window, max(1, token_values * config.kv_dtype_bytes)] += 1
         elif state := layer.recurrence:
-            states += 1
-            size = state.state_values * (4 if state.float32_state else settings.dtype_bytes)
-            size += state.conv_values * settings.dtype_bytes
-            state_bytes = max(state_bytes, size // settings.tensor)
+            num_recurrent_layers += 1
+            size_bytes = state.state_values * (4 if state.float32_state else config.dtype_bytes)
+            size_bytes += state.conv_values * config.dtype_bytes
+            state_bytes = max(state_bytes, size_bytes // config.tp_size)
 
-    widest_bytes = max((size for _, size in kinds), default=1)
-    block_tokens = round_up(max(1, ceil_div(state_bytes, widest_bytes)), _BLOCK_TOKENS)
-    page_bytes = block_tokens * widest_bytes
-    counts = [count for count in (*kinds.values(), states) if count] or [1]
+    # A page must hold a whole recurrent state, so vLLM raises the block size until it does.
+    max_token_bytes = max((token_bytes for _, token_bytes in layer_counts), default=1)
+    block_size = round_up(max(1, ceil_div(state_bytes, max_token_bytes)), _BLOCK_SIZE)
+    page_bytes = block_size * max_token_bytes
+    counts = [count for count in (*layer_counts.values(), num_recurrent_layers) if count] or [1]
     group_size = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
     groups = tuple(
-        (ceil_div(count, group_size), window, page_bytes // size)
-        for (window, size), count in kinds.items()
+        (ceil_div(count, group_size), window, page_bytes // token_bytes)
+        for (window, token_bytes), count in layer_counts.items()
     )
-    state_groups = ceil_div(states, group_size)
-    return Paging(
-        group_size * page_bytes, block_tokens, groups, state_groups, settings.in_flight_tokens
+    num_state_groups = ceil_div(num_recurrent_layers, group_size)
+    return KVCacheLayout(
+        group_size * page_bytes, block_size, groups, num_state_groups, config.in_flight_tokens
     )

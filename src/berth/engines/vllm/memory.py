@@ -1,350 +1,360 @@
-"""vLLM, by version. It is given a share of each card, and its cache is what the rest leaves."""
+"""Estimates vLLM's memory, and chooses the flags that make it fit.
+
+vLLM takes a fraction of each GPU (`--gpu-memory-utilization`), loads the weights, profiles one
+step, and gives the rest of that fraction to the KV cache. Utilizations here are in thousandths.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
 
+from berth.checkpoints.checkpoint import Checkpoint
+from berth.checkpoints.quantization import AWQ, FP8
 from berth.checkpoints.shape import ModelShape
 from berth.config.flags import Flags
 from berth.config.settings import DeploymentConfig
-from berth.engines.base.memory import (
-    DEFAULT_HOST_KV_TOKENS,
-    CapacityRequest,
-    DeviceBudget,
-    MemoryEstimate,
-    MemoryEstimator,
-    balanced,
-    shortfall,
-)
-from berth.engines.vllm import overhead as costs
-from berth.engines.vllm import weights
-from berth.engines.vllm.kv_cache import CacheSettings, Paging, paging
-from berth.engines.vllm.settings import VllmSettings, as_loaded
+from berth.engines import base
+from berth.engines.base import CapacityRequest, DeviceBudget, MemoryUsage, ParallelConfig
+from berth.engines.base.memory import DEFAULT_HOST_KV_TOKENS, count_shortfall, partition_layers
+from berth.engines.vllm import overhead, versions, weights
+from berth.engines.vllm.install import planned_version
+from berth.engines.vllm.kv_cache import KVCacheConfig, KVCacheLayout, compute_layout
+from berth.engines.vllm.settings import VllmSettings
 from berth.errors import InputError
-from berth.hardware.inventory import Device
-from berth.planner.inputs import EngineInstall
-from berth.planner.plan import MemoryUsage, ParallelConfig
 from berth.utils.units import GIB, ceil_div, format_size, round_up
 
-CURRENT_VERSION = (0, 35, 0)
-_MOST_TENSOR = 8  # unless asked for; NVLink usually ends there
-_MOST_STAGES = 16
-_FEW_STAGES = 4  # a longer pipeline idles so much that more cards are the better price
-# Shares of a card, in thousandths. Above the first, starts run out of memory in warm-up.
-_MOST_SHARE = 950
-_MOST_SHARE_OF_HOST = 800  # where the GPU's memory is the host's
-_SEQUENCES = (256, 128, 64, 32)
-_SAMPLER_SHARE = 0.02
-_MARGIN_BYTES = GIB // 4  # and half a percent of the card
+_MAX_DEFAULT_TP_SIZE = 8  # NVLink usually connects no more GPUs than this.
+_MAX_DEFAULT_PP_SIZE = 16
+_MAX_EFFICIENT_PP_SIZE = 4  # A longer pipeline idles so much that using more GPUs is better.
+_MAX_UTILIZATION_PER_MILLE = 950  # Above this, vLLM runs out of memory while it warms up.
+_SHARED_MEMORY_UTILIZATION_PER_MILLE = 800  # The default for a GPU that uses the host's memory.
+_MAX_NUM_SEQS_CHOICES = (256, 128, 64, 32)
+_MAX_SAMPLER_FRACTION = 0.02
 _CPU_PROCESS_BYTES = 2 * GIB
-_LEAST_CAPABILITY = {"fp8": 80, "awq": 75, "mxfp4": 80, "fp4": 80, "compressed-tensors": 75}
-_NO_FLOAT16 = ("gemma2", "gemma3")  # they overflow it
+_FLOAT16_OVERFLOW_FAMILIES = ("gemma2", "gemma3")
 
 
 @dataclass(frozen=True)
 class _Rank:
-    room: DeviceBudget
+    """One worker of a replica, before the size of its KV cache is chosen."""
+
+    budget: DeviceBudget
     weights_bytes: int
-    overhead: costs.Overhead
-    paging: Paging
+    overhead: overhead.Overhead
+    layout: KVCacheLayout
+    min_kv_bytes: int
 
     @property
-    def fixed_bytes(self) -> int:
-        return self.weights_bytes + self.overhead.inside_bytes
-
-    def budget_bytes(self, share: float) -> int:
-        return int(self.room.device.memory_bytes * share / 1000)
+    def non_kv_bytes(self) -> int:
+        """The part of vLLM's share of the GPU that the KV cache cannot have."""
+        return self.weights_bytes + self.overhead.profiled_bytes
 
 
-class VllmMemoryEstimator(MemoryEstimator):
-    twin_flags: ClassVar = {
-        ("--tensor-parallel-size", "-tp"): "tensor_parallel",
-        ("--pipeline-parallel-size", "-pp"): "pipeline_parallel",
-        ("--max-model-len",): "context",
-    }
-    reserved_flags: ClassVar = {
-        ("--host", "--port", "--uds", "--api-key"): "Use Berth's --host, --port and --api-key",
-        ("--model", "--served-model-name"): "Use MODEL and --name",
-        ("--device", "--device-ids"): "Use Berth's --device",
-        ("--data-parallel-size", "-dp"): "Use --replicas",
-        ("--config",): "Give that file's settings as flags, so that they can be planned for",
-    }
+class VllmMemoryEstimator(base.MemoryEstimator):
+    """Follows vLLM's own memory profiling, for the installed release."""
+
     context_extension_flags = ("--hf-overrides", "--rope-scaling")
     uncounted_flags = (
         *("--speculative-config", "-sc", "--enable-lora", "--num-gpu-blocks-override"),
         *("--decode-context-parallel-size", "-dcp", "--kv-transfer-config"),
     )
     quantized_kv_flags = "--kv-cache-dtype fp8"
-    measured = costs.MEASURED
+    measured = overhead.MeasuredOverheads()
 
-    def __init__(self, shape: ModelShape, runtime: DeploymentConfig, build: EngineInstall) -> None:
-        super().__init__(as_loaded(shape, runtime.engine_args), runtime, build)
-        self._refuse_builtin_options(("float32", "bfloat16", "float16"))
-        self._version = build.version or CURRENT_VERSION
-        self._given = VllmSettings.read(self.flags)
-        if runtime.precision and self._given.dtype not in (None, runtime.precision):
-            raise InputError(
-                f"The engine flag --dtype contradicts --precision {runtime.precision}."
-            )
-        if (runtime.concurrency or 0) > (self._given.sequences or 2**31) * (runtime.replicas or 1):
+    def __init__(
+        self, checkpoint: Checkpoint, config: DeploymentConfig, install: base.EngineInstall
+    ) -> None:
+        super().__init__(checkpoint, config, install)
+        self._reject_builtin_options("vLLM", precisions=("float32", "bfloat16", "float16"))
+        self._version = planned_version(install)
+        self._settings = settings = VllmSettings.from_flags(self.flags, self.shape)
+        self._checkpoint_shape = self.shape
+        encoder_params = 0 if settings.language_model_only else self.shape.encoder_params
+        self.shape = replace(
+            self.shape, quantization=settings.quantization, encoder_params=encoder_params
+        )
+        if config.precision and settings.dtype not in (None, config.precision):
+            message = f"The engine flag --dtype contradicts --precision {config.precision}."
+            raise InputError(f"{message} Give only one of them.", code="conflicting_options")
+        max_num_seqs = settings.max_num_seqs
+        if max_num_seqs and (config.concurrency or 0) > max_num_seqs * (config.replicas or 1):
             self.warnings.append(
-                f"--max-num-seqs {self._given.sequences} lets each replica work on only so many "
-                "requests, whatever its cache holds."
+                f"--max-num-seqs {max_num_seqs} limits each replica to that many requests at once, "
+                "however many its KV cache holds."
             )
-        self._obstacles: dict[int, str | None] = {}
+        # The planner asks for thousands of estimates, and these results recur among them.
+        self._invalid_tp_reasons: dict[int, str | None] = {}
         self._layer_bytes: dict[weights.Sharding, list[int]] = {}
-        self._pagings: dict[tuple[int, int, CacheSettings], Paging] = {}
+        self._layouts: dict[tuple[int, int, KVCacheConfig], KVCacheLayout] = {}
 
     def parallel_configs(self) -> list[ParallelConfig]:
-        tensor, stages = self.runtime.tensor_parallel, self.runtime.pipeline_parallel
-        layers = len(self.shape.layers)
-        if tensor and (problem := self.invalid_tp_reason(tensor)):
+        tp_size, pp_size = self.config.tensor_parallel, self.config.pipeline_parallel
+        num_layers = len(self.shape.layers)
+        if tp_size and (reason := self.invalid_tp_reason(tp_size)):
             valid = ", ".join(str(n) for n in range(1, 17) if not self.invalid_tp_reason(n))
-            raise InputError(f"--tensor-parallel {tensor} cannot work: {problem}. Give {valid}.")
-        if stages and stages > layers:
-            raise InputError(f"--pipeline-parallel {stages} is above the model's {layers} layers.")
-        tensors = [n for n in range(1, _MOST_TENSOR + 1) if not self.invalid_tp_reason(n)]
-        splits = [
-            ParallelConfig(width, depth)
-            for width in ([tensor] if tensor else tensors)
-            for depth in ([stages] if stages else range(1, min(layers, _MOST_STAGES) + 1))
-        ]
+            message = f"--tensor-parallel {tp_size} does not suit the model: {reason}."
+            raise InputError(f"{message} Give {valid}.", code="invalid_parallelism")
+        if pp_size and pp_size > num_layers:
+            message = f"--pipeline-parallel {pp_size} is above the model's {num_layers} layers."
+            raise InputError(f"{message} Lower it.", code="invalid_parallelism")
+        tp_sizes = [tp_size] if tp_size else range(1, _MAX_DEFAULT_TP_SIZE + 1)
+        pp_sizes = [pp_size] if pp_size else range(1, min(num_layers, _MAX_DEFAULT_PP_SIZE) + 1)
+        valid_tp_sizes = [tp for tp in tp_sizes if not self.invalid_tp_reason(tp)]
         return sorted(
-            splits, key=lambda s: (s.pipeline > 1, s.pipeline > _FEW_STAGES, s.size, s.pipeline)
+            (ParallelConfig(tp, pp) for tp in valid_tp_sizes for pp in pp_sizes),
+            key=lambda p: (p.pipeline > 1, p.pipeline > _MAX_EFFICIENT_PP_SIZE, p.size, p.pipeline),
         )
 
-    def invalid_tp_reason(self, tensor: int) -> str | None:
-        if tensor not in self._obstacles:
-            found = weights.obstacles(self.shape, tensor, self._given.whole_experts)
-            self._obstacles[tensor] = next(found, None)
-        return self._obstacles[tensor]
-
-    def is_redundant(self, split: ParallelConfig) -> bool:
-        if self.runtime.tensor_parallel or self.runtime.pipeline_parallel:
-            return False
-        kv_heads = (x.attention.kv_heads for x in self.shape.layers if x.attention)
-        widest = min(_MOST_TENSOR, *filter(None, kv_heads), split.size)  # no cache is copied
-        wider = (n for n in range(split.tensor + 1, widest + 1) if split.size % n == 0)
-        return any(not self.invalid_tp_reason(tensor) for tensor in wider)
-
-    def objection(self, device: Device) -> str | None:
-        capability = device.compute_capability or 1000
-        if device.is_slice and self._version < (0, 20):
-            return "vLLM before 0.20 cannot be pointed at a MIG slice"
-        needs = {"vLLM": 75 if self._version >= (0, 20) else 70}
-        if scheme := self.shape.quantization:
-            needs[scheme.method.upper()] = _LEAST_CAPABILITY.get(scheme.method, 0)
-        if "bfloat16" in (self._given.dtype, self.runtime.precision):
-            needs["bfloat16"] = 80
-        if self._cache_dtype().startswith("fp8"):
-            needs["an FP8 cache"] = 80
-        for what, least in needs.items():
-            if capability < least:
-                return f"{what} needs compute capability {least / 10}, and it has {capability / 10}"
-        return None
-
-    def estimate(self, rooms: Sequence[DeviceBudget], demand: CapacityRequest) -> MemoryEstimate:
-        device = rooms[0].device
-        dtype, flags, reasons = self._dtype(rooms)
-        dtype_bytes = 4 if dtype == "float32" else 2
-        tokens, most_sequences = costs.default_batch(self._version, device, demand.context)
-        smallest_bytes = min(room.device.memory_bytes for room in rooms)
-        sequences = self._given.sequences or min(
-            max(self._sequences(smallest_bytes, dtype_bytes), demand.contexts), most_sequences
-        )
-        tokens = self._given.batch_tokens or tokens
-        sequences = sequences if self._given.sequences else min(sequences, tokens)
-        eager = self._given.eager or device.backend == "cpu"
-        batch = costs.Batch(tokens, sequences, dtype_bytes, demand.parallel.tensor, eager)
-        ranks, tuning = self._ranks(rooms, demand, batch)
-        if demand.context > self.shape.stated_context:
-            tuning["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
-
-        needs = [self._need(rank, demand) for rank in ranks]
-        warnings: list[str] = []
-        shares: tuple[MemoryUsage, ...]
-        if device.backend == "cpu":
-            shares = (self._cpu_share(ranks[0], needs[0], demand),)
-            tuning["VLLM_CPU_KVCACHE_SPACE"] = str(ceil_div(shares[0].kv_bytes, GIB))
-            short_bytes = shortfall(shares, rooms)
-        else:
-            share = self._share(ranks, needs, demand.fill)
-            shares, short_bytes = self._gpu_shares(ranks, needs, share, warnings)
-            if not self._given.utilisation:
-                flags = flags.plus("--gpu-memory-utilization", f"{share / 1000:g}")
-                reasons.append(self._share_reason(ranks[0], share))
-
-        # Every rank gets the same number of blocks.
-        blocks = min(s.kv_bytes // r.paging.block_bytes for s, r in zip(shares, ranks, strict=True))
-        tightest = max((r.paging for r in ranks), key=lambda p: p.context_blocks(demand.context))
-        context_blocks = tightest.context_blocks(demand.context)
-        lacking = max(0, demand.contexts * context_blocks + 1 - blocks) * tightest.block_bytes
-        kv_tokens = blocks * demand.context // context_blocks
-        if self._version < (0, 21) or tightest.group_count == 1:  # as that version logs it
-            kv_tokens = blocks // max(1, tightest.group_count) * tightest.block_tokens
-        if kv_tokens < demand.context <= blocks * demand.context // context_blocks:
-            reasons.append(
-                "This vLLM logs fewer cache tokens than fit, as if no layer had a window."
+    def invalid_tp_reason(self, tp_size: int) -> str | None:
+        if tp_size not in self._invalid_tp_reasons:
+            reasons = weights.invalid_tp_reasons(
+                self.shape, tp_size, self._settings.expert_parallel
             )
-        if not self._given.sequences:
-            sequences = max(1, min(sequences, blocks - 1)) if tightest.states else sequences
-            flags = flags.plus("--max-num-seqs", sequences)
-            reasons.append(self._sequences_reason(sequences, dtype_bytes))
-        return MemoryEstimate(
-            shares,
-            short_bytes or lacking,
-            kv_tokens,
-            max(0, blocks - 1) / context_blocks,
-            sequences,
-            flags,
-            tuning,
-            self._given.offload_bytes * len(rooms),
-            tuple(reasons),
-            tuple(warnings),
+            self._invalid_tp_reasons[tp_size] = next(reasons, None)
+        return self._invalid_tp_reasons[tp_size]
+
+    def is_redundant(self, parallel: ParallelConfig) -> bool:
+        if self.config.tensor_parallel or self.config.pipeline_parallel:
+            return False
+        # With more ranks than KV heads, the KV cache would be replicated, and so hold less.
+        kv_heads = (layer.attention.kv_heads for layer in self.shape.layers if layer.attention)
+        max_tp_size = min(_MAX_DEFAULT_TP_SIZE, *filter(None, kv_heads), parallel.size)
+        wider = range(parallel.tensor + 1, max_tp_size + 1)
+        return any(parallel.size % tp == 0 and not self.invalid_tp_reason(tp) for tp in wider)
+
+    def quantized_variants(self) -> list[tuple[str, ModelShape]]:
+        shape = self._checkpoint_shape
+        bits = shape.quantization.bits if shape.quantization else 16
+        return [
+            (name, replace(shape, quantization=quantization))
+            for name, quantization in (("FP8", FP8), ("4-bit AWQ or GPTQ", AWQ))
+            if quantization.bits < 0.9 * bits
+        ]
+
+    def estimate(
+        self, budgets: Sequence[DeviceBudget], request: CapacityRequest
+    ) -> base.MemoryEstimate:
+        settings, context = self._settings, request.context
+        dtype, flags, reasons = self._choose_dtype(budgets)
+        batch = self._choose_batch(budgets, request, dtype_bytes=4 if dtype == "float32" else 2)
+        ranks, env = self._build_ranks(budgets, request, batch)
+        if context > self.shape.stated_context:
+            env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
+
+        warnings: list[str] = []
+        if budgets[0].device.backend == "cpu":
+            usages = [self._size_on_cpu(ranks[0], request.fill)]
+            env["VLLM_CPU_KVCACHE_SPACE"] = str(ceil_div(usages[0].kv_bytes, GIB))
+            shortfall_bytes = count_shortfall(usages, budgets)
+        else:
+            per_mille = self._choose_utilization(ranks, request.fill)
+            usages, shortfall_bytes, warnings = self._size_on_gpus(ranks, per_mille)
+            if not settings.gpu_memory_utilization:
+                flags = flags.plus("--gpu-memory-utilization", f"{per_mille / 1000:g}")
+                reasons.append(self._explain_utilization(ranks[0], per_mille))
+
+        # vLLM gives every rank the same number of blocks.
+        layouts = [rank.layout for rank in ranks]
+        num_blocks = min(u.kv_bytes // x.block_bytes for u, x in zip(usages, layouts, strict=True))
+        layout = max(layouts, key=lambda layout: layout.blocks_per_sequence(context))
+        sequence_blocks = layout.blocks_per_sequence(context)
+        missing_blocks = max(0, request.contexts * sequence_blocks + 1 - num_blocks)
+        # The plan reports the number of tokens that this release would log.
+        kv_tokens = usable_tokens = num_blocks * context // sequence_blocks
+        if self._version < versions.WINDOWED_TOKEN_COUNT or layout.num_groups == 1:
+            kv_tokens = num_blocks // max(1, layout.num_groups) * layout.block_size
+        if kv_tokens < context <= usable_tokens:
+            reasons.append("This vLLM logs fewer KV cache tokens than fit, as it ignores windows.")
+
+        max_num_seqs = batch.max_num_seqs
+        if not settings.max_num_seqs:
+            if layout.num_state_groups:  # Each running sequence needs a block for its state.
+                max_num_seqs = max(1, min(max_num_seqs, num_blocks - 1))
+            flags = flags.plus("--max-num-seqs", max_num_seqs)
+            size = format_size(self._sampler_bytes(max_num_seqs, batch.dtype_bytes))
+            reasons.append(f"--max-num-seqs is {max_num_seqs}, which keeps the sampler to {size}.")
+        return base.MemoryEstimate(
+            device_memory=tuple(usages),
+            shortfall_bytes=shortfall_bytes or missing_blocks * layout.block_bytes,
+            kv_tokens=kv_tokens,
+            full_contexts=max(0, num_blocks - 1) / sequence_blocks,
+            max_num_seqs=max_num_seqs,
+            flags=flags,
+            tuning_env=env,
+            host_bytes=settings.cpu_offload_bytes * len(budgets),
+            reasons=tuple(reasons),
+            warnings=tuple(warnings),
         )
 
-    def _dtype(self, rooms: Sequence[DeviceBudget]) -> tuple[str, Flags, list[str]]:
-        if self._given.dtype:
-            return self._given.dtype, self.flags, []
+    def _choose_dtype(self, budgets: Sequence[DeviceBudget]) -> tuple[str, Flags, list[str]]:
+        """Return the dtype to size for, the flags with any `--dtype` added, and the reasons."""
+        if self._settings.dtype:
+            return self._settings.dtype, self.flags, []
         flags = self.flags.without("--dtype")
-        if precision := self.runtime.precision:
+        if precision := self.config.precision:
             return precision, flags.plus("--dtype", precision), []
-        old = any((room.device.compute_capability or 80) < 80 for room in rooms)
-        if not old or self.shape.dtype == "float16":
-            return "bfloat16", self.flags, []  # vLLM halves a float32 checkpoint
-        dtype = "float32" if self.shape.family in _NO_FLOAT16 else "float16"
-        return (
-            dtype,
-            flags.plus("--dtype", dtype),
-            [f"It runs in {dtype}: the card has no bfloat16."],
-        )
+        has_bfloat16 = all((budget.device.compute_capability or 80) >= 80 for budget in budgets)
+        if has_bfloat16 or self.shape.dtype == "float16":
+            return "bfloat16", self.flags, []  # vLLM's `auto` is 16 bits even for float32 weights.
+        dtype = "float32" if self.shape.family in _FLOAT16_OVERFLOW_FAMILIES else "float16"
+        reason = f"The model runs in {dtype}, because the GPU does not support bfloat16."
+        return dtype, flags.plus("--dtype", dtype), [reason]
 
-    def _cache_dtype(self) -> str:
-        given = self._given.cache_dtype
-        return self.shape.cache_dtype or given if given == "auto" else given
+    def _choose_batch(
+        self, budgets: Sequence[DeviceBudget], request: CapacityRequest, dtype_bytes: int
+    ) -> overhead.BatchConfig:
+        """Keep vLLM's token budget, and lower its `max_num_seqs` to keep the sampler small."""
+        settings, device = self._settings, budgets[0].device
+        num_tokens, max_seqs = overhead.default_batch_limits(self._version, device, request.context)
+        num_tokens = settings.max_num_batched_tokens or num_tokens
+        if not (num_seqs := settings.max_num_seqs):
+            limit_bytes = _MAX_SAMPLER_FRACTION * min(b.device.memory_bytes for b in budgets)
+            seq_bytes = self._sampler_bytes(1, dtype_bytes)
+            fitting = (n for n in _MAX_NUM_SEQS_CHOICES if n * seq_bytes <= limit_bytes)
+            num_seqs = next(fitting, _MAX_NUM_SEQS_CHOICES[-1])
+            num_seqs = min(max(num_seqs, request.contexts), max_seqs, num_tokens)
+        is_eager = settings.enforce_eager or device.backend == "cpu"
+        tp_size = request.parallel.tensor
+        return overhead.BatchConfig(num_tokens, num_seqs, dtype_bytes, tp_size, is_eager)
 
-    def _sequences(self, card_bytes: int, dtype_bytes: int) -> int:
-        each_bytes = costs.sampler_bytes(self.shape, self._version, 1, dtype_bytes)
-        small_enough = (n for n in _SEQUENCES if n * each_bytes <= _SAMPLER_SHARE * card_bytes)
-        return next(small_enough, _SEQUENCES[-1])
+    def _sampler_bytes(self, num_seqs: int, dtype_bytes: int) -> int:
+        return overhead.sampler_bytes(self.shape, self._version, num_seqs, dtype_bytes)
 
-    def _sequences_reason(self, sequences: int, dtype_bytes: int) -> str:
-        size = format_size(costs.sampler_bytes(self.shape, self._version, sequences, dtype_bytes))
-        return f"--max-num-seqs is {sequences}, which holds the sampler to {size}."
-
-    def _share_reason(self, rank: _Rank, share: float) -> str:
-        what = "the driver" if self._version >= (0, 21) else "the driver, CUDA graphs"
-        return (
-            f"--gpu-memory-utilization is {share / 1000:g}, leaving at least "
-            f"{format_size(rank.overhead.outside_bytes)} for {what} and the sampler's warm-up."
-        )
-
-    def _ranks(
-        self, rooms: Sequence[DeviceBudget], demand: CapacityRequest, batch: costs.Batch
+    def _build_ranks(
+        self, budgets: Sequence[DeviceBudget], request: CapacityRequest, batch: overhead.BatchConfig
     ) -> tuple[list[_Rank], dict[str, str]]:
-        shape, version, device, split = self.shape, self._version, rooms[0].device, demand.parallel
-        wide_tiles = device.backend == "rocm" or (device.compute_capability or 0) // 10 == 10
-        sharding = weights.Sharding(
-            split.tensor, batch.dtype_bytes, self._given.whole_experts, 256 if wide_tiles else 128
-        )
+        """Divide the layers among the stages. Return the ranks, and any variable that says how."""
+        shape, device = self.shape, budgets[0].device
+        tp_size, pp_size = request.parallel.tensor, request.parallel.pipeline
+        has_wide_tiles = device.backend == "rocm" or (device.compute_capability or 0) // 10 == 10
+        expert_parallel, tile = self._settings.expert_parallel, 256 if has_wide_tiles else 128
+        sharding = weights.Sharding(tp_size, batch.dtype_bytes, expert_parallel, tile)
         if sharding not in self._layer_bytes:
             sizes = [weights.layer_bytes(shape, layer, sharding) for layer in shape.layers]
             self._layer_bytes[sharding] = sizes
-        sizes = self._layer_bytes[sharding]
-        cache = CacheSettings(
-            split.tensor,
-            1 if self._cache_dtype().startswith("fp8") else batch.dtype_bytes,
-            batch.dtype_bytes,
-            batch.tokens * (split.pipeline + 1 if version >= (0, 35) else 1),
-            self._given.hybrid and version >= (0, 9, 1) and not costs.is_v0(version, device),
-        )
-        leaders = rooms[:: split.tensor]
-        overheads = [
-            costs.overhead(shape, version, r.device, batch, self.measured) for r in leaders
-        ]
-        last = split.pipeline - 1
-        outer = [
-            weights.outer_bytes(shape, sharding, first=stage == 0, last=stage == last)
-            for stage in range(split.pipeline)
-        ]
+        layer_bytes, num_layers = self._layer_bytes[sharding], len(shape.layers)
+        cache_config = self._kv_cache_config(budgets[0], batch, pp_size)
 
-        counts, tuning = weights.default_stages(len(sizes), split.pipeline), {}
-        if len({room.device.memory_bytes // GIB for room in leaders}) > 1:
-            whole = self._paging(0, len(sizes), cache).needed_bytes(demand.context, demand.contexts)
+        stages = [budgets[stage * tp_size : (stage + 1) * tp_size] for stage in range(pp_size)]
+        overheads = [
+            overhead.estimate_overhead(shape, self._version, stage[0].device, batch, self.measured)
+            for stage in stages
+        ]
+        non_layer_bytes = [
+            weights.non_layer_bytes(shape, sharding, is_first=i == 0, is_last=i == pp_size - 1)
+            for i in range(pp_size)
+        ]
+        counts, env = weights.default_partition(num_layers, pp_size), {}
+        if len({stage[0].device.memory_bytes // GIB for stage in stages}) > 1:
+            # The stages differ in size, so the larger ones take more layers.
+            layout = self._layout(0, num_layers, cache_config)
+            kv_bytes = layout.required_bytes(request.context, request.contexts) // num_layers
             capacities = [
-                room.free_bytes - cost.inside_bytes - cost.outside_bytes - more
-                for room, cost, more in zip(leaders, overheads, outer, strict=True)
+                stage[0].free_bytes - cost.profiled_bytes - cost.unprofiled_bytes - other_bytes
+                for stage, cost, other_bytes in zip(stages, overheads, non_layer_bytes, strict=True)
             ]
-            counts = balanced([size + whole // len(sizes) for size in sizes], capacities)
-            tuning["VLLM_PP_LAYER_PARTITION"] = ",".join(map(str, counts))
+            counts = partition_layers([size + kv_bytes for size in layer_bytes], capacities)
+            env["VLLM_PP_LAYER_PARTITION"] = ",".join(map(str, counts))
 
         ranks, start = [], 0
-        for stage, count in enumerate(counts):
-            held = sum(sizes[start : start + count])
-            held = outer[stage] + max(0, held - self._given.offload_bytes)
-            pages = self._paging(start, count, cache)
-            members = rooms[stage * split.tensor : (stage + 1) * split.tensor]
-            ranks += [_Rank(room, held, overheads[stage], pages) for room in members]
+        for index, count in enumerate(counts):
+            stage_bytes = sum(layer_bytes[start : start + count]) - self._settings.cpu_offload_bytes
+            weights_bytes = non_layer_bytes[index] + max(0, stage_bytes)
+            layout = self._layout(start, count, cache_config)
+            for budget in stages[index]:
+                min_kv_bytes = self._min_kv_bytes(budget, layout, request)
+                ranks.append(_Rank(budget, weights_bytes, overheads[index], layout, min_kv_bytes))
             start += count
-        return ranks, tuning
+        return ranks, env
 
-    def _paging(self, start: int, count: int, cache: CacheSettings) -> Paging:
-        if (key := (start, count, cache)) not in self._pagings:
-            self._pagings[key] = paging(self.shape.layers[start : start + count], cache)
-        return self._pagings[key]
+    def _kv_cache_config(
+        self, budget: DeviceBudget, batch: overhead.BatchConfig, pp_size: int
+    ) -> KVCacheConfig:
+        num_batches = pp_size + 1 if self._version >= versions.OVERLAPPED_BATCHES else 1
+        is_v0 = overhead.uses_v0_engine(self._version, budget.device)
+        can_be_hybrid = self._version >= versions.HYBRID_KV_CACHE and not is_v0
+        return KVCacheConfig(
+            tp_size=batch.tp_size,
+            kv_dtype_bytes=1 if self._settings.has_fp8_kv_cache else batch.dtype_bytes,
+            dtype_bytes=batch.dtype_bytes,
+            in_flight_tokens=num_batches * batch.max_num_batched_tokens,
+            is_hybrid=self._settings.hybrid_kv_cache and can_be_hybrid,
+        )
 
-    def _need(self, rank: _Rank, demand: CapacityRequest) -> int:
-        """vLLM will not start without one full context, so that is not left to an estimate."""
-        device, pages = rank.room.device, rank.paging
-        margin_bytes = _MARGIN_BYTES + device.memory_bytes // 200
-        if self._given.utilisation or self._given.kv_bytes or device.backend == "cpu":
-            margin_bytes = 0
-        one_bytes = pages.needed_bytes(demand.context, 1) + margin_bytes
-        return max(one_bytes, pages.needed_bytes(demand.context, demand.contexts))
+    def _layout(self, start: int, count: int, config: KVCacheConfig) -> KVCacheLayout:
+        if (key := (start, count, config)) not in self._layouts:
+            self._layouts[key] = compute_layout(self.shape.layers[start : start + count], config)
+        return self._layouts[key]
 
-    def _share(self, ranks: Sequence[_Rank], needs: Sequence[int], fill: bool) -> float:
-        """In thousandths of a card. All ranks get the same."""
-        if self._given.utilisation:
-            return self._given.utilisation * 1000
-        least, most, comfortable = 1, _MOST_SHARE, _MOST_SHARE
-        for rank, need in zip(ranks, needs, strict=True):
-            device = rank.room.device
-            wanted_bytes = rank.fixed_bytes + (self._given.kv_bytes or need)
-            least = max(least, ceil_div(1000 * (wanted_bytes + 1), device.memory_bytes))
-            usable_bytes = rank.room.free_bytes - rank.overhead.outside_bytes
-            most = min(most, 1000 * usable_bytes // device.memory_bytes)
-            comfortable = _MOST_SHARE_OF_HOST if device.shared_memory else comfortable
-        grows = fill and not self._given.kv_bytes
-        return max(0, min(most, max(least, comfortable) if grows else least))
+    def _min_kv_bytes(
+        self, budget: DeviceBudget, layout: KVCacheLayout, request: CapacityRequest
+    ) -> int:
+        """Return the smallest KV cache that meets the request.
 
-    def _gpu_shares(
-        self, ranks: Sequence[_Rank], needs: Sequence[int], share: float, warnings: list[str]
-    ) -> tuple[tuple[MemoryUsage, ...], int]:
-        shares, short_bytes = [], 0
-        for rank, need in zip(ranks, needs, strict=True):
-            budget_bytes, outside_bytes = rank.budget_bytes(share), rank.overhead.outside_bytes
-            kv_bytes = self._given.kv_bytes or budget_bytes - rank.fixed_bytes
-            short_bytes += max(0, need - kv_bytes)
-            left_bytes = rank.room.free_bytes - max(budget_bytes, rank.fixed_bytes + kv_bytes)
-            short_bytes += max(0, -left_bytes)
-            if self._given.kv_bytes and not self._given.utilisation:
-                short_bytes += max(0, rank.fixed_bytes + kv_bytes - budget_bytes)
-            if self._given.utilisation and 0 <= left_bytes < outside_bytes:
-                warnings[:] = [
-                    f"--gpu-memory-utilization {share / 1000:g} leaves {format_size(left_bytes)} "
-                    f"of a card, and vLLM may need {format_size(outside_bytes)} beyond its share. "
-                    "If it runs out of memory in warm-up, leave that flag to Berth."
+        vLLM refuses to start without room for one full context. Where that room depends on this
+        estimate, it gets a margin of 0.25 GiB and 0.5% of the GPU.
+        """
+        one_context_bytes = layout.required_bytes(request.context, 1)
+        is_fixed = self._settings.gpu_memory_utilization or self._settings.kv_cache_bytes
+        if not is_fixed and budget.device.backend != "cpu":
+            one_context_bytes += GIB // 4 + budget.device.memory_bytes // 200
+        return max(one_context_bytes, layout.required_bytes(request.context, request.contexts))
+
+    def _choose_utilization(self, ranks: Sequence[_Rank], fill: bool) -> float:
+        """Return the thousandths of each GPU that vLLM takes. All ranks get the same."""
+        if self._settings.gpu_memory_utilization:
+            return self._settings.gpu_memory_utilization * 1000
+        needed, available, target = 1, _MAX_UTILIZATION_PER_MILLE, _MAX_UTILIZATION_PER_MILLE
+        for rank in ranks:
+            device = rank.budget.device
+            needed_bytes = rank.non_kv_bytes + (self._settings.kv_cache_bytes or rank.min_kv_bytes)
+            needed = max(needed, ceil_div(1000 * (needed_bytes + 1), device.memory_bytes))
+            available_bytes = rank.budget.free_bytes - rank.overhead.unprofiled_bytes
+            available = min(available, 1000 * available_bytes // device.memory_bytes)
+            if device.shared_memory:
+                target = _SHARED_MEMORY_UTILIZATION_PER_MILLE
+        grows = fill and not self._settings.kv_cache_bytes
+        return max(0, min(available, max(needed, target) if grows else needed))
+
+    def _explain_utilization(self, rank: _Rank, per_mille: float) -> str:
+        graphs = "" if self._version >= versions.CUDA_GRAPHS_PROFILED else ", CUDA graphs"
+        return (
+            f"--gpu-memory-utilization is {per_mille / 1000:g}, which leaves at least "
+            f"{format_size(rank.overhead.unprofiled_bytes)} for the driver{graphs} and the "
+            "sampler's warm-up."
+        )
+
+    def _size_on_gpus(
+        self, ranks: Sequence[_Rank], per_mille: float
+    ) -> tuple[list[MemoryUsage], int, list[str]]:
+        """Return each rank's memory at a utilization, the total shortfall, and any warning."""
+        settings, usages, shortfall_bytes, warnings = self._settings, [], 0, []
+        for rank in ranks:
+            share_bytes = int(rank.budget.device.memory_bytes * per_mille / 1000)
+            kv_bytes = settings.kv_cache_bytes or share_bytes - rank.non_kv_bytes
+            left_bytes = rank.budget.free_bytes - max(share_bytes, rank.non_kv_bytes + kv_bytes)
+            shortfall_bytes += max(0, rank.min_kv_bytes - kv_bytes) + max(0, -left_bytes)
+            if settings.kv_cache_bytes and not settings.gpu_memory_utilization:
+                shortfall_bytes += max(0, rank.non_kv_bytes + kv_bytes - share_bytes)
+            unprofiled_bytes = rank.overhead.unprofiled_bytes
+            if settings.gpu_memory_utilization and 0 <= left_bytes < unprofiled_bytes:
+                warnings = [
+                    f"--gpu-memory-utilization {per_mille / 1000:g} leaves "
+                    f"{format_size(left_bytes)} of a GPU, and vLLM may need "
+                    f"{format_size(unprofiled_bytes)} beyond its share. If it runs out of memory "
+                    "while warming up, leave that flag to Berth."
                 ]
-                outside_bytes = left_bytes
-            overhead_bytes = rank.overhead.inside_bytes + outside_bytes
-            shares.append(MemoryUsage(rank.weights_bytes, overhead_bytes, max(kv_bytes, need)))
-        return tuple(shares), short_bytes
+                unprofiled_bytes = left_bytes
+            overhead_bytes = rank.overhead.profiled_bytes + unprofiled_bytes
+            kv_bytes = max(kv_bytes, rank.min_kv_bytes)
+            usages.append(MemoryUsage(rank.weights_bytes, overhead_bytes, kv_bytes))
+        return usages, shortfall_bytes, warnings
 
-    def _cpu_share(self, rank: _Rank, need: int, demand: CapacityRequest) -> MemoryUsage:
-        overhead_bytes = rank.overhead.inside_bytes + _CPU_PROCESS_BYTES
-        kv_bytes = round_up(max(need, self._given.kv_bytes or 0), GIB)
-        if demand.fill and not self._given.kv_bytes:
-            spare_bytes = (rank.room.free_bytes - rank.weights_bytes - overhead_bytes) // 2
-            usual_bytes = round_up(rank.paging.needed_bytes(DEFAULT_HOST_KV_TOKENS, 1), GIB)
-            kv_bytes = max(kv_bytes, min(usual_bytes, spare_bytes // GIB * GIB))
+    def _size_on_cpu(self, rank: _Rank, fill: bool) -> MemoryUsage:
+        """Size a replica on a CPU, where vLLM takes the KV cache's size in whole GiB."""
+        overhead_bytes = rank.overhead.profiled_bytes + _CPU_PROCESS_BYTES
+        kv_bytes = round_up(max(rank.min_kv_bytes, self._settings.kv_cache_bytes or 0), GIB)
+        if fill and not self._settings.kv_cache_bytes:
+            spare_bytes = (rank.budget.free_bytes - rank.weights_bytes - overhead_bytes) // 2
+            default_bytes = round_up(rank.layout.required_bytes(DEFAULT_HOST_KV_TOKENS, 1), GIB)
+            kv_bytes = max(kv_bytes, min(default_bytes, spare_bytes // GIB * GIB))
         return MemoryUsage(rank.weights_bytes, overhead_bytes, kv_bytes)

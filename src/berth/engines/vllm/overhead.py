@@ -1,105 +1,137 @@
-"""What vLLM takes on a GPU beside weights and cache. docs/memory.md gives the evidence."""
+"""The GPU memory that vLLM uses beside the weights and the KV cache.
+
+docs/memory.md gives the evidence for these formulas.
+"""
 
 from dataclasses import dataclass
 
 from berth.checkpoints.shape import ModelShape
+from berth.engines.base.install import Version
+from berth.engines.vllm import versions
 from berth.hardware.inventory import Device
-from berth.planner.inputs import Version
 from berth.utils.units import GIB, MIB
+
+_PCIE_NCCL_BYTES = 600 * MIB
+_DRIVER_CONTEXT_BYTES = 512 * MIB
+_HOST_PROCESS_BYTES = 4 * GIB  # Counted only for a GPU that shares the host's memory.
+_NVLINK_CAPABILITIES = (70, 80, 90, 100, 103)
+_MAX_CUDA_GRAPH_TOKENS = 512
 
 
 @dataclass(frozen=True)
 class MeasuredOverheads:
-    """Measured, where the rest follows from tensor shapes. All are in GiB."""
+    """The terms that are fitted to the logs of real starts. The rest follow from tensor shapes."""
 
-    workspace: float = 0.115  # of cuBLAS and compiled kernels, during the profiling run
-    libraries: float = 0.07  # outside PyTorch's allocator
-    newer_libraries: float = 0.25  # from 0.18
-    rocm_libraries: float = 2.7
-    nvlink_buffers: float = 1.82  # NCCL's, under tensor parallelism
-    encoder: float = 0.3  # the outputs of a vision tower
-
-
-MEASURED = MeasuredOverheads()
-_PCIE_BUFFER_BYTES = 600 * MIB
-_DRIVER_CONTEXT_BYTES = 512 * MIB
-_HOST_PROCESS_BYTES = 4 * GIB  # counts where the GPU has no memory of its own
-_NVLINK_CAPABILITIES = (70, 80, 90, 100, 103)
-_MOST_CAPTURED_TOKENS = 512
+    workspace_gib: float = 0.115  # Used by cuBLAS and compiled kernels in the profiling run.
+    libraries_gib: float = 0.07  # Allocated outside PyTorch's allocator.
+    larger_libraries_gib: float = 0.25  # Replaces it from `versions.LARGER_LIBRARIES` on.
+    rocm_libraries_gib: float = 2.7
+    nvlink_nccl_gib: float = 1.82  # NCCL's buffers under tensor parallelism.
+    encoder_gib: float = 0.3  # The outputs of a vision encoder.
 
 
 @dataclass(frozen=True)
-class Batch:
-    tokens: int
-    sequences: int
+class BatchConfig:
+    """The settings that decide how much memory one step uses."""
+
+    max_num_batched_tokens: int
+    max_num_seqs: int
     dtype_bytes: int
-    tensor: int
-    eager: bool
+    tp_size: int
+    enforce_eager: bool
 
 
 @dataclass(frozen=True)
 class Overhead:
-    inside_bytes: int  # vLLM takes this from its share of the card before it sizes the cache
-    outside_bytes: int  # and this from beyond its share
+    """One rank's overhead, divided by whether `--gpu-memory-utilization` covers it."""
+
+    profiled_bytes: int  # vLLM measures this and subtracts it before it sizes the KV cache.
+    unprofiled_bytes: int  # vLLM takes this on top of its share of the GPU.
 
 
-def is_v0(version: Version, device: Device) -> bool:
-    """The older engine, which also stood in on older cards until it was removed."""
-    return version < (0, 8) or (version < (0, 11) and (device.compute_capability or 80) < 80)
+def uses_v0_engine(version: Version, device: Device) -> bool:
+    is_old_gpu = (device.compute_capability or 80) < 80
+    return version < (versions.V0_ENGINE_REMOVED if is_old_gpu else versions.V1_ENGINE)
 
 
-def default_batch(version: Version, device: Device, context: int) -> tuple[int, int]:
-    """Tokens and sequences in a step."""
-    if is_v0(version, device):
+def default_batch_limits(version: Version, device: Device, context: int) -> tuple[int, int]:
+    """Return vLLM's own defaults for `max_num_batched_tokens` and `max_num_seqs`."""
+    if uses_v0_engine(version, device):  # It chunks the prefill only for a long context.
         return (max(context, 2048) if context <= 32768 else 2048), 256
     if device.memory_bytes < 70 * GIB or "a100" in device.name.lower():
         return 2048, 256
-    return 16384 if version >= (0, 35) and device.memory_bytes >= 160 * GIB else 8192, 1024
+    is_large = version >= versions.LARGE_GPU_BATCHES and device.memory_bytes >= 160 * GIB
+    return (16384 if is_large else 8192), 1024
 
 
-def sampler_bytes(shape: ModelShape, version: Version, sequences: int, dtype_bytes: int) -> int:
-    """Logits and three float32 copies. Before 0.17, top-p sorted them, with int64 indices."""
-    return sequences * shape.vocab_size * (dtype_bytes + (12 if version >= (0, 17) else 36))
+def sampler_bytes(shape: ModelShape, version: Version, num_seqs: int, dtype_bytes: int) -> int:
+    """Return the size of the logits and three float32 copies, plus the buffers of a top-p sort."""
+    copy_bytes = 12 if version >= versions.SORT_FREE_TOP_P else 36
+    return num_seqs * shape.vocab_size * (dtype_bytes + copy_bytes)
 
 
-def overhead(
-    shape: ModelShape, version: Version, device: Device, batch: Batch, measured: MeasuredOverheads
+def estimate_overhead(
+    shape: ModelShape,
+    version: Version,
+    device: Device,
+    batch: BatchConfig,
+    measured: MeasuredOverheads,
 ) -> Overhead:
-    value_bytes = batch.tokens * batch.dtype_bytes  # for one column of activations
-    sampling = sampler_bytes(shape, version, batch.sequences, batch.dtype_bytes)
-    forward = 3 * (shape.mlp_width // batch.tensor + shape.hidden_size) * value_bytes
-    # Fused experts hold two buffers with a row for each choice of expert.
-    width = shape.expert_width // batch.tensor
-    columns = max(width, shape.hidden_size) + max(2 * width, shape.hidden_size)
-    routing = shape.active_experts * columns * value_bytes
-    own_kernels = shape.quantization is not None and shape.quantization.method == "mxfp4"
-    held = routing if version >= (0, 13) and not own_kernels else 0  # else freed before sampling
-    inside = held + max(sampling + shape.hidden_size * value_bytes, forward + routing - held)
+    """Estimate the overhead on one GPU."""
+    sampling_bytes = sampler_bytes(shape, version, batch.max_num_seqs, batch.dtype_bytes)
+    profiled_bytes = _peak_activation_bytes(shape, version, batch, sampling_bytes)
+    profiled_bytes += _library_bytes(shape, version, device, batch.tp_size, measured)
+    # The sampler warms up again after the KV cache has taken the rest of vLLM's share.
+    unprofiled_bytes = _DRIVER_CONTEXT_BYTES + sampling_bytes
+    if device.shared_memory:
+        unprofiled_bytes += _HOST_PROCESS_BYTES
 
-    gib = measured.newer_libraries if version >= (0, 18) else measured.libraries
-    gib += measured.workspace * (not is_v0(version, device))
-    gib += measured.encoder * bool(shape.encoder_params)
+    graph_bytes = 0
+    if not batch.enforce_eager:
+        graph_bytes = ((1200 if shape.num_experts else 600) + 16 * len(shape.layers)) * MIB
+    if version < versions.CUDA_GRAPHS_PROFILED:
+        return Overhead(profiled_bytes, unprofiled_bytes + graph_bytes)
+    captured_fraction = min(1, max(0.25, 2 * batch.max_num_seqs / _MAX_CUDA_GRAPH_TOKENS))
+    return Overhead(profiled_bytes + int(graph_bytes * captured_fraction), unprofiled_bytes)
+
+
+def _peak_activation_bytes(
+    shape: ModelShape, version: Version, batch: BatchConfig, sampling_bytes: int
+) -> int:
+    """Return the peak of a step, which is either in the forward pass or in the sampler."""
+    column_bytes = batch.max_num_batched_tokens * batch.dtype_bytes
+    forward_bytes = 3 * (shape.mlp_width // batch.tp_size + shape.hidden_size) * column_bytes
+    sampling_bytes += shape.hidden_size * column_bytes
+    # The fused MoE kernel has two buffers, each with a row for every token and chosen expert.
+    expert_width = shape.expert_width // batch.tp_size
+    moe_columns = max(expert_width, shape.hidden_size) + max(2 * expert_width, shape.hidden_size)
+    moe_bytes = shape.active_experts * moe_columns * column_bytes
+    has_own_moe_kernel = shape.quantization is not None and shape.quantization.method == "mxfp4"
+    if version >= versions.PERSISTENT_MOE_BUFFERS and not has_own_moe_kernel:
+        return moe_bytes + max(sampling_bytes, forward_bytes)
+    return max(sampling_bytes, forward_bytes + moe_bytes)
+
+
+def _library_bytes(
+    shape: ModelShape, version: Version, device: Device, tp_size: int, measured: MeasuredOverheads
+) -> int:
+    """Return the memory of libraries, workspaces and NCCL, which no tensor shape predicts."""
+    has_larger_libraries = version >= versions.LARGER_LIBRARIES
+    size_gib = measured.larger_libraries_gib if has_larger_libraries else measured.libraries_gib
+    if not uses_v0_engine(version, device):
+        size_gib += measured.workspace_gib
+    if shape.encoder_params:
+        size_gib += measured.encoder_gib
     if device.backend == "rocm":
-        gib += measured.rocm_libraries - measured.libraries
-    elif batch.tensor > 1 and _has_nvlink(device):
-        gib += measured.nvlink_buffers
-    elif batch.tensor > 1:
-        inside += _PCIE_BUFFER_BYTES
-    inside += int(gib * GIB)
-
-    graphs = (
-        (600 + 16 * len(shape.layers) + 600 * bool(shape.num_experts)) * MIB * (not batch.eager)
-    )
-    # The sampler warms up again once the cache has taken all of the share.
-    outside = _DRIVER_CONTEXT_BYTES + sampling + _HOST_PROCESS_BYTES * device.shared_memory
-    if version < (0, 21):
-        return Overhead(inside, outside + graphs)
-    captured = min(1, max(0.25, 2 * batch.sequences / _MOST_CAPTURED_TOKENS))
-    return Overhead(inside + int(graphs * captured), outside)
+        size_gib += measured.rocm_libraries_gib - measured.libraries_gib
+    elif tp_size > 1 and _has_nvlink(device):
+        size_gib += measured.nvlink_nccl_gib
+    elif tp_size > 1:
+        return int(size_gib * GIB) + _PCIE_NCCL_BYTES
+    return int(size_gib * GIB)
 
 
 def _has_nvlink(device: Device) -> bool:
-    """A card that is only described is taken for a data-centre one by its size."""
-    if device.compute_capability is None:
+    if device.compute_capability is None:  # An unknown GPU this large is a data-center model.
         return device.memory_bytes >= 70 * GIB
     return device.compute_capability in _NVLINK_CAPABILITIES

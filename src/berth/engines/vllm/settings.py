@@ -1,7 +1,8 @@
-"""The flags of `vllm serve` that change its memory or layout."""
+"""Reads the flags of `vllm serve` that change its memory use or its layout."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Self
 
 from berth.checkpoints.quantization import FP8
 from berth.checkpoints.shape import ModelShape, Quantization
@@ -10,50 +11,69 @@ from berth.errors import InputError
 from berth.utils.units import GIB
 
 _DTYPES = ("auto", "half", "float16", "bfloat16", "float", "float32")
-_AT_LOAD = {"fp8": FP8, "bitsandbytes": Quantization("bitsandbytes", 4.5)}
+_DTYPE_ALIASES = {"auto": None, "half": "float16", "float": "float32"}
+_LOAD_TIME_QUANTIZATIONS = {"fp8": FP8, "bitsandbytes": Quantization("bitsandbytes", 4.5)}
 
 
 @dataclass(frozen=True)
 class VllmSettings:
+    """The settings that the flags and the checkpoint fix. None leaves one to the estimator."""
+
     dtype: str | None
-    cache_dtype: str
-    utilisation: float | None
-    kv_bytes: int | None
-    sequences: int | None
-    batch_tokens: int | None
-    offload_bytes: int
-    eager: bool
-    whole_experts: bool
-    hybrid: bool
+    quantization: Quantization | None
+    has_fp8_kv_cache: bool
+    gpu_memory_utilization: float | None
+    kv_cache_bytes: int | None
+    max_num_seqs: int | None
+    max_num_batched_tokens: int | None
+    cpu_offload_bytes: int
+    enforce_eager: bool
+    expert_parallel: bool
+    hybrid_kv_cache: bool
+    language_model_only: bool
 
     @classmethod
-    def read(cls, flags: Flags) -> "VllmSettings":
-        dtype = flags.choice("--dtype", among=_DTYPES)
-        compilation = flags.text("--compilation-config", "-cc") or ""
+    def from_flags(cls, flags: Flags, shape: ModelShape) -> Self:
+        """Raise InputError for a value that vLLM would refuse."""
+        kv_cache_dtype = flags.text("--kv-cache-dtype") or "auto"
+        if kv_cache_dtype == "auto":
+            kv_cache_dtype = shape.cache_dtype or "auto"
+        utilization = flags.number("--gpu-memory-utilization", minimum=0.001, maximum=1)
+        kv_cache_bytes = flags.count("--kv-cache-memory-bytes", "--kv-cache-memory", maximum=2**50)
         return cls(
-            dtype={"auto": None, "half": "float16", "float": "float32"}.get(dtype or "", dtype),
-            cache_dtype=flags.text("--kv-cache-dtype") or "auto",
-            utilisation=flags.number("--gpu-memory-utilization", least=0.001, most=1),
-            kv_bytes=flags.count("--kv-cache-memory-bytes", "--kv-cache-memory", most=2**50),
-            sequences=flags.count("--max-num-seqs"),
-            batch_tokens=flags.count("--max-num-batched-tokens"),
-            offload_bytes=int((flags.number("--cpu-offload-gb", most=2**20) or 0) * GIB),
-            eager=_is_on(flags, "--enforce-eager") or _turns_graphs_off(compilation),
-            whole_experts=_is_on(flags, "--enable-expert-parallel", "-ep"),
-            hybrid=not _is_on(flags, "--disable-hybrid-kv-cache-manager"),
+            dtype=read_dtype(flags),
+            quantization=_read_quantization(flags, shape),
+            has_fp8_kv_cache=kv_cache_dtype.startswith("fp8"),
+            gpu_memory_utilization=utilization,
+            kv_cache_bytes=kv_cache_bytes,
+            max_num_seqs=flags.count("--max-num-seqs"),
+            max_num_batched_tokens=flags.count("--max-num-batched-tokens"),
+            cpu_offload_bytes=int((flags.number("--cpu-offload-gb", maximum=2**20) or 0) * GIB),
+            enforce_eager=_is_on(flags, "--enforce-eager") or _disables_cuda_graphs(flags),
+            expert_parallel=_is_on(flags, "--enable-expert-parallel", "-ep"),
+            hybrid_kv_cache=not _is_on(flags, "--disable-hybrid-kv-cache-manager"),
+            language_model_only=_is_on(flags, "--language-model-only"),
         )
 
 
-def as_loaded(shape: ModelShape, flags: Flags) -> ModelShape:
+def read_dtype(flags: Flags) -> str | None:
+    """Return `--dtype` under its full name, or None if it is absent or `auto`."""
+    dtype = flags.choice("--dtype", choices=_DTYPES) or "auto"
+    return _DTYPE_ALIASES.get(dtype, dtype)
+
+
+def _read_quantization(flags: Flags, shape: ModelShape) -> Quantization | None:
+    """Return the checkpoint's quantization, or else the one that vLLM applies while loading."""
     method = flags.text("--quantization", "-q")
-    if method and not shape.quantization:
-        if method.startswith(("awq", "gptq")):
-            raise InputError(
-                f"--quantization {method} needs a checkpoint that is stored that way, and this "
-                "one is not. vLLM makes fp8 and bitsandbytes as it loads."
-            )
-        shape = replace(shape, quantization=_AT_LOAD.get(method))
-    return replace(shape, encoder_params=0) if _is_on(flags, "--language-model-only") else shape
+    if shape.quantization or not method:
+        return shape.quantization
+    if method.startswith(("awq", "gptq")):
+        raise InputError(
+            f"--quantization {method} needs a checkpoint that is already quantized that way, and "
+            "this one is not. vLLM can quantize to fp8 or bitsandbytes while it loads.",
+            code="unsupported_option",
+        )
+    return _LOAD_TIME_QUANTIZATIONS.get(method)
 
 
 def _is_on(flags: Flags, name: str, *aliases: str) -> bool:
@@ -61,8 +81,9 @@ def _is_on(flags: Flags, name: str, *aliases: str) -> bool:
     return last is not None and not last.key.startswith("--no-")
 
 
-def _turns_graphs_off(compilation: str) -> bool:
+def _disables_cuda_graphs(flags: Flags) -> bool:
+    compilation_config = flags.text("--compilation-config", "-cc") or ""
     try:
-        return bool(json.loads(compilation)["cudagraph_mode"] == "NONE")
+        return bool(json.loads(compilation_config)["cudagraph_mode"] == "NONE")
     except (ValueError, KeyError, TypeError, RecursionError):
         return False

@@ -1,4 +1,4 @@
-"""How vLLM divides a model's weights, and which divisions it takes."""
+"""How vLLM shards a model's weights, and which tensor-parallel sizes it accepts."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,89 +6,95 @@ from dataclasses import dataclass
 from berth.checkpoints.shape import LayerShape, MatrixShape, ModelShape
 from berth.utils.units import ceil_div, round_up
 
-_VOCAB_STEP = 64
+_VOCAB_PADDING = 64
 
 
 @dataclass(frozen=True)
 class Sharding:
-    tensor: int
+    """The settings that decide the size of the weights on each rank."""
+
+    tp_size: int
     dtype_bytes: int
-    whole_experts: bool  # expert parallelism
-    expert_tile: int  # MXFP4 kernels pad an expert's width to this, and the hidden size to 256
+    expert_parallel: bool
+    expert_tile: int  # MXFP4 kernels pad an expert's width to this, and the hidden size to 256.
 
 
 def layer_bytes(shape: ModelShape, layer: LayerShape, sharding: Sharding) -> int:
-    """On each rank."""
+    """Return the size of one layer's weights on each rank."""
     size_bytes = layer.other_params * float(sharding.dtype_bytes)
     for matrix in layer.matrices:
-        value_bytes = shape.bytes_per_param(matrix, sharding.dtype_bytes)
-        size_bytes += _rank_weights(shape, layer, matrix, sharding) * value_bytes
+        param_bytes = shape.bytes_per_param(matrix, sharding.dtype_bytes)
+        size_bytes += _params_per_rank(shape, layer, matrix, sharding) * param_bytes
     return int(size_bytes * shape.layer_scale)
 
 
-def _rank_weights(
+def _params_per_rank(
     shape: ModelShape, layer: LayerShape, matrix: MatrixShape, sharding: Sharding
 ) -> float:
-    parts = sharding.tensor
+    tp_size = sharding.tp_size
     if matrix.shard_axis == "none":
         return matrix.num_params
-    if matrix.shard_axis == "kv" and layer.attention:
-        return matrix.num_params / max(1, min(parts, layer.attention.kv_heads))
+    if matrix.shard_axis == "kv" and layer.attention:  # A KV head is replicated, never split.
+        return matrix.num_params / max(1, min(tp_size, layer.attention.kv_heads))
     if matrix.role == "expert" and shape.quantization and shape.quantization.method == "mxfp4":
-        cuts = 1 if sharding.whole_experts else parts
-        width = round_up(ceil_div(shape.expert_width, cuts), sharding.expert_tile)
-        return matrix.count * width * round_up(shape.hidden_size, 256) * cuts / parts
-    return matrix.num_params / parts
+        num_shards = 1 if sharding.expert_parallel else tp_size
+        width = round_up(ceil_div(shape.expert_width, num_shards), sharding.expert_tile)
+        return matrix.count * width * round_up(shape.hidden_size, 256) * num_shards / tp_size
+    return matrix.num_params / tp_size
 
 
-def outer_bytes(shape: ModelShape, sharding: Sharding, *, first: bool, last: bool) -> int:
-    """What a rank holds beside its layers. A tied embedding is on both ends of a pipeline."""
-    tables = (first or last) if shape.tied_embeddings else first + last
-    values = tables * round_up(shape.vocab_size, _VOCAB_STEP) * shape.hidden_size
-    values += first * shape.other_embedding_params
-    # Every stage builds the towers, and some versions do not split them.
-    values = values // sharding.tensor + shape.encoder_params + shape.rope_values
-    return values * sharding.dtype_bytes
+def non_layer_bytes(shape: ModelShape, sharding: Sharding, *, is_first: bool, is_last: bool) -> int:
+    """Return the size of the embeddings, LM head, encoders and RoPE tables on a stage's rank.
+
+    The first stage has the embedding and the last has the LM head, even if the two are tied.
+    """
+    num_tables = [is_first, is_last].count(True)
+    if shape.tied_embeddings:
+        num_tables = min(1, num_tables)
+    sharded = num_tables * round_up(shape.vocab_size, _VOCAB_PADDING) * shape.hidden_size
+    if is_first:
+        sharded += shape.other_embedding_params
+    # Every stage builds the multimodal encoders, and some releases do not shard them.
+    replicated = shape.encoder_params + shape.rope_values
+    return (sharded // sharding.tp_size + replicated) * sharding.dtype_bytes
 
 
-def default_stages(layers: int, stages: int) -> list[int]:
-    """vLLM gives the remainder to the stages before the last, which also has the sampler."""
-    counts = [layers // stages] * stages
-    for index in range(layers % stages):
+def default_partition(num_layers: int, num_stages: int) -> list[int]:
+    """Return vLLM's layers per stage. The last stage has the sampler, so it gets no remainder."""
+    counts = [num_layers // num_stages] * num_stages
+    for index in range(num_layers % num_stages):
         counts[-2 - index] += 1
     return counts
 
 
-def obstacles(shape: ModelShape, tensor: int, whole_experts: bool) -> Iterator[str]:
-    """Why the model cannot be split so many ways."""
-    if tensor == 1:
+def invalid_tp_reasons(shape: ModelShape, tp_size: int, expert_parallel: bool) -> Iterator[str]:
+    """Yield every reason why the model cannot be sharded across `tp_size` devices."""
+    if tp_size == 1:
         return
-    scheme = shape.quantization
+    quantization = shape.quantization
     for layer in dict.fromkeys(shape.layers):
         if attention := layer.attention:
-            if attention.heads % tensor:
-                yield f"its {attention.heads} attention heads do not divide by {tensor}"
-            if attention.kv_heads % tensor and tensor % attention.kv_heads:
-                yield f"its {attention.kv_heads} KV heads neither divide by {tensor} nor into it"
-        if layer.recurrence and layer.recurrence.heads % tensor:
-            yield f"its {layer.recurrence.heads} recurrent heads do not divide by {tensor}"
+            if attention.heads % tp_size:
+                yield f"its {attention.heads} attention heads do not divide by {tp_size}"
+            if attention.kv_heads % tp_size and tp_size % attention.kv_heads:
+                yield f"its {attention.kv_heads} KV heads neither divide by {tp_size} nor into it"
+        if layer.recurrence and layer.recurrence.heads % tp_size:
+            yield f"its {layer.recurrence.heads} recurrent heads do not divide by {tp_size}"
         for matrix in layer.matrices:
-            if matrix.role == "expert" and (whole_experts or tensor > shape.num_experts):
-                if shape.num_experts % tensor:
-                    yield f"its {shape.num_experts} experts do not divide by {tensor}"
-            elif (
-                matrix.shard_axis == "inputs"
-            ):  # the matrices before it are cut along the same width
-                step = 1 if matrix.unquantized or not scheme else scheme.input_multiple
-                part = f"{matrix.role.replace('_', ' ').replace('mlp', 'MLP')} width"
-                if matrix.in_features % tensor:
-                    yield f"its {part} of {matrix.in_features} does not divide by {tensor}"
-                elif scheme and matrix.in_features // tensor % step:
-                    yield (
-                        f"its {part} of {matrix.in_features} over {tensor} is not a multiple of the "
-                        f"{scheme.method.upper()} group of {step}"
-                    )
-    if round_up(shape.vocab_size, _VOCAB_STEP) % tensor:
-        yield f"its padded vocabulary does not divide by {tensor}"
-    if scheme and scheme.method == "bitsandbytes":
-        yield "bitsandbytes checkpoints cannot be split by tensor"
+            if matrix.role == "expert" and (expert_parallel or tp_size > shape.num_experts):
+                if shape.num_experts % tp_size:
+                    yield f"its {shape.num_experts} experts do not divide by {tp_size}"
+            elif matrix.shard_axis == "inputs":
+                # The column-parallel matrices before this one are sharded along the same width.
+                role = matrix.role.replace("_", " ").replace("mlp", "MLP")
+                width = f"its {role} width of {matrix.in_features}"
+                if matrix.in_features % tp_size:
+                    yield f"{width} does not divide by {tp_size}"
+                elif quantization and not matrix.unquantized:
+                    group = f"{quantization.method.upper()} group of {quantization.input_multiple}"
+                    if matrix.in_features // tp_size % quantization.input_multiple:
+                        yield f"{width} over {tp_size} is not a multiple of the {group}"
+    if round_up(shape.vocab_size, _VOCAB_PADDING) % tp_size:
+        yield f"its padded vocabulary does not divide by {tp_size}"
+    if quantization and quantization.method == "bitsandbytes":
+        yield "bitsandbytes checkpoints do not support tensor parallelism"

@@ -1,0 +1,111 @@
+"""Makes tool calls work on an external engine, where the engine or the chat template would not."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from berth.protocol.chat_template import ChatTemplateInfo
+from berth.protocol.errors import FieldError
+from berth.protocol.requests import ChatRequest
+from berth.protocol.structured_output import build_arguments_schema
+from berth.protocol.tool_calls import FALLBACK_FORMAT, ToolCallParser
+from berth.utils.validation import Json
+
+ResponseRewriter = Callable[[Json], Json]  # Edits a whole response, or each event of a stream.
+TOOL_FIELDS = {"tools", "tool_choice", "parallel_tool_calls"}
+
+
+@dataclass(frozen=True)
+class ToolFallback:
+    """Rewrites the chat requests of one model.
+
+    `template` is None if the model has no chat template, or if the user's flags replace it.
+    """
+
+    template: ChatTemplateInfo | None
+
+    def apply(self, request: ChatRequest) -> tuple[ChatRequest, ResponseRewriter | None]:
+        """Return the request to send, and a parser if the engine will return calls as text."""
+        if self.template and self.template.needs_tool_fallback(request):
+            parser = _ToolCallRewriter(request) if request.callable_tools else None
+            return _inline_tools(request, self.template), parser
+        if request.tools and not request.callable_tools:
+            return request.model_copy(update={"tools": []}), None
+        if request.requires_tool_call and not request.allows_parallel_calls:
+            # Unconstrained, the engines let the model write any amount of text and never call.
+            update = {"tool_choice": "none", "response_format": _single_call_format(request)}
+            return request.model_copy(update=update), _ToolCallRewriter(request)
+        return request, None
+
+
+def _inline_tools(request: ChatRequest, template: ChatTemplateInfo) -> ChatRequest:
+    """Write the tools, calls and results into the messages, since the template ignores them."""
+    fields = request.model_dump(exclude_unset=True, exclude=TOOL_FIELDS)
+    tools = request.tools if request.callable_tools else []
+    messages = [message.model_dump() for message in request.messages]
+    fields["messages"] = template.inline_tools(messages, tools)
+    if request.requires_tool_call:
+        fields["response_format"] = _single_call_format(request)
+    elif tools and request.response_format["type"] != "text":
+        problem = "This model and engine cannot combine it with tools. Leave out one of the two."
+        raise FieldError("response_format", problem)
+    return ChatRequest.model_validate(fields)
+
+
+def _single_call_format(request: ChatRequest) -> Json:
+    """Return a `response_format` that allows exactly one call to one of the request's tools."""
+    schema = _build_call_schema(request.callable_tools)
+    return {"type": "json_schema", "json_schema": {"name": "call", "schema": schema}}
+
+
+def _build_call_schema(tools: Sequence[Json]) -> Json:
+    """Combine the tools' schemas. Each moves under `$defs`, and its definitions get a prefix."""
+    calls = []
+    definitions: Json = {}
+    for index, tool in enumerate(tools):
+        schema, prefix = build_arguments_schema(tool), f"tool{index}"
+        for keyword in ("$defs", "definitions"):
+            if isinstance(nested := schema.pop(keyword, None), dict):
+                for name, definition in nested.items():
+                    definitions[f"{prefix}-{name}"] = _relocate_refs(definition, prefix)
+        definitions[prefix] = _relocate_refs(schema, prefix)
+        properties = {
+            "name": {"const": tool["function"]["name"]},
+            "arguments": {"$ref": f"#/$defs/{prefix}"},
+        }
+        closed = {"required": list(properties), "additionalProperties": False}
+        calls.append({"type": "object", "properties": properties, **closed})
+    return {"anyOf": calls, "$defs": definitions}
+
+
+def _relocate_refs(schema: object, prefix: str) -> object:
+    """Point every `$ref` at the place to which `_build_call_schema` moves its target."""
+    if isinstance(schema, list):
+        return [_relocate_refs(item, prefix) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    relocated = {key: _relocate_refs(item, prefix) for key, item in schema.items()}
+    if isinstance(target := schema.get("$ref"), str):
+        suffix = target[1:].replace("/$defs/", "-", 1).replace("/definitions/", "-", 1)
+        relocated["$ref"] = f"#/$defs/{prefix}{suffix}"
+    return relocated
+
+
+class _ToolCallRewriter:
+    """Turns the calls in a response's text into `tool_calls`, with a parser for each choice."""
+
+    def __init__(self, request: ChatRequest) -> None:
+        names = [tool["function"]["name"] for tool in request.callable_tools]
+        make_parser = FALLBACK_FORMAT.parser_factory(names, allow_bare=True)
+        self._parsers: dict[int, ToolCallParser] = defaultdict(make_parser)
+
+    def __call__(self, response: Json) -> Json:
+        for choice in response.get("choices") or ():
+            parser, reason = self._parsers[choice.get("index", 0)], choice.get("finish_reason")
+            if "message" in choice:
+                choice["message"] |= parser.parse_message(choice["message"].get("content") or "")
+            else:
+                delta = choice.setdefault("delta", {})
+                delta |= parser.parse_delta(delta.pop("content", None) or "", last=bool(reason))
+            choice["finish_reason"] = parser.finish_reason(reason)
+        return response

@@ -1,0 +1,94 @@
+"""Finds llama.cpp's installations, including Lemonade's, and says how to add one."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from berth.engines.base.install import EngineInstall, InstallFinder
+from berth.hardware.inventory import Inventory, parse_device_name
+
+# How llama.cpp names the devices of each backend, as in `CUDA0`.
+_NAME_PREFIXES = {"cuda": "CUDA", "rocm": "ROCm", "xpu": "SYCL", "metal": "MTL", "vulkan": "Vulkan"}
+_LEMONADE_CACHE = ".cache/lemonade"
+
+
+class LlamaCppFinder(InstallFinder):
+    """Finds `llama-server` programs. A build's backends are those of the devices that it lists."""
+
+    program_name = "llama-server"
+    program_keyword = "llama"
+
+    def find_default_programs(self, environ: Mapping[str, str]) -> list[Path]:
+        """Return the program on PATH, and then those that Lemonade installed, stable ones first."""
+        cache = environ.get("LEMONADE_CACHE_DIR") or Path(environ.get("HOME", "/"), _LEMONADE_CACHE)
+        folders = sorted(Path(cache).glob("bin/llamacpp/*"))
+        folders.sort(key=lambda folder: "stable" not in folder.name)
+        lemonade_programs = filter(None, map(self.find_program_in, folders))
+        return [*super().find_default_programs(environ), *lemonade_programs]
+
+    def device_listers(
+        self, programs: Sequence[Path], environ: Mapping[str, str]
+    ) -> Mapping[Path, Mapping[str, str]]:
+        return {program: library_env(program, environ) for program in programs}
+
+    def inspect(
+        self, programs: Sequence[Path], inventory: Inventory, environ: Mapping[str, str]
+    ) -> tuple[list[EngineInstall], list[str]]:
+        """Hardware discovery has run each program, and has warned of any that failed."""
+        installs = [
+            _make_install(str(program), device_names, library_env(program, environ))
+            for program, device_names in inventory.listings.items()
+        ]
+        return installs, []
+
+    def assume(self, inventory: Inventory) -> list[EngineInstall]:
+        listings = sorted(_assume_listings(inventory).items())
+        return [_make_install("llama-server", names, {}, assumed=True) for _, names in listings]
+
+
+def _make_install(
+    program: str, device_names: Mapping[str, str], env: Mapping[str, str], assumed: bool = False
+) -> EngineInstall:
+    backends = tuple(dict.fromkeys(["cpu", *(parse_device_name(name)[0] for name in device_names)]))
+    return EngineInstall("llamacpp", program, backends, (), device_names, env, assumed)
+
+
+def _assume_listings(inventory: Inventory) -> dict[str, dict[str, str]]:
+    """Return, for each backend, the names that a build would list, mapped to the devices' ids."""
+    listings: dict[str, dict[str, str]] = {"cpu": {}}
+    # A hardware file may already give some of llama.cpp's names, as ids or as aliases.
+    for device in inventory.devices:
+        is_llamacpp_name = re.fullmatch("[A-Z][A-Za-z]+[0-9]*", device.id)
+        for name in (device.id, *device.aliases) if is_llamacpp_name else device.aliases:
+            listings.setdefault(parse_device_name(name)[0], {}).setdefault(name, device.id)
+    named_ids = {backend: set(names.values()) for backend, names in listings.items()}
+    next_index = {backend: len(names) for backend, names in listings.items()}
+    for device in inventory.devices:
+        has_vulkan = device.vendor != "apple" and not device.is_slice
+        for backend in dict.fromkeys([device.backend, "vulkan" if has_vulkan else device.backend]):
+            if backend not in _NAME_PREFIXES or device.id in named_ids.get(backend, ()):
+                continue
+            prefix, names = _NAME_PREFIXES[backend], listings.setdefault(backend, {})
+            index = parse_device_name(device.id)[1] if backend == device.backend else None
+            while index is None or f"{prefix}{index}" in names:
+                index = next_index.get(backend, 0)
+                next_index[backend] = index + 1
+            names[f"{prefix}{index}"] = device.id
+    return listings
+
+
+def library_env(program: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """Add an unpacked release's folder to the library path. ROCm builds do not look there."""
+    if not any(program.parent.glob("lib*.so*")):
+        return {}
+    folders = [str(program.parent), environ.get("LD_LIBRARY_PATH")]
+    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
+
+
+def install_command(backend: str) -> str:
+    """Return the command that installs a build. conda-forge's default has the CPU and Vulkan."""
+    if backend == "metal":
+        return "brew install llama.cpp"
+    package = "'llama.cpp=*=cuda*'" if backend == "cuda" else "llama.cpp"
+    return f"conda install -c conda-forge {package}"

@@ -1,0 +1,101 @@
+"""Builds the `vllm serve` command and environment of a replica."""
+
+import socket
+from collections.abc import Mapping
+
+from berth.config.flags import Flags
+from berth.engines.base import LaunchCommand, ReplicaPlan, ServedModelConfig
+from berth.engines.vllm import versions
+from berth.errors import InputError
+from berth.hardware import masks
+from berth.protocol.requests import MAX_BEAM_WIDTH
+from berth.protocol.tool_calls import detect_format
+from berth.utils.units import format_ranges
+
+
+def build_command(
+    served: ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
+) -> LaunchCommand:
+    """Build the command for one replica. A flag that the user gave is never overridden."""
+    checkpoint, parallel = served.checkpoint, plan.parallel
+    if bad_name := next((name for name in served.names if name.startswith("-")), None):
+        message = f"vLLM would read the model name {bad_name!r} as a flag. Give another --name."
+        raise InputError(message, code="invalid_model_name")
+    command = [
+        plan.device_backend.install.program,
+        "serve",
+        checkpoint.name,
+        "--served-model-name",
+        *served.names,
+    ]
+    command += ["--max-model-len", str(plan.context)]
+    if parallel.tensor > 1:
+        command += ["--tensor-parallel-size", str(parallel.tensor)]
+    if parallel.pipeline > 1:
+        command += ["--pipeline-parallel-size", str(parallel.pipeline)]
+    if plan.placement_group and not plan.flags.find("--distributed-executor-backend"):
+        # In a placement group vLLM would choose Ray, and then wait for GPUs that Berth holds.
+        command += ["--distributed-executor-backend", "ray" if plan.spans_nodes else "mp"]
+    if not plan.flags.find("--max-logprobs"):
+        # Each step of vLLM's beam search asks for twice the beam width in logprobs.
+        command += ["--max-logprobs", str(2 * MAX_BEAM_WIDTH)]
+    if checkpoint.shape.task == "text":
+        command += _parser_flags(served, plan.flags)
+    command += [*plan.flags.words(), "--host", "127.0.0.1"]
+
+    interfaces = {} if plan.spans_nodes else _replace_missing_interfaces(environ)
+    warnings = tuple(
+        f"{variable}={environ[variable]} names no network interface here, so vLLM gets {loopback}."
+        for variable, loopback in interfaces.items()
+    )
+    env = {**plan.device_backend.install.env, **_device_env(plan)}
+    env["OMP_NUM_THREADS"] = str(max(1, plan.threads // parallel.size))
+    env |= {**interfaces, **plan.tuning_env, "VLLM_NO_USAGE_STATS": "1"}
+    return LaunchCommand(command, env, warnings=warnings)
+
+
+def _device_env(plan: ReplicaPlan) -> Mapping[str, str]:
+    """Restrict vLLM to the replica's GPUs or CPUs. Across nodes, Ray sets each worker's mask."""
+    if plan.device_backend.backend != "cpu":
+        return {} if plan.spans_nodes else masks.make_child_env(plan.devices)
+    unpinned = "nobind" if plan.device_backend.install.version >= versions.CPU_NOBIND else "all"
+    return masks.CPU_ONLY_ENV | {"VLLM_CPU_OMP_THREADS_BIND": format_ranges(plan.cpus) or unpinned}
+
+
+def _parser_flags(served: ServedModelConfig, given: Flags) -> list[str]:
+    """Choose the tool-call and reasoning parsers that match the chat template.
+
+    A tool-call parser is always safe to set, since vLLM applies it only to requests with tools.
+    """
+    template, words = served.checkpoint.chat_templates.tool_use, []
+    if not given.find("--tool-call-parser"):
+        if tool_call_format := detect_format(template):
+            words += ["--tool-call-parser", tool_call_format.name]
+        elif "<function=" in template:
+            words += ["--tool-call-parser", "qwen3_coder"]
+    has_parser = words or given.find("--tool-call-parser")
+    if has_parser and not given.find("--enable-auto-tool-choice", "--no-enable-auto-tool-choice"):
+        words.append("--enable-auto-tool-choice")
+    if served.splits_reasoning and not given.find("--reasoning-parser"):
+        words += ["--reasoning-parser", "qwen3" if "enable_thinking" in template else "deepseek_r1"]
+    return words
+
+
+def _replace_missing_interfaces(environ: Mapping[str, str]) -> dict[str, str]:
+    """Map each variable that names a missing network interface to the loopback interface.
+
+    Loopback works as long as all of a replica's ranks are on this machine.
+    """
+    present = [name for _, name in socket.if_nameindex()]
+    loopback = next((name for name in present if name.startswith("lo")), "lo")
+    replacements = {}
+    # NCCL takes prefixes, or exact names after `=`, or names to avoid after `^`.
+    nccl = environ.get("NCCL_SOCKET_IFNAME", "")
+    wanted = tuple(nccl.removeprefix("=").split(","))
+    matches = (n in wanted if nccl.startswith("=") else n.startswith(wanted) for n in present)
+    if not nccl.startswith("^") and not any(matches):
+        replacements["NCCL_SOCKET_IFNAME"] = loopback
+    # Gloo needs every interface that it is given.
+    if (gloo := environ.get("GLOO_SOCKET_IFNAME")) and not set(gloo.split(",")) <= set(present):
+        replacements["GLOO_SOCKET_IFNAME"] = loopback
+    return replacements
