@@ -10,13 +10,14 @@ import aiohttp
 from pydantic_core import from_json, to_json
 
 from berth.audio.framing import decode_recording, encode_recording
-from berth.controller.legacy_sse import DONE_EVENT, SSE_MEDIA_TYPE, SSEParser
 from berth.controller.rewriting import parse_json_object, rewrite_reply
 from berth.engines.base.adapter import Endpoint
-from berth.engines.base.translate import Json, RequestTranslator, TranslatedRequest
+from berth.engines.base.translate import RequestTranslator, TranslatedRequest
 from berth.protocol.errors import ApiError
 from berth.protocol.reply import AnyRequest, Reply
 from berth.protocol.speech import SpeechRequest
+from berth.protocol.sse import DONE_EVENT, SSE_MEDIA_TYPE, SSEParser
+from berth.utils.validation import Json
 
 # This is below every engine's own timeout, so an engine never closes a connection as it is reused.
 _KEEP_ALIVE_SECONDS = 3

@@ -30,7 +30,7 @@ class MemoryAllocator:
         self._planner = planner
         self._max_loaded = max_loaded
         self._load_lock = asyncio.Lock()  # It is first come, first served, so no model starves.
-        self._idle = asyncio.Event()
+        self.usage_changed = asyncio.Event()  # set when an instance becomes idle or is released
 
     async def reserve(self, instance: ModelInstance) -> ModelPlan:
         """Download the model, evict what is in its way, and return its plan in the freed memory."""
@@ -47,10 +47,9 @@ class MemoryAllocator:
             return placement.models[0]
 
     def release(self, instance: ModelInstance) -> None:
+        """Take back the instance's memory, if it has any."""
         self.reservations.pop(instance, None)
-
-    def notify_idle(self) -> None:
-        self._idle.set()
+        self.usage_changed.set()
 
     async def _plan_eviction(
         self, instance: ModelInstance
@@ -74,18 +73,21 @@ class MemoryAllocator:
             return await self._planner.place(instance.spec, [plans[other] for other in others])
 
         while True:
-            self._idle.clear()
+            self.usage_changed.clear()
             plans = dict(self.reservations)  # Instances may stop while the planner runs.
             pinned = [p for p in plans if p.spec.config.is_pinned and not is_outgoing(p)]
             candidates = sorted((c for c in plans if c not in pinned), key=eviction_order)
-            if not (choice := await select_victims(list(plans), candidates, place_beside)):
-                raise self._no_room_error(instance.name, {other.name for other in pinned})
-            is_free = all(is_outgoing(victim) or not victim.num_requests for victim in choice[0])
-            if is_free or loop.time() >= deadline:
-                return choice
+            pinned_names = {other.name for other in pinned}
+            if choice := await select_victims(list(plans), candidates, place_beside):
+                is_free = all(is_outgoing(each) or not each.num_requests for each in choice[0])
+                if is_free or loop.time() >= deadline:
+                    return choice
+            # A pinned model has two instances while it is reloaded, and one will soon be released.
+            elif len(pinned) == len(pinned_names):
+                raise self._no_room_error(instance.name, pinned_names)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout_at(deadline):
-                    await self._idle.wait()
+                async with asyncio.timeout_at(deadline if choice else None):
+                    await self.usage_changed.wait()
 
     def _no_room_error(self, name: str, pinned: set[str]) -> InputError:
         at_limit = self._max_loaded and len(pinned) >= self._max_loaded

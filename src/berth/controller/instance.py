@@ -5,7 +5,7 @@ import contextlib
 import enum
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from berth.controller.handle import startup_error
 from berth.controller.incremental import ModelSpec
@@ -14,6 +14,9 @@ from berth.controller.pool import ReplicaPool
 from berth.controller.replica import LocalReplica
 from berth.planner.plan import ModelPlan
 from berth.utils.units import pluralize
+
+if TYPE_CHECKING:
+    from berth.controller.eviction import MemoryAllocator
 
 logger = logging.getLogger(__name__)
 
@@ -27,19 +30,6 @@ class InstanceState(enum.IntEnum):
     DRAINING = enum.auto()  # finishing the requests that it has
     STOPPING = enum.auto()  # waiting for the engine processes to exit
     STOPPED = enum.auto()
-
-
-class Allocator(Protocol):
-    """The source of an instance's memory."""
-
-    async def reserve(self, instance: "ModelInstance") -> ModelPlan:
-        """Wait until the instance has memory, and return the plan that fits in it."""
-
-    def release(self, instance: "ModelInstance") -> None:
-        """Take back the instance's memory, if it has any."""
-
-    def notify_idle(self) -> None:
-        """Note that an instance has finished its last request."""
 
 
 ReplicaFactory = Callable[[ModelPlan, Callable[[], None]], Sequence[LocalReplica]]
@@ -61,7 +51,7 @@ class ModelInstance:
     def __init__(
         self,
         spec: ModelSpec,
-        allocator: Allocator,
+        allocator: "MemoryAllocator",
         create_replicas: ReplicaFactory,
         on_state_change: Callable[["ModelInstance"], None],
         *,
@@ -109,7 +99,7 @@ class ModelInstance:
             self.num_requests -= 1
             self.last_used = self._loop.time()
             if not self.num_requests:
-                self._allocator.notify_idle()
+                self._allocator.usage_changed.set()
                 if self.unload_reason:
                     self._notify()
 

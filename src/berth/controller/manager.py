@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from berth.checkpoints.shape import Task
 from berth.controller.pool import ReplicaPool
@@ -77,7 +77,7 @@ class ManagerStatus(NamedTuple):
     resident: Sequence[ManagedModel]  # everything that holds memory, even if it is being unloaded
 
 
-class ModelManager:
+class ModelManager(Protocol):
     """Loads and unloads models. A failure is raised as an `ApiError` for the client."""
 
     def list(self) -> Sequence[ManagedModel]:

@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Callable
 
 from pydantic_core import from_json, to_json
 
-from berth.controller.legacy_sse import DONE_EVENT, encode_event, parse_events
-from berth.engines.base.translate import Json, TranslatedRequest
+from berth.engines.base.translate import TranslatedRequest
 from berth.protocol.reply import AnyRequest, Reply
 from berth.protocol.requests import GenerationRequest
+from berth.protocol.sse import DONE_EVENT, encode_event, parse_events
+from berth.utils.validation import Json
 
 
 def rewrite_reply(reply: Reply, request: AnyRequest, translated: TranslatedRequest) -> Reply:

@@ -10,14 +10,10 @@ import socket
 from berth.config.settings import ServerConfig
 from berth.controller.manager import ManagedModel, ModelManager
 from berth.errors import InputError
+from berth.gateway.app import Gateway
 from berth.http.server import PortInUseError, listen, serve_app
 from berth.utils.text import sanitize_line
 from berth.utils.units import format_ranges
-
-try:
-    Gateway = __import__("berth.gateway.app", fromlist=["Gateway"]).Gateway
-except ModuleNotFoundError:
-    Gateway = __import__("berth.server.legacy_gateway", fromlist=["Gateway"]).Gateway
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +28,6 @@ class HttpServer:
         self, config: ServerConfig, manager: ModelManager, *, behind_proxy: bool = False
     ) -> None:
         self.gateway = Gateway(config, manager, behind_proxy=behind_proxy)
-        self.app = self.gateway.app
         self.url = ""
         self.ports: list[int] = []
         self.grpc_port: int | None = None
