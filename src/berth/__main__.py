@@ -1,4 +1,7 @@
-"""The entry point. It imports the command late, so that an early Ctrl-C is quiet too."""
+"""The entry point of the `berth` command.
+
+It imports the command line late, so that Ctrl-C during the imports also exits quietly.
+"""
 
 import os
 import sys
@@ -8,7 +11,7 @@ _KEY_VARIABLES = {"--api-key": "BERTH_API_KEY", "--admin-key": "BERTH_ADMIN_KEY"
 
 def main() -> None:
     try:
-        _hide_keys()
+        _move_keys_to_environment()
         from berth import cli
 
         cli.main()
@@ -16,28 +19,29 @@ def main() -> None:
         sys.exit(130)
 
 
-def _hide_keys() -> None:
-    """Every user can read a command line, so the process starts over with keys in variables."""
-    given = sys.argv[1:]
-    launcher = sys.orig_argv[1 : len(sys.orig_argv) - len(given)]
-    if sys.orig_argv[1 + len(launcher) :] != given:  # a program has called this
-        return
-    kept: list[str] = []
+def _move_keys_to_environment() -> None:
+    """Restart the process with its keys in variables, since any user can read a command line."""
+    arguments = sys.argv[1:]
+    interpreter_arguments = sys.orig_argv[1 : len(sys.orig_argv) - len(arguments)]
+    if sys.orig_argv[1 + len(interpreter_arguments) :] != arguments:
+        return  # Another program has set sys.argv and called `main`, so it must not be restarted.
+    remaining: list[str] = []
     keys: dict[str, list[str]] = {}
-    words = iter(given)
+    words = iter(arguments)
     for word in words:
-        option, equals, key = word.partition("=")
+        flag, equals, key = word.partition("=")
         if word == "--":
-            kept += [word, *words]
-        elif option not in _KEY_VARIABLES or (kept and kept[-1].endswith("-args")):
-            kept.append(word)
+            remaining += [word, *words]
+        elif flag not in _KEY_VARIABLES or (remaining and remaining[-1].endswith("-args")):
+            remaining.append(word)  # After --engine-args, the word is the engine's own flag.
         elif (key := key if equals else next(words, "")).strip():
-            keys.setdefault(_KEY_VARIABLES[option], []).append(key)
+            keys.setdefault(_KEY_VARIABLES[flag], []).append(key)
         else:
-            return  # the parser says what is wrong
+            return  # The key is missing or empty, which the parser will report.
     if keys:
-        variables = {name: "\n".join(each) for name, each in keys.items()}
-        os.execve(sys.executable, [sys.executable, *launcher, *kept], os.environ | variables)
+        variables = {name: "\n".join(values) for name, values in keys.items()}
+        command = [sys.executable, *interpreter_arguments, *remaining]
+        os.execve(sys.executable, command, os.environ | variables)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""The `berth` command. Commands parse and print; the rooms below them decide."""
+"""The `berth` command. Its modules parse arguments and print results, and decide nothing else.
+
+Commands import the HTTP client and the gateway only when they run, so that `--help` and shell
+completion respond quickly.
+"""
 
 import io
 import sys
@@ -11,6 +15,7 @@ from berth.cli.bench import bench
 from berth.cli.chat import chat
 from berth.cli.devices import devices
 from berth.cli.engines import engines
+from berth.cli.help import SectionedCommand, SectionedGroup
 from berth.cli.load import load, unload
 from berth.cli.plan import plan
 from berth.cli.schema import schema
@@ -20,49 +25,43 @@ from berth.cli.transcribe import transcribe
 from berth.errors import BerthError
 from berth.utils.text import sanitize_line
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (
-    serve,
-    run,
-    plan,
-    devices,
-    engines,
-    status,
-    load,
-    unload,
-    chat,
-    transcribe,
-    bench,
-    schema,
-):
-    app.command()(command)
+_LOCAL_COMMANDS = (serve, run, plan, devices, engines)
+_CLIENT_COMMANDS = (status, load, unload, chat, transcribe, bench)
+
+app = typer.Typer(
+    cls=SectionedGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (*_LOCAL_COMMANDS, *_CLIENT_COMMANDS, schema):
+    app.command(cls=SectionedCommand)(command)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"berth {version('berth')}")
         raise typer.Exit
 
 
 @app.callback()
-def _berth(
+def _declare_global_options(
     _version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """A model server that fits itself to the hardware it finds."""
+    """Berth is a model server that fits itself to the hardware it finds."""
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, and report an expected failure without a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error has
-    # The parser would drop the `--`, and mix run's command with its models.
-    arguments, command = sys.argv[1:], []
+        # Like standard error, escape the characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # The parser would drop `--` and take the command of `berth run` for more models.
+    arguments, child_command = sys.argv[1:], []
     if arguments[:1] == ["run"] and "--" in arguments:
-        end = arguments.index("--")
-        arguments, command = arguments[:end], arguments[end + 1 :]
+        separator = arguments.index("--")
+        arguments, child_command = arguments[:separator], arguments[separator + 1 :]
     try:
-        app(arguments, prog_name="berth", obj=command)
+        app(arguments, prog_name="berth", obj=child_command)
     except BerthError as error:
         print("berth:", "\n".join(map(sanitize_line, str(error).split("\n"))), file=sys.stderr)
         sys.exit(error.exit_status)

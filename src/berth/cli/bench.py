@@ -3,84 +3,108 @@
 import json
 import sys
 from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from berth.cli.shared import ApiKey, AsJson
-from berth.config.options import parse_count
+from berth.cli.shared import ApiKey, AsJson, cli_option
+from berth.config.syntax import count
 from berth.errors import BerthError, InputError
 from berth.utils.text import format_table, sanitize_line
+from berth.utils.validation import Json
 
-_TIMES = {
-    "first_token_ms": "First token",
-    "between_tokens_ms": "Between tokens",
-    "request_ms": "Whole request",
+_MAX_LISTED_ERRORS = 10
+_TOTALS = {
+    "Requests": "{requests} in {seconds:.1f} s, {requests_per_second:.2f}/s; {failed} failed",
+    "Output": "{output_tokens} tokens, {output_tokens_per_second:.1f}/s",
+    "Prompts": "{prompt_tokens} tokens, {cached_tokens} of them cached",
 }
+_LATENCIES = {
+    "Time to first token": "first_token_ms",
+    "Inter-token latency": "between_tokens_ms",
+    "Whole request": "request_ms",
+}
+_STATISTICS = ("mean", "p50", "p90", "p99", "max")
 
 
 def bench(
-    url: Annotated[str, typer.Argument(metavar="URL", help="Any server with OpenAI's routes.")],
-    model: Annotated[str | None, typer.Option(help="The first that it lists, by default.")] = None,
+    url: Annotated[str, typer.Argument(metavar="URL", help="Any OpenAI-compatible server.")],
+    model: Annotated[
+        str | None,
+        cli_option("NAME", "The model to use. By default, the first that the server lists."),
+    ] = None,
     clients: Annotated[
-        int, typer.Option("--clients", "--concurrency", min=1, max=10000, help="At once.")
+        int,
+        cli_option(
+            "N", "Number of concurrent clients.", "--clients", "--concurrency", min=1, max=10**4
+        ),
     ] = 1,
     requests: Annotated[
-        int | None, typer.Option(min=1, max=10**6, help="4 for each client, and at least 8.")
+        int | None,
+        cli_option(
+            "N", "Number of requests.", show_default="4 per client, at least 8", min=1, max=10**6
+        ),
     ] = None,
-    prompt_tokens: Annotated[int, typer.Option(min=1, max=2**20, help="About so many.")] = 128,
-    max_tokens: Annotated[int, typer.Option(min=1, help="In each answer.")] = 64,
-    num_beams: Annotated[str, typer.Option(metavar="LIST", help="Widths, used in turn.")] = "1",
-    chat: Annotated[bool, typer.Option("--chat/--completions", help="Which route.")] = True,
-    ignore_eos: Annotated[bool, typer.Option(help="Ask for every token.")] = True,
-    seed: Annotated[int | None, typer.Option(help="Repeats the prompts of another run.")] = None,
-    timeout: Annotated[float, typer.Option(min=0.001, help="Seconds of silence.")] = 600,
+    prompt_tokens: Annotated[
+        int, cli_option("N", "Approximate number of tokens in each prompt.", min=1, max=2**20)
+    ] = 128,
+    max_tokens: Annotated[int, cli_option("N", "Maximum output tokens per request.", min=1)] = 64,
+    num_beams: Annotated[
+        str, cli_option("LIST", "Beam widths, such as 1,4. The requests cycle through them.")
+    ] = "1",
+    chat: Annotated[
+        bool,
+        cli_option(
+            None, "Use the chat route (the default) or completions.", "--chat/--completions"
+        ),
+    ] = True,
+    ignore_eos: Annotated[
+        bool, cli_option(None, "Always generate --max-tokens tokens. This is on by default.")
+    ] = True,
+    seed: Annotated[
+        int | None, cli_option("N", "A seed that makes the prompts repeatable.")
+    ] = None,
+    timeout: Annotated[
+        float,
+        cli_option("SECONDS", "How long a response may be silent before it fails.", min=0.001),
+    ] = 600,
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Load a server, and report its throughput and latencies."""
+    """Measure a server's throughput and latency under load."""
     from berth.client import load_test
     from berth.client.connection import Connection
 
-    widths = [parse_count("--num-beams", word) or 1 for word in num_beams.split(",")]
+    beam_widths = [count().parse("--num-beams", width) or 1 for width in num_beams.split(",")]
     connection = Connection.from_options(url, api_key=api_key)
-    if not model:
-        listed = connection.call("/v1/models").get("data")
-        if not (listed and isinstance(listed, list) and isinstance(listed[0], dict)):
-            raise InputError(f"{connection.url} lists no model. Name one with --model.")
-        model = str(listed[0].get("id"))
-    texts = load_test.generate_prompts(prompt_tokens, seed)
+    if not (model := model or next(iter(connection.list_models()), None)):
+        message = f"{connection.url} lists no model. Name one with --model."
+        raise InputError(message, code="no_model")
+    prompts = load_test.generate_prompts(prompt_tokens, seed)
     bodies = load_test.build_request_bodies(
-        model, texts, max_tokens, widths, chat=chat, exact=ignore_eos
+        model, prompts, max_tokens, beam_widths, chat=chat, ignore_eos=ignore_eos
     )
 
     (warm_up,), _ = load_test.run_load(connection, [next(bodies) | {"max_tokens": 2}], 1, timeout)
-    if problem := warm_up.error:
-        raise (InputError if problem.startswith("4") else BerthError)(
-            f"A first request failed: {problem}"
-        )
-    count = requests or max(8, 4 * clients)
-    print(f"Sending {count} requests to {sanitize_line(model)}, {clients} at once", file=sys.stderr)
-    outcomes, seconds = load_test.run_load(
-        connection, list(islice(bodies, count)), clients, timeout
+    if warm_up.error:
+        error_type = InputError if warm_up.is_bad_request else BerthError
+        raise error_type(f"The warm-up request failed: {warm_up.error}")
+    requests = requests or max(8, 4 * clients)
+    print(
+        f"Sending {requests} requests to {sanitize_line(model)}, {clients} at once", file=sys.stderr
     )
-    report = {"model": model, "clients": clients, **load_test.summarize(outcomes, seconds)}
-    print(json.dumps(report, indent=2) if as_json else _listing(report))
+    results, seconds = load_test.run_load(connection, [*islice(bodies, requests)], clients, timeout)
+    report = {"model": model, "clients": clients, **load_test.summarize(results, seconds)}
+    print(json.dumps(report, indent=2) if as_json else _format_report(report))
     raise typer.Exit(1 if report["failed"] else 0)
 
 
-def _listing(report: dict[str, Any]) -> str:
-    sentences = {
-        "Requests": "{requests} in {seconds:.1f} s, {requests_per_second:.2f}/s; {failed} failed",
-        "Output": "{output_tokens} tokens, {output_tokens_per_second:.1f}/s",
-        "Prompts": "{prompt_tokens} tokens, {cached_tokens} of them cached",
-    }
-    totals = [[title, sentence.format_map(report)] for title, sentence in sentences.items()]
-    rows = [["Milliseconds", "mean", "p50", "p90", "p99", "max"]]
-    for key, title in _TIMES.items():
-        if spread := report[key]:
-            rows.append([title, *(f"{spread[column]:.1f}" for column in rows[0][1:])])
-    errors = [f"{count} x {sanitize_line(error)}" for error, count in report["errors"].items()]
-    return "\n".join(
-        [*format_table(totals), "", *format_table(rows, right_aligned=range(1, 6)), *errors[:10]]
-    )
+def _format_report(report: Json) -> str:
+    totals = [[title, template.format_map(report)] for title, template in _TOTALS.items()]
+    latencies = [["Milliseconds", *_STATISTICS]]
+    for title, key in _LATENCIES.items():
+        if report[key]:
+            latencies.append([title, *(f"{report[key][name]:.1f}" for name in _STATISTICS)])
+    errors = [f"{times} x {sanitize_line(error)}" for error, times in report["errors"].items()]
+    tables = [*format_table(totals), "", *format_table(latencies, right_aligned=range(1, 6))]
+    return "\n".join([*tables, *errors[:_MAX_LISTED_ERRORS]])

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from berth.cli.shared import ApiKey, Host, Port, Url, private_server
-from berth.config.options import parse_count
+from berth.cli.shared import ApiKey, Host, Port, Url, cli_option, print_error, start_private_server
+from berth.config.syntax import count
 from berth.errors import BerthError, InputError
 from berth.utils.text import sanitize_line, sanitize_text
 
@@ -16,104 +16,122 @@ if TYPE_CHECKING:
     from berth.client.chat import ChatSession
     from berth.client.connection import Connection
 
-_HELP = """/beams N     search with N beams; /beams alone lists the last answer's
-/model NAME  go on with another model
-/system TEXT set the system message
-/clear       forget the conversation
-/quit        or Ctrl-D. Ctrl-C stops an answer, and // begins a message with /"""
+_MAX_BEAMS = 64
+_HELP = """\
+/beams N      Use beam search with N beams. Without N, list the beams of the last reply.
+/model NAME   Continue the conversation with another model.
+/system TEXT  Set the system prompt.
+/clear        Forget the conversation.
+/quit         Exit, as Ctrl-D does.
+Ctrl-C stops a reply. To send a message that begins with /, type //."""
 
 
 def chat(
     model: Annotated[
         str | None,
-        typer.Argument(help="The server's first by default. With no server, it is started."),
+        typer.Argument(
+            metavar="[MODEL]",
+            help="The model to talk to. By default, the server's first. If no address is given "
+            "and the local server does not have the model, it is started for this chat.",
+        ),
     ] = None,
     url: Url = None,
     host: Host = None,
     port: Port = None,
     api_key: ApiKey = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
+    system: Annotated[str | None, cli_option("TEXT", "The system prompt.")] = None,
     num_beams: Annotated[
-        int | None, typer.Option("--num-beams", "--beams", min=1, max=64, help="The width.")
+        int | None,
+        cli_option(
+            "N", "The width of beam search.", "--num-beams", "--beams", min=1, max=_MAX_BEAMS
+        ),
     ] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="In each answer.")] = None,
+    max_tokens: Annotated[
+        int | None, cli_option("N", "Maximum tokens in each reply.", min=1)
+    ] = None,
     temperature: Annotated[
-        float | None, typer.Option(min=0, max=2, help="The model's by default.")
+        float | None, cli_option("T", "The sampling temperature, from 0 to 2.", min=0, max=2)
     ] = None,
 ) -> None:
-    """Talk to a model, a line at a time."""
+    """Chat with a model in the terminal."""
     from berth.client.chat import ChatSession
     from berth.client.connection import Connection
 
-    found = Connection.from_options(url, host=host, port=port, api_key=api_key)
-    status, is_typed = 0, sys.stdin.isatty()
-    with _server(found, None if url or host or port else model) as connection:
-        name = model if connection is found else None
-        talk = ChatSession(connection, name, system, num_beams, max_tokens, temperature)
-        for line in _lines(is_typed):
-            try:
-                if not line.startswith("/") or line.startswith("//"):
-                    _answer(talk, line.removeprefix("/"), is_typed)
-                elif line.strip() in ("/quit", "/exit", "/bye"):
-                    break
-                else:
-                    _command(talk, *line.strip().partition(" ")[::2])
-            except BerthError as error:
-                print(f"berth: {sanitize_line(str(error))}", file=sys.stderr)
-                status = 0 if is_typed else error.exit_status
-    raise typer.Exit(status)
+    connection = Connection.from_options(url, host=host, port=port, api_key=api_key)
+    with contextlib.ExitStack() as stack:
+        if not model or url or host or port:
+            connection.list_models()  # Fail now if the server is down, before the user has typed.
+        elif not _is_served(connection, model):
+            connection, model = stack.enter_context(start_private_server(model)), None
+        session = ChatSession(connection, model, system, num_beams, max_tokens, temperature)
+        exit_status = _run_conversation(session, is_interactive=sys.stdin.isatty())
+    raise typer.Exit(exit_status)
 
 
-def _server(
-    found: "Connection", model: str | None
-) -> "contextlib.AbstractContextManager[Connection]":
-    """One of its own, for a model that the usual address does not serve."""
+def _is_served(connection: "Connection", model: str) -> bool:
     try:
-        listed = found.call("/v1/models").get("data") or ()
+        return model in connection.list_models()
     except BerthError:
-        if not model:
-            raise
-        listed = ()
-    if not model or any(entry.get("id") == model for entry in listed):
-        return contextlib.nullcontext(found)
-    return private_server(model)
+        return False
 
 
-def _lines(is_typed: bool) -> Iterator[str]:
-    if is_typed:
+def _run_conversation(session: "ChatSession", is_interactive: bool) -> int:
+    """Handle each input line, and return the exit status. Only piped input can make it fail."""
+    exit_status = 0
+    for line in _read_lines(is_interactive):
+        command, _, argument = line.strip().partition(" ")
+        try:
+            if not line.startswith("/") or line.startswith("//"):
+                _print_reply(session, line.removeprefix("/"), is_interactive)
+            elif line.strip() in ("/quit", "/exit", "/bye"):
+                break
+            else:
+                _run_slash_command(session, command, argument.strip())
+        except BerthError as error:
+            print_error(error)
+            exit_status = 0 if is_interactive else error.exit_status
+    return exit_status
+
+
+def _read_lines(is_interactive: bool) -> Iterator[str]:
+    if is_interactive:
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (gives `input` editing and a history)
-        print("/help lists the commands.", file=sys.stderr)
+            import readline  # noqa: F401 (importing it gives `input` line editing and a history)
+        print("Type /help to list the commands.", file=sys.stderr)
     with contextlib.suppress(EOFError):
         while True:
-            if (line := input("> " if is_typed else "")).strip():
+            if (line := input("> " if is_interactive else "")).strip():
+                # Undecodable bytes arrive as lone surrogates, which the server would refuse.
                 yield line.encode(errors="replace").decode()
 
 
-def _answer(talk: "ChatSession", text: str, is_typed: bool) -> None:
+def _print_reply(session: "ChatSession", message: str, is_interactive: bool) -> None:
+    def print_delta(text: str, is_reasoning: bool) -> None:
+        typer.secho(sanitize_text(text), nl=False, dim=is_reasoning or None, err=is_reasoning)
+
     try:
-        for piece, is_reasoning in talk.send(text):
-            typer.secho(sanitize_text(piece), nl=False, dim=is_reasoning or None, err=is_reasoning)
+        session.send(message, print_delta)
     except KeyboardInterrupt:
-        if not is_typed:
+        if not is_interactive:
             raise
     print(flush=True)
 
 
-def _command(talk: "ChatSession", command: str, rest: str) -> None:
-    match command, rest.strip():
-        case "/beams", "":
-            for rank, (score, text) in enumerate(talk.beams, 1):
-                print(rank, "" if score is None else f"{score:.3f}", sanitize_line(text))
-        case "/beams", width:
-            talk.num_beams = parse_count("/beams", width, most=64)
-        case "/model", name:
-            talk.model = name or None
-        case "/system", text:
-            talk.system = text
-        case "/clear", _:
-            talk.turns = []
-        case "/help", _:
+def _run_slash_command(session: "ChatSession", command: str, argument: str) -> None:
+    match command:
+        case "/beams" if argument:
+            session.num_beams = count(maximum=_MAX_BEAMS).parse("/beams", argument)
+        case "/beams":
+            for rank, beam in enumerate(session.last_beams, 1):
+                score = "" if beam.score is None else f"{beam.score:.3f}"
+                print(rank, score, sanitize_line(beam.text))
+        case "/model":
+            session.model = argument or None
+        case "/system":
+            session.system_prompt = argument
+        case "/clear":
+            session.messages = []
+        case "/help":
             print(_HELP)
         case _:
-            raise InputError(f"There is no command {command}; /help lists them.")
+            raise InputError(f"There is no command {command}. Type /help to list the commands.")

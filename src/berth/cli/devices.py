@@ -1,18 +1,16 @@
-"""`berth devices`."""
+"""`berth devices`. Its text is formatted from the same data that `--json` prints."""
 
 import json
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
-
-import berth
-from berth.cli.shared import AsJson, EnginePaths, suppress_stdout
-from berth.hardware.inventory import Device, Inventory
+from berth import launch
+from berth.cli.shared import AsJson, EnginePaths, cli_option, suppress_stdout
+from berth.config.serve_config import make_discovery_config
 from berth.utils.text import format_table, sanitize_line
-from berth.utils.units import format_ranges, format_size, pluralize
+from berth.utils.units import format_size, pluralize
+from berth.utils.validation import Json
 
-if TYPE_CHECKING:
-    from berth.planner.cluster.nodes import Node
+_MAX_NAMED_PEERS = 3
 
 
 def devices(
@@ -20,59 +18,68 @@ def devices(
     engine_paths: EnginePaths = None,
     ray: Annotated[
         str | None,
-        typer.Option(metavar="auto|ADDRESS", envvar="BERTH_RAY", help="A Ray cluster's nodes."),
+        cli_option(
+            "ADDRESS",
+            "List the nodes of this Ray cluster, or give auto to find it.",
+            envvar="BERTH_RAY",
+        ),
     ] = None,
 ) -> None:
-    """List the processors here, under every name that they go by."""
+    """List the CPU and GPUs, with the names that --device accepts."""
     if ray is None:
-        inventory = berth.devices(engine_path=engine_paths)
-        print(json.dumps(inventory.to_json(), indent=2) if as_json else _listing(inventory))
+        inventory = launch.list_devices(engine_paths).to_json()
+        print(json.dumps(inventory, indent=2) if as_json else _format_inventory(inventory))
         return
+    config = make_discovery_config({"ray": ray, "engine_path": engine_paths})
     with suppress_stdout():
-        nodes = berth.nodes(ray, engine_path=engine_paths)
+        nodes = [node.to_json() for node in launch.list_nodes(config)]
     if as_json:
-        print(json.dumps({"nodes": [node.to_json() for node in nodes]}, indent=2))
+        print(json.dumps({"nodes": nodes}, indent=2))
     else:
-        print("\n\n".join(f"{_heading(node)}\n{_listing(node.inventory)}" for node in nodes))
+        print("\n\n".join(f"{_describe_node(node)}\n{_format_inventory(node)}" for node in nodes))
 
 
-def _heading(node: "Node") -> str:
-    offered = [pluralize(int(node.resources.get(kind, 0)), kind) for kind in ("CPU", "GPU")]
-    kind = f" of type {sanitize_line(node.accelerator_type)}" if node.accelerator_type else ""
-    return (
-        f"{'Head' if node.is_head else 'Node'} {node.name} gives Ray {' and '.join(offered)}{kind}."
-    )
+def _describe_node(node: Json) -> str:
+    cpus, gpus = (pluralize(int(node["resources"].get(kind, 0)), kind) for kind in ("CPU", "GPU"))
+    if node["accelerator_type"]:
+        gpus += f" of type {sanitize_line(node['accelerator_type'])}"
+    return f"{'Head' if node['head'] else 'Node'} {node['name']} gives Ray {cpus} and {gpus}."
 
 
-def _listing(inventory: Inventory) -> str:
-    cpu = inventory.cpu
-    about = ", ".join([pluralize(cpu.cores, "core"), *cpu.instruction_sets])
+def _format_inventory(inventory: Json) -> str:
+    cpu, gpus = inventory["cpu"], inventory["devices"]
+    cpu_details = ", ".join([pluralize(cpu["cores"], "core"), *cpu.get("instruction_sets", ())])
     rows = [
         ["Device", "Also called", "Product", "Memory", "Free", ""],
-        ["cpu", "", cpu.name, format_size(cpu.memory_bytes), format_size(cpu.free_bytes), about],
+        ["cpu", "", cpu["name"], *_format_memory(cpu), cpu_details],
     ]
-    for node in cpu.nodes if len(cpu.nodes) > 1 else ():
-        sizes = [format_size(node.memory_bytes), format_size(node.free_bytes)]
-        rows.append(["", "", f"NUMA node {node.id}", *sizes, f"CPUs {format_ranges(node.cpus)}"])
-    for device in inventory.devices:
-        sizes = [format_size(device.memory_bytes), format_size(device.free_bytes)]
-        aliases = ", ".join(device.aliases)
-        rows.append([device.id, aliases, device.name, *sizes, _about(device, inventory)])
-    notes = [f"Hidden: {d.id} ({d.name}): {d.hidden_by}." for d in inventory.hidden]
-    notes += [f"WARNING: {warning}" for warning in inventory.warnings]
-    return "\n".join(
-        [*format_table(rows, right_aligned=(3, 4)), *[""] * bool(notes), *map(sanitize_line, notes)]
-    )
+    if len(cpu["numa_nodes"]) > 1:
+        for node in cpu["numa_nodes"]:
+            name = f"NUMA node {node['id']}"
+            rows.append(["", "", name, *_format_memory(node), f"CPUs {node['cpus']}"])
+    for gpu in gpus:
+        aliases, details = ", ".join(gpu.get("aliases", ())), _describe_gpu(gpu, gpus)
+        rows.append([gpu["id"], aliases, gpu["name"], *_format_memory(gpu), details])
+    notes = [f"Hidden: {d['id']} ({d['name']}): {d['hidden_by']}." for d in inventory["hidden"]]
+    notes += [f"WARNING: {warning}" for warning in inventory["warnings"]]
+    lines = format_table(rows, right_aligned=(3, 4))
+    if notes:
+        lines += ["", *map(sanitize_line, notes)]
+    return "\n".join(lines)
 
 
-def _about(device: Device, inventory: Inventory) -> str:
-    fabric = device.links.fabric
-    peers = [d.id for d in inventory.devices if fabric and d.links.fabric == fabric and d != device]
-    facts = [
-        "integrated" if device.integrated else "discrete",
-        device.shared_memory and "shares the host's memory",
-        device.architecture,
-        peers and f"linked to {', '.join(peers) if len(peers) < 4 else f'{len(peers)} others'}",
-        device.uuid,
-    ]
-    return ", ".join(str(fact) for fact in facts if fact)
+def _format_memory(device: Json) -> tuple[str, str]:
+    return format_size(device["memory_bytes"]), format_size(device["free_bytes"])
+
+
+def _describe_gpu(gpu: Json, all_gpus: list[Json]) -> str:
+    details = ["integrated" if gpu["integrated"] else "discrete"]
+    if gpu["shared_memory"]:
+        details.append("shares the host's memory")
+    details.append(gpu.get("architecture", ""))
+    fabrics = {other["id"]: other.get("links", {}).get("fabric") for other in all_gpus}
+    fabric = fabrics.pop(gpu["id"])
+    if peers := [peer for peer in fabrics if fabric and fabrics[peer] == fabric]:
+        names = ", ".join(peers) if len(peers) <= _MAX_NAMED_PEERS else f"{len(peers)} others"
+        details.append(f"linked to {names}")
+    return ", ".join(filter(None, [*details, gpu.get("uuid")]))

@@ -26,6 +26,7 @@ LogLevelOption = Annotated[
         envvar=LOG_LEVEL_VARIABLE,
         case_sensitive=False,
         help="The least severe messages to print: debug, info, warning or error.",
+        rich_help_panel="Logging",
     ),
 ]
 

@@ -1,27 +1,33 @@
 """`berth schema`."""
 
 import json
-from collections.abc import Callable
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
+from berth.config.schemas import deployment_schema, recipe_schema
 
-class Kind(StrEnum):
+
+class SchemaKind(StrEnum):
+    """The documents that `berth schema` prints."""
+
     RECIPE = "recipe"
     DEPLOYMENT = "deployment"
     OPENAPI = "openapi"
 
 
-def schema(kind: Annotated[Kind, typer.Argument(help="recipe, deployment or openapi.")]) -> None:
-    """Print the JSON Schema of a recipe or a deployment file, or the routes' OpenAPI document."""
-    from berth.config.schemas import deployment_schema, recipe_schema
-    from berth.gateway.openapi import build_openapi_document
+def schema(
+    kind: Annotated[
+        SchemaKind,
+        typer.Argument(metavar="KIND", help="The schema to print: recipe, deployment or openapi."),
+    ],
+) -> None:
+    """Print a file format's JSON Schema, or the OpenAPI document."""
+    if kind is SchemaKind.OPENAPI:
+        from berth.gateway.openapi import build_openapi_document
 
-    writers: dict[Kind, Callable[[], object]] = {
-        Kind.RECIPE: recipe_schema,
-        Kind.DEPLOYMENT: deployment_schema,
-        Kind.OPENAPI: build_openapi_document,
-    }
-    print(json.dumps(writers[kind](), indent=2))
+        document = build_openapi_document()
+    else:
+        document = recipe_schema() if kind is SchemaKind.RECIPE else deployment_schema()
+    print(json.dumps(document, indent=2))

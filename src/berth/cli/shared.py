@@ -1,102 +1,116 @@
-"""The arguments and options that several commands take."""
+"""The arguments, options and helpers that several commands use."""
 
 import contextlib
 import inspect
 import io
+import secrets
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from berth.config.options import MODEL_OPTIONS, SERVER_OPTIONS, Option
+from berth import launch
+from berth.config.options import Option
+from berth.config.serve_config import read_serve_config
 from berth.utils.text import sanitize_line
 
 if TYPE_CHECKING:
     from berth.client.connection import Connection
 
 Command = Callable[..., None]
+
+
+def cli_option(metavar: str | None, help: str, *flags: str, **settings: Any) -> Any:
+    """Return the annotation for an option. Its flag comes from the parameter's name by default."""
+    return typer.Option(*flags, metavar=metavar, help=help, **settings)
+
+
 Models = Annotated[
     list[str],
     typer.Argument(
-        metavar="MODEL...", help="A hub id, org/repo:QUANT, folder, GGUF, recipe or deployment."
+        metavar="MODEL...",
+        help="A Hugging Face id, org/repo:QUANT, a folder, a GGUF file, a recipe or a deployment.",
     ),
 ]
 Names = Annotated[
     list[str] | None,
-    typer.Option("--name", help="What clients call it, MODEL by default. Repeatable."),
+    cli_option("NAME", "The name that clients use for the model, instead of MODEL.", "--name"),
 ]
 EnginePaths = Annotated[
     list[str] | None,
-    typer.Option("--engine-path", metavar="PATH", help="An engine, or its folder. Repeatable."),
+    cli_option(
+        "PATH", "A vllm or llama-server program to inspect, or its folder.", "--engine-path"
+    ),
 ]
-Url = Annotated[str | None, typer.Option(envvar="BERTH_URL", help="In place of --host and --port.")]
-Host = Annotated[str | None, typer.Option(help="127.0.0.1 by default.")]
-Port = Annotated[str | None, typer.Option(help="8000 by default.")]
-ApiKey = Annotated[str | None, typer.Option(metavar="KEY", help="The server's, if it has one.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+Url = Annotated[
+    str | None,
+    cli_option("URL", "The server's URL, instead of --host and --port.", envvar="BERTH_URL"),
+]
+Host = Annotated[str | None, cli_option("HOST", "The server's address.", show_default="127.0.0.1")]
+Port = Annotated[str | None, cli_option("PORT", "The server's port.", show_default="8000")]
+ApiKey = Annotated[str | None, cli_option("KEY", "The server's API key, if it has one.")]
+AsJson = Annotated[bool, cli_option(None, "Print JSON instead of text.", "--json")]
 
 
-def suppress_stdout() -> contextlib.AbstractContextManager[object]:
-    """Ray prints its cluster's events on standard output, which is for a command's result."""
-    return contextlib.redirect_stdout(_Discarding())
+def add_options(options: Iterable[Option]) -> Callable[[Command], Command]:
+    """Return a decorator that adds a flag for each option, passed in the command's `**options`.
+
+    Typer only collects the text. `berth.config` parses it, as it does for variables and files.
+    """
+    added = [_make_parameter(option) for option in options]
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD] + added
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
 
 
-class _Discarding(io.StringIO):
+def _make_parameter(option: Option) -> inspect.Parameter:
+    choices = option.syntax.choices
+    description = cli_option(
+        option.metavar or None,
+        option.help,
+        option.flag,
+        show_default=option.default_text or False,
+        rich_help_panel=None if option.is_common else option.group,
+        autocompletion=(lambda: choices) if choices else None,
+    )
+    kind: Any = str if option.metavar else bool
+    if option.repeatable:
+        kind = list[str]
+    annotation = Annotated[kind | None, description]
+    return inspect.Parameter(
+        option.key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+class _NullWriter(io.StringIO):
     def write(self, text: str) -> int:
         return len(text)
 
 
-@contextlib.contextmanager
-def private_server(model: str) -> "Iterator[Connection]":
-    """For one command's own use."""
-    import secrets
+def suppress_stdout() -> contextlib.AbstractContextManager[object]:
+    """Discard what Ray prints on standard output, which is reserved for a command's result."""
+    return contextlib.redirect_stdout(_NullWriter())
 
-    import berth
+
+def print_error(message: object) -> None:
+    """Report a failure after which the command goes on."""
+    print(f"berth: {sanitize_line(str(message))}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def start_private_server(model: str) -> "Iterator[Connection]":
+    """Serve a model for this command alone, on a free loopback port and with a random key."""
     from berth.client.connection import Connection
 
     key = secrets.token_urlsafe()
+    options = {"host": "127.0.0.1", "port": 0, "grpc_port": "off", "drain_seconds": 0.1}
     print(f"Loading {sanitize_line(model)}", file=sys.stderr)
-    with berth.serve(
-        model, host="127.0.0.1", port=0, grpc_port="off", api_key=key, drain_seconds=0.1
-    ) as server:
+    with launch.start_server(read_serve_config([model], (), options | {"api_key": key})) as server:
         yield Connection(server.url, key)
-
-
-def add_options(options: Sequence[Option]) -> Callable[[Command], Command]:
-    """Declares them to Typer, which hands them to the command's `**options`."""
-    return partial(_declare, options)
-
-
-def with_options(command: Command) -> Command:
-    return _declare((*MODEL_OPTIONS, *SERVER_OPTIONS), command)
-
-
-def _declare(options: Sequence[Option], command: Command) -> Command:
-    signature = inspect.signature(command)
-    parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-    for option in options:
-        declared = typer.Option(
-            f"--{option.name}",
-            metavar=option.metavar or None,
-            help=option.help,
-            rich_help_panel=option.subject,
-            autocompletion=_completer(option) if "|" in option.metavar else None,
-        )
-        kind: Any = list[str] if option.repeatable else str if option.metavar else bool
-        parameters.append(
-            inspect.Parameter(
-                option.key,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=None,
-                annotation=Annotated[kind | None, declared],
-            )
-        )
-    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
-
-
-def _completer(option: Option) -> Callable[[], list[str]]:
-    return lambda: [word for word in option.metavar.split("|") if word.islower()]

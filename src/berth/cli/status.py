@@ -1,10 +1,11 @@
 """`berth status`."""
 
 import json
-from typing import Any
 
 from berth.cli.shared import ApiKey, AsJson, Host, Port, Url
 from berth.utils.text import format_table, sanitize_line
+from berth.utils.units import pluralize
+from berth.utils.validation import Json
 
 
 def status(
@@ -14,37 +15,35 @@ def status(
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a running server's replicas."""
+    """Show the models and replicas of a running server."""
     from berth.client.connection import Connection
 
-    report = Connection.from_options(url, host=host, port=port, api_key=api_key).status()
-    print(json.dumps(report, indent=2) if as_json else _listing(report))
+    report = Connection.from_options(url, host=host, port=port, api_key=api_key).fetch_status()
+    print(json.dumps(report, indent=2) if as_json else _format_status(report))
 
 
-def _listing(report: dict[str, Any]) -> str:
+def _format_status(report: Json) -> str:
+    if not report["models"]:
+        return "The server is still planning, or downloading its models."
     rows = [["Model", "Replica", "State", "Devices", "PID", "In flight", "Served", "Restarts"]]
-    notes = ["It is stopping."] if report.get("draining") else []
+    notes = ["The server is shutting down."] if report["draining"] else []
     for model in report["models"]:
+        name = model["name"]
         if model["queued"]:
-            notes.append(f"{model['name']} has {model['queued']} waiting.")
-        if not model["replicas"]:
-            rows.append([model["name"], "-", model["state"], *["-"] * 5])
+            notes.append(f"Model '{name}' has {pluralize(model['queued'], 'request')} waiting.")
         if model["last_error"]:
             notes += model["last_error"].split("\n")
+        if not model["replicas"]:
+            rows.append([name, "-", model["state"], "-", "-", "-", "-", "-"])
         for number, replica in enumerate(model["replicas"], 1):
+            devices, pid = ",".join(replica["devices"]), str(replica["pid"] or "-")
             counts = [str(replica[key]) for key in ("in_flight", "served", "restarts")]
-            where = [",".join(replica["devices"]), str(replica["pid"] or "-")]
-            rows.append([model["name"], str(number), replica["state"], *where, *counts])
+            rows.append([name, str(number), replica["state"], devices, pid, *counts])
             if replica["last_error"]:
-                notes.append(f"{model['name']}, replica {number}: {replica['last_error']}")
+                notes.append(f"{name}, replica {number}: {replica['last_error']}")
             if replica["state"] == "failed":
                 notes += [f"  {line}" for line in replica["log_tail"]]
-    if not report["models"]:
-        return "It is planning, or downloading its models."
-    return "\n".join(
-        [
-            *format_table(rows, right_aligned=range(4, 8)),
-            *[""] * bool(notes),
-            *map(sanitize_line, notes),
-        ]
-    )
+    lines = format_table(rows, right_aligned=range(4, 8))
+    if notes:
+        lines += ["", *map(sanitize_line, notes)]
+    return "\n".join(lines)

@@ -5,21 +5,20 @@ import sys
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from berth.cli.shared import ApiKey, private_server
+from berth.cli.shared import ApiKey, cli_option, print_error, start_private_server
 from berth.errors import BerthError, InputError
 from berth.utils.text import sanitize_line
-
-if TYPE_CHECKING:
-    from berth.client.connection import Connection
 
 _DEFAULT_MODEL = "openai/whisper-base"
 
 
-class Format(StrEnum):
+class TranscriptFormat(StrEnum):
+    """The formats that `--format` accepts."""
+
     TEXT = "text"
     JSON = "json"
     VERBOSE_JSON = "verbose_json"
@@ -29,119 +28,117 @@ class Format(StrEnum):
 
 def transcribe(
     files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Audio, in any common format.")
+        list[Path], typer.Argument(metavar="FILE...", help="Audio files, in any common format.")
     ],
     model: Annotated[
-        str | None, typer.Option(help=f"{_DEFAULT_MODEL}, or the server's own.")
+        str | None,
+        cli_option(
+            "MODEL", f"The speech model. By default, {_DEFAULT_MODEL}, or the one at --url."
+        ),
     ] = None,
     url: Annotated[
         str | None,
-        typer.Option(envvar="BERTH_URL", help="A server to use, in place of starting one."),
+        cli_option("URL", "A running server to use, instead of starting one.", envvar="BERTH_URL"),
     ] = None,
     api_key: ApiKey = None,
     num_beams: Annotated[
-        int | None, typer.Option("--num-beams", "--beam-size", "--beam-width", help="5 by default.")
+        int | None,
+        cli_option(
+            "N",
+            "The width of beam search. The default is 5.",
+            "--num-beams",
+            "--beam-size",
+            "--beam-width",
+        ),
     ] = None,
-    language: Annotated[str | None, typer.Option(help="Detected by default.")] = None,
+    language: Annotated[
+        str | None,
+        cli_option("CODE", "The spoken language, such as en. By default, it is detected."),
+    ] = None,
     prompt: Annotated[
-        str | None, typer.Option(help="Text that comes before, as for names.")
-    ] = None,
-    translate: Annotated[bool, typer.Option("--translate", help="Into English.")] = False,
+        str, cli_option("TEXT", "Text that precedes the audio, to guide the spelling of names.")
+    ] = "",
+    translate: Annotated[
+        bool, cli_option(None, "Translate the speech into English.", "--translate")
+    ] = False,
     words: Annotated[
-        bool, typer.Option("--words", help="Time each word, in verbose_json.")
+        bool, cli_option(None, "Give each word a timestamp. The format is verbose_json.", "--words")
     ] = False,
     output_format: Annotated[
-        Format | None,
-        typer.Option("--format", help="text by default; or json, verbose_json, srt, vtt."),
+        TranscriptFormat | None,
+        cli_option(
+            "FORMAT", "One of text (the default), json, verbose_json, srt or vtt.", "--format"
+        ),
     ] = None,
     output_dir: Annotated[
-        Path | None, typer.Option(help="Write a file there for each, and print nothing.")
+        Path | None,
+        cli_option("DIR", "Write each transcript to a file here, instead of printing it."),
     ] = None,
 ) -> None:
-    """Turn speech into text."""
-    from berth.client import transcription
-    from berth.protocol.errors import ApiError
-    from berth.protocol.parsing import validate_request
-    from berth.protocol.speech import SpeechRequest
+    """Transcribe audio files with a speech model."""
+    from berth.client.connection import Connection
+    from berth.client.transcription import Transcriber
 
-    output_format = output_format or (Format.VERBOSE_JSON if words else Format.TEXT)
-    fields: dict[str, object] = {
-        "num_beams": num_beams,
-        "language": language,
-        "prompt": prompt or "",
-    }
-    try:  # before a model is loaded for nothing
-        granularities = {"timestamp_granularities": ["word"] * words}
-        validate_request(
-            SpeechRequest, fields | granularities | {"response_format": output_format.value}
-        )
-    except ApiError as error:
-        raise InputError(str(error)) from error
-    fields |= {
-        "model": model if url else None,
-        "timestamp_granularities": "word" if words else None,
-    }
-    targets = _targets(files, output_dir, output_format)
-
-    status = 0
-    with _server(url, model, api_key) as connection:
-        for path, target in zip(files, targets, strict=True):
-            try:
-                transcript = transcription.transcribe(
-                    connection, path, fields, translate, partial(_show, path)
-                )
-            except BerthError as error:  # the other files are still worth doing
-                print(f"berth: {sanitize_line(str(error))}", file=sys.stderr)
-                status = max(status, error.exit_status)
-                continue
-            content = transcript.render(output_format, words)[0]
-            if target:
-                _write(target, content)
-            else:
-                named = files[1:] and "json" not in output_format
-                heading = f"==> {sanitize_line(str(path))} <==\n" if named else ""
-                print(heading + content.decode().removesuffix("\n"), flush=True)
-    raise typer.Exit(status)
-
-
-def _targets(files: list[Path], folder: Path | None, output_format: Format) -> list[Path | None]:
+    response_format = str(output_format or ("verbose_json" if words else "text"))
+    transcriber = Transcriber(
+        translate=translate,
+        word_timestamps=words,
+        model=model if url else None,
+        num_beams=num_beams,
+        language=language,
+        prompt=prompt,
+        response_format=response_format,
+    )
     for path in files:
         if not path.exists() or path.is_dir():
-            raise InputError(f"There is no file {path}.")
-    suffix = {"text": "txt", "verbose_json": "json"}.get(output_format, output_format)
-    targets = [folder / f"{path.stem}.{suffix}" if folder else None for path in files]
-    for target in filter(None, targets):
-        if targets.count(target) > 1 or target.exists():
-            raise InputError(
-                f"{target} would be written over. Move it, or give another --output-dir."
-            )
-    return targets
+            raise InputError(f"There is no file {path}. Check the path.", code="file_missing")
+    output_paths = _choose_output_paths(files, output_dir, response_format) if output_dir else {}
+
+    exit_status = 0
+    with contextlib.ExitStack() as stack:
+        if url:
+            connection = Connection.from_options(url, api_key=api_key)
+        else:
+            connection = stack.enter_context(start_private_server(model or _DEFAULT_MODEL))
+        for path in files:
+            try:
+                content = transcriber.transcribe(connection, path, partial(_print_progress, path))
+            except BerthError as error:  # The other files are still worth transcribing.
+                print_error(f"{path}: {str(error).removeprefix('file: ')}")
+                exit_status = max(exit_status, error.exit_status)
+                continue
+            if output_dir:
+                _write_file(output_paths[path], content)
+                continue
+            if len(files) > 1 and "json" not in response_format:
+                print(f"==> {sanitize_line(str(path))} <==")
+            print(content.decode().removesuffix("\n"), flush=True)
+    raise typer.Exit(exit_status)
 
 
-def _write(target: Path, content: bytes) -> None:
+def _choose_output_paths(files: list[Path], folder: Path, response_format: str) -> dict[Path, Path]:
+    """Map each audio file to its transcript's path, refusing to overwrite any file."""
+    suffix = {"text": "txt", "verbose_json": "json"}.get(response_format, response_format)
+    outputs = [folder / f"{path.stem}.{suffix}" for path in files]
+    for output in outputs:
+        if outputs.count(output) > 1 or output.exists():
+            message = f"{output} would be overwritten. Move it, or give another --output-dir."
+            raise InputError(message, code="file_exists")
+    return dict(zip(files, outputs, strict=True))
+
+
+def _write_file(path: Path, content: bytes) -> None:
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(content)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
     except OSError as error:
-        raise BerthError(f"Cannot write {target}: {error.strerror}.") from error
+        raise BerthError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def _server(
-    url: str | None, model: str | None, api_key: str | None
-) -> "contextlib.AbstractContextManager[Connection]":
-    from berth.client.connection import Connection
-
-    if url:
-        return contextlib.nullcontext(Connection.from_options(url, api_key=api_key))
-    return private_server(model or _DEFAULT_MODEL)
-
-
-def _show(path: Path, seconds: float, duration: float) -> None:
-    done = seconds > duration - 0.05
-    end = "\r" if sys.stderr.isatty() and not done else "\n"
+def _print_progress(path: Path, done_seconds: float, total_seconds: float) -> None:
+    """Print one line of progress. On a terminal, the next one replaces it."""
+    is_last = done_seconds > total_seconds - 0.05
+    line = f"{sanitize_line(str(path))}: {done_seconds:.0f} of {total_seconds:.0f} s"
     print(
-        f"{sanitize_line(str(path))}: {seconds:.0f} of {duration:.0f} s",
-        end=end,
-        file=sys.stderr,
-        flush=True,
+        line, end="\r" if sys.stderr.isatty() and not is_last else "\n", file=sys.stderr, flush=True
     )

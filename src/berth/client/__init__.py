@@ -1,1 +1,1 @@
-"""Calls to a running server."""
+"""The HTTP client that the commands use to talk to a running server."""

@@ -1,41 +1,68 @@
-"""A conversation with a running server."""
+"""A conversation with a model on a running server."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from berth.client.connection import Connection
+from berth.client.connection import Connection, read_events
+from berth.utils.validation import Json
+
+DeltaCallback = Callable[[str, bool], None]
+"""Receives each piece of streamed text, and whether it is reasoning."""
+
+
+@dataclass
+class Beam:
+    """One of the ranked replies to a message. It has a score only under beam search."""
+
+    text: str = ""
+    score: float | None = None
 
 
 @dataclass
 class ChatSession:
+    """The messages so far, and the settings for the next request. None is the server's default."""
+
     connection: Connection
     model: str | None
-    system: str | None = None
+    system_prompt: str | None = None
     num_beams: int | None = None
     max_tokens: int | None = None
     temperature: float | None = None
-    turns: list[dict[str, str]] = field(default_factory=list)
-    beams: list[tuple[float | None, str]] = field(default_factory=list)  # of the last answer
+    messages: list[dict[str, str]] = field(default_factory=list)
+    last_beams: list[Beam] = field(default_factory=list)
 
-    def send(self, text: str) -> Iterator[tuple[str, bool]]:
-        """The answer's pieces, and whether each is reasoning. A turn that fails is forgotten."""
-        turns = [*self.turns, {"role": "user", "content": text}]
-        system = [{"role": "system", "content": self.system}] if self.system else []
-        count = self.num_beams or 1
-        settings = {"model": self.model, "num_beams": self.num_beams, "n": count}
-        settings |= {"max_tokens": self.max_tokens}
-        body = {**settings, "temperature": self.temperature, "messages": [*system, *turns]}
-        given = {key: value for key, value in body.items() if value is not None}
-        texts, scores = [""] * count, dict[int, float | None]()
-        for event in self.connection.stream_events(
-            "/v1/chat/completions", {**given, "stream": True}
+    def send(self, text: str, on_delta: DeltaCallback) -> None:
+        """Send a user message and stream the best reply. A failed exchange is not remembered."""
+        messages = [*self.messages, {"role": "user", "content": text}]
+        self.last_beams = asyncio.run(self._stream_reply(self._build_body(messages), on_delta))
+        self.messages = [*messages, {"role": "assistant", "content": self.last_beams[0].text}]
+
+    def _build_body(self, messages: list[dict[str, str]]) -> Json:
+        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        body = {
+            "model": self.model,
+            "messages": [*system, *messages],
+            "num_beams": self.num_beams,
+            "n": self.num_beams or 1,
+            "max_tokens": self.max_tokens,
+            "temperature": self.temperature,
+            "stream": True,
+        }
+        return {key: value for key, value in body.items() if value is not None}
+
+    async def _stream_reply(self, body: Json, on_delta: DeltaCallback) -> list[Beam]:
+        beams = [Beam() for _ in range(body["n"])]
+        async with (
+            self.connection.open_session() as session,
+            self.connection.request(session, "/v1/chat/completions", body) as response,
         ):
-            for choice in event.get("choices") or ():
-                index, delta = choice["index"], choice.get("delta") or {}
-                texts[index] += delta.get("content") or ""
-                scores[index] = choice.get("score")
-                for key in ("reasoning_content", "content"):
-                    if not index and delta.get(key):
-                        yield delta[key], key != "content"
-        self.turns = [*turns, {"role": "assistant", "content": texts[0]}]
-        self.beams = [(scores.get(index), each) for index, each in enumerate(texts)]
+            async for event in read_events(response):
+                for choice in event.get("choices") or ():
+                    beam, delta = beams[choice["index"]], choice.get("delta") or {}
+                    beam.text += delta.get("content") or ""
+                    beam.score = choice.get("score")
+                    for key in ("reasoning_content", "content"):
+                        if choice["index"] == 0 and delta.get(key):
+                            on_delta(delta[key], key == "reasoning_content")
+        return beams

@@ -1,104 +1,154 @@
-"""Where a server is, its key, and plain calls to it."""
+"""The address and key of a server, and the requests and event streams that go to it."""
 
+import asyncio
 import contextlib
-import http.client
 import json
 import os
-import urllib.error
-import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Any
 
-from berth.config.options import read_operator_sources
-from berth.config.precedence import merge_settings
-from berth.config.settings import ServerConfig
+import aiohttp
+
+from berth.config.precedence import merge_settings, read_operator_sources, to_server_config
 from berth.errors import BerthError, InputError
+from berth.protocol.sse import SSEParser
+from berth.utils.validation import Json
 
-Json = dict[str, Any]
+_CONNECT_TIMEOUT_SECONDS = 30
+_GET_TIMEOUT_SECONDS = 10
+_LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
-_SECONDS = 10
+
+class ResponseError(BerthError):
+    """The server responded with an error status. A 4xx status counts as bad input."""
+
+    def __init__(self, message: str, status: int, code: str | None = None) -> None:
+        super().__init__(message, code=code)
+        self.status = status
+        if 400 <= status < 500:
+            self.exit_status = InputError.exit_status
 
 
 @dataclass(frozen=True)
 class Connection:
+    """A server with OpenAI's routes. All of its methods raise only `BerthError`."""
+
     url: str
+    """The server's root, without `/v1`."""
     api_key: str | None = field(repr=False)
 
     @classmethod
     def from_options(cls, url: str | None, **options: object) -> "Connection":
-        """The variables that set a server's address find it too."""
-        settings = merge_settings(read_operator_sources(options, os.environ))[0]
-        given = {key: settings[key].value for key in options if key in settings}
-        service = ServerConfig(**given)
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(service.host, service.host)
-        url = url or f"{f'[{host}]' if ':' in host else host}:{service.port[0]}"
+        """Find a server by `url`, or by the options and variables that set its address and keys."""
+        settings, _ = merge_settings(read_operator_sources(options, os.environ))
+        # BERTH_ADMIN_KEY, for one, must apply only to the commands that have --admin-key.
+        server = to_server_config({key: settings[key] for key in options if key in settings})
+        if not url:
+            host = _LOOPBACK_FOR_WILDCARD.get(server.host, server.host)
+            url = f"[{host}]:{server.port[0]}" if ":" in host else f"{host}:{server.port[0]}"
         url = url if "://" in url else f"http://{url}"
         if not url.startswith(("http://", "https://")):
-            raise InputError(f"--url is {url!r}; give one such as http://127.0.0.1:8000.")
-        key = service.admin_key or next(iter(service.api_key), None)
+            message = f"--url is {url!r}. It must be an address such as http://127.0.0.1:8000."
+            raise InputError(message, code="invalid_value")
+        key = server.admin_key or next(iter(server.api_key), None)
         return cls(url.rstrip("/").removesuffix("/v1"), key)
 
-    @property
-    def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+    def open_session(self, read_timeout_seconds: float | None = None) -> aiohttp.ClientSession:
+        """Open a pool of connections. By default it waits for ever, as a model may have to load."""
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
+            timeout=aiohttp.ClientTimeout(
+                sock_connect=_CONNECT_TIMEOUT_SECONDS, sock_read=read_timeout_seconds
+            ),
+        )
 
-    def status(self) -> Json:
-        with contextlib.suppress(_Unexpected):
-            if {"models", "draining"} <= (report := self.call("/status")).keys():
-                return report
-        raise BerthError(f"What answers at {self.url} is not Berth. Check --port or --url.")
+    @contextlib.asynccontextmanager
+    async def request(
+        self, session: aiohttp.ClientSession, route: str, body: Json | aiohttp.FormData | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """POST `body`, or GET if it is None, and yield the response if it is successful.
 
-    def call(self, route: str, body: Mapping[str, object] | None = None) -> Json:
-        with self._opened(route, body) as response:
-            if not isinstance(content := json.load(response), dict):
-                raise ValueError("it is not an object")
-            return content
-
-    def stream_events(self, route: str, body: Mapping[str, object]) -> Iterator[Json]:
-        with self._opened(route, body) as response:
-            for line in response:
-                if line.strip() == b"data: [DONE]":
-                    return
-                if line.startswith(b"data:"):
-                    if "error" in (event := json.loads(line.removeprefix(b"data:"))):
-                        raise BerthError(str(parse_error_message(line.removeprefix(b"data:"))))
-                    yield event
-        raise BerthError("The server stopped before the end of its answer.")
-
-    @contextlib.contextmanager
-    def _opened(self, route: str, body: Mapping[str, object] | None) -> Iterator[Any]:
-        """A request with a body may wait for a model, and so has no time limit."""
+        A failure to read or parse the response inside the block also becomes a `BerthError`.
+        """
+        is_get = body is None
         try:
-            data = None if body is None else json.dumps(body).encode()
-            request = urllib.request.Request(self.url + route, data)
-            for name, value in {**self.headers, "Content-Type": "application/json"}.items():
-                request.add_unredirected_header(name, value)
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            with direct.open(request, timeout=None if data else _SECONDS) as response:
+            async with session.request(
+                "GET" if is_get else "POST",
+                self.url + route,
+                data=aiohttp.JsonPayload(body) if isinstance(body, dict) else body,
+                allow_redirects=is_get,
+            ) as response:
+                if response.status >= 300:
+                    raise await self._read_error(response)
                 yield response
-        except urllib.error.HTTPError as error:
-            if error.code == 401:
-                raise InputError(
-                    f"{self.url} needs its key, as --api-key or BERTH_API_KEY."
-                ) from error
-            if not (message := parse_error_message(error.read())) or route == "/status":
-                raise _Unexpected(f"{self.url}{route} answered {error.code}.") from error
-            raise (InputError if error.code < 500 else BerthError)(message) from error
-        except OSError as error:
-            reason = getattr(error, "reason", error)
-            raise BerthError(f"Nothing answers at {self.url} ({reason}). Check --port.") from error
-        except (ValueError, http.client.HTTPException) as error:
-            raise _Unexpected(f"{self.url}{route} gave no answer that can be read.") from error
+        except aiohttp.ClientConnectorError as error:
+            raise BerthError(
+                f"Cannot connect to {self.url} ({error.os_error}). Check that the server is "
+                "running, and check --port or --url.",
+                code="connection_failed",
+            ) from error
+        except (aiohttp.ClientError, TimeoutError) as error:
+            message = f"The request to {self.url}{route} failed ({str(error) or 'timeout'})."
+            raise BerthError(message, code="connection_failed") from error
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            message = f"{self.url}{route} sent a response that is not in the expected format."
+            raise BerthError(message, code="invalid_response") from error
+
+    def call(self, route: str, body: Json | None = None) -> Json:
+        """Send one request, wait for it, and return the JSON object in its response."""
+
+        async def call() -> Json:
+            async with (
+                self.open_session(_GET_TIMEOUT_SECONDS if body is None else None) as session,
+                self.request(session, route, body) as response,
+            ):
+                return {**json.loads(await response.read())}
+
+        return asyncio.run(call())
+
+    def list_models(self) -> list[str]:
+        entries = self.call("/v1/models").get("data")
+        entries = entries if isinstance(entries, list) else []
+        return [str(entry.get("id")) for entry in entries if isinstance(entry, dict)]
+
+    def fetch_status(self) -> Json:
+        """Return the body of `/status`, after checking that the server is Berth."""
+        try:
+            if {"models", "draining"} <= (status := self.call("/status")).keys():
+                return status
+        except BerthError as error:
+            if error.code in ("connection_failed", "invalid_api_key"):
+                raise
+        message = f"The server at {self.url} is not Berth. Check --port or --url."
+        raise BerthError(message, code="invalid_response")
+
+    async def _read_error(self, response: aiohttp.ClientResponse) -> ResponseError:
+        if response.status == 401:
+            message = f"{self.url} needs its API key. Give --api-key or set BERTH_API_KEY."
+            return ResponseError(message, 401, "invalid_api_key")
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            error = json.loads(await response.read())["error"]
+            return ResponseError(str(error["message"]), response.status, error.get("code"))
+        message = f"{response.url} responded with {response.status} {response.reason}."
+        return ResponseError(message, response.status)
 
 
-class _Unexpected(BerthError):
-    pass
-
-
-def parse_error_message(content: bytes | str) -> str | None:
-    """From an error in OpenAI's shape."""
-    try:
-        return str(json.loads(content)["error"]["message"])
-    except (ValueError, KeyError, TypeError):
-        return None
+async def read_events(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
+    """Yield the events of an OpenAI stream, and raise if it reports an error or ends early."""
+    parser, has_finished = SSEParser(), False
+    async for chunk in response.content.iter_any():
+        for data in parser.feed(chunk):
+            event = json.loads(data)
+            if error := event.get("error"):
+                message = error.get("message") if isinstance(error, dict) else error
+                raise BerthError(
+                    str(message or "The stream ended in an error."), code="stream_error"
+                )
+            # Some servers end a stream after its finish reason, without `[DONE]`.
+            has_finished |= any(
+                choice.get("finish_reason") for choice in event.get("choices") or ()
+            )
+            yield event
+    if not (parser.done or has_finished):
+        raise BerthError("The server stopped before the end of its response.", code="stream_cut")

@@ -1,4 +1,4 @@
-"""Loads any server that has OpenAI's routes, and times its answers."""
+"""Sends concurrent requests to any OpenAI-compatible server, and measures its responses."""
 
 import asyncio
 import itertools
@@ -8,14 +8,16 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 import aiohttp
 import numpy as np
 
-from berth.client.connection import Connection, Json, parse_error_message
+from berth.client.connection import Connection, ResponseError, read_events
+from berth.errors import BerthError
+from berth.protocol.sse import SSE_MEDIA_TYPE
+from berth.utils.validation import Json
 
-# Each is one token in common vocabularies, so a prompt's length is about as asked.
+# Each word is one token in common vocabularies, so a prompt has about as many tokens as words.
 _WORDS = """the of and to in is was for on that with as by at from it be are this have not or an
 they which one you had but all were when we there can been has more if will would about up out so
 what some time into only other new could them than first now people my made over did down way find
@@ -26,15 +28,19 @@ _PERCENTILES = (50, 90, 99)
 
 @dataclass
 class RequestResult:
-    """Of one request. Times are from when it was sent."""
+    """The measurements of one request. Times are in seconds since it was sent."""
 
     seconds: float = 0
-    arrivals: list[float] = field(default_factory=list)  # of each event with text
+    arrivals: list[float] = field(default_factory=list)
+    """The time of each streamed event that carried output."""
     usage: Json = field(default_factory=dict)
     error: str | None = None
+    is_bad_request: bool = False
+    """Whether the server refused the request with a 4xx status."""
 
     @property
     def output_tokens(self) -> int:
+        """The server's own count, or else the number of events."""
         return int(self.usage.get("completion_tokens") or len(self.arrivals))
 
     @property
@@ -42,115 +48,109 @@ class RequestResult:
         return int((self.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
 
 
-def generate_prompts(words: int, seed: int | None) -> Iterator[str]:
-    """No two are likely to begin alike, so a prefix cache has nothing to give."""
-    chance = random.Random(seed)
+def generate_prompts(num_words: int, seed: int | None) -> Iterator[str]:
+    """Yield random prompts. They are unlikely to share a prefix, so prefix caching cannot help."""
+    generator, words = random.Random(seed), _WORDS.split()
     while True:
-        yield " ".join(chance.choices(_WORDS.split(), k=words))
+        yield " ".join(generator.choices(words, k=num_words))
 
 
 def build_request_bodies(
     model: str,
-    texts: Iterator[str],
+    prompts: Iterator[str],
     max_tokens: int,
-    widths: Sequence[int],
+    beam_widths: Sequence[int],
     *,
     chat: bool,
-    exact: bool,
+    ignore_eos: bool,
 ) -> Iterator[Json]:
-    """If `exact`, each asks for all of its tokens. Widths take turns."""
-    for text, width in zip(texts, itertools.cycle(widths)):
+    """Yield a greedy streaming request for each prompt, cycling through the beam widths."""
+    for prompt, beam_width in zip(prompts, itertools.cycle(beam_widths)):
         body: Json = {"model": model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
         body["stream_options"] = {"include_usage": True}
-        body |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
-        body |= {"ignore_eos": True} if exact else {}
-        yield body | ({"num_beams": width} if width > 1 else {})
+        body |= {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+        # These two are not OpenAI's fields, so they are sent only when they are needed.
+        if ignore_eos:
+            body["ignore_eos"] = True
+        if beam_width > 1:
+            body["num_beams"] = beam_width
+        yield body
 
 
 def run_load(
-    connection: Connection, bodies: Sequence[Json], clients: int, timeout_seconds: float = 600
+    connection: Connection, bodies: Sequence[Json], num_clients: int, timeout_seconds: float = 600
 ) -> tuple[list[RequestResult], float]:
-    """Each client sends its next request when its last has ended. Also returns the whole time."""
+    """Send all the requests, and return their results and the total time in seconds.
 
-    async def client(session: aiohttp.ClientSession, unsent: Iterator[Json]) -> list[RequestResult]:
-        return [await _send(session, connection.url, body) for body in unsent]
+    Each client sends its next request as soon as its previous one has ended.
+    """
+    unsent = iter(bodies)
 
-    async def run() -> tuple[list[RequestResult], float]:
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            headers=connection.headers,
-            timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=timeout_seconds),
-        ) as session:
-            unsent, started = iter(bodies), time.perf_counter()
-            each = await asyncio.gather(*(client(session, unsent) for _ in range(clients)))
-            return [*itertools.chain(*each)], time.perf_counter() - started
+    async def run_client(session: aiohttp.ClientSession) -> list[RequestResult]:
+        return [await _measure_request(connection, session, body) for body in unsent]
 
-    return asyncio.run(run())
+    async def run_clients() -> tuple[list[RequestResult], float]:
+        async with connection.open_session(timeout_seconds) as session:
+            start = time.perf_counter()
+            results = await asyncio.gather(*(run_client(session) for _ in range(num_clients)))
+            return list(itertools.chain(*results)), time.perf_counter() - start
+
+    return asyncio.run(run_clients())
 
 
-async def _send(session: aiohttp.ClientSession, url: str, body: Json) -> RequestResult:
-    outcome, started = RequestResult(), time.perf_counter()
+async def _measure_request(
+    connection: Connection, session: aiohttp.ClientSession, body: Json
+) -> RequestResult:
+    result, start = RequestResult(), time.perf_counter()
     route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     try:
-        async with session.post(url + route, json=body, allow_redirects=False) as response:
-            if response.status != 200:
-                outcome.error = f"{response.status}: {parse_error_message(await response.read()) or response.reason}"
-            elif response.content_type == "text/event-stream":
-                await _read_events(response, outcome, started)
+        async with connection.request(session, route, body) as response:
+            if response.content_type == SSE_MEDIA_TYPE:
+                async for event in read_events(response):
+                    result.usage = event.get("usage") or result.usage
+                    for _ in filter(_has_output, event.get("choices") or ()):
+                        result.arrivals.append(time.perf_counter() - start)
             else:
-                outcome.usage = json.loads(await response.read()).get("usage") or {}
-    except (aiohttp.ClientError, TimeoutError, ValueError, AttributeError) as error:
-        outcome.error = str(error) or type(error).__name__
-    outcome.seconds = time.perf_counter() - started
-    return outcome
+                result.usage = json.loads(await response.read()).get("usage") or {}
+    except ResponseError as error:
+        result.error, result.is_bad_request = f"{error.status}: {error}", 400 <= error.status < 500
+    except BerthError as error:
+        result.error = str(error)
+    result.seconds = time.perf_counter() - start
+    return result
 
 
-async def _read_events(
-    response: aiohttp.ClientResponse, outcome: RequestResult, started: float
-) -> None:
-    has_ended = False
-    async for line in response.content:
-        if (data := line.removeprefix(b"data:").strip()) == b"[DONE]":
-            has_ended = True
-        elif line.startswith(b"data:"):
-            event = json.loads(data)
-            if "error" in event:
-                raise ValueError(parse_error_message(data) or "The stream ended in an error.")
-            outcome.usage = event.get("usage") or outcome.usage
-            for choice in event.get("choices") or ():
-                delta = choice.get("delta") or {}
-                has_ended |= bool(choice.get("finish_reason"))
-                if choice.get("text") or any(v for k, v in delta.items() if k != "role"):
-                    outcome.arrivals.append(time.perf_counter() - started)
-    if not has_ended:
-        raise ValueError("The stream was cut short.")
+def _has_output(choice: Json) -> bool:
+    delta = choice.get("delta") or {}
+    return bool(choice.get("text")) or any(value for key, value in delta.items() if key != "role")
 
 
-def summarize(outcomes: Sequence[RequestResult], seconds: float) -> Json:
-    good = [outcome for outcome in outcomes if not outcome.error]
-    output_tokens = sum(outcome.output_tokens for outcome in good)
-    times = {
-        "first_token_ms": [outcome.arrivals[0] for outcome in good if outcome.arrivals],
-        "between_tokens_ms": [b - a for outcome in good for a, b in pairwise(outcome.arrivals)],
-        "request_ms": [outcome.seconds for outcome in good],
-    }
+def summarize(results: Sequence[RequestResult], seconds: float) -> Json:
+    """Return the throughput and latencies of the successful requests, as `bench --json` does."""
+    succeeded = [result for result in results if not result.error]
+    output_tokens = sum(result.output_tokens for result in succeeded)
+    arrivals = [result.arrivals for result in succeeded if result.arrivals]
+    gaps = [later - earlier for times in arrivals for earlier, later in itertools.pairwise(times)]
     return {
-        "requests": len(outcomes),
-        "failed": len(outcomes) - len(good),
+        "requests": len(results),
+        "failed": len(results) - len(succeeded),
         "seconds": seconds,
-        "requests_per_second": len(good) / seconds,
+        "requests_per_second": len(succeeded) / seconds,
         "output_tokens_per_second": output_tokens / seconds,
-        "prompt_tokens": sum(outcome.usage.get("prompt_tokens") or 0 for outcome in good),
-        "cached_tokens": sum(outcome.cached_tokens for outcome in good),
+        "prompt_tokens": sum(result.usage.get("prompt_tokens") or 0 for result in succeeded),
+        "cached_tokens": sum(result.cached_tokens for result in succeeded),
         "output_tokens": output_tokens,
-        **{name: _spread(values) for name, values in times.items()},
-        "errors": dict(Counter(outcome.error for outcome in outcomes if outcome.error)),
+        "first_token_ms": _summarize_latencies([times[0] for times in arrivals]),
+        "between_tokens_ms": _summarize_latencies(gaps),
+        "request_ms": _summarize_latencies([result.seconds for result in succeeded]),
+        "errors": dict(Counter(result.error for result in results if result.error)),
     }
 
 
-def _spread(seconds: Sequence[float]) -> dict[str, float] | None:
+def _summarize_latencies(seconds: Sequence[float]) -> dict[str, float] | None:
+    """Return the mean, the percentiles and the maximum, in milliseconds."""
     if not seconds:
         return None
-    values = 1000 * np.array(seconds)
-    spread = {f"p{rank}": float(np.percentile(values, rank)) for rank in _PERCENTILES}
-    return {"mean": float(values.mean()), **spread, "max": float(values.max())}
+    milliseconds = 1000 * np.array(seconds)
+    percentiles = {f"p{rank}": float(np.percentile(milliseconds, rank)) for rank in _PERCENTILES}
+    return {"mean": float(milliseconds.mean()), **percentiles, "max": float(milliseconds.max())}

@@ -1,72 +1,66 @@
-"""Sends a file to a server, and follows its progress."""
+"""Uploads an audio file to a server, and follows the progress of its transcription."""
 
 import asyncio
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO
 
 import aiohttp
 
-from berth.client.connection import Connection, parse_error_message
+from berth.client.connection import Connection, read_events
 from berth.errors import BerthError, InputError
+from berth.protocol.errors import ApiError
+from berth.protocol.parsing import validate_request
+from berth.protocol.speech import SpeechRequest
 from berth.protocol.transcripts import Transcript
 
-Progress = Callable[[float, float], None]  # seconds done, of how many
+ProgressCallback = Callable[[float, float], None]
+"""Receives the seconds of audio that are done, and the duration of the whole file."""
 
 
-def transcribe(
-    connection: Connection,
-    path: Path,
-    fields: Mapping[str, object],
-    translate: bool,
-    progress: Progress,
-) -> Transcript:
-    route = f"{connection.url}/v1/audio/{'translations' if translate else 'transcriptions'}"
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    with file:
+class Transcriber:
+    """Transcribes files with one set of request fields, and formats the transcripts."""
+
+    def __init__(self, *, translate: bool, word_timestamps: bool, **fields: object) -> None:
+        """Check the fields now, so that a mistake is found before any model is loaded."""
+        granularities = ["word"] if word_timestamps else []
         try:
-            return asyncio.run(_post(connection, route, path, file, fields, progress))
-        except aiohttp.ClientError as error:
-            raise BerthError(f"{connection.url} did not answer ({error}).") from error
+            self._request = validate_request(
+                SpeechRequest, fields | {"timestamp_granularities": granularities}
+            )
+        except ApiError as error:
+            raise InputError(str(error), code="invalid_value") from error
+        self._route = "/v1/audio/translations" if translate else "/v1/audio/transcriptions"
+        # Only a stream reports progress, and only verbose_json has all that any format needs.
+        self._form_fields = {key: str(value) for key, value in fields.items() if value is not None}
+        self._form_fields |= {"stream": "true", "response_format": "verbose_json"}
+        if word_timestamps:
+            self._form_fields["timestamp_granularities"] = "word"
 
+    def transcribe(
+        self, connection: Connection, path: Path, on_progress: ProgressCallback
+    ) -> bytes:
+        """Return the transcript of one file, in the requested format."""
+        try:
+            file = path.open("rb")
+        except OSError as error:
+            message = f"The file cannot be read: {error.strerror}."
+            raise InputError(message, code="file_unreadable") from error
+        with file:
+            form = aiohttp.FormData(self._form_fields)
+            form.add_field("file", file, filename="audio")
+            transcript = asyncio.run(self._upload(connection, form, on_progress))
+        request = self._request
+        return transcript.render(request.response_format, request.wants_word_timestamps)[0]
 
-async def _post(
-    connection: Connection,
-    route: str,
-    path: Path,
-    file: IO[bytes],
-    fields: Mapping[str, object],
-    progress: Progress,
-) -> Transcript:
-    form = aiohttp.FormData({key: str(value) for key, value in fields.items() if value is not None})
-    form.add_field("response_format", "verbose_json")
-    form.add_field("stream", "true")
-    form.add_field("file", file, filename="audio")
-    async with (
-        aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None, connect=30)) as session,
-        session.post(route, data=form, headers=connection.headers) as response,
-    ):
-        if not response.ok:
-            raise _refusal(path, response.status, await response.text(errors="replace"))
-        held = b""
-        async for data in response.content.iter_any():
-            *events, held = (held + data).split(b"\n\n")
-            for content in (
-                each.removeprefix(b"data: ") for each in events if each.startswith(b"data: {")
-            ):
-                event = json.loads(content)
-                if "error" in event:
-                    raise _refusal(path, 500, content.decode())
+    async def _upload(
+        self, connection: Connection, form: aiohttp.FormData, on_progress: ProgressCallback
+    ) -> Transcript:
+        async with (
+            connection.open_session() as session,
+            connection.request(session, self._route, form) as response,
+        ):
+            async for event in read_events(response):
                 if event["type"] == "transcript.text.done":
                     return Transcript.model_validate(event)
-                progress(event["seconds"], event["duration"])
-    raise BerthError(f"{path}: the server stopped before the end.")
-
-
-def _refusal(path: Path, status: int, content: str) -> BerthError:
-    message = parse_error_message(content) or f"the server answered {status}."
-    return (InputError if status < 500 else BerthError)(f"{path}: {message.removeprefix('file: ')}")
+                on_progress(event["seconds"], event["duration"])
+        raise BerthError("The server's response has no transcript.", code="stream_cut")

@@ -1,28 +1,27 @@
-"""An engine's own command-line flags."""
+"""The command-line flags of an external engine, as given by `--engine-args` or a recipe."""
 
 import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from berth.config.pasted_text import normalize_command_line
 from berth.errors import InputError
 
-_FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)  # `-1` is a value
-_PASTED = re.compile(
-    r"""\\\s+(?=-)|\xa0"""  # lines continued, as in a script
-    r"""|(?<!\S)#\s[^\n]*"""  # comments
-    r"""|(?P<dash>(?<!\S)[\u2013\u2014]-?(?=[a-z]))"""
-    r"""|(?P<quoted>'[^']*'|"(?:\\.|[^"\\])*"|\\.)""",
-    re.DOTALL,
-)
+# A letter must follow the dashes, so that a negative number is a value.
+_FLAG_PATTERN = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Flag:
+    """One engine flag with its values."""
+
     name: str
     values: tuple[str, ...] = ()
-    origin: str = field(default="", compare=False)  # where it was given; empty for Berth's own
-    engine: str | None = None  # the only one that it is for
+    origin: str = field(default="", compare=False)
+    """Where the flag was given. It is empty for a flag that Berth added."""
+    engine: str | None = None
+    """The only engine that the flag applies to, if a file said so."""
     from_file: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
@@ -30,45 +29,53 @@ class Flag:
 
     @property
     def title(self) -> str:
-        """For the start of a sentence."""
+        """The flag as the subject of an error message."""
         return f"The engine flag {self.name}" + (f" (from {self.origin})" if self.from_file else "")
 
     @property
     def key(self) -> str:
-        """Both engines read `_` as `-`. What follows a dot is a JSON key, and stays as it is."""
-        name, dot, rest = self.name.partition(".")
-        return name.replace("_", "-") + dot + rest
+        """The name with `-` for `_`, as engines read it. A JSON key after a dot is unchanged."""
+        name, dot, json_key = self.name.partition(".")
+        return name.replace("_", "-") + dot + json_key
 
 
 @dataclass(frozen=True)
 class Flags:
+    """An ordered list of engine flags.
+
+    Each lookup takes all the spellings of one flag, such as `-c` and `--ctx-size`, uses the last
+    that was given, and returns None if there is none.
+    """
+
     items: tuple[Flag, ...] = ()
 
     @staticmethod
     def split(text: str, origin: str) -> list[str]:
-        """As a shell would. A word processor may have curled the quotes and joined the dashes."""
-        text = _PASTED.sub(lambda match: match["quoted"] or ("--" if match["dash"] else " "), text)
+        """Split a command line into words, as a shell would."""
+        text = normalize_command_line(text)
         if re.search("(?<!\\S)[\u2018\u201c]", text) and not re.search("['\"]", text):
-            raise InputError(f"{origin} has curly quotes. Use straight ones.")
+            raise _invalid_flags(f"{origin} has curly quotes. Use straight quotes.")
         try:
             return shlex.split(text)
         except ValueError as error:
-            raise InputError(f"{origin} cannot be split into words: {error}.") from error
+            raise _invalid_flags(f"{origin} cannot be split into words: {error}.") from error
 
     @classmethod
     def parse(
-        cls, given: str | Sequence[str], origin: str = "--engine-args", engine: str | None = None
+        cls, words: str | Sequence[str], origin: str = "--engine-args", engine: str | None = None
     ) -> "Flags":
-        items: list[Flag] = []
-        for word in cls.split(given, origin) if isinstance(given, str) else map(str, given):
-            if _FLAG.fullmatch(word):
-                name, equals, value = word.partition("=")  # llama-server refuses that form
-                items.append(Flag(name, (value,) if equals else (), origin, engine))
-            elif items:
-                items[-1] = replace(items[-1], values=(*items[-1].values, word))
+        """Group a command line, or its words, into flags with their values."""
+        flags: list[Flag] = []
+        for word in cls.split(words, origin) if isinstance(words, str) else words:
+            if _FLAG_PATTERN.fullmatch(word):
+                # `--name=value` becomes two words, because llama-server accepts only that form.
+                name, equals, value = word.partition("=")
+                flags.append(Flag(name, (value,) if equals else (), origin, engine))
+            elif flags:
+                flags[-1] = replace(flags[-1], values=(*flags[-1].values, word))
             else:
-                raise InputError(f"{origin} begins with {word!r}, which is not a flag.")
-        return cls(tuple(items))
+                raise _invalid_flags(f"{origin} must begin with a flag, not with {word!r}.")
+        return cls(tuple(flags))
 
     def __add__(self, other: "Flags") -> "Flags":
         return Flags(self.items + other.items)
@@ -77,31 +84,34 @@ class Flags:
         return bool(self.items)
 
     def words(self) -> list[str]:
+        """Return the flags as command-line arguments."""
         return [word for flag in self.items for word in (flag.name, *flag.values)]
 
     def find(self, *spellings: str) -> Flag | None:
-        """The last one given wins."""
         return next((flag for flag in reversed(self.items) if flag.key in spellings), None)
 
     def without(self, *spellings: str) -> "Flags":
         return Flags(tuple(flag for flag in self.items if flag.key not in spellings))
 
     def plus(self, name: str, *values: object) -> "Flags":
+        """Return a copy with one more flag at the end."""
         return Flags((*self.items, Flag(name, tuple(map(str, values)))))
 
     def text(self, *spellings: str) -> str | None:
+        """Return the value of a flag that must have exactly one."""
         flag = self.find(*spellings)
         if flag and len(flag.values) != 1:
-            raise InputError(f"{flag.title} takes one value.")
+            raise _invalid_flags(f"{flag.title} takes one value, but has {len(flag.values)}.")
         return flag.values[0] if flag else None
 
     def choice(
         self, *spellings: str, choices: Sequence[str] = (), among: Sequence[str] = ()
     ) -> str | None:
-        among = among or choices
+        """Return a flag's value in lower case. It must be one of `choices`."""
+        choices = choices or among
         text = self.text(*spellings)
-        if text is not None and text.lower() not in among:
-            raise self._bad(spellings, f"one of {', '.join(among)}")
+        if text is not None and text.lower() not in choices:
+            raise self._invalid_value(spellings, f"one of {', '.join(choices)}")
         return text and text.lower()
 
     def number(
@@ -112,18 +122,18 @@ class Flags:
         least: float | None = None,
         most: float | None = None,
     ) -> float | None:
-        """With vLLM's suffixes: `1k` is 1,000 and `1K` is 1,024."""
+        """Return a flag's value as a number. As in vLLM, `1k` is 1,000 and `1K` is 1,024."""
+        minimum, maximum = minimum if least is None else least, most or maximum
         text = self.text(*spellings)
         if text is None:
             return None
-        least, most = minimum if least is None else least, most or maximum
-        match = re.fullmatch(r"(-?[0-9]{0,16}\.?[0-9]{1,16})([kmgKMG]?)", text)
-        if match:
-            power = " kmg".index(match[2].lower() or " ")
-            value: float = float(match[1]) * (1024 if match[2].isupper() else 1000) ** power
-            if least <= value <= most:
+        if match := re.fullmatch(r"(-?[0-9]{0,16}\.?[0-9]{1,16})([kmgKMG]?)", text):
+            digits, suffix = match.groups()
+            exponent = "kmg".index(suffix.lower()) + 1 if suffix else 0
+            value: float = float(digits) * (1024 if suffix.isupper() else 1000) ** exponent
+            if minimum <= value <= maximum:
                 return value
-        raise self._bad(spellings, f"a number from {least:,} to {most:,}")
+        raise self._invalid_value(spellings, f"a number from {minimum:,} to {maximum:,}")
 
     def count(
         self,
@@ -133,12 +143,17 @@ class Flags:
         least: int | None = None,
         most: int | None = None,
     ) -> int | None:
+        """Return a flag's value as a whole number."""
         value = self.number(*spellings, minimum=minimum, maximum=maximum, least=least, most=most)
         if value is not None and not value.is_integer():
-            raise self._bad(spellings, "a whole number")
+            raise self._invalid_value(spellings, "a whole number")
         return None if value is None else int(value)
 
-    def _bad(self, spellings: Sequence[str], wanted: str) -> InputError:
+    def _invalid_value(self, spellings: Sequence[str], expected: str) -> InputError:
         flag = self.find(*spellings)
         assert flag
-        return InputError(f"{flag.title} is {flag.values[0]!r}; give {wanted}.")
+        return _invalid_flags(f"{flag.title} is {flag.values[0]!r}. It must be {expected}.")
+
+
+def _invalid_flags(message: str) -> InputError:
+    return InputError(message, code="invalid_engine_flags")

@@ -1,4 +1,4 @@
-"""Settings from several places, and how one place's give way to another's."""
+"""The sources of settings, and the rules by which one source overrides another."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,36 +7,44 @@ from enum import IntEnum
 from typing import Any
 
 from berth.config.flags import Flags
-from berth.config.ray_options import RayOptions
-from berth.config.settings import DeploymentConfig
+from berth.config.options import OPTIONS, SERVER_OPTIONS
+from berth.config.settings import DeploymentConfig, ServerConfig
+from berth.config.syntax import ENGINE_FLAGS
 from berth.errors import InputError
 
 DEVICE_CHOICE_KEYS = ("device", "exclude_device", "backend")
-_FIXED_COUNT = ("replicas",)
-_SCALING = ("min_replicas", "max_replicas")
+_SERVER_KEYS = frozenset(option.key for option in SERVER_OPTIONS)
 
 
 class Priority(IntEnum):
-    INHERITED = 0  # an engine's own variables
+    """The kinds of source. A setting from a higher one overrides the same from a lower one."""
+
+    INHERITED = 0
+    """An engine's own environment variables, such as `LLAMA_ARG_CTX_SIZE`."""
     RECIPE = 1
     DEPLOYMENT = 2
     ENVIRONMENT = 3
     COMMAND_LINE = 4
-    LOAD_REQUEST = 5  # to load a model
+    LOAD_REQUEST = 5
 
 
 @dataclass(frozen=True)
 class Setting:
-    value: Any  # None is an `auto` that was asked for
-    origin: str  # `--context`, `BERTH_CONTEXT` or `qwen.yaml:4`
+    """A value, and where it was given."""
+
+    value: Any
+    """None is an explicit `auto`, which overrides the value of a lower source."""
+    origin: str
+    """For example `--context`, `BERTH_CONTEXT` or `qwen.yaml:4`."""
 
 
 @dataclass(frozen=True)
 class ConfigSource:
-    """`settings` is keyed by option. `spread` goes with `device`, and context 0 is the model's."""
+    """The settings and engine flags that one file, the environment or the command line gives."""
 
     priority: Priority
     settings: Mapping[str, Setting] = field(default_factory=dict)
+    """Keyed by option, or by the name of a `DeploymentConfig` field that has no option."""
     flags: Flags = field(default_factory=Flags)
 
     @property
@@ -44,114 +52,158 @@ class ConfigSource:
         return self.priority in (Priority.RECIPE, Priority.DEPLOYMENT)
 
     def chooses_devices(self, keys: Sequence[str] = DEVICE_CHOICE_KEYS) -> bool:
+        """Return whether the source gives any of `keys` a value other than `auto`."""
         return any(key in self.settings and self.settings[key].value for key in keys)
 
 
-def merge_settings(layers: Sequence[ConfigSource]) -> tuple[dict[str, Setting], list[str]]:
-    """The highest layer's value of each setting, and warnings. The lowest comes first."""
-    settings: dict[str, Setting] = {}
+def make_config_source(priority: Priority, options: Mapping[str, Setting]) -> ConfigSource:
+    """Build a source from parsed options, rewriting each alias to the option it stands for."""
+    settings = {key: setting for key, setting in options.items() if not OPTIONS[key].alias}
+    flags: Flags = settings.pop("engine_args").value if "engine_args" in settings else Flags()
+    implied_engine = None
+    for key, option in OPTIONS.items():
+        if not (alias := option.alias) or not (setting := options.get(key)):
+            continue
+        if alias.engine and setting.value:
+            if (engine := settings.get("engine")) and engine.value not in (None, alias.engine):
+                message = f"{setting.origin} contradicts --engine {engine.value}. Remove one."
+                raise InputError(message, code="conflicting_options")
+            implied_engine = implied_engine or Setting(alias.engine, setting.origin)
+            settings["engine"] = implied_engine
+        if alias.spread and setting.value:
+            settings["spread"] = replace(setting, value=True)
+        if setting.value == alias.auto_value:
+            setting = replace(setting, value=None)
+        if option.syntax is ENGINE_FLAGS:
+            flags += setting.value
+        elif (target := settings.setdefault(alias.target, setting)).value != setting.value:
+            message = f"{setting.origin} and {target.origin} set the same option. Remove one."
+            raise InputError(message, code="conflicting_options")
+    return ConfigSource(priority, settings, flags)
+
+
+def read_operator_sources(
+    keywords: Mapping[str, object], environ: Mapping[str, str]
+) -> list[ConfigSource]:
+    """Read the `BERTH_*` variables, then the command line's options, given as Python keywords."""
+    if unknown := keywords.keys() - OPTIONS.keys():
+        raise TypeError(f"Unknown option {min(unknown)!r}. The options are {', '.join(OPTIONS)}.")
+    variables, arguments = {}, {}
+    for key, option in OPTIONS.items():
+        value = keywords.get(key)
+        if value is not None and value is not False and value not in ([], ()):
+            arguments[key] = Setting(option.syntax.parse(option.flag, value), option.flag)
+        # An overridden variable is not read at all, but engine flags from both places are merged.
+        is_needed = key not in arguments or option.syntax is ENGINE_FLAGS
+        if is_needed and (text := environ.get(option.variable)):
+            variables[key] = Setting(option.syntax.parse(option.variable, text), option.variable)
+    return [
+        make_config_source(Priority.ENVIRONMENT, variables),
+        make_config_source(Priority.COMMAND_LINE, arguments),
+    ]
+
+
+def merge_settings(sources: Sequence[ConfigSource]) -> tuple[dict[str, Setting], list[str]]:
+    """Return the winning value of each setting, and warnings. `sources` has the lowest first."""
+    merged: dict[str, Setting] = {}
     warnings = []
-    for index, layer in enumerate(layers):
-        own = dict(layer.settings)
-        above = [higher for higher in layers[index + 1 :] if higher.priority > layer.priority]
-        # Exclusions narrow a deployment's list. A recipe's would be left with nothing.
-        keys = DEVICE_CHOICE_KEYS if layer.priority == Priority.RECIPE else ("device", "backend")
-        overruled = layer.is_file and any(higher.chooses_devices(keys) for higher in above)
-        if overruled and not _keeps_devices(layer, above) and (device := own.pop("device", None)):
-            own.pop("spread", None)
-            chosen = [h.settings["device"].value for h in above if "device" in h.settings]
-            if device.value and [device.value] != chosen[-1:]:
-                named = ",".join(device.value)
-                warnings.append(f"{device.origin} names the device {named}; your choice stands.")
-        # A recipe travels between machines, so its back end is only a wish.
-        backend = own.get("backend")
-        if backend and (
-            overruled or (layer.priority == Priority.RECIPE and backend.value != "cpu")
-        ):
-            own["preferred_backend"] = own.pop("backend")
-        if "device" in own:
-            settings.pop("spread", None)
-        for ours, theirs in ((_FIXED_COUNT, _SCALING), (_SCALING, _FIXED_COUNT)):
-            if not own.keys().isdisjoint(ours):  # either way to count replaces the other
-                settings = {key: setting for key, setting in settings.items() if key not in theirs}
-        if (more := own.get("exclude_device")) and (excluded := settings.get("exclude_device")):
-            origin = f"{more.origin} and {excluded.origin}"
-            own["exclude_device"] = Setting((*excluded.value, *more.value), origin)
-        settings |= own
-    return settings, warnings
+    for index, source in enumerate(sources):
+        higher = [later for later in sources[index + 1 :] if later.priority > source.priority]
+        settings, warning = _defer_device_choice(source, higher)
+        if warning:
+            warnings.append(warning)
+        if "device" in settings:  # `spread` belongs to the device list that is being replaced.
+            merged.pop("spread", None)
+        # A fixed number of replicas and an autoscaling range replace each other.
+        if "replicas" in settings:
+            merged.pop("min_replicas", None)
+            merged.pop("max_replicas", None)
+        if "min_replicas" in settings or "max_replicas" in settings:
+            merged.pop("replicas", None)
+        # Exclusions add up.
+        if (new := settings.get("exclude_device")) and (old := merged.get("exclude_device")):
+            origin = f"{new.origin} and {old.origin}"
+            settings["exclude_device"] = Setting((*old.value, *new.value), origin)
+        merged |= settings
+    return merged, warnings
 
 
-def _keeps_devices(layer: ConfigSource, above: Sequence[ConfigSource]) -> bool:
-    """A deployment's devices stand under a back end that is chosen later, if it can reach them."""
-    if layer.priority != Priority.DEPLOYMENT or any(h.chooses_devices(["device"]) for h in above):
+def _defer_device_choice(
+    source: ConfigSource, higher: Sequence[ConfigSource]
+) -> tuple[dict[str, Setting], str | None]:
+    """Return a source's settings without a device choice that a higher source overrides.
+
+    The second value is a warning, if the source named devices that will not be used.
+    """
+    settings, warning = dict(source.settings), None
+    is_recipe = source.priority == Priority.RECIPE
+    # An exclusion only narrows a deployment's devices, but it could leave a recipe with none.
+    keys = DEVICE_CHOICE_KEYS if is_recipe else ("device", "backend")
+    is_overridden = source.is_file and any(other.chooses_devices(keys) for other in higher)
+    if is_overridden and "device" in settings and not _keeps_devices(source, higher):
+        ignored = settings.pop("device")
+        settings.pop("spread", None)
+        if ignored.value and ignored.value != _highest_value(higher, "device"):
+            warning = (
+                f"{ignored.origin} names the device {','.join(ignored.value)}, which is ignored "
+                "because your own choice of devices takes precedence."
+            )
+    # A recipe is shared between machines, so its GPU backend is only a preference.
+    backend = settings.get("backend")
+    if backend and (is_overridden or (is_recipe and backend.value != "cpu")):
+        settings["preferred_backend"] = settings.pop("backend")
+    return settings, warning
+
+
+def _keeps_devices(source: ConfigSource, higher: Sequence[ConfigSource]) -> bool:
+    """Return whether a deployment's devices stay valid under a higher source's backend."""
+    if source.priority != Priority.DEPLOYMENT or any(h.chooses_devices(["device"]) for h in higher):
         return False
-    backend = [h.settings["backend"].value for h in above if "backend" in h.settings][-1]
-    words = layer.settings["device"].value if "device" in layer.settings else ()
-    named = (re.match("cpu|cuda|rocm|vulkan|metal|xpu", word.lower()) for word in words)
-    return all(match[0] == backend if match else backend != "cpu" for match in named)
+    backend = _highest_value(higher, "backend")
+    selectors = source.settings["device"].value
+    prefixes = (re.match("cpu|cuda|rocm|vulkan|metal|xpu", word.lower()) for word in selectors)
+    # A selector with no backend in it, such as `0`, suits any GPU backend.
+    return all(prefix[0] == backend if prefix else backend != "cpu" for prefix in prefixes)
+
+
+def _highest_value(sources: Sequence[ConfigSource], key: str) -> Any:
+    return next((s.settings[key].value for s in reversed(sources) if key in s.settings), None)
 
 
 def to_deployment_config(settings: Mapping[str, Setting], flags: Flags) -> DeploymentConfig:
-    values = {key: setting.value for key, setting in settings.items()}
-    context = values.get("context")
-    least, most = values.get("min_replicas"), values.get("max_replicas")
-    if least is not None and (most or 0) < max(1, least):
-        origin = settings["min_replicas"].origin
-        raise InputError(f"{origin} needs a --max-replicas of at least {max(1, least)}.")
-    if most and values.get("replicas"):
-        origins = f"{settings['replicas'].origin} and {settings['max_replicas'].origin}"
-        raise InputError(f"{origins} both set the number of replicas; give one.")
-    return DeploymentConfig(
-        engine=values.get("engine"),
-        engine_paths=values.get("engine_path") or (),
-        engine_args=flags,
-        backend=values.get("backend"),
-        preferred_backend=values.get("preferred_backend"),
-        devices=values.get("device") or (),
-        excluded=values.get("exclude_device") or (),
-        spread=bool(values.get("spread")),
-        replicas=values.get("replicas"),
-        min_replicas=least,
-        max_replicas=most,
-        tensor_parallel=values.get("tensor_parallel"),
-        pipeline_parallel=values.get("pipeline_parallel"),
-        context=context or None,
-        own_context=context == 0,
-        concurrency=values.get("concurrency"),
-        threads=values.get("threads"),
-        precision=values.get("precision"),
-        executor=values.get("executor"),
-        speculation=values.get("speculation"),
-        kv_tokens=values.get("kv_tokens"),
-        ray_options=values.get("hosting") or RayOptions(),
-        splits_reasoning=bool(values.get("split_reasoning")),
-        on_demand=bool(values.get("on_demand")),
-        pinned=bool(values.get("pinned")),
-        idle_seconds=values.get("idle_seconds"),
-        from_model_list=bool(values.get("listed")),
-    )
+    """Build one model's configuration from its merged settings and merged engine flags."""
+    values = {
+        OPTIONS[key].field_name if key in OPTIONS else key: setting.value
+        for key, setting in settings.items()
+        if key not in _SERVER_KEYS and setting.value is not None and key != "hosting"
+    }
+    if values.get("context") == 0:  # As in llama.cpp, 0 means the model's full length.
+        values |= {"context": None, "own_context": True}
+    config = DeploymentConfig(engine_args=flags, **values)
+    if config.min_replicas is not None and (config.max_replicas or 0) < max(1, config.min_replicas):
+        raise InputError(
+            f"{settings['min_replicas'].origin} needs a --max-replicas of at least "
+            f"{max(1, config.min_replicas)}.",
+            code="conflicting_options",
+        )
+    if config.max_replicas and config.replicas:
+        raise InputError(
+            f"{settings['replicas'].origin} and {settings['max_replicas'].origin} both set the "
+            "number of replicas. Remove one.",
+            code="conflicting_options",
+        )
+    return config
 
 
-def make_config_source(rank: Priority, given: Mapping[str, Setting]) -> ConfigSource:
-    """From parsed options, among which may be Lemonade's spellings."""
-    settings = dict(given)
-    twins = {"llamacpp": "backend", "llamacpp_device": "device", "ctx_size": "context"}
-    lemonade = [settings.get(key) for key in ("llamacpp", "llamacpp_device", "llamacpp_args")]
-    if first := next((setting for setting in lemonade if setting and setting.value), None):
-        if (engine := settings.get("engine")) and engine.value not in (None, "llamacpp"):
-            raise InputError(f"{first.origin} contradicts --engine {engine.value}.")
-        settings["engine"] = Setting("llamacpp", first.origin)
-    if (spread := settings.get("llamacpp_device")) and spread.value:
-        settings["spread"] = replace(spread, value=True)
-    for theirs, ours in twins.items():
-        if setting := settings.pop(theirs, None):
-            if setting.value in (-1, "system"):  # Lemonade's words for `auto`
-                setting = replace(setting, value=None)
-            if settings.setdefault(ours, setting).value != setting.value:
-                raise InputError(
-                    f"{setting.origin} and {settings[ours].origin} are one setting; give one."
-                )
-    lists = [settings.pop(key).value for key in ("engine_args", "llamacpp_args") if key in settings]
-    return ConfigSource(
-        rank, settings, Flags(tuple(flag for flags in lists for flag in flags.items))
-    )
+def to_server_config(settings: Mapping[str, Setting]) -> ServerConfig:
+    """Build the server's configuration from merged settings, ignoring those of models."""
+    values = {key: settings[key].value for key in _SERVER_KEYS & settings.keys()}
+    return ServerConfig(**{key: value for key, value in values.items() if value is not None})
+
+
+def read_deployment_config(
+    keywords: Mapping[str, object], environ: Mapping[str, str]
+) -> DeploymentConfig:
+    """Build a model's configuration from Python keywords and the environment, with no files."""
+    variables, arguments = sources = read_operator_sources(keywords, environ)
+    return to_deployment_config(merge_settings(sources)[0], variables.flags + arguments.flags)

@@ -1,7 +1,6 @@
-"""Berth's recipe and deployment files."""
+"""Berth's own files: a recipe describes one model, and a deployment places several."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,34 +8,26 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from berth.config.documents import DocumentNode, normalize_key
+from berth.config.documents import DocumentNode
 from berth.config.flags import Flags
-from berth.config.options import MODEL_OPTIONS, SERVER_OPTIONS, parse_count
+from berth.config.options import MODEL_OPTIONS, OPTIONS, SERVER_OPTIONS
 from berth.config.precedence import ConfigSource, Priority, Setting, make_config_source
-from berth.config.settings import ENGINE_TITLES
+from berth.config.settings import ENGINE_NAMES
+from berth.config.syntax import ENGINE_FLAGS, PATHS, count
 from berth.errors import InputError
 from berth.protocol.errors import ApiError
 from berth.protocol.requests import ChatRequest
+from berth.utils.validation import describe_error
 
 FORMAT_VERSION = 1
-_ANY_MESSAGE = {"role": "user", "content": ""}
-_BY_KEY = {option.key: option for option in (*MODEL_OPTIONS, *SERVER_OPTIONS)}
+
+_HEADER_KEYS = ("version", "$schema")
 _MODEL_KEYS = ("source", "mmproj", "name", "description", "sampling")
-_FILE_KEYS = ("version", "$schema")
-_RECIPE_OPTIONS = (
-    "engine",
-    "engine_args",
-    "context",
-    "precision",
-    "backend",
-    "device",
-    "split_reasoning",
-)
-PLACEMENT_KEYS = tuple(o.key for o in MODEL_OPTIONS if o.key not in ("drop_flags", "trust_files"))
-SERVER_KEYS = tuple(o.key for o in SERVER_OPTIONS if o.key not in ("api_key", "admin_key", "ray"))
-RECIPE_KEYS = (*_FILE_KEYS, *_MODEL_KEYS, *_RECIPE_OPTIONS)
-ENTRY_KEYS = ("recipe", *_MODEL_KEYS, *PLACEMENT_KEYS)
-DEPLOYMENT_KEYS = (*_FILE_KEYS, "models", *PLACEMENT_KEYS, *SERVER_KEYS)
+_MODEL_OPTION_KEYS = tuple(option.key for option in MODEL_OPTIONS if option.in_deployment)
+_SERVER_OPTION_KEYS = tuple(option.key for option in SERVER_OPTIONS if option.in_deployment)
+RECIPE_KEYS = (*_HEADER_KEYS, *_MODEL_KEYS, *(o.key for o in MODEL_OPTIONS if o.in_recipe))
+DEPLOYMENT_KEYS = (*_HEADER_KEYS, "models", *_MODEL_OPTION_KEYS, *_SERVER_OPTION_KEYS)
+ENTRY_KEYS = ("recipe", *_MODEL_KEYS, *_MODEL_OPTION_KEYS)  # for each of a deployment's `models`
 SAMPLING_KEYS = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "stop"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
@@ -46,178 +37,186 @@ SAMPLING_KEYS = (
 
 @dataclass(frozen=True)
 class Recipe:
-    """One model, with what files have said of it."""
+    """One model to serve, with every source of settings that applies to it."""
 
     source: str
+    """A hub id, `org/repo:QUANT`, a folder or a GGUF file."""
     names: tuple[str, ...]
     projector: str | None = None
+    """The vision projector of a GGUF model, which llama.cpp calls `mmproj`."""
     sampling: Mapping[str, Setting] = field(default_factory=dict)
-    config_sources: tuple[ConfigSource, ...] = ()  # the lowest first
+    """Defaults for the fields of requests."""
+    config_sources: tuple[ConfigSource, ...] = ()
+    """The lowest priority comes first."""
     warnings: tuple[str, ...] = ()
+
+    def with_sources(self, *sources: ConfigSource) -> "Recipe":
+        """Return a copy with more sources of settings, which override those that it has."""
+        return replace(self, config_sources=(*self.config_sources, *sources))
 
 
 @dataclass(frozen=True)
 class ParsedModels:
-    """What one MODEL argument stands for."""
+    """The models and server settings that one MODEL argument stands for."""
 
     recipes: tuple[Recipe, ...]
     server_settings: Mapping[str, Setting] = field(default_factory=dict)
 
 
+def is_deployment(document: DocumentNode) -> bool:
+    models = document.get("models")
+    return models is not None and models.content is not None
+
+
 def read_recipe(document: DocumentNode) -> Recipe:
-    section = document.section("a recipe", RECIPE_KEYS)
-    _check_version(section)
+    _check_version(document)
+    section = document.as_section("A recipe", RECIPE_KEYS)
     if "source" not in section:
-        raise document.error("a recipe needs a source: a hub id, a folder or a .gguf file.")
-    return _apply_section(Recipe("", (document.path.stem,)), section, Priority.RECIPE)
+        problem = "A recipe needs a source: a hub id, a folder or a .gguf file."
+        raise document.error(problem, "missing_key")
+    recipe = Recipe(section["source"].as_path("source"), (document.path.stem,))
+    return _apply_section(recipe, section, Priority.RECIPE)
 
 
 def read_deployment(
     document: DocumentNode, read_model: Callable[[str], ParsedModels]
 ) -> ParsedModels:
-    """`read_model` opens the recipes that it names."""
-    section = document.section("a deployment", DEPLOYMENT_KEYS)
-    _check_version(section)
-    listed = section["models"]
-    if not isinstance(listed.content, list) or not listed.content:
-        raise listed.error("models should be a list, each with a source or a recipe.")
-    common = _read_config_source(section, Priority.DEPLOYMENT)
-    common = replace(common, settings={**common.settings, "listed": Setting(True, listed.location)})
-    recipes = []
-    for entry in listed.content:
-        if isinstance(entry.content, str):
-            entry = replace(entry, content={"source": entry})
-        own = entry.section("a model", ENTRY_KEYS)
-        if ("source" in own) == ("recipe" in own):
-            raise entry.error("give a model either a source or a recipe.")
-        key = "source" if "source" in own else "recipe"
-        named = own.pop(key)
-        try:
-            found = read_model(resolve_relative_path(named, key)).recipes
-        except InputError as error:
-            raise named.error(str(error)) from error
-        if len(found) != 1:
-            raise named.error(f"{key} should be one model, and it holds {len(found)}.")
-        recipe = replace(found[0], config_sources=(*found[0].config_sources, common))
-        if not found[0].config_sources:  # it is no file, and so is called as it is written
-            recipe = replace(recipe, names=(named.text(key),))
-        recipes.append(_apply_section(recipe, own, Priority.DEPLOYMENT))
-    service = {key: read_setting(key, section[key]) for key in SERVER_KEYS if key in section}
-    return ParsedModels(tuple(recipes), service)
+    """Read a deployment. `read_model` reads each source or recipe that it names."""
+    _check_version(document)
+    section = document.as_section("A deployment", DEPLOYMENT_KEYS)
+    models = section["models"]
+    if not isinstance(models.content, list) or not models.content:
+        raise models.error("models must be a list, and each entry needs a source or a recipe.")
+    shared = _read_config_source(section, Priority.DEPLOYMENT)
+    from_list = {"from_model_list": Setting(True, models.location)}
+    shared = replace(shared, settings={**shared.settings, **from_list})
+    recipes = tuple(_read_entry(entry, shared, read_model) for entry in models.content)
+    return ParsedModels(recipes, _read_options(section, _SERVER_OPTION_KEYS))
 
 
-def is_deployment(document: DocumentNode) -> bool:
-    return isinstance(document.content, dict) and any(
-        normalize_key(key) == "models" and value.content is not None
-        for key, value in document.content.items()
-    )
-
-
-def _check_version(section: Mapping[str, DocumentNode]) -> None:
-    version = section.get("version")
-    if version and version.text("version").removesuffix(".0") != str(FORMAT_VERSION):
-        raise version.error(
-            f"this Berth reads files of version {FORMAT_VERSION}. A later one may read this."
+def _check_version(document: DocumentNode) -> None:
+    """Refuse a later format. This comes first, because such a file may have unknown keys."""
+    if (node := document.get("version")) is None or node.content is None:
+        return
+    if (version := node.as_text("version")).removesuffix(".0") != str(FORMAT_VERSION):
+        raise node.error(
+            f"The file has format version {version[:20]!r}, but this release of Berth reads only "
+            f"version {FORMAT_VERSION}. Upgrade Berth, or correct the version.",
+            "unsupported_version",
         )
 
 
-def _apply_section(recipe: Recipe, section: Mapping[str, DocumentNode], rank: Priority) -> Recipe:
-    if "source" in section:
-        recipe = replace(recipe, source=resolve_relative_path(section["source"], "source"))
-    if "mmproj" in section:
-        recipe = replace(recipe, projector=resolve_relative_path(section["mmproj"], "mmproj"))
-    if "name" in section:
-        names = section["name"].texts("name")
-        if isinstance(section["name"].content, str):
-            names = [name.strip() for name in names[0].split(",")]
+def _read_entry(
+    entry: DocumentNode, shared: ConfigSource, read_model: Callable[[str], ParsedModels]
+) -> Recipe:
+    """Read one of a deployment's models. `shared` has the options at the top of the file."""
+    if isinstance(entry.content, str):
+        entry = replace(entry, content={"source": entry})
+    section = entry.as_section("A model", ENTRY_KEYS)
+    if ("source" in section) == ("recipe" in section):
+        raise entry.error("A model needs either a source or a recipe, and may not have both.")
+    key = "source" if "source" in section else "recipe"
+    reference = section[key]
+    model = reference.as_path(key)
+    try:
+        recipes = read_model(model).recipes
+    except InputError as error:
+        raise reference.error(str(error), error.code or "file_invalid") from error
+    if len(recipes) != 1:
+        raise reference.error(f"{key} must name one model, but it holds {len(recipes)}.")
+    (recipe,) = recipes
+    if not recipe.config_sources:  # No recipe has named the model, so it is served as written.
+        recipe = replace(recipe, names=(reference.as_text(key),))
+    return _apply_section(recipe.with_sources(shared), section, Priority.DEPLOYMENT)
+
+
+def _apply_section(
+    recipe: Recipe, section: Mapping[str, DocumentNode], priority: Priority
+) -> Recipe:
+    """Apply the keys of a recipe, or of a deployment's entry, on top of `recipe`."""
+    if node := section.get("mmproj"):
+        recipe = replace(recipe, projector=node.as_path("mmproj"))
+    if node := section.get("name"):
+        names = node.as_texts("name")
+        if isinstance(node.content, str):
+            names = [name.strip() for name in node.content.split(",")]
         if not names or not all(names):
-            raise section["name"].error("name is empty.")
+            raise node.error("name is empty. Give a name, or remove the key.")
         recipe = replace(recipe, names=tuple(names))
-    sampling = _sampling(section["sampling"]) if "sampling" in section else {}
-    layers = (*recipe.config_sources, _read_config_source(section, rank))
-    return replace(recipe, sampling={**recipe.sampling, **sampling}, config_sources=layers)
+    if node := section.get("sampling"):
+        entries = node.as_section("sampling", SAMPLING_KEYS).items()
+        sampling = {key: _read_sampling_default(key, value) for key, value in entries}
+        recipe = replace(recipe, sampling={**recipe.sampling, **sampling})
+    return recipe.with_sources(_read_config_source(section, priority))
 
 
-def resolve_relative_path(value: DocumentNode, key: str) -> str:
-    """A path in a file is relative to that file. Anything else is left as it is."""
-    if not (text := value.text(key)):
-        raise value.error(f"{key} is empty.")
-    path = os.path.join(value.path.parent, os.path.expanduser(text))  # noqa: PTH111, PTH118
-    return path if text.startswith((".", "~")) or os.path.exists(path) else text  # noqa: PTH110
+def _read_config_source(section: Mapping[str, DocumentNode], priority: Priority) -> ConfigSource:
+    return make_config_source(priority, _read_options(section, _MODEL_OPTION_KEYS))
 
 
-def _read_config_source(section: Mapping[str, DocumentNode], rank: Priority) -> ConfigSource:
-    given = {key: read_setting(key, section[key]) for key in PLACEMENT_KEYS if key in section}
-    return make_config_source(rank, given)
+def _read_options(section: Mapping[str, DocumentNode], keys: tuple[str, ...]) -> dict[str, Setting]:
+    return {key: read_setting(key, section[key]) for key in keys if key in section}
 
 
-def read_setting(key: str, value: DocumentNode) -> Setting:
-    option, label = _BY_KEY[key], f"{value.location}: {key}"
-    if key.endswith("_args"):
-        return Setting(read_flags(value, key), value.location)
-    if key in ("engine_path", "env_file"):
-        parts = value.content if isinstance(value.content, list) else [value]
-        return Setting(
-            option.parse(label, [resolve_relative_path(part, key) for part in parts]),
-            value.location,
-        )
-    given = value.texts(key) if option.repeatable else value.text(key)
-    return Setting(option.parse(label, given), value.location)
+def read_setting(key: str, node: DocumentNode, written_key: str | None = None) -> Setting:
+    """Read the value of the option `key`, which the file may call `written_key`."""
+    syntax, name = OPTIONS[key].syntax, written_key or key
+    if syntax is ENGINE_FLAGS:
+        return Setting(_read_flags(node, name), node.location)
+    if syntax is PATHS:
+        return Setting(tuple(item.as_path(name) for item in node.as_list()), node.location)
+    return Setting(node.parse(name, syntax), node.location)
 
 
-def read_flags(value: DocumentNode, key: str, engine: str | None = None) -> Flags:
-    """A string, a list, a mapping of flags to values, or one of those for each engine."""
-    content = value.content
-    if not isinstance(content, dict):
-        words = value.texts(key)
-        if isinstance(content, list):  # an item may be a flag with its value
-            pieces = (
-                Flags.split(w, value.location) if re.match(r"--?[\w.-]+ ", w) else [w]
-                for w in words
-            )
-            return Flags.parse([word for piece in pieces for word in piece], value.location, engine)
-        return Flags.parse(words[0], value.location, engine)
+def _read_flags(node: DocumentNode, key: str, engine: str | None = None) -> Flags:
+    """Read a string, a list, a mapping of flags to values, or one of those for each engine."""
+    if isinstance(node.content, list):
+        words = []
+        for item in node.as_texts(key):
+            has_value = re.match(r"--?[\w.-]+ ", item)  # as in `[--temp 0.6, --no-mmap]`
+            words += Flags.split(item, node.location) if has_value else [item]
+        return Flags.parse(words, node.location, engine)
+    if not isinstance(node.content, dict):
+        return Flags.parse(node.as_text(key), node.location, engine)
     flags = Flags()
-    for name, inner in content.items():
-        if name in ENGINE_TITLES and not engine:
-            flags += Flags() if inner.content is None else read_flags(inner, key, name)
-        else:
-            flags += Flags.parse(_flag_words(name, inner), inner.location, engine)
+    for name, value in node.content.items():
+        if engine or name not in ENGINE_NAMES:
+            flags += Flags.parse(_to_flag_words(name, value), value.location, engine)
+        elif value.content is not None:
+            flags += _read_flags(value, key, engine=name)
     return flags
 
 
-def _flag_words(name: str, value: DocumentNode) -> list[str]:
-    plain = value.to_python()
+def _to_flag_words(name: str, node: DocumentNode) -> list[str]:
+    """Turn an entry such as `top_k: 20` or `mmap: false` into command-line words."""
+    value = node.to_python()
     flag = name if name.startswith("-") else f"--{name.replace('_', '-')}"
-    if plain is None:
+    if value is None:
         return [flag]
-    if isinstance(value.content, dict):
-        return [flag, json.dumps(plain)]
-    if isinstance(plain, bool) and value.text(name).lower() not in ("on", "off"):
-        return [flag if plain else f"--no-{flag.lstrip('-')}"]
-    return [flag, *value.texts(name)]
+    if isinstance(value, dict):
+        return [flag, json.dumps(value)]
+    # `on` and `off` are values in their own right, as in llama.cpp's `--flash-attn off`.
+    if isinstance(value, bool) and node.as_text(name).lower() not in ("on", "off"):
+        return [flag if value else f"--no-{flag.lstrip('-')}"]
+    return [flag, *node.as_texts(name)]
 
 
-def _sampling(value: DocumentNode) -> dict[str, Setting]:
-    settings = {}
-    for key, given in value.section("sampling", SAMPLING_KEYS).items():
-        plain: Any = given.to_python()
-        if key == "stop":
-            plain = (
-                [p.content for p in given.content]
-                if isinstance(given.content, list)
-                else given.content
-            )
-        elif isinstance(given.content, str):  # a number is one in quotes too
-            plain = replace(given, content=given.text(key), quoted=False).to_python()
-            if key == "max_tokens":
-                plain = parse_count(f"{given.location}: {key}", given.text(key))
-        try:
-            request = ChatRequest.model_validate({"messages": [_ANY_MESSAGE], key: plain})
-        except ValidationError as error:
-            problem = error.errors()[0]["msg"].removeprefix("Input ").removeprefix("Value error, ")
-            raise given.error(f"{key} {problem}.") from error
-        except ApiError as error:
-            raise given.error(str(error)) from error
-        settings[key] = Setting(getattr(request, key), given.location)
-    return settings
+def _read_sampling_default(key: str, node: DocumentNode) -> Setting:
+    """Read one key of `sampling`, and check it by the rules for the same field in a request."""
+    value: Any
+    if key == "stop":  # A stop string is text even if it looks like a number, and keeps its spaces.
+        value = [item.content for item in node.as_list()]
+    elif not isinstance(node.content, str):
+        value = node.to_python()
+    elif key == "max_tokens":
+        value = node.parse(key, count())
+    else:  # A number in quotes is still a number.
+        value = replace(node, content=node.as_text(key), quoted=False).to_python()
+    body = {"messages": [{"role": "user", "content": ""}], key: value}
+    try:
+        return Setting(getattr(ChatRequest.model_validate(body), key), node.location)
+    except ValidationError as error:
+        problem = describe_error(error, body)[1].removeprefix("Input ")
+        raise node.error(f"{key} {problem}.", "invalid_value") from error
+    except ApiError as error:
+        raise node.error(str(error), "invalid_value") from error

@@ -4,90 +4,72 @@ from collections.abc import Iterable
 from typing import Any
 
 from berth.config import recipes
-from berth.config.options import MODEL_OPTIONS, SERVER_OPTIONS, Option
+from berth.config.options import OPTIONS, Option
 from berth.protocol.requests import ChatRequest
+from berth.utils.validation import Json
 
-_TEXT = {"type": "string"}
-_SCALAR = {"type": ["string", "number"]}
-_BOUNDS = {"ge": "minimum", "le": "maximum", "lt": "exclusiveMaximum"}
-_OWN_KEYS: dict[str, dict[str, Any]] = {
-    "$schema": _TEXT,
+_STRING = {"type": "string"}
+_STRINGS = {"type": ["string", "array"], "items": _STRING}
+_BOUND_KEYWORDS = {"ge": "minimum", "le": "maximum", "lt": "exclusiveMaximum"}
+# The keys of files that are not options.
+_FILE_PROPERTIES: dict[str, Json] = {
+    "$schema": _STRING,
     "version": {"const": recipes.FORMAT_VERSION},
-    "source": _TEXT | {"description": "A hub id, org/repo:QUANT, a folder or a .gguf file."},
-    "recipe": _TEXT | {"description": "A recipe file, Berth's or Lemonade's."},
-    "mmproj": _TEXT | {"description": "A GGUF's vision projector: a path, or org/repo:file."},
-    "name": {"type": ["string", "array"], "items": _TEXT, "description": "What clients call it."},
-    "description": _TEXT,
+    "source": _STRING | {"description": "A hub id, org/repo:QUANT, a folder or a .gguf file."},
+    "recipe": _STRING | {"description": "The path of a Berth or Lemonade recipe."},
+    "mmproj": _STRING
+    | {"description": "A GGUF model's vision projector: a path or org/repo:file."},
+    "name": _STRINGS | {"description": "The name or names that clients use for the model."},
+    "description": _STRING,
 }
 
 
-def recipe_schema() -> dict[str, Any]:
-    return _document("Berth recipe", _object(recipes.RECIPE_KEYS), "source")
+def recipe_schema() -> Json:
+    return _document_schema("Berth recipe", _object_schema(recipes.RECIPE_KEYS), required="source")
 
 
-def deployment_schema() -> dict[str, Any]:
-    entry = _object(recipes.ENTRY_KEYS) | {
-        "oneOf": [{"required": [k]} for k in ("source", "recipe")]
-    }
-    whole = _object(key for key in recipes.DEPLOYMENT_KEYS if key != "models")
-    whole["properties"]["models"] = {
-        "type": "array",
-        "minItems": 1,
-        "items": {"anyOf": [_TEXT, entry]},
-    }
-    return _document("Berth deployment", whole, "models")
+def deployment_schema() -> Json:
+    entry = _object_schema(recipes.ENTRY_KEYS)
+    entry["oneOf"] = [{"required": ["source"]}, {"required": ["recipe"]}]
+    models = {"type": "array", "minItems": 1, "items": {"anyOf": [_STRING, entry]}}
+    body = _object_schema(recipes.DEPLOYMENT_KEYS, models=models)
+    return _document_schema("Berth deployment", body, required="models")
 
 
-def _document(title: str, body: dict[str, Any], required: str) -> dict[str, Any]:
+def _document_schema(title: str, body: Json, required: str) -> Json:
     dialect = "https://json-schema.org/draft/2020-12/schema"
     return {"$schema": dialect, "title": title, "required": [required], **body}
 
 
-def _object(keys: Iterable[str]) -> dict[str, Any]:
-    return _closed({key: _property(key) for key in keys})
+def _object_schema(keys: Iterable[str], **overrides: Json) -> Json:
+    known = {key: option.json_schema for key, option in OPTIONS.items()}
+    known |= {**_FILE_PROPERTIES, "sampling": _sampling_schema(), **overrides}
+    return _closed_schema({key: known[key] for key in keys})
 
 
-def _closed(properties: dict[str, Any]) -> dict[str, Any]:
+def _closed_schema(properties: Json) -> Json:
     return {"type": "object", "additionalProperties": False, "properties": properties}
 
 
-def _property(key: str) -> dict[str, Any]:
-    if key == "sampling":
-        fields = ChatRequest.model_json_schema()["properties"]
-        known = {name: fields[name] for name in recipes.SAMPLING_KEYS}
-        known |= {"stop": {"type": ["string", "array"], "items": _TEXT}}
-        known |= {"early_stopping": {"enum": [True, False, "never"]}}
-        known |= {"max_tokens": _SCALAR}
-        return _closed({name: _bare(schema) for name, schema in known.items()})
-    if key in _OWN_KEYS:
-        return _OWN_KEYS[key]
-    return option_schema(
-        next(each for each in (*MODEL_OPTIONS, *SERVER_OPTIONS) if each.key == key)
-    )
+def _sampling_schema() -> Json:
+    """Take each sampling default's schema from the request field, without its null and default."""
+    request_fields = standardize_bounds(ChatRequest.model_json_schema()["properties"])
+    properties = {}
+    for key in recipes.SAMPLING_KEYS:
+        schema = request_fields[key].get("anyOf", [request_fields[key]])[0]
+        properties[key] = {k: v for k, v in schema.items() if k not in ("title", "default")}
+    properties["stop"] = _STRINGS
+    properties["early_stopping"] = {"enum": [True, False, "never"]}
+    properties["max_tokens"] = {"type": ["string", "number"]}  # A file may write `2k`.
+    return _closed_schema(properties)
 
 
-def option_schema(option: Option) -> dict[str, Any]:
-    schema: dict[str, Any] = _SCALAR
-    if option.key.endswith("_args"):
-        schema = {"type": ["string", "array", "object"]}
-    elif option.repeatable:
-        schema = {"type": ["string", "integer", "array"], "items": _SCALAR}
-    elif not option.metavar:
-        schema = {"type": "boolean"}
-    elif "|" in option.metavar:
-        schema = {"enum": option.metavar.split("|")}
-    elif option.metavar == "N":
-        schema = {"type": ["integer", "string"], "pattern": "^(auto|-?[0-9]+[kK]?)$"}
-    return schema | {"description": option.help}
-
-
-def _bare(schema: dict[str, Any]) -> dict[str, Any]:
-    first = standardize_bounds(schema.get("anyOf", [schema])[0])
-    return {key: value for key, value in first.items() if key not in ("title", "default")}
+def option_schema(option: Option) -> Json:
+    return option.json_schema
 
 
 def standardize_bounds(schema: Any) -> Any:
-    """pydantic leaves its own names on the bounds of a field that has a validator."""
+    """Rename `ge` and the like, which pydantic leaves in the schema of a field with a validator."""
     if isinstance(schema, dict):
-        return {_BOUNDS.get(key, key): standardize_bounds(value) for key, value in schema.items()}
+        return {_BOUND_KEYWORDS.get(k, k): standardize_bounds(v) for k, v in schema.items()}
     return list(map(standardize_bounds, schema)) if isinstance(schema, list) else schema

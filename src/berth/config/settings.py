@@ -1,17 +1,30 @@
-"""Runtime settings: where and how a model runs on this machine. None means "choose for me"."""
+"""Every option, declared once as a field.
 
+A field's annotation says how its value is written and where it may be given, and its docstring is
+its help. `berth.config.options` derives the flag, the `BERTH_*` variable, the file key and the
+JSON Schema from the field, so adding an option means adding one field here.
+
+The classes are plain dataclasses that pydantic reads. Each value is validated once, where it is
+given, so the planner can copy a configuration with `dataclasses.replace` at no further cost.
+"""
+
+import enum
 import ipaddress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
+from pydantic import ConfigDict, Field, with_config
+
+from berth.config import syntax
 from berth.config.flags import Flags
 from berth.config.ray_options import RayOptions
+from berth.config.syntax import choice, count
 from berth.protocol.limits import RequestLimits
 
-EngineName = Literal["builtin", "vllm", "llamacpp"]
+# Each name is a package under `berth.engines`. They are listed here because `--engine` needs them.
 ENGINE_NAMES = ("builtin", "vllm", "llamacpp")
-Precision = Literal["float32", "int8", "int4"]  # of the built-in engine on a CPU
-
+EngineName = Literal["builtin", "vllm", "llamacpp"]
+Precision = Literal["float32", "int8", "int4"]
 ENGINE_TITLES: dict[EngineName, str] = {
     "builtin": "the built-in engine",
     "vllm": "vLLM",
@@ -19,68 +32,225 @@ ENGINE_TITLES: dict[EngineName, str] = {
 }
 
 
+class Usage(enum.Flag):
+    """Where an option may be given, if that differs from the usual.
+
+    Usually an option is a flag, a variable and a deployment key, and a model's option is also a
+    field of a load request.
+    """
+
+    COMMON = enum.auto()
+    """It is on the first screen of `--help`."""
+    IN_RECIPE = enum.auto()
+    """A recipe may set it, because it does not depend on the machine."""
+    NOT_IN_FILES = enum.auto()
+    NEEDS_TRUST = enum.auto()
+    """A file may set it only under `--trust-files`."""
+    STARTUP_ONLY = enum.auto()
+    """A load request may not set it."""
+
+
 @dataclass(frozen=True)
-class DeploymentConfig:
-    engine: EngineName | None = None
-    engine_paths: tuple[str, ...] = ()
-    engine_args: Flags = field(default_factory=Flags)
-    backend: str | None = None
-    preferred_backend: str | None = None  # where there is a choice
-    devices: tuple[str, ...] = ()
-    excluded: tuple[str, ...] = ()
-    spread: bool = False  # one replica takes all of `devices`
-    replicas: int | None = None
-    min_replicas: int | None = None
-    max_replicas: int | None = None  # given whenever the count follows the load
-    tensor_parallel: int | None = None
-    pipeline_parallel: int | None = None
-    context: int | None = None
-    own_context: bool = False  # the model's, and nothing shorter
-    concurrency: int | None = None
-    threads: int | None = None
-    precision: str | None = None
-    executor: str | None = None
-    kv_tokens: int | None = None
-    speculation: str | None = None
+class Alias:
+    """Marks an option as another server's spelling of the option `target`."""
+
+    target: str
+    engine: str | None = None
+    """The engine that giving the option selects."""
+    spread: bool = False
+    """Whether one replica takes all of the listed devices."""
+    auto_value: object = None
+    """The other server's way to write `auto`."""
+
+
+_Count = Annotated[int | None, count(maximum=16384)]
+_Devices = Annotated[tuple[str, ...], syntax.DEVICES]
+_Paths = Annotated[tuple[str, ...], syntax.PATHS, Usage.NEEDS_TRUST]
+_Switch = Annotated[bool, syntax.SWITCH]
+_Seconds = Annotated[float, syntax.SECONDS]
+_Size = Annotated[int, syntax.SIZE]
+_Limit = Annotated[int, count()]
+_PRECISIONS = choice("TYPE", "float32", "bfloat16", "float16", "int8", "int4")
+_COMMON_IN_RECIPE = Usage.COMMON | Usage.IN_RECIPE
+_with_docstrings = with_config(ConfigDict(use_attribute_docstrings=True))
+
+
+@_with_docstrings
+@dataclass(frozen=True)
+class ModelOptions:
+    """The options that apply to each model. None leaves the choice to the planner."""
+
+    devices: Annotated[_Devices, Field(alias="device"), _COMMON_IN_RECIPE] = ()
+    """Devices that models may run on, such as cpu, 0-3, cuda:1 or integrated."""
+    excluded: Annotated[_Devices, Field(alias="exclude_device")] = ()
+    """Devices that models must not run on."""
+    engine: Annotated[EngineName | None, choice("ENGINE", *ENGINE_NAMES), _COMMON_IN_RECIPE] = None
+    """The inference engine that runs the model."""
+    engine_paths: Annotated[_Paths, Field(alias="engine_path"), Usage.STARTUP_ONLY] = ()
+    """A vllm or llama-server program, or its folder, to use instead of those that Berth finds."""
+    engine_args: Annotated[Flags, syntax.ENGINE_FLAGS, Usage.IN_RECIPE] = field(
+        default_factory=Flags
+    )
+    """Extra command-line flags for vLLM or llama-server, in one quoted string."""
+    drop_flags: Annotated[tuple[str, ...], syntax.FLAG_NAMES, Usage.NOT_IN_FILES] = ()
+    """Engine flags to ignore when a recipe or deployment sets them."""
+    trust_files: Annotated[_Switch, Usage.NOT_IN_FILES, Usage.STARTUP_ONLY] = False
+    """Let recipes and deployments set any engine flag, run programs and open addresses."""
+    backend: Annotated[str | None, syntax.BACKEND, Usage.IN_RECIPE] = None
+    """The driver stack to run on: cpu, cuda, rocm, xpu, metal or vulkan."""
+    replicas: Annotated[_Count, Usage.COMMON] = None
+    """Number of copies of each model. By default, as many as fit."""
+    min_replicas: Annotated[int | None, count(0, 16384), Usage.STARTUP_ONLY] = None
+    """Minimum number of replicas when autoscaling with --ray."""
+    max_replicas: Annotated[_Count, Usage.STARTUP_ONLY] = None
+    """Maximum number of replicas when autoscaling with --ray."""
+    tensor_parallel: _Count = None
+    """Tensor parallel size: the number of GPUs that each layer is split across."""
+    pipeline_parallel: _Count = None
+    """Pipeline parallel size: the number of stages that the layers are divided into."""
+    context: Annotated[int | None, count(minimum=2), _COMMON_IN_RECIPE] = None
+    """Maximum number of tokens in a prompt and its output together, such as 4096 or 32k."""
+    concurrency: _Count = None
+    """Number of full-length requests that a model's KV caches must hold at once."""
+    threads: Annotated[int | None, count(maximum=512)] = None
+    """Number of CPU threads for each replica."""
+    precision: Annotated[str | None, _PRECISIONS, _COMMON_IN_RECIPE] = None
+    """The data type of the weights. On a CPU, auto means int8."""
+    executor: Annotated[str | None, choice("EXECUTOR", "cpu", "torch")] = None
+    """Whether the built-in engine computes with its own CPU kernels or with PyTorch."""
+    kv_tokens: Annotated[int | None, count()] = None
+    """Size of the KV cache of each built-in engine replica, in tokens."""
+    speculation: Annotated[str | None, choice("MODE", "off")] = None
+    """Prompt-lookup speculative decoding, which the built-in engine uses on a CPU."""
+    splits_reasoning: Annotated[_Switch, Field(alias="split_reasoning"), Usage.IN_RECIPE] = False
+    """Return the model's <think> text in reasoning_content instead of content."""
+    on_demand: Annotated[_Switch, Usage.STARTUP_ONLY] = False
+    """Load a model at its first request, and unload it when it is idle."""
+    pinned: _Switch = False
+    """Keep the model loaded until it is explicitly unloaded."""
+    idle_seconds: Annotated[float | None, syntax.SECONDS] = None
+    """Unload a model after it has been idle this long. With --on-demand, the default is 300."""
+
+
+@dataclass(frozen=True)
+class DeploymentConfig(ModelOptions):
+    """Where and how one model runs: its merged options, and the settings that have no option."""
+
+    preferred_backend: str | None = None
+    """A recipe's backend, which is used only where it is available."""
+    spread: bool = False
+    """Whether one replica takes all of `devices`."""
+    own_context: bool = False
+    """Whether the context must be the model's full length, and may not be shortened to fit."""
     ray_options: RayOptions = field(default_factory=RayOptions)
-    splits_reasoning: bool = False
-    on_demand: bool = False
-    pinned: bool = False
-    idle_seconds: float | None = None
-    from_model_list: bool = False  # in a file of several, which may hold more than fit
+    from_model_list: bool = False
+    """Whether the model comes from a file of several, which may list more than fit at once."""
     uses_beam_search: bool = False
-    leave_headroom: bool = False  # it leaves room for models that come later
+    """Whether the recipe's sampling defaults ask for more than one beam."""
+    leave_headroom: bool = False
+    """Whether to leave memory free for models that are loaded later."""
 
 
+@_with_docstrings
 @dataclass(frozen=True)
-class ServerConfig(RequestLimits):
-    """What is true of the whole server. Each field is named after its option."""
+class LemonadeAliases:
+    """Lemonade's spellings of the model options. Each is rewritten to its target when read."""
 
-    host: str = "127.0.0.1"
-    port: tuple[int, ...] = (8000,)
-    grpc_port: int | Literal["off"] | None = None
-    api_key: tuple[str, ...] = field(default=(), repr=False)
-    admin_key: str | None = field(default=None, repr=False)
-    allow_anonymous: bool = False
-    allow_host: tuple[str, ...] = ()
-    allow_origin: tuple[str, ...] = ()
-    max_loaded: int | None = None
-    env_file: tuple[str, ...] = ()
-    max_queue: int = 256
-    client_seconds: float = 60
-    start_seconds: float = 900
-    stall_seconds: float = 60
-    drain_seconds: float = 30
-    ray: str | None = None
-    ray_seconds: float = 60
+    llamacpp: Annotated[str, syntax.BACKEND, Alias("backend", "llamacpp", auto_value="system")]
+    """Run on llama.cpp with this backend, like --engine llamacpp --backend BACKEND."""
+    llamacpp_device: Annotated[_Devices, Alias("device", "llamacpp", spread=True)]
+    """Run one llama.cpp replica that is spread over all of these devices."""
+    llamacpp_args: Annotated[Flags, syntax.ENGINE_FLAGS, Alias("engine_args", "llamacpp")]
+    """Run on llama.cpp with these flags, like --engine llamacpp --engine-args FLAGS."""
+    ctx_size: Annotated[int, count(minimum=-1), Alias("context", auto_value=-1)]
+    """The same as --context, except that 0 means the model's full length and -1 means auto."""
+
+
+@_with_docstrings
+@dataclass(frozen=True)
+class LimitOptions(RequestLimits):
+    """The options that limit what clients may ask for.
+
+    Most defaults come from `RequestLimits`, because the HTTP layer enforces those limits without
+    importing the configuration.
+    """
+
+    max_body_bytes: _Size = RequestLimits.max_body_bytes
+    """Maximum size of a JSON request body."""
+    max_upload_bytes: _Size = RequestLimits.max_upload_bytes
+    """Maximum size of an audio upload, with its form fields."""
+    max_tensor_bytes: _Size = RequestLimits.max_tensor_bytes
+    """Maximum size of a KServe (Triton) inference request, over HTTP or gRPC."""
+    max_held_bytes: _Size = RequestLimits.max_held_bytes
+    """Maximum total size of the large HTTP request bodies that are in memory at once."""
+    max_json_depth: Annotated[int, count(4, 200)] = RequestLimits.max_json_depth
+    """Maximum nesting depth of a JSON request body."""
+    max_json_values: _Limit = RequestLimits.max_json_values
+    """Maximum number of values and keys in a JSON request body."""
+    max_messages: _Limit = RequestLimits.max_messages
+    """Maximum number of messages in a chat request."""
+    max_prompts: _Limit = RequestLimits.max_prompts
+    """Maximum number of prompts, or of texts to embed, in one request."""
+    max_stop_strings: _Limit = RequestLimits.max_stop_strings
+    """Maximum number of stop strings in one request."""
+    max_request_tokens: _Limit = RequestLimits.max_request_tokens
+    """Maximum output tokens of one request: prompts x choices or beams x max_tokens."""
+    max_audio_seconds: _Seconds = RequestLimits.max_audio_seconds
+    """Maximum duration of the audio in one request."""
+    max_queue: Annotated[int, count(minimum=0)] = 256
+    """Maximum number of requests that may wait for one model."""
+    client_seconds: _Seconds = 60
+    """How long a client may neither send nor read before it is disconnected."""
+
+
+@_with_docstrings
+@dataclass(frozen=True)
+class ServerConfig(LimitOptions):
+    """The options that apply to the whole server."""
+
+    host: Annotated[str, syntax.ADDRESS, Usage.COMMON] = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[tuple[int, ...], syntax.PORTS, Usage.COMMON] = (8000,)
+    """The port to listen on, a range such as 6001-6008, or 0 for any free port."""
+    grpc_port: Annotated[int | Literal["off"] | None, syntax.PORT_OR_OFF] = None
+    """The gRPC port, or off. The default is 8001 if a speech model is served and it is free."""
+    api_key: Annotated[tuple[str, ...], syntax.KEYS, Usage.COMMON, Usage.NOT_IN_FILES] = field(
+        default=(), repr=False
+    )
+    """A key that clients must send on every route except the health checks."""
+    admin_key: Annotated[str | None, syntax.KEY, Usage.NOT_IN_FILES] = field(
+        default=None, repr=False
+    )
+    """A key that clients must send to add a model or to change a model's options."""
+    allow_anonymous: Annotated[_Switch, Usage.NEEDS_TRUST] = False
+    """Allow listening on an address other than loopback without an API key."""
+    allow_host: Annotated[tuple[str, ...], syntax.HOSTS, Usage.NEEDS_TRUST] = ()
+    """A public host name that clients may use to reach this server."""
+    allow_origin: Annotated[tuple[str, ...], syntax.ORIGINS, Usage.NEEDS_TRUST] = ()
+    """A web origin whose pages may call this server (CORS)."""
+    max_loaded: _Count = None
+    """Maximum number of models that are loaded at once."""
+    env_file: _Paths = ()
+    """A file of NAME=value environment variables for the engines and for `berth run`'s command."""
+    start_seconds: _Seconds = 900
+    """How long a starting engine may show no progress before it is treated as failed."""
+    stall_seconds: _Seconds = 60
+    """How long an engine with requests may produce nothing before it is restarted."""
+    drain_seconds: _Seconds = 30
+    """How long to wait for requests in flight after SIGTERM."""
+    ray: Annotated[str | None, syntax.ADDRESS, Usage.NOT_IN_FILES] = None
+    """Run the replicas on the Ray cluster at this address, or give auto to find the cluster."""
+    ray_seconds: _Seconds = 60
+    """How long to wait for Ray to respond, or to find resources for a replica."""
 
     @property
     def accepted_keys(self) -> list[str]:
-        """Any of which a client needs."""
+        """The keys that admit a client. The list is empty if clients need no key."""
         return [*self.api_key, *filter(None, [self.admin_key])] if self.api_key else []
 
     @property
     def is_loopback(self) -> bool:
+        """Whether only this machine can reach `host`."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:

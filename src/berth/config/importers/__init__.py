@@ -1,0 +1,1 @@
+"""Readers that turn other servers' configuration files into Berth's recipes."""

@@ -1,4 +1,4 @@
-"""Ray Serve LLM's configs, alone or in a Serve file. Reading them needs no Ray."""
+"""Reads Ray Serve LLM's `LLMConfig`, alone or inside a Serve file, without importing Ray."""
 
 import json
 import os
@@ -9,281 +9,307 @@ from typing import Any
 
 from berth.config.documents import DocumentNode, normalize_key, read_document
 from berth.config.flags import Flags
-from berth.config.importers.ray_resources import ReplicaResources, read_amount, read_resources
-from berth.config.options import parse_count
+from berth.config.importers.ray_resources import DeviceRequirement, read_amount, read_resources
 from berth.config.precedence import ConfigSource, Priority, Setting
 from berth.config.ray_options import RayOptions
-from berth.config.recipes import ParsedModels, Recipe, read_setting, resolve_relative_path
+from berth.config.recipes import ParsedModels, Recipe, read_setting
+from berth.config.syntax import count
 from berth.utils.text import sanitize_line
 
-_UNSUPPORTED = ("lora_config", "experimental_configs", "callback_config", "server_cls")
+# Ray Serve LLM runs only this engine, so `engine_kwargs` are its arguments.
+_RAY_ENGINE = "vllm"
+_UNSUPPORTED_KEYS = ("lora_config", "experimental_configs", "callback_config", "server_cls")
 _CONFIG_KEYS = (
     *("model_loading_config", "engine_kwargs", "deployment_config", "runtime_env", "llm_engine"),
     *("use_cpu", "accelerator_type", "accelerator_config", "placement_group_config"),
-    *("log_engine_metrics", *_UNSUPPORTED),
+    *("log_engine_metrics", *_UNSUPPORTED_KEYS),
 )
-_TIMERS = (
+_TIMER_KEYS = (
     *("health_check_period_s", "health_check_timeout_s"),
     *("graceful_shutdown_wait_loop_s", "graceful_shutdown_timeout_s"),
 )
 _DEPLOYMENT_KEYS = (
     *("name", "num_replicas", "autoscaling_config", "ray_actor_options"),
-    *("max_ongoing_requests", "max_queued_requests", *_TIMERS),
+    *("max_ongoing_requests", "max_queued_requests", *_TIMER_KEYS),
 )
-_SCALING_NUMBERS = (
+_AUTOSCALING_TUNING_KEYS = (
     *("target_ongoing_requests", "upscale_delay_s", "downscale_delay_s", "look_back_period_s"),
     *("downscale_to_zero_delay_s", "metrics_interval_s", "upscaling_factor", "downscaling_factor"),
 )
-_SCALING_KEYS = ("min_replicas", "initial_replicas", "max_replicas", *_SCALING_NUMBERS)
-_AUTO_MAX_REPLICAS = 100  # Ray's, for `num_replicas: auto`
-_FOR_RAY_ALONE = ("proxy_location", "grpc_options", "logging_config", "tracing_config")
+_AUTOSCALING_KEYS = ("min_replicas", "initial_replicas", "max_replicas", *_AUTOSCALING_TUNING_KEYS)
+_PROXY_KEYS = ("proxy_location", "grpc_options", "logging_config", "tracing_config")
 _APPLICATION_KEYS = ("name", "route_prefix", "import_path", "args", "runtime_env", "logging_config")
 _BUILDERS = ("ray.serve.llm.build_openai_app", "berth.ray.build_openai_app", "berth.ray.build_app")
-_OFF_BY_DEFAULT = ("trust_remote_code", "enforce_eager")  # older vLLMs have no flag for off
+# These are off by default, and older versions of vLLM have no `--no-` flag for them.
+_KWARGS_WITHOUT_NEGATION = ("trust_remote_code", "enforce_eager")
+_DEFAULT_MAX_REPLICAS = 100  # This is Ray's limit for `num_replicas: auto`.
+_MAX_WORLD_SIZE = 2**14
+_UNLIMITED_QUEUE = 2**30
 
 
 def is_ray_config(document: DocumentNode) -> bool:
-    first = document.content[0] if isinstance(document.content, list) and document.content else None
-    content = (first or document).content
-    keys = set(map(normalize_key, content)) if isinstance(content, dict) else set()
-    return not keys.isdisjoint(("applications", "llm_configs", "model_loading_config"))
+    keys = ("applications", "llm_configs", "model_loading_config")
+    return any(first.get(key) for first in document.as_list()[:1] for key in keys)
 
 
 def read_ray_file(document: DocumentNode) -> ParsedModels:
+    """Read a Serve file, a builder's `args`, a list of configs, or a single config."""
     if isinstance(document.content, list):
         return ParsedModels(_read_config_list(document, None))
-    keys = set(map(normalize_key, document.entries("a config")))
+    keys = set(map(normalize_key, document.as_mapping("A Ray config")))
     if "applications" in keys:
-        return _serve_file(document)
+        return _read_serve_file(document)
     if "llm_configs" in keys:
-        return ParsedModels(_arguments(document, None))
+        return ParsedModels(_read_builder_args(document, None))
     return ParsedModels((read_llm_config(document),))
 
 
-def _serve_file(document: DocumentNode) -> ParsedModels:
-    section = document.section("a Serve file", ("applications", "http_options", *_FOR_RAY_ALONE))
+def _read_serve_file(document: DocumentNode) -> ParsedModels:
+    section = document.as_section("A Serve file", ("applications", "http_options", *_PROXY_KEYS))
     applications = section["applications"]
     if not isinstance(applications.content, list) or not applications.content:
-        raise applications.error("applications should be a list, each with its llm_configs.")
-    unused = {key: section[key] for key in _FOR_RAY_ALONE if key in section}
-    http = section["http_options"].entries("http_options") if "http_options" in section else {}
-    service = {"port": read_setting("port", http.pop("port"))} if "port" in http else {}
-    unused |= {f"http_options.{sanitize_line(key)}": value for key, value in http.items()}
+        raise applications.error("applications must be a list, and each entry needs llm_configs.")
+    ignored = {key: section[key] for key in _PROXY_KEYS if key in section}
+    http = section["http_options"].as_mapping("http_options") if "http_options" in section else {}
+    server_settings = {"port": read_setting("port", http.pop("port"))} if "port" in http else {}
+    ignored |= {f"http_options.{sanitize_line(key)}": node for key, node in http.items()}
     recipes: list[Recipe] = []
-    for application in applications.content:
-        own = application.section("an application", _APPLICATION_KEYS)
-        builder = own["import_path"].text("import_path") if "import_path" in own else ""
-        if builder.replace(":", ".") not in _BUILDERS or "args" not in own:
-            raise application.error(
-                "Berth runs an application whose import_path is ray.serve.llm:build_openai_app, "
-                "and whose args hold llm_configs."
+    for entry in applications.content:
+        application = entry.as_section("An application", _APPLICATION_KEYS)
+        import_path = application.get("import_path")
+        builder = import_path.as_text("import_path").replace(":", ".") if import_path else None
+        if builder not in _BUILDERS or "args" not in application:
+            raise entry.error(
+                "Berth runs only an application whose import_path is "
+                "ray.serve.llm:build_openai_app and whose args have llm_configs.",
+                "unsupported_setting",
             )
-        if (prefix := own.get("route_prefix")) and prefix.text("route_prefix") != "/":
-            unused["route_prefix"] = prefix
-        recipes += _arguments(own["args"], own.get("runtime_env"))
-    notes = [
-        f"{value.location}: {key} is for Ray's own proxy. Berth serves at the root of --host."
-        for key, value in unused.items()
+        if (prefix := application.get("route_prefix")) and prefix.as_text("route_prefix") != "/":
+            ignored["route_prefix"] = prefix
+        recipes += _read_builder_args(application["args"], application.get("runtime_env"))
+    warnings = [
+        f"{node.location}: {key} is ignored, because it configures Ray's proxy. Berth serves at "
+        "the root of --host."
+        for key, node in ignored.items()
     ]
-    recipes[0] = replace(recipes[0], warnings=(*notes, *recipes[0].warnings))
-    return ParsedModels(tuple(recipes), service)
+    recipes[0] = replace(recipes[0], warnings=(*warnings, *recipes[0].warnings))
+    return ParsedModels(tuple(recipes), server_settings)
 
 
-def _arguments(arguments: DocumentNode, runtime_env: DocumentNode | None) -> tuple[Recipe, ...]:
-    section = arguments.section("args", ("llm_configs",))
-    if "llm_configs" not in section:
-        raise arguments.error("args needs llm_configs.")
-    return _read_config_list(section["llm_configs"], runtime_env)
+def _read_builder_args(args: DocumentNode, runtime_env: DocumentNode | None) -> tuple[Recipe, ...]:
+    if not (configs := args.as_section("args", ("llm_configs",)).get("llm_configs")):
+        raise args.error("args needs llm_configs.", "missing_key")
+    return _read_config_list(configs, runtime_env)
 
 
 def _read_config_list(
     configs: DocumentNode, runtime_env: DocumentNode | None
 ) -> tuple[Recipe, ...]:
-    entries = configs.content if isinstance(configs.content, list) else [configs]
-    if not entries:
-        raise configs.error("llm_configs is empty.")
-    return tuple(read_llm_config(_read_entry(entry), runtime_env) for entry in entries)
+    if not (entries := configs.as_list()):
+        raise configs.error("llm_configs is empty. List at least one config.", "no_model")
+    return tuple(read_llm_config(_follow_path(entry), runtime_env) for entry in entries)
 
 
-def _read_entry(entry: DocumentNode) -> DocumentNode:
-    """Beside the file that names it, or else in the working directory, where Ray would look."""
+def _follow_path(entry: DocumentNode) -> DocumentNode:
+    """Read the file that an entry of `llm_configs` names, or return an inline config as it is.
+
+    The file is looked for beside the one that names it, then in the working directory, as Ray does.
+    """
     if not isinstance(entry.content, str):
         return entry
-    for path in (resolve_relative_path(entry, "llm_configs"), entry.text("llm_configs")):
-        if os.path.isfile(path):  # noqa: PTH113 (the method can raise)
+    for path in (entry.as_path("llm_configs"), written := entry.as_text("llm_configs")):
+        if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for a very long name)
             return read_document(Path(path))
-    raise entry.error(f"llm_configs names {entry.text('llm_configs')!r}, which is not a file.")
+    raise entry.error(f"llm_configs names {written!r}, which is not a file.", "file_missing")
 
 
-def read_llm_config(document: DocumentNode, outer_env: DocumentNode | None = None) -> Recipe:
-    config = document.section("an LLMConfig", _CONFIG_KEYS)
-    for key in _UNSUPPORTED:
-        if key in config and config[key].content:
-            raise config[key].error(f"Berth does not support {key}. Remove it.")
-    if (engine := config.get("llm_engine")) and engine.text("llm_engine").lower() != "vllm":
-        raise engine.error("llm_engine can only be vLLM. Berth's --engine chooses another.")
+def read_llm_config(document: DocumentNode, application_env: DocumentNode | None = None) -> Recipe:
+    """Read one `LLMConfig`. `application_env` is the `runtime_env` of its Serve application."""
+    config = document.as_section("An LLMConfig", _CONFIG_KEYS)
+    _check_supported(config)
     if "model_loading_config" not in config:
-        raise document.error("an LLMConfig needs model_loading_config, with a model_id.")
-    name, source = _model(config["model_loading_config"])
+        problem = "An LLMConfig needs a model_loading_config with a model_id."
+        raise document.error(problem, "missing_key")
+    name, source = _read_model_loading_config(config["model_loading_config"])
+    settings, flags, warnings = _read_engine_kwargs(config.get("engine_kwargs"))
+    node = config.get("deployment_config")
+    deployment = node.as_section("deployment_config", _DEPLOYMENT_KEYS) if node else {}
 
-    settings, flags, warnings = _engine_kwargs(config.get("engine_kwargs"))
-    given = config.get("deployment_config")
-    deployment = given.section("deployment_config", _DEPLOYMENT_KEYS) if given else {}
-    ranks = flags.count("--tensor-parallel-size") or 1
-    ranks *= flags.count("--pipeline-parallel-size") or 1
-    resources = read_resources(config, deployment.get("ray_actor_options"), min(ranks, 2**14))
-    group = config.get("placement_group_config", given or document)
-    if resources.gpus and resources.gpus != ranks:
-        raise group.error(
-            f"placement_group_config holds {resources.gpus} GPUs, and tensor_parallel_size x "
-            f"pipeline_parallel_size is {ranks}. Make them agree."
-        )
-    if resources.gpus:
-        settings["tensor_parallel"] = Setting(
-            flags.count("--tensor-parallel-size") or 1, group.location
-        )
-        settings["pipeline_parallel"] = Setting(
-            flags.count("--pipeline-parallel-size") or 1, group.location
-        )
-    if resources.threads:
-        settings["threads"] = Setting(resources.threads, group.location)
+    tensor_parallel = flags.count("--tensor-parallel-size") or 1
+    pipeline_parallel = flags.count("--pipeline-parallel-size") or 1
+    world_size = tensor_parallel * pipeline_parallel
+    actor_options = deployment.get("ray_actor_options")
+    resources = read_resources(config, actor_options, min(world_size, _MAX_WORLD_SIZE))
+    resources_node = config.get("placement_group_config", node or document)
+    if resources.num_gpus:
+        if resources.num_gpus != world_size:
+            raise resources_node.error(
+                f"placement_group_config has {resources.num_gpus} GPUs, but tensor_parallel_size "
+                f"x pipeline_parallel_size is {world_size}. Make them agree.",
+                "conflicting_options",
+            )
+        settings["tensor_parallel"] = Setting(tensor_parallel, resources_node.location)
+        settings["pipeline_parallel"] = Setting(pipeline_parallel, resources_node.location)
+    if resources.num_cpus:
+        settings["threads"] = Setting(resources.num_cpus, resources_node.location)
 
-    counts, autoscaling = _scaling(deployment, document)
-    hosting = replace(
-        _devices(name, resources, document),
-        runtime_env=_runtime_env(outer_env, config.get("runtime_env")),
-        deployment=_serve_options(deployment),
+    replica_settings, autoscaling = _read_replica_counts(deployment, document)
+    devices, no_device_message = _select_devices(name, resources.device, document)
+    max_queue = _read_count(deployment, "max_queued_requests", minimum=-1)
+    ray_options = RayOptions(
+        devices=devices,
+        no_device_message=no_device_message,
+        resources=resources.custom,
+        single_node=resources.single_node,
+        runtime_env=_merge_runtime_envs(application_env, config.get("runtime_env")),
+        deployment=_read_serve_options(deployment),
         autoscaling=autoscaling,
-        max_queue=_max_queue(deployment),
+        max_queue=_UNLIMITED_QUEUE if max_queue == -1 else max_queue,
     )
-    settings |= counts | {
-        "device": Setting(hosting.devices, document.location),
-        "hosting": Setting(hosting, (config.get("runtime_env") or outer_env or document).location),
-    }
-    layer = ConfigSource(Priority.DEPLOYMENT, settings, flags)
-    return Recipe(
-        source, (name,), config_sources=(layer,), warnings=(*warnings, *resources.warnings)
-    )
+    env_node = config.get("runtime_env") or application_env or document
+    settings |= replica_settings
+    settings["device"] = Setting(devices, document.location)
+    settings["ray_options"] = settings["hosting"] = Setting(ray_options, env_node.location)
+    recipe = Recipe(source, (name,), warnings=(*warnings, *resources.warnings))
+    return recipe.with_sources(ConfigSource(Priority.DEPLOYMENT, settings, flags))
 
 
-def _model(value: DocumentNode) -> tuple[str, str]:
+def _check_supported(config: Mapping[str, DocumentNode]) -> None:
+    for key in _UNSUPPORTED_KEYS:
+        if key in config and config[key].content:
+            problem = f"Berth does not support {key}. Remove it."
+            raise config[key].error(problem, "unsupported_setting")
+    if (node := config.get("llm_engine")) and node.as_text("llm_engine").lower() != _RAY_ENGINE:
+        problem = "llm_engine can only be vLLM. To run another engine, use Berth's --engine."
+        raise node.error(problem, "unsupported_setting")
+
+
+def _read_model_loading_config(node: DocumentNode) -> tuple[str, str]:
+    """Return the name to serve the model under, and its source."""
     keys = ("model_id", "model_source", "tokenizer_source")
-    section = value.section("model_loading_config", keys)
-    if "model_id" not in section or not (name := section["model_id"].text("model_id")):
-        raise value.error("model_loading_config needs a model_id.")
-    given = section.get("model_source", section["model_id"])
-    if not isinstance(given.content, str) or "://" in given.content:
-        raise given.error(
+    section = node.as_section("model_loading_config", keys)
+    if "model_id" not in section or not (name := section["model_id"].as_text("model_id")):
+        raise node.error("model_loading_config needs a model_id.", "missing_key")
+    source = section.get("model_source", section["model_id"])
+    if not isinstance(source.content, str) or "://" in source.content:
+        raise source.error(
             "Berth does not support a model_source in cloud storage. Give a hub id, or a folder "
-            "that every node has."
+            "that every node has.",
+            "unsupported_setting",
         )
     tokenizer = section.get("tokenizer_source")
-    if tokenizer and tokenizer.text("tokenizer_source") != given.text("model_source"):
+    if tokenizer and tokenizer.as_text("tokenizer_source") != source.as_text("model_source"):
         raise tokenizer.error(
-            "Berth does not support tokenizer_source. Save the tokenizer in the model's folder."
+            "Berth does not support tokenizer_source. Save the tokenizer in the model's folder.",
+            "unsupported_setting",
         )
-    return name, resolve_relative_path(given, "model_source")
+    return name, source.as_path("model_source")
 
 
-def _engine_kwargs(value: DocumentNode | None) -> tuple[dict[str, Setting], Flags, list[str]]:
-    """As vLLM's flags. Another engine takes from them what it can."""
+def _read_engine_kwargs(kwargs: DocumentNode | None) -> tuple[dict[str, Setting], Flags, list[str]]:
+    """Turn `engine_kwargs` into settings, vLLM flags and warnings.
+
+    If another engine runs the model, it honors those of the flags that it can.
+    """
     settings, flags, warnings = {}, Flags(), []
-    for written, given in value.entries("engine_kwargs").items() if value else ():
-        key, plain = normalize_key(written), given.to_python()
-        flag = "--" + key.replace("_", "-")
+    for written, node in kwargs.as_mapping("engine_kwargs").items() if kwargs else ():
+        key, value = normalize_key(written), node.to_python()
+        flag_name = key.replace("_", "-")
         if key in ("model", "served_model_name"):
-            raise given.error(f"engine_kwargs may not hold {key}. Use model_loading_config.")
+            problem = f"engine_kwargs may not set {key}. Use model_loading_config."
+            raise node.error(problem, "unsupported_setting")
         if key == "max_model_len":
-            context = parse_count(f"{given.location}: {key}", given.text(key), least=-1)
-            settings["context"] = Setting(context if (context or 0) > 0 else None, given.location)
+            context = node.parse(key, count(minimum=-1))
+            settings["context"] = Setting(None if context in (0, -1) else context, node.location)
         elif key == "distributed_executor_backend":
-            warnings.append(
-                f"{given.location}: {key} is not used, as Berth chooses it by the nodes."
-            )
-        elif isinstance(plain, bool):
-            words = [flag] if plain else [] if key in _OFF_BY_DEFAULT else [f"--no-{flag[2:]}"]
-            flags += Flags.parse(words, given.location, "vllm")
-        else:
-            values = [json.dumps(plain)] if isinstance(plain, dict) else given.texts(key)
-            flags += Flags.parse([flag], given.location, "vllm")
-            flags = Flags((*flags.items[:-1], replace(flags.items[-1], values=tuple(values))))
+            warnings.append(f"{node.location}: {key} is ignored, because Berth's plan decides it.")
+        elif value is True:
+            flags += Flags.parse([f"--{flag_name}"], node.location, _RAY_ENGINE)
+        elif value is not False:
+            # The values are attached afterwards, so that none can be taken for another flag.
+            values = [json.dumps(value)] if isinstance(value, dict) else node.as_texts(key)
+            (flag,) = Flags.parse([f"--{flag_name}"], node.location, _RAY_ENGINE).items
+            flags += Flags((replace(flag, values=tuple(values)),))
+        elif key not in _KWARGS_WITHOUT_NEGATION:
+            flags += Flags.parse([f"--no-{flag_name}"], node.location, _RAY_ENGINE)
     return settings, flags, warnings
 
 
-def _devices(name: str, resources: ReplicaResources, document: DocumentNode) -> RayOptions:
-    wish = resources.accelerator
-    devices, missing = ("gpu",), "there is none"
-    if wish and wish.accelerator_type:
-        devices, missing = (f"type:{wish.accelerator_type}",), "there is none of that type"
-    why = f"by {wish.field}" if wish else "as a Ray config does unless it says otherwise"
-    fix = "remove that and set" if wish else "set"
-    unmet = (
-        f"{(wish.value if wish else document).location}: {sanitize_line(name)} asks for a GPU, {why}, "
-        f"and {missing}. To run it on a CPU, {fix} use_cpu: true."
+def _select_devices(
+    name: str, requirement: DeviceRequirement | None, document: DocumentNode
+) -> tuple[tuple[str, ...], str]:
+    """Return the device selectors, and the error to report if they match nothing."""
+    if requirement and requirement.is_cpu:
+        return ("cpu",), ""
+    selector, missing = "gpu", "there is none"
+    node, cause, fix = document, "which is the default for a Ray config", "set"
+    if requirement:
+        node, cause = requirement.node, f"because of {requirement.description}"
+        fix = "remove that and set"
+        if requirement.accelerator_type:
+            selector, missing = f"type:{requirement.accelerator_type}", "there is none of that type"
+    return (selector,), (
+        f"{node.location}: Model '{sanitize_line(name)}' asks for a GPU, {cause}, but {missing}. "
+        f"To run it on a CPU, {fix} use_cpu: true."
     )
-    return RayOptions(
-        ("cpu",) if resources.on_cpu else devices,
-        "" if resources.on_cpu else unmet,
-        resources.others,
-        resources.one_node,
-    )
 
 
-def _count(section: Mapping[str, DocumentNode], key: str, least: int = 1) -> int | None:
-    value = section.get(key)
-    return parse_count(f"{value.location}: {key}", value.text(key), least=least) if value else None
+def _read_count(section: Mapping[str, DocumentNode], key: str, minimum: int = 1) -> int | None:
+    return section[key].parse(key, count(minimum)) if key in section else None
 
 
-def _scaling(
+def _read_replica_counts(
     deployment: Mapping[str, DocumentNode], document: DocumentNode
 ) -> tuple[dict[str, Setting], dict[str, Any]]:
-    fixed, given = deployment.get("num_replicas"), deployment.get("autoscaling_config")
-    count = _count(deployment, "num_replicas")
-    if fixed and count and given:
-        raise fixed.error("num_replicas and autoscaling_config both set the count. Remove one.")
-    if count or not (fixed or given):
-        return {"replicas": Setting(count or 1, (fixed or document).location)}, {}
-    section = given.section("autoscaling_config", _SCALING_KEYS) if given else {}
-    place = (given or fixed or document).location
-    least = _count(section, "min_replicas", least=0)
-    least = 1 if least is None else least
-    most = _count(section, "max_replicas") or (_AUTO_MAX_REPLICAS if fixed else max(1, least))
-    options: dict[str, Any] = {
-        k: read_amount(section[k], k) for k in _SCALING_NUMBERS if k in section
-    }
-    if least > most:
-        raise (given or document).error(f"min_replicas {least} is above max_replicas {most}.")
-    if (initial := _count(section, "initial_replicas", least=0)) is not None:
-        if not least <= initial <= most:
-            raise section["initial_replicas"].error(
-                f"initial_replicas should be {least} to {most}."
-            )
+    """Return the settings for the number of replicas, and Ray's other autoscaling options."""
+    count_node, autoscaling = deployment.get("num_replicas"), deployment.get("autoscaling_config")
+    node = autoscaling or count_node or document
+    num_replicas = _read_count(deployment, "num_replicas")  # It is None for `auto` too.
+    if count_node and num_replicas and autoscaling:
+        problem = "num_replicas and autoscaling_config both set the number of replicas. Remove one."
+        raise count_node.error(problem, "conflicting_options")
+    if num_replicas or not (count_node or autoscaling):
+        return {"replicas": Setting(num_replicas or 1, node.location)}, {}
+
+    section = autoscaling.as_section("autoscaling_config", _AUTOSCALING_KEYS) if autoscaling else {}
+    if (minimum := _read_count(section, "min_replicas", minimum=0)) is None:
+        minimum = 1
+    default_maximum = _DEFAULT_MAX_REPLICAS if count_node else max(1, minimum)
+    maximum = _read_count(section, "max_replicas") or default_maximum
+    if minimum > maximum:
+        problem = f"min_replicas is {minimum}, which is more than max_replicas, {maximum}."
+        raise node.error(problem, "conflicting_options")
+    options = _read_numbers(section, _AUTOSCALING_TUNING_KEYS)
+    if (initial := _read_count(section, "initial_replicas", minimum=0)) is not None:
+        if not minimum <= initial <= maximum:
+            problem = f"initial_replicas must be from {minimum} to {maximum}."
+            raise section["initial_replicas"].error(problem, "conflicting_options")
         options["initial_replicas"] = initial
-    return {"min_replicas": Setting(least, place), "max_replicas": Setting(most, place)}, options
+    bounds = {"min_replicas": minimum, "max_replicas": maximum}
+    return {key: Setting(value, node.location) for key, value in bounds.items()}, options
 
 
-def _serve_options(deployment: Mapping[str, DocumentNode]) -> dict[str, Any]:
-    options: dict[str, Any] = {k: read_amount(deployment[k], k) for k in _TIMERS if k in deployment}
+def _read_numbers(section: Mapping[str, DocumentNode], keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: read_amount(section[key], key) for key in keys if key in section}
+
+
+def _read_serve_options(deployment: Mapping[str, DocumentNode]) -> dict[str, Any]:
+    options = _read_numbers(deployment, _TIMER_KEYS)
     if "name" in deployment:
-        options["name"] = deployment["name"].text("name")
-    if most := _count(deployment, "max_ongoing_requests"):
-        options["max_ongoing_requests"] = most
+        options["name"] = deployment["name"].as_text("name")
+    if max_ongoing_requests := _read_count(deployment, "max_ongoing_requests"):
+        options["max_ongoing_requests"] = max_ongoing_requests
     return options
 
 
-def _max_queue(deployment: Mapping[str, DocumentNode]) -> int | None:
-    most = _count(deployment, "max_queued_requests", least=-1)
-    return 2**30 if most == -1 else most
-
-
-def _runtime_env(*values: DocumentNode | None) -> dict[str, Any]:
-    """The later one wins, variable by variable."""
+def _merge_runtime_envs(*runtime_envs: DocumentNode | None) -> dict[str, Any]:
+    """Merge `runtime_env` mappings. A later one wins, variable by variable within `env_vars`."""
     merged: dict[str, Any] = {}
-    for value in filter(None, values):
-        for key, given in value.entries("runtime_env").items():
+    for runtime_env in filter(None, runtime_envs):
+        for key, node in runtime_env.as_mapping("runtime_env").items():
             if key == "env_vars":
-                variables = {name: each.text(name) for name, each in given.entries(key).items()}
+                variables = {name: v.as_text(name) for name, v in node.as_mapping(key).items()}
                 merged[key] = merged.get(key, {}) | variables
             else:
-                merged[key] = given.to_python()
+                merged[key] = node.to_python()
     return merged

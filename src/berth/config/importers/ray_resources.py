@@ -1,5 +1,6 @@
-"""The fields of an LLMConfig that say CPU or GPU, and how much of each."""
+"""Reads the fields of an `LLMConfig` that choose between CPU and GPU, and how much of each."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -10,142 +11,159 @@ from berth.config.ray_options import ACCELERATOR_PREFIX
 from berth.utils.text import sanitize_line
 
 _STRATEGIES = ("PACK", "STRICT_PACK", "SPREAD", "STRICT_SPREAD")
+_ACTOR_RESOURCES = {"num_cpus": "CPU", "memory": "memory"}
 
 
 @dataclass(frozen=True)
 class DeviceRequirement:
-    """What one field says of the kind of device."""
+    """The kind of device that one field of the config asks for."""
 
-    field: str
-    value: DocumentNode
+    description: str
+    """The field and its value, as errors quote them."""
+    node: DocumentNode
+    is_cpu: bool
     accelerator_type: str | None = None
 
 
 @dataclass(frozen=True)
 class ReplicaResources:
-    """Of one replica. Its bundles are added up, and Berth lays them out again by node."""
+    """The resources of one replica. Its bundles are summed, because Berth lays them out anew."""
 
-    on_cpu: bool
-    accelerator: DeviceRequirement | None  # None where a GPU is meant only because nothing was said
-    threads: int | None
-    gpus: int | None
-    others: Mapping[str, float]
-    one_node: bool
+    device: DeviceRequirement | None
+    """It is None if no field chooses, which in Ray Serve LLM means a GPU."""
+    num_cpus: int
+    num_gpus: int
+    custom: Mapping[str, float]
+    single_node: bool
     warnings: tuple[str, ...]
 
 
 def read_resources(
-    config: Mapping[str, DocumentNode], actor: DocumentNode | None, ranks: int
+    config: Mapping[str, DocumentNode], actor_options: DocumentNode | None, world_size: int
 ) -> ReplicaResources:
-    """`actor` is `ray_actor_options`, and `ranks` is TP x PP as the config gives it."""
-    for_cpu: list[DeviceRequirement] = []
-    for_gpu: list[DeviceRequirement] = []
-    if value := config.get("use_cpu"):
-        on_cpu = value.as_bool("use_cpu")
-        (for_cpu if on_cpu else for_gpu).append(
-            DeviceRequirement(f"use_cpu: {str(on_cpu).lower()}", value)
-        )
-    if (value := config.get("accelerator_type")) and (name := value.text("accelerator_type")):
-        field = f"accelerator_type: {sanitize_line(name)}"
-        if name.upper() == "CPU":
-            for_cpu.append(DeviceRequirement(field, value))
-        else:
-            for_gpu.insert(0, DeviceRequirement(field, value, name))
-    if (value := config.get("accelerator_config")) and (kind := _kind(value)):
-        wish = DeviceRequirement(f"accelerator_config.kind: {kind}", value)
-        (for_cpu if kind == "cpu" else for_gpu).append(wish)
-
-    group = config.get("placement_group_config")
-    total, strategy, warnings = _group(group, ranks) if group else (Counter[str](), "PACK", [])
-    hints = [key for key in list(total) if key.startswith(ACCELERATOR_PREFIX) and total.pop(key)]
-    if group and total["GPU"]:
-        hint = hints[0].removeprefix(ACCELERATOR_PREFIX) if hints else None
-        for_gpu.append(DeviceRequirement("the GPU in placement_group_config", group, hint))
-    elif group and total:
-        for_cpu.append(
-            DeviceRequirement("placement_group_config, with no GPU in its bundles,", group)
-        )
-    if for_cpu and for_gpu:
-        raise for_gpu[0].value.error(
-            f"{for_cpu[0].field} means a CPU, and {for_gpu[0].field} means an accelerator. "
-            "Remove one of them."
-        )
-    typed = [wish for wish in for_gpu if wish.accelerator_type]
-    if len({wish.accelerator_type for wish in typed}) > 1:
-        raise typed[1].value.error(
-            f"{typed[0].field} and {typed[1].field} name different accelerators. Remove one."
-        )
-    if actor:
-        total.update(_actor_resources(actor))
-    gpus, cpus = total.pop("GPU", 0), total.pop("CPU", 0)
-    if group and gpus != int(gpus):
-        raise group.error("placement_group_config: Berth does not share a GPU. Give whole ones.")
+    """Read a replica's resources. `world_size` is the tensor times the pipeline parallel size."""
+    requirements = _read_device_fields(config)
+    totals, strategy, warnings = Counter[str](), "PACK", list[str]()
+    if group := config.get("placement_group_config"):
+        totals, strategy, warnings = _read_placement_group(group, world_size)
+        # A bundle selects a type of GPU with a tiny amount of a resource that is named for it.
+        type_keys = [k for k in list(totals) if k.startswith(ACCELERATOR_PREFIX) and totals.pop(k)]
+        if totals["GPU"]:
+            gpu_type = type_keys[0].removeprefix(ACCELERATOR_PREFIX) if type_keys else None
+            description = "the GPU in placement_group_config"
+            requirements.append(DeviceRequirement(description, group, False, gpu_type))
+        elif totals:
+            description = "placement_group_config, with no GPU in its bundles,"
+            requirements.append(DeviceRequirement(description, group, is_cpu=True))
+    device = _reconcile(requirements)
+    if actor_options:
+        totals.update(_read_actor_options(actor_options))
+    num_gpus, num_cpus = totals.pop("GPU", 0), totals.pop("CPU", 0)
+    if group and num_gpus != int(num_gpus):
+        problem = "placement_group_config asks to share a GPU. Berth needs whole GPUs."
+        raise group.error(problem, "unsupported_setting")
     return ReplicaResources(
-        on_cpu=bool(for_cpu),
-        accelerator=next(iter(typed + for_gpu), None),
-        threads=math.ceil(cpus) or None,
-        gpus=int(gpus) or None,
-        others={name: amount for name, amount in total.items() if amount},
-        one_node=strategy == "STRICT_PACK",
+        device=device,
+        num_cpus=math.ceil(num_cpus),
+        num_gpus=int(num_gpus),
+        custom={name: amount for name, amount in totals.items() if amount},
+        single_node=strategy == "STRICT_PACK",
         warnings=tuple(warnings),
     )
 
 
-def read_amount(value: DocumentNode, key: str) -> float:
-    try:
-        if 0 <= (number := float(value.text(key))) < 2**60:
-            return number
-    except ValueError:
-        pass
-    raise value.error(f"{sanitize_line(key)} should be a number, from 0 up.")
+def read_amount(node: DocumentNode, key: str) -> float:
+    """Read a number that may be fractional but not negative."""
+    with contextlib.suppress(ValueError):
+        if 0 <= (amount := float(node.as_text(key))) < 2**60:
+            return amount
+    raise node.error(f"{sanitize_line(key)} must be a number, 0 or more.", "invalid_value")
 
 
-def _kind(value: DocumentNode) -> str | None:
-    section = value.section("accelerator_config", ("kind", "topology"))
-    kind = section["kind"].text("kind").lower() if "kind" in section else None
-    if "topology" in section or kind not in (None, "cpu", "gpu"):
-        raise value.error("accelerator_config: Berth supports kind cpu or gpu, with no topology.")
-    return kind
+def _read_device_fields(config: Mapping[str, DocumentNode]) -> list[DeviceRequirement]:
+    requirements = []
+    if (node := config.get("accelerator_type")) and (name := node.as_text("accelerator_type")):
+        description, is_cpu = f"accelerator_type: {sanitize_line(name)}", name.upper() == "CPU"
+        requirements.append(DeviceRequirement(description, node, is_cpu, None if is_cpu else name))
+    if node := config.get("use_cpu"):
+        is_cpu = node.as_bool("use_cpu")
+        requirements.append(DeviceRequirement(f"use_cpu: {str(is_cpu).lower()}", node, is_cpu))
+    if node := config.get("accelerator_config"):
+        section = node.as_section("accelerator_config", ("kind", "topology"))
+        kind = section["kind"].as_text("kind").lower() if "kind" in section else None
+        if "topology" in section or kind not in (None, "cpu", "gpu"):
+            problem = (
+                "Berth supports only an accelerator_config of kind cpu or gpu, without topology."
+            )
+            raise node.error(problem, "unsupported_setting")
+        if kind:
+            description = f"accelerator_config.kind: {kind}"
+            requirements.append(DeviceRequirement(description, node, kind == "cpu"))
+    return requirements
 
 
-def _group(value: DocumentNode, ranks: int) -> tuple[Counter[str], str, list[str]]:
+def _reconcile(requirements: list[DeviceRequirement]) -> DeviceRequirement | None:
+    """Return the most specific requirement, after checking that they all agree."""
+    cpu = [requirement for requirement in requirements if requirement.is_cpu]
+    gpu = [requirement for requirement in requirements if not requirement.is_cpu]
+    typed = [requirement for requirement in gpu if requirement.accelerator_type]
+    if cpu and gpu:
+        raise gpu[0].node.error(
+            f"{cpu[0].description} asks for a CPU, but {gpu[0].description} asks for an "
+            "accelerator. Remove one of them.",
+            "conflicting_options",
+        )
+    if len({requirement.accelerator_type for requirement in typed}) > 1:
+        raise typed[1].node.error(
+            f"{typed[0].description} and {typed[1].description} name different accelerators. "
+            "Remove one of them.",
+            "conflicting_options",
+        )
+    return next(iter(typed or requirements), None)
+
+
+def _read_placement_group(
+    node: DocumentNode, world_size: int
+) -> tuple[Counter[str], str, list[str]]:
+    """Return the sum of the bundles, the placement strategy, and warnings."""
     keys = ("bundles", "bundle_per_worker", "strategy")
-    section = value.section("placement_group_config", keys)
+    section = node.as_section("placement_group_config", keys)
     if "bundles" in section and "bundle_per_worker" in section:
-        raise value.error("placement_group_config takes bundles or bundle_per_worker, not both.")
-    bundles = [section["bundle_per_worker"]] * ranks if "bundle_per_worker" in section else []
-    if listed := section.get("bundles"):
-        if not isinstance(listed.content, list):
-            raise listed.error("bundles should be a list, such as [{CPU: 4}].")
-        bundles = listed.content
-    total = Counter[str]()
+        problem = "placement_group_config takes bundles or bundle_per_worker, not both."
+        raise node.error(problem, "conflicting_options")
+    bundles = [section["bundle_per_worker"]] * world_size if "bundle_per_worker" in section else []
+    if bundle_list := section.get("bundles"):
+        if not isinstance(bundle_list.content, list):
+            raise bundle_list.error("bundles must be a list, such as [{CPU: 4}].")
+        bundles = bundle_list.content
+    totals = Counter[str]()
     for bundle in bundles:
-        total.update(_amounts(bundle, "a bundle"))
+        totals.update(_read_amounts(bundle, "A bundle"))
 
-    given = section.get("strategy")
-    strategy = given.text("strategy").upper() if given else "PACK"
-    warnings = []
-    if given and strategy not in _STRATEGIES:
-        raise given.error(f"strategy should be one of {', '.join(_STRATEGIES)}.")
-    if given and "SPREAD" in strategy and len(bundles) > 1:
-        packed = "Berth keeps a replica on as few nodes as hold it"
-        if strategy == "STRICT_SPREAD":
-            raise given.error(f"strategy: STRICT_SPREAD is not supported. {packed}.")
-        warnings.append(f"{given.location}: strategy is SPREAD, but {packed}.")
-    return total, strategy, warnings
+    if not (strategy_node := section.get("strategy")):
+        return totals, "PACK", []
+    if (strategy := strategy_node.as_text("strategy").upper()) not in _STRATEGIES:
+        problem = f"strategy must be one of {', '.join(_STRATEGIES)}."
+        raise strategy_node.error(problem, "invalid_value")
+    if "SPREAD" not in strategy or len(bundles) <= 1:
+        return totals, strategy, []
+    problem = f"strategy is {strategy}, but Berth packs a replica onto as few nodes as possible."
+    if strategy == "STRICT_SPREAD":
+        raise strategy_node.error(f"{problem} Use PACK.", "unsupported_setting")
+    return totals, strategy, [f"{strategy_node.location}: {problem}"]
 
 
-def _amounts(value: DocumentNode, what: str) -> dict[str, float]:
+def _read_amounts(node: DocumentNode, name: str) -> dict[str, float]:
     return {
-        key.upper() if key.upper() in ("CPU", "GPU") else key: read_amount(each, key)
-        for key, each in value.entries(what).items()
+        key.upper() if key.upper() in ("CPU", "GPU") else key: read_amount(value, key)
+        for key, value in node.as_mapping(name).items()
     }
 
 
-def _actor_resources(actor: DocumentNode) -> dict[str, float]:
-    section = actor.section("ray_actor_options", ("num_cpus", "memory", "resources"))
-    amounts = _amounts(section["resources"], "resources") if "resources" in section else {}
+def _read_actor_options(node: DocumentNode) -> dict[str, float]:
+    section = node.as_section("ray_actor_options", (*_ACTOR_RESOURCES, "resources"))
+    amounts = _read_amounts(section.pop("resources"), "resources") if "resources" in section else {}
     if any(key == "GPU" or key.startswith(ACCELERATOR_PREFIX) for key in amounts):
-        raise actor.error("ray_actor_options: ask for GPUs in placement_group_config.")
-    names = {"num_cpus": "CPU", "memory": "memory"}
-    return amounts | {name: read_amount(section[k], k) for k, name in names.items() if k in section}
+        problem = "ray_actor_options may not ask for GPUs. Use placement_group_config."
+        raise node.error(problem, "unsupported_setting")
+    return amounts | {_ACTOR_RESOURCES[k]: read_amount(value, k) for k, value in section.items()}
