@@ -78,17 +78,19 @@ def list_nodes(config: ServeConfig) -> "list[Node]":
 
 def list_devices(engine_paths: str | Sequence[str] | None) -> Inventory:
     """Describe this machine's CPU and accelerators."""
-    from berth.controller.prepare_machine import discover_local_machine
+    from berth.engines.discovery import discover_devices
 
     config = read_deployment_config({"engine_path": engine_paths}, os.environ)
-    return discover_local_machine(dict.fromkeys(config.engine_paths, "llamacpp"), os.environ)[0]
+    return discover_devices(config.engine_paths, os.environ)
 
 
 def list_engines(engine_paths: Sequence[str] | None) -> dict[str, Any]:
     """Describe the engines on this machine, as `berth engines --json` does."""
-    from berth.controller.engine_report import report_engines
+    from berth.engines.discovery import describe_engines, discover_machine
 
-    return report_engines(engine_paths)
+    config = read_deployment_config({"engine_path": engine_paths}, os.environ)
+    paths = dict.fromkeys(config.engine_paths, config.engine)
+    return describe_engines(*discover_machine(paths, os.environ))
 
 
 def _create_backend(config: ServeConfig) -> "ServerBackend":

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from unittest import mock
 
-from berth.controller import local, pool
+from berth.controller import instance, local, pool
 from berth.controller.handle import ReplicaFailure
 from berth.controller.incremental import ModelSpec
 from berth.controller.replica import ReplicaContext
@@ -36,7 +36,7 @@ class FakeRecipe:
 class FakeReplica:
     responsive = True
 
-    def __init__(self, machine, name, plan, context, startup_locks):
+    def __init__(self, machine, name, plan, context):
         self.name, self.plan, self.recipe = name, plan, plan.recipe
         self.state, self.client, self.failure = "starting", None, None
         self.num_requests = 0
@@ -123,7 +123,7 @@ class FakeMachine:
         self.check(len(self.loaded) <= (self.max_loaded or 99), "too many models are loaded")
 
     def make_spec(self, recipe):
-        replica = SimpleNamespace(recipe=recipe, device_ids=["cpu"], max_num_seqs=2, kv_tokens=1)
+        replica = SimpleNamespace(recipe=recipe, max_num_seqs=2, kv_tokens=1)
         plan = SimpleNamespace(
             name=recipe.name,
             size=recipe.size,
@@ -166,7 +166,7 @@ async def run_machine(*recipes, capacity=2, max_loaded=None, max_queue=100):
     """Start a manager with these models. Afterwards, close it and check that nothing is left."""
     machine = FakeMachine(capacity, max_loaded, max_queue)
     with (
-        mock.patch.object(local, "LocalReplica", lambda *given: FakeReplica(machine, *given)),
+        mock.patch.object(instance, "LocalReplica", lambda *given: FakeReplica(machine, *given)),
         mock.patch.object(local, "apply_load_options", lambda old, new: replace(old, **new)),
         mock.patch.object(pool, "time", SimpleNamespace(monotonic=asyncio.get_running_loop().time)),
     ):

@@ -10,9 +10,9 @@ import aiohttp
 from pydantic_core import from_json, to_json
 
 from berth.audio.framing import decode_recording, encode_recording
+from berth.controller.handle import ReplicaClient
 from berth.controller.rewriting import parse_json_object, rewrite_reply
-from berth.engines.base.adapter import Endpoint
-from berth.engines.base.translate import RequestTranslator, TranslatedRequest
+from berth.engines.base import Endpoint, RequestTranslator, TranslatedRequest
 from berth.protocol.errors import ApiError
 from berth.protocol.reply import AnyRequest, Reply
 from berth.protocol.speech import SpeechRequest
@@ -41,10 +41,11 @@ class ProbeResponse(NamedTuple):
     body: bytes
 
 
-class EngineClient:
-    """A `ReplicaClient` that also counts an engine's activity, for the watchdog."""
+class EngineClient(ReplicaClient):
+    """Talks to an engine directly, and counts its activity, for the watchdog."""
 
     def __init__(self, translator: RequestTranslator, endpoint: Endpoint) -> None:
+        super().__init__()
         self.translator = translator
         self.endpoint = endpoint
         # A request whose own client is slow to read does not count as waiting for the engine.
@@ -59,20 +60,15 @@ class EngineClient:
             headers={"Content-Type": "application/json"},
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
         )
-        self._closed = asyncio.Event()
         self._responses: weakref.WeakSet[aiohttp.ClientResponse] = weakref.WeakSet()
 
     async def close(self) -> None:
         """Make every request in flight, and every later one, raise `EngineUnavailable`."""
-        self._closed.set()
+        self.closed.set()
         for response in self._responses:  # Closing the session does not wake their readers.
             if not response.content.is_eof():
                 response.content.set_exception(aiohttp.ClientConnectionError())
         await self._session.close()
-
-    async def wait_closed(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._closed.wait(), seconds)
 
     async def probe(
         self, route: str, seconds: float, *, with_key: bool = True, body: bytes | None = None

@@ -1,11 +1,13 @@
 """The interface of a replica, whether it runs on this machine or on another node."""
 
+import asyncio
+import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import dataclass, field
+from typing import Literal
 
-from berth.engines.base.translate import TranslatedRequest
+from berth.engines.base import TranslatedRequest
 from berth.errors import BerthError, InputError
 from berth.planner.plan import ReplicaPlan
 from berth.protocol.reply import AnyRequest, Reply
@@ -28,45 +30,50 @@ class ReplicaFailure:
         return f"{self.summary}." + (f" Likely cause: {self.cause}." if self.cause else "")
 
 
-class ReplicaClient(Protocol):
+class ReplicaClient(ABC):
     """Sends requests to one run of an engine. A restarted engine has a new client."""
 
+    def __init__(self) -> None:
+        self.closed = asyncio.Event()  # set once this run of the engine is known to have ended
+
+    @abstractmethod
     def generate(
         self, request: AnyRequest, translated: TranslatedRequest
-    ) -> AbstractAsyncContextManager[Reply]:
+    ) -> contextlib.AbstractAsyncContextManager[Reply]:
         """Send a request. Leaving the context cancels whatever work remains."""
 
     async def wait_closed(self, seconds: float) -> None:
-        """Wait, for at most `seconds`, until this run of the engine is known to have ended."""
+        """Wait for `closed`, but for no longer than `seconds`."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.closed.wait(), seconds)
 
 
-class ReplicaHandle(Protocol):
+@dataclass(eq=False, kw_only=True)
+class ReplicaStatus:
+    """A replica's health, as plain data that can be sent between nodes."""
+
+    state: ReplicaState = "starting"
+    responsive: bool = True  # False while the engine does not answer the watchdog's probes
+    description: str = ""  # for the start-up line; empty until the replica has been ready
+    pid: int | None = None
+    restarts: int = 0
+    failure: ReplicaFailure | None = None  # the latest one
+    node_info: Mapping[str, str] = field(default_factory=dict)  # `node` and `node_id`, on Ray
+
+
+@dataclass(eq=False)
+class ReplicaHandle(ReplicaStatus):
     """What a replica pool and the status routes know about a replica."""
 
     name: str
     plan: ReplicaPlan
-    state: ReplicaState
-    responsive: bool  # False while the engine does not answer the watchdog's probes
-    description: str  # for the start-up line; empty until the replica has been ready
-    failure: ReplicaFailure | None  # the latest one
-    restarts: int
-    node_info: Mapping[str, str]  # `node` and `node_id`, on a cluster
-
-    @property
-    def client(self) -> ReplicaClient | None:
-        """The client of the running engine, or None unless the replica is ready."""
-
-    @property
-    def pid(self) -> int | None:
-        """The engine's process id, while it runs."""
+    client: ReplicaClient | None = None  # set only while the replica is ready
 
 
 def format_failure(model_name: str, replica: ReplicaHandle) -> str:
     """Describe a replica that will not be restarted, with the end of its engine's log."""
     failure = replica.failure or ReplicaFailure("was stopped before it was ready")
-    headline = sanitize_line(
-        f"Model {model_name!r} has given up on {replica.name}, which {failure}"
-    )
+    headline = sanitize_line(f"Giving up on {replica.name} of {model_name!r}, which {failure}")
     if not failure.log_tail:
         return headline
     return "\n  ".join([f"{headline} Its log ends with:", *failure.log_tail])
@@ -76,4 +83,4 @@ def startup_error(model_name: str, replica: ReplicaHandle) -> BerthError:
     """Build the error for a model whose last replica failed without ever being ready."""
     if replica.failure and replica.failure.is_bad_input and replica.failure.log_tail:
         return InputError(replica.failure.log_tail[-1].removeprefix("berth: "))
-    return BerthError(format_failure(model_name, replica))
+    return BerthError(format_failure(model_name, replica), code="engine_failed")

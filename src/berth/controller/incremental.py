@@ -7,8 +7,9 @@ loaded models. A new measurement would miss KV caches that are reserved but not 
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
+from berth.checkpoints.store import ModelStore
 from berth.config.recipes import Recipe
 from berth.config.serve_config import ServeConfig, recipe_for_load
 from berth.controller import prepare
@@ -16,8 +17,8 @@ from berth.controller.manager import ManagedModel
 from berth.controller.pool import ReplicaPool
 from berth.controller.prepare import PreparedPlan
 from berth.controller.threads import run_in_daemon_thread
-from berth.engines import ADAPTERS
-from berth.engines.base.adapter import ServedModelConfig
+from berth.engines.base import ServedModelConfig
+from berth.engines.registry import ADAPTERS
 from berth.hardware.inventory import Device
 from berth.planner import on_demand
 from berth.planner.inputs import EngineInstall, Machine, ModelRequest
@@ -81,7 +82,9 @@ class IncrementalPlanner:
         return await run_in_daemon_thread(self._place, spec, others)
 
     async def download(self, spec: ModelSpec) -> None:
-        await run_in_daemon_thread(ADAPTERS[spec.plan.engine].download, spec.config.checkpoint)
+        engine_downloads = ADAPTERS[spec.plan.engine].capabilities.downloads_weights
+        pull = partial(ModelStore().pull, engine_downloads=engine_downloads)
+        await run_in_daemon_thread(pull, spec.config.checkpoint)
 
     def _plan_startup(self) -> PreparedPlan:
         plan = prepare.prepare_local(self._config)

@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import enum
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from berth.controller.handle import startup_error
 from berth.controller.incremental import ModelSpec
 from berth.controller.manager import ManagedModel
 from berth.controller.pool import ReplicaPool
-from berth.controller.replica import LocalReplica
+from berth.controller.replica import LocalReplica, ReplicaContext
 from berth.planner.plan import ModelPlan
 from berth.utils.units import pluralize
 
@@ -32,9 +33,6 @@ class InstanceState(enum.IntEnum):
     STOPPED = enum.auto()
 
 
-ReplicaFactory = Callable[[ModelPlan, Callable[[], None]], Sequence[LocalReplica]]
-
-
 class _Abandoned(Exception):
     """Ends an instance's lifecycle early, because no request has it and none can get it."""
 
@@ -52,15 +50,16 @@ class ModelInstance:
         self,
         spec: ModelSpec,
         allocator: "MemoryAllocator",
-        create_replicas: ReplicaFactory,
+        context: ReplicaContext,
         on_state_change: Callable[["ModelInstance"], None],
         *,
-        max_queue: int,
+        replica_prefix: str,
         idle_timeout_seconds: float | None,
         is_preloaded: bool = False,
     ) -> None:
         self.spec = spec
         self.name = spec.plan.name
+        self.max_queue = spec.config.max_queue(context.config)
         self.is_preloaded = is_preloaded
         self.state = InstanceState.STARTING if is_preloaded else InstanceState.PENDING
         self.model: ManagedModel | None = None  # set once the instance has memory
@@ -70,14 +69,15 @@ class ModelInstance:
         self._loop = asyncio.get_running_loop()
         self.last_used = self._loop.time()
         self._allocator = allocator
-        self._create_replicas = create_replicas
+        self._context = context
+        self._replica_prefix = replica_prefix  # tells models apart in the log
         self._on_state_change = on_state_change
-        self.max_queue = max_queue
         self._idle_timeout_seconds = idle_timeout_seconds
         self._is_aborted = False
         self._changed = asyncio.Event()
         self._replica_tasks: list[asyncio.Task[None]] = []
         if is_preloaded:
+            allocator.reservations[self] = spec.plan
             self._launch_replicas(spec.plan)
         self.task = asyncio.create_task(self._run())
 
@@ -162,9 +162,15 @@ class ModelInstance:
         def on_replica_change() -> None:
             pool.dispatch()
             self._notify()
+            self._context.on_change()
 
         logger.info("Starting %s of %s.", pluralize(len(plan.replicas), "replica"), self.name)
-        replicas = self._create_replicas(plan, on_replica_change)
+        environ = {**self._context.environ, **self.spec.config.ray_options.env_vars}
+        context = replace(self._context, environ=environ, on_change=on_replica_change)
+        replicas = [
+            LocalReplica(f"replica {self._replica_prefix}{number}", replica_plan, context)
+            for number, replica_plan in enumerate(plan.replicas, 1)
+        ]
         pool = ReplicaPool(self.name, replicas, self.max_queue)
         self._replica_tasks = [asyncio.create_task(replica.run()) for replica in replicas]
         self.model = ManagedModel(plan, self.spec.config, pool, not self.is_preloaded)

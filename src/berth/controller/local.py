@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from berth.config.serve_config import apply_load_options
@@ -14,7 +13,7 @@ from berth.controller.eviction import MemoryAllocator
 from berth.controller.incremental import IncrementalPlanner, ModelSpec
 from berth.controller.instance import InstanceState, ModelInstance
 from berth.controller.manager import ManagedModel, ManagerStatus, ModelStatus
-from berth.controller.replica import LocalReplica, ReplicaContext
+from berth.controller.replica import ReplicaContext
 from berth.errors import BerthError, InputError
 from berth.planner.plan import ModelPlan
 from berth.protocol.errors import ApiError
@@ -42,10 +41,7 @@ class ModelEntry:
     @property
     def current(self) -> ModelInstance | None:
         """The instance that gets new requests. In a reload, it is the old one while that lasts."""
-        for instance in self.instances:
-            if not instance.unload_reason:
-                return instance
-        return None
+        return next((instance for instance in self.instances if not instance.unload_reason), None)
 
     @property
     def model(self) -> ManagedModel:
@@ -76,7 +72,6 @@ class LocalModelManager:
         self._entries: dict[str, ModelEntry] = {}
         self._instances: set[ModelInstance] = set()  # including those of forgotten entries
         self._entry_numbers = itertools.count(1)
-        self._device_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._load_tasks: set[asyncio.Task[str]] = set()
         self._is_closed = False
 
@@ -88,8 +83,7 @@ class LocalModelManager:
             self._entries[spec.plan.name] = entry
         for entry in self._entries.values():
             if not entry.spec.plan.on_demand:
-                instance = self._create_instance(entry, entry.spec, is_preloaded=True)
-                self._allocator.reservations[instance] = entry.spec.plan
+                self._create_instance(entry, entry.spec, is_preloaded=True)
 
     async def close(self) -> None:
         """Stop every model without waiting for requests, and return once no engine is left."""
@@ -114,9 +108,11 @@ class LocalModelManager:
         while True:
             entry = self._get_entry(name)
             instance = entry.current or self._start_loading(entry)
+            # While a preloaded model starts, its pool answers 503, and requests do not wait.
             must_wait = instance.is_loading and not instance.is_preloaded
-            if must_wait:
-                self._check_queue(instance)
+            if must_wait and instance.num_requests >= max(1, instance.max_queue):
+                message = f"Model {name!r} is loading, and its queue is full (--max-queue)."
+                raise ApiError(message, status=429, code="overloaded", retry_after_seconds=5)
             with instance.use():
                 if must_wait:
                     await instance.wait_for_state(InstanceState.RUNNING)
@@ -151,7 +147,7 @@ class LocalModelManager:
 
     async def _add(self, source: str, name: str | None, options: Mapping[str, object]) -> str:
         recipe = await self._planner.read_recipe(source, name, options)
-        spec = await self._planner.create_spec(recipe, None, self._pinned_plans(None))
+        spec = await self._planner.create_spec(recipe, None, self._pinned_plans())
         names = {name for entry in self._entries.values() for name in entry.spec.config.names}
         if taken := names & set(recipe.names):
             raise InputError(f"A model is called {min(taken)!r} already. Choose another name.")
@@ -174,9 +170,8 @@ class LocalModelManager:
             if recipe == entry.spec.recipe and not entry.model.has_failed:
                 await self._ensure_loaded(entry)
             else:
-                spec = await self._planner.create_spec(
-                    recipe, entry.spec, self._pinned_plans(entry)
-                )
+                pinned = self._pinned_plans(excluded=entry)
+                spec = await self._planner.create_spec(recipe, entry.spec, pinned)
                 await self._replace(entry, spec)
         return name
 
@@ -224,9 +219,9 @@ class LocalModelManager:
         instance = ModelInstance(
             spec,
             self._allocator,
-            partial(self._create_replicas, entry, spec),
+            self._context,
             partial(self._on_state_change, entry),
-            max_queue=spec.config.max_queue(self._context.config),
+            replica_prefix=f"{entry.number}." if len(self._entries) > 1 else "",
             idle_timeout_seconds=None if spec.config.is_pinned else idle_seconds,
             is_preloaded=is_preloaded,
         )
@@ -234,34 +229,12 @@ class LocalModelManager:
         self._instances.add(instance)
         return instance
 
-    def _create_replicas(
-        self, entry: ModelEntry, spec: ModelSpec, plan: ModelPlan, on_change: Callable[[], None]
-    ) -> Sequence[LocalReplica]:
-        def notify() -> None:
-            on_change()
-            self._context.on_change()
-
-        environ = {**self._context.environ, **spec.config.ray_options.env_vars}
-        context = replace(self._context, environ=environ, on_change=notify)
-        prefix = f"{entry.number}." if len(self._entries) > 1 else ""
-        replicas = []
-        for number, replica_plan in enumerate(plan.replicas, 1):
-            # vLLM profiles a GPU's free memory as it starts, so replicas that share a GPU start
-            # one at a time. Taking the locks in sorted order prevents deadlock.
-            gpus = sorted(set(replica_plan.device_ids) - {"cpu"})
-            locks = [self._device_locks[gpu] for gpu in gpus]
-            replicas.append(LocalReplica(f"replica {prefix}{number}", replica_plan, context, locks))
-        return replicas
-
     def _on_state_change(self, entry: ModelEntry, instance: ModelInstance) -> None:
         if instance.state is InstanceState.RUNNING:
             entry.load_error = None
         # A failed reload is reported to its caller, and says nothing about the old settings.
-        if (
-            instance.state is InstanceState.STOPPING
-            and instance.error
-            and instance.spec is entry.spec
-        ):
+        is_failed_load = instance.error and instance.spec is entry.spec
+        if instance.state is InstanceState.STOPPING and is_failed_load:
             entry.load_error = _describe_load_error(instance)
             entry.retry_at = asyncio.get_running_loop().time() + LOAD_RETRY_SECONDS
             logger.warning(sanitize_text(entry.load_error))
@@ -290,15 +263,9 @@ class LocalModelManager:
         if self._entries.get(entry.spec.plan.name) is entry:
             del self._entries[entry.spec.plan.name]
 
-    def _pinned_plans(self, excluded: ModelEntry | None) -> Sequence[ModelPlan]:
+    def _pinned_plans(self, excluded: ModelEntry | None = None) -> Sequence[ModelPlan]:
         current = (entry.current for entry in self._entries.values() if entry is not excluded)
         return [c.model.plan for c in current if c and c.model and c.spec.config.is_pinned]
-
-    def _check_queue(self, instance: ModelInstance) -> None:
-        limit = max(1, instance.max_queue)
-        if instance.num_requests >= limit:
-            message = f"Model {instance.name!r} is loading, and its queue of {limit} is full."
-            raise ApiError(message, status=429, code="overloaded", retry_after_seconds=5)
 
     def _check_open(self) -> None:
         if self._is_closed:

@@ -8,9 +8,8 @@ from typing import Literal, NamedTuple, Protocol
 
 from berth.checkpoints.shape import Task
 from berth.controller.pool import ReplicaPool
-from berth.engines import dialect_for
-from berth.engines.base.adapter import ServedModelConfig
-from berth.engines.base.translate import RequestTranslator
+from berth.engines.base import EngineCapabilities, RequestTranslator, ServedModelConfig
+from berth.engines.registry import ADAPTERS
 from berth.hardware.inventory import Device
 from berth.planner.plan import ModelPlan
 
@@ -26,7 +25,11 @@ class ManagedModel:
 
     @cached_property
     def translator(self) -> RequestTranslator:
-        return dialect_for(self.plan, self.config)
+        return ADAPTERS[self.plan.engine].model_translator(self.config, self.plan.replicas[0])
+
+    @property
+    def capabilities(self) -> EngineCapabilities:
+        return ADAPTERS[self.plan.engine].capabilities
 
     @property
     def name(self) -> str:

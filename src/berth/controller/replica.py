@@ -6,20 +6,19 @@ import logging
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from berth.config.settings import ServerConfig
 from berth.controller.engine_client import EngineClient
 from berth.controller.engine_log import EngineLog
-from berth.controller.handle import ReplicaFailure, ReplicaState
+from berth.controller.handle import ReplicaFailure, ReplicaHandle, ReplicaState
 from berth.controller.process import ProcessTree, run_supervised
 from berth.controller.watchdog import wait_until_stalled
-from berth.engines import ADAPTERS
-from berth.engines.base import errors as diagnosis
-from berth.engines.base.adapter import Endpoint
-from berth.errors import InputError
+from berth.engines.base import Endpoint, describe_exit
+from berth.engines.registry import ADAPTERS
 from berth.planner.plan import ReplicaPlan
 
 logger = logging.getLogger(__name__)
@@ -46,6 +45,7 @@ class ReplicaContext:
     environ: Mapping[str, str]  # The engine inherits these variables.
     on_change: Callable[[], None]  # called when a replica's `state` or `responsive` changes
     is_stopping: Callable[[], bool]  # While this is true, an engine that exits is not restarted.
+    gpu_locks: Mapping[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
 
 
 class _RunResult(NamedTuple):
@@ -54,36 +54,13 @@ class _RunResult(NamedTuple):
     has_responded: bool = False
 
 
-class LocalReplica:
-    """A `ReplicaHandle` for an engine in a child process. Only `run` changes its state.
+class LocalReplica(ReplicaHandle):
+    """A replica whose engine is a child process. Only `run` changes its state."""
 
-    The `startup_locks` are held, in order, from each start of the engine until it is ready.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        plan: ReplicaPlan,
-        context: ReplicaContext,
-        startup_locks: Sequence[asyncio.Lock] = (),
-    ) -> None:
-        self.name = name
-        self.plan = plan
-        self.state: ReplicaState = "starting"
-        self.client: EngineClient | None = None
-        self.responsive = True
-        self.description = ""
-        self.failure: ReplicaFailure | None = None
-        self.restarts = 0
-        self.node_info: Mapping[str, str] = {}
+    def __init__(self, name: str, plan: ReplicaPlan, context: ReplicaContext) -> None:
+        super().__init__(name, plan)
         self._adapter = ADAPTERS[plan.device_backend.install.engine]
         self._context = context
-        self._startup_locks = startup_locks
-        self._tree: ProcessTree | None = None
-
-    @property
-    def pid(self) -> int | None:
-        return self._tree.command_pid() if self._tree else None
 
     async def run(self) -> None:
         """Keep the engine running, with exponential backoff, until it has failed for good.
@@ -103,9 +80,8 @@ class LocalReplica:
                     continue
                 was_stable = ready_seconds > _STABLE_SECONDS
                 consecutive_failures = 0 if was_stable else consecutive_failures + 1
-                runs_without_response = (
-                    0 if was_stable or has_responded else runs_without_response + 1
-                )
+                was_useful = was_stable or has_responded
+                runs_without_response = 0 if was_useful else runs_without_response + 1
                 port_conflicts = 0 if ready_seconds else port_conflicts
                 if self._should_give_up(failure, runs_without_response):
                     self._set_state("failed")
@@ -129,8 +105,10 @@ class LocalReplica:
         """Start the engine once, and return when it has exited or has had to be stopped."""
         plan, ready_seconds = self.plan, 0.0
         async with contextlib.AsyncExitStack() as locks, contextlib.AsyncExitStack() as running:
-            for lock in self._startup_locks:
-                await locks.enter_async_context(lock)
+            # An engine may profile a GPU's free memory as it starts, so replicas that share a GPU
+            # start one at a time. Taking the locks in sorted order prevents deadlock.
+            for gpu in sorted(set(plan.device_ids) - {"cpu"}):
+                await locks.enter_async_context(self._context.gpu_locks[gpu])
             endpoint = Endpoint(running.enter_context(_reserve_port()), secrets.token_urlsafe())
             log = EngineLog(self.name, endpoint.key)
             command = [*plan.command, "--port", str(endpoint.port)]
@@ -139,10 +117,10 @@ class LocalReplica:
             is_on_ray = plan.placement_group is not None
             supervised = run_supervised(command, environ, plan.cpus, log.add, double_fork=is_on_ray)
             try:
-                tree = self._tree = await running.enter_async_context(supervised)
+                tree = await running.enter_async_context(supervised)
             except OSError as error:
                 return _RunResult(ReplicaFailure(f"could not be started ({error.strerror})"))
-            client = EngineClient(self._adapter.dialect, endpoint)
+            client = EngineClient(self._adapter.translator(), endpoint)
             # The client closes before the processes stop, so its requests are retried at once.
             running.push_async_callback(client.close)
             try:
@@ -153,19 +131,18 @@ class LocalReplica:
                     problem = await self._watch(client, tree)
                     ready_seconds = time.monotonic() - ready_time
             finally:
-                self.client = None
+                self.client = self.pid = None
                 if self.state == "ready":
                     self._set_state("restarting")
-        self._tree = None
         status, lines = tree.exited.result(), log.lines()
-        clashed = not ready_seconds and any(map(diagnosis.PORT_TAKEN.search, lines))
-        refused = self._adapter.name == "builtin" and status == InputError.exit_status
+        diagnosis = self._adapter.diagnose(plan, status, lines)
+        is_port_conflict = diagnosis.is_port_conflict and not ready_seconds
         failure = ReplicaFailure(
-            summary=problem or diagnosis.describe_exit(status),
-            cause=diagnosis.likely_cause(plan, status, lines),
+            summary=problem or describe_exit(status),
+            cause=diagnosis.cause,
             log_tail=tuple(lines[-_LOG_TAIL_LINES:]),
-            is_bad_input=refused and not clashed,
-            is_port_conflict=clashed,
+            is_bad_input=diagnosis.is_bad_input and not is_port_conflict,
+            is_port_conflict=is_port_conflict,
         )
         return _RunResult(failure, ready_seconds, client.num_responses > 0)
 
@@ -176,6 +153,7 @@ class LocalReplica:
         started = last_report = time.monotonic()
         while not tree.exited.done():
             health = await client.probe("/health", _PROBE_SECONDS, with_key=False)
+            self.pid = self.pid or tree.command_pid()
             if health and health.status == 200 and await _is_our_engine(client, tree):
                 self.description = self._adapter.describe(self.plan, health.body)
                 self.client, self.responsive = client, True
@@ -195,7 +173,7 @@ class LocalReplica:
     async def _watch(self, client: EngineClient, tree: ProcessTree) -> str | None:
         """Wait until the engine has exited. If it stalls instead, say so."""
         stall_seconds = self._context.config.stall_seconds
-        if self.plan.flags.find("--disable-log-stats", "--no-slots"):
+        if not self._adapter.reports_progress(self.plan):
             stall_seconds *= _NO_PROGRESS_STALL_FACTOR
         watchdog = asyncio.create_task(
             wait_until_stalled(client, tree, stall_seconds, self._set_responsive)

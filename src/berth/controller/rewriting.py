@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 
 from pydantic_core import from_json, to_json
 
-from berth.engines.base.translate import TranslatedRequest
+from berth.engines.base import TranslatedRequest
 from berth.protocol.reply import AnyRequest, Reply
 from berth.protocol.requests import GenerationRequest
 from berth.protocol.sse import DONE_EVENT, encode_event, parse_events

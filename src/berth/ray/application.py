@@ -9,7 +9,7 @@ from ray import serve
 
 from berth.config.serve_config import ServeConfig
 from berth.controller.prepare import PreparedPlan
-from berth.engines.base.adapter import ServedModelConfig
+from berth.engines.base import ServedModelConfig
 from berth.planner.plan import ModelPlan, ReplicaPlan
 from berth.ray.ingress import GatewayActor
 from berth.ray.internals import HEAD_RESOURCE

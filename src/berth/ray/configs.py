@@ -1,4 +1,4 @@
-"""Ray Serve LLM's config classes. They are checked as they are made, and need no Ray."""
+"""Replacements for Ray Serve LLM's config classes. They validate themselves, without Ray."""
 
 from typing import Any, Self
 
@@ -10,6 +10,8 @@ from berth.errors import InputError
 
 
 class ModelLoadingConfig(BaseModel):
+    """The name that clients use for a model, and where it comes from if that is not its hub id."""
+
     model_config = ConfigDict(extra="allow", protected_namespaces=())
 
     model_id: str
@@ -17,7 +19,7 @@ class ModelLoadingConfig(BaseModel):
 
 
 class LLMConfig(BaseModel):
-    """Any other field is refused by name, as in a file."""
+    """One model and its deployment. A field that Berth cannot honor is refused by name."""
 
     model_config = ConfigDict(extra="allow", protected_namespaces=())
 
@@ -35,7 +37,7 @@ class LLMConfig(BaseModel):
         return self.model_loading_config.model_id
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _validate(self) -> Self:
         try:
             read_llm_config(document_from_python(self.model_dump(), "LLMConfig"))
         except InputError as error:

@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ray import serve
 from ray.actor import ActorHandle
 from ray.exceptions import RayError
-from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
 from berth.config.settings import ServerConfig
@@ -20,7 +18,7 @@ from berth.ray.failures import encode_error
 from berth.ray.internals import delete_without_waiting
 from berth.ray.logs import ServeLogHandler
 from berth.ray.manager import RayModelManager
-from berth.ray.remote import ReplicaDeployment
+from berth.ray.remote import Deployments
 from berth.server.http_server import HttpServer
 
 
@@ -39,11 +37,7 @@ class GatewayActor:
     """Runs an `HttpServer` over a `RayModelManager`."""
 
     async def __init__(  # type: ignore[misc]
-        self,
-        config: ServerConfig,
-        plan: PreparedPlan,
-        deployments: Sequence[tuple[ReplicaDeployment, DeploymentHandle[Any]]],
-        behind_proxy: bool,
+        self, config: ServerConfig, plan: PreparedPlan, deployments: Deployments, behind_proxy: bool
     ) -> None:
         self._log = ServeLogHandler()
         self._log.install()
@@ -73,9 +67,8 @@ class GatewayActor:
         for model in models:
             # A model that can scale to zero may have done so before the first poll.
             fallback = "starts on demand" if is_deployed and model.is_available else ""
-            description = max(
-                (s.replica.description for s in model.pool.replicas), default=fallback
-            )
+            descriptions = (stats.replica.description for stats in model.pool.replicas)
+            description = max(descriptions, default=fallback)
             if description and model.name not in self._announced_models:
                 self._announced_models.add(model.name)
                 http.announce(model, description)

@@ -13,20 +13,14 @@ from berth.config.settings import ServerConfig
 from berth.controller.manager import ManagedModel, ManagerStatus, ModelStatus
 from berth.controller.pool import ReplicaPool
 from berth.controller.prepare import PreparedPlan
+from berth.planner.plan import ReplicaPlan
 from berth.protocol.errors import ApiError
+from berth.ray import remote
 from berth.ray.internals import start_router
-from berth.ray.remote import (
-    RAY_ERRORS,
-    RemoteReplica,
-    ReplicaDeployment,
-    RunningReplicas,
-    replica_listeners,
-)
+from berth.ray.remote import Deployments, RemoteReplica
 from berth.utils.text import sanitize_line
 
 logger = logging.getLogger(__name__)
-
-Deployments = Sequence[tuple[ReplicaDeployment, DeploymentHandle[Any]]]
 
 
 class RayModelManager:
@@ -71,8 +65,8 @@ class RayReplicaPool(ReplicaPool):
         loop = asyncio.get_running_loop()
         for deployment, handle in deployments:
             admit_handle = handle.options(method_name="admit_request", stream=True)
-            update = partial(self._update, deployment, admit_handle, {})
-            replica_listeners[deployment.name] = partial(loop.call_soon_threadsafe, update)
+            update = partial(self._update, deployment.plan, admit_handle, {})
+            remote.replica_listeners[deployment.name] = partial(loop.call_soon_threadsafe, update)
             start_router(admit_handle)
 
     @property
@@ -93,15 +87,15 @@ class RayReplicaPool(ReplicaPool):
             self._wake_task = asyncio.create_task(self._wake())
 
     async def _wake(self) -> None:
-        with contextlib.suppress(*RAY_ERRORS):
+        with contextlib.suppress(*remote.RAY_ERRORS):
             await self._wake_handle.wake.remote()
 
     def _update(
         self,
-        deployment: ReplicaDeployment,
+        plan: ReplicaPlan,
         handle: DeploymentHandle[Any],
         known: dict[str, RemoteReplica],
-        running: RunningReplicas,
+        running: remote.RunningReplicas,
     ) -> None:
         """Bring `known`, the pool's replicas from one deployment, in line with Ray's list."""
         for replica in [known.pop(replica_id) for replica_id in known.keys() - running.keys()]:
@@ -110,10 +104,11 @@ class RayReplicaPool(ReplicaPool):
             self._log(logging.INFO, replica, "has left.")
         for replica_id, status in running.items():
             if replica_id not in known:
-                known[replica_id] = RemoteReplica(replica_id, deployment.plan, handle)
+                known[replica_id] = RemoteReplica(replica_id, plan, handle)
                 self.add(known[replica_id])
             replica, old_client = known[replica_id], known[replica_id].client
-            replica.update(status)
+            if status:  # It is empty until Ray has asked the actor.
+                replica.update(status)
             if replica.client and replica.client is not old_client:
                 self._log(logging.INFO, replica, f"is ready on {replica.node_info['node']}.")
             elif old_client and not replica.client and replica.failure:

@@ -14,7 +14,7 @@ from berth.config.recipes import Recipe
 from berth.config.serve_config import ServeConfig
 from berth.controller import prepare
 from berth.controller.prepare import PreparedPlan
-from berth.engines import ADAPTERS
+from berth.engines.registry import ADAPTERS
 from berth.errors import BerthError, InputError
 from berth.hardware.catalog import make_declared_devices
 from berth.hardware.inventory import Device, Inventory

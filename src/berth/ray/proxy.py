@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from berth.controller.engine_client import EngineUnavailable, receive_payload
+from berth.controller.engine_client import EngineClient, EngineUnavailable, receive_payload
 from berth.controller.replica import LocalReplica
 from berth.http.endpoint import CancellableEndpoint, ReplyContext
 from berth.protocol.embeddings import EmbeddingRequest
@@ -72,6 +72,6 @@ class ReplicaProxy:
         if (route := request.scope["path"]) not in _ROUTES:
             raise ApiError("This port forwards only inference requests.", status=404)
         payload = await receive_payload(route, request.stream())
-        if not (client := self._replica.client):
+        if not isinstance(client := self._replica.client, EngineClient):
             raise EngineUnavailable
         return client.forward(route, payload)

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from ray.exceptions import RayError
@@ -11,15 +11,15 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from berth.controller.engine_client import EngineClient, EngineUnavailable
-from berth.controller.handle import ReplicaFailure, ReplicaState
-from berth.engines.base.translate import RequestTranslator, TranslatedRequest
+from berth.controller.handle import ReplicaClient, ReplicaFailure, ReplicaHandle, ReplicaStatus
+from berth.engines.base import RequestTranslator, TranslatedRequest
 from berth.planner.plan import ReplicaPlan
 from berth.protocol.reply import AnyRequest, Reply
 
 RAY_ERRORS = (RayError, RayServeException)
 _ADMIT_TIMEOUT_SECONDS = 30
 
-RunningReplicas = Mapping[str, Mapping[str, Any]]  # each `ReplicaStatus` as a dict, by replica id
+RunningReplicas = Mapping[str, Mapping[str, Any]]  # from `export_status`, by replica id
 
 # By deployment name. Ray creates the request routers itself, so they can reach the gateway's pools
 # only through a global. A gateway has its process to itself. Routers call from their own thread.
@@ -35,34 +35,17 @@ class ReplicaDeployment:
     plan: ReplicaPlan
 
 
-@dataclass(frozen=True)
-class ReplicaStatus:
-    """What a `ReplicaActor` reports about itself. See `ReplicaHandle` for most of the fields."""
-
-    state: ReplicaState
-    responsive: bool
-    description: str
-    pid: int | None
-    restarts: int
-    failure: ReplicaFailure | None
-    node_info: Mapping[str, str]
-    # The cluster's plan could not know these, since Ray chooses the node and the GPUs.
-    device_ids: tuple[str, ...]
-    kv_tokens: int
+Deployments = Sequence[tuple[ReplicaDeployment, DeploymentHandle[Any]]]
 
 
-class RemoteClient:
-    """A `ReplicaClient` that gets a token through Ray, and then calls the replica's proxy."""
+class RemoteClient(ReplicaClient):
+    """Gets a token through Ray for each request, and then calls the replica's proxy."""
 
     def __init__(self, handle: DeploymentHandle[Any], replica_id: str) -> None:
-        self.closed = asyncio.Event()
+        super().__init__()
         self._handle = handle
         self._replica_id = replica_id
         self._node_watches: set[asyncio.Task[None]] = set()
-
-    async def wait_closed(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.closed.wait(), seconds)
 
     @contextlib.asynccontextmanager
     async def generate(
@@ -99,39 +82,36 @@ async def _close_on_failure(call: AsyncIterator[object], client: EngineClient) -
         await client.close()
 
 
-class RemoteReplica:
-    """A `ReplicaHandle` that mirrors the latest status of a `ReplicaActor`."""
+def export_status(replica: ReplicaHandle) -> dict[str, Any]:
+    """Describe a replica in built-in types, for Ray to carry to `RemoteReplica.update`."""
+    status = {field.name: getattr(replica, field.name) for field in fields(ReplicaStatus)}
+    status["failure"] = replica.failure and asdict(replica.failure)
+    # The cluster's plan could not know these, since Ray chooses the node and the GPUs.
+    status["device_ids"] = [device.id for device in replica.plan.devices]
+    status["kv_tokens"] = replica.plan.kv_tokens
+    return status
+
+
+class RemoteReplica(ReplicaHandle):
+    """Mirrors the latest status of a `ReplicaActor`."""
 
     def __init__(self, replica_id: str, plan: ReplicaPlan, handle: DeploymentHandle[Any]) -> None:
-        self.name = f"replica {replica_id}"
-        self.plan = plan
-        self.client: RemoteClient | None = None
-        self.state: ReplicaState = "starting"
-        self.responsive = True
-        self.description = ""
-        self.failure: ReplicaFailure | None = None
-        self.pid: int | None = None
-        self.restarts = 0
-        self.node_info: Mapping[str, str] = {}
+        super().__init__(f"replica {replica_id}", plan)
         self._replica_id = replica_id
         self._handle = handle
 
-    def update(self, fields: Mapping[str, Any]) -> None:
-        """Take in a `ReplicaStatus`, given as a dict. It is empty until Ray has asked the actor."""
-        if not fields:
-            return
-        status = ReplicaStatus(**fields)
-        if status.state != "ready" or status.restarts != self.restarts:
+    def update(self, status: Mapping[str, Any]) -> None:
+        """Take in the result of `export_status`."""
+        if status["state"] != "ready" or status["restarts"] != self.restarts:
             self.disconnect()
-        if status.state == "ready" and not self.client:
+        if status["state"] == "ready" and not self.client:
             self.client = RemoteClient(self._handle, self._replica_id)
-        self.state, self.responsive, self.pid = status.state, status.responsive, status.pid
-        self.description, self.restarts = status.description, status.restarts
-        self.failure = ReplicaFailure(**fields["failure"]) if status.failure else None
-        self.node_info = status.node_info
-        pairs = zip(self.plan.devices, status.device_ids, strict=True)
+        for field in fields(ReplicaStatus):
+            setattr(self, field.name, status[field.name])
+        self.failure = status["failure"] and ReplicaFailure(**status["failure"])
+        pairs = zip(self.plan.devices, status["device_ids"], strict=True)
         devices = tuple(replace(device, id=device_id) for device, device_id in pairs)
-        self.plan = replace(self.plan, devices=devices, kv_tokens=status.kv_tokens)
+        self.plan = replace(self.plan, devices=devices, kv_tokens=status["kv_tokens"])
 
     def disconnect(self) -> None:
         if self.client:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -12,7 +12,7 @@ from berth.config.serve_config import ServeConfig
 from berth.controller.handle import startup_error
 from berth.controller.prepare import check_local_models, download_models
 from berth.controller.replica import LocalReplica, ReplicaContext
-from berth.engines.base.adapter import Endpoint
+from berth.engines.base import Endpoint
 from berth.errors import BerthError
 from berth.http.server import listen, serve_app
 from berth.planner.plan import ReplicaPlan
@@ -20,7 +20,7 @@ from berth.ray.failures import encode_error
 from berth.ray.logs import ServeLogHandler
 from berth.ray.placement import import_config, place_replica
 from berth.ray.proxy import ReplicaProxy
-from berth.ray.remote import ReplicaStatus
+from berth.ray.remote import export_status
 from berth.ray.vllm_plugin import PLACEMENT_GROUP_VARIABLE
 
 _TOKEN_LIFETIME_SECONDS = 30
@@ -50,7 +50,8 @@ class ReplicaActor:
             plan = replace(plan, env={**plan.env, **group, "RAY_ADDRESS": runtime.gcs_address})
         changed = asyncio.Event()
         context = ReplicaContext(config.server, config.environ, changed.set, lambda: False)
-        replica = self._replica = LocalReplica("its replica", plan, context)
+        replica = self._replica = LocalReplica("the replica", plan, context)
+        replica.node_info = {"node": self._address, "node_id": runtime.get_node_id()}
         task = asyncio.create_task(replica.run())
         self._resources.push_async_callback(asyncio.wait, [task])
         self._resources.callback(task.cancel)
@@ -86,19 +87,7 @@ class ReplicaActor:
 
     async def record_routing_stats(self) -> dict[str, Any]:
         """Report the status. Ray calls this every few seconds, and passes it to the gateway."""
-        replica = self._replica
-        status = ReplicaStatus(
-            state=replica.state,
-            responsive=replica.responsive,
-            description=replica.description,
-            pid=replica.pid,
-            restarts=replica.restarts,
-            failure=replica.failure,
-            node_info={"node": self._address, "node_id": ray.get_runtime_context().get_node_id()},
-            device_ids=tuple(device.id for device in replica.plan.devices),
-            kv_tokens=replica.plan.kv_tokens,
-        )
-        return asdict(status)
+        return export_status(self._replica)
 
     async def check_health(self) -> None:
         """Raise if the engine has failed for good, so that Ray replaces this actor."""
