@@ -68,12 +68,15 @@ class Unsupported:
     Attributes:
         reason: A clause that says why.
         by_request: One of the user's options rules the device out, so no warning is due.
+        needs_gpu: The settings are for a GPU, so the model must not fall back to the CPU unless
+            `--device` names it.
         priority: Set if the settings were written for this engine. The engine then competes for
             the model anyway, so that the model does not move to an engine that ignores them.
     """
 
     reason: str
     by_request: bool = False
+    needs_gpu: bool = False
     priority: EnginePriority | None = None
 
 

@@ -129,7 +129,7 @@ def _check_gpu(config: DeploymentConfig, device: Device) -> Unsupported | None:
     with contextlib.suppress(InputError):  # The estimator reports a bad --dtype.
         is_bfloat16 = (config.precision or read_dtype(config.engine_args)) == "bfloat16"
         if is_bfloat16 and (reason := unmet_capability_reason(device, "bfloat16", 80)):
-            return Unsupported(reason)
+            return Unsupported(reason, needs_gpu=True)
     return None
 
 
