@@ -52,7 +52,10 @@ class EncoderDimensions(JsonSection):
 
 
 class LayerOverrides(JsonSection):
-    """The attention sizes of one layer, where they differ from the rest. 0 means no change."""
+    """The attention sizes of one layer, where they differ from the rest. 0 means no change.
+
+    transformers 5 saves `global_head_dim` and `num_global_key_value_heads` in this form.
+    """
 
     head_dim: Count = 0
     num_key_value_heads: Count = 0
@@ -86,7 +89,7 @@ class DecoderDimensions(JsonSection):
     attn_output_gate: bool = False
     global_head_dim: Count = 0
     num_global_key_value_heads: Count = 0
-    per_layer_config: dict[int, LayerOverrides] = Field({})  # transformers 5 puts those two here.
+    per_layer_config: dict[int, LayerOverrides] = Field({})
     attention_k_eq_v: bool = False
     num_kv_shared_layers: Count = 0
     # Multi-head latent attention (MLA)

@@ -100,6 +100,9 @@ class GgufCheckpoint(Checkpoint):
             if file.repository:
                 file.repository.require(file.name)
 
+    def weight_files(self) -> list[Path]:
+        return [file.path for file in self.files]
+
     def _refuse_content(self, *args: object, **kwargs: object) -> NoReturn:
         raise InputError(
             f"{self.path} is a GGUF file, of which Berth itself reads only the header. Serve it "
@@ -107,7 +110,7 @@ class GgufCheckpoint(Checkpoint):
             code="unsupported_format",
         )
 
-    weight_files = tokenizer = has_tensor = tensor = _refuse_content
+    tokenizer = has_tensor = tensor = _refuse_content
     generation_defaults = special_tokens = property(_refuse_content)
 
 

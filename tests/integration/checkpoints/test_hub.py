@@ -3,6 +3,8 @@
 import os
 import signal
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,6 +52,42 @@ def test_a_file_that_could_not_be_fetched_is_not_taken_for_absent(hub):
     hub.withheld = ["generation_config.json"]
     result = run_berth("serve", "org/open", "--port", 0, env=hub.env)
     assert result.returncode == 1 and "generation_config.json of org/open failed" in result.stderr
+
+
+PULL_SCRIPT = """
+import sys
+from berth.checkpoints.store import ModelStore
+from berth.errors import BerthError
+try:
+    ModelStore().pull(ModelStore().resolve(sys.argv[1]), engine_downloads=len(sys.argv) > 2)
+except BerthError as error:
+    print(error.code)
+"""
+
+
+def pull(env, *arguments):
+    """Pull in a new process, since the hub library reads its variables once. Return the code."""
+    command = [sys.executable, "-c", PULL_SCRIPT, *arguments]
+    return subprocess.check_output(command, env=os.environ | env, text=True).strip()
+
+
+@pytest.mark.parametrize(
+    ("model", "offline", "code"),
+    [
+        ("org/gated", "0", "model_gated"),
+        ("org/absent", "0", "model_not_found"),
+        ("org/open:Q8_0", "0", "model_not_found"),
+        ("org/open:Q8_0", "1", "not_cached"),
+    ],
+)
+def test_each_hub_failure_has_its_code(hub, model, offline, code):
+    assert pull(hub.env | {"HF_HUB_OFFLINE": offline}, model) == code
+
+
+def test_pull_fetches_weights_unless_the_engine_downloads_them(hub, folder):
+    shards = {path.name for path in folder.glob("*.safetensors")}
+    assert pull(hub.env, "org/open", "engine downloads") == "" and shards.isdisjoint(hub.requested)
+    assert pull(hub.env, "org/open") == "" and shards and shards.issubset(hub.requested)
 
 
 def test_an_uncached_model_is_refused_when_offline(hub):

@@ -84,6 +84,7 @@ def test_all_shards_and_the_projector_count_toward_the_size(tmp_path):
         assert (checkpoint.path, layers[0].stored_bytes - layers[1].stored_bytes) == (first, 34000)
     for checkpoint in (open_checkpoint(tmp_path), open_checkpoint(first, str(projector))):
         assert (checkpoint.projector, checkpoint.shape.projector_bytes) == (projector, 3400)
+        assert checkpoint.weight_files() == [first, second, projector]
     with raises_code("not_a_model"):
         open_checkpoint(projector)
 

@@ -16,6 +16,7 @@ _PRODUCT_DATABASES = ("opt/amdgpu/share/libdrm/amdgpu.ids", "usr/share/libdrm/am
 
 
 def probe(host: Host) -> Iterator[ProbeResult]:
+    """Yield the devices that ROCm can open, in its order, and then the other amdgpu devices."""
     root = host.root
     cards = {c.pci_address: c for c in drm.list_cards(root, _VENDOR_ID) if c.driver == "amdgpu"}
     nodes = []

@@ -9,6 +9,7 @@ from berth.utils.units import GIB, MIB
 
 
 def probe(host: Host) -> Iterator[ProbeResult]:
+    """Yield the GPU, with the wired memory limit if one is set, or else macOS's default."""
     if platform.system() != "Darwin":
         return
     keys = ["machdep.cpu.brand_string", "iogpu.wired_limit_mb"]

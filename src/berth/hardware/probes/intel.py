@@ -22,6 +22,7 @@ _DEVICE_MEMORY_CLASS = 1
 
 
 def probe(host: Host) -> Iterator[ProbeResult]:
+    """Yield the GPUs of the xe and i915 drivers, in Level Zero's order."""
     devices = []
     for card in drm.list_cards(host.root, _VENDOR_ID):
         if card.driver not in ("xe", "i915"):

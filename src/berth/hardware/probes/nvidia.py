@@ -31,6 +31,7 @@ for ordinal in range(count.value):
 
 
 def probe(host: Host) -> Iterator[ProbeResult]:
+    """Yield each GPU or MIG instance, and then each whole GPU again with its links."""
     import pynvml as nvml
 
     try:
@@ -67,53 +68,53 @@ class _NvmlProbe:
     def run(self) -> Iterator[ProbeResult]:
         nvml = self._nvml
         handles: dict[str, Any] = {}
-        cards, devices = [], []
+        gpus, devices = [], []
         for index in range(nvml.nvmlDeviceGetCount()):
-            card = Device(f"cuda:{index}", "NVIDIA GPU", 0, 0, mask_entry=str(index))
+            gpu = Device(f"cuda:{index}", "NVIDIA GPU", 0, 0, mask_entry=str(index))
             try:
                 handle = nvml.nvmlDeviceGetHandleByIndex(index)
-                card = self._identify(handle, card)
-                devices += self._list_mig(handle, card) or [self._measure(handle, card)]
-                handles[card.id] = handle
+                gpu = self._read_identity(handle, gpu)
+                devices += self._list_mig(handle, gpu) or [self._read_memory(handle, gpu)]
+                handles[gpu.id] = handle
             except nvml.NVMLError as error:
-                yield f"{card.id} did not answer ({error}), and is left out."
-                devices.append(replace(card, hidden_by=f"it did not answer ({error})"))
-            cards.append(card)
+                yield f"{gpu.id} did not answer ({error}), and is left out."
+                devices.append(replace(gpu, hidden_by=f"it did not answer ({error})"))
+            gpus.append(gpu)
             yield None
 
         try:
-            cards = self._sort_by_cuda_order(cards)
+            gpus = self._sort_by_cuda_order(gpus)
         except BerthError as error:
             yield (
                 f"CUDA numbers different GPUs fastest first, but the query for that order {error}. "
                 "Berth therefore reads CUDA_VISIBLE_DEVICES in nvidia-smi's order."
             )
-        devices = masks.apply_cuda_mask(devices, cards, self._host.environ)
+        devices = masks.apply_cuda_mask(devices, gpus, self._host.environ)
         yield from devices
 
         # The topology comes last, since it can take minutes and a plan can do without it.
-        whole = [device for device in devices if device.id in handles and not device.hidden_by]
-        for index, device in enumerate(whole):
-            earlier = [(handles[other.id], other.links) for other in whole[:index]]
-            whole[index] = replace(
-                device, links=self._read_links(device, handles[device.id], earlier)
-            )
-            yield whole[index]
+        whole_gpus = [d for d in devices if d.id in handles and not d.hidden_by]
+        for index, device in enumerate(whole_gpus):
+            earlier = [(handles[other.id], other.links) for other in whole_gpus[:index]]
+            links = self._read_links(device.id, handles[device.id], earlier)
+            whole_gpus[index] = replace(device, links=links)
+            yield whole_gpus[index]
 
     def _try_call(self, call: Callable[..., Result], *arguments: Any) -> Result | None:
+        """Make an NVML call that some GPUs do not support. Return None if it fails."""
         try:
             return call(*arguments)
         except self._nvml.NVMLError:
             return None
 
-    def _identify(self, handle: Any, card: Device) -> Device:
+    def _read_identity(self, handle: Any, gpu: Device) -> Device:
         nvml = self._nvml
         capability = self._try_call(nvml.nvmlDeviceGetCudaComputeCapability, handle)
         pci = self._try_call(nvml.nvmlDeviceGetPciInfo, handle)
         mode = self._try_call(nvml.nvmlDeviceGetComputeMode, handle)
         prohibited = mode == nvml.NVML_COMPUTEMODE_PROHIBITED
         return replace(
-            card,
+            gpu,
             name=nvml.nvmlDeviceGetName(handle),
             uuid=self._try_call(nvml.nvmlDeviceGetUUID, handle),
             architecture=f"sm_{capability[0]}{capability[1]}" if capability else None,
@@ -121,7 +122,7 @@ class _NvmlProbe:
             hidden_by="its compute mode is Prohibited" if prohibited else None,
         )
 
-    def _measure(self, handle: Any, device: Device) -> Device:
+    def _read_memory(self, handle: Any, device: Device) -> Device:
         nvml = self._nvml
         try:
             memory = self._try_call(
@@ -136,49 +137,48 @@ class _NvmlProbe:
         memory_bytes = memory.total - getattr(memory, "reserved", 0)
         return replace(device, memory_bytes=memory_bytes, free_bytes=min(memory.free, memory_bytes))
 
-    def _list_mig(self, handle: Any, card: Device) -> list[Device]:
+    def _list_mig(self, handle: Any, gpu: Device) -> list[Device]:
+        """Return the MIG instances that replace a GPU, or nothing if MIG mode is off."""
         nvml = self._nvml
         mode = self._try_call(nvml.nvmlDeviceGetMigMode, handle)
         if not mode or mode[0] != nvml.NVML_DEVICE_MIG_ENABLE:
             return []
-        instances = []
+        found = []
         for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-            if part := self._try_call(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index):
-                uuid = nvml.nvmlDeviceGetUUID(part)
-                name = self._try_call(nvml.nvmlDeviceGetName, part) or f"{card.name} MIG"
-                device = replace(card, id=f"{card.id}.{index}", name=name, uuid=uuid)
-                instance = self._try_call(nvml.nvmlDeviceGetGpuInstanceId, part)
-                instances.append((instance, self._measure(part, replace(device, mask_entry=uuid))))
+            if mig := self._try_call(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index):
+                uuid = nvml.nvmlDeviceGetUUID(mig)
+                name = self._try_call(nvml.nvmlDeviceGetName, mig) or f"{gpu.name} MIG"
+                device = replace(gpu, id=f"{gpu.id}.{index}", name=name, uuid=uuid)
+                instance = self._try_call(nvml.nvmlDeviceGetGpuInstanceId, mig)
+                found.append((instance, replace(self._read_memory(mig, device), mask_entry=uuid)))
         # The compute instances of one GPU instance each report all of the memory that they share.
-        sharers = Counter(instance for instance, _ in instances if instance is not None)
+        num_sharing = Counter(instance for instance, _ in found if instance is not None)
         return [
-            replace(device, free_bytes=device.free_bytes // (sharers[instance] or 1))
-            for instance, device in instances
-        ] or [replace(card, hidden_by="it is in MIG mode and has no instances")]
+            replace(device, free_bytes=device.free_bytes // (num_sharing[instance] or 1))
+            for instance, device in found
+        ] or [replace(gpu, hidden_by="it is in MIG mode and has no instances")]
 
-    def _sort_by_cuda_order(self, cards: list[Device]) -> list[Device]:
+    def _sort_by_cuda_order(self, gpus: list[Device]) -> list[Device]:
         """Reorder from NVML's PCI order. It matters only for a numeric mask over different GPUs."""
         environ = dict(self._host.environ)
         is_numeric = environ.pop(masks.CUDA, "").strip()[:1].isdigit()
-        are_identical = len({card.name for card in cards}) < 2
+        are_identical = len({gpu.name for gpu in gpus}) < 2
         if are_identical or not is_numeric or environ.get(masks.CUDA_ORDER) == "PCI_BUS_ID":
-            return cards
+            return gpus
         command = [sys.executable, "-IS", "-c", _CUDA_ORDER_SCRIPT]
         buses = run_command(command, environ, self._host.timeout_seconds / 2).split()
         rank: dict[str | None, int] = {bus: ordinal for ordinal, bus in enumerate(buses)}
-        return sorted(cards, key=lambda card: rank.get(card.pci_address, len(rank)))
+        return sorted(gpus, key=lambda gpu: rank.get(gpu.pci_address, len(rank)))
 
-    def _read_links(
-        self, device: Device, handle: Any, earlier: Sequence[tuple[Any, Links]]
-    ) -> Links:
+    def _read_links(self, gpu_id: str, handle: Any, earlier: Sequence[tuple[Any, Links]]) -> Links:
         """Label each level like an earlier GPU that is connected there, or else with this id."""
         nvml = self._nvml
-        labels = dict.fromkeys(["fabric", *_PCI_LEVELS], device.id)
+        labels = dict.fromkeys(["fabric", *_PCI_LEVELS], gpu_id)
         for other, links in reversed(earlier):
             nvlink = nvml.NVML_P2P_CAPS_INDEX_NVLINK
             status = self._try_call(nvml.nvmlDeviceGetP2PStatus, handle, other, nvlink)
             if status == nvml.NVML_P2P_STATUS_OK:
-                labels["fabric"] = links.fabric or device.id
+                labels["fabric"] = links.fabric or gpu_id
             distance = self._try_call(nvml.nvmlDeviceGetTopologyCommonAncestor, handle, other)
             for level, max_distance in _PCI_LEVELS.items():
                 if distance is not None and distance <= max_distance:
