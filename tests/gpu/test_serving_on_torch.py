@@ -15,57 +15,57 @@ ON_TORCH = ["--executor", "torch", "--replicas", 1, "--device", "cpu" if DEVICE 
 
 
 @pytest.fixture
-def scratch(tmp_path):
+def model_dir(tmp_path):
     yield tmp_path
     shutil.rmtree(tmp_path)  # pytest would keep 16 GB
 
 
-def check_paths(server):
-    """A fast path that fell back is a failure here, though it would serve."""
-    fast = "Triton attention, graphs" if DEVICE == "cuda" else ""
-    assert f"PyTorch on {DEVICE}, {fast}" in server.log and "check at start-up" not in server.log
+def assert_fast_paths_are_used(server):
+    """A fast path that fell back fails the test, although the server would still work."""
+    paths = "Triton attention, graphs" if DEVICE == "cuda" else ""
+    assert f"PyTorch on {DEVICE}, {paths}" in server.log and "check at start-up" not in server.log
 
 
-def test_a_language_model(scratch):
+def test_a_language_model_serves_beams_samples_and_cached_prompts(model_dir):
     with run_server(
-        full_size.write_llama(scratch), *ON_TORCH, "--context", 8192, wait=False
+        full_size.write_llama(model_dir), *ON_TORCH, "--context", 8192, wait=False
     ) as server:
         server.wait_until_ready(600)
-        check_paths(server)
+        assert_fast_paths_are_used(server)
 
-        def ask(width, length, **fields):
+        def complete(width, length, **fields):
             fields |= {"num_beams": width, "ignore_eos": True, "min_tokens": 12}
             prompt = list(range(1000 * width, 1000 * width + length))
             create = server.client.completions.create
-            return create(model=str(scratch), prompt=prompt, max_tokens=12, extra_body=fields)
+            return create(model=str(model_dir), prompt=prompt, max_tokens=12, extra_body=fields)
 
-        asked = [(3, 20), (1, 2500), (5, 33), (8, 1), (1, 7)]
+        cases = [(3, 20), (1, 2500), (5, 33), (8, 1), (1, 7)]
         with ThreadPoolExecutor() as pool:
-            sampled = pool.submit(ask, 1, 9, temperature=1, top_p=0.9, logprobs=2, n=2)
-            answers = list(pool.map(lambda each: ask(*each), asked))
-        assert [answer.usage.completion_tokens for answer in answers] == [12] * len(asked)
+            sampled = pool.submit(complete, 1, 9, temperature=1, top_p=0.9, logprobs=2, n=2)
+            responses = list(pool.map(lambda each: complete(*each), cases))
+        assert [response.usage.completion_tokens for response in responses] == [12] * len(cases)
         assert len({choice.text for choice in sampled.result().choices}) == 2
-        assert ask(1, 2500).usage.prompt_tokens_details.cached_tokens == 2496
+        assert complete(1, 2500).usage.prompt_tokens_details.cached_tokens == 2496
         assert server.replicas()[0]["restarts"] == 0
 
 
-def test_tritons_client_with_widths_3_then_1(scratch):
+def test_whisper_serves_tritons_client_with_changing_beam_widths(model_dir):
     options = [*ON_TORCH, "--name", "whisper", "--grpc-port", 0]
-    with run_server(full_size.write_whisper(scratch), *options, wait=False) as server:
+    with run_server(full_size.write_whisper(model_dir), *options, wait=False) as server:
         server.wait_until_ready(600)
-        check_paths(server)
+        assert_fast_paths_are_used(server)
         client = triton.InferenceServerClient("127.0.0.1:" + server.wait_for(r"on port (\d+)")[1])
         samples = np.random.default_rng(0).normal(0, 0.1, (1, 32000)).astype(np.float32)
 
-        def hear(width):
+        def transcribe(width):
             inputs = [
                 triton.InferInput("WAV", samples.shape, "FP32").set_data_from_numpy(samples),
                 triton.InferInput("NUM_BEAMS", [1, 1], "INT32").set_data_from_numpy(
                     np.int32([[width]])
                 ),
             ]
-            answer = client.infer("whisper", inputs, parameters={"fallback": False})
-            return answer.as_numpy("TRANSCRIPTS")[0]
+            response = client.infer("whisper", inputs, parameters={"fallback": False})
+            return response.as_numpy("TRANSCRIPTS")[0]
 
-        first, greedy, again = map(hear, (3, 1, 3))
+        first, greedy, again = map(transcribe, (3, 1, 3))
         assert first and greedy and first == again

@@ -1,16 +1,16 @@
-"""Instruction sets that this CPU may lack. `make test-kernels` runs these, on x86-64.
+"""Checks the instruction sets that this CPU may lack. `make test-kernels` runs this on x86-64.
 
-They need Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross, qemu-user and libsimde-dev.
+The tests need Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross, qemu-user and libsimde-dev.
 """
 
 import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-BINDINGS = ("module.c", "program.c", "arrays.c")
+BINDINGS = ("module.c", "program.c", "buffers.c")
 
 
-def verdicts(folder, compiler, *flags, runner=()):
+def build_and_check(folder, compiler, *flags, runner=()):
     sources = [path for path in ROOT.glob("csrc/*.c") if path.name not in BINDINGS]
     common = [
         "-std=gnu11",
@@ -28,11 +28,13 @@ def verdicts(folder, compiler, *flags, runner=()):
     return dict(line.split(": ") for line in lines)
 
 
-def test_neon_under_qemu(tmp_path):
-    found = verdicts(tmp_path, "aarch64-linux-gnu-gcc", runner=["qemu-aarch64"])
-    assert found == {"neon": "agrees", "portable": "agrees", "faulty": "choice of tokens"}
+def test_neon_matches_the_portable_kernels_under_qemu(tmp_path):
+    results = build_and_check(tmp_path, "aarch64-linux-gnu-gcc", runner=["qemu-aarch64"])
+    assert results == {"neon": "agrees", "portable": "agrees", "faulty": "sampling"}
 
 
-def test_vnni_through_simde(tmp_path):
-    found = verdicts(tmp_path, "cc", "-DEMULATED", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi")
-    assert [found[name] for name in ("avx512-vnni", "avx-vnni", "avx2")] == ["agrees"] * 3
+def test_vnni_matches_the_portable_kernels_under_simde(tmp_path):
+    results = build_and_check(
+        tmp_path, "cc", "-DEMULATED", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi"
+    )
+    assert [results[name] for name in ("avx512-vnni", "avx-vnni", "avx2")] == ["agrees"] * 3

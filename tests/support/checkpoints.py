@@ -1,5 +1,6 @@
-"""Small random checkpoints, made by transformers, and the real ones."""
+"""Small random checkpoints that transformers writes, and a few real ones from the hub."""
 
+import contextlib
 import json
 from functools import cache
 from pathlib import Path
@@ -11,7 +12,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
-# No size is a multiple of a tile, and the head size is not hidden / heads.
+# No size is a multiple of a kernel's tile, and head_dim is not hidden_size / num_attention_heads.
 SHAPE = {
     "vocab_size": 259,
     "hidden_size": 72,
@@ -24,7 +25,8 @@ SHAPE = {
     "bos_token_id": 256,
     "eos_token_id": [257, 258],
 }
-_STRETCH = {"factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 5e4}
+_ROPE_SCALING = {"factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 5e4}
+# Each variant is a model_type and the settings that exercise what is special about it.
 VARIANTS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama3-rope": (
@@ -35,11 +37,11 @@ VARIANTS = {
                 "rope_type": "llama3",
                 "low_freq_factor": 1.0,
                 "high_freq_factor": 4.0,
-                **_STRETCH,
+                **_ROPE_SCALING,
             },
         },
     ),
-    "llama-yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", **_STRETCH}}),
+    "llama-yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", **_ROPE_SCALING}}),
     "mistral": ("mistral", {"sliding_window": 21}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"num_key_value_heads": 1, "head_dim": 128}),
@@ -73,6 +75,7 @@ def download(repository):
 
 
 def write_random(folder, family, settings, *, dtype="bfloat16", shard="100KB"):
+    """Write a small causal language model in which every parameter is random."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -88,7 +91,7 @@ def write_random(folder, family, settings, *, dtype="bfloat16", shard="100KB"):
 
 
 def write_byte_tokenizer(folder):
-    """A token for each byte, so most characters beyond ASCII take several."""
+    """Write a tokenizer with a token for each byte, so a non-ASCII character takes several."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -104,9 +107,21 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@contextlib.contextmanager
+def edit_tensors(folder):
+    """Yield an unsharded checkpoint's tensors by name, and save the dict afterwards."""
+    from safetensors.torch import load_file, save_file
+
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    yield tensors
+    save_file(tensors, path, {"format": "pt"})
+
+
 def load_reference(folder):
+    """Load a checkpoint with transformers, in float32."""
     import torch
     from transformers import AutoModelForCausalLM
 
-    plain = {"dtype": torch.float32, "experts_implementation": "eager"}  # which takes any width
-    return AutoModelForCausalLM.from_pretrained(folder, **plain).eval()
+    options = {"dtype": torch.float32, "experts_implementation": "eager"}  # eager takes any width
+    return AutoModelForCausalLM.from_pretrained(folder, **options).eval()

@@ -1,4 +1,4 @@
-"""Random weights in the shapes of real models, for a GPU. Nothing is downloaded."""
+"""Random weights in the shapes of real models, for tests on a GPU. Nothing is downloaded."""
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -7,8 +7,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSpeechSeq
 from berth.protocol.languages import LANGUAGES
 from tests.support.engines import DEVICE
 
-# On a CPU the same tests and benchmarks are rehearsed with these in place of the real sizes.
-_REHEARSED = DEVICE == "cpu"
+# On a CPU, the same tests and benchmarks run with small sizes in place of the real ones.
+_USE_SMALL_SIZES = DEVICE == "cpu"
 
 LLAMA_8B = {
     **{"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336},
@@ -34,36 +34,36 @@ _SMALL_WHISPER = {"d_model": 40, "max_target_positions": 32} | {
 
 
 def write_llama(folder):
-    config = AutoConfig.for_model("llama", **LLAMA_8B | (_SMALL_LLAMA if _REHEARSED else {}))
+    config = AutoConfig.for_model("llama", **LLAMA_8B | (_SMALL_LLAMA if _USE_SMALL_SIZES else {}))
     _write_weights(folder, AutoModelForCausalLM, config, torch.bfloat16)
     _write_tokenizer(folder, 128000, ["<|begin_of_text|>", "<|end_of_text|>"])
     return folder
 
 
 def write_whisper(folder):
-    sizes = WHISPER_LARGE_V3 | (_SMALL_WHISPER if _REHEARSED else {})
+    sizes = WHISPER_LARGE_V3 | (_SMALL_WHISPER if _USE_SMALL_SIZES else {})
     config = AutoConfig.for_model("whisper", **sizes)
     _write_weights(folder, AutoModelForSpeechSeq2Seq, config, torch.float16)
-    controls = ["endoftext", "startoftranscript", *LANGUAGES, "translate", "transcribe"]
-    controls += ["startoflm", "startofprev", "nospeech", "notimestamps"]
-    _write_tokenizer(folder, 50257, [f"<|{name}|>" for name in controls])
+    special_tokens = ["endoftext", "startoftranscript", *LANGUAGES, "translate", "transcribe"]
+    special_tokens += ["startoflm", "startofprev", "nospeech", "notimestamps"]
+    _write_tokenizer(folder, 50257, [f"<|{name}|>" for name in special_tokens])
     return folder
 
 
-def _write_weights(folder, family, config, dtype):
+def _write_weights(folder, auto_class, config, dtype):
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        family.from_config(config, dtype=dtype).save_pretrained(folder, max_shard_size="2GB")
-    if not _REHEARSED:
+        auto_class.from_config(config, dtype=dtype).save_pretrained(folder, max_shard_size="2GB")
+    if not _USE_SMALL_SIZES:
         torch.get_device_module(DEVICE).empty_cache()
 
 
-def _write_tokenizer(folder, size, controls):
-    """Bytes, and then a made-up word for each other token."""
+def _write_tokenizer(folder, size, special_tokens):
+    """Write a tokenizer with a token for each byte, and a made-up word for every other id."""
     words = sorted(pre_tokenizers.ByteLevel.alphabet())
     words += [f"\u0120w{number}" for number in range(len(words), size)]
     tokenizer = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(controls)
+    tokenizer.add_special_tokens(special_tokens)
     tokenizer.save(str(folder / "tokenizer.json"))

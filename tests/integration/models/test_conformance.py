@@ -1,4 +1,4 @@
-"""float32 against transformers, on both executors, and int8 against float32."""
+"""Each language model family against transformers, on both executors."""
 
 import itertools
 import json
@@ -13,12 +13,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from berth.checkpoints.generation import read_generation_defaults
-from berth.checkpoints.weight_reader import WeightReader
-from berth.engines.builtin.adapter import FAMILIES
+from berth.checkpoints.store import open_checkpoint
 from berth.inference.core.engine import EngineCore
+from berth.inference.executors.loader import WeightLoader
 from berth.inference.text.chat_template import ChatTemplate
-from berth.inference.text.tokenizer import Tokenizer
+from berth.models.profile import profile_model
+from berth.models.registry import MODEL_TYPES, get_model_class, load_model
 from tests.support import checkpoints
 from tests.support.engines import (
     EXECUTORS,
@@ -29,74 +29,11 @@ from tests.support.engines import (
     run_requests,
 )
 
-WIDTHS, PENALTIES, MODES = (2, 3, 5, 8), (-1.0, 0.0, 1.0, 2.0), (False, True, "never")
-SEARCHES = [(1, 1.0, False), *itertools.product(WIDTHS, PENALTIES, MODES)]
-MARGIN = 1e-4
-
-
-def reference_search(model, prompt, max_tokens, ends, width, penalty, mode, **extras):
-    """Returns transformers' answers, their scores, and the narrowest margin that decided them."""
-    margins, top_k = [np.inf], type(model)._get_top_k_continuations
-
-    def watch(self, **arguments):
-        sums, sequences, _ = result = top_k(self, **arguments)
-        tokens = sequences[0, :, arguments["cur_len"]].tolist()
-        going_on = [s for s, token in zip(sums[0], tokens, strict=True) if token not in ends]
-        for ranked in (sums[0], going_on):
-            if len(ranked) > width:
-                margins.append(float(ranked[width - 1] - ranked[width]))
-        return result
-
-    if width > 1:
-        extras |= {"length_penalty": penalty, "early_stopping": mode, "num_return_sequences": width}
-    with mock.patch.object(type(model), "_get_top_k_continuations", watch):
-        output = model.generate(
-            torch.tensor([prompt]),
-            attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
-            max_new_tokens=max_tokens,
-            num_beams=width,
-            do_sample=False,
-            return_dict_in_generate=True,
-            output_scores=True,
-            **extras,
-        )
-    answers = []
-    for row in output.sequences[:, len(prompt) :].tolist():
-        length = next((i + 1 for i, token in enumerate(row) if token in ends), len(row))
-        answers.append(row[:length])
-    if width == 1:
-        margins += [float(-step[0].topk(2).values.diff()) for step in output.scores]
-        return answers, None, min(margins)
-    return answers, output.sequences_scores.tolist(), min(margins)
-
-
-def check_searches(folder, prompts, max_tokens, searches, *, options=None, extras=None):
-    """All the searches run at once, in the same batches. Returns the lengths of the answers."""
-    model = checkpoints.load_reference(folder)
-    ends = frozenset(read_generation_defaults(folder).eos_token_id)
-    cases = list(zip(itertools.cycle(prompts), searches))
-    common = {"max_tokens": max_tokens, "stop_tokens": ends, **(options or {})}
-    jobs = [
-        make_request(prompt, num_beams=w, choices=w, length_penalty=p, early_stopping=m, **common)
-        for prompt, (w, p, m) in cases
-    ]
-    results = [
-        run_requests(EngineCore(load_executor(folder, kind=k), 512), jobs) for k in EXECUTORS
-    ]
-    lengths = set()
-    for (prompt, search), *progresses in zip(cases, *results, strict=True):
-        expected, scores, margin = reference_search(
-            model, prompt, max_tokens, ends, *search, **(extras or {})
-        )
-        for kind, found in zip(EXECUTORS, map(final_outputs, progresses), strict=True):
-            if margin < MARGIN and [list(end.tokens) for end in found] != expected:
-                warnings.warn(f"{kind}: {search} parted at a margin of {margin}", stacklevel=1)
-                continue
-            assert [list(end.tokens) for end in found] == expected, (kind, search)
-            if scores:
-                assert [end.score for end in found] == pytest.approx(scores, rel=1e-4, abs=1e-4)
-            lengths |= set(map(len, expected))
-    return lengths
+# Each search is a beam width, a length penalty and an early stopping mode.
+GREEDY = (1, 1.0, False)
+SEARCHES = [GREEDY, *itertools.product((2, 3, 5, 8), (-1.0, 0.0, 1.0, 2.0), (False, True, "never"))]
+MIN_MARGIN = 1e-4  # a choice that is closer than this may go either way with rounding
+PROSE_FILE = Path(checkpoints.__file__).with_name("prose.txt")
 
 
 def random_prompts(*lengths):
@@ -104,39 +41,119 @@ def random_prompts(*lengths):
     return [[rng.randrange(256) for _ in range(length)] for length in lengths]
 
 
-def test_every_family_is_tested():
-    assert {family for family, _ in checkpoints.VARIANTS.values()} == set(FAMILIES)
-
-
-def check_logits(folder):
-    (tokens,) = random_prompts(400)
+def assert_logits_match_transformers(folder):
+    (token_ids,) = random_prompts(400)
     with torch.no_grad():
-        expected = checkpoints.load_reference(folder)(torch.tensor([tokens])).logits[0]
+        expected = checkpoints.load_reference(folder)(torch.tensor([token_ids])).logits[0]
     for kind in EXECUTORS:
-        found = compute_all_logits(load_executor(folder, kind=kind), tokens)
-        np.testing.assert_allclose(found, expected, atol=5e-4, err_msg=kind)
+        actual = compute_all_logits(load_executor(folder, kind=kind), token_ids)
+        np.testing.assert_allclose(actual, expected, atol=5e-4, err_msg=kind)
+
+
+def search_with_transformers(model, prompt, max_tokens, eos_ids, search, **options):
+    """Return the outputs, their scores, and the narrowest margin of any choice on the way."""
+    width, length_penalty, early_stopping = search
+    margins, top_k = [np.inf], type(model)._get_top_k_continuations
+
+    def record_margins(self, **arguments):
+        sums, sequences, _ = result = top_k(self, **arguments)
+        tokens = sequences[0, :, arguments["cur_len"]].tolist()
+        unfinished = [s for s, token in zip(sums[0], tokens, strict=True) if token not in eos_ids]
+        for ranked in (sums[0], unfinished):
+            if len(ranked) > width:
+                margins.append(float(ranked[width - 1] - ranked[width]))
+        return result
+
+    if width > 1:
+        options |= {"length_penalty": length_penalty, "early_stopping": early_stopping}
+        options["num_return_sequences"] = width
+    with mock.patch.object(type(model), "_get_top_k_continuations", record_margins):
+        generated = model.generate(
+            torch.tensor([prompt]),
+            attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+            max_new_tokens=max_tokens,
+            num_beams=width,
+            do_sample=False,
+            return_dict_in_generate=True,
+            output_scores=True,
+            **options,
+        )
+    outputs = []
+    for row in generated.sequences[:, len(prompt) :].tolist():
+        length = next((i + 1 for i, token in enumerate(row) if token in eos_ids), len(row))
+        outputs.append(row[:length])
+    if width == 1:
+        margins += [float(-step[0].topk(2).values.diff()) for step in generated.scores]
+        return outputs, None, min(margins)
+    return outputs, generated.sequences_scores.tolist(), min(margins)
+
+
+def assert_searches_match_transformers(folder, prompts, max_tokens, searches, ours=(), theirs=()):
+    """Run all the searches in the same batches. Return the set of their outputs' lengths.
+
+    `ours` and `theirs` are further options, as Berth and transformers name them.
+    """
+    model = checkpoints.load_reference(folder)
+    eos_ids = frozenset(open_checkpoint(folder).generation_defaults.eos_token_id)
+    cases = list(zip(itertools.cycle(prompts), searches))
+    common = {"max_tokens": max_tokens, "stop_token_ids": eos_ids, **dict(ours)}
+    requests = [
+        make_request(prompt, num_beams=n, n=n, length_penalty=p, early_stopping=mode, **common)
+        for prompt, (n, p, mode) in cases
+    ]
+    results = {
+        kind: run_requests(EngineCore(load_executor(folder, kind=kind), 512), requests)
+        for kind in EXECUTORS
+    }
+    lengths = set()
+    for index, (prompt, search) in enumerate(cases):
+        expected, scores, margin = search_with_transformers(
+            model, prompt, max_tokens, eos_ids, search, **dict(theirs)
+        )
+        for kind in EXECUTORS:
+            choices = final_outputs(results[kind][index])
+            actual = [list(choice.token_ids) for choice in choices]
+            if margin < MIN_MARGIN and actual != expected:
+                warnings.warn(f"{kind}: {search} diverged at a margin of {margin}", stacklevel=1)
+                continue
+            assert actual == expected, (kind, search)
+            if scores:
+                assert [c.score for c in choices] == pytest.approx(scores, rel=1e-4, abs=1e-4)
+            lengths |= set(map(len, expected))
+    return lengths
+
+
+def test_every_language_model_class_has_a_variant():
+    tested = {get_model_class(model_type) for model_type, _ in checkpoints.VARIANTS.values()}
+    assert tested == {cls for cls in map(get_model_class, MODEL_TYPES) if cls.task == "text"}
 
 
 @pytest.mark.parametrize("variant", checkpoints.VARIANTS)
-def test_logits(random_checkpoint, variant, instruction_set):
-    check_logits(random_checkpoint(variant))
+def test_logits_match_transformers(random_checkpoint, variant, instruction_set):
+    assert_logits_match_transformers(random_checkpoint(variant))
+
+
+@pytest.mark.parametrize("variant", checkpoints.VARIANTS)
+def test_the_profile_counts_as_many_parameters_as_transformers(random_checkpoint, variant):
+    profile = profile_model(load_model(open_checkpoint(random_checkpoint(variant))))
+    reference = checkpoints.load_reference(random_checkpoint(variant))
+    assert profile.num_parameters == reference.num_parameters()
 
 
 @pytest.mark.parametrize("saved", ["both, unequal", "both, equal", "head alone", "no prefix"])
-def test_ways_of_saving_tied_embeddings(tmp_path, saved):
-    path = checkpoints.write_random(tmp_path, "llama", {}, shard="1GB") / "model.safetensors"
+def test_tied_embeddings_load_however_they_were_saved(tmp_path, saved):
+    checkpoints.write_random(tmp_path, "llama", {}, shard="1GB")
     checkpoints.edit_json(tmp_path / "config.json", tie_word_embeddings=True)
-    tensors = load_file(path)
-    if saved == "both, equal":
-        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-    elif saved == "head alone":
-        del tensors["model.embed_tokens.weight"]
-    elif saved == "no prefix":
-        tensors = {
-            n.removeprefix("model."): t for n, t in tensors.items() if n.startswith("model.")
-        }
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
-    check_logits(tmp_path)
+    with checkpoints.edit_tensors(tmp_path) as tensors:
+        if saved == "both, equal":
+            tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        elif saved == "head alone":
+            del tensors["model.embed_tokens.weight"]
+        elif saved == "no prefix":
+            del tensors["lm_head.weight"]
+            for name in list(tensors):
+                tensors[name.removeprefix("model.")] = tensors.pop(name)
+    assert_logits_match_transformers(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -149,100 +166,103 @@ def test_ways_of_saving_tied_embeddings(tmp_path, saved):
     ],
 )
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_older_configs_and_unsharded_files(tmp_path, rope, dtype):
+def test_transformers_4_configs_and_unsharded_files_match(tmp_path, rope, dtype):
     folder = checkpoints.write_random(tmp_path, "llama", {}, dtype=dtype, shard="1GB")
     rope = {"original_max_position_embeddings": 64, **rope}
     older = {"rope_parameters": None, "rope_scaling": rope, "rope_theta": 7000.0}
     checkpoints.edit_json(folder / "config.json", **older)
-    check_logits(folder)
+    assert_logits_match_transformers(folder)
 
 
-def test_the_trained_context_may_stand_outside_the_rope_settings(folder):
+def test_the_trained_length_is_read_from_outside_the_rope_section(folder):
     rope = {"rope_type": "yarn", "factor": 8.0, "rope_theta": 1e4}
     checkpoints.edit_json(
         folder / "config.json", rope_parameters=rope, original_max_position_embeddings=64
     )
-    check_logits(folder)
+    assert_logits_match_transformers(folder)
 
 
-def test_experts_whose_shares_are_not_normalised(tmp_path):
+def test_experts_without_renormalized_weights_match(tmp_path):
     settings = {"num_experts": 4, "num_experts_per_tok": 1, "decoder_sparse_step": 3}
-    check_logits(checkpoints.write_random(tmp_path, "qwen3_moe", settings))
+    assert_logits_match_transformers(checkpoints.write_random(tmp_path, "qwen3_moe", settings))
 
 
-@pytest.mark.parametrize(("trained", "kind"), [(128, "longrope"), (2048, "su")])
-def test_phi3s_long_and_short_factors(tmp_path, trained, kind):
-    """Both the test's prompt and its context are beyond the first length, and within the second."""
+@pytest.mark.parametrize(("trained_len", "rope_type"), [(128, "longrope"), (2048, "su")])
+def test_phi3s_long_and_short_factors_match(tmp_path, trained_len, rope_type):
+    """The prompt and max_model_len both exceed the first trained length, and not the second."""
     folder = checkpoints.write_random(tmp_path, *checkpoints.VARIANTS["phi3"])
-    rope = {"type": kind, "short_factor": [1.0, 1.3, 2.0], "long_factor": [1.1, 7.0, 30.0]}
-    rope["original_max_position_embeddings"] = trained
-    lengths = {"max_position_embeddings": 8192, "original_max_position_embeddings": trained}
+    rope = {"type": rope_type, "short_factor": [1.0, 1.3, 2.0], "long_factor": [1.1, 7.0, 30.0]}
+    rope["original_max_position_embeddings"] = trained_len
+    lengths = {"max_position_embeddings": 8192, "original_max_position_embeddings": trained_len}
     checkpoints.edit_json(
         folder / "config.json", rope_parameters=None, rope_scaling=rope, **lengths
     )
-    check_logits(folder)
+    assert_logits_match_transformers(folder)
 
 
-def test_gemma3_as_it_is_published_with_a_vision_tower(random_checkpoint, tmp_path):
-    alone = random_checkpoint("gemma3")
-    text = json.loads((alone / "config.json").read_text())
+def test_gemma3_with_a_vision_tower_equals_its_language_model(random_checkpoint, tmp_path):
+    text_only = random_checkpoint("gemma3")
+    text = json.loads((text_only / "config.json").read_text())
     text = {k: v for k, v in text.items() if k not in ("rope_parameters", "layer_types")}
     text |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 2}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
     tensors = {"vision_tower.weight": torch.ones(2)}
-    for shard in alone.glob("*.safetensors"):
+    for shard in text_only.glob("*.safetensors"):
         tensors |= {f"language_model.{name}": each for name, each in load_file(shard).items()}
     save_file(tensors, tmp_path / "model.safetensors")
-    (tokens,) = random_prompts(60)
+    (token_ids,) = random_prompts(60)
     np.testing.assert_array_equal(
-        *(compute_all_logits(load_executor(f), tokens) for f in (alone, tmp_path))
+        compute_all_logits(load_executor(tmp_path), token_ids),
+        compute_all_logits(load_executor(text_only), token_ids),
     )
 
 
 @pytest.mark.parametrize("variant", checkpoints.VARIANTS)
-def test_searches_on_random_checkpoints(random_checkpoint, variant):
-    prompts = random_prompts(1, 16, 45, 150, 7)
-    lengths = check_searches(random_checkpoint(variant), prompts, 24, SEARCHES)
-    assert len(lengths) > 5, "answers should end at many lengths, or penalties decide nothing"
+def test_searches_match_on_random_checkpoints(random_checkpoint, variant):
+    folder, prompts = random_checkpoint(variant), random_prompts(1, 16, 45, 150, 7)
+    lengths = assert_searches_match_transformers(folder, prompts, 24, SEARCHES)
+    assert len(lengths) > 5, "Outputs should end at many lengths, or the penalties decide nothing."
 
 
-def test_searches_with_filters(random_checkpoint):
-    options = {"min_tokens": 6, "repetition_penalty": 1.4, "logit_bias": {257: 2.0, 9: -3.0}}
-    extras = {"min_new_tokens": 6, "repetition_penalty": 1.4}
-    extras["sequence_bias"] = [[[257], 2.0], [[9], -3.0]]
+def test_searches_match_with_penalties_and_biases(random_checkpoint):
+    ours = {"min_tokens": 6, "repetition_penalty": 1.4, "logit_bias": {257: 2.0, 9: -3.0}}
+    theirs = {"min_new_tokens": 6, "repetition_penalty": 1.4}
+    theirs["sequence_bias"] = [[[257], 2.0], [[9], -3.0]]
     folder, prompts = random_checkpoint("llama"), random_prompts(30, 5)
-    check_searches(folder, prompts, 20, SEARCHES[::4], options=options, extras=extras)
+    assert assert_searches_match_transformers(folder, prompts, 20, SEARCHES[::4], ours, theirs)
 
 
-def test_searches_on_smollm(smollm):
-    tokenizer, template = Tokenizer(smollm), ChatTemplate(smollm)
+def test_searches_match_on_smollm2(smollm):
+    checkpoint = open_checkpoint(smollm)
+    template = ChatTemplate(checkpoint.chat_templates, checkpoint.special_tokens)
     questions = ["What is 2 + 2?", "Say hello in French.", "Name a fruit.", "Is ice cold?", "Hi!"]
     texts = [template.render([{"role": "user", "content": text}]) for text in questions]
-    prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
-    lengths = check_searches(smollm, prompts, 16, [SEARCHES[0]] * 4 + SEARCHES)
+    prompts = [e.ids for e in checkpoint.tokenizer().encode_batch(texts, add_special_tokens=False)]
+    lengths = assert_searches_match_transformers(smollm, prompts, 16, [GREEDY] * 4 + SEARCHES)
     assert len(lengths) > 5
 
 
-def test_rounding_stays_close_to_float32(larger_smollm, monkeypatch):
-    """Q4_0 is given float32 for all but its weights, which is more than llama.cpp gives it."""
-    prose = " ".join((Path(__file__).parents[2] / "support/prose.txt").read_text().split())
-    tokens = Tokenizer(larger_smollm).encode(prose, add_special_tokens=False)[:512]
-    assert len(tokens) == 512
-    read = WeightReader.read
+def test_int8_is_close_to_float32_and_int4_is_no_worse_than_q4_0(larger_smollm, monkeypatch):
+    """Q4_0 gets float32 for everything but its weights, which is more than llama.cpp gives it."""
+    prose = " ".join(PROSE_FILE.read_text().split())
+    tokenizer = open_checkpoint(larger_smollm).tokenizer()
+    token_ids = tokenizer.encode(prose, add_special_tokens=False).ids[:512]
+    assert len(token_ids) == 512
+    read_weight = WeightLoader.read_weight
 
-    def read_as_q4_0(self, name, *shape):
-        weights = read(self, name, *shape).astype(np.float32)
-        kind = gguf.GGMLQuantizationType["Q8_0" if "embed" in name else "Q4_0"]
-        return gguf.dequantize(gguf.quantize(weights, kind), kind) if shape[1:] else weights
+    def read_as_q4_0(self, spec, expert=0):
+        weight = read_weight(self, spec, expert).astype(np.float32)
+        ggml_type = gguf.GGMLQuantizationType["Q8_0" if "embed" in spec.name else "Q4_0"]
+        return gguf.dequantize(gguf.quantize(weight, ggml_type), ggml_type)
 
-    def logprobs(precision):
-        logits = compute_all_logits(load_executor(larger_smollm, precision), tokens)
+    def compute_logprobs(precision):
+        logits = compute_all_logits(load_executor(larger_smollm, precision), token_ids)
         return torch.tensor(logits).log_softmax(-1)
 
     monkeypatch.setenv("BERTH_WEIGHT_CACHE", "off")
-    exact, *rounded = map(logprobs, ("float32", "int8", "int4"))
-    monkeypatch.setattr(WeightReader, "read", read_as_q4_0)
-    rounded.append(logprobs("float32"))
-    int8, int4, q4_0 = (float((exact.exp() * (exact - each)).sum(-1).mean()) for each in rounded)
+    exact, *quantized = map(compute_logprobs, ("float32", "int8", "int4"))
+    monkeypatch.setattr(WeightLoader, "read_weight", read_as_q4_0)
+    quantized.append(compute_logprobs("float32"))
+    int8, int4, q4_0 = (float((exact.exp() * (exact - each)).sum(-1).mean()) for each in quantized)
     print(f"KL divergence: int8 {int8:.5f}, int4 {int4:.4f}, Q4_0 {q4_0:.4f}")
     assert int8 <= 0.004 and int4 <= q4_0

@@ -1,8 +1,9 @@
-"""A request's logits are the same to the bit, whatever else the engine is doing."""
+"""On the CPU, a request's logits are the same to the bit, whatever else the engine is doing."""
 
 import hashlib
 import random
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,100 +18,106 @@ from tests.support.engines import (
 )
 
 
-class Observed:
-    """An engine that notes a digest of each row of logits under the tokens that led to it."""
+class RecordingEngine:
+    """An engine that records a digest of each row of logits, keyed by the tokens that led to it."""
 
-    def __init__(self, executor, blocks, step_rows=256):
-        self.kv_cache_specs, self._executor = executor.kv_cache_specs, executor
-        self.engine = EngineCore(self, blocks, step_rows)
-        self.digests, self.preempted_widths, self.widths_together = {}, set(), 0
-        schedule = self.engine.scheduler.schedule
+    def __init__(self, executor, num_blocks, max_num_batched_tokens=256):
+        self._executor = executor
+        self._engine = EngineCore(executor, num_blocks, max_num_batched_tokens)
+        self.digests = {}
+        self.preempted_widths = set()  # of the requests that went on after a preemption
+        self.max_distinct_widths = 0  # in one batch
 
-        def watch():
-            step, self._scheduled = schedule()
-            return step, self._scheduled
+    def run(self, requests):
+        """Return the token ids and the score of each request's choices."""
+        schedule, forward = self._engine.scheduler.schedule, self._executor.forward
 
-        self.engine.scheduler.schedule = watch
+        def schedule_and_record():
+            batch, self._scheduled = schedule()
+            return batch, self._scheduled
 
-    def execute_model(self, step, queries):
-        answers = self._executor.execute_model(step, queries)
-        decoding = [work for work in self._scheduled if work.decodes]
-        for work in decoding:
-            for output, sequence in enumerate(work.request.sequences, work.first_output):
-                digest = hashlib.sha256(self._executor._logits[output]).digest()
-                assert self.digests.setdefault(tuple(sequence.tokens), digest) == digest
-            if work.request.num_preemptions:
-                self.preempted_widths.add(len(work.request.sequences))
-        self.widths_together = max(
-            self.widths_together, len({w.request.num_seqs for w in decoding})
-        )
-        return answers
+        def forward_and_record(batch):
+            self._record(logits := forward(batch))
+            return logits
+
+        with (
+            mock.patch.object(self._engine.scheduler, "schedule", schedule_and_record),
+            mock.patch.object(self._executor, "forward", forward_and_record),
+        ):
+            results = run_requests(self._engine, requests)
+        self.num_cached_tokens = [outputs[-1].num_cached_tokens for outputs in results]
+        return [[(c.token_ids, c.score) for c in final_outputs(outputs)] for outputs in results]
+
+    def _record(self, logits):
+        sampled = [scheduled for scheduled in self._scheduled if scheduled.needs_logits]
+        for scheduled in sampled:
+            request = scheduled.request
+            for row, sequence in enumerate(request.sequences, scheduled.first_logits_row):
+                digest = hashlib.sha256(logits[row]).digest()
+                assert self.digests.setdefault(tuple(sequence.token_ids), digest) == digest
+            if request.num_preemptions:
+                self.preempted_widths.add(len(request.sequences))
+        widths = {scheduled.request.num_seqs for scheduled in sampled}
+        self.max_distinct_widths = max(self.max_distinct_widths, len(widths))
 
 
-def check_independence(folder, precision):
+def assert_batch_invariant(folder, precision):
     rng = random.Random(0)
-    stem = [rng.randrange(256) for _ in range(70)]
-    jobs = [
-        make_request(stem, max_tokens=40, num_beams=3, choices=3),
-        make_request(stem[:33], max_tokens=60),
-        make_request([*stem[:50], 1, 2], max_tokens=36, num_beams=5),
-        make_request(stem[::-1], max_tokens=40, choices=4, temperature=1, top_p=0.9, seed=5),
-        make_request(stem[:9], max_tokens=40, num_beams=8, choices=2),
-        make_request(stem[:2], max_tokens=90, temperature=0.7, seed=1),
+    prefix = [rng.randrange(256) for _ in range(70)]
+    requests = [
+        make_request(prefix, max_tokens=40, num_beams=3, n=3),
+        make_request(prefix[:33], max_tokens=60),
+        make_request([*prefix[:50], 1, 2], max_tokens=36, num_beams=5),
+        make_request(prefix[::-1], max_tokens=40, n=4, temperature=1, top_p=0.9, seed=5),
+        make_request(prefix[:9], max_tokens=40, num_beams=8, n=2),
+        make_request(prefix[:2], max_tokens=90, temperature=0.7, seed=1),
     ]
-
-    def outcome(results):
-        return [
-            [(end.tokens, end.score) for end in final_outputs(progress)] for progress in results
-        ]
-
     executor = load_executor(folder, precision, threads=1)
     digests, expected = {}, []
-    for each in jobs:
-        alone = Observed(executor, 512)
-        expected += outcome(run_requests(alone.engine, [each]))
+    for request in requests:
+        alone = RecordingEngine(executor, 512)
+        expected += alone.run([request])
         digests |= alone.digests
 
+    # All together on more threads, and then again from the prefix cache.
     executor = load_executor(folder, precision, threads=3)
-    mixed = Observed(executor, 512)
-    assert outcome(run_requests(mixed.engine, jobs)) == expected
-    assert mixed.digests == digests and mixed.widths_together == 5
+    together = RecordingEngine(executor, 512)
+    assert together.run(requests) == expected
+    assert together.digests == digests and together.max_distinct_widths == 5
+    assert together.run(requests) == expected
+    assert together.num_cached_tokens == [64, 32, 48, 64, 0, 0]
 
-    again = run_requests(mixed.engine, jobs)
-    assert outcome(again) == expected
-    assert [progress[-1].cached_tokens for progress in again] == [64, 32, 48, 64, 0, 0]
+    # With chunked prefill, and with so few blocks that beam searches are preempted.
+    small = RecordingEngine(executor, 34, max_num_batched_tokens=23)
+    assert small.run(requests * 2) == expected * 2
+    assert small.digests == digests and max(small.preempted_widths) > 1
 
-    cramped = Observed(executor, 34, step_rows=23)
-    assert outcome(run_requests(cramped.engine, jobs * 2)) == expected * 2
-    assert cramped.digests == digests and max(cramped.preempted_widths) > 1
-
-    cramped = Observed(executor, 6)
-    unshared = [replace(jobs[5], salt=bytes([n])) for n in range(3)]
-    assert outcome(run_requests(cramped.engine, unshared)) == [expected[5]] * 3
-    assert cramped.preempted_widths == {1}
-    assert all(digests[tokens] == digest for tokens, digest in cramped.digests.items())
+    # With single sequences preempted. The salts keep them from sharing blocks.
+    tiny = RecordingEngine(executor, 6)
+    salted = [replace(requests[5], cache_salt=bytes([n])) for n in range(3)]
+    assert tiny.run(salted) == [expected[5]] * 3
+    assert tiny.preempted_widths == {1}
+    assert all(digests[token_ids] == digest for token_ids, digest in tiny.digests.items())
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
 @pytest.mark.parametrize("variant", ["llama", "mistral", "qwen2", "qwen3_moe", "gemma3"])
-def test_random_checkpoints(random_checkpoint, variant, precision, instruction_set):
-    check_independence(random_checkpoint(variant), precision)
+def test_random_models_are_batch_invariant(random_checkpoint, variant, precision, instruction_set):
+    assert_batch_invariant(random_checkpoint(variant), precision)
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
-def test_smollm(smollm, precision):
-    check_independence(smollm, precision)
+def test_smollm2_is_batch_invariant(smollm, precision):
+    assert_batch_invariant(smollm, precision)
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen2"])
-def test_segments_give_the_same_bits_on_one_thread_or_many(
+def test_a_long_sequence_gives_the_same_bits_on_one_thread_or_many(
     random_checkpoint, variant, instruction_set
 ):
-    tokens = random.Random(0).choices(range(256), k=1020)
-    found = [
-        compute_all_logits(
-            load_executor(random_checkpoint(variant), "int8", threads=threads), tokens, chunk
-        )
-        for threads, chunk in ((1, 256), (3, 5))
-    ]
-    np.testing.assert_array_equal(*found)
+    """With small chunks and several threads, attention gives each segment a task of its own."""
+    folder, token_ids = random_checkpoint(variant), random.Random(0).choices(range(256), k=1020)
+    np.testing.assert_array_equal(
+        compute_all_logits(load_executor(folder, "int8", threads=1), token_ids, 256),
+        compute_all_logits(load_executor(folder, "int8", threads=3), token_ids, 5),
+    )

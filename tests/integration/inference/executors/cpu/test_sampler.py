@@ -1,3 +1,5 @@
+"""Sampling on the CPU, against NumPy and transformers."""
+
 import numpy as np
 import pytest
 import torch
@@ -5,32 +7,30 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from berth.inference.executor_interface import LogitsFilters, RandomSample, SamplingMetadata
 from berth.inference.executors.cpu.sampler import sample_tokens
-from tests.support import reference_kernels
+from tests.support.numpy_kernels import softmax
 
 
-def logits(size):
+def random_logits(size):
     return np.random.default_rng(size).standard_normal(size, np.float32) * 3
 
 
+def sample_row(instruction_set, row, **fields):
+    return sample_tokens(instruction_set, [row], [SamplingMetadata(**fields)])[0]
+
+
 @pytest.mark.parametrize("size", [1, 17, 49152, 51865])
-def test_ranks_and_normalises(instruction_set, size):
-    row = logits(size)
-    (found,) = sample_tokens(
-        instruction_set, [row], [SamplingMetadata(num_candidates=130, num_top_logprobs=3)]
-    )
-    order = np.argsort(-row, kind="stable")[:130]
-    assert found.token_ids == order.tolist()
-    np.testing.assert_allclose(
-        found.logprobs, np.log(reference_kernels.softmax(row.astype(float)))[order], atol=3e-6
-    )
-    assert found.top_logprobs == list(zip(found.token_ids, found.logprobs, strict=True))[:3]
+def test_candidates_are_the_best_tokens_with_their_logprobs(instruction_set, size):
+    row = random_logits(size)
+    output = sample_row(instruction_set, row, num_candidates=130, num_top_logprobs=3)
+    best = np.argsort(-row, kind="stable")[:130]
+    assert output.token_ids == best.tolist()
+    np.testing.assert_allclose(output.logprobs, np.log(softmax(row.astype(float)))[best], atol=3e-6)
+    assert output.top_logprobs == list(zip(output.token_ids, output.logprobs, strict=True))[:3]
 
 
 def test_ties_go_to_the_lower_id(instruction_set):
-    (found,) = sample_tokens(
-        instruction_set, [np.zeros(100, np.float32)], [SamplingMetadata(num_candidates=3)]
-    )
-    assert found.token_ids == [0, 1, 2]
+    output = sample_row(instruction_set, np.zeros(100, np.float32), num_candidates=3)
+    assert output.token_ids == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -44,9 +44,9 @@ def test_ties_go_to_the_lower_id(instruction_set):
         (1, 1, 1, 0),
     ],
 )
-def test_draws_follow_the_distribution_that_transformers_samples(instruction_set, settings):
+def test_samples_follow_the_distribution_that_transformers_uses(instruction_set, settings):
     temperature, top_k, top_p, min_p = settings
-    row, draws = logits(3001), 4000
+    row, num_samples = random_logits(3001), 4000
     scores = torch.tensor(row)[None] / temperature
     for warper in (
         TopKLogitsWarper(top_k or len(row)),
@@ -56,57 +56,48 @@ def test_draws_follow_the_distribution_that_transformers_samples(instruction_set
         scores = warper(None, scores)
     expected = scores.softmax(-1)[0].numpy()
 
-    # Evenly spaced draws hit each token in proportion, to within one.
+    # Evenly spaced uniform values hit each token in proportion, to within one.
     queries = [
-        SamplingMetadata(random_sample=RandomSample(*settings, (i + 0.5) / draws))
-        for i in range(draws)
+        SamplingMetadata(random_sample=RandomSample(*settings, (i + 0.5) / num_samples))
+        for i in range(num_samples)
     ]
-    tokens = [
-        found.token_ids[0] for found in sample_tokens(instruction_set, [row] * draws, queries)
-    ]
-    assert np.abs(np.bincount(tokens, minlength=len(row)) - expected * draws).max() < 1.01
-    assert expected[tokens].all()
+    outputs = sample_tokens(instruction_set, [row] * num_samples, queries)
+    token_ids = [output.token_ids[0] for output in outputs]
+    assert np.abs(np.bincount(token_ids, minlength=len(row)) - expected * num_samples).max() < 1.01
+    assert expected[token_ids].all()
 
 
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-53])
 @pytest.mark.parametrize("settings", [(1e-300, 0, 1, 0), (1, 0, 0, 0), (2, 0, 1, 1)])
-def test_extreme_settings_choose_the_best(instruction_set, settings, uniform):
-    row = logits(3001)
-    (found,) = sample_tokens(
-        instruction_set, [row], [SamplingMetadata(random_sample=RandomSample(*settings, uniform))]
-    )
-    assert found.token_ids == [row.argmax()]
+def test_extreme_settings_choose_the_best_token(instruction_set, settings, uniform):
+    row = random_logits(3001)
+    output = sample_row(instruction_set, row, random_sample=RandomSample(*settings, uniform))
+    assert output.token_ids == [row.argmax()]
 
 
-def test_filters_change_the_choice_but_not_the_reported_logprob():
+def test_filters_change_the_choice_but_not_the_logprobs_or_the_row():
     row = np.array([4, -2, 3, 1, 9], np.float32)
-    chosen = LogitsFilters(
-        [3],
-        [0.5],
-        2,
-        0.25,
-        0.5,
+    filters = LogitsFilters(
+        bias_token_ids=[3],
+        bias_values=[0.5],
+        repetition_penalty=2,
+        presence_penalty=0.25,
+        frequency_penalty=0.5,
         banned_token_ids=[4],
         prompt_token_ids=[0, 1],
         output_token_ids=[2, 2],
     )
-    (found,) = sample_tokens(
-        "portable", [row], [SamplingMetadata(num_candidates=5, filters=chosen)]
-    )
-    assert found.token_ids == [0, 3, 2, 1]
-    assert found.scores == [4 / 2, 1 + 0.5, 3 / 2 - 0.25 - 2 * 0.5, -2 * 2]
-    np.testing.assert_allclose(
-        found.logprobs, np.log(reference_kernels.softmax(row))[found.token_ids], atol=2e-6
-    )
+    output = sample_row("portable", row, num_candidates=5, filters=filters)
+    assert output.token_ids == [0, 3, 2, 1]
+    assert output.scores == [4 / 2, 1 + 0.5, 3 / 2 - 0.25 - 2 * 0.5, -2 * 2]
+    np.testing.assert_allclose(output.logprobs, np.log(softmax(row))[output.token_ids], atol=2e-6)
     assert row.tolist() == [4, -2, 3, 1, 9]
 
 
-@pytest.mark.parametrize("draw", [None, RandomSample(1, 5, 0.9, 0, 0.5)])
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_broken_row_gives_nothing_and_spares_the_rest(instruction_set, draw, poison):
-    broken = logits(100)
-    broken[37] = poison
-    bad, good = sample_tokens(
-        instruction_set, [broken, logits(100)], [SamplingMetadata(random_sample=draw)] * 2
-    )
-    assert (len(bad.token_ids), len(good.token_ids)) == (0, 1)
+@pytest.mark.parametrize("sample", [None, RandomSample(1, 5, 0.9, 0, 0.5)])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_non_finite_row_gives_no_token_and_affects_no_other(instruction_set, sample, value):
+    broken, queries = random_logits(100), [SamplingMetadata(random_sample=sample)] * 2
+    broken[37] = value
+    outputs = sample_tokens(instruction_set, [broken, random_logits(100)], queries)
+    assert [len(output.token_ids) for output in outputs] == [0, 1]

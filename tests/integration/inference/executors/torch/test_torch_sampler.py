@@ -1,4 +1,4 @@
-"""Against the C executor's selection, which is checked against transformers'."""
+"""Sampling in PyTorch, against the CPU sampler, which is itself checked against transformers."""
 
 import random
 from unittest import mock
@@ -14,67 +14,69 @@ from berth.inference.executor_interface import (
     SamplingMetadata,
     SuppressionMask,
 )
-from berth.inference.executors.cpu import sampler as on_cpu
-from berth.inference.executors.torch.sampler import sample_tokens
+from berth.inference.executors.cpu import sampler as cpu_sampler
+from berth.inference.executors.torch import sampler
 from tests.support.engines import DEVICE
 
-SIZE = 3001
+VOCAB_SIZE = 3001
 
 
-def mixed_queries(count):
-    draw = random.Random(0)
+def make_random_queries(count):
+    """Make queries for 8 rows of logits, with every feature in random combinations."""
+    rng = random.Random(0)
 
-    def some(most):
-        return draw.sample(range(SIZE), draw.randrange(most))
+    def token_ids(limit):
+        return rng.sample(range(VOCAB_SIZE), rng.randrange(limit))
 
     def maybe(make):
-        return make() if draw.random() < 0.5 else None
+        return make() if rng.random() < 0.5 else None
 
-    def filters():
-        biased, penalties = some(4), [draw.choice(p) for p in ([1, 1.3], [0, 0.5], [0, -0.2])]
-        return LogitsFilters(
-            biased, [3.0] * len(biased), *penalties, some(900), some(900), some(50) * 2
+    def make_filters():
+        biased, penalties = token_ids(4), [rng.choice(p) for p in ([1, 1.3], [0, 0.5], [0, -0.2])]
+        banned, prompt, output = token_ids(900), token_ids(900), token_ids(50) * 2
+        bitmask = maybe(lambda: rng.randbytes(VOCAB_SIZE // 8 + 1))
+        biases = [3.0] * len(biased)
+        return LogitsFilters(biased, biases, *penalties, banned, prompt, output, bitmask)
+
+    def make_sample():
+        choices = ([1e-300, 0.7, 2], [0, 1, 40], [1, 0.8, 0], [0, 0.1, 1])
+        return RandomSample(*map(rng.choice, choices), rng.random())
+
+    def make_mask():
+        ranges = rng.sample([(0, 700), (900, 901), (2990, None)], rng.randrange(3))
+        return SuppressionMask(token_ids(30), ranges, maybe(lambda: rng.choice([2000, 2980])))
+
+    def make_query():
+        sample = maybe(make_sample)
+        return SamplingMetadata(
+            num_candidates=1 if sample else rng.randint(1, 30),
+            random_sample=sample,
+            filters=maybe(make_filters),
+            filter_logprobs=rng.random() < 0.5,
+            num_top_logprobs=rng.randrange(4),
+            mask=maybe(make_mask),
+            logprob_token_ids=token_ids(3),
         )
 
-    def settings():
-        limits = [draw.choice(p) for p in ([1e-300, 0.7, 2], [0, 1, 40], [1, 0.8, 0], [0, 0.1, 1])]
-        return RandomSample(*limits, draw.random())
-
-    def mask():
-        ranges = draw.sample([(0, 700), (900, 901), (2990, None)], draw.randrange(3))
-        return SuppressionMask(some(30), ranges, maybe(lambda: draw.choice([2000, 2980])))
-
-    queries = []
-    for _ in range(count):
-        query = SamplingMetadata(
-            random_sample=maybe(settings), filters=maybe(filters), mask=maybe(mask)
-        )
-        query.num_candidates = 1 if query.random_sample else draw.randint(1, 30)
-        query.filter_logprobs, query.num_top_logprobs = draw.random() < 0.5, draw.randrange(4)
-        query.logprob_token_ids = some(3)
-        queries.append((draw.randrange(8), query))
-    return queries
+    return [(rng.randrange(8), make_query()) for _ in range(count)]
 
 
-def test_a_mixed_batch():
-    logits, queries = (
-        np.random.default_rng(0).standard_normal((8, SIZE), np.float32) * 3,
-        mixed_queries(300),
-    )
-    expected = on_cpu.sample_tokens(
-        "portable", [logits[row] for row, _ in queries], [q for _, q in queries]
-    )
-    found = sample_tokens(torch.tensor(logits, device=DEVICE), queries, {})
-    for ours, theirs in zip(found, expected, strict=True):
+def test_a_mixed_batch_matches_the_cpu_sampler():
+    logits = np.random.default_rng(0).standard_normal((8, VOCAB_SIZE), np.float32) * 3
+    queries = make_random_queries(300)
+    rows = [logits[row] for row, _ in queries]
+    expected = cpu_sampler.sample_tokens("portable", rows, [query for _, query in queries])
+    actual = sampler.sample_tokens(torch.tensor(logits, device=DEVICE), queries, {})
+    for ours, theirs in zip(actual, expected, strict=True):
         assert ours.token_ids == theirs.token_ids
-        for field in ("logprobs", "scores", "alternatives", "reported"):
+        for field in ("logprobs", "scores", "top_logprobs", "requested_logprobs"):
             np.testing.assert_allclose(getattr(ours, field), getattr(theirs, field), atol=2e-5)
 
 
-def test_nothing_but_one_transfer_waits_for_the_device():
-    """Tensors on `meta` have no values, so any other look at one raises."""
+def test_sampling_waits_for_the_device_only_once():
+    """Tensors on the `meta` device have no values, so any other attempt to read one raises."""
 
-    class Transfers(TorchDispatchMode):
+    class TransferCounter(TorchDispatchMode):
         count = 0
 
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
@@ -83,18 +85,17 @@ def test_nothing_but_one_transfer_waits_for_the_device():
                 return torch.zeros(arguments[0].shape)
             return function(*arguments, **options or {})
 
-    logits = torch.empty(8, SIZE, device="meta")
-    with Transfers() as transfers, mock.patch("berth.inference.executors.torch.sampler._answers"):
-        sample_tokens(logits, mixed_queries(40), {0: torch.empty(2, 3, 4, device="meta")})
+    logits = torch.empty(8, VOCAB_SIZE, device="meta")
+    alignments = {0: torch.empty(2, 3, 4, device="meta")}
+    with TransferCounter() as transfers, mock.patch.object(sampler, "_build_outputs"):
+        sampler.sample_tokens(logits, make_random_queries(40), alignments)
     assert transfers.count == 1
 
 
-@pytest.mark.parametrize("draw", [None, RandomSample(1, 5, 0.9, 0, 1 - 2**-53)])
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_broken_row_gives_nothing_and_spares_the_rest(draw, poison):
+@pytest.mark.parametrize("sample", [None, RandomSample(1, 5, 0.9, 0, 1 - 2**-53)])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_non_finite_row_gives_no_token_and_affects_no_other(sample, value):
     logits = torch.randn(2, 100, device=DEVICE)
-    logits[0, 37] = poison
-    bad, good = sample_tokens(
-        logits, [(row, SamplingMetadata(random_sample=draw)) for row in (0, 1)], {}
-    )
-    assert (len(bad.token_ids), len(good.token_ids)) == (0, 1)
+    logits[0, 37] = value
+    queries = [(row, SamplingMetadata(random_sample=sample)) for row in (0, 1)]
+    assert [len(out.token_ids) for out in sampler.sample_tokens(logits, queries, {})] == [0, 1]

@@ -1,14 +1,10 @@
-"""The extension refuses what would take a kernel outside its arrays."""
+"""The extension refuses any call that would take a kernel outside its arrays."""
 
 import numpy as np
 import pytest
 
 from berth.inference.executors.cpu import _kernels, packing
-from tests.support.engines import pack
-
-
-def ints(*values):
-    return np.array(values, np.int32)
+from tests.support.kernels import int32, pack, run_kernel
 
 
 def rows(width, dtype=np.float32):
@@ -16,50 +12,48 @@ def rows(width, dtype=np.float32):
 
 
 MATRIX = pack(np.ones((40, 70), np.float32), "int8")
-CACHE = packing.new_cache(2, 8, 3, "int8")
-ONE = ints(1)
+CACHE = packing.allocate_kv_cache(2, 8, 3, "int8")
 
 
-def attend(position=0, start=0, blocks=(0,), width=16, size=8):
-    indices = ints(position), ints(0), ints(start), ints(*blocks)
-    return "attend", ONE, rows(width), rows(width), CACHE, size, *indices, 0, 1.0
+def attention_call(position=0, start=0, blocks=(0,), width=16, head_size=8):
+    indices = map(int32, ([position], [0], [start], blocks))
+    return "paged_attention", 1, rows(width), rows(width), CACHE, head_size, *indices, 0, 1.0
 
 
-MISTAKES = {
-    "another number of inputs": ("linear", ONE, rows(40), rows(200), MATRIX, None, None, False),
-    "another number of outputs": ("linear", ONE, rows(80), rows(70), MATRIX, None, None, False),
-    "bias must be": ("linear", ONE, rows(40), rows(70), MATRIX, rows(40)[0], None, False),
-    "residual must": ("linear", ONE, rows(40), rows(70), MATRIX, None, rows(8), False),
-    "row count": ("linear", ints(3), rows(40), rows(70), MATRIX, None, None, False),
-    "x must be a contiguous": ("rotate", ONE, rows(8), rows(16)[:, ::2], rows(8), 8),
-    "out must be a contiguous": ("rotate", ONE, rows(8, np.float16), rows(8), rows(8), 8),
-    "whole heads": ("rotate", ONE, rows(8), rows(8), rows(8), 4),
-    "other experts": ("mix_experts", ONE, *[rows(70)] * 4, MATRIX, MATRIX, 70, 1, True),
-    "multiple of the weight": ("normalise", ONE, rows(8), rows(8), rows(5)[0], None, 1.0),
-    "index is out": ("embed", ONE, rows(70), ints(64), MATRIX),
-    "an index is out": ("gather", ONE, rows(4), ints(-1), rows(4)),
-    "slot is outside": ("store", ONE, CACHE, 8, rows(16), rows(16), ints(48)),
-    "a block is outside": ("copy_blocks", ONE, CACHE, 8, ints(0, 3)),
-    "block is outside": attend(blocks=(3,)),
-    "position is outside": attend(position=16),
-    "outside its block table": attend(start=-1),
-    "multiple of the cache's heads": attend(width=24),
-    "keys and values must have one width": ("attend_all", ONE, *[rows(16)] * 3, rows(8), 8, 1.0),
-    "one width, of whole heads": ("attend_all", ONE, *[rows(16)] * 4, 6, 1.0),
-    "head size must be": ("attend_all", ONE, *[rows(16)] * 4, 0, 1.0),
-    "does not match the head size": attend(size=32),
+# Every refusal is a ValueError, so a part of its message shows which check made it.
+INVALID_CALLS = {
+    "another number of inputs": ("linear", 1, rows(40), rows(200), MATRIX, None, None, 0),
+    "another number of outputs": ("linear", 1, rows(80), rows(70), MATRIX, None, None, 0),
+    "bias must be": ("linear", 1, rows(40), rows(70), MATRIX, rows(40)[0], None, 0),
+    "residual must": ("linear", 1, rows(40), rows(70), MATRIX, None, rows(8), 0),
+    "row count": ("linear", 3, rows(40), rows(70), MATRIX, None, None, 0),
+    "x must be a contiguous": ("apply_rope", 1, rows(8), rows(16)[:, ::2], rows(8), 8),
+    "out must be a contiguous": ("apply_rope", 1, rows(8, np.float16), rows(8), rows(8), 8),
+    "whole heads": ("apply_rope", 1, rows(8), rows(8), rows(8), 4),
+    "other experts": ("fused_moe", 1, *[rows(70)] * 4, MATRIX, MATRIX, 70, 1, True),
+    "multiple of the weight": ("norm", 1, rows(8), rows(8), rows(5)[0], None, 1.0),
+    "index is out": ("embed", 1, rows(70), int32([64]), MATRIX),
+    "an index is out": ("gather", 1, rows(4), int32([-1]), rows(4)),
+    "slot is outside": ("write_kv", 1, CACHE, 8, rows(16), rows(16), int32([48])),
+    "a block is outside": ("copy_blocks", 1, CACHE, 8, int32([0, 3])),
+    "block is outside": attention_call(blocks=(3,)),
+    "position is outside": attention_call(position=16),
+    "outside its block table": attention_call(start=-1),
+    "multiple of the cache's heads": attention_call(width=24),
+    "does not match the head size": attention_call(head_size=32),
+    "must be 1 to 256": attention_call(head_size=257),
+    "values must have one width": ("encoder_attention", 1, *[rows(16)] * 3, rows(8), 8, 1.0),
+    "one width, of whole heads": ("encoder_attention", 1, *[rows(16)] * 4, 6, 1.0),
+    "head size must be": ("encoder_attention", 1, *[rows(16)] * 4, 0, 1.0),
 }
 
 
-@pytest.mark.parametrize("message", MISTAKES)
-def test_mistakes_are_refused(message):
-    method, *arguments = MISTAKES[message]
-    program = _kernels.Program("portable")
+@pytest.mark.parametrize("message", INVALID_CALLS)
+def test_an_invalid_call_is_refused(message):
     with pytest.raises(ValueError, match=message):
-        getattr(program, method)(*arguments)
-        program.run()
+        run_kernel("portable", *INVALID_CALLS[message])
 
 
-def test_unknown_kernels_are_refused():
-    with pytest.raises(ValueError, match="no kernels named 'sse9'"):
+def test_an_unknown_instruction_set_is_refused():
+    with pytest.raises(ValueError, match="sse9"):
         _kernels.Program("sse9")

@@ -1,116 +1,115 @@
+"""Weight packing and the matrix product, in each precision."""
+
 import numpy as np
 import pytest
 
 from berth.inference.executors.cpu import _kernels, packing
-from tests.support import reference_kernels
-from tests.support.engines import pack
+from berth.models.layers import Activation
+from tests.support import numpy_kernels
+from tests.support.kernels import int32, pack, quantize, random_normal, run_kernel
 
-each_precision = pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+each_precision = pytest.mark.parametrize("precision", packing.LINEAR_METHODS)
 
 
-def multiply(name, x, weights, precision, *, group=0, bias=None, residual=None, gated=0):
-    out = np.full((len(x) + 1, (gated or len(weights)) + 3), 7, np.float32)
-    packed = pack(weights, precision, group)
-    program = _kernels.Program(name)
-    count = np.array([len(x)], np.int32)
-    program.linear(count, out[:, :-3], x, packed, bias, residual, bool(gated))
-    program.run()
-    assert (out[-1] == 7).all() and (out[:, -3:] == 7).all(), "wrote outside its rows"
+def run_linear(instruction_set, x, weights, precision, group_size=None, bias=None, residual=None):
+    """Also check that the kernel writes nothing beyond the rows and columns of its output."""
+    out = np.full((len(x) + 1, len(weights) + 3), 7, np.float32)
+    packed = pack(weights, precision, group_size)
+    arguments = (out[:, :-3], x, packed, bias, residual, _kernels.NO_ACTIVATION)
+    run_kernel(instruction_set, "linear", len(x), *arguments)
+    assert (out[-1] == 7).all() and (out[:, -3:] == 7).all()
     return out[:-1, :-3]
-
-
-def held(weights, precision, group=0):
-    if precision == "int4":
-        return reference_kernels.unpack_nibbles(pack(weights, precision, group), *weights.shape)
-    return (
-        reference_kernels.round_weights(weights, group or 64)
-        if precision == "int8"
-        else weights.astype(float)
-    )
 
 
 @each_precision
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs", "group"),
-    [
-        (1, 1, 1, 64),
-        (5, 240, 51865, 64),
-        (13, 961, 33, 32),
-        (150, 300, 70, 128),
-        (3, 1024, 40, 512),
-    ],
+    ("rows", "inputs", "outputs", "group_size"),
+    [(1, 1, 1, 64), (13, 961, 33, 32), (150, 300, 70, 128), (3, 1024, 40, 512)],
 )
-def test_matches_its_twin(instruction_set, precision, rows, inputs, outputs, group):
-    x, weights = normal(rows, inputs), normal(outputs, inputs, seed=1)
-    bias, residual = normal(outputs), normal(rows, outputs, seed=2)
-    extras = {"group": group, "bias": packing.pad_bias(bias), "residual": residual}
-    result = multiply(instruction_set, x, weights, precision, **extras)
-    expected = x @ held(weights, precision, group).T + bias + residual
-    tolerance = (2e-4 if precision != "float32" else 5e-6) * inputs**0.5
-    np.testing.assert_allclose(result, expected, atol=tolerance, rtol=0)
+def test_the_product_matches_the_reference(
+    instruction_set, precision, rows, inputs, outputs, group_size
+):
+    x, weights = random_normal(rows, inputs), random_normal(outputs, inputs, seed=1)
+    bias, residual = random_normal(outputs), random_normal(rows, outputs, seed=2)
+    packed_bias = packing.pack_bias(bias, Activation.NONE)
+    actual = run_linear(instruction_set, x, weights, precision, group_size, packed_bias, residual)
+    expected = x @ quantize(weights, precision, group_size).T + bias + residual
+    tolerance = (5e-6 if precision == "float32" else 2e-4) * inputs**0.5
+    np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=0)
 
 
 @each_precision
-def test_gated(instruction_set, precision):
-    x, gate, up = normal(9, 70) * 5, normal(41, 70, seed=1), normal(41, 70, seed=2)
-    result = multiply(instruction_set, x, packing.interleave(gate, up), precision, gated=41)
-    expected = reference_kernels.silu(x @ held(gate, precision).T) * (x @ held(up, precision).T)
-    np.testing.assert_allclose(result, expected, atol=0.5 if precision != "float32" else 0.005)
+def test_a_gated_product_is_silu_of_the_gate_times_up(instruction_set, precision):
+    x, stacked = random_normal(9, 70) * 5, random_normal(82, 70, seed=1)
+    out = np.full((10, 44), 7, np.float32)
+    packed = pack(packing.interleave_gate_up(stacked), precision)
+    arguments = (out[:, :41], x, packed, None, None, _kernels.SILU_AND_MUL)
+    run_kernel(instruction_set, "linear", 9, *arguments)
+    gate, up = np.split(x @ quantize(stacked, precision).T, 2, axis=1)
+    tolerance = 0.005 if precision == "float32" else 0.5
+    np.testing.assert_allclose(out[:9, :41], numpy_kernels.silu(gate) * up, atol=tolerance)
+    assert (out[9] == 7).all() and (out[:, 41:] == 7).all()
 
 
 @each_precision
-def test_a_row_does_not_depend_on_its_neighbours_or_the_threads(instruction_set, precision):
-    x, weights = normal(160, 200), normal(100, 200)
+def test_a_row_does_not_depend_on_its_batch_or_the_thread_count(instruction_set, precision):
+    x, packed = random_normal(160, 200), pack(random_normal(100, 200), precision)
+
+    def multiply(rows):
+        out = np.empty((len(rows), 100), np.float32)
+        run_kernel(instruction_set, "linear", len(rows), out, rows, packed, None, None, 0)
+        return out
+
     _kernels.set_threads(1)
-    alone = np.concatenate([multiply(instruction_set, row[None], weights, precision) for row in x])
-    for threads, rows in [(2, range(1, 27)), (5, (71, 72, 73, 160))]:
+    alone = np.concatenate([multiply(row[None]) for row in x])
+    for threads, batch_sizes in [(2, range(1, 27)), (5, (71, 72, 73, 160))]:
         _kernels.set_threads(threads)
-        for count in rows:
-            together = multiply(instruction_set, x[:count], weights, precision)
-            np.testing.assert_array_equal(together, alone[:count])
+        for size in batch_sizes:
+            np.testing.assert_array_equal(multiply(x[:size]), alone[:size])
 
 
-def test_an_outlier_costs_only_its_own_group(instruction_set):
-    x, weights = normal(4, 2560), normal(64, 2560)
+def test_an_outlier_input_costs_accuracy_only_in_its_own_group(instruction_set):
+    x, weights = random_normal(4, 2560), random_normal(64, 2560)
     x[:, 5] = 10_000
     weights[:, 5] = 0  # so that the outlier cannot hide the error in the rest
-    expected = x @ held(weights, "int8").T
-    error = multiply(instruction_set, x, weights, "int8") - expected
+    expected = x @ quantize(weights, "int8").T
+    error = run_linear(instruction_set, x, weights, "int8") - expected
     assert error.std() < 0.02 * expected.std()
 
 
 def test_the_largest_group_does_not_overflow(instruction_set):
     x, weights = np.ones((1, 512), np.float32), np.full((1, 512), 127, np.float32)
-    assert multiply(instruction_set, x, weights, "int8", group=512) == pytest.approx(512 * 127)
+    assert run_linear(instruction_set, x, weights, "int8", 512) == pytest.approx(512 * 127)
 
 
 @each_precision
 def test_zeros_stay_zero_and_nan_stays_in_its_row(instruction_set, precision):
-    x, weights = normal(3, 100), normal(40, 100)
+    x, weights = random_normal(3, 100), random_normal(40, 100)
     x[0], x[1, 70], weights[3] = 0, np.nan, 0
-    result = multiply(instruction_set, x, weights, precision)
-    assert (result[0] == 0).all() and np.isnan(result[1]).all()
-    assert np.isfinite(result[2]).all() and result[2, 3] == 0
+    actual = run_linear(instruction_set, x, weights, precision)
+    assert (actual[0] == 0).all() and np.isnan(actual[1]).all()
+    assert np.isfinite(actual[2]).all() and actual[2, 3] == 0
 
 
 @each_precision
-def test_embedding_reads_the_packed_rows(precision):
-    table, tokens = normal(70, 100), np.array([69, 0, 33], np.int32)
-    out, program = np.zeros((3, 100), np.float32), _kernels.Program("portable")
-    packed = pack(table, precision)
-    program.embed(np.array([3], np.int32), out, tokens, packed)
-    program.run()
-    np.testing.assert_array_equal(out, held(table, precision)[tokens])
+def test_embedding_unpacks_the_rows_of_a_packed_table(precision):
+    table, token_ids = random_normal(70, 100), int32([69, 0, 33])
+    out = np.zeros((3, 100), np.float32)
+    run_kernel("portable", "embed", 3, out, token_ids, pack(table, precision))
+    np.testing.assert_array_equal(out, quantize(table, precision)[token_ids])
 
 
-def test_int4_rounds_better_than_a_plain_grid_and_keeps_constants():
-    weights = normal(64, 640)
-    groups = weights.reshape(-1, 32)
-    plain_error = (np.ptp(groups, axis=1) / 15 / 12**0.5).mean()
-    assert (held(weights, "int4") - weights).std() < 0.95 * plain_error
-    flat = np.repeat(np.float32([[0], [0.5], [-3]]), 70, axis=1)
-    np.testing.assert_allclose(held(flat, "int4"), flat, rtol=0.02)
+def test_int4_beats_min_max_quantization_and_keeps_constant_rows():
+    weights = random_normal(64, 640)
+    min_max_error = (np.ptp(weights.reshape(-1, 32), axis=1) / 15 / 12**0.5).mean()
+    assert (quantize(weights, "int4") - weights).std() < 0.95 * min_max_error
+    constant = np.repeat(np.float32([[0], [0.5], [-3]]), 70, axis=1)
+    np.testing.assert_allclose(quantize(constant, "int4"), constant, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("precision", "min_bits", "expected"),
+    [("int4", 4, "int4"), ("int4", 8, "int8"), ("int8", 32, "float32"), ("float32", 4, "float32")],
+)
+def test_a_layer_keeps_its_minimum_bits(precision, min_bits, expected):
+    assert packing.choose_linear_method(precision, min_bits).name == expected

@@ -1,58 +1,49 @@
+"""The kernels for norms, RoPE and GELU."""
+
 import numpy as np
 import pytest
 
-from berth.inference.executors.cpu import _kernels, packing
-from tests.support import reference_kernels
-from tests.support.engines import pack
+from berth.inference.executors.cpu import _kernels
+from tests.support import numpy_kernels
+from tests.support.kernels import pack, random_normal, run_kernel
 
-COUNT = np.array([20], np.int32)
+NUM_ROWS = 20
 
 
 @pytest.mark.parametrize(("width", "size"), [(960, 960), (72, 24), (7, 7)])
-def test_rms_norm(instruction_set, width, size):
-    rng = np.random.default_rng(0)
-    x, weight = rng.standard_normal((20, width), np.float32), rng.standard_normal(size, np.float32)
+def test_rms_norm_matches_the_reference(instruction_set, width, size):
+    x, weight = random_normal(NUM_ROWS, width), random_normal(size)
     x[3] = 0
-    out, program = np.empty_like(x), _kernels.Program(instruction_set)
-    program.normalise(COUNT, out, x, weight, None, 1e-5)
-    program.run()
-    np.testing.assert_allclose(out, reference_kernels.rms_norm(x, weight, 1e-5), rtol=2e-6)
-
-
-@pytest.mark.parametrize("size", [2, 24, 128])
-def test_rotation(instruction_set, size):
-    rng = np.random.default_rng(0)
-    x, frequencies = rng.standard_normal((20, 3 * size), np.float32), rng.random(size // 2, "f")
-    positions = rng.integers(0, 131072, 20, np.int32)
-    out, angles = np.empty_like(x), np.empty((20, size), np.float32)
-    program = _kernels.Program(instruction_set)
-    program.angles(COUNT, angles, positions, frequencies, 1.25)
-    program.rotate(COUNT, out, x, angles, angles.shape[1])
-    program.run()
-    np.testing.assert_allclose(
-        out, reference_kernels.rotate(x, positions, frequencies, 1.25), atol=2e-6
-    )
+    out = np.empty_like(x)
+    run_kernel(instruction_set, "norm", NUM_ROWS, out, x, weight, None, 1e-5)
+    np.testing.assert_allclose(out, numpy_kernels.rms_norm(x, weight, 1e-5), rtol=2e-6)
 
 
 @pytest.mark.parametrize("size", [7, 384])
-def test_layer_norm(instruction_set, size):
-    rng = np.random.default_rng(0)
-    x, weight, bias = (rng.standard_normal(shape, np.float32) for shape in [(20, size), size, size])
-    x += 30
-    out, program = np.empty_like(x), _kernels.Program(instruction_set)
-    program.normalise(COUNT, out, x, weight, bias, 1e-5)
-    program.run()
-    centred = x - x.mean(-1, keepdims=True, dtype=float)
-    np.testing.assert_allclose(
-        out, reference_kernels.rms_norm(centred, weight, 1e-5) + bias, atol=3e-5
-    )
+def test_layer_norm_matches_the_reference_with_a_large_mean(instruction_set, size):
+    x, (weight, bias) = random_normal(NUM_ROWS, size) + 30, random_normal(2, size)
+    out = np.empty_like(x)
+    run_kernel(instruction_set, "norm", NUM_ROWS, out, x, weight, bias, 1e-5)
+    centered = x - x.mean(-1, keepdims=True, dtype=float)
+    expected = numpy_kernels.rms_norm(centered, weight, 1e-5) + bias
+    np.testing.assert_allclose(out, expected, atol=3e-5)
 
 
-def test_gelu(instruction_set):
-    x = np.linspace(-12, 12, 20 * 33, dtype=np.float32).reshape(20, 33)
+@pytest.mark.parametrize("head_size", [2, 24, 128])
+def test_rope_matches_the_reference(instruction_set, head_size):
+    rng, x = np.random.default_rng(0), random_normal(NUM_ROWS, 3 * head_size)
+    frequencies = rng.random(head_size // 2, np.float32)
+    positions = rng.integers(0, 131072, NUM_ROWS, np.int32)
+    out, cos_sin = np.empty_like(x), np.empty((NUM_ROWS, head_size), np.float32)
+    run_kernel(instruction_set, "rope_cos_sin", NUM_ROWS, cos_sin, positions, frequencies, 1.25)
+    run_kernel(instruction_set, "apply_rope", NUM_ROWS, out, x, cos_sin, head_size)
+    expected = numpy_kernels.apply_rope(x, positions, frequencies, 1.25)
+    np.testing.assert_allclose(out, expected, atol=2e-6)
+
+
+def test_gelu_matches_the_reference(instruction_set):
+    x = np.linspace(-12, 12, NUM_ROWS * 33, dtype=np.float32).reshape(NUM_ROWS, 33)
     x[0, :2] = -1e30, 1e30
-    out, program = np.empty_like(x), _kernels.Program(instruction_set)
-    identity = pack(np.eye(33), "float32")
-    program.linear(COUNT, out, x, identity, None, None, packing.Activation.GELU)
-    program.run()
-    np.testing.assert_allclose(out, reference_kernels.gelu(x), atol=5e-7, rtol=3e-7)
+    out, identity = np.empty_like(x), pack(np.eye(33), "float32")
+    run_kernel(instruction_set, "linear", NUM_ROWS, out, x, identity, None, None, _kernels.GELU)
+    np.testing.assert_allclose(out, numpy_kernels.gelu(x), atol=5e-7, rtol=3e-7)

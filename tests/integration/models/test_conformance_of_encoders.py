@@ -1,0 +1,86 @@
+"""BERT and Whisper against transformers, on both executors, with every parameter random."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSpeechSeq2Seq
+
+from berth.checkpoints.store import open_checkpoint
+from berth.inference.executor_interface import (
+    EncoderStage,
+    ForwardBatch,
+    KVCacheMetadata,
+    SamplingMetadata,
+)
+from berth.inference.executors.config import ExecutorConfig
+from berth.inference.executors.factory import load_embedder, load_model_runner
+from berth.models.profile import profile_model
+from berth.models.registry import load_model
+from tests.support.engines import DEVICE, EXECUTORS, as_array
+
+
+@pytest.fixture(params=EXECUTORS)
+def config(request):
+    device = DEVICE if request.param == "torch" else "cpu"
+    sizes = {"max_model_len": 448, "max_num_batched_tokens": 256, "num_blocks": 4}
+    return ExecutorConfig(request.param, device, "float32", 2, max_encoder_outputs=3, **sizes)
+
+
+def write_random(folder, auto_class, model_type, sizes):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **sizes)
+    model = auto_class.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.normal_(1 if name.lower().endswith("norm.weight") else 0, 0.15)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("model_type", ["bert", "xlm-roberta"])
+def test_bert_hidden_states_match_transformers(tmp_path, config, model_type):
+    sizes = {"vocab_size": 90, "hidden_size": 36, "intermediate_size": 50, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 3, "max_position_embeddings": 100}
+    model = write_random(tmp_path, AutoModelForMaskedLM, model_type, sizes)
+    texts = [torch.randint(2, 90, (length,)).tolist() for length in (1, 17, 98, 16)]
+    expected = torch.cat([model.base_model(torch.tensor([text]))[0][0] for text in texts])
+    embedder = load_embedder(open_checkpoint(tmp_path), config)
+    np.testing.assert_allclose(embedder.hidden_states(texts), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("num_mel_bins", "vocab_size", "encoder_layers", "decoder_layers"),
+    [(128, 51866, 3, 1), (80, 51864, 1, 7)],
+    ids=["like large-v3-turbo", "like an English model"],
+)
+def test_whisper_logits_and_alignment_match_transformers(
+    tmp_path, config, num_mel_bins, vocab_size, encoder_layers, decoder_layers
+):
+    sizes = {"vocab_size": vocab_size, "num_mel_bins": num_mel_bins, "d_model": 48}
+    sizes |= {"encoder_layers": encoder_layers, "encoder_attention_heads": 2, "encoder_ffn_dim": 70}
+    sizes |= {"decoder_layers": decoder_layers, "decoder_attention_heads": 3, "decoder_ffn_dim": 50}
+    model = write_random(tmp_path, AutoModelForSpeechSeq2Seq, "whisper", sizes)
+    features, token_ids = torch.randn(1, num_mel_bins, 3000), [5, 6, 7]
+    expected = model(features, decoder_input_ids=torch.tensor([token_ids]), output_attentions=True)
+
+    checkpoint, cross_blocks = open_checkpoint(tmp_path), list(range(200, 106, -1))
+    assert profile_model(load_model(checkpoint)).num_parameters == model.num_parameters()
+    executor = load_model_runner(checkpoint, config)
+    (pool,) = executor.kv_cache_specs
+    for index in range(executor.encoder_spec.num_stages):
+        stage = EncoderStage(0, index, cross_blocks, features[0].T.numpy())
+        executor.forward(ForwardBatch({pool: KVCacheMetadata()}, encoder_stage=stage))
+    rows, zeros = [0, 1, 2], [0, 0, 0]
+    batch = ForwardBatch(
+        {pool: KVCacheMetadata(rows, zeros, [0])},
+        input_ids=token_ids,
+        positions=rows,
+        request_starts=zeros,
+        logits_indices=rows,
+        cross_kv_metadata=KVCacheMetadata([], zeros, cross_blocks),
+    )
+    np.testing.assert_allclose(as_array(executor.forward(batch)), expected.logits[0], atol=2e-4)
+
+    # With no list of alignment heads, all heads of the later half of the layers are used.
+    (output,) = executor.execute_model(batch, [(2, SamplingMetadata(return_alignment=True))])
+    weights = torch.cat(expected.cross_attentions[decoder_layers // 2 :], 1)[0]
+    np.testing.assert_allclose(torch.tensor(output.alignment).softmax(-1), weights, rtol=1e-3)

@@ -1,0 +1,84 @@
+"""Helpers that call the C kernels on plain arrays."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from berth.inference.executors.cpu import _kernels, packing
+from berth.protocol.engine_limits import BLOCK_SIZE
+from tests.support import numpy_kernels
+
+NUM_BLOCKS = 40
+
+
+def int32(values):
+    return np.array(values, np.int32)
+
+
+def random_normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def run_kernel(instruction_set, name, num_rows, *arguments):
+    program = _kernels.Program(instruction_set)
+    getattr(program, name)(int32([num_rows]), *arguments)
+    program.run()
+
+
+def pack(weights, precision, group_size=None):
+    method = packing.LINEAR_METHODS[precision]
+    method = replace(method, group_size=group_size or method.group_size)
+    return np.concatenate(list(method.pack(weights)))
+
+
+def quantize(weights, precision, group_size=None):
+    """Return the values that packed weights stand for."""
+    if precision == "int4":
+        return numpy_kernels.unpack_int4(pack(weights, precision, group_size), *weights.shape)
+    if precision == "int8":
+        return numpy_kernels.round_to_int8(weights, group_size or 64)
+    return weights.astype(float)
+
+
+def run_encoder_attention(instruction_set, queries, keys, values):
+    """Each array is [rows, heads, head size]."""
+    num_rows, _, head_size = queries.shape
+    out = np.empty_like(queries)
+    flat = (array.reshape(num_rows, -1) for array in (out, queries, keys, values))
+    run_kernel(instruction_set, "encoder_attention", num_rows, *flat, head_size, head_size**-0.5)
+    return out
+
+
+class RandomKVCache:
+    """A paged cache in which every slot holds a random key and value."""
+
+    def __init__(self, instruction_set, precision, num_kv_heads, head_size, std=1):
+        self.instruction_set, self.head_size = instruction_set, head_size
+        self.data = packing.allocate_kv_cache(num_kv_heads, head_size, NUM_BLOCKS, precision)
+        shape = (2, NUM_BLOCKS * BLOCK_SIZE, num_kv_heads, head_size)
+        self.keys, self.values = np.random.default_rng(0).standard_normal(shape, np.float32) * std
+        self.write(range(NUM_BLOCKS * BLOCK_SIZE))
+
+    def write(self, slots):
+        slots = int32(slots)
+        keys, values = (a[slots].reshape(len(slots), -1) for a in (self.keys, self.values))
+        arguments = (self.data, self.head_size, keys, values, slots)
+        run_kernel(self.instruction_set, "write_kv", len(slots), *arguments)
+
+    def attend(self, queries, rows, window=0):
+        """Run the kernel. Each of `rows` is a request's number, a block table and a position."""
+        requests, tables, positions = zip(*rows, strict=True)
+        distinct = list(dict.fromkeys(tables))
+        starts = [sum(map(len, distinct[: distinct.index(table)])) for table in tables]
+        flat = queries.reshape(len(rows), -1)
+        out = np.zeros_like(flat)
+        indices = map(int32, (positions, requests, starts, sum(distinct, ())))
+        arguments = (out, flat, self.data, self.head_size, *indices, window, self.head_size**-0.5)
+        run_kernel(self.instruction_set, "paged_attention", len(rows), *arguments)
+        return out.reshape(queries.shape)
+
+    def attend_with_reference(self, query, table, position, window=0):
+        visible = range(max(0, position - window + 1) if window else 0, position + 1)
+        slots = [table[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for p in visible]
+        stored = (a[slots].astype(self.data.dtype) for a in (self.keys, self.values))
+        return numpy_kernels.attention(query, *stored)

@@ -1,0 +1,67 @@
+"""Slow and simple NumPy versions of the C kernels, in float64."""
+
+import math
+
+import numpy as np
+
+
+def round_to_int8(weights, group_size):
+    """Round as int8 packing does, with a bfloat16 scale, rounded up, for each group of a row."""
+    rounded = np.zeros(weights.shape)
+    for start in range(0, weights.shape[1], group_size):
+        part = weights[:, start : start + group_size]
+        scale = np.maximum(np.abs(part).max(1, keepdims=True) / np.float32(127), np.float32(1e-30))
+        scale = ((scale.view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
+        rounded[:, start : start + group_size] = np.rint(part / scale) * scale
+    return rounded
+
+
+def unpack_int4(packed, out_features, in_features):
+    """Read the int4 layout of csrc/kernels.h back into [out_features, in_features]."""
+    panels, groups, _ = packed.shape
+    words = packed.view(np.uint16)
+    qparams = words[..., -32:, None].astype(int)
+    scales = 2.0 ** ((qparams >> 11) - 24) * (1 + (qparams >> 6 & 31) / 32)
+    zero_points = (qparams & 63) / 4
+    pairs = words[..., :-32].reshape(panels, groups, -1, 1, 32, 2)
+    levels = pairs >> np.uint16([0, 4, 8, 12])[:, None, None] & 15
+    levels = levels.transpose(0, 1, 4, 2, 3, 5).reshape(panels, groups, 32, -1)
+    values = ((levels - zero_points) * scales).transpose(0, 2, 1, 3).reshape(panels * 32, -1)
+    return values[:out_features, :in_features].astype(float)
+
+
+def silu(x):
+    return x * (1 + np.tanh(x / 2)) / 2
+
+
+def gelu(x):
+    return x * np.vectorize(math.erfc)(-x.astype(float) / math.sqrt(2)) / 2
+
+
+def rms_norm(x, weight, eps):
+    runs = x.reshape(len(x), -1, len(weight)).astype(float)
+    return (runs / np.sqrt((runs**2).mean(-1, keepdims=True) + eps) * weight).reshape(x.shape)
+
+
+def apply_rope(x, positions, frequencies, scale):
+    heads = x.reshape(len(x), -1, 2, len(frequencies))
+    angles = (positions.astype(np.float32)[:, None, None] * frequencies).astype(float)
+    rotated = (heads[:, :, 0] + 1j * heads[:, :, 1]) * scale * np.exp(1j * angles)
+    return np.stack([rotated.real, rotated.imag], axis=2).reshape(x.shape)
+
+
+def softmax(scores):
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def attention(query, keys, values):
+    """`query` is [heads, head size]. `keys` and `values` are [positions, KV heads, head size]."""
+    queries_per_kv = len(query) // keys.shape[1]
+    keys, values = (np.repeat(a.astype(float), queries_per_kv, axis=1) for a in (keys, values))
+    weights = softmax(np.einsum("hd,phd->hp", query, keys) / np.sqrt(query.shape[1]))
+    return np.einsum("hp,phd->hd", weights, values)
+
+
+def encoder_attention(queries, keys, values):
+    return np.stack([attention(query, keys, values) for query in queries])
