@@ -13,14 +13,11 @@ import typer
 
 from berth.cli.bench import bench
 from berth.cli.chat import chat
-from berth.cli.devices import devices
-from berth.cli.engines import engines
 from berth.cli.help import SectionedCommand, SectionedGroup
-from berth.cli.load import load, unload
-from berth.cli.plan import plan
+from berth.cli.machine import devices, engines
+from berth.cli.manage import load, status, unload
 from berth.cli.schema import schema
-from berth.cli.serve import run, serve
-from berth.cli.status import status
+from berth.cli.serve import plan, run, serve
 from berth.cli.transcribe import transcribe
 from berth.errors import BerthError
 from berth.utils.text import sanitize_line

@@ -5,9 +5,9 @@ import sys
 from itertools import islice
 from typing import Annotated
 
-import typer
+from typer import Exit, Option
 
-from berth.cli.shared import ApiKey, AsJson, cli_option
+from berth.cli.shared import ApiKey, AsJson
 from berth.config.syntax import count
 from berth.errors import BerthError, InputError
 from berth.utils.text import format_table, sanitize_line
@@ -28,50 +28,37 @@ _STATISTICS = ("mean", "p50", "p90", "p99", "max")
 
 
 def bench(
-    url: Annotated[str, typer.Argument(metavar="URL", help="Any OpenAI-compatible server.")],
-    model: Annotated[
-        str | None,
-        cli_option("NAME", "The model to use. By default, the first that the server lists."),
-    ] = None,
+    url: str,
+    model: str | None = None,
     clients: Annotated[
-        int,
-        cli_option(
-            "N", "Number of concurrent clients.", "--clients", "--concurrency", min=1, max=10**4
-        ),
+        int, Option("--clients", "--concurrency", metavar="N", min=1, max=10**4)
     ] = 1,
-    requests: Annotated[
-        int | None,
-        cli_option(
-            "N", "Number of requests.", show_default="4 per client, at least 8", min=1, max=10**6
-        ),
-    ] = None,
-    prompt_tokens: Annotated[
-        int, cli_option("N", "Approximate number of tokens in each prompt.", min=1, max=2**20)
-    ] = 128,
-    max_tokens: Annotated[int, cli_option("N", "Maximum output tokens per request.", min=1)] = 64,
-    num_beams: Annotated[
-        str, cli_option("LIST", "Beam widths, such as 1,4. The requests cycle through them.")
-    ] = "1",
-    chat: Annotated[
-        bool,
-        cli_option(
-            None, "Use the chat route (the default) or completions.", "--chat/--completions"
-        ),
-    ] = True,
-    ignore_eos: Annotated[
-        bool, cli_option(None, "Always generate --max-tokens tokens. This is on by default.")
-    ] = True,
-    seed: Annotated[
-        int | None, cli_option("N", "A seed that makes the prompts repeatable.")
-    ] = None,
-    timeout: Annotated[
-        float,
-        cli_option("SECONDS", "How long a response may be silent before it fails.", min=0.001),
-    ] = 600,
+    requests: Annotated[int | None, Option(metavar="N", min=1, max=10**6)] = None,
+    prompt_tokens: Annotated[int, Option(metavar="N", min=1, max=2**20)] = 128,
+    max_tokens: Annotated[int, Option(metavar="N", min=1)] = 64,
+    num_beams: Annotated[str, Option(metavar="LIST")] = "1",
+    chat: Annotated[bool, Option("--chat/--completions")] = True,
+    ignore_eos: bool = True,
+    seed: int | None = None,
+    timeout: Annotated[float, Option(metavar="SECONDS", min=0.001)] = 600,
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a server's throughput and latency under load."""
+    """Measure a server's throughput and latency under load.
+
+    Args:
+        url: The address of any OpenAI-compatible server.
+        model: The model to use. By default, the first that the server lists.
+        clients: Number of concurrent clients.
+        requests: Total number of requests. By default, 4 for each client and at least 8.
+        prompt_tokens: Approximate number of tokens in each prompt.
+        max_tokens: Maximum number of output tokens for each request.
+        num_beams: Beam widths, such as 1,4. The requests cycle through them.
+        chat: Send chat requests, which is the default, or plain completion requests.
+        ignore_eos: Make every request generate all of --max-tokens. This is on by default.
+        seed: A random seed, which makes the prompts the same in each run.
+        timeout: How long a response may be silent before the request counts as failed.
+    """
     from berth.client import load_test
     from berth.client.connection import Connection
 
@@ -96,7 +83,7 @@ def bench(
     results, seconds = load_test.run_load(connection, [*islice(bodies, requests)], clients, timeout)
     report = {"model": model, "clients": clients, **load_test.summarize(results, seconds)}
     print(json.dumps(report, indent=2) if as_json else _format_report(report))
-    raise typer.Exit(1 if report["failed"] else 0)
+    raise Exit(1 if report["failed"] else 0)
 
 
 def _format_report(report: Json) -> str:

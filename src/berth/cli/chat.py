@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Exit, Option, secho
 
-from berth.cli.shared import ApiKey, Host, Port, Url, cli_option, print_error, start_private_server
+from berth.cli.shared import ApiKey, Host, Port, Url, print_error, start_private_server
 from berth.config.syntax import count
 from berth.errors import BerthError, InputError
 from berth.utils.text import sanitize_line, sanitize_text
@@ -27,33 +27,28 @@ Ctrl-C stops a reply. To send a message that begins with /, type //."""
 
 
 def chat(
-    model: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[MODEL]",
-            help="The model to talk to. By default, the server's first. If no address is given "
-            "and the local server does not have the model, it is started for this chat.",
-        ),
-    ] = None,
+    model: Annotated[str | None, Argument(metavar="[MODEL]")] = None,
     url: Url = None,
     host: Host = None,
     port: Port = None,
     api_key: ApiKey = None,
-    system: Annotated[str | None, cli_option("TEXT", "The system prompt.")] = None,
+    system: Annotated[str | None, Option(metavar="TEXT")] = None,
     num_beams: Annotated[
-        int | None,
-        cli_option(
-            "N", "The width of beam search.", "--num-beams", "--beams", min=1, max=_MAX_BEAMS
-        ),
+        int | None, Option("--num-beams", "--beams", metavar="N", min=1, max=_MAX_BEAMS)
     ] = None,
-    max_tokens: Annotated[
-        int | None, cli_option("N", "Maximum tokens in each reply.", min=1)
-    ] = None,
-    temperature: Annotated[
-        float | None, cli_option("T", "The sampling temperature, from 0 to 2.", min=0, max=2)
-    ] = None,
+    max_tokens: Annotated[int | None, Option(metavar="N", min=1)] = None,
+    temperature: Annotated[float | None, Option(metavar="T", min=0, max=2)] = None,
 ) -> None:
-    """Chat with a model in the terminal."""
+    """Chat with a model in the terminal.
+
+    Args:
+        model: The model to talk to. By default, the server's first. If you give no address and
+            the local server does not have the model, it is started for this chat.
+        system: The system prompt.
+        num_beams: Use beam search with this many beams.
+        max_tokens: Maximum number of tokens in each reply.
+        temperature: The sampling temperature, from 0 to 2. By default, the model's own.
+    """
     from berth.client.chat import ChatSession
     from berth.client.connection import Connection
 
@@ -65,7 +60,7 @@ def chat(
             connection, model = stack.enter_context(start_private_server(model)), None
         session = ChatSession(connection, model, system, num_beams, max_tokens, temperature)
         exit_status = _run_conversation(session, is_interactive=sys.stdin.isatty())
-    raise typer.Exit(exit_status)
+    raise Exit(exit_status)
 
 
 def _is_served(connection: "Connection", model: str) -> bool:
@@ -107,7 +102,7 @@ def _read_lines(is_interactive: bool) -> Iterator[str]:
 
 def _print_reply(session: "ChatSession", message: str, is_interactive: bool) -> None:
     def print_delta(text: str, is_reasoning: bool) -> None:
-        typer.secho(sanitize_text(text), nl=False, dim=is_reasoning or None, err=is_reasoning)
+        secho(sanitize_text(text), nl=False, dim=is_reasoning or None, err=is_reasoning)
 
     try:
         session.send(message, print_delta)

@@ -1,33 +1,21 @@
 """`berth schema`."""
 
 import json
-from enum import StrEnum
-from typing import Annotated
-
-import typer
+from typing import Literal
 
 from berth.config.schemas import deployment_schema, recipe_schema
 
 
-class SchemaKind(StrEnum):
-    """The documents that `berth schema` prints."""
+def schema(kind: Literal["recipe", "deployment", "openapi"]) -> None:
+    """Print a file format's JSON Schema, or the OpenAPI document.
 
-    RECIPE = "recipe"
-    DEPLOYMENT = "deployment"
-    OPENAPI = "openapi"
-
-
-def schema(
-    kind: Annotated[
-        SchemaKind,
-        typer.Argument(metavar="KIND", help="The schema to print: recipe, deployment or openapi."),
-    ],
-) -> None:
-    """Print a file format's JSON Schema, or the OpenAPI document."""
-    if kind is SchemaKind.OPENAPI:
+    Args:
+        kind: The schema to print: recipe, deployment or openapi.
+    """
+    if kind == "openapi":
         from berth.gateway.openapi import build_openapi_document
 
         document = build_openapi_document()
     else:
-        document = recipe_schema() if kind is SchemaKind.RECIPE else deployment_schema()
+        document = recipe_schema() if kind == "recipe" else deployment_schema()
     print(json.dumps(document, indent=2))

@@ -1,35 +1,51 @@
-"""`berth serve` and `berth run`."""
+"""`berth serve`, `berth run` and `berth plan`, which take the same models and options."""
+
+import json
+import logging
+import os
+from typing import Annotated, Literal
 
 import typer
 
 from berth import launch
-from berth.cli.logs import LogLevel, LogLevelOption, configure_logging
-from berth.cli.shared import Models, Names, add_options, suppress_stdout
+from berth.cli.shared import AsJson, add_options, suppress_stdout
 from berth.config.options import OPTIONS
 from berth.config.serve_config import read_serve_config
 from berth.errors import InputError
 
+_LOG_LEVEL_VARIABLE = "BERTH_LOG_LEVEL"
+_MODEL_HELP = "A Hugging Face id, org/repo:QUANT, a folder, a GGUF file, a recipe or a deployment."
+_LOG_LEVEL_HELP = "The least severe messages to print: debug, info, warning or error."
+
+Models = Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP)]
+Names = Annotated[
+    list[str] | None,
+    typer.Option(help="The name that clients use for the model, instead of MODEL."),
+]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"],
+    typer.Option(
+        metavar="LEVEL", envvar=_LOG_LEVEL_VARIABLE, case_sensitive=False, help=_LOG_LEVEL_HELP
+    ),
+]
+
 
 @add_options(OPTIONS.values())
 def serve(
-    models: Models,
-    names: Names = None,
-    log_level: LogLevelOption = LogLevel.INFO,
-    **options: object,
+    models: Models, name: Names = None, log_level: LogLevel = "info", **options: object
 ) -> None:
     """Serve models over an OpenAI-compatible API until stopped."""
-    configure_logging(log_level)
-    config = read_serve_config(models, names or (), options)
+    _configure_logging(log_level)
     with suppress_stdout():
-        launch.serve_until_signal(config)
+        launch.serve_until_signal(read_serve_config(models, name or (), options))
 
 
 @add_options(OPTIONS.values())
 def run(
     invocation: typer.Context,
     models: Models,
-    names: Names = None,
-    log_level: LogLevelOption = LogLevel.INFO,
+    name: Names = None,
+    log_level: LogLevel = "info",
     **options: object,
 ) -> None:
     """Serve models for as long as one command runs.
@@ -38,9 +54,46 @@ def run(
     command's status.
     """
     if not (command := invocation.obj):
-        message = "Give the command after `--`, as in: berth run MODEL -- python client.py"
-        raise InputError(message, code="no_command")
-    configure_logging(log_level)
-    config = read_serve_config(models, names or (), options)
+        raise InputError("Give the command after `--`, as in: berth run MODEL -- python client.py")
+    _configure_logging(log_level)
+    config = read_serve_config(models, name or (), options)
     with suppress_stdout():
         raise typer.Exit(launch.run_command(config, command))
+
+
+@add_options(OPTIONS.values())
+def plan(
+    models: Models,
+    name: Names = None,
+    as_json: AsJson = False,
+    hardware: Annotated[str | None, typer.Option(envvar="BERTH_HARDWARE")] = None,
+    engine_version: Annotated[
+        str | None, typer.Option(metavar="X.Y.Z", envvar="BERTH_ENGINE_VERSION")
+    ] = None,
+    log_level: LogLevel = "info",
+    **options: object,
+) -> None:
+    """Show where the models would run, and why.
+
+    It starts nothing and downloads no weights.
+
+    Args:
+        hardware: Plan for another machine: a description such as 4xRTX-6000-Ada or 2x24GiB, or a
+            file written by `berth devices --json`.
+        engine_version: The version of vLLM to plan for.
+    """
+    _configure_logging(log_level)
+    config = read_serve_config(models, name or (), options)
+    with suppress_stdout():
+        result = launch.make_plan(config, hardware, engine_version)
+    print(json.dumps(result.to_json(), indent=2) if as_json else result)
+
+
+def _configure_logging(level: str) -> None:
+    """Print the records of Berth's loggers on standard error, as plain lines."""
+    logging.raiseExceptions = False  # A closed log pipe must not disturb a running server.
+    logger = logging.getLogger("berth")
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(level.upper())
+    logger.propagate = False  # Libraries such as Ray may add handlers to the root logger.
+    os.environ[_LOG_LEVEL_VARIABLE] = level  # The built-in engine's processes inherit the level.

@@ -13,44 +13,24 @@ import typer
 from berth import launch
 from berth.config.options import Option
 from berth.config.serve_config import read_serve_config
+from berth.config.settings import Usage
 from berth.utils.text import sanitize_line
 
 if TYPE_CHECKING:
     from berth.client.connection import Connection
 
 Command = Callable[..., None]
-
-
-def cli_option(metavar: str | None, help: str, *flags: str, **settings: Any) -> Any:
-    """Return the annotation for an option. Its flag comes from the parameter's name by default."""
-    return typer.Option(*flags, metavar=metavar, help=help, **settings)
-
-
-Models = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="MODEL...",
-        help="A Hugging Face id, org/repo:QUANT, a folder, a GGUF file, a recipe or a deployment.",
-    ),
-]
-Names = Annotated[
-    list[str] | None,
-    cli_option("NAME", "The name that clients use for the model, instead of MODEL.", "--name"),
-]
 EnginePaths = Annotated[
     list[str] | None,
-    cli_option(
-        "PATH", "A vllm or llama-server program to inspect, or its folder.", "--engine-path"
-    ),
+    typer.Option("--engine-path", metavar="PATH", help="An engine to inspect, or its folder."),
 ]
 Url = Annotated[
-    str | None,
-    cli_option("URL", "The server's URL, instead of --host and --port.", envvar="BERTH_URL"),
+    str | None, typer.Option(envvar="BERTH_URL", help="The server's URL, instead of host and port.")
 ]
-Host = Annotated[str | None, cli_option("HOST", "The server's address.", show_default="127.0.0.1")]
-Port = Annotated[str | None, cli_option("PORT", "The server's port.", show_default="8000")]
-ApiKey = Annotated[str | None, cli_option("KEY", "The server's API key, if it has one.")]
-AsJson = Annotated[bool, cli_option(None, "Print JSON instead of text.", "--json")]
+Host = Annotated[str | None, typer.Option(help="The server's address.", show_default="127.0.0.1")]
+Port = Annotated[str | None, typer.Option(help="The server's port.", show_default="8000")]
+ApiKey = Annotated[str | None, typer.Option(metavar="KEY", help="The server's API key, if any.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 
 def add_options(options: Iterable[Option]) -> Callable[[Command], Command]:
@@ -71,19 +51,18 @@ def add_options(options: Iterable[Option]) -> Callable[[Command], Command]:
 
 
 def _make_parameter(option: Option) -> inspect.Parameter:
-    choices = option.syntax.choices
-    description = cli_option(
-        option.metavar or None,
-        option.help,
+    syntax = option.syntax
+    declaration = typer.Option(
         option.flag,
-        show_default=option.default_text or False,
-        rich_help_panel=None if option.is_common else option.group,
-        autocompletion=(lambda: choices) if choices else None,
+        metavar=syntax.metavar,
+        help=option.help,
+        show_default=option.default_text,
+        rich_help_panel=None if Usage.COMMON in option.usage else option.group,
+        autocompletion=(lambda: syntax.choices) if syntax.choices else None,
     )
-    kind: Any = str if option.metavar else bool
-    if option.repeatable:
-        kind = list[str]
-    annotation = Annotated[kind | None, description]
+    kind: Any = str if syntax.metavar else bool
+    kind = list[str] if syntax.repeatable else kind
+    annotation = Annotated[kind | None, declaration]
     return inspect.Parameter(
         option.key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )

@@ -2,84 +2,53 @@
 
 import contextlib
 import sys
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-import typer
+from typer import Argument, Exit, Option
 
-from berth.cli.shared import ApiKey, cli_option, print_error, start_private_server
+from berth.cli.shared import ApiKey, print_error, start_private_server
 from berth.errors import BerthError, InputError
 from berth.utils.text import sanitize_line
 
 _DEFAULT_MODEL = "openai/whisper-base"
-
-
-class TranscriptFormat(StrEnum):
-    """The formats that `--format` accepts."""
-
-    TEXT = "text"
-    JSON = "json"
-    VERBOSE_JSON = "verbose_json"
-    SRT = "srt"
-    VTT = "vtt"
+TranscriptFormat = Literal["text", "json", "verbose_json", "srt", "vtt"]
 
 
 def transcribe(
-    files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Audio files, in any common format.")
-    ],
-    model: Annotated[
-        str | None,
-        cli_option(
-            "MODEL", f"The speech model. By default, {_DEFAULT_MODEL}, or the one at --url."
-        ),
-    ] = None,
-    url: Annotated[
-        str | None,
-        cli_option("URL", "A running server to use, instead of starting one.", envvar="BERTH_URL"),
-    ] = None,
+    files: Annotated[list[Path], Argument(metavar="FILE...")],
+    model: str | None = None,
+    url: Annotated[str | None, Option(envvar="BERTH_URL")] = None,
     api_key: ApiKey = None,
     num_beams: Annotated[
-        int | None,
-        cli_option(
-            "N",
-            "The width of beam search. The default is 5.",
-            "--num-beams",
-            "--beam-size",
-            "--beam-width",
-        ),
+        int | None, Option("--num-beams", "--beam-size", "--beam-width", metavar="N")
     ] = None,
-    language: Annotated[
-        str | None,
-        cli_option("CODE", "The spoken language, such as en. By default, it is detected."),
-    ] = None,
-    prompt: Annotated[
-        str, cli_option("TEXT", "Text that precedes the audio, to guide the spelling of names.")
-    ] = "",
-    translate: Annotated[
-        bool, cli_option(None, "Translate the speech into English.", "--translate")
-    ] = False,
-    words: Annotated[
-        bool, cli_option(None, "Give each word a timestamp. The format is verbose_json.", "--words")
-    ] = False,
-    output_format: Annotated[
-        TranscriptFormat | None,
-        cli_option(
-            "FORMAT", "One of text (the default), json, verbose_json, srt or vtt.", "--format"
-        ),
-    ] = None,
-    output_dir: Annotated[
-        Path | None,
-        cli_option("DIR", "Write each transcript to a file here, instead of printing it."),
-    ] = None,
+    language: Annotated[str | None, Option(metavar="CODE")] = None,
+    prompt: Annotated[str, Option(metavar="TEXT")] = "",
+    translate: Annotated[bool, Option("--translate")] = False,
+    words: Annotated[bool, Option("--words")] = False,
+    output_format: Annotated[TranscriptFormat | None, Option("--format", metavar="FORMAT")] = None,
+    output_dir: Annotated[Path | None, Option(metavar="DIR")] = None,
 ) -> None:
-    """Transcribe audio files with a speech model."""
+    """Transcribe audio files with a speech model.
+
+    Args:
+        files: Audio files, in any common format.
+        model: The speech model. By default, openai/whisper-base, or the one served at --url.
+        url: A running server to use, instead of starting one.
+        num_beams: The width of beam search. By default, 5.
+        language: The spoken language, such as en. By default, it is detected.
+        prompt: Text that the model treats as coming before the audio, such as names to spell.
+        translate: Translate the speech into English.
+        words: Give each word a timestamp. This selects the verbose_json format.
+        output_format: One of text (the default), json, verbose_json, srt or vtt.
+        output_dir: Write each transcript to a file in this folder, instead of printing it.
+    """
     from berth.client.connection import Connection
     from berth.client.transcription import Transcriber
 
-    response_format = str(output_format or ("verbose_json" if words else "text"))
+    response_format = output_format or ("verbose_json" if words else "text")
     transcriber = Transcriber(
         translate=translate,
         word_timestamps=words,
@@ -113,7 +82,7 @@ def transcribe(
             if len(files) > 1 and "json" not in response_format:
                 print(f"==> {sanitize_line(str(path))} <==")
             print(content.decode().removesuffix("\n"), flush=True)
-    raise typer.Exit(exit_status)
+    raise Exit(exit_status)
 
 
 def _choose_output_paths(files: list[Path], folder: Path, response_format: str) -> dict[Path, Path]:

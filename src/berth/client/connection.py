@@ -20,12 +20,12 @@ _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class ResponseError(BerthError):
-    """The server responded with an error status. A 4xx status counts as bad input."""
+    """The server responded with an error status. A refusal that it explains is bad input."""
 
     def __init__(self, message: str, status: int, code: str | None = None) -> None:
         super().__init__(message, code=code)
         self.status = status
-        if 400 <= status < 500:
+        if status < 500 and code != "invalid_response":
             self.exit_status = InputError.exit_status
 
 
@@ -131,7 +131,7 @@ class Connection:
             error = json.loads(await response.read())["error"]
             return ResponseError(str(error["message"]), response.status, error.get("code"))
         message = f"{response.url} responded with {response.status} {response.reason}."
-        return ResponseError(message, response.status)
+        return ResponseError(message, response.status, "invalid_response")
 
 
 async def read_events(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:

@@ -104,26 +104,15 @@ class Flags:
             raise _invalid_flags(f"{flag.title} takes one value, but has {len(flag.values)}.")
         return flag.values[0] if flag else None
 
-    def choice(
-        self, *spellings: str, choices: Sequence[str] = (), among: Sequence[str] = ()
-    ) -> str | None:
+    def choice(self, *spellings: str, choices: Sequence[str]) -> str | None:
         """Return a flag's value in lower case. It must be one of `choices`."""
-        choices = choices or among
         text = self.text(*spellings)
         if text is not None and text.lower() not in choices:
             raise self._invalid_value(spellings, f"one of {', '.join(choices)}")
         return text and text.lower()
 
-    def number(
-        self,
-        *spellings: str,
-        minimum: float = 0,
-        maximum: float = 2**50,
-        least: float | None = None,
-        most: float | None = None,
-    ) -> float | None:
+    def number(self, *spellings: str, minimum: float = 0, maximum: float = 2**50) -> float | None:
         """Return a flag's value as a number. As in vLLM, `1k` is 1,000 and `1K` is 1,024."""
-        minimum, maximum = minimum if least is None else least, most or maximum
         text = self.text(*spellings)
         if text is None:
             return None
@@ -135,16 +124,9 @@ class Flags:
                 return value
         raise self._invalid_value(spellings, f"a number from {minimum:,} to {maximum:,}")
 
-    def count(
-        self,
-        *spellings: str,
-        minimum: int = 1,
-        maximum: int = 2**31,
-        least: int | None = None,
-        most: int | None = None,
-    ) -> int | None:
+    def count(self, *spellings: str, minimum: int = 1, maximum: int = 2**31) -> int | None:
         """Return a flag's value as a whole number."""
-        value = self.number(*spellings, minimum=minimum, maximum=maximum, least=least, most=most)
+        value = self.number(*spellings, minimum=minimum, maximum=maximum)
         if value is not None and not value.is_integer():
             raise self._invalid_value(spellings, "a whole number")
         return None if value is None else int(value)

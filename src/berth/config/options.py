@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
@@ -23,26 +23,22 @@ from berth.utils.validation import Json
 
 @dataclass(frozen=True)
 class Option:
-    """One option, with its name in each place that it can be given."""
+    """One option, with its name in each place where it can be given."""
 
     key: str
     """Its name as a Python keyword, in a file and in a load request."""
+    flag: str
+    variable: str
     field_name: str
     """The field of `DeploymentConfig` or `ServerConfig` that holds its value."""
     group: str
-    description: str
-    default: Any
+    help: str
+    default_text: str
+    """The default as help shows it. It is empty if the option is off or automatic by default."""
+    json_schema: Json
     syntax: Syntax
     usage: Usage
     alias: Alias | None
-
-    @property
-    def flag(self) -> str:
-        return f"--{self.key.replace('_', '-')}"
-
-    @property
-    def variable(self) -> str:
-        return f"BERTH_{self.key.upper()}"
 
     @property
     def metavar(self) -> str:
@@ -57,6 +53,10 @@ class Option:
         return Usage.COMMON in self.usage
 
     @property
+    def in_load(self) -> bool:
+        return self in LOAD_OPTIONS
+
+    @property
     def in_recipe(self) -> bool:
         return Usage.IN_RECIPE in self.usage
 
@@ -64,47 +64,36 @@ class Option:
     def in_deployment(self) -> bool:
         return Usage.NOT_IN_FILES not in self.usage
 
-    @property
-    def in_load(self) -> bool:
-        return self in LOAD_OPTIONS
-
-    @property
-    def help(self) -> str:
-        """The description, followed by the valid choices if it has a fixed set."""
-        choices = f" One of {self.syntax.expected}." if self.syntax.choices else ""
-        return self.description + choices
-
-    @property
-    def default_text(self) -> str:
-        """The default as help shows it. It is empty if the option is off or automatic."""
-        if not self.default:
-            return ""
-        if self.syntax is SIZE:
-            return format_exact_size(self.default)
-        return ",".join(map(str, self.default if self.repeatable else [self.default]))
-
-    @property
-    def json_schema(self) -> Json:
-        return self.syntax.json_schema | {"description": self.description}
-
 
 def _derive_options(declaration: type, group: str) -> Iterator[Option]:
-    """Yield an option for each field that the dataclass itself declares."""
+    """Yield an option for each field that the dataclass declares and does not inherit."""
     properties = TypeAdapter(declaration).json_schema()["properties"]
     for name, annotation in inspect.get_annotations(declaration).items():
-        key = FieldInfo.from_annotation(annotation).alias or name
-        markers = get_args(annotation)[1:]
-        by_type = {type(marker): marker for marker in markers}
+        field = FieldInfo.from_annotation(annotation)
+        markers = {type(marker): marker for marker in field.metadata}
+        key, syntax = field.alias or name, markers[Syntax]
+        description = properties[key]["description"]
         yield Option(
             key=key,
+            flag=f"--{key.replace('_', '-')}",
+            variable=f"BERTH_{key.upper()}",
             field_name=name,
             group=group,
-            description=properties[key]["description"],
-            default=getattr(declaration, name, None),
-            syntax=by_type[Syntax],
-            usage=Usage(sum(marker.value for marker in markers if isinstance(marker, Usage))),
-            alias=by_type.get(Alias),
+            help=f"{description} Give {syntax.expected}." if syntax.choices else description,
+            default_text=_format_default(getattr(declaration, name, None), syntax),
+            json_schema=syntax.json_schema | {"description": description},
+            syntax=syntax,
+            usage=Usage(sum(m.value for m in field.metadata if isinstance(m, Usage))),
+            alias=markers.get(Alias),
         )
+
+
+def _format_default(default: Any, syntax: Syntax) -> str:
+    if not default:
+        return ""
+    if syntax is SIZE:
+        return format_exact_size(default)
+    return ",".join(map(str, default)) if syntax.repeatable else str(default)
 
 
 MODEL_OPTIONS = (

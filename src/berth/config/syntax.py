@@ -10,17 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    GetCoreSchemaHandler,
-    GetJsonSchemaHandler,
-    PlainValidator,
-    TypeAdapter,
-    ValidationError,
-    ValidationInfo,
-)
-from pydantic_core import CoreSchema
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, ValidationInfo
 
 from berth.config.flags import Flags
 from berth.errors import InputError
@@ -34,19 +24,26 @@ _LIST_SCHEMA = {"type": ["string", "integer", "array"], "items": _SCALAR_SCHEMA}
 
 @dataclass(frozen=True, eq=False)
 class Syntax:
-    """One way to write an option's value. It annotates the option's field for pydantic."""
+    """One way to write an option's value."""
 
     metavar: str
     """The placeholder in `--help`. It is empty for a switch, which takes no value."""
     expected: str
-    """What a valid value is, in words that complete "it must be ..."."""
-    annotation: Any
-    """The pydantic type that converts and checks a written value."""
-    json_schema: Json
+    """What a valid value is, in words that complete "It must be ..."."""
+    convert: Callable[..., object]
+    """Turns what was written into a plain value, or raises ValueError."""
+    value_type: Any = tuple[str, ...]
+    """The type, with its constraints, that pydantic validates the converted value as."""
+    schema: Json | None = None
+    """Its JSON Schema, if it is not simply a scalar or a list of scalars."""
     accepts_auto: bool = False
     repeatable: bool = False
     is_secret: bool = False
     choices: tuple[str, ...] = ()
+
+    @property
+    def json_schema(self) -> Json:
+        return self.schema or (_LIST_SCHEMA if self.repeatable else _SCALAR_SCHEMA)
 
     def parse(self, label: str, value: object) -> Any:
         """Return the typed value, or None for `auto`. Errors name the value by `label`."""
@@ -64,18 +61,8 @@ class Syntax:
 
     @cached_property
     def _adapter(self) -> TypeAdapter[Any]:
-        return TypeAdapter(self.annotation)
-
-    def __get_pydantic_core_schema__(self, _: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
-        return handler.generate_schema(self.annotation)
-
-    def __get_pydantic_json_schema__(self, _: CoreSchema, __: GetJsonSchemaHandler) -> Json:
-        return dict(self.json_schema)
-
-
-def _make_type(kind: Any, convert: Callable[[object], object], **constraints: Any) -> Any:
-    """Return a pydantic type that calls `convert` and then checks the result."""
-    return Annotated[kind, Field(**constraints), BeforeValidator(convert)]
+        annotation: Any = Annotated[self.value_type, BeforeValidator(self.convert)]
+        return TypeAdapter(annotation)
 
 
 def _normalize_word(value: object) -> str:
@@ -110,10 +97,18 @@ def _parse_size(value: object) -> int:
     return int(float(number) * (1000 if suffix == "b" else 1024) ** exponent)
 
 
+def _parse_seconds(value: object) -> float:
+    return float(str(value).strip().removesuffix("s"))
+
+
 def _parse_ports(value: object) -> list[int]:
     if len(text := ",".join(_to_strings(value))) >= 4096:
         raise ValueError("too long to expand")
     return list(dict.fromkeys(parse_ranges(text)))
+
+
+def _parse_port_or_off(value: object) -> int | str:
+    return "off" if _normalize_word(value) == "off" else _parse_count(value)
 
 
 def _parse_devices(value: object) -> list[str]:
@@ -154,68 +149,47 @@ def _parse_engine_flags(value: object, info: ValidationInfo) -> Flags:
 @cache
 def count(minimum: int = 1, maximum: int = 2**30) -> Syntax:
     """Return the syntax of a whole number in a range, or `auto`."""
-    return Syntax(
-        "N",
-        f"auto or a whole number from {minimum} to {maximum}",
-        _make_type(int, _parse_count, ge=minimum, le=maximum),
-        {"type": ["integer", "string"], "pattern": "^(auto|-?[0-9]+[kK]?)$"},
-        accepts_auto=True,
-    )
+    expected = f"auto or a whole number from {minimum} to {maximum}"
+    value_type = Annotated[int, Field(ge=minimum, le=maximum)]
+    schema = {"type": ["integer", "string"], "pattern": "^(auto|-?[0-9]+[kK]?)$"}
+    return Syntax("N", expected, _parse_count, value_type, schema, accepts_auto=True)
 
 
 def choice(metavar: str, *names: str) -> Syntax:
     """Return the syntax of one of some names, or `auto`."""
     choices = ("auto", *names)
     expected = f"{', '.join(choices[:-1])} or {choices[-1]}"
-    annotation = _make_type(Literal[names], _normalize_name)
-    schema = {"enum": list(choices)}
-    return Syntax(metavar, expected, annotation, schema, accepts_auto=True, choices=choices)
+    syntax = Syntax(metavar, expected, _normalize_name, Literal[names], {"enum": list(choices)})
+    return replace(syntax, accepts_auto=True, choices=choices)
 
 
-def _make_scalar(metavar: str, expected: str, annotation: Any, **traits: Any) -> Syntax:
-    return Syntax(metavar, expected, annotation, _SCALAR_SCHEMA, **traits)
+_Text = Annotated[str, Field(min_length=1)]
+_Seconds = Annotated[float, Field(gt=0, le=1e7)]
+_Size = Annotated[int, Field(ge=1024)]
+_Ports = Annotated[tuple[int, ...], Field(min_length=1, max_length=_MAX_PORTS)]
+_PortOrOff = Annotated[int, Field(ge=0, le=65535)] | Literal["off"]
+_FLAGS_SCHEMA = {"type": ["string", "array", "object"]}
 
-
-def _make_list(
-    metavar: str, expected: str, convert: Callable[[object], object], **limits: int
-) -> Syntax:
-    annotation = _make_type(tuple[Any, ...], convert, **limits)
-    return Syntax(metavar, expected, annotation, _LIST_SCHEMA, repeatable=True)
-
-
-_TEXT = _make_type(str, lambda value: str(value).strip(), min_length=1)
-_SECONDS = _make_type(
-    float, lambda value: float(str(value).strip().removesuffix("s")), gt=0, le=1e7
-)
-_PORT_OR_OFF = _make_type(Literal["off"], _normalize_word) | count(0, 65535).annotation
-_BACKEND = _make_type(str, _normalize_name, min_length=1)
-_SIZE = _make_type(int, _parse_size, ge=1024)
-
-SWITCH = Syntax("", "true or false", _make_type(bool, _normalize_word), {"type": "boolean"})
-ADDRESS = _make_scalar("ADDRESS", "a host name or an address", _TEXT)
-BACKEND = _make_scalar("BACKEND", "auto or the name of a backend", _BACKEND, accepts_auto=True)
-SECONDS = _make_scalar("SECONDS", "a number of seconds above 0", _SECONDS)
-SIZE = _make_scalar("SIZE", "a size of 1KiB or more, such as 64MiB", _SIZE)
-PORT_OR_OFF = _make_scalar("PORT", "auto, off or a port number", _PORT_OR_OFF, accepts_auto=True)
-KEY = _make_scalar(
-    "KEY", "one line of printable ASCII", _make_type(str, _parse_key), is_secret=True
-)
-KEYS = replace(_make_list("KEY", "printable ASCII", _parse_keys), is_secret=True)
-DEVICES = _make_list("DEVICES", "auto or a list of devices, such as cpu or 0-3", _parse_devices)
-PATHS = _make_list("PATH", "a path", _to_strings)
-FLAG_NAMES = _make_list("FLAGS", "a list of flags", _parse_names)
-HOSTS = _make_list("HOST", "a list of host names", _parse_hosts)
-ORIGINS = _make_list("URL", "a list of origins", _parse_hosts)
-PORTS = _make_list(
+SWITCH = Syntax("", "true or false", _normalize_word, bool, {"type": "boolean"})
+ADDRESS = Syntax("ADDRESS", "a host name or an address", lambda value: str(value).strip(), _Text)
+BACKEND = Syntax("BACKEND", "auto or a backend's name", _normalize_name, _Text, accepts_auto=True)
+SECONDS = Syntax("SECONDS", "a number of seconds above 0", _parse_seconds, _Seconds)
+SIZE = Syntax("SIZE", "a size of 1KiB or more, such as 64MiB", _parse_size, _Size)
+PORTS = Syntax(
     "PORTS",
-    f"up to {_MAX_PORTS} ports, such as 8000 or 6001-6008",
+    f"1 to {_MAX_PORTS} ports, such as 8000 or 6001-6008",
     _parse_ports,
-    min_length=1,
-    max_length=_MAX_PORTS,
+    _Ports,
+    repeatable=True,
 )
-ENGINE_FLAGS = Syntax(
-    "FLAGS",
-    "command-line flags",
-    Annotated[Any, PlainValidator(_parse_engine_flags)],
-    {"type": ["string", "array", "object"]},
+PORT_OR_OFF = Syntax(
+    "PORT", "a port, auto or off", _parse_port_or_off, _PortOrOff, accepts_auto=True
 )
+KEY = Syntax("KEY", "one line of printable ASCII", _parse_key, str, is_secret=True)
+KEYS = Syntax("KEY", "printable ASCII", _parse_keys, repeatable=True, is_secret=True)
+DEVICES = Syntax("DEVICES", "auto or devices such as cpu or 0-3", _parse_devices, repeatable=True)
+PATHS = Syntax("PATH", "a path", _to_strings, repeatable=True)
+HOSTS = Syntax("HOST", "a list of host names", _parse_hosts, repeatable=True)
+ORIGINS = Syntax("URL", "a list of origins", _parse_hosts, repeatable=True)
+FLAG_NAMES = Syntax("FLAGS", "a list of flags", _parse_names, repeatable=True)
+ENGINE_FLAGS = Syntax("FLAGS", "flags", _parse_engine_flags, Flags, _FLAGS_SCHEMA)

@@ -12,7 +12,7 @@ from tests.support.servers import run_berth, run_server
 from tests.support.shapes import LLAMA_8B, QWEN3_30B, write_config
 
 
-def planned(*arguments, env=None):
+def run_plan(*arguments, env=None):
     result = run_berth("plan", *arguments, "--json", env=env)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
@@ -29,8 +29,10 @@ def assert_runs_as_planned(server, plan):
         assert process.environ().items() >= replica["env"].items()
 
 
-def test_the_json(tmp_path):
-    plan = planned(write_config(tmp_path, QWEN3_30B), "--hardware", "5xRTX-6000-Ada", "--name", "q")
+def test_json_describes_replicas_and_unused_devices(tmp_path):
+    plan = run_plan(
+        write_config(tmp_path, QWEN3_30B), "--hardware", "5xRTX-6000-Ada", "--name", "q"
+    )
     (model,) = plan["models"]
     replica = model["replicas"][0]
     assert (model["name"], model["engine"], model["context"]) == ("q", "vllm", 131072)
@@ -47,7 +49,7 @@ def test_a_refusal_has_status_2_and_no_output(tmp_path):
     assert (result.returncode, result.stdout) == (2, "") and "does not fit" in result.stderr
 
 
-def test_names_stay_text_in_the_explanation_and_its_commands(tmp_path):
+def test_hostile_path_is_escaped_in_the_plan_and_its_commands(tmp_path):
     folder = write_config(tmp_path / "a $(b) 'c'\x1b[2J\nd", LLAMA_8B)
     text = run_berth("plan", folder, "--hardware", "H100").stdout
     assert "\x1b" not in text
@@ -56,7 +58,7 @@ def test_names_stay_text_in_the_explanation_and_its_commands(tmp_path):
     assert words.split("\0")[1] == str(folder)
 
 
-def test_a_terminal_that_has_only_ascii(tmp_path):
+def test_plan_prints_on_an_ascii_terminal(tmp_path):
     folder = write_config(tmp_path / "caf\u00e9", LLAMA_8B)
     assert (
         "caf\\xe9"
@@ -70,19 +72,19 @@ def test_planning_imports_no_engine(folder):
         assert "berth.cli" in imports and not re.search(r"berth\.inference|\btorch\b", imports)
 
 
-def test_this_machine_can_be_described_to_the_planner(folder, tmp_path):
+def test_devices_json_gives_the_same_plan_as_this_machine(folder, tmp_path):
     (tmp_path / "here.json").write_text(run_berth("devices", "--json").stdout)
-    described, real = planned(folder, "--hardware", tmp_path / "here.json"), planned(folder)
+    described, real = run_plan(folder, "--hardware", tmp_path / "here.json"), run_plan(folder)
     assert described["models"] == real["models"]
 
 
-def test_a_gpu_with_no_engine_is_said_loudly(folder, tmp_path):
+def test_gpu_without_an_engine_gives_a_warning(folder, tmp_path):
     listing_stand_in(tmp_path / "bin", "  CUDA0: NVIDIA B300 (280000 MiB, 280000 MiB free)")
     env = {"PATH": str(tmp_path / "bin")}
     assert re.search(r"cuda:0 +CUDA0 +NVIDIA B300", run_berth("devices", env=env).stdout)
-    (warning,) = planned(folder, env=env)["warnings"]
+    (warning,) = run_plan(folder, env=env)["warnings"]
     assert "RUNS ON THE CPU" in warning and "pip install vllm" in warning
-    assert planned(folder, "--device", "cpu", env=env)["warnings"] == []
+    assert run_plan(folder, "--device", "cpu", env=env)["warnings"] == []
     assert run_berth("plan", folder, "--device", "gpu", env=env).returncode == 2
 
 
@@ -90,7 +92,7 @@ def test_serve_runs_the_planned_replicas(folder):
     arguments = [folder, "--replicas", 2, "--name", "m"]
     with run_server(*arguments) as server:
         server.all_ready()
-        assert_runs_as_planned(server, planned(*arguments))
+        assert_runs_as_planned(server, run_plan(*arguments))
         assert server.client.completions.create(model="m", prompt="a").choices
 
 
@@ -109,7 +111,7 @@ def test_llamacpp_takes_the_memory_that_was_planned(smollm_gguf):
         "--llamacpp-args",
         "-lv 4 --no-warmup -cram 0",
     ]
-    plan = planned(*arguments, env=THREE_VULKAN_DEVICES)
+    plan = run_plan(*arguments, env=THREE_VULKAN_DEVICES)
     with run_server(*arguments, env=THREE_VULKAN_DEVICES) as server:
         assert_runs_as_planned(server, plan)
         log = server.log

@@ -27,7 +27,7 @@ sys.exit(7)
 """
 
 
-def test_a_command_gets_the_address_and_gives_its_status(folder, tmp_path):
+def test_run_passes_the_address_and_returns_the_commands_status(folder, tmp_path):
     (tmp_path / ".env").write_bytes(b'\xef\xbb\xbf# a\r\nA=1\r\nexport NOTE="$A ${A}x" # b\r\n')
     options = ["--name", "m", "--port", 0, "--api-key", "k", "--env-file", tmp_path / ".env"]
     result = run_berth("run", folder, *options, "--", sys.executable, "-c", CLIENT, "--", "--port")
@@ -41,7 +41,7 @@ def test_a_missing_command_is_found_before_anything_starts(folder, rest, words):
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-def test_the_command_ends_with_berth(folder, stop, status):
+def test_command_is_stopped_when_berth_is(folder, stop, status):
     command = [*BERTH, "run", folder, "--port", "0", "--", "sh", "-c", "sleep 600 & echo up; wait"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout.readline() == b"up\n"
@@ -51,7 +51,7 @@ def test_the_command_ends_with_berth(folder, stop, status):
         wait_until(lambda: not filter_alive(processes))
 
 
-def test_a_command_ends_in_its_own_time_when_the_whole_group_is_told(folder):
+def test_command_finishes_its_cleanup_after_sigterm_to_the_group(folder):
     script = "trap 'trap \"\" TERM; sleep 4; exit 7' TERM; echo up; sleep 600 & wait"
     command = [*BERTH, "run", folder, "--port", "0", "--", "sh", "-c", script]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
@@ -69,7 +69,7 @@ def test_a_fork_does_not_keep_the_engines_alive(folder):
     fork.join()
 
 
-def test_from_python(folder):
+def test_serve_from_python_answers_and_leaves_no_process(folder):
     before = psutil.Process().children(recursive=True)
     with berth.serve(folder, name="m", port=0, context=64) as server:
         for url in (server.url, f"{server.url}/v1"):
@@ -98,7 +98,9 @@ def test_a_start_that_fails_raises(folder, tmp_path):
         (("NVIDIA H100 80GB HBM3", 81559, 478), 8, list("01234567"), None),
     ],
 )
-def test_deepresearch_on_four_and_eight_gpus(tmp_path, monkeypatch, card, count, masks, tensor):
+def test_vllm_replicas_get_their_gpus_and_environment(
+    tmp_path, monkeypatch, card, count, masks, tensor
+):
     install_nvml(monkeypatch, [nvidia_card(*card) for _ in range(count)])
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     engine = FakeEngine(tmp_path / "bin", "vllm", version="0.10.1")
@@ -142,14 +144,16 @@ def test_deepresearch_on_four_and_eight_gpus(tmp_path, monkeypatch, card, count,
     ("version", "device", "advice"),
     [("0.19.0", "cpu", "vLLM's CPU build"), ("0.19.0+cpu", "gpu", "pip install vllm")],
 )
-def test_the_wrong_build_of_vllm(folder, tmp_path, monkeypatch, version, device, advice):
+def test_vllm_build_for_another_device_is_refused_with_advice(
+    folder, tmp_path, monkeypatch, version, device, advice
+):
     install_nvml(monkeypatch, [nvidia_card("NVIDIA L4", 23034)])
     engine = FakeEngine(tmp_path / "bin", "vllm", version=version)
     with pytest.raises(InputError, match=advice):
         berth.plan(folder, engine="vllm", engine_path=engine.program, device=device)
 
 
-def test_engines(tmp_path):
+def test_engines_lists_installs_and_advice(tmp_path):
     FakeEngine(tmp_path, "llama-server", devices="  CUDA0: NVIDIA L4 (22565 MiB, 22565 MiB free)")
     env = {"PATH": f"{tmp_path}:{os.defpath}", "HOME": str(tmp_path)}
     _, vllm, llama = json.loads(run_berth("engines", "--json", env=env).stdout)["engines"]
@@ -157,7 +161,7 @@ def test_engines(tmp_path):
     assert "For cuda: Run `pip install vllm`" in run_berth("engines", env=env).stdout
 
 
-def test_the_deepresearch_example(folder, tmp_path):
+def test_deepresearch_example_runs_its_agent(folder, tmp_path):
     agent = "import sys, urllib.request as u\n"
     agent += "print(u.urlopen('http://127.0.0.1:6008/v1/models').read(), sys.argv)"
     write_files(

@@ -1,4 +1,4 @@
-"""Starting, failing to start, and stopping."""
+"""How `berth serve` starts, refuses to start, and stops."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from tests.support.checkpoints import edit_json
 from tests.support.servers import fetch, filter_alive, run_berth, run_server, wait_until
 
 
-def refusal(*arguments, env=None):
+def get_refusal(*arguments, env=None):
     result = run_berth("serve", *arguments, env={"BERTH_PORT": "0"} | (env or {}))
     assert (result.returncode, result.stdout) == (2, ""), result.stderr
     message = result.stderr[result.stderr.rindex("berth: ") :]  # the plan may come before it
@@ -25,28 +25,28 @@ def refusal(*arguments, env=None):
     return message
 
 
-def engine_of(server):
+def get_engine_process(server):
     return psutil.Process(server.replicas()[0]["pid"])
 
 
-def long_stream(server, model):
+def start_long_stream(server, model):
     fields = {"prompt": "a", "max_tokens": 8000, "extra_body": {"ignore_eos": True}}
     stream = server.client.completions.create(model=str(model), stream=True, **fields)
     next(stream)
     return stream
 
 
-def wakeups(processes):
+def count_wakeups(processes):
     threads = [psutil.Process(thread.id) for process in processes for thread in process.threads()]
     return [(thread.num_ctx_switches(), thread.cpu_times()[:2]) for thread in threads]
 
 
-def falls_silent(server):
+def is_idle(server):
     """True if, for half a second, no thread of any of its processes ran at all."""
     processes = [psutil.Process(server.process.pid), *server.descendants()]
-    before = wakeups(processes)
+    before = count_wakeups(processes)
     time.sleep(0.5)
-    return wakeups(processes) == before
+    return count_wakeups(processes) == before
 
 
 def test_the_start_up_line_names_the_kernels(folder, instruction_set):
@@ -62,7 +62,7 @@ def test_the_fastest_kernels_are_the_default(server):
 
 def test_an_idle_server_never_wakes(server):
     fetch(f"{server.url}/v1/completions", {"prompt": "Hello"})
-    assert wait_until(lambda: falls_silent(server), 30)
+    assert wait_until(lambda: is_idle(server), 30)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -72,19 +72,19 @@ def test_a_client_that_leaves_cancels_its_work(server, stream):
     with socket.create_connection(("127.0.0.1", urlparse(server.url).port)) as connection:
         head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall(head.encode() + body)
-        busy = sum(engine_of(server).cpu_times()[:2]) + 0.5
-        wait_until(lambda: sum(engine_of(server).cpu_times()[:2]) > busy)
-    assert wait_until(lambda: falls_silent(server), 30)
+        busy = sum(get_engine_process(server).cpu_times()[:2]) + 0.5
+        wait_until(lambda: sum(get_engine_process(server).cpu_times()[:2]) > busy)
+    assert wait_until(lambda: is_idle(server), 30)
 
 
 @pytest.mark.parametrize("ready", [False, True])
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-def test_no_process_is_left(smollm, stop, ready):
+def test_signal_leaves_no_process_behind(smollm, stop, ready):
     with run_server(smollm, wait=ready) as server:
         wait_until(lambda: len(server.descendants()) >= 2)
         processes = server.descendants()
         if ready:
-            _held_open = long_stream(server, smollm)
+            _held_open = start_long_stream(server, smollm)
         os.killpg(server.process.pid, stop)  # as a terminal sends it
         status = server.process.wait(60)
         if stop == signal.SIGKILL:
@@ -95,8 +95,8 @@ def test_no_process_is_left(smollm, stop, ready):
 
 def test_an_engine_that_dies_ends_streams_in_an_error_and_is_restarted(smollm):
     with run_server(smollm) as server:
-        stream = long_stream(server, smollm)
-        engine_of(server).kill()
+        stream = start_long_stream(server, smollm)
+        get_engine_process(server).kill()
         with pytest.raises(openai.APIError, match="engine stopped"):
             list(stream)
         assert fetch(f"{server.url}/v1/completions", {"prompt": "a"})[0] == 200
@@ -112,16 +112,16 @@ def test_a_stalled_upload_does_not_hold_up_stopping(folder):
         assert server.process.wait(60) == 0
 
 
-def test_a_context_of_ten_million(folder):
+def test_model_with_a_ten_million_token_context_is_served(folder):
     edit_json(folder / "config.json", max_position_embeddings=10 * 2**20)
     with run_server(folder) as server:
         assert fetch(f"{server.url}/v1/completions", {"prompt": "a"})[0] == 200
 
 
-def test_a_busy_port(folder):
+def test_port_in_use_is_refused(folder):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
-        assert f"Port {port} on 127.0.0.1 is in use" in refusal(folder, "--port", port)
+        assert f"Port {port} on 127.0.0.1 is in use" in get_refusal(folder, "--port", port)
 
 
 @pytest.mark.parametrize(
@@ -135,18 +135,18 @@ def test_a_busy_port(folder):
         (["--api-key", ""], "--api-key is empty"),
     ],
 )
-def test_bad_options(folder, arguments, message):
-    assert message in refusal(folder, *arguments)
+def test_bad_option_is_refused(folder, arguments, message):
+    assert message in get_refusal(folder, *arguments)
 
 
-def test_kernels_that_this_cpu_lacks(folder):
-    assert "this CPU runs" in refusal(folder, env={"BERTH_KERNELS": "sse9"})
+def test_unavailable_kernels_are_refused(folder):
+    assert "this CPU runs" in get_refusal(folder, env={"BERTH_KERNELS": "sse9"})
 
 
-def test_a_missing_model(tmp_path):
-    assert "There is no folder" in refusal(tmp_path / "nowhere")
-    assert "has no config.json" in refusal(tmp_path)
-    assert "There is no folder or file" in refusal("absent.gguf")
+def test_missing_model_is_refused(tmp_path):
+    assert "There is no folder" in get_refusal(tmp_path / "nowhere")
+    assert "has no config.json" in get_refusal(tmp_path)
+    assert "There is no folder or file" in get_refusal("absent.gguf")
 
 
 @pytest.mark.parametrize(
@@ -162,24 +162,24 @@ def test_a_missing_model(tmp_path):
         ({"num_hidden_layers": 4}, "no tensor model.layers.3"),
     ],
 )
-def test_an_unsupported_model(folder, change, message):
+def test_unsupported_model_is_refused(folder, change, message):
     edit_json(folder / "config.json", **change)
-    assert message in refusal(folder)
+    assert message in get_refusal(folder)
 
 
 @pytest.mark.parametrize("pattern", ["*01-of*", "config.json", "tokenizer.json", "*.index.json"])
-def test_a_truncated_file(folder, pattern):
+def test_truncated_file_is_refused(folder, pattern):
     (path,) = folder.glob(pattern)
     path.write_bytes(path.read_bytes()[:-20])
-    assert f"{path} is damaged or incomplete" in refusal(folder)
+    assert f"{path} is damaged or incomplete" in get_refusal(folder)
 
 
-def test_weights_that_are_not_numbers(folder):
+def test_nan_weights_are_refused(folder):
     (path,) = folder.glob("*01-of*")
     tensors = {name: weight * float("nan") for name, weight in load_file(path).items()}
     save_file(tensors, path)
-    assert "holds NaN" in refusal(folder)
+    assert "holds NaN" in get_refusal(folder)
 
 
-def test_a_cache_that_is_too_small_for_speech(whisper_tiny):
-    assert "Give at least 2240" in refusal(whisper_tiny, "--kv-tokens", 2048)
+def test_kv_cache_too_small_for_whisper_is_refused(whisper_tiny):
+    assert "Give at least 2240" in get_refusal(whisper_tiny, "--kv-tokens", 2048)

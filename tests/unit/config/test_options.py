@@ -1,34 +1,59 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import jsonschema
 import pytest
+import yaml
 
-from berth.config.flags import Flags
-from berth.config.options import read_deployment_config
-from berth.errors import InputError
+from berth.config.options import LOAD_OPTIONS, MODEL_OPTIONS, OPTIONS, SERVER_OPTIONS
+from berth.config.schemas import deployment_schema, recipe_schema
+from berth.config.settings import ServerConfig
 
-
-def test_the_command_line_beats_a_variable_under_either_spelling():
-    environ = {"BERTH_CONTEXT": "1k", "BERTH_REPLICAS": "2", "BERTH_DEVICE": "0, 2"}
-    runtime = read_deployment_config({"ctx_size": "32K", "replicas": "auto"}, environ)
-    assert (runtime.context, runtime.replicas, runtime.devices) == (32768, None, ("0", "2"))
+RECIPES_GUIDE = Path(__file__).parents[3] / "docs/guides/recipes.md"
 
 
-@pytest.mark.parametrize(
-    ("given", "problem"),
-    [
-        ({"device": " "}, "--device is empty"),
-        ({"replicas": "0"}, "from 1 to"),
-        ({"replicas": True}, "whole number"),
-        ({"engine": "ollama"}, "auto, builtin, vllm or llamacpp"),
-        ({"engine": "vllm", "llamacpp": "vulkan"}, "contradicts --engine vllm"),
-        ({"device": "0", "llamacpp_device": "1"}, "one setting"),
-        ({"engine_args": "--x 'open"}, "cannot be split"),
-    ],
-)
-def test_bad_options(given, problem):
-    with pytest.raises(InputError, match=problem):
-        read_deployment_config(given, {})
+def test_names_and_help_come_from_the_field():
+    option = OPTIONS["exclude_device"]
+    assert (option.flag, option.variable) == ("--exclude-device", "BERTH_EXCLUDE_DEVICE")
+    assert option.field_name == "excluded"
+    assert option.help == option.json_schema["description"]
 
 
-def test_flags_keep_negative_numbers_and_quoted_json():
-    flags = Flags.parse("""--seed -1 --kwargs '{"a": "-b"}' --ctx_size=2K --range 1 -2 -v""")
-    assert flags.words()[:6] == ["--seed", "-1", "--kwargs", '{"a": "-b"}', "--ctx_size", "2K"]
-    assert (flags.count("--ctx-size"), flags.find("--range").values) == (2048, ("1", "-2"))
+def test_every_help_is_a_sentence():
+    assert [key for key, o in OPTIONS.items() if not re.fullmatch(r"[A-Z].+\.", o.help)] == []
+
+
+def test_every_server_setting_is_an_option():
+    field_names = {field.name for field in dataclasses.fields(ServerConfig)}
+    assert field_names == {option.key for option in SERVER_OPTIONS}
+
+
+def test_default_as_shown_parses_to_the_real_default():
+    shown = [option for option in SERVER_OPTIONS if option.default_text]
+    assert shown
+    for option in shown:
+        default = option.syntax.parse(option.flag, option.default_text)
+        assert default == getattr(ServerConfig(), option.key)
+
+
+def test_load_requests_cannot_set_startup_options():
+    excluded = {o.key for o in MODEL_OPTIONS} - {o.key for o in LOAD_OPTIONS}
+    assert excluded == {"engine_path", "trust_files", "min_replicas", "max_replicas", "on_demand"}
+
+
+def test_files_cannot_set_keys_or_trust():
+    excluded = OPTIONS.keys() - deployment_schema()["properties"].keys()
+    assert excluded == {"api_key", "admin_key", "ray", "drop_flags", "trust_files"}
+
+
+def test_schemas_accept_the_examples_in_the_docs():
+    blocks = re.findall(r"(?s)```yaml\n(.*?)```", RECIPES_GUIDE.read_text())
+    examples = [yaml.safe_load(block) for block in blocks]
+    assert {"models" in example for example in examples} == {True, False}
+    for example in examples:
+        schema = deployment_schema() if "models" in example else recipe_schema()
+        validator = jsonschema.Draft202012Validator(schema)
+        validator.validate(example)
+        with pytest.raises(jsonschema.ValidationError):
+            validator.validate(example | {"contxt": 1})

@@ -1,10 +1,12 @@
-"""`berth devices`. Its text is formatted from the same data that `--json` prints."""
+"""`berth devices` and `berth engines`. Each formats its text from the data that `--json` prints."""
 
 import json
 from typing import Annotated
 
+import typer
+
 from berth import launch
-from berth.cli.shared import AsJson, EnginePaths, cli_option, suppress_stdout
+from berth.cli.shared import AsJson, EnginePaths, suppress_stdout
 from berth.config.serve_config import make_discovery_config
 from berth.utils.text import format_table, sanitize_line
 from berth.utils.units import format_size, pluralize
@@ -16,16 +18,13 @@ _MAX_NAMED_PEERS = 3
 def devices(
     as_json: AsJson = False,
     engine_paths: EnginePaths = None,
-    ray: Annotated[
-        str | None,
-        cli_option(
-            "ADDRESS",
-            "List the nodes of this Ray cluster, or give auto to find it.",
-            envvar="BERTH_RAY",
-        ),
-    ] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", envvar="BERTH_RAY")] = None,
 ) -> None:
-    """List the CPU and GPUs, with the names that --device accepts."""
+    """List the CPU and GPUs, with the names that --device accepts.
+
+    Args:
+        ray: List the nodes of the Ray cluster at this address, or give auto to find the cluster.
+    """
     if ray is None:
         inventory = launch.list_devices(engine_paths).to_json()
         print(json.dumps(inventory, indent=2) if as_json else _format_inventory(inventory))
@@ -37,6 +36,28 @@ def devices(
         print(json.dumps({"nodes": nodes}, indent=2))
     else:
         print("\n\n".join(f"{_describe_node(node)}\n{_format_inventory(node)}" for node in nodes))
+
+
+def engines(as_json: AsJson = False, engine_paths: EnginePaths = None) -> None:
+    """List the inference engines, and how to install missing ones."""
+    report = launch.list_engines(engine_paths)
+    print(json.dumps(report, indent=2) if as_json else _format_engines(report))
+
+
+def _format_engines(report: Json) -> str:
+    lines = []
+    for engine in report["engines"]:
+        lines += [f"{engine['name']}: {engine['runs']}", f"  Beam search: {engine['beams']}"]
+        for install in engine["builds"]:
+            program = " ".join(filter(None, [install["program"], install["version"]]))
+            devices = ", ".join(install["devices"]) or "no device on this machine"
+            lines.append(f"  Installed: {program}, for {devices}")
+        if not engine["builds"]:
+            lines.append("  Not installed.")
+        lines += [f"  For {backend}: {advice}." for backend, advice in engine["missing"].items()]
+        lines.append("")
+    lines += [f"WARNING: {warning}" for warning in report["warnings"]]
+    return "\n".join(map(sanitize_line, lines)).rstrip()
 
 
 def _describe_node(node: Json) -> str:
