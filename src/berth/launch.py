@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from berth.config.options import read_deployment_config
+from berth.config.precedence import read_deployment_config
 from berth.config.serve_config import ServeConfig
 from berth.errors import InputError
 from berth.hardware.inventory import Inventory
@@ -102,7 +102,3 @@ def _create_backend(config: ServeConfig) -> "ServerBackend":
     from berth.server.local import LocalServer
 
     return LocalServer(config)
-
-
-def open_server(config, report):
-    return _create_backend(config)

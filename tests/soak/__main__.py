@@ -1,4 +1,4 @@
-"""Mixed requests, while replicas are killed and frozen. docs/contributing.md has the rules."""
+"""Sends mixed requests while replicas are killed and frozen. See docs/contributing/setup.md."""
 
 import argparse
 import contextlib
@@ -14,27 +14,27 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from berth.http.server import KEEP_ALIVE_SECONDS
-from tests.soak.workload import StreamFailed, errands
+from tests.soak.workload import StreamFailed, build_workload
 from tests.support import checkpoints, speech
 from tests.support.servers import engine_url, fetch, filter_alive, run_server, wait_until
 
 CLIENTS = 6
 STALL_SECONDS = 8
-MOST_GROWTH = 1.1
+MAX_MEMORY_GROWTH = 1.1
 
 
-def replicas(server):
-    """For each model: the one that is spared, and the other."""
+def ready_replicas(server):
+    """If all are ready, return each model's two replicas. Only the second is ever killed."""
     models = [model["replicas"] for model in server.status()["models"]]
     return models if all(r["state"] == "ready" for model in models for r in model) else None
 
 
-def cause_faults(server, stop, counts):
-    chance = random.Random(0)
-    while not stop.wait(chance.uniform(3, 15)):
-        number = chance.randrange(2)
-        spared, victim = wait_until(lambda: replicas(server))[number]
-        fault = chance.choice(["kill", "kill", "freeze", "pause"])
+def inject_faults(server, stop, counts):
+    rng = random.Random(0)
+    while not stop.wait(rng.uniform(3, 15)):
+        number = rng.randrange(2)
+        spared, victim = wait_until(lambda: ready_replicas(server))[number]
+        fault = rng.choice(["kill", "kill", "freeze", "pause"])
         counts[fault] += 1
         if fault == "pause":
             os.kill(spared["pid"], signal.SIGSTOP)
@@ -44,16 +44,16 @@ def cause_faults(server, stop, counts):
         engine = psutil.Process(victim["pid"])
         engine.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
         wait_until(lambda engine=engine: not engine.is_running() or stop.is_set())
-        with contextlib.suppress(psutil.NoSuchProcess):  # with no work, it would never be missed
+        with contextlib.suppress(psutil.NoSuchProcess):  # An idle engine is not watched.
             engine.resume()
 
 
-def ask(work, seed, stop):
-    chance, counts = random.Random(seed), Counter()
+def run_client(work, seed, stop):
+    rng, counts = random.Random(seed), Counter()
     while not stop.is_set():
-        kind, errand, expected = chance.choice(work)
+        kind, send, expected = rng.choice(work)
         try:
-            outcome = "right" if (answer := errand()) == expected else f"WRONG: {answer!r}"
+            outcome = "right" if (answer := send()) == expected else f"WRONG: {answer!r}"
         except StreamFailed:
             outcome = "clear error"
         except Exception as error:
@@ -65,30 +65,32 @@ def ask(work, seed, stop):
 def run(server, work, seconds, faults=None):
     stop = threading.Event()
     with ThreadPoolExecutor(CLIENTS + 1) as pool:
-        clients = [pool.submit(ask, work, f"{seconds} {n}", stop) for n in range(CLIENTS)]
-        trouble = faults is not None and pool.submit(cause_faults, server, stop, faults)
+        clients = [pool.submit(run_client, work, f"{seconds} {n}", stop) for n in range(CLIENTS)]
+        injector = faults is not None and pool.submit(inject_faults, server, stop, faults)
         try:
             time.sleep(seconds)
         finally:
             stop.set()
-    if trouble:
-        trouble.result()
+    if injector:
+        injector.result()
     return sum((client.result() for client in clients), Counter())
 
 
-def crowd(work):
-    """A cache becomes resident as it is first used, most of it only once a replica is left alone
-    with every client. So the warm-up gives each replica at least that many at once."""
+def fill_caches(work):
+    """Send each replica as many requests at once as it will get while the other is down.
+
+    A KV cache becomes resident only as it is used, which would otherwise look like a leak.
+    """
     with ThreadPoolExecutor(4 * CLIENTS) as pool:
         for kind in ("speech", "beams"):
-            alike = [errand for own, errand, _ in work if own == kind]
-            list(pool.map(lambda errand: errand(), alike * CLIENTS))
+            same_kind = [send for own, send, _ in work if own == kind]
+            list(pool.map(lambda send: send(), same_kind * CLIENTS))
 
 
-def resources(server):
-    """Once it is at rest. Connections that are kept for reuse are closed by then."""
+def measure_resources(server):
+    """Measure the idle server, once its keep-alive connections have closed."""
     time.sleep(KEEP_ALIVE_SECONDS + 5)
-    models = wait_until(lambda: replicas(server))
+    models = wait_until(lambda: ready_replicas(server))
     every = [replica for model in models for replica in model]
     found = {
         "processes": len(server.descendants()),
@@ -119,13 +121,13 @@ def main():
     with run_server(*models, *options) as server:
         server.grpc_address = "127.0.0.1:" + server.wait_for(r"gRPC is on port (\d+)")[1]
         server.client = server.client.with_options(timeout=180)
-        wait_until(lambda: replicas(server))
-        work = [(kind, errand, errand()) for kind, errand in errands(server)]
-        crowd(work)
+        wait_until(lambda: ready_replicas(server))
+        work = [(kind, send, send()) for kind, send in build_workload(server)]
+        fill_caches(work)
         counts, faults = run(server, work, seconds / 10), Counter()
-        before = resources(server)
+        before = measure_resources(server)
         counts += run(server, work, seconds, faults)
-        after = resources(server)
+        after = measure_resources(server)
         processes = server.descendants()
 
     print("Faults:", dict(faults))
@@ -133,10 +135,14 @@ def main():
         print(f"{count:6} {kind}: {outcome}")
     failures = [outcome for _, outcome in counts if outcome.startswith("WRONG")]
     for name, start in before.items():
-        is_kept = after[name] <= start * MOST_GROWTH if "MB" in name else after[name] == start
+        is_stable = (
+            after[name] <= start * MAX_MEMORY_GROWTH if "MB" in name else after[name] == start
+        )
         print(f"{name}: {start} -> {after[name]}")
-        failures += [name] * (not is_kept)
-    failures += ["blocks are held"] * bool(after["cache blocks held"])
+        if not is_stable:
+            failures.append(name)
+    if after["cache blocks held"]:
+        failures.append("KV cache blocks are still held")
     failures += [f"{process} outlived the server" for process in filter_alive(processes)]
     sys.exit(f"Failed: {failures}" if failures else 0)
 

@@ -1,4 +1,4 @@
-"""Installs the stand-in engine, and reads what it noted."""
+"""Installs `fake_engine_program.py` under an engine's name, and reads what it has recorded."""
 
 import json
 import sys
@@ -6,6 +6,8 @@ from pathlib import Path
 
 
 class FakeEngine:
+    """`version`, `devices` and `help` are the output of --version, --list-devices and --help."""
+
     def __init__(self, folder, name, *, faults="none", version="0.19.0+cpu", devices="", help=""):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.program = folder, folder / name
@@ -21,4 +23,5 @@ class FakeEngine:
         return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
     def signal(self, name):
+        """Create a file that the program is waiting for."""
         (self.folder / name).touch()

@@ -1,7 +1,16 @@
-"""A program that passes for `vllm` or `llama-server`, and misbehaves on demand.
+"""A program that imitates `vllm` or `llama-server`, and misbehaves on demand.
 
-It notes each start in the folder that holds it, and does as the file `faults` there says: a word
-for each start in turn, the last one for all the rest. A prompt may name a fault too.
+It records its starts and requests as lines of JSON, in the folder that holds it. The file `faults`
+there has one word for each start, and the last word applies to every later start:
+
+    none     behave well                     crash    exit with an out-of-memory message
+    hang     never answer a request          silent   never listen or print anything
+    die      exit on the first request       brief    exit after half a second
+    error    answer every request with 500   clash    wait for the test to take the port
+    unruly   leave an orphan process         foreign  need no key, and record any that is sent
+
+A prompt can contain a fault too: `poison` makes the program exit, `hold` makes it wait for the
+file `release`, and `cut` truncates a stream.
 """
 
 import fcntl
@@ -14,12 +23,12 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-HOME = Path(sys.argv[0]).parent
+FOLDER = Path(sys.argv[0]).parent
 KEY = os.environ.get("VLLM_API_KEY") or os.environ.get("LLAMA_API_KEY")
 
 
-def note(name, content):
-    with (HOME / name).open("a") as file:
+def record(name, content):
+    with (FOLDER / name).open("a") as file:
         file.write(json.dumps(content) + "\n")
 
 
@@ -32,11 +41,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.fault == "stranger":
-            note("leaks", self.headers.get("Authorization"))
+        if self.fault == "foreign":
+            record("leaks", self.headers.get("Authorization"))
         elif self.headers.get("Authorization") != f"Bearer {KEY}":
             return self.reply(401, {})
-        note("requests", {"pid": os.getpid(), "body": request})
+        record("requests", {"pid": os.getpid(), "body": request})
         prompt = str(request and request.get("prompt"))
         if self.fault == "hang":
             time.sleep(600)
@@ -44,7 +53,7 @@ class Handler(BaseHTTPRequestHandler):
             os._exit(3)
         if self.fault == "error":
             return self.reply(500, {"object": "error", "message": "broken"})
-        while "hold" in prompt and not (HOME / "release").exists():
+        while "hold" in prompt and not (FOLDER / "release").exists():
             time.sleep(0.01)
         if request and (request.get("max_tokens") or 0) > 1000:
             return self.reply(400, {"message": "This model's maximum context length is 1000"})
@@ -80,37 +89,37 @@ class Server(ThreadingHTTPServer):
 def main():
     for flag in ("--version", "--list-devices", "--help", "--help=all"):
         if flag in sys.argv:
-            answer = HOME / flag.strip("-").partition("=")[0]
+            answer = FOLDER / flag.strip("-").partition("=")[0]
             return print(answer.read_text() if answer.exists() else "")
-    turn = (HOME / "faults").open()
-    fcntl.flock(turn, fcntl.LOCK_EX)  # replicas start together
-    starts = HOME / "starts"
+    faults_file = (FOLDER / "faults").open()
+    fcntl.flock(faults_file, fcntl.LOCK_EX)  # Replicas start at the same time.
+    starts = FOLDER / "starts"
     earlier = len(starts.read_text().splitlines()) if starts.exists() else 0
-    faults = turn.read().split()
+    faults = faults_file.read().split()
     Handler.fault = fault = faults[min(earlier, len(faults) - 1)]
     port = int(sys.argv[sys.argv.index("--port") + 1])
     survivors = [
         pid
-        for pid in map(int, (HOME / "orphans").read_text().split())
+        for pid in map(int, (FOLDER / "orphans").read_text().split())
         if Path(f"/proc/{pid}").exists()
     ]
-    note(
+    record(
         "starts",
         {"argv": sys.argv, "env": dict(os.environ), "pid": os.getpid(), "survivors": survivors},
     )
-    turn.close()
+    faults_file.close()
 
-    if fault == "unruly":  # leaves an orphan, in a session of its own, that ignores SIGTERM
+    if fault == "unruly":  # The orphan has its own session, and ignores SIGTERM.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if not (child := os.fork()):
             os.setsid()
             if not (orphan := os.fork()):
                 time.sleep(600)
-            note("orphans", orphan)
+            record("orphans", orphan)
             os._exit(0)
         os.waitpid(child, 0)
-    if fault == "clash":  # waits for the test to take its port
-        while not (HOME / "taken").exists():
+    if fault == "clash":
+        while not (FOLDER / "taken").exists():
             time.sleep(0.01)
         time.sleep(0.5)
     if fault == "crash":

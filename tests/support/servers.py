@@ -1,4 +1,4 @@
-"""`berth serve` as a user runs it."""
+"""Runs `berth` commands as a user would, in child processes."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ BERTH = [sys.executable, "-m", "berth"]
 
 
 def berth_with_free_memory(free_bytes):
-    """Berth, on a machine that seems to have no more free."""
+    """Return a command that runs Berth as if the machine had only this much free memory."""
     script = f"""
 import dataclasses
 from berth.__main__ import main
@@ -34,7 +34,7 @@ main()
 
 
 def wait_until(condition, seconds=120):
-    """The deadline only turns a hang into a failure."""
+    """Poll until `condition` is true, and return its value. The deadline only catches a hang."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
@@ -43,11 +43,11 @@ def wait_until(condition, seconds=120):
 
 
 def filter_alive(processes):
-    def lives(process):
+    def is_alive(process):
         with contextlib.suppress(psutil.NoSuchProcess):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
-    return [process for process in processes if lives(process)]
+    return [process for process in processes if is_alive(process)]
 
 
 def run_berth(*arguments, env=None):
@@ -66,7 +66,7 @@ def engine_url(pid):
 
 
 def fetch(url, body=None, headers=None):
-    """Returns the status and the JSON. A body of bytes goes as it is."""
+    """Send a GET, or a POST if there is a body, and return the status and the parsed JSON."""
     data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
     try:
         response = urllib.request.urlopen(urllib.request.Request(url, data, headers or {}))
@@ -77,6 +77,8 @@ def fetch(url, body=None, headers=None):
 
 
 class ServerProcess:
+    """A running `berth serve`. `url`, `client` and `address` are set by `wait_until_ready`."""
+
     def __init__(self, process, log_path, key):
         self.process = process
         self.key = key
@@ -87,6 +89,8 @@ class ServerProcess:
         return self._log_path.read_text(errors="replace")
 
     def wait_for(self, pattern, seconds=120):
+        """Wait for a pattern in the log, and return its match."""
+
         def match():
             assert self.process.poll() is None, self.log
             return re.search(pattern, self.log, re.MULTILINE)
@@ -105,6 +109,7 @@ class ServerProcess:
         return self.status()["models"][0]["replicas"]
 
     def all_ready(self):
+        """Wait until every replica of the first model is ready, and return them."""
         wait_until(lambda: all(replica["state"] == "ready" for replica in self.replicas()))
         return self.replicas()
 
@@ -114,13 +119,14 @@ class ServerProcess:
 
 @contextlib.contextmanager
 def run_server(*arguments, env=None, wait=True, berth=BERTH, key="unused"):
+    """Run `berth serve` on a free port. Afterwards, stop it and fail if it logged a traceback."""
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             [*berth, "serve", *map(str, arguments)],
             env=os.environ | {"BERTH_PORT": "0", "BERTH_DRAIN_SECONDS": "0.5"} | (env or {}),
             stderr=log,
             start_new_session=True,
-            # As from a terminal, even if the tests themselves run under nohup.
+            # Handle SIGHUP as in a terminal, even if the tests run under nohup.
             preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
         )
         server = ServerProcess(process, Path(log.name), key)

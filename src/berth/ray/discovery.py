@@ -36,7 +36,7 @@ def _collect_reports(config: ServeConfig, only_free: bool) -> list[tuple[RayNode
     # A model's runtime_env may hold its token or install its engine, so each one is asked apart.
     by_runtime_env: dict[str, list[Recipe]] = defaultdict(list)
     for recipe in config.recipes:
-        setting = merge_settings(recipe.config_sources)[0].get("hosting")
+        setting = merge_settings(recipe.config_sources)[0].get("ray_options")
         by_runtime_env[json.dumps(setting.value.runtime_env if setting else {})].append(recipe)
     rounds = [
         _query_nodes(nodes, replace(config, recipes=tuple(recipes)), json.loads(runtime_env))

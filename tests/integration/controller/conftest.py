@@ -8,8 +8,8 @@ from tests.support.shapes import write_dense_gguf
 
 
 @pytest.fixture
-def faulty(tmp_path):
-    """Serves `m` on a stand-in llama-server that has these faults."""
+def serve_fake_engine(tmp_path):
+    """Serve the model `m` on a fake llama-server, with one of `faults` for each of its starts."""
 
     @contextlib.contextmanager
     def serve(faults, *arguments, **options):

@@ -1,4 +1,4 @@
-"""Nodes declare GPUs that they lack, and a stand-in takes vLLM's place."""
+"""GPU placement on Ray. Nodes declare GPUs that they lack, and a fake engine replaces vLLM."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ from tests.support.servers import fetch, run_server, wait_until
 from tests.support.shapes import QWEN3_30B, write_config
 
 # What vLLM does to find its placement group, in a process started as its engine was.
-AS_VLLM = """
+FIND_PLACEMENT_GROUP = """
 import json, ray
 from importlib.metadata import entry_points
 for plugin in entry_points(group="vllm.general_plugins"):
@@ -23,8 +23,8 @@ print(json.dumps(ray.util.get_current_placement_group().bundle_specs))
 """
 
 
-def reserved(address):
-    """The bundles of each placement group, with the accelerator types of their nodes."""
+def list_placement_groups(address):
+    """Return the bundles of each placement group, and the accelerator types of their nodes."""
     with ray.init(address, log_to_driver=False):
         types = {n["NodeID"]: n["Labels"].get("ray.io/accelerator-type") for n in ray.nodes()}
         groups = [g for g in ray.util.placement_group_table().values() if g["state"] == "CREATED"]
@@ -34,11 +34,13 @@ def reserved(address):
     ]
 
 
-def after(start, flag):
+def flag_value(start, flag):
     return start["argv"][start["argv"].index(flag) + 1]
 
 
-def test_two_accelerator_types_and_a_cpu_model_under_a_prefix(nodes, folder, tmp_path):
+def test_each_model_gets_its_accelerator_type_and_is_served_under_the_route_prefix(
+    nodes, folder, tmp_path
+):
     nodes.add(2, 2, "B200", env={"CUDA_VISIBLE_DEVICES": "4,6"})
     nodes.add(5, 2, "Next-Years-Card")
     engine = FakeEngine(tmp_path / "bin", "vllm", version="0.19.0")
@@ -55,7 +57,7 @@ def test_two_accelerator_types_and_a_cpu_model_under_a_prefix(nodes, folder, tmp
     script = "import json, sys; from ray import serve; from berth.ray import build_app\n"
     script += "serve.run(build_app(json.loads(sys.argv[1])), route_prefix='/llm')"
     with contextlib.ExitStack() as stack:
-        stack.callback(subprocess.run, [sys.executable, "-c", _SHUT_DOWN, nodes.address])
+        stack.callback(subprocess.run, [sys.executable, "-c", SHUT_DOWN_SERVE, nodes.address])
         command = [sys.executable, "-c", script, json.dumps(arguments | {"ray": nodes.address})]
         result = subprocess.run(command, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
@@ -65,10 +67,10 @@ def test_two_accelerator_types_and_a_cpu_model_under_a_prefix(nodes, folder, tmp
             fields = {"model": name, "prompt": "a", "max_tokens": 2}
             assert fetch(f"{url}/v1/completions", fields)[0] == 401
             assert fetch(f"{url}/v1/completions", fields, key)[0] == 200
-        groups = reserved(nodes.address)
+        groups = list_placement_groups(nodes.address)
 
     masks = [
-        (after(start, "--served-model-name"), start["env"]["CUDA_VISIBLE_DEVICES"])
+        (flag_value(start, "--served-model-name"), start["env"]["CUDA_VISIBLE_DEVICES"])
         for start in engine.read_records("starts")
     ]
     assert sorted(masks) == [("twice", "0"), ("twice", "1"), ("wide", "4,6")]
@@ -79,10 +81,10 @@ def test_two_accelerator_types_and_a_cpu_model_under_a_prefix(nodes, folder, tmp
     assert (counts, len(bundles)) == ([1, 2, 1], 4)
 
 
-_SHUT_DOWN = "import sys, ray; from ray import serve; ray.init(sys.argv[1]); serve.shutdown()"
+SHUT_DOWN_SERVE = "import sys, ray; from ray import serve; ray.init(sys.argv[1]); serve.shutdown()"
 
 
-def test_a_replica_across_nodes(nodes, tmp_path):
+def test_a_replica_that_spans_nodes_finds_its_placement_group(nodes, tmp_path):
     for _ in range(2):
         nodes.add(1, 2, "L4")
     engine = FakeEngine(tmp_path / "bin", "vllm", version="0.19.0")
@@ -92,9 +94,9 @@ def test_a_replica_across_nodes(nodes, tmp_path):
     with run_server(path, "--ray", nodes.address, "--engine-path", engine.program) as server:
         assert fetch(f"{server.url}/v1/completions", {"prompt": "a"})[0] == 200
         (start,) = engine.read_records("starts")
-        command = [sys.executable, "-c", AS_VLLM]
+        command = [sys.executable, "-c", FIND_PLACEMENT_GROUP]
         found = subprocess.run(command, env=start["env"], capture_output=True, text=True)
     flags = ("--distributed-executor-backend", "--tensor-parallel-size", "--pipeline-parallel-size")
-    assert [after(start, flag) for flag in flags] == ["ray", "2", "2"]
+    assert [flag_value(start, flag) for flag in flags] == ["ray", "2", "2"]
     assert "CUDA_VISIBLE_DEVICES" not in start["env"]
     assert [bundle["GPU"] for bundle in json.loads(found.stdout)] == [1] * 4, found.stderr

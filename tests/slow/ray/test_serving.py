@@ -19,7 +19,7 @@ from tests.support.fake_engine import FakeEngine
 from tests.support.servers import fetch, filter_alive, run_berth, run_server, wait_until
 from tests.support.speech import SENTENCES, encode_audio, normalize_words, synthesize_speech
 
-SNIPPET = """
+RAY_SERVE_LLM_PROGRAM = """
 import sys
 from ray import serve
 from berth.ray import LLMConfig, build_openai_app
@@ -38,12 +38,16 @@ def ready(server):
     return [replica for replica in server.replicas() if replica["state"] == "ready"]
 
 
-def test_rays_own_snippet_on_cpus(nodes, tmp_path, monkeypatch):
+def test_a_ray_serve_llm_program_serves_beams_on_cpus_and_opens_no_unprotected_port(
+    nodes, tmp_path, monkeypatch
+):
     nodes.add(2)
     monkeypatch.setenv("RAY_ADDRESS", nodes.address)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     log = tmp_path / "log"
-    with subprocess.Popen([sys.executable, "-c", SNIPPET], stderr=log.open("w"), **pipes) as script:
+    with subprocess.Popen(
+        [sys.executable, "-c", RAY_SERVE_LLM_PROGRAM], stderr=log.open("w"), **pipes
+    ) as script:
         assert "running\n" in script.stdout, log.read_text()
         client = openai.OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="-", max_retries=0)
 
@@ -73,7 +77,9 @@ def test_rays_own_snippet_on_cpus(nodes, tmp_path, monkeypatch):
         actor = engine.parents()[2]
         refusals = [
             subprocess.run(
-                [sys.executable, "-c", _KNOCK, str(s.laddr.port)], capture_output=True, text=True
+                [sys.executable, "-c", REQUEST_WITHOUT_KEY, str(s.laddr.port)],
+                capture_output=True,
+                text=True,
             ).stdout
             for process in (engine, actor)
             for s in process.net_connections("tcp")
@@ -85,7 +91,7 @@ def test_rays_own_snippet_on_cpus(nodes, tmp_path, monkeypatch):
 
 
 # Ray's own ports speak gRPC, and give no HTTP status.
-_KNOCK = """
+REQUEST_WITHOUT_KEY = """
 import http.client, sys
 connection = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]), timeout=5)
 connection.request("POST", "/v1/completions", b'{"prompt": "a"}')
@@ -93,15 +99,15 @@ print(connection.getresponse().status, end="")
 """
 
 
-def test_whisper_over_http_and_grpc_and_nothing_outlives_a_kill(nodes, whisper_tiny):
+def test_whisper_serves_http_and_grpc_and_its_engine_dies_with_the_driver(nodes, whisper_tiny):
     nodes.add(1)
     options = ["--ray", nodes.address, "--name", "whisper", "--grpc-port", 0, "--api-key", "k"]
     with run_server(whisper_tiny, *options) as server:
         samples, client = synthesize_speech(SENTENCES[2]), server.client.with_options(api_key="k")
-        heard = client.audio.transcriptions.create(
+        transcript = client.audio.transcriptions.create(
             file=("a", encode_audio(samples)), model="whisper"
         )
-        assert normalize_words(heard.text) == normalize_words(SENTENCES[2])
+        assert normalize_words(transcript.text) == normalize_words(SENTENCES[2])
         wav = triton.InferInput("WAV", [1, len(samples)], "FP32")
         wav.set_data_from_numpy(samples[np.newaxis])
         grpc = triton.InferenceServerClient("127.0.0.1:" + server.wait_for(r"on port (\d+)")[1])
@@ -118,10 +124,10 @@ def test_whisper_over_http_and_grpc_and_nothing_outlives_a_kill(nodes, whisper_t
         wait_until(lambda: not filter_alive([engine]))
 
 
-def test_a_node_is_lost_under_load(nodes, folder):
+def test_no_request_fails_when_a_node_is_lost_under_load(nodes, folder):
     workers = {node.node_id: node for node in (nodes.add(1) for _ in range(3))}
     with run_server(folder, "--ray", nodes.address, "--replicas", 2, "--name", "m") as server:
-        lost, kept = wait_until(lambda: len(both := ready(server)) == 2 and both)
+        lost, survivor = wait_until(lambda: len(both := ready(server)) == 2 and both)
 
         def ask(prompt, tokens=200):
             fields = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
@@ -133,11 +139,11 @@ def test_a_node_is_lost_under_load(nodes, folder):
         assert usage["prompt_tokens_details"]["cached_tokens"] >= 192
         assert sorted(replica["served"] for replica in server.replicas()) == [0, 4]
 
-        expected, over = ask("a")[1]["choices"], threading.Event()
+        expected, stop = ask("a")[1]["choices"], threading.Event()
 
         def keep_asking(_):
             return [
-                ask("a") for _ in itertools.takewhile(lambda _: not over.is_set(), range(10**6))
+                ask("a") for _ in itertools.takewhile(lambda _: not stop.is_set(), range(10**6))
             ]
 
         engine = psutil.Process(lost["pid"])
@@ -151,10 +157,12 @@ def test_a_node_is_lost_under_load(nodes, folder):
                     lambda: {r["node_id"] for r in ready(server) if r["served"]} == {*workers}
                 )
             finally:
-                over.set()
+                stop.set()
         answers = [answer for some in answers for answer in some]
         assert [a for a in answers if a[0] != 200 or a[1]["choices"] != expected] == []
-        assert not filter_alive(processes) and kept["pid"] in [r["pid"] for r in server.replicas()]
+        assert not filter_alive(processes) and survivor["pid"] in [
+            r["pid"] for r in server.replicas()
+        ]
         engines = [psutil.Process(replica["pid"]) for replica in server.replicas()]
     assert server.process.returncode == 0 and not filter_alive(engines)
 
@@ -162,12 +170,14 @@ def test_a_node_is_lost_under_load(nodes, folder):
 def test_load_adds_replicas_and_idleness_removes_them(nodes, folder, tmp_path):
     nodes.add(2)
     engine = FakeEngine(tmp_path / "bin", "vllm")
-    quick = dict.fromkeys(["upscale_delay_s", "downscale_delay_s", "look_back_period_s"], 1)
+    short_delays = dict.fromkeys(["upscale_delay_s", "downscale_delay_s", "look_back_period_s"], 1)
     scaling = {"min_replicas": 0, "max_replicas": 2, "target_ongoing_requests": 4}
     config = {
         "model_loading_config": {"model_id": "m", "model_source": str(folder)},
         "accelerator_type": "CPU",
-        "deployment_config": {"autoscaling_config": scaling | quick | {"metrics_interval_s": 0.5}},
+        "deployment_config": {
+            "autoscaling_config": scaling | short_delays | {"metrics_interval_s": 0.5}
+        },
         "runtime_env": {"env_vars": {"HF_TOKEN": "a-secret"}},
     }
     (path := tmp_path / "m.json").write_text(json.dumps(config))
@@ -192,7 +202,27 @@ def test_load_adds_replicas_and_idleness_removes_them(nodes, folder, tmp_path):
     assert start["argv"][start["argv"].index("--distributed-executor-backend") + 1] == "mp"
 
 
-def test_devices(nodes):
+def test_a_request_is_translated_for_the_engine_and_its_response_is_rewritten(
+    nodes, folder, tmp_path
+):
+    nodes.add(1)
+    engine = FakeEngine(tmp_path / "bin", "vllm")
+    options = ["--name", "m", "--engine", "vllm", "--engine-path", engine.program]
+    with run_server(folder, "--ray", nodes.address, *options) as server:
+        fields = {"model": "m", "prompt": "a"}
+        chunks = server.client.completions.create(
+            **fields, stream=True, extra_body={"num_beams": 3}
+        )
+        assert [choice.index for chunk in chunks for choice in chunk.choices] == [0]
+        # The fake engine refuses this many tokens, so the replica's proxy retries without a limit.
+        assert fetch(f"{server.url}/v1/completions", fields | {"max_tokens": 2000})[0] == 200
+        assert fetch(f"{server.url}/v1/unload", {"model": "m"})[0] == 409
+    beams, too_long, retried = (request["body"] for request in engine.read_records("requests"))
+    assert (beams["use_beam_search"], beams["n"], "stream" in beams) == (True, 3, False)
+    assert (too_long["max_tokens"], retried["max_tokens"]) == (2000, None)
+
+
+def test_devices_lists_each_node_with_its_declared_gpus(nodes):
     nodes.add(3, 2, "H100")
     head, node = json.loads(run_berth("devices", "--json", "--ray", nodes.address).stdout)["nodes"]
     assert head["head"] and not head["devices"] and node["resources"]["CPU"] == 3
@@ -200,8 +230,8 @@ def test_devices(nodes):
     assert "declares 2 GPUs that Berth cannot find" in node["warnings"][0]
 
 
-def test_the_kuberay_examples_application(nodes, tmp_path):
-    """As there, it is deployed before any worker has joined."""
+def test_the_kuberay_example_waits_for_a_worker_and_then_serves(nodes, tmp_path):
+    """On KubeRay, the application is deployed before any worker has joined."""
     example = yaml.safe_load(
         (Path(__file__).parents[3] / "examples/kuberay/service.yaml").read_text()
     )
@@ -217,9 +247,9 @@ def test_the_kuberay_examples_application(nodes, tmp_path):
             return fetch("http://127.0.0.1:8000/v1/completions", body)[1].get("choices")
 
     # A shell's background job ignores SIGINT, and would pass that on.
-    heeding = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    default_sigint = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
     with subprocess.Popen(
-        command, stdout=log.open("w"), stderr=subprocess.STDOUT, **heeding
+        command, stdout=log.open("w"), stderr=subprocess.STDOUT, **default_sigint
     ) as serve:
         try:
             wait_until(

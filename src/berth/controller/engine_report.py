@@ -1,2 +1,0 @@
-def report_engines(engine_paths):
-    return __import__("berth.launch").launch.list_engines(engine_paths)
