@@ -1,16 +1,17 @@
-import contextlib
+"""Properties of splitting, merging and reading an engine's flags."""
+
 import shlex
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from berth.config.flags import Flag, Flags
-from berth.engines.base.flags import FlagTable, parse_help
-from berth.engines.flags.merging import as_meant, merge
+from berth.engines.base.flag_help import EngineOption, parse_help
+from berth.engines.llamacpp.flags import LlamaCppFlagTable
 from berth.errors import InputError
 from tests.fuzz.strategies import spliced_text
 
-TABLE = FlagTable("llamacpp")
+TABLE = LlamaCppFlagTable()
 OPTIONS = [
     ("-c", "--ctx-size", "--ctx_size"),
     ("-ngl", "--gpu-layers", "--n-gpu-layers"),
@@ -19,58 +20,101 @@ OPTIONS = [
     ("--unheard-of", "--no-unheard-of"),
 ]
 OPTION_OF = {spelling: option for option in OPTIONS for spelling in option}
-PIECES = [
-    *OPTION_OF,
-    "-ot",
-    "-l",
-    "-fa",
-    "--lora",
-    "--no",
-    "-1",
-    "1k",
-    *" =,.-\\\"'#\n\u2014\u201c",
-]
+PIECES = [*OPTION_OF, "-ot", "-l", "-fa", "--lora", "--no", "-1", "1k"]
+PIECES += " =,.-\\\"'#\n\u2014\u201c"
 
 values = st.text().filter(lambda text: not text.startswith("-"))
 flags = st.builds(Flag, st.sampled_from([*OPTION_OF]), st.lists(values, max_size=2).map(tuple))
-layers = st.lists(st.lists(flags, max_size=6).map(lambda items: Flags((*items,))), max_size=4)
+sources = st.lists(st.lists(flags, max_size=6).map(lambda items: Flags((*items,))), max_size=4)
 
 
-@given(layers)
-def test_the_last_of_each_option_remains_and_no_other(layers):
-    last = {OPTION_OF[flag.name]: flag for layer in layers for flag in layer.items}
-    assert sorted(map(str, merge(layers, TABLE).items)) == sorted(map(str, last.values()))
+def normalize_and_merge(parsed):
+    return TABLE.merge([Flags(tuple(TABLE.normalize(source.items))) for source in parsed])
 
 
-@given(layers, st.integers(0, 4))
-def test_layers_may_be_merged_in_stages(layers, cut):
-    assert merge([merge(layers[:cut], TABLE), *layers[cut:]], TABLE) == merge(layers, TABLE)
+@given(sources)
+def test_only_the_last_flag_of_each_option_remains(sources):
+    last = {OPTION_OF[flag.name]: flag for source in sources for flag in source.items}
+    assert sorted(map(str, TABLE.merge(sources).items)) == sorted(map(str, last.values()))
+
+
+@given(sources, st.integers(0, 4))
+def test_merging_in_stages_gives_the_same_flags(sources, cut):
+    assert TABLE.merge([TABLE.merge(sources[:cut]), *sources[cut:]]) == TABLE.merge(sources)
 
 
 @given(st.lists(st.dictionaries(st.sampled_from("abcd"), st.sampled_from(["CPU", "CUDA0"]))))
-def test_lists_are_merged_by_entry(tables):
-    given = [Flags().plus("-ot", ",".join(map("=".join, t.items()))) for t in tables if t]
-    entries = (merge(given, TABLE).text("-ot") or "").split(",")
-    expected = {key: value for table in tables for key, value in table.items()}
+def test_list_flags_merge_entry_by_entry(overrides):
+    sources = [Flags().plus("-ot", ",".join(map("=".join, o.items()))) for o in overrides if o]
+    entries = (TABLE.merge(sources).text("-ot") or "").split(",")
+    expected = {key: value for override in overrides for key, value in override.items()}
     assert sorted(filter(None, entries)) == sorted(map("=".join, expected.items()))
 
 
 @given(st.lists(st.builds(Flag, st.just("--alias"), st.tuples(spliced_text(PIECES) | values))))
-def test_what_a_shell_quotes_is_split_as_a_shell_does(items):
+def test_shell_quoted_words_split_back_into_the_same_words(items):
     words = Flags((*items,)).words()
     assert Flags.split(shlex.join(words), "test") == words
 
 
+@given(sources)
+def test_well_formed_text_is_always_accepted(sources):
+    parsed = [Flags.parse(shlex.join(source.words())) for source in sources]
+    assert normalize_and_merge(parsed) == TABLE.merge(sources)
+
+
 @given(st.lists(spliced_text(PIECES), max_size=3))
-def test_any_text_is_merged_or_refused(texts):
-    with contextlib.suppress(InputError):
-        merged = merge([Flags((*as_meant(Flags.parse(t).items, TABLE),)) for t in texts], TABLE)
-        assert merge([merged], TABLE) == merged
-        assert (merged.count("-c", "--ctx-size") or 1) >= 1
+def test_arbitrary_text_is_refused_cleanly_or_merges_stably(texts):
+    """Each text follows a valid flag, which must survive whatever the rest turns out to be."""
+    parsed = [Flags.parse("--top-k 7")]
+    for text in texts:
+        try:
+            parsed.append(Flags.parse(f"--min-p {text}", "the origin"))
+        except InputError as error:
+            assert "the origin" in str(error)
+    merged = normalize_and_merge(parsed)
+    assert TABLE.merge([merged]) == merged and merged.count("--top-k") == 7
 
 
-@given(st.lists(spliced_text([*PIECES, "  ", ", ", "has been removed"]), max_size=12))
-def test_any_help_is_read(lines):
-    text = "\n".join(f"--o{number}{line}" for number, line in enumerate(lines))
-    table = FlagTable("llamacpp", parse_help(text, counts_values=True))
-    assert all(table.identity(Flag(name)).startswith("-") for name in table.listed)
+@given(spliced_text(PIECES) | st.integers(-5, 2**32).map(str))
+def test_a_count_is_a_positive_integer_or_is_refused_by_name(text):
+    is_plainly_valid = text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0
+    try:
+        count = Flags().plus("-c", text).count("-c")
+    except InputError as error:
+        assert "-c" in str(error) and not is_plainly_valid
+    else:
+        assert count == int(text) if is_plainly_valid else count >= 1
+
+
+@st.composite
+def help_entries(draw, index):
+    """Generate one entry in llama-server's layout, and the option that it describes."""
+    spellings = [f"--option-{index}"]
+    if draw(st.booleans()):
+        spellings.insert(0, f"-o{index}")
+    if draw(st.booleans()):
+        spellings.append(f"--no-option-{index}")
+    placeholder, num_values = draw(st.sampled_from([("", 0), (" N", 1), (" START END", 2)]))
+    is_removed = draw(st.booleans())
+    description = draw(spliced_text(PIECES)).replace("\n", " ")
+    description += " This has been removed" if is_removed else ""
+    after_comma = draw(st.sampled_from([", ", ",    "]))
+    before_description = draw(st.sampled_from(["  ", " " * 12, "\n" + " " * 40]))
+    text = f"{after_comma.join(spellings)}{placeholder}{before_description}about {description}"
+    removal_note = "it has been removed" if is_removed else None
+    return text, EngineOption(tuple(spellings), removal_note, num_values)
+
+
+@given(st.tuples(*map(help_entries, range(8))))
+def test_every_option_in_a_help_text_is_read_exactly(entries):
+    texts, options = zip(*entries, strict=True)
+    assert parse_help("\n".join(texts), shows_values=True) == list(options)
+
+
+@given(st.lists(spliced_text([*PIECES, "  ", ", ", "has been removed"]), min_size=8, max_size=12))
+def test_malformed_help_lines_lose_no_option(tails):
+    names = [f"--o{index}" for index in range(len(tails))]
+    text = "\n".join(f"{name} {tail}" for name, tail in zip(names, tails, strict=True))
+    found = [option.spellings[0] for option in parse_help(text, shows_values=True)]
+    assert set(names) <= set(found)
