@@ -1,39 +1,34 @@
-"""The engine in the test's own process."""
+"""Helpers that run the built-in engine inside the test's own process."""
 
 import os
 from collections import defaultdict
 
 import numpy as np
 
-from berth.checkpoints.config import read_config
+from berth.checkpoints.store import open_checkpoint
+from berth.inference.config import EngineConfig
 from berth.inference.core.request import EngineRequest
-from berth.inference.executor_interface import (
-    BLOCK_SIZE,
-    ForwardBatch,
-    KVCacheMetadata,
-    KVCacheSpec,
-    count_blocks,
-)
+from berth.inference.executor_interface import ForwardBatch, KVCacheMetadata, KVCacheSpec
+from berth.inference.executors.config import ExecutorConfig
 from berth.inference.executors.cpu import _kernels, packing
-from berth.inference.executors.cpu.executor import CpuExecutor
 from berth.inference.executors.cpu.sampler import sample_tokens
+from berth.inference.executors.factory import load_model_runner
 from berth.inference.sampling.params import SamplingParams
+from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
-DEVICE = os.environ.get("BERTH_TEST_DEVICE", "cpu")  # as PyTorch calls it
-
-
-def _load_torch_executor(*arguments, **options):
-    from berth.inference.executors.torch.executor import TorchExecutor
-
-    return TorchExecutor(*arguments, device=DEVICE, **options)
-
-
-EXECUTORS = {"cpu": CpuExecutor, "torch": _load_torch_executor}
+DEVICE = os.environ.get("BERTH_TEST_DEVICE", "cpu")  # The device's name in PyTorch.
+EXECUTORS = ("cpu", "torch")
 
 
 def load_executor(folder, precision="float32", *, threads=2, blocks=512, kind="cpu"):
-    sizes = {"context": 1024, "cache_blocks": blocks, "step_rows": 256, "threads": threads}
-    return EXECUTORS[kind](folder, read_config(folder), precision=precision, **sizes)
+    device = DEVICE if kind == "torch" else "cpu"
+    config = ExecutorConfig(kind, device, precision, threads, 1024, 256, num_blocks=blocks)
+    return load_model_runner(open_checkpoint(folder), config)
+
+
+def make_config(folder, **settings):
+    sizes = {"precision": "float32", "max_model_len": 512, "kv_cache_tokens": 2048, "threads": 2}
+    return EngineConfig(open_checkpoint(folder), **sizes | settings)
 
 
 def pack(weights, precision, group=0):
@@ -44,66 +39,77 @@ def as_array(logits):
     return np.array(logits if isinstance(logits, np.ndarray) else logits.float().cpu().numpy())
 
 
-def make_request(prompt, *, spell=lambda token, first: b"", salt=b"", **options):
-    return EngineRequest(list(prompt), SamplingParams(**options), spell, salt)
+def make_request(prompt, *, detokenize=lambda token_id, is_first: b"", cache_salt=b"", **params):
+    """Return a request for token ids. It has a fixed seed, and by default produces no text."""
+    for old, new in (("choices", "n"), ("stop_tokens", "stop_token_ids")):
+        if old in params:
+            params[new] = params.pop(old)
+    return EngineRequest(
+        list(prompt), SamplingParams(**{"seed": 0} | params), detokenize, cache_salt
+    )
 
 
-def run_requests(engine, jobs):
-    """Returns all the progress of each job."""
-    for job_id, each in enumerate(jobs):
-        engine.add_request(job_id, each)
-    progress = defaultdict(list)
+def run_requests(engine, requests):
+    """Run the requests together, and return the list of `RequestOutput`s of each."""
+    for request_id, request in enumerate(requests):
+        engine.add_request(request_id, request)
+    outputs = defaultdict(list)
     while engine.has_unfinished_requests:
-        for item in engine.step():
-            progress[item.request_id].append(item)
-    return [progress[job_id] for job_id in range(len(jobs))]
+        for output in engine.step():
+            outputs[output.request_id].append(output)
+    return [outputs[request_id] for request_id in range(len(requests))]
 
 
-def final_outputs(progress):
-    """Each choice's last update, in order."""
-    updates = [update for item in progress for update in item.outputs if update.finish_reason]
-    return sorted(updates, key=lambda update: update.index)
+def final_outputs(request_outputs):
+    """Return the last `CompletionOutput` of each of a request's choices, in order."""
+    finals = [each for output in request_outputs for each in output.outputs if each.finish_reason]
+    return sorted(finals, key=lambda completion: completion.choice_index)
 
 
-def compute_all_logits(executor, tokens, chunk=256):
-    """Logits at every position of one sequence."""
-    rows = []
-    for start in range(0, len(tokens), chunk):
-        positions = list(range(start, min(start + chunk, len(tokens))))
+def compute_all_logits(executor, token_ids, chunk=256):
+    """Return the logits at every position of one sequence, prefilled `chunk` tokens at a time."""
+    rows, block_table = [], list(range(count_blocks(len(token_ids))))
+    for start in range(0, len(token_ids), chunk):
+        positions = list(range(start, min(start + chunk, len(token_ids))))
         zeros = [0] * len(positions)
-        tables = KVCacheMetadata(positions, zeros, list(range(count_blocks(len(tokens)))))
-        step = ForwardBatch(
-            dict.fromkeys(executor.kv_cache_specs, tables), tokens[start : start + chunk]
+        metadata = KVCacheMetadata(positions, zeros, block_table)
+        batch = ForwardBatch(
+            dict.fromkeys(executor.kv_cache_specs, metadata),
+            input_ids=token_ids[start : start + chunk],
+            positions=positions,
+            request_starts=zeros,
+            logits_indices=list(range(len(positions))),
         )
-        step.positions, step.request_starts = positions, zeros
-        step.logits_indices = list(range(len(positions)))
-        rows.append(as_array(executor.forward(step)))
+        rows.append(as_array(executor.forward(batch)))
     return np.concatenate(rows)
 
 
-class TableExecutor:
-    """Stands in for a model: keeps tokens in a paged cache, and gets logits from a function of
-    the sequence that it reads back."""
+class FakeExecutor:
+    """An executor with no model, whose logits are `compute_logits(token_ids)`.
 
+    It stores token ids in its paged cache, and reads each sequence back through its block table.
+    A scheduling error therefore changes the output, as it would with a real model.
+    """
+
+    description = "a fake executor"
     kv_cache_specs = (KVCacheSpec(),)
 
-    def __init__(self, logits_for):
-        self._logits_for = logits_for
+    def __init__(self, compute_logits):
+        self._compute_logits = compute_logits
         self._blocks = defaultdict(lambda: [None] * BLOCK_SIZE)
 
-    def execute_model(self, step, queries):
-        tables = step.kv_metadata[KVCacheSpec()]
-        for source, target in zip(
-            tables.blocks_to_copy[::2], tables.blocks_to_copy[1::2], strict=True
-        ):
+    def execute_model(self, batch, queries):
+        metadata = batch.kv_metadata[KVCacheSpec()]
+        copies = metadata.blocks_to_copy
+        for source, target in zip(copies[::2], copies[1::2], strict=True):
             self._blocks[target] = self._blocks[source].copy()
-        for slot, token in zip(tables.slot_mapping, step.input_ids, strict=True):
-            self._blocks[slot // BLOCK_SIZE][slot % BLOCK_SIZE] = token
+        for slot, token_id in zip(metadata.slot_mapping, batch.input_ids, strict=True):
+            self._blocks[slot // BLOCK_SIZE][slot % BLOCK_SIZE] = token_id
         rows = []
-        for output, _ in queries:
-            row = step.logits_indices[output]
-            length = step.positions[row] + 1
-            table = tables.block_tables[tables.table_starts[row] :][: count_blocks(length)]
-            tokens = [token for block in table for token in self._blocks[block]][:length]
-            rows.append(np.array(self._logits_for(tokens), np.float32))
+        for row, _ in queries:
+            index = batch.logits_indices[row]
+            length = batch.positions[index] + 1
+            table = metadata.block_tables[metadata.table_starts[index] :][: count_blocks(length)]
+            token_ids = [token_id for block in table for token_id in self._blocks[block]][:length]
+            rows.append(np.array(self._compute_logits(token_ids), np.float32))
         return sample_tokens(_kernels.instruction_sets()[0], rows, [query for _, query in queries])

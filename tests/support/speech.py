@@ -1,4 +1,4 @@
-"""Synthetic speech, files of it, and Whisper's own package on a transformers checkpoint."""
+"""Synthetic speech, audio files of it, and the reference Whisper implementation."""
 
 import io
 import json
@@ -22,7 +22,7 @@ SENTENCES = [
 
 
 @cache
-def _voice():
+def _load_voice():
     from piper import PiperVoice
 
     name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -33,16 +33,17 @@ def _voice():
 
 @cache
 def synthesize_speech(text):
+    """Return deterministic speech for the text, as float32 samples at 16 kHz."""
     from piper import SynthesisConfig
 
-    chunks = list(_voice().synthesize(text, SynthesisConfig(noise_scale=0, noise_w_scale=0)))
+    chunks = list(_load_voice().synthesize(text, SynthesisConfig(noise_scale=0, noise_w_scale=0)))
     samples = np.concatenate([chunk.audio_float_array for chunk in chunks]) / 2
     count = len(samples) * RATE // chunks[0].sample_rate
     return np.fft.irfft(np.fft.rfft(samples), count).astype(np.float32)
 
 
 def synthesize_monologue(count):
-    """The sentences in turn, with pauses. Returns the samples, and when each sentence starts."""
+    """Return the samples of `count` sentences with pauses, and each one's start in seconds."""
     clips = [
         np.pad(synthesize_speech(SENTENCES[n % len(SENTENCES)]), (0, RATE)) for n in range(count)
     ]
@@ -50,10 +51,12 @@ def synthesize_monologue(count):
 
 
 def normalize_words(text):
+    """Return the text's words in lower case, without punctuation."""
     return re.findall("[a-z]+", text.lower())
 
 
 def encode_audio(samples, container="wav", codec="pcm_f32le", rate=RATE, layout="mono"):
+    """Return the bytes of an audio file that holds the samples."""
     file = io.BytesIO()
     with av.open(file, "w", container) as output:
         stream = output.add_stream(codec, rate, layout=layout, options={"strict": "experimental"})
@@ -63,6 +66,7 @@ def encode_audio(samples, container="wav", codec="pcm_f32le", rate=RATE, layout=
     return file.getvalue()
 
 
+# Maps parts of transformers' tensor names to those of the `whisper` package.
 _RENAMES = {
     "model.": "",
     "layers": "blocks",
@@ -86,6 +90,7 @@ _RENAMES = {
 
 @cache
 def load_whisper_reference(folder):
+    """Load a transformers checkpoint into the `whisper` package's model."""
     import torch
     from safetensors.torch import load_file
     from whisper.model import ModelDimensions, Whisper
@@ -99,7 +104,9 @@ def load_whisper_reference(folder):
         {re.sub(pattern, lambda m: _RENAMES[m[0]], k): w for k, w in weights.items()}
     )
     heads = torch.zeros(sizes[2], sizes[1], dtype=torch.bool)
-    for at in json.loads((folder / "generation_config.json").read_text())["alignment_heads"]:
-        heads[tuple(at)] = True
+    for layer_and_head in json.loads((folder / "generation_config.json").read_text())[
+        "alignment_heads"
+    ]:
+        heads[tuple(layer_and_head)] = True
     model.alignment_heads = heads.to_sparse()
     return model.eval()

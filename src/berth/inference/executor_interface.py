@@ -1,162 +1,198 @@
-"""The contract with an executor: a step and queries go in as plain data, candidates come out."""
+"""The interface between the engine core and an executor.
+
+In each step, the core passes a `ForwardBatch` and one `SamplingMetadata` for each row of logits
+that it wants sampled. The executor returns one `SamplerOutput` for each. All three are plain data,
+so the core never touches a tensor and logits never leave the device.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from berth.protocol.engine_limits import BLOCK_SIZE as BLOCK_SIZE
-from berth.protocol.engine_limits import MAX_EMBEDDING_SEQS as MAX_EMBEDDING_SEQS
-from berth.protocol.engine_limits import MAX_NUM_SEQS as MAX_NUM_SEQS
-from berth.protocol.engine_limits import count_blocks as count_blocks
-
-NO_BLOCK = -1  # a table's entry for a block that a sliding window has left behind
+NO_BLOCK = -1  # The block table entry for a block that has left a sliding window.
 
 
 @dataclass(frozen=True)
 class KVCacheSpec:
-    """Layers of one kind share a pool of blocks and a table for each sequence."""
+    """A kind of attention layer. Layers with equal specs share a block pool and block tables."""
 
     sliding_window: int | None = None
 
 
 @dataclass
 class KVCacheMetadata:
-    """Where one pool keeps the step's rows."""
+    """Where a batch's tokens write to and read from one block pool.
 
-    slot_mapping: list[int] = field(default_factory=list)  # per row: block * BLOCK_TOKENS + offset
-    table_starts: list[int] = field(default_factory=list)  # per row: its table's place in block_ids
+    Attributes:
+        slot_mapping: For each token, the slot of its key and value: block * BLOCK_SIZE + offset.
+        table_starts: For each token, the index in `block_tables` where its sequence's table begins.
+        block_tables: The block tables of all the sequences, concatenated.
+        blocks_to_copy: Copy-on-write pairs, flattened as source, target, source, target. The
+            executor makes these copies before it writes to the cache.
+    """
+
+    slot_mapping: list[int] = field(default_factory=list)
+    table_starts: list[int] = field(default_factory=list)
     block_tables: list[int] = field(default_factory=list)
-    blocks_to_copy: list[int] = field(
-        default_factory=list
-    )  # source, target, ...; made before any write
+    blocks_to_copy: list[int] = field(default_factory=list)
 
 
 class EncoderSpec(NamedTuple):
-    """Of a model with an encoder."""
+    """The sizes of an encoder-decoder model that the scheduler needs."""
 
     num_stages: int
-    num_positions: int  # of its output
-    max_num_outputs: int  # outputs that there is room for
-    max_decoder_len: int  # the decoder's
+    num_positions: int  # The length of the encoder's output.
+    max_num_outputs: int  # How many encoder outputs the cross-attention cache holds.
+    max_decoder_len: int
 
 
 class EncoderStage(NamedTuple):
-    """One piece of the work that fills a request's cross-attention blocks: an encoder layer."""
+    """About one layer of one request's encoder. All its stages fill the cross-attention cache."""
 
     request_id: int
     stage_index: int
     block_ids: Sequence[int]
-    features: Any = None  # the encoder's input, as [frames, channels]
+    features: Any = None  # The encoder's input, with shape [frames, channels].
 
 
 @dataclass
 class ForwardBatch:
-    """One row for each token. A request's rows are adjacent, and their tables may share blocks."""
+    """The input of one forward pass, in which prefill and decode tokens are mixed.
+
+    Attributes:
+        kv_metadata: The slots and block tables for each of the executor's KV cache specs.
+        input_ids: The tokens. Those of one request are adjacent.
+        positions: For each token, its position in its sequence.
+        request_starts: For each token, the index of its request's first token in the batch. The
+            sequences of one request may share blocks, which attention can then read only once.
+        logits_indices: The indices of the tokens that need logits.
+        cross_kv_metadata: The cross-attention block tables. The decoder only reads these blocks,
+            so there are no slots or copies.
+        encoder_stage: The encoder work to do in this step, if there is any.
+    """
 
     kv_metadata: Mapping[KVCacheSpec, KVCacheMetadata]
     input_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    request_starts: list[int] = field(default_factory=list)  # per row: equal within a request
-    logits_indices: list[int] = field(default_factory=list)  # the rows that need logits
-    cross_kv_metadata: KVCacheMetadata = field(
-        default_factory=KVCacheMetadata
-    )  # read only, so it has no slots or copies
+    request_starts: list[int] = field(default_factory=list)
+    logits_indices: list[int] = field(default_factory=list)
+    cross_kv_metadata: KVCacheMetadata = field(default_factory=KVCacheMetadata)
     encoder_stage: EncoderStage | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class LogitsFilters:
-    """Changes to one row's scores, applied in the order of these fields."""
+    """The biases, penalties and bans for one row of logits, applied in the order of the fields."""
 
     bias_token_ids: Sequence[int]
     bias_values: Sequence[float]
-    repetition_penalty: float  # for tokens in the prompt or the output
-    presence_penalty: float  # for tokens in the output
+    repetition_penalty: float  # Applies to the tokens of the prompt and of the output.
+    presence_penalty: float  # Applies to the tokens of the output, as frequency_penalty does.
     frequency_penalty: float
     banned_token_ids: Sequence[int]
     prompt_token_ids: Sequence[int]
     output_token_ids: Sequence[int]
-    grammar_bitmask: bytes | None = (
-        None  # a bit for each token, the lowest first; the rest are banned
-    )
+    grammar_bitmask: bytes | None = None  # A set bit allows a token. The lowest bit comes first.
 
 
 @dataclass(frozen=True, slots=True)
 class SuppressionMask:
-    """Takes tokens out of a row before anything else, so the rest share all the probability."""
+    """Tokens to remove before the softmax, so that the others share all of the probability.
+
+    Unlike `LogitsFilters`, a mask changes the reported log probabilities.
+
+    Attributes:
+        banned_token_ids: Single tokens to remove.
+        banned_ranges: Half-open ranges of tokens to remove. An end of None is the vocabulary's end.
+        favored_from: If the tokens from this id upward are together more likely than any single
+            token below it, only they remain. Whisper uses this rule to force a timestamp.
+    """
 
     banned_token_ids: Sequence[int]
     banned_ranges: Sequence[tuple[int, int | None]]
-    # If the tokens from this one on are together likelier than any one below it, only they remain.
     favored_from: int | None = None
 
 
 class RandomSample(NamedTuple):
+    """The settings and the random number for sampling one token. Executors hold no random state."""
+
     temperature: float
-    top_k: int  # 0 for no limit
+    top_k: int  # 0 means no limit.
     top_p: float
     min_p: float
-    uniform: float  # in [0, 1); the executor holds no random state
+    uniform: float  # A random number in [0, 1).
 
 
 @dataclass(slots=True)
 class SamplingMetadata:
-    """What a decoder wants from one row of logits: the `count` best tokens, or one draw."""
+    """What to take from one row of logits: the best few tokens, or one random sample.
+
+    Attributes:
+        num_candidates: How many of the best tokens to return, unless `random_sample` is set.
+        filter_logprobs: Whether `filters` apply to log probabilities instead of logits, as they do
+            in transformers' beam search.
+        num_top_logprobs: How many of the best unfiltered tokens to report as well.
+        logprob_token_ids: Specific tokens whose log probabilities to report as well.
+        return_alignment: Whether to return the whole sequence's cross-attention scores.
+    """
 
     num_candidates: int = 1
     random_sample: RandomSample | None = None
     filters: LogitsFilters | None = None
-    filter_logprobs: bool = False  # normalise before filtering, as transformers' beams do
-    num_top_logprobs: int = 0  # how many of the unfiltered best to report as well
+    filter_logprobs: bool = False
+    num_top_logprobs: int = 0
     mask: SuppressionMask | None = None
-    logprob_token_ids: Sequence[int] = ()  # tokens whose log-probabilities are wanted too
-    return_alignment: bool = False  # asks for the whole sequence's cross-attention scores
+    logprob_token_ids: Sequence[int] = ()
+    return_alignment: bool = False
 
 
 @dataclass(slots=True)
 class SamplerOutput:
-    """Best first. Empty if the filters left nothing, or the logits were not numbers."""
+    """The candidates chosen from one row of logits, best first.
+
+    There are none if the filters banned every token, or if the logits were not finite.
+    """
 
     token_ids: list[int]
-    logprobs: list[float]  # the model's own, before filters and temperature
-    scores: list[float]  # after filters
+    logprobs: list[float]  # The model's own, before filters and temperature.
+    scores: list[float]  # The values after filters.
     top_logprobs: list[tuple[int, float]]
-    requested_logprobs: Sequence[float] = ()
-    alignment: Any = None  # [watched heads, positions, encoder positions], before the softmax
-
-
-class Branch(NamedTuple):
-    """One sequence of a request's next step: an existing one, and what is appended to it."""
-
-    parent: int
-    tokens: Sequence[int]  # accepted draft tokens, if any, and then one new token
+    requested_logprobs: Sequence[float] = ()  # One for each of `logprob_token_ids`.
+    alignment: Any = None  # [alignment heads, positions, encoder positions], before the softmax.
 
 
 class DeviceOutOfMemory(Exception):
-    """A step ran out of the device's memory. Only what that step wrote is in doubt."""
+    """A step ran out of device memory. Only the cache slots that it was writing are invalid."""
 
 
 class Executor(Protocol):
+    """Runs batches through a model, and owns the memory of the KV cache."""
+
+    description: str  # Names the kernels or the device in use.
+
     @property
     def kv_cache_specs(self) -> Sequence[KVCacheSpec]: ...
 
     def execute_model(
-        self, step: ForwardBatch, queries: Sequence[tuple[int, SamplingMetadata]]
+        self, batch: ForwardBatch, queries: Sequence[tuple[int, SamplingMetadata]]
     ) -> list[SamplerOutput]:
-        """Answers each query, which comes with its row's index in `step.output_rows`."""
+        """Run the batch, and return one output for each query.
+
+        A query begins with its row of logits, as an index into `batch.logits_indices`. Several
+        queries may read the same row.
+        """
 
 
 class ModelRunner(Executor, Protocol):
-    """An executor with a real model in it."""
+    """An executor that has loaded a checkpoint, which may have an encoder."""
 
     encoder_spec: EncoderSpec | None
 
-    @property
-    def description(self) -> str: ...
-
 
 class Embedder(Protocol):
+    """Runs an encoder-only model, which needs no KV cache."""
+
     description: str
 
     def hidden_states(self, texts: Sequence[Sequence[int]]) -> Any:
-        """As [all of their tokens, hidden size]. The next call may overwrite them."""
+        """Return an array of shape [total tokens, hidden size]. The next call may overwrite it."""

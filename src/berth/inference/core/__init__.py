@@ -1,1 +1,1 @@
-"""Which cache blocks hold which tokens. Integers only: the executor owns the memory."""
+"""Continuous batching and the paged KV cache. It holds no tensors: the executor owns the memory."""

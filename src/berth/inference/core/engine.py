@@ -1,171 +1,217 @@
-"""The step loop's body: schedule, execute, decode. One thread at a time may use an Engine."""
+"""The engine's inner loop: schedule a batch, execute it, and advance each request's search."""
 
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from berth.inference.config import EngineConfig
 from berth.inference.core.kv_cache_manager import KVCacheManager
-from berth.inference.core.request import EncoderDecoderRequest, EngineRequest, RequestOutput
+from berth.inference.core.request import (
+    DecoderPass,
+    EncoderDecoderRequest,
+    EngineRequest,
+    RequestOutput,
+)
 from berth.inference.core.scheduler import Request, ScheduledRequest, Scheduler
 from berth.inference.executor_interface import (
-    MAX_NUM_SEQS,
     DeviceOutOfMemory,
     EncoderSpec,
     Executor,
+    SamplerOutput,
     SamplingMetadata,
-    count_blocks,
 )
-from berth.inference.sampling.beam_search import BeamSearch
-from berth.inference.sampling.grammar_state import GrammarFailed
-from berth.inference.sampling.hypothesis import Rules
-from berth.inference.sampling.sampler import Sampler, Speculator
+from berth.inference.executors.factory import load_model_runner
+from berth.inference.sampling.beam_search import BeamSearch, TransformersBeamScorer
+from berth.inference.sampling.grammar_state import GrammarError
+from berth.inference.sampling.policy import DecodingPolicy
+from berth.inference.sampling.sampler import Sampler, SpeculativeSampler
 from berth.inference.sampling.strategy import SearchStrategy
+from berth.protocol.engine_limits import CPU_MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, count_blocks
 
-# Enough rows to make weights cheap to stream, few enough that a prompt chunk is a short pause.
-STEP_ROWS = 256
-ACCELERATOR_STEP_ROWS = 2048
-# Up to about so many rows, a step on a CPU costs less for each row that it gains.
+# Up to about this many tokens, a CPU step is bound by memory, so that draft tokens cost little.
 MAX_SPECULATIVE_BATCH_TOKENS = 12
-_DEVICE_FULL = (
-    "The device ran out of memory during this request. Try again; if it happens often, stop what "
-    "else uses the device, or start with a lower --kv-tokens."
+_OUT_OF_MEMORY_MESSAGE = (
+    "The device ran out of memory during this request. Try again. If this happens often, stop "
+    "other programs that use the device, or restart with a lower --kv-tokens."
 )
+
+
+@dataclass(slots=True)
+class _RequestState:
+    """An unfinished request: the scheduler's record of it, and the search that is under way."""
+
+    request: Request
+    strategy: SearchStrategy
+    passes: Generator[DecoderPass, None, Any] | None = None  # Only with an encoder.
+    error: str | None = None
 
 
 class EngineCore:
+    """Runs tokenized requests in continuous batches. One thread at a time may use it.
+
+    Draft tokens fill a batch up to `max_speculative_batch_tokens`; 0 turns speculation off.
+    """
+
     def __init__(
         self,
         executor: Executor,
-        cache_blocks: int,
-        max_num_batched_tokens: int = STEP_ROWS,
+        num_blocks: int,
+        max_num_batched_tokens: int = CPU_MAX_NUM_BATCHED_TOKENS,
         encoder_spec: EncoderSpec | None = None,
         max_speculative_batch_tokens: int = 0,
     ) -> None:
-        self._speculative_rows = max_speculative_batch_tokens
-        self._executor = executor
-        self._encoding = encoder_spec
-        cross_blocks = (
-            encoder_spec.max_num_outputs * count_blocks(encoder_spec.num_positions)
-            if encoder_spec
-            else 0
+        self.executor = executor
+        self._encoder_spec = spec = encoder_spec
+        self._max_speculative_batch_tokens = max_speculative_batch_tokens
+        kv_cache = KVCacheManager(dict.fromkeys(executor.kv_cache_specs, num_blocks))
+        max_num_seqs = min(MAX_NUM_SEQS, max_num_batched_tokens - 1)
+        num_cross_blocks = spec.max_num_outputs * count_blocks(spec.num_positions) if spec else 0
+        self.scheduler = Scheduler(kv_cache, max_num_batched_tokens, max_num_seqs, num_cross_blocks)
+        self._states: dict[int, _RequestState] = {}
+
+    @classmethod
+    def from_config(cls, config: EngineConfig) -> Self:
+        """Load the model's weights and allocate its KV cache."""
+        sizes = config.make_executor_config()
+        runner = load_model_runner(config.checkpoint, sizes)
+        # Only the CPU executor is batch-invariant, so only there is the output sure not to change.
+        speculates = config.speculation and config.executor == "cpu"
+        limit = MAX_SPECULATIVE_BATCH_TOKENS if speculates else 0
+        return cls(
+            runner, sizes.num_blocks, sizes.max_num_batched_tokens, runner.encoder_spec, limit
         )
-        cache = KVCacheManager(dict.fromkeys(executor.kv_cache_specs, cache_blocks))
-        self.scheduler = Scheduler(
-            cache,
-            max_num_batched_tokens,
-            min(MAX_NUM_SEQS, max_num_batched_tokens - 1),
-            cross_blocks,
-        )
-        self._jobs: dict[int, tuple[Request, SearchStrategy]] = {}
-        self._encoded: dict[int, EncoderDecoderRequest] = {}
 
     @property
     def has_unfinished_requests(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._states)
 
-    @property
-    def held_blocks(self) -> int:
-        """None are, once all requests have ended. Any thread may ask."""
-        pools = (*self.scheduler.kv_cache.pools.values(), self.scheduler.cross_pool)
-        return sum(pool.size - pool.available for pool in pools)
+    def add_request(self, request_id: int, request: EngineRequest | EncoderDecoderRequest) -> None:
+        """Queue a request. Raises `ValueError` if its id is in use or it can never be scheduled."""
+        if request_id in self._states:
+            raise ValueError(f"Request id {request_id} is already in use.")
+        if isinstance(request, EncoderDecoderRequest):
+            self._states[request_id] = self._add_encoder_decoder_request(request_id, request)
+        else:
+            self._states[request_id] = self._add_decoder_request(request_id, request)
 
-    def add_request(self, job_id: int, job: EngineRequest | EncoderDecoderRequest) -> None:
-        if isinstance(job, EncoderDecoderRequest):
-            self._add_encoded(job_id, job)
-            return
-        options = job.options
-        request = Request(job_id, job.prompt, options.max_tokens, options.width, job.cache_salt)
-        self.scheduler.add(request)
-        rules = Rules(options, job.prompt, job.spell)
-        decoder: SearchStrategy = BeamSearch(rules) if options.searches else Sampler(rules)
-        if self._speculative_rows and options.width == 1 and not options.guide:
-            decoder = Speculator(rules, job.prompt)
-        self._jobs[job_id] = request, decoder
-
-    def _add_encoded(self, job_id: int, job: EncoderDecoderRequest) -> None:
-        assert self._encoding
-        stages, positions, _, context = self._encoding
-        prompt, decoder = next(job.passes)
-        # It is added as if from one token, since a later pass may share no more than that.
-        request = Request(
-            job_id, prompt[:1], context, job.width, None, stages, positions, job.features
-        )
-        self.scheduler.add(request)
-        request.sequences[0].tokens = list(prompt)
-        self._jobs[job_id], self._encoded[job_id] = (request, decoder), job
-
-    def _next_pass(self, work: ScheduledRequest) -> RequestOutput | None:
-        """None unless that was its last."""
-        request = work.request
-        try:
-            prompt, decoder = next(self._encoded[request.id].passes)
-        except StopIteration as end:
-            self.scheduler.complete(work, [])
-            del self._jobs[request.id], self._encoded[request.id]
-            return RequestOutput(request.id, (), True, 0, result=end.value)
-        self.scheduler.start_over(work, prompt)
-        self._jobs[request.id] = request, decoder
-        return None
-
-    def abort(self, job_id: int) -> None:
-        self._encoded.pop(job_id, None)
-        if job := self._jobs.pop(job_id, None):
-            self.scheduler.remove(job[0])
-
-    def _guess(self) -> None:
-        """Only with rows to spare: in a busy step, a guess costs as much as a token."""
-        running = self.scheduler.running
-        if not running or len(running) > self._speculative_rows // 2:
-            return
-        rows = sum(sequence.pending for request in running for sequence in request.sequences)
-        most = (self._speculative_rows - rows) // len(running)
-        for request in running:
-            decoder = self._jobs[request.id][1]
-            if isinstance(decoder, Speculator):
-                request.draft = decoder.drafter.propose(most) if most > 0 else []
+    def abort(self, request_id: int) -> None:
+        """Drop a request and free its blocks. A finished or unknown id is ignored."""
+        if state := self._states.pop(request_id, None):
+            self.scheduler.remove_request(state.request)
 
     def step(self) -> list[RequestOutput]:
-        self._guess()
-        step, scheduled = self.scheduler.schedule()
+        """Run one batch, and return an output for each request that has new text or finished."""
+        self._propose_drafts()
+        batch, scheduled_requests = self.scheduler.schedule()
         queries: list[tuple[int, SamplingMetadata]] = []
-        spans, errors = [], {}
-        for work in scheduled:
+        spans = []  # Each scheduled request's slice of the queries, and so of the sampler outputs.
+        for scheduled in scheduled_requests:
             start = len(queries)
-            if work.decodes:
-                _, decoder = self._jobs[work.request.id]
-                if isinstance(decoder, Speculator):
-                    decoder.draft = work.request.draft
-                try:
-                    queries += [(work.first_output + i, query) for i, query in decoder.queries()]
-                except GrammarFailed as failure:
-                    errors[work.request.id] = f"The schema cannot be followed further: {failure}."
+            if scheduled.needs_logits:
+                queries += self._make_queries(scheduled)
             spans.append(slice(start, len(queries)))
-        try:
-            answers = self._executor.execute_model(step, queries)
-        except DeviceOutOfMemory:
-            involved = [work.request.id for work in scheduled]
-            involved += [step.encoder_stage.request_id] if step.encoder_stage else []
-            for job_id in involved:
-                self.abort(job_id)
-            return [RequestOutput(job_id, (), True, 0, _DEVICE_FULL) for job_id in involved]
 
-        progress: list[RequestOutput] = []
-        for work, span in zip(scheduled, spans, strict=True):
-            if not work.decodes:
-                self.scheduler.complete(work, [])
-                continue
-            request, decoder = self._jobs[work.request.id]
-            error = errors.get(request.id)
-            if not all(candidates.token_ids for candidates in answers[span]):
-                error = "The model gave no token a finite score."
-            branches, updates = ([], []) if error else decoder.advance(answers[span])
-            if request.id in self._encoded and not branches and not error:
-                progress += filter(None, [self._next_pass(work)])
-                continue
-            self.scheduler.complete(work, branches)
-            if request.id not in self._encoded:
-                request.num_seqs = decoder.width
-            if not branches:
-                del self._jobs[request.id]
-                self._encoded.pop(request.id, None)
-            if updates or not branches:
-                progress.append(
-                    RequestOutput(request.id, updates, not branches, request.cached_tokens, error)
-                )
-        return progress
+        try:
+            sampler_outputs = self.executor.execute_model(batch, queries)
+        except DeviceOutOfMemory:
+            failed_ids = [scheduled.request.id for scheduled in scheduled_requests]
+            if batch.encoder_stage:
+                failed_ids.append(batch.encoder_stage.request_id)
+            for request_id in failed_ids:
+                self.abort(request_id)
+            return [RequestOutput(i, (), True, error=_OUT_OF_MEMORY_MESSAGE) for i in failed_ids]
+
+        outputs = []
+        for scheduled, span in zip(scheduled_requests, spans, strict=True):
+            if not scheduled.needs_logits:
+                self.scheduler.complete(scheduled, [])
+            elif output := self._advance(scheduled, sampler_outputs[span]):
+                outputs.append(output)
+        return outputs
+
+    def _add_decoder_request(self, request_id: int, given: EngineRequest) -> _RequestState:
+        prompt, params = given.prompt_token_ids, given.params
+        policy = DecodingPolicy(params, prompt, given.detokenize, given.grammar)
+        request = Request(request_id, prompt, policy.max_tokens, params.num_seqs, given.cache_salt)
+        self.scheduler.add_request(request)
+        if params.is_beam_search:
+            return _RequestState(request, BeamSearch(policy, TransformersBeamScorer(policy)))
+        if self._max_speculative_batch_tokens and params.num_seqs == 1 and not given.grammar:
+            return _RequestState(request, SpeculativeSampler(policy, prompt))
+        return _RequestState(request, Sampler(policy))
+
+    def _add_encoder_decoder_request(
+        self, request_id: int, given: EncoderDecoderRequest
+    ) -> _RequestState:
+        assert self._encoder_spec, "This model has no encoder."
+        prompt, strategy = next(given.passes)
+        # Later passes have other prompts, so the request is sized for the worst case: sequences
+        # that share one token and fill the context. Its keys and values depend on the encoder's
+        # input, so it stays out of the prefix cache.
+        request = Request(
+            request_id,
+            prompt[:1],
+            self._encoder_spec.max_decoder_len,
+            given.num_seqs,
+            cache_salt=None,
+            num_encoder_stages=self._encoder_spec.num_stages,
+            num_cross_blocks=count_blocks(self._encoder_spec.num_positions),
+            encoder_features=given.features,
+        )
+        self.scheduler.add_request(request)
+        request.sequences[0].token_ids = list(prompt)
+        return _RequestState(request, strategy, given.passes)
+
+    def _propose_drafts(self) -> None:
+        """Fill a small batch with draft tokens. In a large one, they cost as much as real ones."""
+        running, limit = self.scheduler.running, self._max_speculative_batch_tokens
+        if not running or len(running) > limit // 2:
+            return
+        num_tokens = sum(seq.num_uncomputed for request in running for seq in request.sequences)
+        max_drafts = (limit - num_tokens) // len(running)
+        for request in running:
+            strategy = self._states[request.id].strategy
+            if isinstance(strategy, SpeculativeSampler):
+                drafts = strategy.proposer.propose(max_drafts) if max_drafts > 0 else []
+                request.draft_token_ids = drafts
+
+    def _make_queries(self, scheduled: ScheduledRequest) -> list[tuple[int, SamplingMetadata]]:
+        """Return a request's sampling metadata, each with its row in the batch's logits."""
+        state, first_row = self._states[scheduled.request.id], scheduled.first_logits_row
+        if isinstance(state.strategy, SpeculativeSampler):
+            state.strategy.draft_token_ids = state.request.draft_token_ids
+        try:
+            return [(first_row + row, metadata) for row, metadata in state.strategy.make_queries()]
+        except GrammarError as error:
+            state.error = f"Generation cannot continue under the request's schema: {error}."
+            return []
+
+    def _advance(
+        self, scheduled: ScheduledRequest, sampler_outputs: list[SamplerOutput]
+    ) -> RequestOutput | None:
+        """Give a request's search its new tokens, and tell the scheduler what continues."""
+        request, state = scheduled.request, self._states[scheduled.request.id]
+        error, result = state.error, None
+        if not all(output.token_ids for output in sampler_outputs):
+            error = "The model produced no allowed token with a finite score."
+        branches, completions = ([], []) if error else state.strategy.advance(sampler_outputs)
+
+        if state.passes is None:
+            request.num_seqs = state.strategy.num_seqs
+        elif not branches and not error:
+            try:
+                prompt, state.strategy = next(state.passes)
+            except StopIteration as last_pass:
+                result = last_pass.value
+            else:
+                self.scheduler.restart(scheduled, prompt)
+                return None
+
+        self.scheduler.complete(scheduled, branches)
+        finished = not branches
+        if finished:
+            del self._states[request.id]
+        elif not completions:
+            return None
+        num_cached_tokens = request.num_cached_tokens
+        return RequestOutput(request.id, completions, finished, num_cached_tokens, error, result)

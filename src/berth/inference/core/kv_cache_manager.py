@@ -1,4 +1,4 @@
-"""Sequences as block tables: growth, copy-on-write forks, prefix reuse and sliding windows."""
+"""The paged KV cache: block tables, copy-on-write forks, prefix caching and sliding windows."""
 
 import hashlib
 from array import array
@@ -7,163 +7,176 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from berth.inference.core.block_pool import BlockPool
-from berth.inference.executor_interface import (
-    BLOCK_SIZE,
-    NO_BLOCK,
-    KVCacheMetadata,
-    KVCacheSpec,
-    count_blocks,
-)
+from berth.inference.executor_interface import NO_BLOCK, KVCacheMetadata, KVCacheSpec
+from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
+
+BlockTables = dict[KVCacheSpec, list[int]]  # One sequence's block table in each pool.
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """`tokens[:computed]` are in the cache; between steps each table covers exactly those."""
+    """One list of tokens and its block tables. Each beam or sample of a request is a sequence.
 
-    tokens: list[int]
-    # Whatever else conditions the tokens, so that unlike prefixes never match. None for a sequence
-    # whose blocks no other could use, and so are not kept.
-    salt: bytes | None
-    tables: dict[KVCacheSpec, list[int]]
-    computed: int = 0
-    keys: list[bytes] = field(default_factory=list)  # of the first full blocks, filled on demand
+    Attributes:
+        cache_salt: It seeds the block hashes, so that equal tokens with different salts never
+            match. None keeps the sequence out of the prefix cache.
+        num_computed: `token_ids[:num_computed]` are in the KV cache. Between steps, each block
+            table covers exactly those tokens.
+        block_hashes: The hashes of the leading full blocks, computed on demand.
+    """
+
+    token_ids: list[int]
+    cache_salt: bytes | None
+    block_tables: BlockTables
+    num_computed: int = 0
+    block_hashes: list[bytes] = field(default_factory=list)
 
     @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
+    def num_uncomputed(self) -> int:
+        return len(self.token_ids) - self.num_computed
 
-    def key(self, block: int) -> bytes:
-        """A digest of the salt and all tokens to the block's end, too long to collide."""
-        for index in range(len(self.keys), block + 1):
-            previous = self.keys[-1] if index else hashlib.sha256(self.salt or b"").digest()
-            tokens = array("i", self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
-            self.keys.append(hashlib.sha256(previous + tokens.tobytes()).digest())
-        return self.keys[block]
-
-
-def _first_needed(kind: KVCacheSpec, position: int) -> int:
-    """The first block that the token at `position` attends to."""
-    return max(0, position - kind.sliding_window + 1) // BLOCK_SIZE if kind.sliding_window else 0
+    def hash_block(self, index: int) -> bytes:
+        """Hash the salt and all tokens up to the block's end. SHA-256 rules out collisions."""
+        hashes = self.block_hashes
+        for i in range(len(hashes), index + 1):
+            previous = hashes[-1] if i else hashlib.sha256(self.cache_salt or b"").digest()
+            token_ids = array("i", self.token_ids[i * BLOCK_SIZE : (i + 1) * BLOCK_SIZE])
+            hashes.append(hashlib.sha256(previous + token_ids.tobytes()).digest())
+        return hashes[index]
 
 
-def _release(pool: BlockPool, blocks: list[int]) -> None:
-    # Last first, so that eviction takes a prefix's end before the start that it depends on.
-    for block in reversed(blocks):
-        if block != NO_BLOCK:
-            pool.release(block)
+Chunk = tuple[Sequence, int]  # A sequence, and how many of its tokens one step computes.
+
+
+def _find_window_start(spec: KVCacheSpec, position: int) -> int:
+    """Return the index of the first block that the token at `position` attends to."""
+    return max(0, position - spec.sliding_window + 1) // BLOCK_SIZE if spec.sliding_window else 0
 
 
 class KVCacheManager:
-    def __init__(self, blocks: Mapping[KVCacheSpec, int]) -> None:
-        self.pools = {kind: BlockPool(size) for kind, size in blocks.items()}
+    """Assigns blocks to sequences, from one `BlockPool` for each kind of attention layer.
 
-    @property
-    def size(self) -> int:
-        return min(pool.size for pool in self.pools.values())
+    In each step, the scheduler calls `allocate_slots` before the forward pass and `commit` after.
+    """
+
+    def __init__(self, num_blocks: Mapping[KVCacheSpec, int]) -> None:
+        self.pools = {spec: BlockPool(size) for spec, size in num_blocks.items()}
+        self.num_blocks = min(num_blocks.values())
 
     @property
     def num_free_blocks(self) -> int:
-        return min(pool.available for pool in self.pools.values())
+        return min(pool.num_free_blocks for pool in self.pools.values())
 
-    def new_sequence(self, tokens: Iterable[int], salt: bytes | None) -> Sequence:
-        return Sequence(list(tokens), salt, {kind: [] for kind in self.pools})
+    def create_sequence(self, token_ids: Iterable[int], cache_salt: bytes | None) -> Sequence:
+        return Sequence(list(token_ids), cache_salt, {spec: [] for spec in self.pools})
 
     def fork(self, parent: Sequence) -> Sequence:
-        child = self.new_sequence(parent.tokens, parent.salt)
-        child.keys = parent.keys.copy()
-        self.share(child, parent)
+        """Return a copy of `parent` that shares all of its blocks."""
+        child = self.create_sequence(parent.token_ids, parent.cache_salt)
+        child.block_hashes = parent.block_hashes.copy()
+        self.share_blocks(child, parent)
         return child
 
-    def share(self, sequence: Sequence, donor: Sequence) -> None:
-        """Gives `sequence` the blocks of a donor whose computed tokens it begins with."""
-        tables = {kind: table.copy() for kind, table in donor.tables.items()}
-        self._replace(sequence, tables, donor.computed)
+    def share_blocks(self, sequence: Sequence, source: Sequence) -> None:
+        """Give `sequence` the blocks of `source`, whose computed tokens must be a prefix of it."""
+        tables = {spec: table.copy() for spec, table in source.block_tables.items()}
+        self._replace_tables(sequence, tables, source.num_computed)
 
-    def release(self, sequence: Sequence) -> None:
-        self._replace(sequence, {kind: [] for kind in self.pools}, 0)
+    def free(self, sequence: Sequence) -> None:
+        """Release a sequence's blocks. It keeps its tokens, so it can be recomputed."""
+        self._replace_tables(sequence, {spec: [] for spec in self.pools}, 0)
 
     def reuse_prefix(self, sequence: Sequence, limit: int) -> int:
-        """Moves `computed` over cached blocks, to at most `limit`. Returns the tokens skipped."""
-        if sequence.salt is None:
+        """Skip the longest cached prefix of at most `limit` tokens. Returns the tokens skipped."""
+        if sequence.cache_salt is None:
             return 0
-        own, count = sequence.computed // BLOCK_SIZE, limit // BLOCK_SIZE
-        best = own
-        # Per pool, the block after its latest miss. A sliding pool may miss what no one will see.
-        found_from = dict.fromkeys(self.pools, 0)
-        for block in range(own, count):
-            for kind, pool in self.pools.items():
-                if pool.find(sequence.key(block)) is None:
-                    found_from[kind] = block + 1
-            end = (block + 1) * BLOCK_SIZE
-            if all(start <= _first_needed(kind, end) for kind, start in found_from.items()):
-                best = block + 1
-            elif any(start > _first_needed(kind, limit) for kind, start in found_from.items()):
+        num_hits = num_own_blocks = sequence.num_computed // BLOCK_SIZE
+        # For each pool, the index after its latest miss. A miss is harmless in a sliding window's
+        # pool if the block is outside the window of the first token that will be computed.
+        hit_starts = dict.fromkeys(self.pools, 0)
+        for index in range(num_own_blocks, limit // BLOCK_SIZE):
+            for spec, pool in self.pools.items():
+                if pool.get_cached_block(sequence.hash_block(index)) is None:
+                    hit_starts[spec] = index + 1
+            end = (index + 1) * BLOCK_SIZE
+            if all(start <= _find_window_start(spec, end) for spec, start in hit_starts.items()):
+                num_hits = index + 1
+            elif any(start > _find_window_start(spec, limit) for spec, start in hit_starts.items()):
                 break
-        if best == own:
+        if num_hits == num_own_blocks:
             return 0
-        computed = best * BLOCK_SIZE
-        skipped = computed - sequence.computed
+        num_computed = num_hits * BLOCK_SIZE
+        num_skipped = num_computed - sequence.num_computed
         tables = {}
-        for kind, pool in self.pools.items():
-            first = _first_needed(kind, computed)
-            blocks = [pool.find(sequence.key(block)) for block in range(first, best)]
-            tables[kind] = [NO_BLOCK] * first + [block for block in blocks if block is not None]
-        self._replace(sequence, tables, computed)
-        return skipped
+        for spec, pool in self.pools.items():
+            first = _find_window_start(spec, num_computed)
+            blocks = [pool.get_cached_block(sequence.hash_block(i)) for i in range(first, num_hits)]
+            tables[spec] = [NO_BLOCK] * first + [block for block in blocks if block is not None]
+        self._replace_tables(sequence, tables, num_computed)
+        return num_skipped
 
-    def can_grow(self, growth: list[tuple[Sequence, int]]) -> bool:
-        """Whether all of these sequences can take that many more tokens."""
-        appended = sum(
-            count_blocks(s.computed + rows) - count_blocks(s.computed) for s, rows in growth
+    def can_allocate(self, chunks: list[Chunk]) -> bool:
+        """Return whether all the chunks fit together, counting copy-on-write copies."""
+        num_new_blocks = sum(
+            count_blocks(seq.num_computed + num_tokens) - count_blocks(seq.num_computed)
+            for seq, num_tokens in chunks
         )
-        for kind, pool in self.pools.items():
-            writers = Counter(s.tables[kind][-1] for s, _ in growth if s.computed % BLOCK_SIZE)
-            copied = sum(min(count, pool.references(block) - 1) for block, count in writers.items())
-            if appended + copied > pool.available:
+        for spec, pool in self.pools.items():
+            writers = Counter(
+                seq.block_tables[spec][-1] for seq, _ in chunks if seq.num_computed % BLOCK_SIZE
+            )
+            # Each writer copies a shared block, except that its last holder writes in place.
+            num_copies = sum(min(n, pool.ref_counts[block] - 1) for block, n in writers.items())
+            if num_new_blocks + num_copies > pool.num_free_blocks:
                 return False
         return True
 
-    def grow(
-        self, sequence: Sequence, rows: int, step_tables: Mapping[KVCacheSpec, KVCacheMetadata]
+    def allocate_slots(
+        self, sequence: Sequence, num_tokens: int, metadata: Mapping[KVCacheSpec, KVCacheMetadata]
     ) -> None:
-        """Finds slots for the next `rows` tokens, and lists them in the step's tables."""
-        start, end = sequence.computed, sequence.computed + rows
-        for kind, pool in self.pools.items():
-            table, listed = sequence.tables[kind], step_tables[kind]
-            if start % BLOCK_SIZE and pool.references(shared := table[-1]) > 1:
+        """Allocate slots for a sequence's next tokens, and append them to a batch's metadata."""
+        start, end = sequence.num_computed, sequence.num_computed + num_tokens
+        for spec, pool in self.pools.items():
+            table, pool_metadata = sequence.block_tables[spec], metadata[spec]
+            if start % BLOCK_SIZE and pool.ref_counts[shared_block := table[-1]] > 1:
                 table[-1] = pool.allocate()
-                pool.release(shared)
-                listed.blocks_to_copy += shared, table[-1]
+                pool.release(shared_block)
+                pool_metadata.blocks_to_copy += shared_block, table[-1]
             table += [pool.allocate() for _ in range(count_blocks(end) - len(table))]
-            listed.slot_mapping += [
+            pool_metadata.slot_mapping += [
                 table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
                 for position in range(start, end)
             ]
-            listed.table_starts += [len(listed.block_tables)] * rows
-            listed.block_tables += table
+            pool_metadata.table_starts += [len(pool_metadata.block_tables)] * num_tokens
+            pool_metadata.block_tables += table
 
-    def commit(self, sequence: Sequence, computed: int) -> None:
-        """After a step, keeps `tokens[:computed]` and takes back any slots beyond them."""
-        filled = range(sequence.computed // BLOCK_SIZE, computed // BLOCK_SIZE)
-        for kind, pool in self.pools.items():
-            table = sequence.tables[kind]
-            while len(table) > count_blocks(computed):
+    def commit(self, sequence: Sequence, num_computed: int) -> None:
+        """Record that the first `num_computed` tokens of a sequence are in the cache.
+
+        This frees the blocks of rejected draft tokens, adds newly filled blocks to the prefix
+        cache, and frees the blocks that have left a sliding window.
+        """
+        newly_filled = range(sequence.num_computed // BLOCK_SIZE, num_computed // BLOCK_SIZE)
+        for spec, pool in self.pools.items():
+            table = sequence.block_tables[spec]
+            while len(table) > count_blocks(num_computed):
                 pool.release(table.pop())
-            for block in filled if sequence.salt is not None else ():
-                table[block] = pool.publish(table[block], sequence.key(block))
-            for block in range(
-                _first_needed(kind, sequence.computed), _first_needed(kind, computed)
-            ):
-                pool.release(table[block])
-                table[block] = NO_BLOCK
-        sequence.computed = computed
+            if sequence.cache_salt is not None:
+                for index in newly_filled:
+                    table[index] = pool.cache_full_block(table[index], sequence.hash_block(index))
+            old_start = _find_window_start(spec, sequence.num_computed)
+            for index in range(old_start, _find_window_start(spec, num_computed)):
+                pool.release(table[index])
+                table[index] = NO_BLOCK
+        sequence.num_computed = num_computed
 
-    def _replace(
-        self, sequence: Sequence, tables: dict[KVCacheSpec, list[int]], computed: int
-    ) -> None:
-        for kind, pool in self.pools.items():
-            for block in tables[kind]:
+    def _replace_tables(self, sequence: Sequence, tables: BlockTables, num_computed: int) -> None:
+        for spec, pool in self.pools.items():
+            for block in tables[spec]:
                 if block != NO_BLOCK:
                     pool.retain(block)
-            _release(pool, sequence.tables[kind])
-        sequence.tables, sequence.computed = tables, computed
+            # Release in reverse, so that a prefix's end is evicted before the start it depends on.
+            for block in reversed(sequence.block_tables[spec]):
+                if block != NO_BLOCK:
+                    pool.release(block)
+        sequence.block_tables, sequence.num_computed = tables, num_computed

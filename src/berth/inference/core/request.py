@@ -1,40 +1,72 @@
-"""What goes into the engine for one prompt, and what comes out."""
+"""What goes into the engine core, and what comes out of it."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from berth.inference.sampling.hypothesis import Speller
+from berth.inference.sampling.grammar_state import GrammarState
+from berth.inference.sampling.hypothesis import Detokenizer
 from berth.inference.sampling.params import SamplingParams
-from berth.inference.sampling.strategy import SearchStrategy
-from berth.inference.sampling.stream_buffer import CompletionOutput
-from berth.protocol.tool_calls.parser import Notation
+from berth.inference.sampling.strategy import CompletionOutput, SearchStrategy
+from berth.protocol.tool_calls import ParserFactory
+
+DecoderPass = tuple[list[int], SearchStrategy]  # A prompt, and the strategy that decodes from it.
 
 
 @dataclass(frozen=True)
 class EngineRequest:
-    prompt: list[int]
-    options: SamplingParams
-    spell: Speller
+    """One tokenized and validated prompt.
+
+    Attributes:
+        params: Its `max_tokens` is set, and its `stop_token_ids` include the model's end tokens.
+        cache_salt: Requests share cached prefixes only if their salts are equal.
+        grammar: The initial state of the grammar that constrains the output, if there is one.
+        make_parser: Creates a parser for the output's tool calls and reasoning, if it may have
+            any. The core does not use it: it is for the caller that reads the output.
+    """
+
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    detokenize: Detokenizer
     cache_salt: bytes = b""
-    notation: Notation | None = None  # for whoever writes its answer
+    grammar: GrammarState | None = None
+    make_parser: ParserFactory | None = None
 
 
 @dataclass(frozen=True)
 class EncoderDecoderRequest:
-    """Several passes of the decoder over one run of an encoder."""
+    """One run of an encoder, followed by any number of decoder passes over its output.
+
+    Attributes:
+        features: The encoder's input.
+        num_seqs: The most sequences that any pass has at once.
+        passes: Yields each pass. The engine thread resumes it when that pass has finished, and
+            its return value becomes `RequestOutput.result`.
+    """
 
     features: object
-    width: int  # the most in any pass
-    # Yields each pass's prompt and decoder, is resumed when that is done, and returns the result.
-    passes: Generator[tuple[list[int], SearchStrategy], None, Any]
+    num_seqs: int
+    passes: Generator[DecoderPass, None, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class RequestOutput:
+class RequestOutput(NamedTuple):
+    """What one step produced for one request."""
+
     request_id: int
     outputs: Sequence[CompletionOutput]
     finished: bool
-    num_cached_tokens: int
-    error: str | None = None
-    result: Any = None  # an EncodedJob's
+    num_cached_tokens: int = 0  # The prompt tokens that were found in the prefix cache.
+    error: str | None = None  # Why the request failed. A failed request is also finished.
+    result: Any = None  # The return value of `EncoderDecoderRequest.passes`.
+
+
+class SchedulerStats(NamedTuple):
+    """The scheduler's current load, followed by its totals since it started."""
+
+    num_running_requests: int
+    num_waiting_requests: int
+    num_used_blocks: int  # Summed over all pools. It is 0 once every request has ended.
+    kv_cache_usage: float  # The used fraction of the fullest self-attention pool.
+    num_preemptions: int
+    num_draft_tokens: int
+    num_accepted_tokens: int

@@ -1,7 +1,8 @@
-"""Decides what each step computes. The unit is a request, with all of its sequences.
+"""The continuous batching scheduler, with chunked prefill and preemption by recomputation.
 
-Requests are admitted in order of arrival and preempted youngest first. Each fits the cache when
-alone, so the oldest always advances and none starves.
+It schedules whole requests, each with all of its sequences. Requests are admitted in order of
+arrival, and the youngest is preempted first. Every request fits in the KV cache on its own, so the
+oldest one always makes progress and none starves.
 """
 
 import os
@@ -9,307 +10,365 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from berth.inference.core.block_pool import BlockPool
-from berth.inference.core.kv_cache_manager import KVCacheManager, Sequence
-from berth.inference.executor_interface import (
-    BLOCK_SIZE,
-    Branch,
-    EncoderStage,
-    ForwardBatch,
-    KVCacheMetadata,
-    count_blocks,
-)
+from berth.inference.core.kv_cache_manager import Chunk, KVCacheManager, Sequence
+from berth.inference.core.request import SchedulerStats
+from berth.inference.executor_interface import EncoderStage, ForwardBatch, KVCacheMetadata
+from berth.inference.sampling.strategy import Branch
+from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
-_LONG_PROMPT_STEPS = 4
-_LONG_PROMPT_SHARE = 1 / 8  # on a CPU 32 rows, which still keep the products busy
+_LONG_PROMPT_STEPS = 4  # A prompt is long if it would fill more steps than this.
+_LONG_PROMPT_SHARE = 1 / 8  # This is 32 tokens on a CPU, which still keeps the matmuls efficient.
 
 
 @dataclass(eq=False)
 class Request:
-    id: int
-    prompt: list[int]
-    max_tokens: int
-    num_seqs: int = 1  # the most sequences it can still have at once; it may fall
-    salt: bytes | None = b""
-    # An encoder's share: how many stages precede the prompt, and the positions that they fill.
-    stages: int = 0
-    cross_tokens: int = 0
-    features: object = None
-    # Guesses at a lone sequence's next tokens. The next step checks as many as it has room for.
-    draft: list[int] = field(default_factory=list)
+    """The scheduler's record of one request.
 
-    # The rest belongs to the scheduler.
+    Attributes:
+        num_seqs: The most sequences that it can still have at once. The engine may lower this.
+        num_encoder_stages: How many encoder stages must run before the prompt.
+        draft_token_ids: Proposed next tokens, for a request with one sequence. The scheduler cuts
+            the list to what the next step has room to verify.
+        shared_prefix_len: After a preemption, the number of leading tokens that all its sequences
+            have in common. Only the first sequence recomputes them, and the others share them.
+    """
+
+    id: int
+    prompt_token_ids: list[int]
+    max_tokens: int
+    num_seqs: int = 1
+    cache_salt: bytes | None = b""
+    num_encoder_stages: int = 0
+    num_cross_blocks: int = 0
+    encoder_features: object = None
+    draft_token_ids: list[int] = field(default_factory=list)
+
+    # Only the scheduler changes the fields below.
     sequences: list[Sequence] = field(default_factory=list)
     cross_blocks: list[int] = field(default_factory=list)
-    stages_done: int = 0
-    # After preemption the first sequence alone recomputes this many tokens, which all share.
-    rejoin_at: int | None = None
-    cached_tokens: int = 0
+    next_encoder_stage: int = 0
+    shared_prefix_len: int | None = None
+    num_cached_tokens: int = 0
     num_preemptions: int = 0
 
 
 @dataclass
 class ScheduledRequest:
-    """One request's part of a step."""
+    """One request's part of a step.
+
+    Attributes:
+        needs_logits: Whether the chunks reach the last token of every sequence. If so, the request
+            gets one row of logits for each sequence and for each draft token.
+        first_logits_row: The index of the first of those rows in the batch's logits.
+    """
 
     request: Request
-    growth: list[tuple[Sequence, int]]  # rows for each sequence
-    # Whether the rows reach every sequence's last token. Then each sequence has an output, in
-    # order from `first_output`, and so has each token of the draft.
-    decodes: bool
-    first_output: int = 0
+    chunks: list[Chunk]
+    needs_logits: bool
+    first_logits_row: int = 0
 
     @property
     def num_tokens(self) -> int:
-        return sum(rows for _, rows in self.growth)
+        return sum(num_tokens for _, num_tokens in self.chunks)
 
 
-def max_new_tokens_in_cache(cache_blocks: int, prompt_tokens: int, width: int) -> int:
-    """The longest answer that is sure to fit, should the sequences share only their prompt."""
-    shared = prompt_tokens // BLOCK_SIZE
-    if shared > cache_blocks:
+def max_new_tokens_in_cache(num_blocks: int, prompt_len: int, num_seqs: int) -> int:
+    """Return the longest output that is sure to fit, if the sequences share only their prompt."""
+    num_shared_blocks = prompt_len // BLOCK_SIZE
+    if num_shared_blocks > num_blocks:
         return 0
-    # The last token is never computed, so it takes no slot.
-    slots = (shared + (cache_blocks - shared) // width) * BLOCK_SIZE
-    return max(slots - prompt_tokens + 1, int(count_blocks(prompt_tokens) <= cache_blocks))
+    num_slots = (num_shared_blocks + (num_blocks - num_shared_blocks) // num_seqs) * BLOCK_SIZE
+    # The last output token is never computed and needs no slot. So a prompt that fits has room
+    # for at least one token.
+    return max(num_slots - prompt_len + 1, 1 if count_blocks(prompt_len) <= num_blocks else 0)
 
 
 class Scheduler:
+    """Chooses the tokens of each step and allocates their KV cache slots.
+
+    A step is one call of `schedule`, a forward pass, and then one call of `complete` or `restart`
+    for each scheduled request.
+    """
+
     def __init__(
-        self, cache: KVCacheManager, step_rows: int, max_sequences: int, cross_blocks: int = 0
+        self,
+        kv_cache: KVCacheManager,
+        max_num_batched_tokens: int,
+        max_num_seqs: int,
+        num_cross_blocks: int = 0,
     ) -> None:
-        assert max_sequences < step_rows, "a step full of decoding must leave room for prompts"
-        self.kv_cache = cache
-        self.cross_pool = BlockPool(cross_blocks)
-        self._step_rows = step_rows
-        self._max_sequences = max_sequences
-        # Both oldest first, and every running request is older than every waiting one.
+        assert max_num_seqs < max_num_batched_tokens, "Decoding must leave room for a prefill."
+        self.kv_cache = kv_cache
+        self.cross_pool = BlockPool(num_cross_blocks)
+        self._max_num_batched_tokens = max_num_batched_tokens
+        self._max_num_seqs = max_num_seqs
+        # Both are oldest first, and every running request is older than every waiting one.
         self.running: list[Request] = []
         self.waiting: deque[Request] = deque()
+        self._num_preemptions = self._num_draft_tokens = self._num_accepted_tokens = 0
 
-    def add(self, request: Request) -> None:
+    def add_request(self, request: Request) -> None:
+        """Queue a request. Raises `ValueError` if it could not run even on its own."""
+        prompt, num_blocks = request.prompt_token_ids, self.kv_cache.num_blocks
         if (
-            not request.prompt
-            or request.num_seqs > self._max_sequences
+            not prompt
+            or request.num_seqs > self._max_num_seqs
             or request.max_tokens
-            > max_new_tokens_in_cache(self.kv_cache.size, len(request.prompt), request.num_seqs)
-            or count_blocks(request.cross_tokens) > self.cross_pool.size
+            > max_new_tokens_in_cache(num_blocks, len(prompt), request.num_seqs)
+            or request.num_cross_blocks > self.cross_pool.num_blocks
         ):
-            raise ValueError("this request could never run")
-        request.sequences = [self.kv_cache.new_sequence(request.prompt, request.salt)]
+            raise ValueError(f"Request {request.id} is empty, or too large ever to be scheduled.")
+        request.sequences = [self.kv_cache.create_sequence(prompt, request.cache_salt)]
         self.waiting.append(request)
 
-    def remove(self, request: Request) -> None:
-        """Ends a request at any point, finished or not."""
+    def remove_request(self, request: Request) -> None:
+        """Remove a request, finished or not, and free its blocks."""
         (self.running if request in self.running else self.waiting).remove(request)
-        self._release(request)
+        self._free_blocks(request)
 
     def schedule(self) -> tuple[ForwardBatch, list[ScheduledRequest]]:
-        """Plans the next step. Once it has run, every Work must be passed to `complete`."""
-        self._admit()
-        planned = self._share_rows()
-        step = ForwardBatch({kind: KVCacheMetadata() for kind in self.kv_cache.pools})
-        scheduled = []
-        # Oldest first, so a victim never has rows in the step. Preemption shortens the list.
+        """Build the next batch, and return it with each request's part of it."""
+        self._admit_waiting()
+        planned = self._divide_token_budget()
+        batch = ForwardBatch({spec: KVCacheMetadata() for spec in self.kv_cache.pools})
+        scheduled_requests = []
+        # Preemption pops from the end of this list, so it never hits a request in the batch.
         for request in self.running:
-            work = planned.get(request)
-            if work and self._make_room(work):
-                self._list(work, step)
-                scheduled.append(work)
-        # One stage a step: decoding waits for a layer of an encoder, never for all of it.
-        if encoding := next((r for r in self.running if r.stages_done < r.stages), None):
-            step.encoder_stage = EncoderStage(
-                encoding.id, encoding.stages_done, encoding.cross_blocks, encoding.features
-            )
-            encoding.stages_done += 1
-        return step, scheduled
+            scheduled = planned.get(request)
+            if scheduled and self._preempt_to_fit(scheduled):
+                self._add_to_batch(scheduled, batch)
+                scheduled_requests.append(scheduled)
+        # A step runs one encoder stage, so that decoding never waits for a whole encoder.
+        for request in self.running:
+            if (stage := request.next_encoder_stage) < request.num_encoder_stages:
+                blocks, features = request.cross_blocks, request.encoder_features
+                batch.encoder_stage = EncoderStage(request.id, stage, blocks, features)
+                request.next_encoder_stage += 1
+                break
+        return batch, scheduled_requests
 
-    def complete(self, work: ScheduledRequest, branches: list[Branch]) -> None:
-        """Records a step's result. For work that decodes, no branches ends the request."""
-        request = work.request
-        accepted = list(branches[0].tokens[:-1]) if branches else []
-        assert accepted == request.draft[: len(accepted)]
-        request.draft = []
-        for sequence, rows in work.growth:
-            sequence.tokens += accepted
-            self.kv_cache.commit(sequence, min(sequence.computed + rows, len(sequence.tokens)))
-        if not work.decodes:
+    def complete(self, scheduled: ScheduledRequest, branches: list[Branch]) -> None:
+        """Record a step's result. If the request got logits and has no branches, it is finished."""
+        request, kv_cache = scheduled.request, self.kv_cache
+        accepted: list[int] = []
+        if request.draft_token_ids and branches:
+            accepted += branches[0].token_ids[:-1]
+            assert accepted == request.draft_token_ids[: len(accepted)]
+            self._num_draft_tokens += len(request.draft_token_ids)
+            self._num_accepted_tokens += len(accepted)
+        request.draft_token_ids = []
+        for seq, num_tokens in scheduled.chunks:
+            seq.token_ids += accepted
+            kv_cache.commit(seq, min(seq.num_computed + num_tokens, len(seq.token_ids)))
+        if not scheduled.needs_logits:
             return
         if not branches:
-            self.remove(request)
+            self.remove_request(request)
             return
 
-        # A parent's first child is the parent itself; only further children fork.
+        # A parent's first branch reuses the parent's sequence. Only further branches fork.
         parents, continued = request.sequences, set()
         request.sequences = []
         for branch in branches:
             parent = parents[branch.parent]
-            request.sequences.append(self.kv_cache.fork(parent) if parent in continued else parent)
+            request.sequences.append(kv_cache.fork(parent) if parent in continued else parent)
             continued.add(parent)
-        for sequence, branch in zip(request.sequences, branches, strict=True):
-            sequence.tokens.append(branch.tokens[-1])
+        for seq, branch in zip(request.sequences, branches, strict=True):
+            seq.token_ids.append(branch.token_ids[-1])
         for parent in parents:
             if parent not in continued:
-                self.kv_cache.release(parent)
+                kv_cache.free(parent)
 
-    def start_over(self, work: ScheduledRequest, prompt: list[int]) -> None:
-        """In place of `complete`: the request goes on with another prompt, and keeps its encoder's
-        blocks. That prompt and its answer must be within the length that it was added with."""
-        request, first = work.request, work.request.sequences[0]
-        kept = len(request.sequences) == 1 and len(prompt) > len(first.tokens)
-        if kept and prompt[: len(first.tokens)] == first.tokens:
-            self.kv_cache.commit(first, len(first.tokens))
-            first.tokens = list(prompt)
+    def restart(self, scheduled: ScheduledRequest, prompt: list[int]) -> None:
+        """Record a step's result, and continue the request from a new prompt.
+
+        The request keeps its encoder output. The new prompt and its output must fit within the
+        total length that the request was added with.
+        """
+        request, first = scheduled.request, scheduled.request.sequences[0]
+        # A prompt that strictly extends the only sequence can keep that sequence's blocks.
+        if len(request.sequences) == 1 and prompt[:-1][: len(first.token_ids)] == first.token_ids:
+            self.kv_cache.commit(first, len(first.token_ids))
+            first.token_ids = list(prompt)
             return
-        for sequence, rows in work.growth:
-            self.kv_cache.commit(sequence, sequence.computed + rows)
-            self.kv_cache.release(sequence)
-        request.sequences = [self.kv_cache.new_sequence(prompt, request.salt)]
+        for seq, num_tokens in scheduled.chunks:
+            self.kv_cache.commit(seq, seq.num_computed + num_tokens)
+            self.kv_cache.free(seq)
+        request.sequences = [self.kv_cache.create_sequence(prompt, request.cache_salt)]
 
-    def _admit(self) -> None:
+    def make_stats(self) -> SchedulerStats:
+        """Take a snapshot of the statistics. Any thread may call this."""
+        pools = (*self.kv_cache.pools.values(), self.cross_pool)
+        return SchedulerStats(
+            num_running_requests=len(self.running),
+            num_waiting_requests=len(self.waiting),
+            num_used_blocks=sum(pool.num_blocks - pool.num_free_blocks for pool in pools),
+            kv_cache_usage=1 - self.kv_cache.num_free_blocks / self.kv_cache.num_blocks,
+            num_preemptions=self._num_preemptions,
+            num_draft_tokens=self._num_draft_tokens,
+            num_accepted_tokens=self._num_accepted_tokens,
+        )
+
+    def _admit_waiting(self) -> None:
+        """Start waiting requests in order, until one does not fit beside those that run."""
         if not self.waiting:
             return
-        sequences = sum(request.num_seqs for request in self.running)
-        promised = sum(self._blocks_wanted(request) for request in self.running)
+        num_seqs = sum(request.num_seqs for request in self.running)
+        num_reserved_blocks = sum(self._count_needed_blocks(request) for request in self.running)
         while self.waiting:
             request = self.waiting[0]
-            cross_blocks = count_blocks(request.cross_tokens)
-            sequences += request.num_seqs
-            if sequences > self._max_sequences or cross_blocks > self.cross_pool.available:
+            num_seqs += request.num_seqs
+            num_cross_blocks = request.num_cross_blocks
+            if num_seqs > self._max_num_seqs or num_cross_blocks > self.cross_pool.num_free_blocks:
                 return
-            cached_tokens = request.cached_tokens
-            self._catch_up(request)
-            promised += self._blocks_wanted(request)
-            if self.running and promised > self.kv_cache.num_free_blocks:
-                self._release(request)
-                request.cached_tokens = cached_tokens
+            num_cached_tokens = request.num_cached_tokens
+            self._skip_cached_tokens(request)
+            num_reserved_blocks += self._count_needed_blocks(request)
+            if self.running and num_reserved_blocks > self.kv_cache.num_free_blocks:
+                self._free_blocks(request)
+                request.num_cached_tokens = num_cached_tokens
                 return
-            request.cross_blocks = [self.cross_pool.allocate() for _ in range(cross_blocks)]
+            request.cross_blocks = [self.cross_pool.allocate() for _ in range(num_cross_blocks)]
             self.running.append(self.waiting.popleft())
 
-    def _blocks_wanted(self, request: Request) -> int:
-        """Blocks to reach its present length, and one more for each sequence to go on in."""
-        sequences = request.sequences
-        if request.rejoin_at is None:
-            held = sum(count_blocks(sequence.computed) for sequence in sequences)
+    def _count_needed_blocks(self, request: Request) -> int:
+        """Count the new blocks for a request's existing tokens, plus one for each sequence."""
+        seqs = request.sequences
+        if request.shared_prefix_len is None:
+            num_held = sum(count_blocks(seq.num_computed) for seq in seqs)
         else:
-            shared = request.rejoin_at // BLOCK_SIZE
-            held = count_blocks(sequences[0].computed) + shared * (len(sequences) - 1)
-        return sum(count_blocks(len(s.tokens)) for s in sequences) - held + request.num_seqs
+            num_shared = request.shared_prefix_len // BLOCK_SIZE
+            num_held = count_blocks(seqs[0].num_computed) + num_shared * (len(seqs) - 1)
+        return sum(count_blocks(len(seq.token_ids)) for seq in seqs) - num_held + request.num_seqs
 
-    def _catch_up(self, request: Request) -> None:
-        """Skips whatever is already computed: at admission, and again before each chunk, since
-        requests that arrived together may share a prefix."""
-        leader, *others = request.sequences
-        if request.rejoin_at is not None:
-            self.kv_cache.reuse_prefix(leader, request.rejoin_at)
-            if leader.computed < request.rejoin_at:
+    def _skip_cached_tokens(self, request: Request) -> None:
+        """Advance a request over the tokens that are already in the KV cache.
+
+        This runs at admission and again before each prefill chunk, because requests that arrived
+        together may share a prefix.
+        """
+        first, *others = request.sequences
+        if request.shared_prefix_len is not None:
+            self.kv_cache.reuse_prefix(first, request.shared_prefix_len)
+            if first.num_computed < request.shared_prefix_len:
                 return
-            for sequence in others:
-                self.kv_cache.share(sequence, leader)
-            request.rejoin_at = None
-        for sequence in request.sequences:
-            skipped = self.kv_cache.reuse_prefix(sequence, len(sequence.tokens) - 1)
+            for seq in others:
+                self.kv_cache.share_blocks(seq, first)
+            request.shared_prefix_len = None
+        for seq in request.sequences:
+            # The last token is always computed, because its logits are needed.
+            num_skipped = self.kv_cache.reuse_prefix(seq, len(seq.token_ids) - 1)
             if not request.num_preemptions:
-                request.cached_tokens += skipped
+                request.num_cached_tokens += num_skipped
 
-    def _share_rows(self) -> dict[Request, ScheduledRequest]:
-        """Next tokens first. Half of what is left is kept for the oldest prompt, and the rest goes
-        to the shortest, so that a long prompt neither starves nor holds the others up."""
-        planned, behind = {}, []
+    def _divide_token_budget(self) -> dict[Request, ScheduledRequest]:
+        """Divide a step's tokens among decodes, then prefills, and then draft tokens."""
+        planned, prefills = {}, {}
         for request in self.running:
-            if request.stages_done < request.stages:
+            if request.next_encoder_stage < request.num_encoder_stages:
                 continue
-            if all(sequence.pending == 1 for sequence in request.sequences):
-                planned[request] = ScheduledRequest(
-                    request, [(s, 1) for s in request.sequences], decodes=True
-                )
+            if all(seq.num_uncomputed == 1 for seq in request.sequences):
+                chunks = [(seq, 1) for seq in request.sequences]
+                planned[request] = ScheduledRequest(request, chunks, needs_logits=True)
             else:
-                self._catch_up(request)
-                behind.append(request)
-        spare = self._step_rows - sum(work.num_tokens for work in planned.values())
+                self._skip_cached_tokens(request)
+                prefills[request] = sum(seq.num_uncomputed for seq in request.sequences)
+        num_decode_tokens = sum(scheduled.num_tokens for scheduled in planned.values())
+        budget = self._max_num_batched_tokens - num_decode_tokens
 
-        if behind:
-            pending = {request: sum(s.pending for s in request.sequences) for request in behind}
-            spare = min(spare, self._prompt_rows(pending, self._step_rows - spare))
-            kept = min(pending[behind[0]], -(-spare // 2))
-            for request in sorted(behind, key=pending.__getitem__):
-                if request is behind[0]:
-                    kept = 0
-                work = self._chunk(request, spare - kept)
-                if work.growth:
-                    planned[request] = work
-                    spare -= work.num_tokens
+        if prefills:
+            # Half of the budget is reserved for the oldest prompt, and the rest goes to the
+            # shortest ones. A long prompt then neither starves nor blocks the others.
+            budget = min(budget, self._limit_prefill_tokens(prefills, num_decode_tokens))
+            oldest = next(iter(prefills))
+            reserved = min(prefills[oldest], -(-budget // 2))
+            for request in sorted(prefills, key=prefills.__getitem__):
+                if request is oldest:
+                    reserved = 0
+                scheduled = self._chunk_prefill(request, budget - reserved)
+                if scheduled.chunks:
+                    planned[request] = scheduled
+                    budget -= scheduled.num_tokens
 
-        for request, work in planned.items():
-            if request.draft:
-                (sequence,) = request.sequences
-                room = len(request.prompt) + request.max_tokens - len(sequence.tokens) - 1
-                del request.draft[min(spare, room) if work.decodes else 0 :]
-                work.growth = [(sequence, work.num_tokens + len(request.draft))]
-                spare -= len(request.draft)
+        for request, scheduled in planned.items():
+            if draft := request.draft_token_ids:
+                (seq,) = request.sequences
+                room = len(request.prompt_token_ids) + request.max_tokens - len(seq.token_ids) - 1
+                del draft[min(budget, room) if scheduled.needs_logits else 0 :]
+                scheduled.chunks = [(seq, scheduled.num_tokens + len(draft))]
+                budget -= len(draft)
         return planned
 
-    def _prompt_rows(self, pending: dict[Request, int], decoding_rows: int) -> int:
-        """A step takes as long as its rows, and a long prompt would fill every step for a long
-        time. So while anything else runs, long prompts get only a small part of a full step."""
-        long_tokens = _LONG_PROMPT_STEPS * self._step_rows
-        short_rows = sum(n for r, n in pending.items() if len(r.sequences[0].tokens) <= long_tokens)
-        if not decoding_rows and not short_rows:
-            return self._step_rows
-        return short_rows + max(decoding_rows, int(_LONG_PROMPT_SHARE * self._step_rows), 1)
+    def _limit_prefill_tokens(self, prefills: dict[Request, int], num_decode_tokens: int) -> int:
+        """Return the most prefill tokens for this step, given how many each prefill has left.
 
-    def _chunk(self, request: Request, rows: int) -> ScheduledRequest:
-        if request.rejoin_at is not None:
-            behind = [(request.sequences[0], request.rejoin_at - request.sequences[0].computed)]
-        elif sum(sequence.pending for sequence in request.sequences) <= rows:
-            return ScheduledRequest(
-                request, [(s, s.pending) for s in request.sequences], decodes=True
-            )
+        A step's time grows with its tokens, and a long prompt would fill many steps in a row. So
+        while any other request runs, long prompts get only a small share of a full step.
+        """
+        full_step = self._max_num_batched_tokens
+        num_short_tokens = sum(
+            num_tokens
+            for request, num_tokens in prefills.items()
+            if len(request.sequences[0].token_ids) <= _LONG_PROMPT_STEPS * full_step
+        )
+        if not num_decode_tokens and not num_short_tokens:
+            return full_step
+        return num_short_tokens + max(num_decode_tokens, int(_LONG_PROMPT_SHARE * full_step), 1)
+
+    def _chunk_prefill(self, request: Request, budget: int) -> ScheduledRequest:
+        """Schedule as much of a request's prefill as fits in `budget` tokens."""
+        seqs = request.sequences
+        if request.shared_prefix_len is not None:
+            remaining = [(seqs[0], request.shared_prefix_len - seqs[0].num_computed)]
+        elif sum(seq.num_uncomputed for seq in seqs) <= budget:
+            chunks = [(seq, seq.num_uncomputed) for seq in seqs]
+            return ScheduledRequest(request, chunks, needs_logits=True)
         else:
-            # Last tokens wait for each other: a decoder needs all of its logits in one step.
-            behind = [(sequence, sequence.pending - 1) for sequence in request.sequences]
-        growth = []
-        for sequence, wanted in behind:
-            if taken := min(wanted, rows):
-                growth.append((sequence, taken))
-                rows -= taken
-        return ScheduledRequest(request, growth, decodes=False)
+            # Hold back each last token, since a search needs all of its logits in the same step.
+            remaining = [(seq, seq.num_uncomputed - 1) for seq in seqs]
+        chunks = []
+        for seq, num_remaining in remaining:
+            if num_tokens := min(num_remaining, budget):
+                chunks.append((seq, num_tokens))
+                budget -= num_tokens
+        return ScheduledRequest(request, chunks, needs_logits=False)
 
-    def _make_room(self, work: ScheduledRequest) -> bool:
-        """Preempts younger requests until the work fits. False if it had to go itself."""
-        while not self.kv_cache.can_grow(work.growth):
+    def _preempt_to_fit(self, scheduled: ScheduledRequest) -> bool:
+        """Preempt the youngest requests until this one fits. Returns False if it was preempted."""
+        while not self.kv_cache.can_allocate(scheduled.chunks):
             victim = self.running.pop()
-            assert self.running, "a request did not fit the cache alone"
+            assert self.running, "A request did not fit in the KV cache on its own."
             victim.num_preemptions += 1
-            self._release(victim)
+            self._num_preemptions += 1
+            self._free_blocks(victim)
             self.waiting.appendleft(victim)
-            if victim is work.request:
+            if victim is scheduled.request:
                 return False
         return True
 
-    def _release(self, request: Request) -> None:
-        for sequence in request.sequences:
-            self.kv_cache.release(sequence)
+    def _free_blocks(self, request: Request) -> None:
+        """Free all of a request's blocks, and leave it ready to be recomputed."""
+        for seq in request.sequences:
+            self.kv_cache.free(seq)
         while request.cross_blocks:
             self.cross_pool.release(request.cross_blocks.pop())
-        request.stages_done = 0
+        request.next_encoder_stage = 0
         if len(request.sequences) > 1:
-            common = os.path.commonprefix([s.tokens[:-1] for s in request.sequences])
-            request.rejoin_at = len(common)
+            prefix = os.path.commonprefix([seq.token_ids[:-1] for seq in request.sequences])
+            request.shared_prefix_len = len(prefix)
 
-    def _list(self, work: ScheduledRequest, step: ForwardBatch) -> None:
-        request = work.request
-        work.first_output = len(step.logits_indices)
-        step.request_starts += [len(step.input_ids)] * work.num_tokens
-        step.cross_kv_metadata.table_starts += [
-            len(step.cross_kv_metadata.block_tables)
-        ] * work.num_tokens
-        step.cross_kv_metadata.block_tables += request.cross_blocks
-        for sequence, rows in work.growth:
-            start = sequence.computed
-            self.kv_cache.grow(sequence, rows, step.kv_metadata)
-            step.input_ids += (sequence.tokens[start : start + rows] + request.draft)[:rows]
-            step.positions += range(start, start + rows)
-            if work.decodes:
-                end = len(step.input_ids)
-                step.logits_indices += range(end - 1 - len(request.draft), end)
+    def _add_to_batch(self, scheduled: ScheduledRequest, batch: ForwardBatch) -> None:
+        request, cross, total = scheduled.request, batch.cross_kv_metadata, scheduled.num_tokens
+        draft = request.draft_token_ids
+        scheduled.first_logits_row = len(batch.logits_indices)
+        batch.request_starts += [len(batch.input_ids)] * total
+        cross.table_starts += [len(cross.block_tables)] * total
+        cross.block_tables += request.cross_blocks
+        for seq, num_tokens in scheduled.chunks:
+            start = seq.num_computed
+            self.kv_cache.allocate_slots(seq, num_tokens, batch.kv_metadata)
+            batch.input_ids += (seq.token_ids[start : start + num_tokens] + draft)[:num_tokens]
+            batch.positions += range(start, start + num_tokens)
+            if scheduled.needs_logits:
+                end = len(batch.input_ids)
+                batch.logits_indices += range(end - 1 - len(draft), end)

@@ -1,1 +1,1 @@
-"""Texts to vectors. There is no cache and no decoding, so it has a loop of its own."""
+"""Embedding models. They have no KV cache and no decoding, so they bypass the scheduler."""

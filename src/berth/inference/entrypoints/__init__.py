@@ -1,0 +1,1 @@
+"""The engine process's command line and private HTTP API. Its only client is the gateway."""

@@ -1,70 +1,107 @@
-"""The built-in engine behind OpenAI's routes."""
+"""The completion and chat routes of a text generation model."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Iterator, Sequence
 
+from starlette.requests import Request
+
+from berth.http.frontend import ApiRoute, ReplyContext
 from berth.inference.async_engine import AsyncEngine
-from berth.inference.core.request import EngineRequest, RequestOutput
-from berth.inference.entrypoints.responses import Answer, start_answer
-from berth.inference.text.input_processor import InputProcessor
-from berth.protocol.errors import ApiError
-from berth.protocol.reply import Health, ModelCard, Reply
-from berth.protocol.requests import GenerationRequest
+from berth.inference.config import EngineConfig
+from berth.inference.core.request import EngineRequest
+from berth.inference.entrypoints.frontend import EngineFrontend, describe_engine_health
+from berth.inference.entrypoints.responses import make_response_writer
+from berth.inference.llm_engine import LLMEngine
+from berth.inference.text.chat import ChatPrompt
+from berth.inference.text.input_processor import InputProcessor, Prompt
+from berth.protocol.errors import FieldError
+from berth.protocol.reply import Reply
+from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
+from berth.protocol.structured_output import get_response_schema
+from berth.utils.validation import Json
 
-# How much of a list of prompts is queued at once. The rest waits here, behind other clients.
-_SEQUENCES_AT_ONCE = 32
+# A request with many prompts queues only this many sequences, so other clients do not wait for all.
+_MAX_SEQS_IN_FLIGHT = 32
+# These request fields have the same name and meaning in SamplingParams.
+_SAMPLING_FIELDS = (
+    *("n", "min_tokens", "ignore_eos", "stream", "temperature", "top_k", "top_p", "min_p", "seed"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("length_penalty", "early_stopping"),
+)
 
 
-class Service:
-    def __init__(
-        self, name: str, intake: InputProcessor, worker: AsyncEngine, health: Health
-    ) -> None:
-        self._name = name
-        self._intake = intake
-        self._worker = worker
-        self._health = health
+class GenerationFrontend(EngineFrontend):
+    """Serves OpenAI's completions and chat completions from an `LLMEngine`."""
 
-    def health(self) -> dict[str, Any]:
-        return self._health()
+    def __init__(self, config: EngineConfig) -> None:
+        llm = LLMEngine.from_config(config)
+        self._model_name = str(config.checkpoint.path)
+        self._processor, self._engine = llm.input_processor, AsyncEngine(llm.core)
+        self.failure = self._engine.failure
 
-    def models(self) -> list[ModelCard]:
-        return [ModelCard(self._name, self._intake.context)]
+    def describe_health(self) -> Json:
+        return describe_engine_health(self._engine)
+
+    @ApiRoute("POST", CompletionRequest.route)
+    async def complete(self, request: Request) -> ReplyContext:
+        return self._generate(await self.bodies.parse(CompletionRequest, request))
+
+    @ApiRoute("POST", ChatRequest.route)
+    async def chat(self, request: Request) -> ReplyContext:
+        return self._generate(await self.bodies.parse(ChatRequest, request))
 
     @contextlib.asynccontextmanager
-    async def generate(self, request: GenerationRequest) -> AsyncIterator[Reply]:
-        # A turn on a thread for each prompt: other requests get theirs between, and a client that
-        # leaves stops the rest.
-        unread, numbered = self._intake.jobs(request), {}
-        while item := await asyncio.to_thread(lambda: next(unread, None)):
-            numbered[item[0]] = item[1]
-        jobs = [numbered[index] for index in sorted(numbered)]
-        answer = start_answer(request, jobs, request.model or self._name, self._intake.tokenizer)
-        running: dict[int, int] = {}  # job id -> index of its prompt
-        pieces = self._write(answer, jobs, running)
-        try:
-            yield Reply(pieces if request.stream else b"".join([piece async for piece in pieces]))
-        finally:
-            for job_id in running:
-                self._worker.cancel(job_id)
+    async def _generate(self, request: GenerationRequest) -> AsyncIterator[Reply]:
+        # Each prompt is a separate call on a worker thread. Other requests get their turns in
+        # between, and a client that disconnects stops the rest.
+        unprocessed, by_index = make_engine_requests(request, self._processor), {}
+        while item := await asyncio.to_thread(lambda: next(unprocessed, None)):
+            by_index[item[0]] = item[1]
+        requests = [by_index[index] for index in sorted(by_index)]
 
-    async def _write(
-        self, answer: Answer, jobs: list[EngineRequest], running: dict[int, int]
-    ) -> AsyncIterator[bytes]:
-        inbox: asyncio.Queue[RequestOutput] = asyncio.Queue()
-        submitted, at_once = 0, max(1, _SEQUENCES_AT_ONCE // jobs[0].options.width)
-        if opening := answer.begin():
-            yield opening
-        while running or submitted < len(jobs):
-            while len(running) < at_once and submitted < len(jobs):
-                running[self._worker.submit(jobs[submitted], inbox.put_nowait)] = submitted
-                submitted += 1
-            progress = await inbox.get()
-            if progress.error:
-                raise ApiError(progress.error, status=500)
-            if events := answer.add(running[progress.request_id], progress):
-                yield events
-            if progress.finished:
-                del running[progress.request_id]
-        yield answer.end()
+        model = request.model or self._model_name
+        writer = make_response_writer(request, requests, model, self._processor.tokenizer)
+        max_in_flight = max(1, _MAX_SEQS_IN_FLIGHT // requests[0].params.num_seqs)
+        async with contextlib.aclosing(self._engine.generate(requests, max_in_flight)) as outputs:
+            pieces = writer.write(outputs)
+            yield Reply(pieces if request.stream else b"".join([piece async for piece in pieces]))
+
+
+def make_engine_requests(
+    request: GenerationRequest, processor: InputProcessor
+) -> Iterator[tuple[int, EngineRequest]]:
+    """Translate an HTTP request, and yield the index and the engine request of each prompt."""
+    params = processor.make_sampling_params(
+        **{name: getattr(request, name) for name in _SAMPLING_FIELDS},
+        max_tokens=request.token_limit,
+        stop=tuple(request.stop),
+        stop_token_ids=frozenset(request.stop_token_ids),
+        top_logprobs=request.num_top_logprobs,
+        logit_bias={int(token_id): bias for token_id, bias in request.logit_bias.items()},
+        json_schema=get_response_schema(request.response_format),
+        num_beams=request.requested_beam_width,
+    )
+    try:
+        yield from processor.process(_get_prompts(request), params, request.cache_salt)
+    except FieldError as error:
+        # The beam width has several names, and the error should use the one that the client sent.
+        if error.param == "num_beams" and request.beam_width_field:
+            problem = str(error).removeprefix("num_beams: ")
+            raise FieldError(request.beam_width_field, problem) from error
+        raise
+
+
+def _get_prompts(request: GenerationRequest) -> Sequence[Prompt]:
+    if isinstance(request, CompletionRequest):
+        return request.prompt
+    assert isinstance(request, ChatRequest)
+    chat = ChatPrompt(
+        [message.model_dump() for message in request.messages],
+        request.tools,
+        request.callable_tools,
+        request.requires_tool_call,
+        request.allows_parallel_calls,
+        request.chat_template_kwargs,
+    )
+    return [chat]

@@ -1,188 +1,188 @@
-"""Writes the engine's progress as OpenAI's responses and stream chunks."""
+"""Writes the engine's outputs as OpenAI response bodies and stream chunks."""
 
 import time
 import uuid
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from typing import ClassVar
 
 from pydantic_core import to_json
 
 from berth.inference.core.request import EngineRequest, RequestOutput
 from berth.inference.sampling.hypothesis import TokenLogprob
-from berth.inference.sampling.stream_buffer import CompletionOutput
+from berth.inference.sampling.strategy import CompletionOutput
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.protocol.sse import DONE_EVENT, encode_event
-from berth.protocol.structured_output import Json
-from berth.protocol.tool_calls.parser import ToolCallParser
+from berth.protocol.tool_calls import ToolCallParser
+from berth.utils.validation import Json
 
 
-class Answer:
-    """One request's response. Choice `c` of prompt `p` has the index `p * n + c`."""
+class ResponseWriter(ABC):
+    """Writes one request's response. Choice `c` of prompt `p` has the index `p * n + c`."""
 
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    body_object: ClassVar[str]  # The "object" field of a whole response.
+    chunk_object: ClassVar[str]  # The "object" field of a stream's chunks.
 
     def __init__(
         self,
         request: GenerationRequest,
-        jobs: list[EngineRequest],
+        prompts: list[EngineRequest],
         model: str,
         tokenizer: Tokenizer,
     ) -> None:
-        self._request = request
-        self._jobs = jobs
-        self._tokenizer = tokenizer
-        self._head = {
+        self._request, self._prompts, self._tokenizer = request, prompts, tokenizer
+        self._common_fields = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.chunk_object if request.stream else self.whole_object,
+            "object": self.chunk_object if request.stream else self.body_object,
             "created": int(time.time()),
             "model": model,
         }
-        self._choices: list[Json] = []  # kept only when not streaming
-        self._begun: set[int] = set()
-        self._readers: dict[int, ToolCallParser] = {}
-        self._completion_tokens = 0
-        self._cached_tokens = 0
+        self._started_choices: set[int] = set()
+        self._parsers: dict[int, ToolCallParser] = {}  # One for each choice of a chat.
+        self._num_completion_tokens = 0
 
-    def begin(self) -> bytes:
-        """The events that open a stream."""
-        return b""
+    async def write(
+        self, outputs: AsyncIterable[tuple[int, RequestOutput]]
+    ) -> AsyncIterator[bytes]:
+        """Yield a stream's events as the outputs arrive, or else the whole body at the end.
 
-    def add(self, prompt: int, progress: RequestOutput) -> bytes:
-        """Returns the events to send for it, if the request streams."""
-        if progress.finished:
-            self._cached_tokens += progress.num_cached_tokens
-        choices = [self._choice(prompt, update) for update in progress.outputs]
-        if not self._request.stream:
-            self._choices += choices
-            return b""
-        return self._events(choices)
+        Each output comes with the index of its prompt.
+        """
+        request, num_cached_tokens, all_choices = self._request, 0, []
+        if request.stream and isinstance(request, ChatRequest):
+            # Clients that accumulate a chat stream need every choice announced first, in order.
+            empty_outputs = (CompletionOutput(index, "", ()) for index in range(request.n))
+            yield self._encode_chunks([self._make_choice(0, each) for each in empty_outputs])
+        async for prompt_index, output in outputs:
+            if output.finished:
+                num_cached_tokens += output.num_cached_tokens
+            choices = [self._make_choice(prompt_index, each) for each in output.outputs]
+            if request.stream:
+                yield self._encode_chunks(choices)
+            else:
+                all_choices += choices
 
-    def end(self) -> bytes:
-        """The stream's last events, or the whole body."""
-        prompt_tokens = sum(len(job.prompt) for job in self._jobs)
+        num_prompt_tokens = sum(len(prompt.prompt_token_ids) for prompt in self._prompts)
         usage = {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "prompt_tokens": num_prompt_tokens,
+            "completion_tokens": self._num_completion_tokens,
+            "total_tokens": num_prompt_tokens + self._num_completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": num_cached_tokens},
         }
-        choices = sorted(self._choices, key=lambda choice: choice["index"])
-        body = to_json({**self._head, "choices": choices, "usage": usage})
-        if not self._request.stream:
-            return body
-        return (
-            encode_event(body) + DONE_EVENT
-            if self._request.stream_options.include_usage
-            else DONE_EVENT
-        )
+        all_choices.sort(key=lambda choice: choice["index"])
+        body = to_json({**self._common_fields, "choices": all_choices, "usage": usage})
+        if not request.stream:
+            yield body
+        else:
+            yield (
+                encode_event(body) + DONE_EVENT
+                if request.stream_options.include_usage
+                else DONE_EVENT
+            )
 
-    def _events(self, choices: list[Json]) -> bytes:
+    def _encode_chunks(self, choices: list[Json]) -> bytes:
         usage = {"usage": None} if self._request.stream_options.include_usage else {}
-        return b"".join(
-            encode_event(to_json({**self._head, "choices": [c], **usage})) for c in choices
-        )
+        chunks = ({**self._common_fields, "choices": [choice], **usage} for choice in choices)
+        return b"".join(encode_event(to_json(chunk)) for chunk in chunks)
 
-    def _choice(self, prompt: int, update: CompletionOutput) -> Json:
-        index = prompt * self._request.n + update.index
+    def _make_choice(self, prompt_index: int, output: CompletionOutput) -> Json:
+        index = prompt_index * self._request.n + output.choice_index
         wants_logprobs = self._request.num_top_logprobs is not None
         choice = {
             "index": index,
-            "logprobs": self._logprobs(update.logprobs) if wants_logprobs else None,
-            "finish_reason": update.finish_reason,
-            **self._text(prompt, update, first=index not in self._begun),
+            "logprobs": self._format_logprobs(output.logprobs) if wants_logprobs else None,
+            "finish_reason": output.finish_reason,
+            **self._format_text(prompt_index, output, index not in self._started_choices),
         }
-        self._begun.add(index)
-        if update.finish_reason:
-            self._completion_tokens += len(update.token_ids)
-            if update.score is not None:
-                choice["score"] = update.score
+        self._started_choices.add(index)
+        if output.finish_reason:
+            self._num_completion_tokens += len(output.token_ids)
+            if output.score is not None:
+                choice["score"] = output.score
             if self._request.return_token_ids:
-                choice["token_ids"] = list(update.token_ids)
+                choice["token_ids"] = list(output.token_ids)
         return choice
 
-    def _token_text(self, token: int) -> str:
-        data = self._tokenizer.token_bytes(token)
+    def _format_token(self, token_id: int) -> str:
+        data = self._tokenizer.token_to_bytes(token_id)
         try:
             return data.decode()
-        except UnicodeDecodeError:  # OpenAI's spelling for part of a character
+        except UnicodeDecodeError:  # This is OpenAI's notation for part of a character.
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _text(self, prompt: int, update: CompletionOutput, *, first: bool) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _format_text(self, prompt_index: int, output: CompletionOutput, is_first: bool) -> Json:
+        """Return the fields of a choice that carry its text."""
 
-    def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _format_logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
+        """Return a choice's "logprobs" object."""
 
 
-class CompletionAnswer(Answer):
+class CompletionWriter(ResponseWriter):
+    """Writes a response to /v1/completions."""
+
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    body_object = chunk_object = "text_completion"
     _request: CompletionRequest
 
-    def _text(self, prompt: int, update: CompletionOutput, *, first: bool) -> Json:
-        text = update.text
-        if first and self._request.echo:
-            given = self._request.prompt[prompt]
-            text = (given if isinstance(given, str) else self._tokenizer.decode(given)) + text
+    def _format_text(self, prompt_index: int, output: CompletionOutput, is_first: bool) -> Json:
+        text = output.text
+        if is_first and self._request.echo:
+            prompt = self._request.prompt[prompt_index]
+            text = (prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)) + text
         return {"text": text}
 
-    def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
+    def _format_logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
+        # As in OpenAI's API, the chosen token is listed even if it is not among the best.
+        listed = ([*entry.top_logprobs, (entry.token_id, entry.logprob)] for entry in entries)
         return {
-            "tokens": [self._token_text(entry.token) for entry in entries],
+            "tokens": [self._format_token(entry.token_id) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            # As in OpenAI's, the chosen token is listed even when it is not among the best.
-            "top_logprobs": [
-                {self._token_text(t): p for t, p in [*e.alternatives, (e.token, e.logprob)]}
-                for e in entries
-            ],
+            "top_logprobs": [{self._format_token(i): p for i, p in pairs} for pairs in listed],
             "text_offset": [entry.text_offset for entry in entries],
         }
 
 
-class ChatAnswer(Answer):
+class ChatWriter(ResponseWriter):
+    """Writes a response to /v1/chat/completions, with tool calls and reasoning parsed out."""
+
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
+    body_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def begin(self) -> bytes:
-        """Clients that gather a stream need each choice announced, empty and in order."""
-        count = self._request.n if self._request.stream else 0
-        return self._events([self._choice(0, CompletionOutput(i, "", ())) for i in range(count)])
-
-    def _text(self, prompt: int, update: CompletionOutput, *, first: bool) -> Json:
-        field, text = "delta" if self._request.stream else "message", update.text
-        if not (notation := self._jobs[0].notation):
-            return {field: {"role": "assistant", "content": text} if first else {"content": text}}
-        if first:
-            self._readers[update.index] = ToolCallParser(notation)
-        reader = self._readers[update.index]
-        if not self._request.stream:
-            message = reader.parse_message(text)
-        else:
-            opening = {"role": "assistant", "content": ""} if first else {}
-            message = opening | reader.parse_delta(text, last=bool(update.finish_reason))
-        return {field: message, "finish_reason": reader.finish_reason(update.finish_reason)}
-
-    def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
-        content = [
-            {
-                **self._entry(entry.token, entry.logprob),
-                "top_logprobs": [self._entry(*alternative) for alternative in entry.alternatives],
+    def _format_text(self, prompt_index: int, output: CompletionOutput, is_first: bool) -> Json:
+        field, text = "delta" if self._request.stream else "message", output.text
+        if not (make_parser := self._prompts[prompt_index].make_parser):
+            return {
+                field: {"role": "assistant", "content": text} if is_first else {"content": text}
             }
+        if is_first:
+            self._parsers[output.choice_index] = make_parser()
+        parser = self._parsers[output.choice_index]
+        if self._request.stream:
+            opening = {"role": "assistant", "content": ""} if is_first else {}
+            message = opening | parser.parse_delta(text, last=bool(output.finish_reason))
+        else:
+            message = parser.parse_message(text)
+        return {field: message, "finish_reason": parser.finish_reason(output.finish_reason)}
+
+    def _format_logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
+        content = [
+            self._format_logprob(entry.token_id, entry.logprob)
+            | {"top_logprobs": [self._format_logprob(*pair) for pair in entry.top_logprobs]}
             for entry in entries
         ]
         return {"content": content}
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        data = list(self._tokenizer.spell_continuation(token, False))
-        return {"token": self._token_text(token), "logprob": logprob, "bytes": data}
+    def _format_logprob(self, token_id: int, logprob: float) -> Json:
+        data = list(self._tokenizer.detokenize_continuation(token_id, False))
+        return {"token": self._format_token(token_id), "logprob": logprob, "bytes": data}
 
 
-def start_answer(
-    request: GenerationRequest, jobs: list[EngineRequest], model: str, tokenizer: Tokenizer
-) -> Answer:
-    kind = ChatAnswer if isinstance(request, ChatRequest) else CompletionAnswer
-    return kind(request, jobs, model, tokenizer)
+def make_response_writer(
+    request: GenerationRequest, prompts: list[EngineRequest], model: str, tokenizer: Tokenizer
+) -> ResponseWriter:
+    writer_class = ChatWriter if isinstance(request, ChatRequest) else CompletionWriter
+    return writer_class(request, prompts, model, tokenizer)

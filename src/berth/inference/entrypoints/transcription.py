@@ -1,66 +1,83 @@
-"""The speech engine's one route. The gateway has decoded the audio and checked the request."""
+"""The private route of a speech model. The gateway has decoded the audio and parsed the form."""
 
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
+from dataclasses import fields
 
 from pydantic_core import to_json
 from starlette.requests import Request
 
 from berth.audio.framing import decode_recording
 from berth.audio.recording import Recording
+from berth.http.frontend import ApiRoute, ReplyContext
+from berth.inference.async_engine import AsyncEngine
+from berth.inference.config import EngineConfig
+from berth.inference.core.engine import EngineCore
+from berth.inference.entrypoints.frontend import EngineFrontend, describe_engine_health
+from berth.inference.speech.params import TranscriptionParams
 from berth.inference.speech.transcriber import Transcriber
-from berth.protocol.errors import ApiError
-from berth.protocol.reply import Health, ModelCard, Reply
-from berth.protocol.requests import GenerationRequest
+from berth.inference.speech.vocabulary import WhisperVocabulary
+from berth.models.whisper import WhisperConfig
+from berth.protocol.engine_limits import count_blocks
+from berth.protocol.reply import Reply
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.sse import DONE_EVENT, encode_event
 from berth.protocol.transcripts import Transcript
+from berth.utils.validation import Json
 
 
-class SpeechService:
-    def __init__(self, name: str, transcriber: Transcriber, health: Health) -> None:
-        self._name = name
-        self._transcriber = transcriber
-        self._health = health
+class TranscriptionFrontend(EngineFrontend):
+    """Serves transcriptions and translations from a `Transcriber`."""
 
-    def health(self) -> dict[str, Any]:
-        return self._health()
+    def __init__(self, config: EngineConfig) -> None:
+        vocab = WhisperVocabulary(config.checkpoint, config.checkpoint.parse_config(WhisperConfig))
+        self._engine = AsyncEngine(EngineCore.from_config(config))
+        max_beams = config.num_blocks // count_blocks(config.max_model_len)
+        self._transcriber = Transcriber(vocab, self._engine, max_beams)
+        self.failure = self._engine.failure
 
-    def models(self) -> list[ModelCard]:
-        return [ModelCard(self._name, 0)]
+    def describe_health(self) -> Json:
+        return describe_engine_health(self._engine)
 
-    def generate(self, request: GenerationRequest) -> contextlib.AbstractAsyncContextManager[Reply]:
-        raise ApiError("This model transcribes speech.")
-
-    async def accept(self, http: Request) -> contextlib.AbstractAsyncContextManager[Reply]:
-        head, recording = await decode_recording(http.stream())
-        request = SpeechRequest.model_validate_json(head)
-        self._transcriber.check(request)
-        return self._answer(request, recording)
+    @ApiRoute("POST", SpeechRequest.route)
+    async def transcribe(self, request: Request) -> ReplyContext:
+        header, recording = await decode_recording(request.stream())
+        return self._transcribe(SpeechRequest.model_validate_json(header), recording)
 
     @contextlib.asynccontextmanager
-    async def _answer(self, request: SpeechRequest, recording: Recording) -> AsyncIterator[Reply]:
-        windows = self._transcriber.run(request, recording)
+    async def _transcribe(
+        self, request: SpeechRequest, recording: Recording
+    ) -> AsyncIterator[Reply]:
+        params = make_transcription_params(request)
+        self._transcriber.check_params(params)
+        updates = self._transcriber.transcribe(params, recording)
         if request.stream:
-            yield Reply(_events(request, windows))
+            yield Reply(_write_events(request, updates))
         else:
-            transcripts = [transcript async for transcript, _ in windows]
+            transcripts = [transcript async for transcript, _ in updates]
             yield Reply(transcripts[-1].model_dump_json().encode())
 
 
-async def _events(
-    request: SpeechRequest, windows: AsyncIterator[tuple[Transcript, float]]
+def make_transcription_params(request: SpeechRequest) -> TranscriptionParams:
+    """Translate an HTTP request. Most parameters are the request's field of the same name."""
+    values = request.model_dump(include={field.name for field in fields(TranscriptionParams)})
+    values |= {"num_beams": request.beam_width, "temperature": request.initial_temperature}
+    return TranscriptionParams(**values, word_timestamps=request.wants_word_timestamps)
+
+
+async def _write_events(
+    request: SpeechRequest, updates: AsyncIterator[tuple[Transcript, float]]
 ) -> AsyncIterator[bytes]:
-    sent = ""
-    async for transcript, seconds in windows:
+    sent_text = ""
+    async for transcript, seconds in updates:
         text = transcript.text
-        progress = {"seconds": seconds, "duration": transcript.duration}
-        yield encode_event(
-            to_json({"type": "transcript.text.delta", "delta": text[len(sent) :], **progress})
-        )
-        sent = text
-    whole = transcript.as_json(
-        request.response_format == "verbose_json", request.wants_word_timestamps
-    )
-    yield encode_event(to_json({"type": "transcript.text.done", **whole})) + DONE_EVENT
+        delta = {
+            "delta": text[len(sent_text) :],
+            "seconds": seconds,
+            "duration": transcript.duration,
+        }
+        yield encode_event(to_json({"type": "transcript.text.delta", **delta}))
+        sent_text = text
+    is_verbose = request.response_format == "verbose_json"
+    body = transcript.as_json(is_verbose, request.wants_word_timestamps)
+    yield encode_event(to_json({"type": "transcript.text.done", **body})) + DONE_EVENT

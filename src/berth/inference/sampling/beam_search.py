@@ -1,98 +1,132 @@
-"""Beam search, with the scores and stopping rules of transformers."""
+"""Beam search. Which finished beams it keeps, and when it stops, is up to a `BeamScorer`."""
 
 import heapq
 from collections.abc import Iterator
 from itertools import islice
+from typing import Protocol
 
-from berth.inference.executor_interface import Branch, SamplerOutput, SamplingMetadata
-from berth.inference.sampling.hypothesis import Hypothesis, Rules, add_scores
-from berth.inference.sampling.stream_buffer import CompletionOutput, StreamBuffer
+from berth.inference.executor_interface import SamplerOutput, SamplingMetadata
+from berth.inference.sampling.hypothesis import Hypothesis, add_float32
+from berth.inference.sampling.policy import DecodingPolicy
+from berth.inference.sampling.strategy import Branch, SearchStep
+from berth.inference.sampling.stream_buffer import StreamBuffer
+
+
+class BeamScorer(Protocol):
+    """Collects one search's finished beams, and decides when the search is over."""
+
+    num_candidates: int  # How many next tokens each beam offers in a step.
+    max_continuations: int | None  # How many of those a step may examine, over all beams.
+    finished: list[Hypothesis]
+
+    def add(self, beam: Hypothesis, place: int) -> bool:
+        """Offer a finished beam, with its place among the step's continuations (0 is the best).
+
+        Returns whether the beam was added to `finished`.
+        """
+
+    def end_step(self, beams: list[Hypothesis], can_continue: bool) -> bool:
+        """Update `finished`, and return whether the search is over.
+
+        `beams` are the best continuations that did not stop, best first. They cannot continue if
+        there are none, or if they have reached `max_tokens`.
+        """
 
 
 class BeamSearch:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self.width = rules.options.width
-        # transformers looks no further down the continuations, however many of them stop.
-        self._considered = max(2, 1 + len(rules.options.stop_tokens)) * self.width
-        self._live = [rules.start()]  # best first; beam i is sequence i
-        self._finished: list[Hypothesis] = []  # best first, at most `width`
-        self._outbox = StreamBuffer(rules)
+    """The `SearchStrategy` that keeps the `num_beams` most likely sequences in each step."""
 
-    def queries(self) -> list[tuple[int, SamplingMetadata]]:
-        options = self._rules.options
-        # One beam may have to supply every survivor, after its continuations that stop.
-        count = self.width * (4 if options.stop else 1) + len(options.stop_tokens)
-        count = min(count, self._considered)
-        alternatives = options.top_logprobs or 0
-        return [
-            (i, SamplingMetadata(count, None, self._rules.filters(beam), True, alternatives))
-            for i, beam in enumerate(self._live)
-        ]
+    def __init__(self, policy: DecodingPolicy, scorer: BeamScorer) -> None:
+        self._policy, self._scorer = policy, scorer
+        self.num_seqs = policy.params.num_seqs
+        self._beams = [policy.empty_hypothesis]  # Best first. Beam i is the request's sequence i.
+        self._buffer = StreamBuffer(policy)
 
-    def advance(self, answers: list[SamplerOutput]) -> tuple[list[Branch], list[CompletionOutput]]:
-        rules, width = self._rules, self.width
-        last_step = len(self._live[0].tokens) + 1 >= rules.options.max_tokens
+    @property
+    def finished(self) -> list[Hypothesis]:
+        return self._scorer.finished
 
-        # Walk all continuations, best first, until `width` go on. One that stops counts only if
-        # it is among the best `width`.
-        live: list[Hypothesis] = []
-        branches = []
-        ranked = heapq.merge(*(self._continuations(i, c) for i, c in enumerate(answers)))
-        best = islice(ranked, width if last_step else self._considered)
-        taken = set()
-        for place, (_, parent, rank) in enumerate(best):
-            if len(live) == width:
-                break
-            child = rules.extend(self._live[parent], answers[parent], rank)
-            if not child.finish_reason:
-                live.append(child)
-                branches.append(Branch(parent, child.tokens[-1:]))
-            elif place < width:
-                self._finished.append(child)
-                taken.add((parent, rank))
-        if rules.options.guide:
-            self._finished += self._forced_ends(answers, taken)
-        self._live = live
-        self._finished = sorted(self._finished, key=self._merit, reverse=True)[:width]
+    def make_queries(self) -> list[tuple[int, SamplingMetadata]]:
+        policy, count = self._policy, self._scorer.num_candidates
+        return [(i, policy.make_metadata(beam, count, None)) for i, beam in enumerate(self._beams)]
 
-        leaders = self._finished[: rules.options.choices]
-        if self._is_done():
-            # A grammar may allow fewer answers than were asked for.
-            leaders += leaders[-1:] * (rules.options.choices - len(leaders))
-            return [], [self._outbox.finish(beam, index) for index, beam in enumerate(leaders)]
-        return branches, self._outbox.settle(live + leaders, range(rules.options.choices))
+    def advance(self, outputs: list[SamplerOutput]) -> SearchStep:
+        policy, scorer, n = self._policy, self._scorer, self._policy.params.n
 
-    def _forced_ends(
-        self, answers: list[SamplerOutput], taken: set[tuple[int, int]]
-    ) -> Iterator[Hypothesis]:
-        """A beam that has completed its grammar has no other way on, so its end always counts."""
-        for beam, candidates in enumerate(answers):
-            if (beam, 0) not in taken and self._rules.options.stop_tokens >= {
-                *candidates.token_ids
-            }:
-                yield self._rules.extend(self._live[beam], candidates, 0)
+        # Walk the continuations of all beams, best first, until enough of them have not stopped.
+        beams: list[Hypothesis] = []
+        branches, added = [], set()
+        ranked = heapq.merge(*(self._score_candidates(*each) for each in enumerate(outputs)))
+        for place, (_, parent, rank) in enumerate(islice(ranked, scorer.max_continuations)):
+            child = policy.extend(self._beams[parent], outputs[parent], rank)
+            if child.finish_reason and scorer.add(child, place):
+                added.add((parent, rank))
+            if child.finish_reason != "stop":
+                beams.append(child)
+                branches.append(Branch(parent, child.token_ids[-1:]))
+                if len(beams) == self.num_seqs:
+                    break
+        # A beam that has completed its grammar can only stop, so it counts whatever its place.
+        if policy.empty_hypothesis.grammar:
+            for parent, output in enumerate(outputs):
+                if (parent, 0) not in added and policy.params.stop_token_ids >= {*output.token_ids}:
+                    scorer.add(policy.extend(self._beams[parent], output), place=0)
+        self._beams = beams
 
-    def _merit(self, beam: Hypothesis) -> tuple[bool, float]:
-        """Under a grammar, an answer that was cut short is of no use beside a whole one."""
-        is_whole = beam.finish_reason == "stop" or not self._rules.options.guide
-        return is_whole, self._rules.score(beam)
+        is_over = scorer.end_step(beams, can_continue=bool(beams) and not beams[0].finish_reason)
+        best = scorer.finished[:n]
+        if is_over:
+            best += best[-1:] * (n - len(best))  # A grammar may allow fewer than n outputs.
+            return [], [self._buffer.finish(beam, index) for index, beam in enumerate(best)]
+        return branches, self._buffer.flush(beams + best, range(n))
 
-    def _continuations(
-        self, beam: int, candidates: SamplerOutput
+    def _score_candidates(
+        self, parent: int, output: SamplerOutput
     ) -> Iterator[tuple[float, int, int]]:
-        total = self._live[beam].total
-        for rank, score in enumerate(candidates.scores):
-            yield -add_scores(total, score), beam, rank
+        """Yield (negated total, parent, rank) for one beam's candidates, in ascending order."""
+        total = self._beams[parent].cumulative_logprob
+        for rank, score in enumerate(output.scores):
+            yield -add_float32(total, score), parent, rank
 
-    def _is_done(self) -> bool:
-        options = self._rules.options
-        if not self._live:
+
+class TransformersBeamScorer:
+    """The `BeamScorer` that reproduces transformers' `generate`.
+
+    It keeps the `num_beams` best finished beams, best first. By default, the search is over when
+    the best running beam scores no higher than all of them.
+    """
+
+    def __init__(self, policy: DecodingPolicy) -> None:
+        params = policy.params
+        self._policy, self._width = policy, params.num_seqs
+        # transformers examines no more continuations than this, however many of them stop.
+        limit = max(2, 1 + len(params.stop_token_ids)) * self._width
+        self.max_continuations: int | None = limit
+        # One beam may have to supply all the next beams, after its own candidates that stop.
+        needed = self._width * (4 if params.stop else 1) + len(params.stop_token_ids)
+        self.num_candidates = min(needed, limit)
+        self.finished: list[Hypothesis] = []
+
+    def add(self, beam: Hypothesis, place: int) -> bool:
+        if place < self._width:
+            self.finished.append(beam)
+        return place < self._width
+
+    def end_step(self, beams: list[Hypothesis], can_continue: bool) -> bool:
+        policy, params = self._policy, self._policy.params
+        self.finished = sorted(self.finished, key=self._rank, reverse=True)[: self._width]
+        if not can_continue:
             return True
-        if len(self._finished) < self.width:
+        if len(self.finished) < self._width:
             return False
-        if options.early_stopping is True:
+        if params.early_stopping is True:
             return True
-        hopeful = options.early_stopping == "never" and options.length_penalty > 0
-        best_case = self._rules.score(self._live[0], options.max_tokens if hopeful else None)
-        return best_case <= self._rules.score(self._finished[-1])
+        # With "never", assume the length that would give the best running beam its best score.
+        gains_from_length = params.early_stopping == "never" and params.length_penalty > 0
+        best_possible = policy.score(beams[0], params.max_tokens if gains_from_length else None)
+        return best_possible <= policy.score(self.finished[-1])
+
+    def _rank(self, beam: Hypothesis) -> tuple[bool, float]:
+        """Return a sort key. Under a grammar, any complete output beats a truncated one."""
+        is_valid = beam.finish_reason == "stop" or not self._policy.empty_hypothesis.grammar
+        return is_valid, self._policy.score(beam)

@@ -1,35 +1,40 @@
-"""Where a partial answer stands in its grammar."""
+"""A sequence's position in the grammar that constrains it."""
 
 from llguidance import LLMatcher
 
 
-class GrammarFailed(Exception):
-    """The grammar has outgrown its limits, or leaves no way on."""
+class GrammarError(Exception):
+    """The grammar has exceeded llguidance's limits, or allows no next token."""
 
 
 class GrammarState:
-    """It is never changed, so beams branch from it. One that is dropped unread costs nothing."""
+    """A grammar's state after some tokens. It acts as an immutable value, so beams can share it.
 
-    __slots__ = ("_matcher", "_unread")
+    Advancing is lazy: the parent's matcher is copied only when the new state is first used. A beam
+    that is discarded before then costs nothing.
+    """
 
-    def __init__(self, matcher: LLMatcher, unread: int | None = None) -> None:
-        self._matcher = matcher  # its parent's, while there is an unread token
-        self._unread = unread
+    __slots__ = ("_matcher", "_pending_token_id")
 
-    def after(self, token: int) -> "GrammarState":
-        return GrammarState(self._own_matcher(), token)
+    def __init__(self, matcher: LLMatcher, pending_token_id: int | None = None) -> None:
+        self._matcher = matcher  # While a token is pending, this is the parent's matcher.
+        self._pending_token_id = pending_token_id
 
-    def allowed(self) -> bytes:
-        """A bit for each token, the lowest first."""
-        matcher = self._own_matcher()
-        bits = matcher.compute_bitmask()
+    def advance(self, token_id: int) -> "GrammarState":
+        """Return the state after one more token."""
+        return GrammarState(self._get_own_matcher(), token_id)
+
+    def compute_bitmask(self) -> bytes:
+        """Return a bit for each token, lowest first, that is set if the token may come next."""
+        matcher = self._get_own_matcher()
+        bitmask = matcher.compute_bitmask()
         if matcher.is_error():
-            raise GrammarFailed(matcher.get_error().partition("\n")[0])
-        return bits
+            raise GrammarError(matcher.get_error().partition("\n")[0])
+        return bitmask
 
-    def _own_matcher(self) -> LLMatcher:
-        if self._unread is not None:
+    def _get_own_matcher(self) -> LLMatcher:
+        if self._pending_token_id is not None:
             self._matcher = self._matcher.deep_copy()
-            self._matcher.consume_token(self._unread)
-            self._unread = None
+            self._matcher.consume_token(self._pending_token_id)
+            self._pending_token_id = None
         return self._matcher

@@ -1,36 +1,35 @@
-"""Guesses at an answer's next tokens: what followed the last time that its end was seen."""
+"""Prompt-lookup speculation: proposes what followed an earlier occurrence of the last n tokens."""
 
 from collections.abc import Sequence
 
-_MATCH_TOKENS = (24, 12, 8, 5, 3, 2)  # lengths of ending to look for
-_MOST_DOUBT = 12
+_NGRAM_SIZES = (2, 3, 5, 8, 12, 24)
+_MAX_MIN_NGRAM = 12  # Rejections never raise the minimum match length above this.
 
 
 class NgramProposer:
-    """A longer match earns a longer guess. After guesses that fail, it takes one to earn any."""
+    """Longer n-gram matches propose more tokens, and rejections raise the minimum match length."""
 
-    def __init__(self, prompt: Sequence[int]) -> None:
-        self._seen = "".join(map(chr, prompt))  # so that `rfind` does the searching
-        self._doubt = 2  # the shortest match that is worth a guess
+    def __init__(self, prompt_token_ids: Sequence[int]) -> None:
+        # Each token is stored as one character, so that `str.rfind` can do the searching.
+        self._history = "".join(map(chr, prompt_token_ids))
+        self._min_ngram = _NGRAM_SIZES[0]
 
-    def add(self, tokens: Sequence[int], guessed: int) -> None:
-        """`tokens` are the guesses that were right, and then one more."""
-        self._seen += "".join(map(chr, tokens))
-        if guessed:
-            self._doubt = (
-                max(2, self._doubt - 2) if tokens[1:] else min(_MOST_DOUBT, self._doubt + 1)
-            )
+    def accept(self, token_ids: Sequence[int], num_proposed: int) -> None:
+        """Record a step's tokens: the accepted draft tokens, and then one sampled token."""
+        self._history += "".join(map(chr, token_ids))
+        if len(token_ids) > 1:
+            self._min_ngram = max(_NGRAM_SIZES[0], self._min_ngram - 2)
+        elif num_proposed:
+            self._min_ngram = min(_MAX_MIN_NGRAM, self._min_ngram + 1)
 
-    def propose(self, most: int) -> list[int]:
-        seen, found = self._seen, None
-        for length in reversed(_MATCH_TOKENS):
-            if length >= self._doubt:
-                if len(seen) <= length or (start := seen.rfind(seen[-length:], 0, -1)) < 0:
+    def propose(self, max_tokens: int) -> list[int]:
+        """Return the tokens that followed the latest occurrence of the longest matching suffix."""
+        history, match_end, num_tokens = self._history, 0, 0
+        for size in _NGRAM_SIZES:
+            if size >= self._min_ngram:
+                if len(history) <= size or (start := history.rfind(history[-size:], 0, -1)) < 0:
                     break
-                found = start + length, length
-        if not found:
-            return []
-        end, length = found
-        count = min(most, length - 1)
-        following = seen[end : end + count]  # if that reaches the present, the text is in a loop
-        return list(map(ord, (following * count)[:count]))
+                match_end, num_tokens = start + size, min(max_tokens, size - 1)
+        # If the continuation runs into the end of the history, the text is in a loop: repeat it.
+        continuation = history[match_end : match_end + num_tokens]
+        return list(map(ord, (continuation * num_tokens)[:num_tokens]))

@@ -1,43 +1,62 @@
-"""How one answer is decoded, with every default already filled in."""
+"""The settings that control how one prompt is decoded."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from berth.inference.sampling.grammar_state import GrammarState
+from berth.utils.validation import Json
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    max_tokens: int
+    """How to decode one prompt. The defaults give one greedy completion.
+
+    `InputProcessor.make_sampling_params` starts from the checkpoint's own defaults instead.
+
+    Attributes:
+        max_tokens: None means 16 for a plain prompt, and as many as fit for a chat.
+        n: How many completions to return. A beam search returns its best `n` beams.
+        stream: Whether to return text as soon as it is certain, instead of all at the end.
+        top_logprobs: How many alternatives to report beside each token's log probability. None
+            reports no log probabilities at all.
+        json_schema: A JSON Schema that the output must satisfy.
+        temperature: 0 is greedy decoding. A beam search ignores it.
+        top_k: 0 means no limit.
+        seed: None draws a new seed for each prompt.
+        num_beams: The beam width. A width of 1 is greedy decoding that also reports a score.
+        length_penalty: As in transformers, and so is `early_stopping`.
+    """
+
+    max_tokens: int | None = None
     min_tokens: int = 0
-    choices: int = 1
+    n: int = 1
     stop: tuple[str, ...] = ()
-    stop_tokens: frozenset[int] = frozenset()
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
     stream: bool = False
-    top_logprobs: int | None = None  # None for no log-probabilities at all
+    top_logprobs: int | None = None
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     repetition_penalty: float = 1
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    guide: GrammarState | None = None  # at the start of the answer's grammar
+    json_schema: Json | None = None
 
     temperature: float = 0
     top_k: int = 0
     top_p: float = 1
     min_p: float = 0
-    seed: int = 0
+    seed: int | None = None
 
-    num_beams: int | None = None  # 1 is greedy decoding that reports a score
+    num_beams: int | None = None
     length_penalty: float = 1
     early_stopping: bool | Literal["never"] = False
 
     @property
-    def width(self) -> int:
-        """The most sequences alive at once."""
-        return self.num_beams or self.choices
+    def num_seqs(self) -> int:
+        """The most sequences that are alive at once."""
+        return self.num_beams or self.n
 
     @property
-    def searches(self) -> bool:
+    def is_beam_search(self) -> bool:
         return self.num_beams is not None and self.num_beams > 1

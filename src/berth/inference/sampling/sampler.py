@@ -1,101 +1,112 @@
-"""Independent choices, each sampled or greedy."""
+"""Greedy decoding and random sampling, with or without speculation."""
 
 import hashlib
+import secrets
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from berth.inference.executor_interface import Branch, RandomSample, SamplerOutput, SamplingMetadata
-from berth.inference.sampling.hypothesis import Hypothesis, Rules
+from berth.inference.executor_interface import RandomSample, SamplerOutput, SamplingMetadata
+from berth.inference.sampling.hypothesis import Hypothesis
 from berth.inference.sampling.ngram_proposer import NgramProposer
-from berth.inference.sampling.stream_buffer import CompletionOutput, StreamBuffer
+from berth.inference.sampling.policy import DecodingPolicy
+from berth.inference.sampling.strategy import Branch, SearchStep
+from berth.inference.sampling.stream_buffer import StreamBuffer
 
 
-def uniform(seed: int, choice: int, position: int) -> float:
-    """A draw in [0, 1) that depends on nothing else: not on batching, nor on preemption."""
-    digest = hashlib.blake2b(b"%d %d %d" % (seed, choice, position), digest_size=8).digest()
+def _draw_uniform(seed: int, choice_index: int, position: int) -> float:
+    """Return a number in [0, 1). It is a hash, so batching and preemption cannot change it."""
+    digest = hashlib.blake2b(b"%d %d %d" % (seed, choice_index, position), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
 @dataclass
 class _Choice:
+    """One unfinished completion."""
+
     index: int
     hypothesis: Hypothesis
-    outbox: StreamBuffer
-    sequence: int = 0  # all begin on the prompt's
+    buffer: StreamBuffer
+    sequence_index: int = 0  # Every choice starts from the prompt's one sequence.
 
 
 class Sampler:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._live = [
-            _Choice(i, rules.start(), StreamBuffer(rules)) for i in range(rules.options.choices)
-        ]
+    """The `SearchStrategy` that generates `n` independent completions.
 
-    @property
-    def width(self) -> int:
-        return len(self._live)
-
-    def queries(self) -> list[tuple[int, SamplingMetadata]]:
-        return [
-            (choice.sequence, self._query(choice.index, choice.hypothesis)) for choice in self._live
-        ]
-
-    def advance(self, answers: list[SamplerOutput]) -> tuple[list[Branch], list[CompletionOutput]]:
-        branches: list[Branch] = []
-        updates = []
-        for choice, candidates in zip(self._live, answers, strict=True):
-            choice.hypothesis = self._rules.extend(choice.hypothesis, candidates, 0)
-            if choice.hypothesis.finish_reason:
-                updates.append(choice.outbox.finish(choice.hypothesis, choice.index))
-            else:
-                updates += choice.outbox.settle([choice.hypothesis], [choice.index])
-                branches.append(Branch(choice.sequence, candidates.token_ids))
-                choice.sequence = len(branches) - 1
-        self._live = [choice for choice in self._live if not choice.hypothesis.finish_reason]
-        return branches, updates
-
-    def _query(self, index: int, hypothesis: Hypothesis) -> SamplingMetadata:
-        options, draw = self._rules.options, None
-        if options.temperature:
-            chance = uniform(options.seed, index, len(hypothesis.tokens))
-            draw = RandomSample(
-                options.temperature, options.top_k, options.top_p, options.min_p, chance
-            )
-        filters = self._rules.filters(hypothesis)
-        return SamplingMetadata(
-            random_sample=draw, filters=filters, num_top_logprobs=options.top_logprobs or 0
-        )
-
-
-class Speculator(Sampler):
-    """One choice, with guessed tokens checked in the same step.
-
-    Each position is asked just what it would be asked in its own step, draw included, and a guess
-    is kept only if that gives the same token. So the answer is the same with guesses as without.
+    Attributes:
+        finished: The finished hypotheses, in the order in which they finished.
     """
 
-    def __init__(self, rules: Rules, prompt: Sequence[int]) -> None:
-        super().__init__(rules)
-        self.drafter = NgramProposer(prompt)
-        self.draft: Sequence[int] = ()  # what the step has room for, of the last guess
+    def __init__(self, policy: DecodingPolicy) -> None:
+        params, empty = policy.params, policy.empty_hypothesis
+        self._policy = policy
+        self._seed = secrets.randbits(63) if params.seed is None else params.seed
+        self._choices = [_Choice(index, empty, StreamBuffer(policy)) for index in range(params.n)]
+        self.finished: list[Hypothesis] = []
 
-    def queries(self) -> list[tuple[int, SamplingMetadata]]:
-        hypotheses = [self._live[0].hypothesis]
-        for token in self.draft:
-            last = hypotheses[-1]
-            hypotheses.append(replace(last, tokens=last.tokens + array("i", (token,))))
-        return [(output, self._query(0, each)) for output, each in enumerate(hypotheses)]
+    @property
+    def num_seqs(self) -> int:
+        return len(self._choices)
 
-    def advance(self, answers: list[SamplerOutput]) -> tuple[list[Branch], list[CompletionOutput]]:
-        (choice,), tokens = self._live, []
-        for candidates, guess in zip(answers, [*self.draft, None], strict=True):
-            choice.hypothesis = self._rules.extend(choice.hypothesis, candidates, 0)
+    def make_queries(self) -> list[tuple[int, SamplingMetadata]]:
+        return [
+            (c.sequence_index, self._make_metadata(c.index, c.hypothesis)) for c in self._choices
+        ]
+
+    def advance(self, outputs: list[SamplerOutput]) -> SearchStep:
+        branches: list[Branch] = []
+        completions = []
+        for choice, output in zip(self._choices, outputs, strict=True):
+            hypothesis = choice.hypothesis = self._policy.extend(choice.hypothesis, output)
+            if hypothesis.finish_reason:
+                self.finished.append(hypothesis)
+                completions.append(choice.buffer.finish(hypothesis, choice.index))
+            else:
+                completions += choice.buffer.flush([hypothesis], [choice.index])
+                branches.append(Branch(choice.sequence_index, output.token_ids))
+                choice.sequence_index = len(branches) - 1
+        self._choices = [choice for choice in self._choices if not choice.hypothesis.finish_reason]
+        return branches, completions
+
+    def _make_metadata(self, choice_index: int, hypothesis: Hypothesis) -> SamplingMetadata:
+        params, sample = self._policy.params, None
+        if params.temperature:
+            uniform = _draw_uniform(self._seed, choice_index, len(hypothesis.token_ids))
+            sample = RandomSample(
+                params.temperature, params.top_k, params.top_p, params.min_p, uniform
+            )
+        return self._policy.make_metadata(hypothesis, 1, sample)
+
+
+class SpeculativeSampler(Sampler):
+    """Generates one completion, and verifies draft tokens in the same step.
+
+    Each draft position is sampled exactly as it would be in a step of its own, with the same random
+    number. A draft token is accepted only if it equals that sample, so the output is the same with
+    speculation as without it.
+    """
+
+    def __init__(self, policy: DecodingPolicy, prompt_token_ids: Sequence[int]) -> None:
+        super().__init__(policy)
+        self.proposer = NgramProposer(prompt_token_ids)
+        self.draft_token_ids: Sequence[int] = ()  # The engine sets these to what was scheduled.
+
+    def make_queries(self) -> list[tuple[int, SamplingMetadata]]:
+        hypotheses = [self._choices[0].hypothesis]
+        for token_id in self.draft_token_ids:
+            # Without a grammar, sampling depends only on a hypothesis's tokens.
+            hypotheses.append(Hypothesis(hypotheses[-1].token_ids + array("i", (token_id,))))
+        return [(row, self._make_metadata(0, each)) for row, each in enumerate(hypotheses)]
+
+    def advance(self, outputs: list[SamplerOutput]) -> SearchStep:
+        (choice,), token_ids = self._choices, []
+        for output, draft_token_id in zip(outputs, [*self.draft_token_ids, None], strict=True):
+            choice.hypothesis = self._policy.extend(choice.hypothesis, output)
             if choice.hypothesis.finish_reason:
-                self._live = []
-                return [], [choice.outbox.finish(choice.hypothesis, 0)]
-            tokens.append(candidates.token_ids[0])
-            if tokens[-1] != guess:
+                self._choices, self.finished = [], [choice.hypothesis]
+                return [], [choice.buffer.finish(choice.hypothesis, 0)]
+            token_ids.append(output.token_ids[0])
+            if token_ids[-1] != draft_token_id:
                 break
-        self.drafter.add(tokens, len(self.draft))
-        return [Branch(0, tokens)], choice.outbox.settle([choice.hypothesis], [0])
+        self.proposer.accept(token_ids, len(self.draft_token_ids))
+        return [Branch(0, token_ids)], choice.buffer.flush([choice.hypothesis], [0])

@@ -1,20 +1,48 @@
-"""What the engine asks of a way of choosing tokens."""
+"""The interface between the engine core and a way of choosing tokens."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
-from berth.inference.executor_interface import Branch, SamplerOutput, SamplingMetadata
-from berth.inference.sampling.stream_buffer import CompletionOutput
+from berth.inference.executor_interface import SamplerOutput, SamplingMetadata
+from berth.inference.sampling.hypothesis import FinishReason, TokenLogprob
+
+
+class Branch(NamedTuple):
+    """One sequence of a request's next step: a current sequence, with tokens appended."""
+
+    parent: int  # An index into the request's current sequences.
+    token_ids: Sequence[int]  # Any accepted draft tokens, and then one new token.
+
+
+class CompletionOutput(NamedTuple):
+    """The text and log probabilities that one completion has gained since its last output."""
+
+    choice_index: int
+    text: str
+    logprobs: Sequence[TokenLogprob]
+    # The fields below are set only in a completion's last output, and describe all of it.
+    finish_reason: FinishReason | None = None
+    token_ids: Sequence[int] = ()
+    score: float | None = None  # Set if the request gave a beam width.
+
+
+# The sequences of the next step (none if the search is over), and what the caller can be sent now.
+SearchStep = tuple[list[Branch], list[CompletionOutput]]
 
 
 class SearchStrategy(Protocol):
-    """It sees the cache only as a list of sequences, which `advance` rewrites by naming parents."""
+    """Chooses one request's tokens.
+
+    It knows nothing of the KV cache. It names a parent for each sequence of the next step, and the
+    scheduler forks or frees sequences to match.
+    """
 
     @property
-    def width(self) -> int:
-        """The most sequences that it can still come to have."""
+    def num_seqs(self) -> int:
+        """The most sequences that it can still have at once."""
 
-    def queries(self) -> list[tuple[int, SamplingMetadata]]:
-        """Each query, with the sequence whose logits answer it."""
+    def make_queries(self) -> list[tuple[int, SamplingMetadata]]:
+        """Return what to sample in this step, each with its row among the request's logits."""
 
-    def advance(self, answers: list[SamplerOutput]) -> tuple[list[Branch], list[CompletionOutput]]:
-        """The next step's sequences, none once it is done; and what the client may now have."""
+    def advance(self, outputs: list[SamplerOutput]) -> SearchStep:
+        """Consume one sampler output for each query."""

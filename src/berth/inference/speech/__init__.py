@@ -1,1 +1,1 @@
-"""Whisper's own rules: windows, searches, fallback and timestamps."""
+"""Whisper's transcription algorithm: 30-second windows, temperature fallback and timestamps."""

@@ -1,165 +1,110 @@
-"""One pass of the decoder over a window: a look at one row, a beam search, or sampling."""
+"""Whisper's decoding rules, as policies for the engine's sampler and beam search."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from berth.inference.executor_interface import (
-    Branch,
     RandomSample,
     SamplerOutput,
     SamplingMetadata,
     SuppressionMask,
 )
-from berth.inference.sampling.hypothesis import add_scores
-from berth.inference.sampling.sampler import uniform
-from berth.inference.sampling.stream_buffer import CompletionOutput
-from berth.inference.speech.vocabulary import Vocabulary
+from berth.inference.sampling.hypothesis import Hypothesis
+from berth.inference.sampling.params import SamplingParams
+from berth.inference.sampling.policy import DecodingPolicy
+from berth.inference.sampling.strategy import SearchStep
+from berth.inference.speech.params import TranscriptionParams
+from berth.inference.speech.vocabulary import WhisperVocabulary
 
-_LATEST_FIRST_TIMESTAMP = 50  # one second
-
-Advance = tuple[list[Branch], list[CompletionOutput]]
-
-
-class Attempt(NamedTuple):
-    tokens: tuple[int, ...]  # without the end
-    logprob: float  # summed, with the end's
+_MAX_INITIAL_TIMESTAMP = 50  # Timestamps are 20 ms apart, so this is one second.
 
 
-class Rules:
-    """What may come next."""
+def strip_eos(hypothesis: Hypothesis) -> Sequence[int]:
+    """Return a hypothesis's tokens without its end-of-text token."""
+    return hypothesis.token_ids[:-1] if hypothesis.finish_reason == "stop" else hypothesis.token_ids
 
-    def __init__(self, words: Vocabulary, timestamps: bool, most_tokens: int) -> None:
-        self.words = words
-        self.most_tokens = most_tokens
-        self._timestamps = timestamps
 
-    def mask(self, tokens: Sequence[int]) -> SuppressionMask:
-        words, zero = self.words, self.words.first_timestamp
+class WhisperPolicy(DecodingPolicy):
+    """Applies Whisper's token suppression, timestamp rules and length penalty."""
+
+    def __init__(
+        self, params: SamplingParams, options: TranscriptionParams, vocab: WhisperVocabulary
+    ) -> None:
+        # A window's text is decoded after it is split into segments, so hypotheses hold none.
+        super().__init__(params, (), lambda token_id, is_first: b"")
+        self._options, self._vocab = options, vocab
+
+    def make_metadata(
+        self, hypothesis: Hypothesis, num_candidates: int, random_sample: RandomSample | None
+    ) -> SamplingMetadata:
+        mask = self._make_mask(hypothesis.token_ids)
+        return SamplingMetadata(num_candidates, random_sample, mask=mask)
+
+    def score(self, hypothesis: Hypothesis, length: int | None = None) -> float:
+        """Divide the log probability by the length, or by Google NMT's length penalty if set."""
+        length, alpha = max(1, length or len(strip_eos(hypothesis))), self._options.length_penalty
+        divisor: float = length if alpha is None else ((5 + length) / 6) ** alpha
+        return hypothesis.cumulative_logprob / divisor
+
+    def _make_mask(self, token_ids: Sequence[int]) -> SuppressionMask:
+        vocab, time_zero = self._vocab, self._vocab.first_timestamp_id
         banned: list[tuple[int, int | None]] = []
-        if not tokens:
-            banned += [(words.blank, words.blank + 1), (words.end, words.end + 1)]
-        if not self._timestamps:
-            return SuppressionMask(words.suppressed, banned)
+        if not token_ids:  # The output may not be blank.
+            banned += [(vocab.space_id, vocab.space_id + 1), (vocab.eos_id, vocab.eos_id + 1)]
+        if not self._options.timestamps:
+            return SuppressionMask(vocab.suppressed_ids, banned)
 
-        banned.append((words.no_timestamps, zero))
-        if not tokens:
-            banned += [(0, zero), (zero + _LATEST_FIRST_TIMESTAMP + 1, None)]
-            return SuppressionMask(words.suppressed, banned, zero)
-        # Timestamps come in pairs, but for the first and the last.
-        on_timestamp = tokens[-1] >= zero
-        closing = on_timestamp and len(tokens) > 1 and tokens[-2] < zero
-        if on_timestamp:
-            banned.append((0, words.end) if closing else (zero, None))
-        # They never go back, and a segment has some length.
-        latest = next(token for token in reversed(tokens) if token >= zero)
-        banned.append((zero, latest if closing else latest + 1))
-        return SuppressionMask(words.suppressed, banned, zero)
+        banned.append((vocab.no_timestamps_id, time_zero))
+        if not token_ids:  # The output begins with an early timestamp.
+            banned += [(0, time_zero), (time_zero + _MAX_INITIAL_TIMESTAMP + 1, None)]
+            return SuppressionMask(vocab.suppressed_ids, banned, favored_from=time_zero)
+        # Except for the first and last, timestamps come in pairs: a segment's end, and then the
+        # next segment's start.
+        after_timestamp = token_ids[-1] >= time_zero
+        after_segment_end = after_timestamp and len(token_ids) > 1 and token_ids[-2] < time_zero
+        if after_timestamp:
+            banned.append((0, vocab.eos_id) if after_segment_end else (time_zero, None))
+        # Timestamps never decrease, and a segment must end later than it starts.
+        latest = next(i for i in reversed(token_ids) if i >= time_zero)
+        banned.append((time_zero, latest if after_segment_end else latest + 1))
+        return SuppressionMask(vocab.suppressed_ids, banned, favored_from=time_zero)
 
 
-class Look:
-    """Asks one question of the prompt's last row."""
+class WhisperBeamScorer:
+    """The `BeamScorer` that reproduces Whisper's beam search.
 
-    width = 1
+    It keeps the first `width * patience` beams to finish, and never replaces one with a better one.
+    """
 
-    def __init__(self, query: SamplingMetadata) -> None:
-        self._query = query
+    def __init__(self, width: int, patience: float) -> None:
+        self._width, self._max_finished = width, max(1, round(width * patience))
+        self.num_candidates = width + 1  # One of a beam's candidates may be the end token.
+        self.max_continuations: int | None = None
+        self.finished: list[Hypothesis] = []
 
-    def queries(self) -> list[tuple[int, SamplingMetadata]]:
-        return [(0, self._query)]
+    def add(self, beam: Hypothesis, place: int) -> bool:
+        if is_kept := beam.finish_reason == "stop" and len(self.finished) < self._max_finished:
+            self.finished.append(beam)
+        return is_kept
 
-    def advance(self, answers: list[SamplerOutput]) -> Advance:
-        (self.answer,) = answers
+    def end_step(self, beams: list[Hypothesis], can_continue: bool) -> bool:
+        if can_continue and len(self.finished) < self._max_finished:
+            return False
+        # If fewer than `width` beams have finished, the best unfinished ones make up the number.
+        self.finished += beams[: max(0, self._width - len(self.finished))]
+        return True
+
+
+class LogitsProbe:
+    """A `SearchStrategy` that generates nothing. It only keeps the output for its prompt."""
+
+    num_seqs = 1
+
+    def __init__(self, metadata: SamplingMetadata) -> None:
+        self._metadata = metadata
+
+    def make_queries(self) -> list[tuple[int, SamplingMetadata]]:
+        return [(0, self._metadata)]
+
+    def advance(self, outputs: list[SamplerOutput]) -> SearchStep:
+        (self.output,) = outputs
         return [], []
-
-
-class Beams:
-    """The first `width * patience` to finish are kept, and never replaced."""
-
-    def __init__(self, rules: Rules, width: int, patience: float) -> None:
-        self._rules = rules
-        self.width = width
-        self._wanted = max(1, round(width * patience))
-        self._live = [Attempt((), 0)]
-        self.finished: list[Attempt] = []
-
-    def queries(self) -> list[tuple[int, SamplingMetadata]]:
-        masks = (self._rules.mask(beam.tokens) for beam in self._live)
-        return [
-            (index, SamplingMetadata(self.width + 1, mask=mask)) for index, mask in enumerate(masks)
-        ]
-
-    def advance(self, answers: list[SamplerOutput]) -> Advance:
-        continuations = [
-            (add_scores(beam.logprob, logprob), parent, token)
-            for parent, (beam, answer) in enumerate(zip(self._live, answers, strict=True))
-            for token, logprob in zip(answer.token_ids, answer.logprobs, strict=True)
-        ]
-        live: list[Attempt] = []
-        branches = []
-        for total, parent, token in sorted(continuations, key=lambda each: -each[0]):
-            tokens = self._live[parent].tokens
-            if token != self._rules.words.end:
-                live.append(Attempt((*tokens, token), total))
-                branches.append(Branch(parent, [token]))
-                if len(live) == self.width:
-                    break
-            elif len(self.finished) < self._wanted:
-                self.finished.append(Attempt(tokens, total))
-        self._live = live
-        if (
-            live
-            and len(self.finished) < self._wanted
-            and len(live[0].tokens) < self._rules.most_tokens
-        ):
-            return branches, []
-        self.finished += live[: max(0, self.width - len(self.finished))]
-        return [], []
-
-
-class Samples:
-    """Independent attempts; one, and greedy, at temperature 0."""
-
-    def __init__(self, rules: Rules, count: int, temperature: float, seed: int) -> None:
-        self._rules = rules
-        self._temperature = temperature
-        self._seed = seed
-        self.width = count if temperature else 1
-        # Each with its number, and its sequence. All begin on the prompt's.
-        self._live = [(number, 0, Attempt((), 0)) for number in range(self.width)]
-        self.finished: list[Attempt] = []
-
-    def queries(self) -> list[tuple[int, SamplingMetadata]]:
-        def query(number: int, attempt: Attempt) -> SamplingMetadata:
-            chance = uniform(self._seed, number, len(attempt.tokens))
-            draw = RandomSample(self._temperature, 0, 1, 0, chance) if self._temperature else None
-            return SamplingMetadata(random_sample=draw, mask=self._rules.mask(attempt.tokens))
-
-        return [(sequence, query(number, attempt)) for number, sequence, attempt in self._live]
-
-    def advance(self, answers: list[SamplerOutput]) -> Advance:
-        live: list[tuple[int, int, Attempt]] = []
-        branches = []
-        for (number, sequence, attempt), answer in zip(self._live, answers, strict=True):
-            token, total = answer.token_ids[0], add_scores(attempt.logprob, answer.logprobs[0])
-            ended = token == self._rules.words.end
-            attempt = Attempt(attempt.tokens if ended else (*attempt.tokens, token), total)
-            if ended or len(attempt.tokens) >= self._rules.most_tokens:
-                self.finished.append(attempt)
-            else:
-                live.append((number, len(live), attempt))
-                branches.append(Branch(sequence, [token]))
-        self._live = live
-        return branches, []
-
-
-def ranked(
-    attempts: Sequence[Attempt], length_penalty: float | None
-) -> list[tuple[Attempt, float]]:
-    """Each with its score, the best first."""
-
-    def score(attempt: Attempt) -> float:
-        length = max(1, len(attempt.tokens))
-        divisor: float = length if length_penalty is None else ((5 + length) / 6) ** length_penalty
-        return attempt.logprob / divisor
-
-    return sorted(((attempt, score(attempt)) for attempt in attempts), key=lambda pair: -pair[1])

@@ -1,148 +1,136 @@
-"""A whole recording, window by window."""
+"""Transcribes a whole recording, one window after another."""
 
 import asyncio
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 import numpy as np
 
 from berth.audio.mel import FRAMES_PER_SECOND, HOP_SAMPLES, WINDOW_FRAMES, LogMelSpectrogram
 from berth.audio.recording import Recording
 from berth.inference.async_engine import AsyncEngine
-from berth.inference.core.request import EncoderDecoderRequest, RequestOutput
-from berth.inference.speech import alignment
-from berth.inference.speech.segments import FRAMES_A_TIMESTAMP
-from berth.inference.speech.vocabulary import Vocabulary
-from berth.inference.speech.window import Heard, Window
-from berth.protocol.errors import ApiError, FieldError
+from berth.inference.core.request import EncoderDecoderRequest
+from berth.inference.speech.alignment import align_tokens, split_words
+from berth.inference.speech.params import TranscriptionParams
+from berth.inference.speech.segments import FRAMES_PER_TIMESTAMP
+from berth.inference.speech.vocabulary import WhisperVocabulary
+from berth.inference.speech.window import Window, WindowResult
+from berth.protocol.errors import FieldError
 from berth.protocol.languages import LANGUAGES
-from berth.protocol.speech import SpeechRequest
 from berth.protocol.transcripts import Beam, Segment, Transcript, Word
 
-_QUIETEST = 1e-3  # -60 dB. Given less, Whisper makes up a word and is sure of it.
-_HOTTEST_CONTEXT = 0.5  # text that needed more is not shown to the next window
+_MIN_AMPLITUDE = 1e-3  # This is -60 dB. On quieter audio, Whisper confidently invents a word.
+_MAX_CONDITIONING_TEMPERATURE = 0.5  # Text sampled above this does not prompt the next window.
 
 
 class Transcriber:
-    def __init__(
-        self, words: Vocabulary, worker: AsyncEngine, mel_bins: int, most_beams: int
-    ) -> None:
-        self._words = words
-        self._worker = worker
-        self._mel_bins = mel_bins
-        self._most_beams = most_beams
+    """Runs Whisper's long-form algorithm on an engine. Concurrent recordings share its batches."""
 
-    def check(self, request: SpeechRequest) -> None:
-        words, language = self._words, request.language
-        if not words.multilingual and (language not in (None, "en") or request.task == "translate"):
-            raise FieldError(
-                "language" if request.task == "transcribe" else "model",
-                "this model knows only English.",
-            )
-        if language and words.multilingual and language not in words.languages:
-            raise FieldError("language", f"this model does not know {LANGUAGES[language]}.")
-        if request.beam_width > self._most_beams:
-            raise FieldError(
-                "num_beams", f"the cache holds {self._most_beams}; raise --kv-tokens for more."
-            )
+    def __init__(self, vocab: WhisperVocabulary, engine: AsyncEngine, max_beams: int) -> None:
+        self._vocab, self._engine, self._max_beams = vocab, engine, max_beams
 
-    async def run(
-        self, request: SpeechRequest, recording: Recording
+    def check_params(self, params: TranscriptionParams) -> None:
+        """Raise `ApiError` if this model or its KV cache cannot serve the request."""
+        language = params.language
+        if not self._vocab.config.is_multilingual:
+            if language not in (None, "en") or params.task == "translate":
+                field = "language" if params.task == "transcribe" else "model"
+                raise FieldError(field, "this model supports only English. Use a multilingual one.")
+        elif language and language not in self._vocab.language_ids:
+            raise FieldError("language", f"this model does not support {LANGUAGES[language]}.")
+        if params.num_beams > self._max_beams:
+            problem = (
+                f"the KV cache holds only {self._max_beams} beams. Raise --kv-tokens for more."
+            )
+            raise FieldError("num_beams", problem)
+
+    async def transcribe(
+        self, params: TranscriptionParams, recording: Recording
     ) -> AsyncIterator[tuple[Transcript, float]]:
-        """After each window: the one transcript, as it has grown, and the seconds done."""
-        words = self._words
-        spectrogram = await asyncio.to_thread(LogMelSpectrogram, recording, self._mel_bins)
-        language = request.language if words.multilingual else "en"
+        """After each window, yield the transcript so far and the seconds of audio that it covers.
+
+        It yields at least once, and always the same growing `Transcript` object.
+        """
+        vocab, config = self._vocab, self._vocab.config
+        mel = await asyncio.to_thread(LogMelSpectrogram, recording, config.num_mel_bins)
+        language = params.language if config.is_multilingual else "en"
+        # Without timestamps, there would be no way to tell where the next window should start.
+        timestamps = params.timestamps or mel.num_frames > WINDOW_FRAMES
+        params = replace(params, language=language, timestamps=timestamps)
         transcript = Transcript(
-            task=request.task, language=LANGUAGES[language or "en"], duration=recording.seconds
+            task=params.task, language=LANGUAGES[language or "en"], duration=recording.seconds
         )
-        previous = words.encode(f" {request.prompt.strip()}") if request.prompt.strip() else []
-        # Only timestamps can tell where to go on from.
-        timestamps = request.timestamps or spectrogram.num_frames > WINDOW_FRAMES
+        previous = vocab.encode(f" {params.prompt.strip()}") if params.prompt.strip() else []
         start = 0
-        while start < spectrogram.num_frames:
-            frames = done = min(WINDOW_FRAMES, spectrogram.num_frames - start)
-            samples = recording.read(start * HOP_SAMPLES, (start + frames) * HOP_SAMPLES)
-            if np.ptp(samples) >= 2 * _QUIETEST:
-                window = Window(request, words, language, previous, start, frames, timestamps)
-                features = await asyncio.to_thread(spectrogram.window, start)
-                heard = await self._hear(
-                    EncoderDecoderRequest(features, request.beam_width, window.passes())
-                )
-                if not heard.is_silence:
-                    language, done = heard.language, heard.cut.frames_done
-                    transcript.language = LANGUAGES[language]
-                    previous = previous[-words.context :] + self._add_segments(
-                        transcript, heard, start
-                    )
-                    if request.return_beams:
-                        transcript.beams += [
-                            Beam(
-                                seek=start, text=words.text(list(each.tokens)).strip(), score=score
-                            )
-                            for each, score in heard.ranking
-                        ]
-                    if heard.alignment is not None:
-                        transcript.words += await asyncio.to_thread(
-                            self._timed_words, heard, start, frames
-                        )
-                    if (
-                        heard.temperature > _HOTTEST_CONTEXT
-                        or not request.condition_on_previous_text
-                    ):
-                        previous = []
-            start += done
+        while start < mel.num_frames:
+            num_frames = min(WINDOW_FRAMES, mel.num_frames - start)
+            window = Window(params, vocab, previous, start, num_frames)
+            if result := await self._decode_window(window, recording, mel):
+                params = replace(params, language=result.language)
+                new_token_ids = await self._extend_transcript(transcript, window, result)
+                previous = previous[-config.max_target_positions :] + new_token_ids
+                is_unreliable = result.temperature > _MAX_CONDITIONING_TEMPERATURE
+                if is_unreliable or not params.condition_on_previous_text:
+                    previous = []
+            start += result.num_consumed_frames if result else num_frames
             yield transcript, min(start / FRAMES_PER_SECOND, recording.seconds)
         if not start:
             yield transcript, recording.seconds
 
-    async def _hear(self, job: EncoderDecoderRequest) -> Heard:
-        ended: asyncio.Queue[RequestOutput] = asyncio.Queue()
-        job_id = self._worker.submit(job, ended.put_nowait)
-        try:
-            progress = await ended.get()
-        finally:
-            self._worker.cancel(job_id)
-        if progress.error:
-            raise ApiError(progress.error, status=500)
-        heard: Heard = progress.result
-        return heard
+    async def _decode_window(
+        self, window: Window, recording: Recording, mel: LogMelSpectrogram
+    ) -> WindowResult | None:
+        """Run one window through the engine. Returns None if it has no speech."""
+        start, end = window.start_frame, window.start_frame + window.num_frames
+        if np.ptp(recording.read(start * HOP_SAMPLES, end * HOP_SAMPLES)) < 2 * _MIN_AMPLITUDE:
+            return None
+        features = await asyncio.to_thread(mel.window, start)
+        request = EncoderDecoderRequest(features, window.params.num_beams, window.generate_passes())
+        outputs = [output async for _, output in self._engine.generate([request])]
+        result: WindowResult = outputs[-1].result
+        return None if result.is_silence else result
 
-    def _add_segments(self, transcript: Transcript, heard: Heard, start: int) -> list[int]:
-        """Returns their tokens."""
-        tokens = []
-        for piece in heard.cut.pieces:
-            text = self._words.text(piece.tokens)
-            if text.strip() and piece.start_frame != piece.end_frame:
-                tokens += piece.tokens
-                # Whisper may name a time beyond the audio, or beyond where it then goes on from.
+    async def _extend_transcript(
+        self, transcript: Transcript, window: Window, result: WindowResult
+    ) -> list[int]:
+        """Add a window's segments, beams and words. Returns the tokens of the segments added."""
+        decode, seek, token_ids = self._vocab.decode, window.start_frame, []
+        transcript.language = LANGUAGES[result.language]
+        for start_frame, end_frame, segment_ids in result.segments:
+            text = decode(segment_ids)
+            if text.strip() and start_frame != end_frame:
+                token_ids += segment_ids
+                # Whisper may predict a time beyond the audio, or before the last segment's end.
                 earliest = transcript.segments[-1].end if transcript.segments else 0
-                times = ((start + frame) / FRAMES_PER_SECOND for frame in piece[:2])
-                begins, ends = (min(max(time, earliest), transcript.duration) for time in times)
+                times = ((seek + frame) / FRAMES_PER_SECOND for frame in (start_frame, end_frame))
+                start, end = (min(max(time, earliest), transcript.duration) for time in times)
                 segment = Segment(
                     id=len(transcript.segments),
-                    seek=start,
-                    start=begins,
-                    end=ends,
+                    seek=seek,
+                    start=start,
+                    end=end,
                     text=text,
-                    tokens=piece.tokens,
-                    temperature=heard.temperature,
-                    avg_logprob=heard.avg_logprob,
-                    compression_ratio=heard.compression_ratio,
-                    no_speech_prob=heard.no_speech_prob,
+                    tokens=segment_ids,
+                    temperature=result.temperature,
+                    avg_logprob=result.avg_logprob,
+                    compression_ratio=result.compression_ratio,
+                    no_speech_prob=result.no_speech_prob,
                 )
                 transcript.segments.append(segment)
-        return tokens
+        if window.params.return_beams:
+            for beam, score in result.ranking:
+                text = decode(beam.token_ids).strip()
+                transcript.beams.append(Beam(seek=seek, text=text, score=score))
+        if result.alignment is not None:
+            transcript.words += await asyncio.to_thread(self._align_words, window, result)
+        return token_ids
 
-    def _timed_words(self, heard: Heard, start: int, frames: int) -> list[Word]:
-        words = self._words
-        tokens = [
-            token for piece in heard.cut.pieces for token in piece.tokens if token < words.end
+    def _align_words(self, window: Window, result: WindowResult) -> list[Word]:
+        token_ids = result.text_token_ids
+        num_positions = min(window.num_frames, result.num_consumed_frames) // FRAMES_PER_TIMESTAMP
+        times = [
+            (window.start_frame + position * FRAMES_PER_TIMESTAMP) / FRAMES_PER_SECOND
+            for position in align_tokens(result.alignment, len(token_ids), num_positions)
         ]
-        positions = min(frames, heard.cut.frames_done) // FRAMES_A_TIMESTAMP
-        starts = alignment.token_starts(heard.alignment, len(tokens), positions)
-        times = [(start + position * FRAMES_A_TIMESTAMP) / FRAMES_PER_SECOND for position in starts]
-        found = alignment.split_words(tokens, words.tokenizer.token_bytes, heard.language)
-        return [
-            Word(word=text.strip(), start=times[first], end=times[end])
-            for text, first, end in found
-        ]
+        words = split_words(token_ids, self._vocab.tokenizer.token_to_bytes, result.language)
+        return [Word(word=text.strip(), start=times[i], end=times[j]) for text, i, j in words]

@@ -1,67 +1,70 @@
-"""Whisper's control tokens, and the tokens that it may not write."""
+"""Whisper's special tokens, and the tokens that it may never generate."""
 
 from array import array
-from pathlib import Path
+from collections.abc import Sequence
 
-from berth.checkpoints.checkpoint import TOKENIZER_FILE
-from berth.checkpoints.whisper import WhisperConfig
+from berth.checkpoints.checkpoint import Checkpoint
+from berth.errors import InputError
 from berth.inference.text.tokenizer import Tokenizer
+from berth.models.whisper import WhisperConfig
 from berth.protocol.languages import LANGUAGES
-from berth.utils.files import damaged_file_error
 
-# What annotates a transcript, and is not speech: speaker tags, [NOISE], music notes.
-_ANNOTATIONS = [
+# These begin annotations that are not speech, such as speaker tags, [NOISE] and music notes.
+_NON_SPEECH_SYMBOLS = [
     *'"#()*+/:;<=>@[\\]^_`{|}~\u300c\u300d\u300e\u300f',
     *("<<", ">>", "<<<", ">>>", "--", "---", "-(", "-[", "('", '("', "((", "))", "(((", ")))"),
     *("[[", "]]", "{{", "}}", "\u266a\u266a", "\u266a\u266a\u266a"),
 ]
-_NOTES = "\u2669\u266a\u266b\u266c\u266d\u266e\u266f"  # these share a first token, which is enough
+# A music symbol may take several tokens. They all share the first, so suppressing that is enough.
+_MUSIC_SYMBOLS = "\u2669\u266a\u266b\u266c\u266d\u266e\u266f"
 
 
-class Vocabulary:
-    def __init__(self, folder: Path, config: WhisperConfig) -> None:
-        self.tokenizer = Tokenizer(folder)
-        self.multilingual = config.is_multilingual
-        self.context = config.max_target_positions
+class WhisperVocabulary:
+    """A Whisper checkpoint's tokenizer and special token ids.
 
-        def control(*names: str) -> int:
+    The ids are in three ranges: text below `eos_id`, then special tokens, and then timestamps from
+    `first_timestamp_id` upward.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, config: WhisperConfig) -> None:
+        self.tokenizer = Tokenizer(checkpoint.tokenizer())
+        self.config = config
+
+        def find_id(*names: str) -> int:
             for name in names:
-                token = self.tokenizer.token_id(f"<|{name}|>")
-                if token is not None and token < config.vocab_size - 1:
-                    return token
-            raise damaged_file_error(folder / TOKENIZER_FILE, f"it lacks Whisper's <|{names[0]}|>")
+                token_id = self.tokenizer.token_to_id(f"<|{name}|>")
+                if token_id is not None and token_id < config.vocab_size - 1:
+                    return token_id
+            raise InputError(
+                f"The tokenizer.json of {checkpoint.name} lacks Whisper's <|{names[0]}|> token. "
+                "Replace it with the tokenizer that the model was trained with.",
+                code="file_damaged",
+            )
 
-        self.end = control("endoftext")
-        self.start = control("startoftranscript")
-        self.previous = control("startofprev")
-        self.no_speech = control("nospeech", "nocaptions")
-        self.no_timestamps = control("notimestamps")
-        self.first_timestamp = self.no_timestamps + 1
-        self.tasks = {task: control(task) for task in ("transcribe", "translate")}
-        tokens = {code: self.tokenizer.token_id(f"<|{code}|>") for code in LANGUAGES}
-        self.languages = {code: token for code, token in tokens.items() if token is not None}
-        self.blank = self.encode(" ")[0]
+        self.eos_id = find_id("endoftext")
+        self.start_id = find_id("startoftranscript")
+        self.previous_text_id = find_id("startofprev")
+        self.no_speech_id = find_id("nospeech", "nocaptions")
+        self.no_timestamps_id = find_id("notimestamps")
+        self.first_timestamp_id = self.no_timestamps_id + 1
+        self.task_ids = {task: find_id(task) for task in ("transcribe", "translate")}
+        language_ids = {code: self.tokenizer.token_to_id(f"<|{code}|>") for code in LANGUAGES}
+        self.language_ids = {code: i for code, i in language_ids.items() if i is not None}
+        self.space_id = self.encode(" ")[0]
 
-        banned = {
-            self.start,
-            self.previous,
-            self.no_speech,
-            control("startoflm"),
-            *self.tasks.values(),
-        }
-        banned |= {self.encode(text)[0] for text in (" -", " '")}
-        for symbol in [*_ANNOTATIONS, *_NOTES]:
-            spellings = (self.encode(symbol), self.encode(f" {symbol}"))
-            banned |= {ids[0] for ids in spellings if len(ids) == 1 or symbol in _NOTES}
-        self.suppressed = array("i", sorted(banned))
+        suppressed = {self.start_id, self.previous_text_id, self.no_speech_id, find_id("startoflm")}
+        suppressed |= {*self.task_ids.values(), self.encode(" -")[0], self.encode(" '")[0]}
+        for symbol in [*_NON_SPEECH_SYMBOLS, *_MUSIC_SYMBOLS]:
+            encodings = (self.encode(symbol), self.encode(f" {symbol}"))
+            suppressed |= {ids[0] for ids in encodings if len(ids) == 1 or symbol in _MUSIC_SYMBOLS}
+        self.suppressed_ids = array("i", sorted(suppressed))
 
     def encode(self, text: str) -> list[int]:
-        """A client's text never becomes a control token."""
+        """Encode plain text. It is split inside each "<|", so it cannot form a special token."""
         pieces = text.replace("<|", "<\0|").split("\0")
-        return [
-            t for piece in pieces for t in self.tokenizer.encode(piece, add_special_tokens=False)
-        ]
+        return [i for text in pieces for i in self.tokenizer.encode(text, add_special_tokens=False)]
 
-    def text(self, tokens: list[int]) -> str:
-        data = b"".join(self.tokenizer.token_bytes(token) for token in tokens if token < self.end)
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Return the text of the tokens, leaving out special tokens and timestamps."""
+        data = b"".join(self.tokenizer.token_to_bytes(i) for i in token_ids if i < self.eos_id)
         return data.decode(errors="replace")

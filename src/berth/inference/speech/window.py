@@ -1,102 +1,148 @@
-"""All the passes over one window: its language, whether it has speech, its text, its alignment."""
+"""Decodes one 30-second window, in several decoder passes over one encoder output."""
 
 import math
 import zlib
 from collections.abc import Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from berth.inference.core.request import DecoderPass
 from berth.inference.executor_interface import SamplingMetadata
-from berth.inference.sampling.strategy import SearchStrategy
-from berth.inference.speech import decoding
-from berth.inference.speech.segments import Cut, cut_window
-from berth.inference.speech.vocabulary import Vocabulary
-from berth.protocol.speech import SpeechRequest
+from berth.inference.sampling.beam_search import BeamSearch
+from berth.inference.sampling.hypothesis import Hypothesis
+from berth.inference.sampling.params import SamplingParams
+from berth.inference.sampling.sampler import Sampler
+from berth.inference.speech.decoding import LogitsProbe, WhisperBeamScorer, WhisperPolicy, strip_eos
+from berth.inference.speech.params import TranscriptionParams
+from berth.inference.speech.segments import WindowSegment, split_segments
+from berth.inference.speech.vocabulary import WhisperVocabulary
 
+# These are the defaults of Whisper's own `transcribe`.
 _TEMPERATURE_STEP = 0.2
-_MOST_COMPRESSION = 2.4  # above it, the text repeats itself
-_LEAST_LOGPROB = -1
-_MOST_NO_SPEECH = 0.6
-
-Pass = tuple[list[int], SearchStrategy]
+_MAX_COMPRESSION_RATIO = 2.4  # Text that compresses better than this is repeating itself.
+_MIN_AVG_LOGPROB = -1
+_MAX_NO_SPEECH_PROB = 0.6
 
 
-@dataclass(frozen=True)
-class Heard:
+@dataclass
+class WindowResult:
+    """The transcription of one window, with the measures of its quality."""
+
     language: str
     temperature: float
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
-    cut: Cut
-    ranking: list[tuple[decoding.Attempt, float]]
-    alignment: Any = None  # scores for the prompt's control tokens, the text and the end
+    segments: list[WindowSegment]
+    num_consumed_frames: int
+    text_token_ids: list[int]  # The segments' tokens, without timestamps.
+    ranking: list[tuple[Hypothesis, float]]  # Each finished hypothesis and its score, best first.
+    alignment: Any = None  # The cross-attention scores, if word timestamps were asked for.
 
     @property
     def is_silence(self) -> bool:
-        return self.no_speech_prob > _MOST_NO_SPEECH and self.avg_logprob <= _LEAST_LOGPROB
+        return self.no_speech_prob > _MAX_NO_SPEECH_PROB and self.avg_logprob <= _MIN_AVG_LOGPROB
 
     @property
-    def is_doubtful(self) -> bool:
-        poor = self.compression_ratio > _MOST_COMPRESSION or self.avg_logprob < _LEAST_LOGPROB
-        return poor and not self.is_silence
+    def needs_fallback(self) -> bool:
+        is_repetitive = self.compression_ratio > _MAX_COMPRESSION_RATIO
+        return (is_repetitive or self.avg_logprob < _MIN_AVG_LOGPROB) and not self.is_silence
 
 
 @dataclass(frozen=True)
 class Window:
-    request: SpeechRequest
-    words: Vocabulary
-    language: str | None
-    previous: list[int]  # the text before it
+    """One window of a recording, and the text that precedes it."""
+
+    params: TranscriptionParams
+    vocab: WhisperVocabulary
+    previous_token_ids: list[int]
     start_frame: int
-    frames: int
-    timestamps: bool
+    num_frames: int
 
-    def passes(self) -> Generator[Pass, None, Heard]:
-        words, request, language = self.words, self.request, self.language
-        previous = self.previous[1 - words.context // 2 :]
-        opening = [words.previous, *previous, words.start] if previous else [words.start]
-        look = decoding.Look(
-            SamplingMetadata(logprob_token_ids=[words.no_speech, *words.languages.values()])
+    def generate_passes(self) -> Generator[DecoderPass, None, WindowResult]:
+        """Yield the passes that detect language and speech, transcribe, and align the words.
+
+        The engine runs each pass to its end before it resumes this generator.
+        """
+        vocab, params, language = self.vocab, self.params, self.params.language
+        previous = self.previous_token_ids[1 - vocab.config.max_target_positions // 2 :]
+        prefix = (
+            [vocab.previous_text_id, *previous, vocab.start_id] if previous else [vocab.start_id]
         )
-        if language is None:  # it is told from the audio alone
-            yield [words.start], look
-            language = max(zip(look.answer.requested_logprobs[1:], words.languages, strict=True))[1]
-        if previous or self.language:
-            yield opening, look
-        no_speech_prob = math.exp(look.answer.requested_logprobs[0])
+        probed_ids = [vocab.no_speech_id, *vocab.language_ids.values()]
+        probe = LogitsProbe(SamplingMetadata(logprob_token_ids=probed_ids))
+        if language is None:  # The language is detected from the audio, without the previous text.
+            yield [vocab.start_id], probe
+            logprobs = probe.output.requested_logprobs[1:]
+            language = max(zip(logprobs, vocab.language_ids, strict=True))[1]
+        if previous or params.language:  # Otherwise, the pass above had this very prompt.
+            yield prefix, probe
+        no_speech_prob = math.exp(probe.output.requested_logprobs[0])
 
-        task = [words.languages[language], words.tasks[request.task]] if words.multilingual else []
-        prompt = [*opening, *task, *[words.no_timestamps] * (not self.timestamps)]
-        most_tokens = min(words.context // 2, words.context + 1 - len(prompt))
-        rules = decoding.Rules(words, self.timestamps, most_tokens)
-        for number, temperature in enumerate(self._temperatures()):
-            search: decoding.Beams | decoding.Samples
-            if request.beam_width > 1 and not temperature:
-                search = decoding.Beams(rules, request.beam_width, request.patience)
-            else:
-                seed = (request.seed * 2**32 + self.start_frame) * 8 + number
-                search = decoding.Samples(rules, request.beam_width, temperature, seed)
+        task_ids = []
+        if vocab.config.is_multilingual:
+            task_ids = [vocab.language_ids[language], vocab.task_ids[params.task]]
+        prompt = prefix + task_ids + ([] if params.timestamps else [vocab.no_timestamps_id])
+        for attempt, temperature in enumerate(self._list_temperatures()):
+            policy, search = self._make_search(len(prompt), attempt, temperature)
             yield prompt, search
-            ranking = decoding.ranked(search.finished, request.length_penalty)
-            (tokens, logprob), _ = ranking[0]
-            text = words.text(list(tokens)).strip().encode()
-            ratio, mean = len(text) / len(zlib.compress(text)), logprob / (len(tokens) + 1)
-            cut = cut_window(tokens, words.first_timestamp, self.frames)
-            heard = Heard(language, temperature, mean, ratio, no_speech_prob, cut, ranking)
-            if not heard.is_doubtful:
+            scored = ((hypothesis, policy.score(hypothesis)) for hypothesis in search.finished)
+            ranking = sorted(scored, key=lambda pair: -pair[1])
+            result = self._make_result(ranking, language, temperature, no_speech_prob)
+            if not result.needs_fallback:
                 break
 
-        text_tokens = [
-            token for piece in heard.cut.pieces for token in piece.tokens if token < words.end
-        ]
-        if request.wants_word_timestamps and text_tokens and not heard.is_silence:
-            look = decoding.Look(SamplingMetadata(return_alignment=True))
-            yield [words.start, *task, words.no_timestamps, *text_tokens, words.end], look
-            heard = replace(heard, alignment=look.answer.alignment)
-        return heard
+        if params.word_timestamps and result.text_token_ids and not result.is_silence:
+            probe = LogitsProbe(SamplingMetadata(return_alignment=True))
+            prefix = [vocab.start_id, *task_ids, vocab.no_timestamps_id]
+            yield [*prefix, *result.text_token_ids, vocab.eos_id], probe
+            result.alignment = probe.output.alignment
+        return result
 
-    def _temperatures(self) -> list[float]:
-        first = self.request.initial_temperature
-        count = int((1 - first) / _TEMPERATURE_STEP + 1e-6) if self.request.fallback else 0
-        return [round(first + step * _TEMPERATURE_STEP, 6) for step in range(count + 1)]
+    def _list_temperatures(self) -> list[float]:
+        first = self.params.temperature
+        num_retries = int((1 - first) / _TEMPERATURE_STEP + 1e-6) if self.params.fallback else 0
+        return [round(first + retry * _TEMPERATURE_STEP, 6) for retry in range(num_retries + 1)]
+
+    def _make_search(
+        self, prompt_len: int, attempt: int, temperature: float
+    ) -> tuple[WhisperPolicy, BeamSearch | Sampler]:
+        """Return a beam search at temperature 0, and otherwise `num_beams` independent samples."""
+        width, max_len = self.params.num_beams, self.vocab.config.max_target_positions
+        sampling = SamplingParams(
+            max_tokens=min(max_len // 2, max_len + 1 - prompt_len),
+            n=width,
+            stop_token_ids=frozenset([self.vocab.eos_id]),
+            temperature=temperature,
+            # Each window and each attempt gets its own random numbers.
+            seed=(self.params.seed * 2**32 + self.start_frame) * 8 + attempt,
+        )
+        policy = WhisperPolicy(sampling, self.params, self.vocab)
+        if width > 1 and not temperature:
+            return policy, BeamSearch(policy, WhisperBeamScorer(width, self.params.patience))
+        return policy, Sampler(policy)
+
+    def _make_result(
+        self,
+        ranking: list[tuple[Hypothesis, float]],
+        language: str,
+        temperature: float,
+        no_speech_prob: float,
+    ) -> WindowResult:
+        vocab, best = self.vocab, ranking[0][0]
+        token_ids = strip_eos(best)
+        text = vocab.decode(token_ids).strip().encode()
+        segments, num_consumed = split_segments(
+            token_ids, vocab.first_timestamp_id, self.num_frames
+        )
+        return WindowResult(
+            language=language,
+            temperature=temperature,
+            avg_logprob=best.cumulative_logprob / (len(token_ids) + 1),
+            compression_ratio=len(text) / len(zlib.compress(text)),
+            no_speech_prob=no_speech_prob,
+            segments=segments,
+            num_consumed_frames=num_consumed,
+            text_token_ids=[i for each in segments for i in each.token_ids if i < vocab.eos_id],
+            ranking=ranking,
+        )

@@ -1,1 +1,1 @@
-"""Between a client's text and the model's tokens."""
+"""Turns prompts into engine requests: chat templates, tokenization and grammars."""

@@ -1,56 +1,70 @@
-"""A chat request as one model must see it: its prompt, and the shape of its answer."""
+"""Turns a conversation into a prompt, and works out what form the model's reply may take."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from berth.inference.text.chat_template import ChatTemplate
 from berth.inference.text.grammar import OutputConstraint
-from berth.protocol.requests import ChatRequest
-from berth.protocol.structured_output import get_response_schema
-from berth.protocol.tool_calls import history
-from berth.protocol.tool_calls.formats import HERMES, THINK_START
-from berth.protocol.tool_calls.parser import Notation
+from berth.protocol.tool_calls import THINK_START, ParserFactory
+from berth.utils.validation import Json
 
 
 @dataclass(frozen=True)
-class Conversation:
-    prompt: str
-    shape: OutputConstraint | None  # if the answer is held to one
-    notation: Notation | None  # if it is more than content
+class ChatPrompt:
+    """A conversation. Its messages and tools are dictionaries in OpenAI's format.
+
+    Attributes:
+        tools: The tools that the prompt describes.
+        callable_tools: Those that the model may call in this turn. None means all of them.
+        template_kwargs: Extra variables for the chat template.
+    """
+
+    messages: Sequence[Json]
+    tools: Sequence[Json] = ()
+    callable_tools: Sequence[Json] | None = None
+    requires_tool_call: bool = False
+    allows_parallel_calls: bool = True
+    template_kwargs: Json | None = None
 
 
-def converse(
-    request: ChatRequest, template: ChatTemplate, *, splits_reasoning: bool, leading_space: bool
-) -> Conversation:
-    messages = [message.model_dump() for message in request.messages]
-    variables, form = request.chat_template_kwargs, template.call_format
-    offered = request.tools if request.callable_tools else []
-    if form:
-        prompt = template.render(history.for_template(messages, form), variables, offered)
-    else:
-        prompt = template.render(
-            history.as_plain_text(messages, offered, template.has_system), variables
-        )
+class RenderedChat(NamedTuple):
+    """A conversation's prompt, and how to constrain and parse the reply."""
 
-    schema = get_response_schema(request.response_format)
-    # Content that must be JSON has no place for reasoning, unless that is split from it.
-    may_think = splits_reasoning or schema is None
-    shape = OutputConstraint(
+    text: str
+    constraint: OutputConstraint | None  # None if the reply is free text.
+    make_parser: ParserFactory | None  # None if the whole reply is content.
+
+
+def render_chat(
+    chat: ChatPrompt,
+    template: ChatTemplate,
+    schema: Json | None,
+    *,
+    split_reasoning: bool,
+    allows_leading_space: bool,
+) -> RenderedChat:
+    """Render a conversation whose reply must satisfy `schema`, if one is given."""
+    tools = chat.tools if chat.callable_tools is None else chat.callable_tools
+    text = template.render(chat.messages, chat.template_kwargs, chat.tools if tools else ())
+    # Content that must be JSON cannot hold reasoning, unless the reasoning is split from it.
+    may_reason = split_reasoning or schema is None
+    constraint = OutputConstraint(
         schema,
-        request.callable_tools,
-        form or HERMES,
-        request.requires_tool_call,
-        request.allows_parallel_calls,
-        may_think and (splits_reasoning or template.mentions_thinking),
-        may_think and prompt.rstrip().endswith(THINK_START),
-        leading_space,
+        tools,
+        template.info.output_format,
+        chat.requires_tool_call,
+        chat.allows_parallel_calls,
+        allows_reasoning=may_reason and (split_reasoning or template.info.supports_thinking),
+        starts_in_reasoning=may_reason and text.rstrip().endswith(THINK_START),
+        allows_leading_space=allows_leading_space,
     )
-    notation = None
-    if offered or splits_reasoning:
-        notation = Notation(
-            shape.form,
-            [tool["function"]["name"] for tool in shape.tools],
-            splits_reasoning=splits_reasoning,
-            begins_thinking=shape.begins_thinking,
-            may_be_bare=shape.may_be_bare,
+    make_parser = None
+    if tools or split_reasoning:
+        make_parser = constraint.tool_call_format.parser_factory(
+            [tool["function"]["name"] for tool in tools],
+            split_reasoning=split_reasoning,
+            starts_in_reasoning=constraint.starts_in_reasoning,
+            allow_bare=constraint.allows_bare_calls,
         )
-    return Conversation(prompt, shape if offered or schema is not None else None, notation)
+    return RenderedChat(text, constraint if tools or schema is not None else None, make_parser)

@@ -1,99 +1,80 @@
-"""The grammar that holds an answer to a schema or to its tools, in llguidance's Lark."""
+"""Writes the grammar that constrains an output to a schema or to tool calls.
+
+Grammars are in llguidance's dialect of Lark.
+"""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from berth.protocol.structured_output import Json, build_arguments_schema
-from berth.protocol.tool_calls.formats import HERMES, THINK_END, THINK_START, ToolCallFormat
+from berth.protocol.tool_calls import FALLBACK_FORMAT, THINK_END, THINK_START, ToolCallFormat
+from berth.utils.validation import Json
 
-_TEXT = r"/(?s:.*)/"
-_GAP = r"/[ \n]{1,2}/?"
-# Enough to indent with. Left unbounded, a weak model writes white space until its limit.
-_JSON_SPACE = r" |\n[ \t]{0,20}"
+_ANY_TEXT = r"/(?s:.*)/"
+# This is enough white space to indent with. With no bound, a weak model writes nothing else.
+_JSON_WHITESPACE = r" |\n[ \t]{0,20}"
 
 
 @dataclass(frozen=True)
 class OutputConstraint:
-    """What an answer may be."""
+    """What an output may be: optional reasoning, and then either tool calls or content.
+
+    Attributes:
+        schema: A JSON Schema for the content. None allows any text.
+        starts_in_reasoning: Whether the prompt has already opened the reasoning tag.
+        allows_leading_space: Whether the output may start with a space, which is then dropped.
+    """
 
     schema: Json | None = None
     tools: Sequence[Json] = ()
-    form: ToolCallFormat = HERMES
-    must_call: bool = False
-    several_calls: bool = True
-    may_think: bool = False
-    begins_thinking: bool = False  # the prompt has opened the tag
-    may_lead_with_space: bool = False  # which is not part of the message
+    tool_call_format: ToolCallFormat = FALLBACK_FORMAT
+    requires_tool_call: bool = False
+    allows_parallel_calls: bool = True
+    allows_reasoning: bool = False
+    starts_in_reasoning: bool = False
+    allows_leading_space: bool = False
 
     @property
-    def may_be_bare(self) -> bool:
-        """Beside a schema, a call with no opener could not be told from the answer."""
-        return self.form.may_be_bare and (self.must_call or self.schema is None)
+    def allows_bare_calls(self) -> bool:
+        """Whether a call may omit its opening tag. Beside a schema, it would look like content."""
+        is_unambiguous = self.requires_tool_call or self.schema is None
+        return self.tool_call_format.allows_bare_calls and is_unambiguous
 
 
-def lark(shape: OutputConstraint) -> str:
-    """A lazy rule ends where it first matches, and so wins over free text that also does."""
-    thought = f"thought {_GAP} body"
-    starts = ['" "? body' if shape.may_lead_with_space else "body"]
-    starts += [f"think {thought}"] * shape.may_think
+def build_grammar(constraint: OutputConstraint) -> str:
+    """Return the Lark grammar of every output that satisfies the constraint."""
+    after_think_tag = r"thought /[ \n]{1,2}/? body"
+    starts = ['" "? body' if constraint.allows_leading_space else "body"]
+    if constraint.allows_reasoning:
+        starts.append(f"think {after_think_tag}")
+    # A lazy rule ends at its first match, so it wins over free text that matches as well.
     rules = {
-        "start": thought if shape.begins_thinking else " | ".join(starts),
-        "think[lazy]": rf"/\s?/ {_quoted(THINK_START)}",
-        "thought[lazy]": f"{_TEXT} {_quoted(THINK_END)}",
+        "start": after_think_tag if constraint.starts_in_reasoning else " | ".join(starts),
+        "think[lazy]": rf"/\s?/ {json.dumps(THINK_START)}",
+        "thought[lazy]": f"{_ANY_TEXT} {json.dumps(THINK_END)}",
     }
-    bodies = []
-    if shape.tools:
-        rules |= _call_rules(shape)
+    bodies, schema = [], constraint.schema
+    if constraint.tools:
+        rules |= constraint.tool_call_format.grammar_rules(
+            constraint.tools,
+            _build_json_rule,
+            after_text=not constraint.requires_tool_call and schema is None,
+            allow_bare=constraint.allows_bare_calls,
+            allow_parallel=constraint.allows_parallel_calls,
+        )
         bodies.append("calls")
-    if not shape.must_call:
-        rules["answer"] = _TEXT if shape.schema is None else _json(shape.schema, exact=True)
-        bodies.append("answer")
+    if not constraint.requires_tool_call:
+        rules["content"] = _ANY_TEXT if schema is None else _build_json_rule(schema, strict=True)
+        bodies.append("content")
     rules["body"] = " | ".join(bodies)
     return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
 
-def _call_rules(shape: OutputConstraint) -> dict[str, str]:
-    form, rules = shape.form, {}
-    in_text = not shape.must_call and shape.schema is None
-    calls, bare = [], []
-    for index, tool in enumerate(shape.tools):
-        head, function = form.head_for(tool["function"]["name"]), tool["function"]
-        rules[f"arguments{index}"] = _json(
-            build_arguments_schema(tool), exact=function.get("strict")
-        )
-        rest = f"arguments{index} {_quoted(form.tail)}"
-        calls.append(f"{_quoted(head)} {rest}")
-        if shape.may_be_bare:
-            # In free text it must take every spacing that the reader of calls would.
-            parts = re.findall(r'"[^"]*"|\S', head) if in_text else [head.rstrip()]
-            space = r" /\s*/ " * in_text
-            rules[f"bare{index}[lazy]"] = "".join(space + _quoted(part) for part in parts)
-            bare.append(f'bare{index} " "? {rest}')
-    rules["call"] = " | ".join(calls)
-    rules["opener[lazy]"] = f"{_TEXT if in_text else ''} {_quoted(form.opener)}"
-    lead = f'" "? {_quoted(form.lead)}' if form.lead else ""
-    rules["first"] = " | ".join([f"opener {lead} call", *bare])
-    more = f"({_quoted(form.separator)} call)*" if shape.several_calls else ""
-    rules["calls"] = f"first {more} {_quoted(form.ending)}"
-    return rules
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text) if text else ""
-
-
-def _json(schema: Json, *, exact: bool | None) -> str:
-    """Unless it must be exact, keywords that cannot be enforced are passed over."""
-    options = {"whitespace_pattern": _JSON_SPACE, "lenient": not exact, "coerce_one_of": not exact}
+def _build_json_rule(schema: Json, strict: bool) -> str:
+    """Return a rule for a schema. Unless it is strict, unenforceable keywords are ignored."""
+    options = {
+        "whitespace_pattern": _JSON_WHITESPACE,
+        "lenient": not strict,
+        "coerce_one_of": not strict,
+    }
     return "%json " + json.dumps(schema | {"x-guidance": options})
-
-
-def complaint(error: str) -> str:
-    """llguidance's message, without its listing of a grammar that the client never wrote."""
-    if error.startswith("NoExtension"):
-        return "no JSON value satisfies it"
-    message = re.split(r"\n +[0-9]+ \| |\n<non-verbose", error)[0]
-    message = re.sub(r"^at [0-9]+\([0-9]+\): (failed to compile JSON schema: )?", "", message)
-    return " ".join(message.split())[:300]

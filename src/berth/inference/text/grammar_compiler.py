@@ -1,77 +1,106 @@
-"""Compiles grammars against one model's vocabulary."""
+"""Compiles output constraints against one model's vocabulary, with llguidance."""
 
+import re
 from collections.abc import Collection
 from functools import cached_property, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from berth.inference.sampling.grammar_state import GrammarState
-from berth.inference.text.grammar import OutputConstraint, complaint, lark
+from berth.inference.text.grammar import OutputConstraint, build_grammar
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.errors import FieldError
 
-_KEPT_GRAMMARS = 16  # an agent sends the same tools in every turn
+_MAX_CACHED_GRAMMARS = 16  # An agent sends the same tools in every turn.
 
 
-class _Vocabulary:
-    """In the form that llguidance reads. Of the control tokens, only `visible` ones are text."""
+class _TokenizerAdapter:
+    """Presents a `Tokenizer` through the interface that llguidance's `TokenizerWrapper` reads."""
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end: int, visible: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, eos_id: int, visible_ids: Collection[int]
+    ) -> None:
         self._tokenizer = tokenizer
-        self.eos_token_id = end
-        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
-        controls = tokenizer.control_tokens.values()
-        self.special_token_ids = [t for t in controls if t < size and t not in visible]
-        self._specials = set(self.special_token_ids)
-        self._of_byte = {data[0]: t for t, data in enumerate(self.tokens) if len(data) == 1}
+        self.eos_token_id = eos_id
+        self.tokens = [tokenizer.token_to_bytes(i) for i in range(vocab_size)]
+        special_ids = tokenizer.special_token_ids.values()
+        self.special_token_ids = [i for i in special_ids if i < vocab_size and i not in visible_ids]
+        self._special_ids = set(self.special_token_ids)
+        self._id_by_byte = {data[0]: i for i, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, data: bytes) -> list[int]:
-        """The usual tokens for bytes that a grammar forces. They must spell exactly those."""
-        for before in ("", "\n"):  # some tokenizers begin every text with a space
-            tokens = self._tokenizer.encode(before + data.decode(), add_special_tokens=False)
-            for start in range(3 if before else 1):
-                rest = tokens[start:]
-                spelt = b"".join(map(self._tokenizer.token_bytes, rest))
-                if spelt == data and self._specials.isdisjoint(rest):
-                    return rest
-        return [self._of_byte[byte] for byte in data if byte in self._of_byte]
+        """Tokenize bytes that a grammar forces. The tokens must decode to exactly those bytes."""
+        # Some tokenizers put a space before every text. Encode after a newline, and then drop it.
+        for prefix in ("", "\n"):
+            encoded = self._tokenizer.encode(prefix + data.decode(), add_special_tokens=False)
+            for num_dropped in range(3 if prefix else 1):
+                token_ids = encoded[num_dropped:]
+                decoded = b"".join(map(self._tokenizer.token_to_bytes, token_ids))
+                if decoded == data and self._special_ids.isdisjoint(token_ids):
+                    return token_ids
+        return [self._id_by_byte[byte] for byte in data if byte in self._id_by_byte]
 
 
-class Guidance:
+class GrammarCompiler:
+    """Compiles constraints, and caches the most recent ones.
+
+    A grammar's output ends with one of `eos_ids`. A grammar can match the special tokens in
+    `visible_ids` by their text, and allows no other special token.
+    """
+
     def __init__(
-        self, tokenizer: Tokenizer, size: int, ends: Collection[int], visible: Collection[int]
+        self, tokenizer: Tokenizer, vocab_size: int, eos_ids: set[int], visible_ids: set[int]
     ) -> None:
-        self._tokenizer, self._size = tokenizer, size
-        self._ends, self._visible = sorted(ends), visible
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._eos_ids, self._visible_ids = sorted(eos_ids), visible_ids
+        self._get_matcher = lru_cache(_MAX_CACHED_GRAMMARS)(self._build_matcher)
 
-    def guide(self, shape: OutputConstraint) -> GrammarState:
-        """Raises ApiError for a schema that cannot be enforced."""
-        if not self._ends:
-            field = "tools" if shape.tools else "response_format"
-            raise FieldError(field, "needs a model that has an end token, and this one names none.")
-        if not (matcher := self._compiled(lark(shape))).is_error():
+    def compile(self, constraint: OutputConstraint) -> GrammarState:
+        """Return the grammar's initial state. Raises `ApiError` if it cannot be enforced."""
+        if not self._eos_ids:
+            field = "tools" if constraint.tools else "response_format"
+            raise FieldError(
+                field, "this model has no end token, so its output cannot be constrained."
+            )
+        if not (matcher := self._get_matcher(build_grammar(constraint))).is_error():
             return GrammarState(matcher.deep_copy())
-        parts = {
-            f"tools[{i}]": OutputConstraint(tools=[tool]) for i, tool in enumerate(shape.tools)
-        }
-        parts |= {} if shape.schema is None else {"response_format": OutputConstraint(shape.schema)}
-        culprits = ((field, self._compile(lark(part))) for field, part in parts.items())
-        field, matcher = next((c for c in culprits if c[1].is_error()), ("tools", matcher))
-        error = FieldError(field, f"its schema cannot be used: {complaint(matcher.get_error())}.")
-        error.param = field.partition("[")[0]
+
+        # Compile each schema on its own, so that the error can name the one at fault.
+        parts = {f"tools[{i}]": OutputConstraint(tools=[t]) for i, t in enumerate(constraint.tools)}
+        if constraint.schema is not None:
+            parts["response_format"] = OutputConstraint(constraint.schema)
+        matchers = (
+            (path, self._build_matcher(build_grammar(part))) for path, part in parts.items()
+        )
+        path, matcher = next((each for each in matchers if each[1].is_error()), ("tools", matcher))
+        error = FieldError(
+            path, f"its schema cannot be used: {_simplify_error(matcher.get_error())}."
+        )
+        error.param = path.partition("[")[0]
         raise error
 
     @cached_property
-    def _vocabulary(self) -> LLTokenizer:
-        """Made at first use, as it takes up to a second and tens of megabytes."""
-        words = _Vocabulary(self._tokenizer, self._size, self._ends[0], self._visible)
-        return LLTokenizer(TokenizerWrapper(words), eos_token=self._ends)
+    def _llguidance_tokenizer(self) -> LLTokenizer:
+        """It is built on first use, because it takes up to a second and tens of megabytes."""
+        eos_ids = self._eos_ids
+        adapter = _TokenizerAdapter(
+            self._tokenizer, self._vocab_size, eos_ids[0], self._visible_ids
+        )
+        return LLTokenizer(TokenizerWrapper(adapter), eos_token=eos_ids)
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def _build_matcher(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # which finds out a grammar with no first token
+        matcher = LLMatcher(self._llguidance_tokenizer, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # This detects a grammar that allows no first token.
         return matcher
+
+
+def _simplify_error(error: str) -> str:
+    """Return llguidance's message without its listing of a grammar that the client never wrote."""
+    if error.startswith("NoExtension"):
+        return "no JSON value satisfies it"
+    message = re.split(r"\n +[0-9]+ \| |\n<non-verbose", error)[0]
+    message = re.sub(r"^at [0-9]+\([0-9]+\): (failed to compile JSON schema: )?", "", message)
+    return " ".join(message.split())[:300]

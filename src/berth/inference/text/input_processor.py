@@ -1,179 +1,165 @@
-"""Turns a request into jobs: fills in the model's defaults, and makes the checks that need it."""
+"""Turns prompts and sampling parameters into requests that the engine core can run."""
 
-import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
-from berth.checkpoints.generation import read_generation_defaults
+from berth.inference.config import EngineConfig
 from berth.inference.core.request import EngineRequest
 from berth.inference.core.scheduler import max_new_tokens_in_cache
-from berth.inference.executor_interface import BLOCK_SIZE
 from berth.inference.sampling.params import SamplingParams
-from berth.inference.text.chat import converse
+from berth.inference.text.chat import ChatPrompt, render_chat
 from berth.inference.text.chat_template import ChatTemplate
 from berth.inference.text.grammar import OutputConstraint
-from berth.inference.text.grammar_compiler import Guidance
+from berth.inference.text.grammar_compiler import GrammarCompiler
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.errors import FieldError
-from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
-from berth.protocol.structured_output import get_response_schema
-from berth.protocol.tool_calls.formats import MARKERS
+from berth.protocol.requests import resolve_beam_width
+from berth.protocol.tool_calls import SPECIAL_TOKENS
 
-_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+Prompt = str | list[int] | ChatPrompt  # Text to continue, its token ids, or a conversation.
+
+_DEFAULT_COMPLETION_TOKENS = 16  # This is OpenAI's default for /v1/completions.
 
 
 class InputProcessor:
-    def __init__(
-        self,
-        folder: Path,
-        vocabulary: int,
-        context: int,
-        cache_blocks: int,
-        splits_reasoning: bool = False,
-    ) -> None:
-        self._splits_reasoning = splits_reasoning
-        self.tokenizer = Tokenizer(folder)
-        self.context = context
-        self._template = ChatTemplate(folder)
-        self._defaults = read_generation_defaults(folder)
-        self._vocabulary = vocabulary
-        self._cache_blocks = cache_blocks
+    """Renders and tokenizes prompts, and makes every check that depends on the model.
 
-        # Fine-tunes often name their end-of-turn token in the tokenizer alone.
-        turn_end = self.tokenizer.token_id(self._template.special_tokens.get("eos_token", ""))
-        self._text_ends = {
-            token for token in self._defaults.eos_token_id if 0 <= token < vocabulary
+    Its methods raise `ApiError` for invalid input. Any thread may call them.
+    """
+
+    def __init__(self, config: EngineConfig, vocab_size: int) -> None:
+        checkpoint = config.checkpoint
+        self._config, self._vocab_size = config, vocab_size
+        self.tokenizer = tokenizer = Tokenizer(checkpoint.tokenizer())
+        self._template = ChatTemplate(checkpoint.chat_templates, checkpoint.special_tokens)
+        self._defaults = checkpoint.generation_defaults
+
+        self._eos_ids = {i for i in self._defaults.eos_token_id if 0 <= i < vocab_size}
+        # A fine-tuned model often names its end-of-turn token only in the tokenizer's config.
+        self._chat_eos_ids = set(self._eos_ids)
+        end_of_turn_id = tokenizer.token_to_id(checkpoint.special_tokens.get("eos_token", ""))
+        if end_of_turn_id is not None and end_of_turn_id < vocab_size:
+            self._chat_eos_ids.add(end_of_turn_id)
+        # Some models have special tokens for tool call and reasoning tags. Parsers need their text.
+        self._tag_ids = {
+            i for tag, i in tokenizer.special_token_ids.items() if tag in SPECIAL_TOKENS
         }
-        self._turn_ends = set(self._text_ends)
-        if turn_end is not None and turn_end < vocabulary:
-            self._turn_ends.add(turn_end)
-        # Some models have control tokens for the markers of calls and of reasoning.
-        self._markers = {t for text, t in self.tokenizer.control_tokens.items() if text in MARKERS}
-        self._guidance = Guidance(self.tokenizer, vocabulary, self._turn_ends, self._markers)
+        self._grammars = GrammarCompiler(tokenizer, vocab_size, self._chat_eos_ids, self._tag_ids)
 
-    def jobs(self, request: GenerationRequest) -> Iterator[tuple[int, EngineRequest]]:
-        """Each prompt's index and job. Those likeliest to be refused, or cheapest, come first."""
-        shape, notation = None, None
-        if isinstance(request, ChatRequest):
-            chat = converse(
-                request,
-                self._template,
-                splits_reasoning=self._splits_reasoning,
-                leading_space=self.tokenizer.opens_with_space,
-            )
-            prompts, shape, notation = [chat.prompt], chat.shape, chat.notation
-            field, ends, spell = "messages", self._turn_ends, self.tokenizer.spell_message
-            spell = self._spell_marked if shape or notation else spell
-            limit = self.context
-        else:
-            assert isinstance(request, CompletionRequest)
-            prompts = request.prompt
-            field, ends, spell = "prompt", self._text_ends, self.tokenizer.spell_continuation
-            limit = max(_COMPLETION_TOKENS, request.min_tokens)
-            if (schema := get_response_schema(request.response_format)) is not None:
-                shape, ends, spell = OutputConstraint(schema), self._turn_ends, self._spell_marked
-
-        options = self._options(request, ends, request.token_limit or limit)
-        salt = request.cache_salt.encode()
-        order = sorted(enumerate(prompts), key=lambda p: (isinstance(p[1], str), -len(p[1])))
-        for index, prompt in order:
-            tokens = self._tokens(prompt, field)
-            max_tokens = self._fit(request, options, len(tokens))
-            # Without a seed, equal prompts in one request must still get different draws.
-            seed = secrets.randbits(63) if request.seed is None else request.seed
-            guide = self._guidance.guide(shape) if shape else None
-            own = replace(options, max_tokens=max_tokens, seed=seed, guide=guide)
-            yield index, EngineRequest(tokens, own, spell, salt, notation)
-
-    def _spell_marked(self, token: int, first: bool) -> bytes:
-        if token in self._markers:
-            return self.tokenizer.token_bytes(token)
-        return self.tokenizer.spell_message(token, first)
-
-    def _tokens(self, prompt: str | list[int], field: str) -> list[int]:
-        limit = f"this model's context of {self.context} tokens must hold an answer as well."
-        if isinstance(prompt, str):
-            if self.tokenizer.is_far_longer(prompt, self.context):
-                problem = f"{len(prompt)} characters is too long: {limit}"
-                raise FieldError(field, problem, code="context_length_exceeded")
-            # A chat template writes its own opening token.
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=field == "prompt")
-        if len(prompt) >= self.context:
-            problem = f"{len(prompt)} tokens is too long: {limit}"
-            raise FieldError(field, problem, code="context_length_exceeded")
-        if not prompt:
-            raise FieldError(field, "is empty; the model needs at least one token to go on from.")
-        self._check_ids(prompt, field)
-        return prompt
-
-    def _check_ids(self, tokens: Iterable[int], field: str) -> None:
-        for token in tokens:
-            if not 0 <= token < self._vocabulary:
-                shown = token if abs(token) < 2**63 else "given"
-                raise FieldError(field, f"token id {shown} is outside 0 to {self._vocabulary - 1}.")
-
-    def _options(self, request: GenerationRequest, ends: set[int], limit: int) -> SamplingParams:
-        given = {
-            name for name in request.model_fields_set if name in type(self._defaults).model_fields
-        }
-        settings = self._defaults.model_copy(
-            update={name: getattr(request, name) for name in given}
-        )
-        bias = {int(token): value for token, value in request.logit_bias.items()}
-        self._check_ids(bias, "logit_bias")
-        self._check_ids(request.stop_token_ids, "stop_token_ids")
-
-        width = request.requested_beam_width
-        if width is None and self._defaults.num_beams > 1 and not request.temperature:
-            width = self._defaults.num_beams
-            if request.n > width:
-                raise FieldError(
-                    "n", f"is above this model's default num_beams of {width}; set that."
-                )
-        elif width == 1 and request.temperature:
+    def make_sampling_params(self, **overrides: Any) -> SamplingParams:
+        """Return the checkpoint's generation defaults, with the overrides that are not None."""
+        defaults, temperature = self._defaults, overrides.get("temperature")
+        values = defaults.model_dump(exclude={"eos_token_id", "do_sample"})
+        values |= {name: value for name, value in overrides.items() if value is not None}
+        default_width = defaults.num_beams if defaults.num_beams > 1 else None
+        width = resolve_beam_width(overrides.get("num_beams"), default_width, temperature)
+        if width == 1 and temperature:  # One beam with a temperature asks for sampling.
             width = None
+        if width or (temperature is None and not defaults.do_sample):
+            values["temperature"] = 0
+        values.update(num_beams=width, top_k=max(values["top_k"], 0))
+        return SamplingParams(**values)
 
-        # A stop string that names a control token would never be found in the text.
-        named = [
-            t for text in request.stop if (t := self.tokenizer.control_tokens.get(text)) is not None
-        ]
-        stop_tokens = {*request.stop_token_ids, *named, *(() if request.ignore_eos else ends)}
+    def process(
+        self, prompts: Sequence[Prompt], params: SamplingParams, cache_salt: str = ""
+    ) -> Iterator[tuple[int, EngineRequest]]:
+        """Yield each prompt's index and request, doing the work for one prompt at a time.
 
-        greedy = width or (not settings.do_sample and request.temperature is None)
-        return SamplingParams(
-            max_tokens=limit,
-            min_tokens=request.min_tokens,
-            choices=request.n,
-            stop=tuple(request.stop),
-            stop_tokens=frozenset(token for token in stop_tokens if token < self._vocabulary),
-            stream=request.stream,
-            top_logprobs=request.num_top_logprobs,
-            logit_bias=bias,
-            repetition_penalty=settings.repetition_penalty,
-            presence_penalty=request.presence_penalty,
-            frequency_penalty=request.frequency_penalty,
-            temperature=0 if greedy else settings.temperature,
-            top_k=max(settings.top_k, 0),
-            top_p=settings.top_p,
-            min_p=settings.min_p,
-            num_beams=width,
-            length_penalty=settings.length_penalty,
-            early_stopping=settings.early_stopping,
+        Token ids come first and then the longest texts, so that an invalid prompt is found before
+        much time is spent on the valid ones.
+        """
+        self._check_token_ids(params.logit_bias, "logit_bias")
+        self._check_token_ids(params.stop_token_ids, "stop_token_ids")
+        if params.num_beams and params.n > params.num_beams:
+            problem = f"it is above the beam width of {params.num_beams}. Raise num_beams."
+            raise FieldError("n", problem)
+        # A special token has no text in the output, so a stop string that names one needs its id.
+        named_ids = (self.tokenizer.special_token_ids.get(text) for text in params.stop)
+        stop_ids = params.stop_token_ids.union(
+            i for i in named_ids if i is not None and i < self._vocab_size
         )
+        params, salt = replace(params, stop_token_ids=stop_ids), cache_salt.encode()
+        for index, prompt in sorted(enumerate(prompts), key=lambda each: _rank_prompt(each[1])):
+            yield index, self._make_request(prompt, params, salt)
 
-    def _fit(self, request: GenerationRequest, options: SamplingParams, prompt_tokens: int) -> int:
-        """A limit that was left out, or lies beyond the context, means "as many as fit"."""
-        in_context = self.context - prompt_tokens
-        in_cache = max_new_tokens_in_cache(self._cache_blocks, prompt_tokens, options.width)
-        max_tokens = min(options.max_tokens, in_context)
-        exact = request.token_limit is not None and request.token_limit <= in_context
-        if max_tokens > in_cache and (exact or in_cache < max(request.min_tokens, 2)):
-            field = (request.beam_width_field or "num_beams") if options.searches else "n"
+    def _make_request(self, prompt: Prompt, params: SamplingParams, salt: bytes) -> EngineRequest:
+        tokenizer, schema = self.tokenizer, params.json_schema
+        if isinstance(prompt, ChatPrompt):
+            text, constraint, make_parser = render_chat(
+                prompt,
+                self._template,
+                schema,
+                split_reasoning=self._config.split_reasoning,
+                allows_leading_space=tokenizer.adds_leading_space,
+            )
+            token_ids = self._tokenize(text, "messages")
+            eos_ids, detokenize = self._chat_eos_ids, tokenizer.detokenize_message
+            default_max_tokens = self._config.max_model_len
+        else:
+            constraint, make_parser = None if schema is None else OutputConstraint(schema), None
+            token_ids = self._tokenize(prompt, "prompt")
+            eos_ids, detokenize = self._eos_ids, tokenizer.detokenize_continuation
+            default_max_tokens = max(_DEFAULT_COMPLETION_TOKENS, params.min_tokens)
+        if constraint or make_parser:
+            eos_ids, detokenize = self._chat_eos_ids, self._detokenize_with_tags
+
+        max_tokens = self._resolve_max_tokens(params, len(token_ids), default_max_tokens)
+        stop_ids = params.stop_token_ids if params.ignore_eos else params.stop_token_ids | eos_ids
+        params = replace(params, max_tokens=max_tokens, stop_token_ids=stop_ids)
+        grammar = self._grammars.compile(constraint) if constraint else None
+        return EngineRequest(token_ids, params, detokenize, salt, grammar, make_parser)
+
+    def _detokenize_with_tags(self, token_id: int, is_first: bool) -> bytes:
+        if token_id in self._tag_ids:
+            return self.tokenizer.token_to_bytes(token_id)
+        return self.tokenizer.detokenize_message(token_id, is_first)
+
+    def _tokenize(self, prompt: str | list[int], field: str) -> list[int]:
+        max_model_len = self._config.max_model_len
+        if isinstance(prompt, str) and not self.tokenizer.is_surely_longer(prompt, max_model_len):
+            # A chat template writes its own BOS token.
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=field == "prompt")
+        if isinstance(prompt, str) or len(prompt) >= max_model_len:
             raise FieldError(
                 field,
-                f"{options.width} sequences of up to {max_tokens} new tokens could never fit the "
-                f"cache of {self._cache_blocks * BLOCK_SIZE} tokens. Lower {field}, lower "
-                f"{request.token_limit_field} to {in_cache}, or serve with more --kv-tokens.",
+                f"a prompt of {len(prompt)} {'characters' if isinstance(prompt, str) else 'tokens'} "
+                f"is too long. This model's context of {max_model_len} tokens must also hold the "
+                "output. Shorten the prompt, or serve with a larger --context.",
+                code="context_length_exceeded",
             )
-        return min(max_tokens, in_cache)
+        if not prompt:
+            raise FieldError(field, "the prompt is empty. The model needs at least one token.")
+        self._check_token_ids(prompt, field)
+        return prompt
+
+    def _check_token_ids(self, token_ids: Iterable[int], field: str) -> None:
+        for token_id in token_ids:
+            if not 0 <= token_id < self._vocab_size:
+                # Python refuses to format an integer with thousands of digits.
+                subject = f"token id {token_id}" if abs(token_id) < 2**63 else "a token id"
+                raise FieldError(field, f"{subject} is outside 0 to {self._vocab_size - 1}.")
+
+    def _resolve_max_tokens(self, params: SamplingParams, prompt_len: int, default: int) -> int:
+        """Return the limit on new tokens, so that the request fits the context and the KV cache.
+
+        A limit that is missing, or beyond the context, is lowered to as many tokens as fit. Any
+        other limit is kept exactly, or the request is refused.
+        """
+        fits_context = self._config.max_model_len - prompt_len
+        fits_cache = max_new_tokens_in_cache(self._config.num_blocks, prompt_len, params.num_seqs)
+        max_tokens = min(params.max_tokens or default, fits_context)
+        is_exact = params.max_tokens is not None and params.max_tokens <= fits_context
+        if max_tokens > fits_cache and (is_exact or fits_cache < max(params.min_tokens, 2)):
+            raise FieldError(
+                "num_beams" if params.is_beam_search else "n",
+                f"{params.num_seqs} sequences of up to {max_tokens} new tokens do not fit in the KV "
+                f"cache of {self._config.kv_cache_tokens} tokens. Request fewer sequences, request "
+                f"at most {fits_cache} new tokens, or serve with a larger --kv-tokens.",
+            )
+        return min(max_tokens, fits_cache)
+
+
+def _rank_prompt(prompt: Prompt) -> tuple[bool, int]:
+    """Return a sort key that puts token ids before text, and long prompts before short ones."""
+    return isinstance(prompt, str), 0 if isinstance(prompt, ChatPrompt) else -len(prompt)

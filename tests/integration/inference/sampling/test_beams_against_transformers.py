@@ -1,4 +1,4 @@
-"""On identical logits, the search is transformers' exactly."""
+"""Given the same logits, beam search returns exactly what transformers returns."""
 
 import numpy as np
 import torch
@@ -8,19 +8,21 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from berth.inference.core.engine import EngineCore
-from tests.support.engines import TableExecutor, final_outputs, make_request, run_requests
+from tests.support.engines import FakeExecutor, final_outputs, make_request, run_requests
 
-VOCABULARY = 300
+VOCAB_SIZE = 300
 
 
-class TableModel(LlamaForCausalLM):
+class FakeModel(LlamaForCausalLM):
+    """A transformers model whose logits come from the function in `compute_logits`."""
+
     def forward(self, input_ids, attention_mask=None, **_):
-        rows = np.array([self.logits_for(row) for row in input_ids.tolist()])
+        rows = np.array([self.compute_logits(row) for row in input_ids.tolist()])
         return CausalLMOutputWithPast(logits=torch.tensor(rows)[:, None])
 
 
-MODEL = TableModel(
-    LlamaConfig(vocab_size=VOCABULARY, hidden_size=2, num_hidden_layers=1, num_attention_heads=1)
+MODEL = FakeModel(
+    LlamaConfig(vocab_size=VOCAB_SIZE, hidden_size=2, num_hidden_layers=1, num_attention_heads=1)
 )
 
 
@@ -29,42 +31,46 @@ MODEL = TableModel(
     seed=st.integers(0, 2**32),
     width=st.sampled_from([2, 3, 5, 8, 64]),
     penalty=st.sampled_from([-1.0, 0.0, 0.6, 1.0, 2.0]),
-    mode=st.sampled_from([False, True, "never"]),
-    ends=st.sets(st.integers(1, 5), min_size=1, max_size=3),
+    early_stopping=st.sampled_from([False, True, "never"]),
+    eos_ids=st.frozensets(st.integers(1, 5), min_size=1, max_size=3),
     max_tokens=st.integers(1, 25),
-    eagerness=st.sampled_from([0, 4, 7]),
-    newlines=st.sampled_from([(), range(100, 120)]),
+    stop_bias=st.sampled_from([0, 4, 7]),
+    newline_ids=st.sampled_from([(), range(100, 120)]),
 )
-def test_equals_transformers(seed, width, penalty, mode, ends, max_tokens, eagerness, newlines):
-    def logits_for(tokens):
-        row = np.random.default_rng([seed, *tokens]).standard_normal(VOCABULARY, np.float32) * 3
-        row[[*ends, *newlines]] += eagerness
+def test_sequences_and_scores_equal_transformers(
+    seed, width, penalty, early_stopping, eos_ids, max_tokens, stop_bias, newline_ids
+):
+    def compute_logits(token_ids):
+        row = np.random.default_rng([seed, *token_ids]).standard_normal(VOCAB_SIZE, np.float32) * 3
+        row[[*eos_ids, *newline_ids]] += stop_bias
         return row
 
-    MODEL.logits_for = logits_for
-    search = {"num_beams": width, "length_penalty": penalty, "early_stopping": mode}
-    output = MODEL.generate(
+    MODEL.compute_logits = compute_logits
+    params = {"num_beams": width, "length_penalty": penalty, "early_stopping": early_stopping}
+    reference = MODEL.generate(
         torch.tensor([[9, 8]]),
-        **search,
+        **params,
         num_return_sequences=width,
         max_new_tokens=max_tokens,
-        eos_token_id=sorted(ends),
-        pad_token_id=min(ends),
+        eos_token_id=sorted(eos_ids),
+        pad_token_id=min(eos_ids),
         stopping_criteria=[
-            lambda ids, _: torch.tensor([t in newlines for t in ids[:, -1].tolist()])
+            lambda ids, _: torch.tensor([i in newline_ids for i in ids[:, -1].tolist()])
         ],
         use_cache=False,
         return_dict_in_generate=True,
         output_scores=True,
     )
-    if newlines:
-        search |= {"stop": ("\n",), "spell": lambda token, _: b"\n" if token in newlines else b"a"}
-    ours = make_request(
-        [9, 8], **search, choices=width, max_tokens=max_tokens, stop_tokens=frozenset(ends)
-    )
-    found = final_outputs(run_requests(EngineCore(TableExecutor(logits_for), 256), [ours])[0])
+    if newline_ids:
+        params |= {"stop": ("\n",), "detokenize": lambda i, _: b"\n" if i in newline_ids else b"a"}
+    request = make_request([9, 8], **params, n=width, max_tokens=max_tokens, stop_token_ids=eos_ids)
+    beams = final_outputs(run_requests(EngineCore(FakeExecutor(compute_logits), 256), [request])[0])
 
-    lengths = (output.beam_indices >= 0).sum(1).tolist()
-    expected = [row[2 : 2 + n] for row, n in zip(output.sequences.tolist(), lengths, strict=True)]
-    assert [list(end.tokens) for end in found] == expected
-    np.testing.assert_allclose([end.score for end in found], output.sequences_scores, 1e-5, 1e-5)
+    lengths = (reference.beam_indices >= 0).sum(1).tolist()
+    expected = [
+        row[2 : 2 + n] for row, n in zip(reference.sequences.tolist(), lengths, strict=True)
+    ]
+    assert [list(beam.token_ids) for beam in beams] == expected
+    np.testing.assert_allclose(
+        [beam.score for beam in beams], reference.sequences_scores, 1e-5, 1e-5
+    )

@@ -1,56 +1,66 @@
+"""Finding, rendering and sandboxing chat templates."""
+
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from transformers import AutoTokenizer
 
+from berth.checkpoints.store import open_checkpoint
 from berth.inference.text.chat_template import ChatTemplate
 from berth.protocol.errors import ApiError
-from tests.support.servers import wait_until
+from tests.support.servers import eventually
 
 HELLO = [{"role": "user", "content": "<é> {{ 1 + 1 }}"}]
+ENDLESS_LOOP = "{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}"
 
 
-def template(folder, source, **settings):
+def load_template(folder):
+    checkpoint = open_checkpoint(folder)
+    return ChatTemplate(checkpoint.chat_templates, checkpoint.special_tokens)
+
+
+def write_template(folder, source, **settings):
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": source, **settings}))
-    return ChatTemplate(folder)
+    return load_template(folder)
 
 
-def test_equals_transformers(smollm):
+def test_a_real_template_renders_as_in_transformers(smollm):
+    from transformers import AutoTokenizer
+
     messages = [*HELLO, {"role": "assistant", "content": "Yes."}, *HELLO]
     reference = AutoTokenizer.from_pretrained(smollm)
     expected = reference.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    assert ChatTemplate(smollm).render(messages) == expected
+    assert load_template(smollm).render(messages) == expected
 
 
-def test_the_helpers_that_templates_expect(tmp_path):
+def test_templates_can_use_the_helpers_that_transformers_provides(folder):
     source = (
         "{{ bos_token }}{% for m in messages %}\n  {% generation %}{{ m.content | tojson }}"
         "{% endgeneration %}{% break %}{% endfor %}{{ strftime_now('%Y') | length }}"
     )
-    rendered = template(tmp_path, source, bos_token={"content": "<s>"}).render(HELLO * 2)
-    assert rendered == '<s>"<é> {{ 1 + 1 }}"4'
+    prompt = write_template(folder, source, bos_token={"content": "<s>"}).render(HELLO * 2)
+    assert prompt == '<s>"<é> {{ 1 + 1 }}"4'
 
 
-def test_where_a_template_may_be_kept(tmp_path):
+def test_a_jinja_file_overrides_the_templates_in_the_tokenizer_config(folder):
     named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "listed"}]
-    assert template(tmp_path, named).render(HELLO) == "listed"
-    (tmp_path / "chat_template.jinja").write_bytes("a\r\nb\r\n".encode("utf-8-sig"))
-    assert ChatTemplate(tmp_path).render(HELLO) == "a\nb"
+    assert write_template(folder, named).render(HELLO) == "listed"
+    (folder / "chat_template.jinja").write_bytes("a\r\nb\r\n".encode("utf-8-sig"))
+    assert load_template(folder).render(HELLO) == "a\nb"
 
 
-def test_developer_is_system_to_older_templates(tmp_path):
+def test_the_developer_role_becomes_system_in_a_template_that_lacks_it(folder):
     messages = [{"role": "developer", "content": ""}]
-    assert template(tmp_path, "{{ messages[0].role }}").render(messages) == "system"
+    assert write_template(folder, "{{ messages[0].role }}").render(messages) == "system"
 
 
 @pytest.mark.parametrize(
-    ("source", "message"),
+    ("source", "cause"),
     [
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
-        ("{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}", "long"),
+        (ENDLESS_LOOP, "takes too long"),
         ("{{ messages | length + 9 ** (9 ** 9) }}", "takes too long"),
         ("{{ messages[0].role * 10**9 }}", "too much memory"),
         ("{{ messages[0].role * 10**6 }}", "writes too much"),
@@ -62,24 +72,23 @@ def test_developer_is_system_to_older_templates(tmp_path):
         ("{% break %}", "does not compile"),
     ],
 )
-def test_a_refusal_is_a_bad_request(tmp_path, source, message):
-    with pytest.raises(ApiError, match=message) as caught:
-        template(tmp_path, source).render(HELLO)
+def test_a_template_that_fails_gives_a_400_with_the_cause(folder, source, cause):
+    with pytest.raises(ApiError, match=cause) as caught:
+        write_template(folder, source).render(HELLO)
     assert (caught.value.status, caught.value.param) == (400, "messages")
 
 
-def test_variables_from_the_request(tmp_path):
-    thinking = template(tmp_path, "{{ enable_thinking is not false }}")
-    assert thinking.render(HELLO) == "True"
-    assert thinking.render(HELLO, {"enable_thinking": False}) == "False"
+def test_a_requests_variables_reach_the_template(folder):
+    template = write_template(folder, "{{ enable_thinking is not false }}")
+    assert template.render(HELLO) == "True"
+    assert template.render(HELLO, {"enable_thinking": False}) == "False"
 
 
-def test_one_that_runs_away_holds_up_no_other_request(tmp_path):
-    endless = "{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}"
-    chat = template(tmp_path, "{% if spin %}" + endless + "{% endif %}done")
+def test_an_endless_render_does_not_block_other_requests(folder):
+    template = write_template(folder, "{% if spin %}" + ENDLESS_LOOP + "{% endif %}done")
     with ThreadPoolExecutor(1) as pool:
-        spinning = pool.submit(chat.render, HELLO, {"spin": True})
-        wait_until(chat._idle.empty)
-        assert chat.render(HELLO) == "done" and not spinning.done()
-    assert "takes too long" in str(spinning.exception())
-    assert chat.render(HELLO) == "done"
+        endless = pool.submit(template.render, HELLO, {"spin": True})
+        eventually(template._idle_worker.empty)
+        assert template.render(HELLO) == "done" and not endless.done()
+    assert isinstance(endless.exception(), ApiError)
+    assert template.render(HELLO) == "done"

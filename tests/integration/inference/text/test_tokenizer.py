@@ -1,56 +1,36 @@
-import pytest
-import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers
+"""Detokenizing with a real byte-level vocabulary, one token at a time."""
 
+import pytest
+
+from berth.checkpoints.store import open_checkpoint
 from berth.inference.text.tokenizer import Tokenizer
 
-TEXT = "Hello  wörld 🙂\n\t日本語 a <think> a"
+TEXT = " Hello  wörld 🙂\n\t日本語 a <think> a"
 
 
-def sentencepiece(folder, decoder):
-    """As Llama 2's and Mistral's are built: pieces with a space mark, and bytes for the rest."""
-    pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a", "l", "ll"]
-    merges = [("▁", "a"), ("l", "l")]
-    model = models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True)
-    tokenizer = tokenizers.Tokenizer(model)
-    tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    tokenizer.decoder = decoders.Sequence(decoder)
-    tokenizer.add_special_tokens(["<s>"])
-    tokenizer.add_tokens(["<think>"])
-    tokenizer.enable_truncation(4)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return Tokenizer(folder)
+@pytest.fixture
+def tokenizer(smollm):
+    return Tokenizer(open_checkpoint(smollm).tokenizer())
 
 
-def spell(speller, tokens):
-    return b"".join(speller(token, i == 0) for i, token in enumerate(tokens)).decode()
+def test_a_message_has_its_exact_text_without_special_tokens(tokenizer):
+    token_ids = tokenizer.encode(f"{TEXT}<|im_end|>", add_special_tokens=False)
+    pieces = [
+        tokenizer.detokenize_message(token_id, i == 0) for i, token_id in enumerate(token_ids)
+    ]
+    assert b"".join(pieces).decode() == TEXT
+    assert tokenizer.token_to_bytes(token_ids[-1]) == b"<|im_end|>"
 
 
-def test_byte_level_tokens_spell_their_text(smollm):
-    tokenizer = Tokenizer(smollm)
-    tokens = tokenizer.encode(f" {TEXT}<|im_end|>", add_special_tokens=False)
-    assert spell(tokenizer.spell_message, tokens) == f" {TEXT}"
-    assert tokenizer.token_bytes(tokens[-1]) == b"<|im_end|>"
-    assert tokenizer.token_bytes(10**6) == b""
-    for token in range(49152):
-        assert tokenizer.token_bytes(token).decode(errors="replace") == tokenizer.decode([token])
+def test_every_tokens_bytes_match_the_librarys_decoding(tokenizer):
+    for i in range(49152):
+        assert tokenizer.token_to_bytes(i).decode(errors="replace") == tokenizer.decode([i])
+    assert tokenizer.token_to_bytes(10**6) == b""
 
 
-@pytest.mark.parametrize(
-    "decoder",
-    [
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1),
-        ],
-        [decoders.Metaspace(prepend_scheme="first"), decoders.ByteFallback()],
-    ],
-)
-def test_sentencepiece_keeps_its_space_only_after_a_prompt(tmp_path, decoder):
-    tokenizer = sentencepiece(tmp_path, decoder)
-    tokens = tokenizer.encode(f"{TEXT}<s>", add_special_tokens=False)
-    assert spell(tokenizer.spell_continuation, tokens) == f" {TEXT}"
-    assert spell(tokenizer.spell_message, tokens) == TEXT
+def test_a_tokenizer_files_truncation_setting_is_ignored(folder):
+    backend = open_checkpoint(folder).tokenizer()
+    backend.enable_truncation(4)
+    backend.save(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer(open_checkpoint(folder).tokenizer())
+    assert len(tokenizer.encode("a" * 9, add_special_tokens=False)) == 9

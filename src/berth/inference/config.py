@@ -1,0 +1,52 @@
+"""The settings that an engine is built from."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from berth.checkpoints.checkpoint import Checkpoint
+from berth.inference.executors.config import ExecutorConfig
+from berth.protocol import engine_limits as limits
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """One engine's model, device and sizes. The planner normally chooses the sizes.
+
+    Attributes:
+        max_model_len: The most tokens in one sequence, prompt and output together.
+        kv_cache_tokens: The capacity of the KV cache. An embedding model has no cache, and takes
+            this as the most tokens in one batch.
+        executor: "cpu" for Berth's C kernels, or "torch" for PyTorch.
+        device: The device's name in PyTorch, such as "cuda:0".
+        max_encoder_outputs: How many audio windows a speech model decodes at once.
+        split_reasoning: Whether a chat response separates reasoning from content.
+        speculation: Whether to use n-gram speculative decoding, where the executor allows it.
+    """
+
+    checkpoint: Checkpoint
+    precision: str
+    max_model_len: int
+    kv_cache_tokens: int
+    threads: int
+    executor: Literal["cpu", "torch"] = "cpu"
+    device: str = "cpu"
+    max_encoder_outputs: int = 0
+    split_reasoning: bool = False
+    speculation: bool = True
+
+    @property
+    def num_blocks(self) -> int:
+        return limits.count_blocks(self.kv_cache_tokens)
+
+    def make_executor_config(self) -> ExecutorConfig:
+        on_cpu = self.device == "cpu"
+        return ExecutorConfig(
+            self.executor,
+            self.device,
+            self.precision,
+            self.threads,
+            self.max_model_len,
+            limits.CPU_MAX_NUM_BATCHED_TOKENS if on_cpu else limits.GPU_MAX_NUM_BATCHED_TOKENS,
+            self.num_blocks,
+            self.max_encoder_outputs,
+        )

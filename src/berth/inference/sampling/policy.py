@@ -1,0 +1,119 @@
+"""The rules for one sequence: what it may generate next, when it stops, and what it scores."""
+
+import codecs
+from array import array
+from collections.abc import Sequence
+
+from berth.inference.executor_interface import (
+    LogitsFilters,
+    RandomSample,
+    SamplerOutput,
+    SamplingMetadata,
+)
+from berth.inference.sampling.grammar_state import GrammarState
+from berth.inference.sampling.hypothesis import (
+    Detokenizer,
+    FinishReason,
+    Hypothesis,
+    TokenLogprob,
+    add_float32,
+)
+from berth.inference.sampling.params import SamplingParams
+
+
+class DecodingPolicy:
+    """Applies one request's `SamplingParams` to each of its hypotheses.
+
+    A model with its own decoding rules, such as Whisper, overrides `make_metadata` and `score`.
+    """
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt_token_ids: Sequence[int],
+        detokenize: Detokenizer,
+        grammar: GrammarState | None = None,
+    ) -> None:
+        assert params.max_tokens is not None, "The input processor sets max_tokens."
+        self.params, self.max_tokens = params, params.max_tokens
+        self.empty_hypothesis = Hypothesis(array("i"), grammar=grammar)
+        self._detokenize = detokenize
+        self._is_beam_search = params.is_beam_search
+        # These are arrays, so that an executor can read them in every step without converting.
+        self._bias = array("i", params.logit_bias), array("f", params.logit_bias.values())
+        penalizes_prompt = params.repetition_penalty != 1
+        self._prompt_token_ids = array("i", set(prompt_token_ids) if penalizes_prompt else ())
+        self._always_filters = penalizes_prompt or bool(
+            params.logit_bias or params.presence_penalty or params.frequency_penalty
+        )
+
+    def make_metadata(
+        self, hypothesis: Hypothesis, num_candidates: int, random_sample: RandomSample | None
+    ) -> SamplingMetadata:
+        """Describe how the executor should choose the candidates for a hypothesis's next token."""
+        params, grammar, filters = self.params, hypothesis.grammar, None
+        banned = [*params.stop_token_ids] if len(hypothesis.token_ids) < params.min_tokens else []
+        if banned or grammar or self._always_filters:
+            filters = LogitsFilters(
+                *self._bias,
+                params.repetition_penalty,
+                params.presence_penalty,
+                params.frequency_penalty,
+                banned,
+                self._prompt_token_ids,
+                hypothesis.token_ids,
+                grammar.compute_bitmask() if grammar else None,
+            )
+        return SamplingMetadata(
+            num_candidates, random_sample, filters, self._is_beam_search, params.top_logprobs or 0
+        )
+
+    def extend(self, parent: Hypothesis, output: SamplerOutput, rank: int = 0) -> Hypothesis:
+        """Append the candidate of the given rank, detokenize it, and check the stop conditions."""
+        params = self.params
+        token_ids, text, partial_utf8, logprobs, total, _, grammar = parent
+        token_id, logprob = output.token_ids[rank], output.logprobs[rank]
+        token_ids = token_ids + array("i", (token_id,))
+        if params.top_logprobs is not None:
+            logprobs += (TokenLogprob(token_id, logprob, output.top_logprobs, len(text)),)
+
+        reason: FinishReason | None = "length" if len(token_ids) >= self.max_tokens else None
+        if token_id in params.stop_token_ids:
+            reason = "stop"
+        else:
+            data = partial_utf8 + self._detokenize(token_id, not parent.token_ids)
+            new_text, num_decoded_bytes = codecs.utf_8_decode(data, "replace", False)
+            text, partial_utf8 = text + new_text, data[num_decoded_bytes:]
+            if params.stop and len(token_ids) > params.min_tokens:
+                stop_offset = self._find_stop_string(text, len(parent.text))
+                if stop_offset is not None:
+                    text, reason = text[:stop_offset], "stop"
+                    logprobs = tuple(entry for entry in logprobs if entry.text_offset < stop_offset)
+
+        total = add_float32(total, output.scores[rank] if self._is_beam_search else logprob)
+        grammar = grammar.advance(token_id) if grammar and not reason else None
+        return Hypothesis(token_ids, text, partial_utf8, logprobs, total, reason, grammar)
+
+    def score(self, hypothesis: Hypothesis, length: int | None = None) -> float:
+        """Return the length-normalized log probability, as if it had `length` tokens if given."""
+        divisor: float = (length or len(hypothesis.token_ids)) ** self.params.length_penalty
+        return hypothesis.cumulative_logprob / divisor
+
+    def get_stable_text(self, hypothesis: Hypothesis) -> str:
+        """Return the hypothesis's text, without a suffix that could still become a stop string."""
+        text = hypothesis.text
+        if hypothesis.finish_reason:
+            return text
+        end = len(text)
+        for stop in self.params.stop:
+            start = max(0, len(text) - len(stop) + 1)
+            while 0 <= (start := text.find(stop[0], start)) < end:
+                if stop.startswith(text[start:]):
+                    end = start
+                start += 1
+        return text[:end]
+
+    def _find_stop_string(self, text: str, old_length: int) -> int | None:
+        """Return the offset of the earliest stop string that ends after `old_length`."""
+        offsets = (text.find(stop, max(0, old_length - len(stop) + 1)) for stop in self.params.stop)
+        return min((offset for offset in offsets if offset >= 0), default=None)
