@@ -1,14 +1,17 @@
 """The base classes of every model family and its config."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import ClassVar
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from berth.checkpoints.shape import Task
+from berth.models.layers import LinearSpec
 from berth.models.operations import Operations, Tensor
 
 MAX_HEAD_SIZE = 256  # the limit of the CPU attention kernels
+VOCABULARY_MIN_BITS = 8  # token embeddings and LM heads lose too much accuracy below this
 
 
 class ModelConfig(BaseModel):
@@ -35,3 +38,12 @@ class Model(ABC):
     @abstractmethod
     def forward(self, ops: Operations) -> Tensor:
         """Describe one forward pass, and return its logits or, for embeddings, hidden states."""
+
+
+def build_vocabulary_layers(
+    embedding_name: str, head_name: str, vocab_size: int, hidden_size: int, *, tied: bool
+) -> list[LinearSpec]:
+    """Declare a token embedding and an LM head, in that order."""
+    pairs = ((embedding_name, head_name), (head_name, embedding_name))
+    declare = partial(LinearSpec, in_features=hidden_size, min_bits=VOCABULARY_MIN_BITS)
+    return [declare({name: vocab_size}, tied_with=other if tied else None) for name, other in pairs]

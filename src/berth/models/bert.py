@@ -3,16 +3,8 @@
 from pydantic import PositiveFloat, PositiveInt
 
 from berth.checkpoints.encoders import BertDimensions
-from berth.models.base import MAX_HEAD_SIZE, Model, ModelConfig
-from berth.models.layers import (
-    VOCABULARY_MIN_BITS,
-    Activation,
-    AttentionSpec,
-    AttentionType,
-    EmbeddingSpec,
-    LinearSpec,
-    NormSpec,
-)
+from berth.models.base import MAX_HEAD_SIZE, VOCABULARY_MIN_BITS, Model, ModelConfig
+from berth.models.layers import Activation, AttentionSpec, EmbeddingSpec, LinearSpec, NormSpec
 from berth.models.operations import Operations, Tensor
 
 _SUPPORTED_MODULES = (("Transformer", "Pooling"), ("Transformer", "Pooling", "Normalize"))
@@ -53,14 +45,12 @@ class BertLayer:
     """A post-norm transformer layer with bidirectional attention."""
 
     def __init__(self, config: BertConfig, index: int) -> None:
-        prefix, num_heads = f"encoder.layer.{index}", config.num_attention_heads
+        prefix, heads = f"encoder.layer.{index}", config.num_attention_heads
         size, inner_size = config.hidden_size, config.intermediate_size
-        head_size = size // num_heads
+        head_size = size // heads
         qkv = {f"{prefix}.attention.self.{part}": size for part in ("query", "key", "value")}
         self.qkv_proj = LinearSpec(qkv, size, bias=True)
-        self.attention = AttentionSpec(
-            num_heads, num_heads, head_size, head_size**-0.5, AttentionType.BIDIRECTIONAL
-        )
+        self.attention = AttentionSpec(heads, heads, head_size, head_size**-0.5, "bidirectional")
         self.o_proj = LinearSpec({f"{prefix}.attention.output.dense": size}, size, bias=True)
         self.attention_norm = _build_layer_norm(config, f"{prefix}.attention.output")
         up = {f"{prefix}.intermediate.dense": inner_size}
@@ -84,18 +74,14 @@ class BertModel(Model):
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__(config)
-        size = config.hidden_size
-        self.words = LinearSpec(
-            {"embeddings.word_embeddings": config.vocab_size}, size, min_bits=VOCABULARY_MIN_BITS
-        )
+        size, num_positions = config.hidden_size, config.max_position_embeddings
+        words = {"embeddings.word_embeddings": config.vocab_size}
+        self.words = LinearSpec(words, size, min_bits=VOCABULARY_MIN_BITS)
         self.positions = EmbeddingSpec(
-            "embeddings.position_embeddings",
-            config.max_position_embeddings,
-            size,
-            first_row=config.first_position,
+            "embeddings.position_embeddings", num_positions, size, first_row=config.first_position
         )
         self.token_types = EmbeddingSpec(
-            "embeddings.token_type_embeddings", config.type_vocab_size, size, "token_type"
+            "embeddings.token_type_embeddings", config.type_vocab_size, size, index="token_type"
         )
         self.norm = _build_layer_norm(config, "embeddings")
         self.layers = [BertLayer(config, index) for index in range(config.num_hidden_layers)]

@@ -5,15 +5,9 @@ A family subclasses `DecoderModel`, and overrides the `build_*` method of each p
 
 from typing import ClassVar, Protocol
 
-from berth.models.base import Model
+from berth.models.base import Model, build_vocabulary_layers
 from berth.models.decoder_config import DecoderConfig
-from berth.models.layers import (
-    Activation,
-    AttentionSpec,
-    LinearSpec,
-    NormSpec,
-    build_vocabulary_layers,
-)
+from berth.models.layers import Activation, AttentionSpec, LinearSpec, NormSpec
 from berth.models.operations import Operations, Tensor
 from berth.models.rope import RopeSpec
 
@@ -40,23 +34,16 @@ class SelfAttention:
     ) -> None:
         prefix, head_size = f"model.layers.{index}.self_attn", config.head_size
         q_size, kv_size = config.num_attention_heads * head_size, config.num_kv_heads * head_size
-        parts = {
-            f"{prefix}.q_proj": q_size,
-            f"{prefix}.k_proj": kv_size,
-            f"{prefix}.v_proj": kv_size,
-        }
-        self.qkv_sizes = list(parts.values())
+        self.qkv_sizes = [q_size, kv_size, kv_size]
+        parts = {f"{prefix}.{x}_proj": size for x, size in zip("qkv", self.qkv_sizes, strict=True)}
         if fused_qkv:
             parts = {f"{prefix}.qkv_proj": sum(self.qkv_sizes)}
         self.qkv_proj = LinearSpec(parts, config.hidden_size, bias=qkv_bias)
         self.o_proj = LinearSpec({f"{prefix}.o_proj": config.hidden_size}, q_size, bias=o_bias)
         self.q_norm = build_rms_norm(config, f"{prefix}.q_norm", head_size) if qk_norm else None
         self.k_norm = build_rms_norm(config, f"{prefix}.k_norm", head_size) if qk_norm else None
-        self.rope = None
-        if rope := config.layer_rope(index):
-            self.rope = RopeSpec(
-                rope, head_size, config.rotary_size, config.max_position_embeddings
-            )
+        rope, max_positions = config.layer_rope(index), config.max_position_embeddings
+        self.rope = RopeSpec(rope, head_size, config.rotary_size, max_positions) if rope else None
         self.spec = AttentionSpec(
             config.num_attention_heads,
             config.num_kv_heads,
@@ -139,12 +126,9 @@ class DecoderModel(Model):
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__(config)
+        vocab_size, tied = config.vocab_size, config.tie_word_embeddings
         self.embed_tokens, self.lm_head = build_vocabulary_layers(
-            "model.embed_tokens",
-            "lm_head",
-            config.vocab_size,
-            config.hidden_size,
-            tied=config.tie_word_embeddings,
+            "model.embed_tokens", "lm_head", vocab_size, config.hidden_size, tied=tied
         )
         self.layers = [
             self.layer_class(config, index, self.build_attention(index), self.build_mlp(index))

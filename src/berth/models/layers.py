@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
-VOCABULARY_MIN_BITS = 8  # token embeddings and LM heads lose too much accuracy below this
-
 
 class Activation(Enum):
     """The function that is fused into a linear layer's output.
@@ -40,6 +38,7 @@ class LinearSpec:
     min_bits: int = 4  # an executor that quantizes weights keeps at least this many bits
     tied_with: str | None = None  # the module that shares this one's weight
     num_experts: int = 1  # in a mixture of experts, `*` in a name stands for the expert's index
+    kernel_size: int = 1  # of a convolution, whose in_features is this times its input channels
 
     @property
     def name(self) -> str:
@@ -57,17 +56,6 @@ class LinearSpec:
 
     def has_bias(self, part: str) -> bool:
         return self.bias and part not in self.parts_without_bias
-
-
-@dataclass(frozen=True, eq=False)
-class Conv1dSpec(LinearSpec):
-    """A 1-D convolution with one frame of zero padding, run as a linear layer over patches.
-
-    `in_features` is `kernel_size` times the number of input channels.
-    """
-
-    kernel_size: Literal[3] = 3
-    stride: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,47 +92,26 @@ class EmbeddingSpec:
     first_row: int = 0  # the row for index 0
 
 
-class AttentionType(Enum):
-    """Which keys a query attends to."""
-
-    CAUSAL = auto()  # its own and earlier positions, in the paged KV cache
-    BIDIRECTIONAL = auto()  # all of its sequence, which is in the batch whole; nothing is cached
-    CROSS = auto()  # all of the encoder's output, in the cross-attention cache
-
-
 @dataclass(frozen=True, eq=False)
 class AttentionSpec:
-    """The attention computation of one layer. Each spec has a KV cache of its own."""
+    """The attention computation of one layer, and its KV cache.
+
+    Attributes:
+        scale: What the scores are multiplied by before the softmax.
+        kind: Which keys a query attends to. `causal`: its own and earlier positions, in the paged
+            KV cache. `bidirectional`: all of its sequence, which is in the batch whole, so nothing
+            is cached. `cross`: all of the encoder's output, in the cross-attention cache.
+        alignment_heads: The cross-attention heads whose scores give word timestamps, in order.
+        query_cache: The paged cache in which the model keeps the queries of those heads, from the
+            first to the last. They follow a sequence through beam forks, so that the executor can
+            compute its scores when it ends.
+    """
 
     num_heads: int
     num_kv_heads: int
     head_size: int
-    scale: float  # multiplies the scores before the softmax
-    type: AttentionType = AttentionType.CAUSAL
+    scale: float
+    kind: Literal["causal", "bidirectional", "cross"] = "causal"
     sliding_window: int | None = None
-    # The cross-attention heads whose scores give word timestamps, in ascending order.
     alignment_heads: Sequence[int] = ()
-
-    @property
-    def cached_query_heads(self) -> range:
-        """The heads from the first alignment head to the last.
-
-        Their queries are stored in a paged cache, so that they follow a sequence through beam
-        forks, and its alignment scores can be computed when it ends.
-        """
-        heads = self.alignment_heads
-        return range(heads[0], heads[-1] + 1) if heads else range(0)
-
-
-def build_vocabulary_layers(
-    embedding_name: str, head_name: str, vocab_size: int, hidden_size: int, *, tied: bool
-) -> tuple[LinearSpec, LinearSpec]:
-    """Declare a token embedding and an LM head."""
-
-    def declare(name: str, other: str) -> LinearSpec:
-        tied_with = other if tied else None
-        return LinearSpec(
-            {name: vocab_size}, hidden_size, min_bits=VOCABULARY_MIN_BITS, tied_with=tied_with
-        )
-
-    return declare(embedding_name, head_name), declare(head_name, embedding_name)
+    query_cache: "AttentionSpec | None" = None

@@ -7,14 +7,7 @@ every batch. So a forward pass sees only opaque handles: it cannot read a value 
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
-from berth.models.layers import (
-    AttentionSpec,
-    Conv1dSpec,
-    EmbeddingSpec,
-    LinearSpec,
-    MoESpec,
-    NormSpec,
-)
+from berth.models.layers import AttentionSpec, EmbeddingSpec, LinearSpec, MoESpec, NormSpec
 from berth.models.rope import RopeSpec
 
 Tensor: TypeAlias = Any  # an executor's handle to a [num_tokens, width] activation
@@ -47,11 +40,14 @@ class Operations(Protocol):
     def attention(
         self, spec: AttentionSpec, query: Tensor, key: Tensor = None, value: Tensor = None
     ) -> Tensor:
-        """Compute attention of any `AttentionType`.
+        """Compute attention of any kind.
 
-        Causal attention first appends `key` and `value` to the KV cache. Cross-attention takes
-        neither, and reads what the encoder gave to `write_cross_kv`.
+        Causal attention first appends `key` and `value` to its cache. Cross-attention takes
+        neither, and reads what the encoder gave to `write_kv`.
         """
+
+    def write_kv(self, spec: AttentionSpec, key: Tensor, value: Tensor) -> None:
+        """Write to a spec's cache, without attending to it."""
 
     def select_logits_rows(self, x: Tensor) -> Tensor:
         """Keep only the tokens that need logits."""
@@ -64,10 +60,7 @@ class Operations(Protocol):
     def next_encoder_stage(self) -> None:
         """Mark a point where the encoder may pause, so that other requests can take a step."""
 
-    def conv1d(self, x: Tensor, spec: Conv1dSpec) -> Tensor:
-        """Convolve over frames. `x` is the encoder's input or another convolution's output."""
-
-    def write_cross_kv(self, spec: AttentionSpec, key: Tensor, value: Tensor) -> None:
-        """Store the keys and values that a cross-attention layer will read."""
+    def conv1d(self, x: Tensor, spec: LinearSpec, stride: int) -> Tensor:
+        """Convolve the encoder's input, or another convolution's output, with a padding of 1."""
 
     def end_encoder(self) -> None: ...

@@ -4,17 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from berth.models.base import Model
-from berth.models.layers import (
-    VOCABULARY_MIN_BITS,
-    AttentionSpec,
-    AttentionType,
-    Conv1dSpec,
-    EmbeddingSpec,
-    LinearSpec,
-    MoESpec,
-    NormSpec,
-)
+from berth.models.base import VOCABULARY_MIN_BITS, Model
+from berth.models.layers import AttentionSpec, EmbeddingSpec, LinearSpec, MoESpec, NormSpec
 from berth.models.rope import RopeSpec
 
 
@@ -102,10 +93,15 @@ class _Tracer:
         return x
 
     def attention(self, spec: AttentionSpec, query: int, key: int = 0, value: int = 0) -> int:
-        is_causal = spec.type is AttentionType.CAUSAL
-        if num_cached_heads := spec.num_kv_heads if is_causal else len(spec.cached_query_heads):
-            self.profile.kv_caches += (KVCacheShape(num_cached_heads, spec.head_size),)
+        if spec.kind == "causal":
+            self.write_kv(spec, key, value)
         return query
+
+    def write_kv(self, spec: AttentionSpec, key: int, value: int) -> None:
+        if spec.kind == "cross":
+            self.profile.cross_kv_values += self.profile.encoder_positions * (key + value)
+        else:
+            self.profile.kv_caches += (KVCacheShape(spec.num_kv_heads, spec.head_size),)
 
     def select_logits_rows(self, x: int) -> int:
         return x
@@ -117,11 +113,8 @@ class _Tracer:
     def next_encoder_stage(self) -> None:
         pass
 
-    def conv1d(self, x: int, spec: Conv1dSpec) -> int:
+    def conv1d(self, x: int, spec: LinearSpec, stride: int) -> int:
         return self.linear(x, spec)
-
-    def write_cross_kv(self, spec: AttentionSpec, key: int, value: int) -> None:
-        self.profile.cross_kv_values += self.profile.encoder_positions * (key + value)
 
     def end_encoder(self) -> None:
         self._in_encoder = False

@@ -1,19 +1,11 @@
 """Whisper: an encoder over 30 seconds of log-mel frames, and a decoder that attends to it."""
 
 from dataclasses import replace
+from functools import partial
 
 from berth.checkpoints.encoders import WhisperDimensions
-from berth.models.base import Model, ModelConfig
-from berth.models.layers import (
-    Activation,
-    AttentionSpec,
-    AttentionType,
-    Conv1dSpec,
-    EmbeddingSpec,
-    LinearSpec,
-    NormSpec,
-    build_vocabulary_layers,
-)
+from berth.models.base import Model, ModelConfig, build_vocabulary_layers
+from berth.models.layers import Activation, AttentionSpec, EmbeddingSpec, LinearSpec, NormSpec
 from berth.models.operations import Operations, Tensor
 
 _CROSS_KV_LAYERS_PER_STAGE = 6  # about as much work as one encoder layer
@@ -41,25 +33,21 @@ def _build_projections(prefix: str, size: int, *names: str) -> LinearSpec:
     return LinearSpec(parts, size, bias=True, parts_without_bias=[f"{prefix}.k_proj"])
 
 
+def _build_attention(size: int, num_heads: int) -> AttentionSpec:
+    return AttentionSpec(num_heads, num_heads, size // num_heads, (size // num_heads) ** -0.5)
+
+
 class WhisperLayer:
     """Self-attention and an MLP, each after a LayerNorm. This is the whole of an encoder layer."""
 
-    def __init__(
-        self, prefix: str, size: int, inner_size: int, num_heads: int, attention_type: AttentionType
-    ) -> None:
-        self.size, head_size = size, size // num_heads
-        self.attention_norm = _build_layer_norm(f"{prefix}.self_attn_layer_norm", size)
-        self.qkv_proj = _build_projections(
-            f"{prefix}.self_attn", size, "q_proj", "k_proj", "v_proj"
-        )
-        self.attention = AttentionSpec(
-            num_heads, num_heads, head_size, head_size**-0.5, attention_type
-        )
-        self.out_proj = _build_projections(f"{prefix}.self_attn", size, "out_proj")
+    def __init__(self, prefix: str, size: int, inner_size: int, attention: AttentionSpec) -> None:
+        self.size, self.attention, self_attn = size, attention, f"{prefix}.self_attn"
+        self.attention_norm = _build_layer_norm(f"{self_attn}_layer_norm", size)
+        self.qkv_proj = _build_projections(self_attn, size, "q_proj", "k_proj", "v_proj")
+        self.out_proj = _build_projections(self_attn, size, "out_proj")
         self.mlp_norm = _build_layer_norm(f"{prefix}.final_layer_norm", size)
-        self.fc1 = LinearSpec(
-            {f"{prefix}.fc1": inner_size}, size, bias=True, activation=Activation.GELU
-        )
+        fc1 = {f"{prefix}.fc1": inner_size}
+        self.fc1 = LinearSpec(fc1, size, bias=True, activation=Activation.GELU)
         self.fc2 = LinearSpec({f"{prefix}.fc2": size}, inner_size, bias=True)
 
     def attend(self, ops: Operations, hidden: Tensor) -> Tensor:
@@ -77,27 +65,31 @@ class WhisperDecoderLayer(WhisperLayer):
 
     def __init__(self, config: WhisperConfig, index: int) -> None:
         prefix, size = f"model.decoder.layers.{index}", config.d_model
-        num_heads = config.decoder_attention_heads
-        super().__init__(prefix, size, config.decoder_ffn_dim, num_heads, AttentionType.CAUSAL)
+        attention = _build_attention(size, config.decoder_attention_heads)
+        super().__init__(prefix, size, config.decoder_ffn_dim, attention)
         cross = f"{prefix}.encoder_attn"
         self.cross_norm = _build_layer_norm(f"{cross}_layer_norm", size)
         self.cross_q_proj = _build_projections(cross, size, "q_proj")
         self.cross_kv_proj = _build_projections(cross, size, "k_proj", "v_proj")
         self.cross_out_proj = _build_projections(cross, size, "out_proj")
+        heads = config.layer_alignment_heads(index)
+        query_cache = replace(attention, num_kv_heads=heads[-1] + 1 - heads[0]) if heads else None
         self.cross_attention = replace(
-            self.attention,
-            type=AttentionType.CROSS,
-            alignment_heads=config.layer_alignment_heads(index),
+            attention, kind="cross", alignment_heads=heads, query_cache=query_cache
         )
 
     def compute_cross_kv(self, ops: Operations, encoder_output: Tensor) -> None:
         key, value = ops.split(ops.linear(encoder_output, self.cross_kv_proj), [self.size] * 2)
-        ops.write_cross_kv(self.cross_attention, key, value)
+        ops.write_kv(self.cross_attention, key, value)
 
     def cross_attend(self, ops: Operations, hidden: Tensor) -> Tensor:
         query = ops.linear(ops.norm(hidden, self.cross_norm), self.cross_q_proj)
-        attended = ops.attention(self.cross_attention, query)
-        return ops.linear(attended, self.cross_out_proj, residual=hidden)
+        spec = self.cross_attention
+        if cache := spec.query_cache:
+            widths = [spec.alignment_heads[0] * spec.head_size, cache.num_kv_heads * spec.head_size]
+            _, alignment_queries = ops.split(query, widths)
+            ops.write_kv(cache, alignment_queries, alignment_queries)
+        return ops.linear(ops.attention(spec, query), self.cross_out_proj, residual=hidden)
 
 
 class WhisperEncoder:
@@ -105,27 +97,21 @@ class WhisperEncoder:
 
     def __init__(self, config: WhisperConfig) -> None:
         prefix, size = "model.encoder", config.d_model
-        self.conv1 = Conv1dSpec(
-            {f"{prefix}.conv1": size},
-            3 * config.num_mel_bins,
-            bias=True,
-            activation=Activation.GELU,
-        )
-        self.conv2 = replace(
-            self.conv1, parts={f"{prefix}.conv2": size}, in_features=3 * size, stride=2
-        )
-        self.positions = EmbeddingSpec(
-            f"{prefix}.embed_positions", config.max_source_positions, size
-        )
-        sizes = (size, config.encoder_ffn_dim, config.encoder_attention_heads)
+        conv = partial(LinearSpec, bias=True, activation=Activation.GELU, kernel_size=3)
+        self.conv1 = conv({f"{prefix}.conv1": size}, 3 * config.num_mel_bins)
+        self.conv2 = conv({f"{prefix}.conv2": size}, 3 * size)
+        num_positions, inner_size = config.max_source_positions, config.encoder_ffn_dim
+        self.positions = EmbeddingSpec(f"{prefix}.embed_positions", num_positions, size)
+        attention = _build_attention(size, config.encoder_attention_heads)
+        attention = replace(attention, kind="bidirectional")  # it has no cache, so layers share it
         self.layers = [
-            WhisperLayer(f"{prefix}.layers.{index}", *sizes, AttentionType.BIDIRECTIONAL)
+            WhisperLayer(f"{prefix}.layers.{index}", size, inner_size, attention)
             for index in range(config.encoder_layers)
         ]
         self.norm = _build_layer_norm(f"{prefix}.layer_norm", size)
 
     def forward(self, ops: Operations, features: Tensor) -> Tensor:
-        hidden = ops.conv1d(ops.conv1d(features, self.conv1), self.conv2)
+        hidden = ops.conv1d(ops.conv1d(features, self.conv1, stride=1), self.conv2, stride=2)
         hidden = ops.add_embeddings(hidden, self.positions)
         for layer in self.layers:
             ops.next_encoder_stage()

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.errors import InputError
-from berth.models.layers import Conv1dSpec, EmbeddingSpec, LinearSpec, NormSpec
+from berth.models.layers import EmbeddingSpec, LinearSpec, NormSpec
 
 Floats = NDArray[np.float32]
 
@@ -52,7 +52,7 @@ class WeightLoader:
         parts = []
         for module, size in spec.parts.items():
             name = f"{module.replace('*', str(expert))}.weight"
-            if isinstance(spec, Conv1dSpec):
+            if spec.kernel_size > 1:
                 shape = (size, spec.in_features // spec.kernel_size, spec.kernel_size)
                 parts.append(self._read(name, *shape).transpose(0, 2, 1).reshape(size, -1))
             else:

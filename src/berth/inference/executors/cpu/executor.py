@@ -1,12 +1,10 @@
 """Runs a model on the C kernels. Each forward pass is one call into C, which releases the GIL."""
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
 
 from berth.checkpoints.checkpoint import Checkpoint
-from berth.errors import InputError
 from berth.inference.executor_interface import (
     EncoderSpec,
     EncoderStage,
@@ -19,41 +17,18 @@ from berth.inference.executors.config import ExecutorConfig
 from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.graph_builder import CpuGraphBuilder, Encoder
 from berth.inference.executors.cpu.sampler import sample_tokens
-from berth.inference.executors.legacy import accept_folder
 from berth.inference.executors.loader import Floats
 from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
 assert BLOCK_SIZE == _kernels.BLOCK_SIZE
 
 
-def choose_instruction_set() -> str:
-    """Choose the kernels that BERTH_KERNELS names, or else the fastest that this CPU supports."""
-    available = _kernels.instruction_sets()
-    requested = os.environ.get("BERTH_KERNELS", "").lower() or "auto"
-    if requested == "auto":
-        return available[0]
-    if requested not in available:
-        raise InputError(
-            f"BERTH_KERNELS is {requested!r}, which this CPU does not support. "
-            f"Set it to auto, or to one of {', '.join(available)}.",
-            code="unsupported_kernels",
-        )
-    return requested
-
-
-class _CpuModel:
-    """A model that is loaded and recorded for the CPU."""
-
-    @accept_folder
-    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
-        self.instruction_set = choose_instruction_set()
-        self.description = f"{self.instruction_set} kernels"
-        _kernels.set_threads(config.threads)
-        self._graph = CpuGraphBuilder(checkpoint, config, self.instruction_set)
-
-
-class CpuEmbedder(_CpuModel):
+class CpuEmbedder:
     """The `Embedder` for the CPU."""
+
+    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
+        self._graph = CpuGraphBuilder(checkpoint, config)
+        self.description = f"{self._graph.instruction_set} kernels"
 
     def hidden_states(self, texts: Sequence[Sequence[int]]) -> Floats:
         graph, lengths = self._graph, [len(text) for text in texts]
@@ -63,21 +38,17 @@ class CpuEmbedder(_CpuModel):
         return graph.output[: sum(lengths)]
 
 
-class CpuExecutor(_CpuModel):
+class CpuExecutor:
     """The `ModelRunner` for the CPU. A token's logits are the same to the bit in any batch."""
 
-    @accept_folder
     def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
-        super().__init__(checkpoint, config)
+        self._graph = CpuGraphBuilder(checkpoint, config)
+        self.description = f"{self._graph.instruction_set} kernels"
         self.kv_cache_specs = list(self._graph.inputs.kv)
         self.encoder_spec: EncoderSpec | None = None
         if encoder := self._graph.encoder:
-            self.encoder_spec = EncoderSpec(
-                len(encoder.stages),
-                encoder.num_positions,
-                config.max_encoder_outputs,
-                config.max_model_len,
-            )
+            sizes = (encoder.num_positions, config.max_encoder_outputs, config.max_model_len)
+            self.encoder_spec = EncoderSpec(len(encoder.stages), *sizes)
 
     def forward(self, batch: ForwardBatch) -> Floats:
         """Return the logits for `batch.logits_indices`. The next call overwrites them."""
@@ -96,12 +67,11 @@ class CpuExecutor(_CpuModel):
     ) -> list[SamplerOutput]:
         logits = self.forward(batch)
         rows = [logits[index] for index, _ in queries]
-        outputs = sample_tokens(self.instruction_set, rows, [query for _, query in queries])
-        if encoder := self._graph.encoder:
-            for (index, query), output in zip(queries, outputs, strict=True):
-                if query.return_alignment:
-                    row = batch.logits_indices[index]
-                    output.alignment = _compute_alignment_scores(encoder, batch, row)
+        outputs = sample_tokens(self._graph.instruction_set, rows, [q for _, q in queries])
+        for (index, query), output in zip(queries, outputs, strict=True):
+            if query.return_alignment:
+                row = batch.logits_indices[index]
+                output.alignment = _compute_alignment_scores(self._graph, batch, row)
         return outputs
 
 
@@ -113,20 +83,22 @@ def _run_encoder_stage(encoder: Encoder, stage: EncoderStage) -> None:
     encoder.stages[stage.stage_index].run()
 
 
-def _compute_alignment_scores(encoder: Encoder, batch: ForwardBatch, row: int) -> Floats:
+def _compute_alignment_scores(graph: CpuGraphBuilder, batch: ForwardBatch, row: int) -> Floats:
     """Compute [alignment heads, tokens, encoder positions] for the sequence that ends at `row`."""
-    seq_len = batch.positions[row] + 1
+    assert graph.encoder
+    seq_len, num_positions = batch.positions[row] + 1, graph.encoder.num_positions
     paged, cross = batch.kv_metadata[KVCacheSpec()], batch.cross_kv_metadata
     blocks = paged.block_tables[paged.table_starts[row] :][: count_blocks(seq_len)]
-    num_cross_blocks = count_blocks(encoder.num_positions)
+    num_cross_blocks = count_blocks(num_positions)
     cross_blocks = cross.block_tables[cross.table_starts[row] :][:num_cross_blocks]
     scores = []
-    for spec, query_cache, cross_cache in encoder.alignment_layers:
+    for spec, cross_cache in graph.kv_caches.items():
         for head in spec.alignment_heads:
+            assert spec.query_cache
             # A block holds its keys as [dimension][token], and its values as [token][dimension].
-            queries = query_cache[head - spec.cached_query_heads.start, blocks, 1]
+            queries = graph.kv_caches[spec.query_cache][head - spec.alignment_heads[0], blocks, 1]
             queries = queries.reshape(len(blocks) * BLOCK_SIZE, -1)[:seq_len, : spec.head_size]
             keys = cross_cache[head, cross_blocks, 0].reshape(num_cross_blocks, -1, BLOCK_SIZE)
-            keys = np.hstack(list(keys))[: spec.head_size, : encoder.num_positions]
+            keys = np.hstack(list(keys))[: spec.head_size, :num_positions]
             scores.append(queries.astype(np.float32) @ keys.astype(np.float32) * spec.scale)
     return np.stack(scores)

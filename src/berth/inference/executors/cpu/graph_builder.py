@@ -1,17 +1,20 @@
 """Implements a model's operations on the CPU, by recording kernel calls in a `Program`."""
 
+import os
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from berth.checkpoints.checkpoint import Checkpoint
+from berth.errors import InputError
 from berth.inference.executor_interface import KVCacheSpec
 from berth.inference.executors.config import ExecutorConfig
 from berth.inference.executors.cpu import _kernels, packing
@@ -19,21 +22,28 @@ from berth.inference.executors.cpu.inputs import BatchInputs, KVCacheInputs
 from berth.inference.executors.cpu.memory import allocate_lazily
 from berth.inference.executors.cpu.weight_cache import load_packed_weights
 from berth.inference.executors.loader import Floats, WeightLoader
-from berth.models.layers import (
-    AttentionSpec,
-    AttentionType,
-    Conv1dSpec,
-    EmbeddingSpec,
-    LinearSpec,
-    MoESpec,
-    NormSpec,
-)
+from berth.models.layers import AttentionSpec, EmbeddingSpec, LinearSpec, MoESpec, NormSpec
 from berth.models.profile import list_linear_layers
 from berth.models.registry import load_model
 from berth.models.rope import RopeSpec
 from berth.protocol.engine_limits import MAX_EMBEDDING_SEQS, count_blocks
 
 Ints = NDArray[np.int32]
+
+
+def choose_instruction_set() -> str:
+    """Choose the kernels that BERTH_KERNELS names, or else the fastest that this CPU supports."""
+    available = _kernels.instruction_sets()
+    requested = os.environ.get("BERTH_KERNELS", "").lower() or "auto"
+    if requested == "auto":
+        return available[0]
+    if requested not in available:
+        raise InputError(
+            f"BERTH_KERNELS is {requested!r}, which this CPU does not support. "
+            f"Set it to auto, or to one of {', '.join(available)}.",
+            code="unsupported_kernels",
+        )
+    return requested
 
 
 @dataclass(eq=False)
@@ -49,14 +59,6 @@ class Buffer:
         return int(self.array.shape[1])
 
 
-class AlignmentLayer(NamedTuple):
-    """A cross-attention layer with alignment heads, and the caches that give their scores."""
-
-    spec: AttentionSpec
-    query_cache: NDArray[Any]
-    cross_cache: NDArray[Any]
-
-
 @dataclass
 class Encoder:
     """A recorded encoder. Its buffers hold one input at a time, from stage to stage."""
@@ -66,8 +68,6 @@ class Encoder:
     slot_mapping: Ints  # where the output goes in the cross-attention caches
     cross_kv: KVCacheInputs  # where each of the decoder's tokens reads those caches
     stages: list[_kernels.Program] = field(default_factory=list)
-    cross_caches: dict[AttentionSpec, NDArray[Any]] = field(default_factory=dict)
-    alignment_layers: list[AlignmentLayer] = field(default_factory=list)
 
 
 class CpuGraphBuilder:
@@ -77,22 +77,21 @@ class CpuGraphBuilder:
     documented in `berth.models.operations`.
     """
 
-    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig, instruction_set: str):
-        model = load_model(checkpoint)
-        self._config, self._instruction_set = config, instruction_set
+    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
+        self._config, self.instruction_set = config, choose_instruction_set()
+        _kernels.set_threads(config.threads)
         self._loader = WeightLoader(checkpoint)
-        self._weights = load_packed_weights(
-            self._loader, list_linear_layers(model), config.precision
-        )
+        model = load_model(checkpoint)
+        matrices = list_linear_layers(model)
+        self._weights = load_packed_weights(self._loader, matrices, config.precision)
         self._free_arrays: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
         self._cos_sin: dict[RopeSpec, Buffer] = {}
         self._scratch_cache: NDArray[Any] | None = None  # every bidirectional layer uses it in turn
+        self.kv_caches: dict[AttentionSpec, NDArray[Any]] = {}
         self.encoder: Encoder | None = None
-        # The private pair is where operations go at present, which differs within an encoder.
-        self.program = self._program = _kernels.Program(instruction_set)
-        self.inputs = self._inputs = BatchInputs(
-            config.max_num_batched_tokens, config.max_model_len
-        )
+        self.program = _kernels.Program(self.instruction_set)
+        self.inputs = BatchInputs(config.max_num_batched_tokens, config.max_model_len)
+        self._program, self._inputs = self.program, self.inputs  # an encoder has its own pair
         self.output: Floats = model.forward(self).array
 
     def embed(self, spec: LinearSpec) -> Buffer:
@@ -163,93 +162,56 @@ class CpuGraphBuilder:
         self._program.gather(out.num_rows, out.array, indices.values, x.array)
         return out
 
-    def attention(
-        self,
-        spec: AttentionSpec,
-        query: Buffer,
-        key: Buffer | None = None,
-        value: Buffer | None = None,
-    ) -> Buffer:
-        if spec.type is AttentionType.CROSS:
-            return self._cross_attention(spec, query)
-        assert key and value
-        if spec.type is AttentionType.BIDIRECTIONAL:
-            return self._bidirectional_attention(spec, query, key, value)
-        kv = self._inputs.kv[KVCacheSpec(spec.sliding_window)]
-        cache = self._append_to_new_cache(kv, key, value, spec.head_size)
-        return self._paged_attention(spec, query, cache, kv, self._inputs.positions.values)
+    def write_kv(self, spec: AttentionSpec, key: Buffer, value: Buffer) -> None:
+        config, size = self._config, spec.head_size
+        allocate = partial(packing.allocate_kv_cache, spec.num_kv_heads, size)
+        if spec.kind == "cross":
+            assert self.encoder
+            num_blocks = config.max_encoder_outputs * count_blocks(self.encoder.num_positions)
+            cache, slots = allocate(num_blocks, config.precision), self.encoder.slot_mapping
+        elif spec.kind == "bidirectional":
+            if self._scratch_cache is None:
+                num_blocks = count_blocks(self._inputs.max_num_tokens) + MAX_EMBEDDING_SEQS
+                self._scratch_cache = allocate(num_blocks, "float32")
+            cache, slots = self._scratch_cache, self._inputs.scratch_kv.slot_mapping.values
+        else:
+            kv = self._inputs.kv[KVCacheSpec(spec.sliding_window)]
+            cache, slots = allocate(config.num_blocks, config.precision), kv.slot_mapping.values
+            copies = kv.blocks_to_copy
+            self._program.copy_blocks(copies.count, cache, size, copies.values)
+        self._program.write_kv(key.num_rows, cache, size, key.array, value.array, slots)
+        self.kv_caches[spec] = cache
 
-    def _bidirectional_attention(
-        self, spec: AttentionSpec, query: Buffer, key: Buffer, value: Buffer
+    def attention(
+        self, spec: AttentionSpec, query: Buffer, key: Any = None, value: Any = None
     ) -> Buffer:
-        inputs = self._inputs
-        # The integer kernel takes one sequence, as in an encoder's stages. The portable kernels
-        # emulate integer products with floats, at half the speed.
-        is_one_sequence, is_quantized = (
-            inputs is not self.inputs,
-            self._config.precision != "float32",
-        )
-        if is_one_sequence and is_quantized and self._instruction_set != "portable":
-            out = self._allocate(query.width, query.num_rows)
+        inputs, out = self._inputs, self._allocate(query.width, query.num_rows)
+        # The integer kernel takes one sequence, which is what an encoder's stages have. The
+        # portable kernels emulate integer products with floats, at half the speed.
+        use_integers = self._config.precision != "float32" and self.instruction_set != "portable"
+        if spec.kind == "bidirectional" and inputs is not self.inputs and use_integers:
             arrays = (out.array, query.array, key.array, value.array)
             self._program.encoder_attention(out.num_rows, *arrays, spec.head_size, spec.scale)
             return out
-        if self._scratch_cache is None:
-            num_blocks = count_blocks(inputs.max_num_tokens) + MAX_EMBEDDING_SEQS
-            self._scratch_cache = packing.allocate_kv_cache(
-                spec.num_kv_heads, spec.head_size, num_blocks, "float32"
-            )
-        cache, kv = self._scratch_cache, inputs.scratch_kv
-        self._write_kv(cache, kv.slot_mapping.values, key, value, spec.head_size)
-        return self._paged_attention(spec, query, cache, kv, inputs.last_positions.values)
-
-    def _cross_attention(self, spec: AttentionSpec, query: Buffer) -> Buffer:
-        assert self.encoder
-        cache, size = self.encoder.cross_caches[spec], spec.head_size
-        if heads := spec.cached_query_heads:
-            _, queries = self.split(query, [heads.start * size, len(heads) * size])
-            kv = self._inputs.kv[KVCacheSpec()]
-            query_cache = self._append_to_new_cache(kv, queries, queries, size)
-            self.encoder.alignment_layers.append(AlignmentLayer(spec, query_cache, cache))
-        # A query at the encoder's last position sees all of them.
-        positions = np.full(self._inputs.max_num_tokens, self.encoder.num_positions - 1, np.int32)
-        return self._paged_attention(spec, query, cache, self.encoder.cross_kv, positions)
-
-    def _append_to_new_cache(
-        self, kv: KVCacheInputs, key: Buffer, value: Buffer, head_size: int
-    ) -> NDArray[Any]:
-        """Allocate a layer's paged cache, and record the block copies and writes that update it."""
-        cache = packing.allocate_kv_cache(
-            key.width // head_size, head_size, self._config.num_blocks, self._config.precision
-        )
-        copies = kv.blocks_to_copy
-        self._program.copy_blocks(copies.count, cache, head_size, copies.values)
-        self._write_kv(cache, kv.slot_mapping.values, key, value, head_size)
-        return cache
-
-    def _write_kv(
-        self, cache: NDArray[Any], slot_mapping: Ints, key: Buffer, value: Buffer, head_size: int
-    ) -> None:
-        self._program.write_kv(key.num_rows, cache, head_size, key.array, value.array, slot_mapping)
-
-    def _paged_attention(
-        self,
-        spec: AttentionSpec,
-        query: Buffer,
-        cache: NDArray[Any],
-        kv: KVCacheInputs,
-        positions: Ints,
-    ) -> Buffer:
-        """Attend to the cache, from each row's entry in `positions` backwards."""
-        out = self._allocate(query.width, query.num_rows)
+        if key:
+            self.write_kv(spec, key, value)
+        # Each row attends to the cache from its entry in `positions` backwards.
+        if spec.kind == "cross":
+            assert self.encoder
+            kv, last_position = self.encoder.cross_kv, self.encoder.num_positions - 1
+            positions = np.full(inputs.max_num_tokens, last_position, np.int32)
+        elif spec.kind == "bidirectional":
+            kv, positions = inputs.scratch_kv, inputs.last_positions.values
+        else:
+            kv, positions = inputs.kv[KVCacheSpec(spec.sliding_window)], inputs.positions.values
         self._program.paged_attention(
             out.num_rows,
             out.array,
             query.array,
-            cache,
+            self.kv_caches[spec],
             spec.head_size,
             positions,
-            self._inputs.request_starts.values,
+            inputs.request_starts.values,
             kv.table_starts.values,
             kv.block_tables.values,
             spec.sliding_window or 0,
@@ -269,24 +231,16 @@ class CpuGraphBuilder:
 
     def next_encoder_stage(self) -> None:
         assert self.encoder
-        self._program = _kernels.Program(self._instruction_set)
+        self._program = _kernels.Program(self.instruction_set)
         self.encoder.stages.append(self._program)
 
-    def conv1d(self, x: Buffer, spec: Conv1dSpec) -> Buffer:
+    def conv1d(self, x: Buffer, spec: LinearSpec, stride: int) -> Buffer:
         """Run a linear layer over overlapping views of the padded frames, with no copy."""
         assert x.base
         windows = sliding_window_view(x.base.array.ravel(), spec.in_features)
-        out = _allocate_padded(len(x.array) // spec.stride, spec.output_width)
-        self._record_linear(out, windows[:: spec.stride * x.width], spec, None)
+        out = _allocate_padded(len(x.array) // stride, spec.output_width)
+        self._record_linear(out, windows[:: stride * x.width], spec, None)
         return out
-
-    def write_cross_kv(self, spec: AttentionSpec, key: Buffer, value: Buffer) -> None:
-        assert self.encoder
-        num_blocks = self._config.max_encoder_outputs * count_blocks(self.encoder.num_positions)
-        cache = self.encoder.cross_caches[spec] = packing.allocate_kv_cache(
-            spec.num_kv_heads, spec.head_size, num_blocks, self._config.precision
-        )
-        self._write_kv(cache, self.encoder.slot_mapping, key, value, spec.head_size)
 
     def end_encoder(self) -> None:
         self._program, self._inputs = self.program, self.inputs

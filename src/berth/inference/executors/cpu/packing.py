@@ -91,7 +91,3 @@ def _pad_rows(rows: NDArray[Any], multiple: int) -> NDArray[Any]:
     if num_missing := -len(rows) % multiple:
         return np.concatenate([rows, np.zeros((num_missing, *rows.shape[1:]), rows.dtype)])
     return rows
-
-
-def packed_pieces(weights: Any, precision: str, group: int = 0) -> Iterator[NDArray[Any]]:
-    return LINEAR_METHODS[precision].pack(weights)

@@ -21,12 +21,12 @@ from berth.inference.executor_interface import (
     SamplingMetadata,
 )
 from berth.inference.executors.config import ExecutorConfig
-from berth.inference.executors.legacy import accept_folder
 from berth.inference.executors.loader import Floats
 from berth.inference.executors.torch import cuda_graphs, self_check
 from berth.inference.executors.torch.attention import find_slots, reference_decode_attention
 from berth.inference.executors.torch.batch import BatchPacker, pack_sequences
-from berth.inference.executors.torch.graph_builder import Encoder, TorchGraphBuilder
+from berth.inference.executors.torch.graph_builder import TorchGraphBuilder
+from berth.inference.executors.torch.kv_cache import Pool
 from berth.inference.executors.torch.sampler import sample_tokens
 from berth.protocol.engine_limits import BLOCK_SIZE, MAX_NUM_SEQS, count_blocks
 
@@ -39,7 +39,6 @@ _MAX_GROUP_QUERIES = 64
 class TorchEmbedder:
     """The `Embedder` for PyTorch."""
 
-    @accept_folder
     def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
         self.description = f"PyTorch on {config.device}"
         self._graph = _load_graph(checkpoint, config)
@@ -59,22 +58,16 @@ class TorchEmbedder:
 class TorchExecutor:
     """The `ModelRunner` for PyTorch. Where they pass a check, it uses Triton and CUDA graphs."""
 
-    @accept_folder
     def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
         self._graph = graph = _load_graph(checkpoint, config)
         self._replays: dict[int, cuda_graphs.Forward] = {}  # by padded batch size
         self.kv_cache_specs = graph.kv_cache.specs
         self.encoder_spec: EncoderSpec | None = None
-        self._num_encoder_positions = positions = (
-            graph.encoder.num_positions if graph.encoder else 0
-        )
-        if graph.encoder:
-            num_stages = (
-                len(graph.encoder.stages) if config.device == "cpu" else _GPU_ENCODER_STAGES
-            )
-            self.encoder_spec = EncoderSpec(
-                num_stages, positions, config.max_encoder_outputs, config.max_model_len
-            )
+        positions = graph.num_encoder_positions
+        if encoder := graph.encoder:
+            num_stages = len(encoder.stages) if config.device == "cpu" else _GPU_ENCODER_STAGES
+            sizes = (positions, config.max_encoder_outputs, config.max_model_len)
+            self.encoder_spec = EncoderSpec(num_stages, *sizes)
         num_pools = len(self.kv_cache_specs)
         blocks_per_seq = num_pools * count_blocks(config.max_model_len) + count_blocks(positions)
         group_size = min(_MAX_GROUP_SIZE, _MAX_GROUP_QUERIES // graph.queries_per_kv)
@@ -141,7 +134,7 @@ class TorchExecutor:
         rows = list(range(min(size, self._graph.kv_cache.num_blocks)))
         positions = [(row + 5 * seed) % BLOCK_SIZE for row in rows]
         slots = [row * BLOCK_SIZE + position for row, position in enumerate(positions)]
-        cross_blocks = list(range(count_blocks(self._num_encoder_positions)))
+        cross_blocks = list(range(count_blocks(self._graph.num_encoder_positions)))
         return ForwardBatch(
             dict.fromkeys(self.kv_cache_specs, KVCacheMetadata(slots, rows, rows)),
             input_ids=[(row + seed) % 8 for row in rows],
@@ -159,10 +152,9 @@ class TorchExecutor:
             self._run_encoder_stage(batch.encoder_stage)
         if not (num_rows := len(batch.input_ids)):
             return None
-        is_decode_only = (
-            len(set(batch.kv_metadata[self.kv_cache_specs[0]].table_starts)) == num_rows
-        )
-        size = cuda_graphs.find_padded_size(num_rows) if is_decode_only else None
+        # Graphs hold only decode steps, which have one row for each sequence.
+        num_seqs = len(set(batch.kv_metadata[self.kv_cache_specs[0]].table_starts))
+        size = cuda_graphs.find_padded_size(num_rows) if num_seqs == num_rows else None
         replay = self._replays.get(size or 0)
         graph.batch = self._packer.pack(batch, size if replay else None)
         for spec, (sources, targets) in graph.batch.blocks_to_copy.items():
@@ -206,29 +198,29 @@ class TorchExecutor:
     ) -> list[SamplerOutput]:
         if (logits := self.forward(batch)) is None or not queries:
             return []
-        alignments = {}
-        for i, (index, query) in enumerate(queries):
-            if query.return_alignment and (encoder := self._graph.encoder):
-                row = batch.logits_indices[index]
-                alignments[i] = self._compute_alignment_scores(
-                    encoder, row, batch.positions[row] + 1
-                )
+        alignments = {
+            i: self._compute_alignment_scores(batch, batch.logits_indices[index])
+            for i, (index, query) in enumerate(queries)
+            if query.return_alignment
+        }
         return sample_tokens(logits, queries, alignments)
 
-    def _compute_alignment_scores(self, encoder: Encoder, row: int, seq_len: int) -> Tensor:
+    def _compute_alignment_scores(self, batch: ForwardBatch, row: int) -> Tensor:
         """Compute [alignment heads, tokens, encoder positions] for the sequence ending at `row`."""
-        pools, device = self._graph.batch.attention_metadata, self._graph.device
-        slots, cross_slots = (
-            find_slots(metadata, metadata.table_starts[row], torch.arange(length, device=device))
-            for metadata, length in (
-                (pools[KVCacheSpec()], seq_len),
-                (pools["cross"], encoder.num_positions),
-            )
-        )
-        scores = []
-        for spec, query_cache, cross_cache in encoder.alignment_layers:
+        graph, scores = self._graph, []
+
+        def find_row_slots(pool: Pool, length: int) -> Tensor:
+            metadata = graph.batch.attention_metadata[pool]
+            positions = torch.arange(length, device=graph.device)
+            return find_slots(metadata, metadata.table_starts[row], positions)
+
+        slots = find_row_slots(KVCacheSpec(), batch.positions[row] + 1)
+        cross_slots = find_row_slots("cross", graph.num_encoder_positions)
+        for spec, cross_cache in graph.layer_caches.items():
             for head in spec.alignment_heads:
-                queries = query_cache.keys[slots, head - spec.cached_query_heads.start].float()
+                assert spec.query_cache
+                query_cache = graph.layer_caches[spec.query_cache]
+                queries = query_cache.keys[slots, head - spec.alignment_heads[0]].float()
                 scores.append(queries @ cross_cache.keys[cross_slots, head].float().T * spec.scale)
         return torch.stack(scores)
 
@@ -245,10 +237,8 @@ def _load_graph(checkpoint: Checkpoint, config: ExecutorConfig) -> TorchGraphBui
     try:
         graph = TorchGraphBuilder(checkpoint, config)
         _empty_cache(graph.device)  # what loading has freed may be needed for the KV cache
-        cross_blocks = count_blocks(graph.encoder.num_positions) if graph.encoder else 0
-        graph.kv_cache.allocate(
-            graph.dtype, graph.device, config.max_encoder_outputs * cross_blocks
-        )
+        num_cross_blocks = config.max_encoder_outputs * count_blocks(graph.num_encoder_positions)
+        graph.kv_cache.allocate(graph.dtype, graph.device, num_cross_blocks)
     except RuntimeError as error:
         if not _is_out_of_memory(error):
             raise

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,28 +18,12 @@ from berth.inference.executors.config import ExecutorConfig
 from berth.inference.executors.loader import WeightLoader
 from berth.inference.executors.torch import attention
 from berth.inference.executors.torch.batch import DeviceBatch
-from berth.inference.executors.torch.kv_cache import CacheShape, KVCache, LayerKVCache
-from berth.inference.executors.torch.linear import Linear, LinearMethod, UnquantizedLinearMethod
+from berth.inference.executors.torch.kv_cache import CacheShape, KVCache, LayerKVCache, Pool
+from berth.inference.executors.torch.linear import ACTIVATIONS, LinearMethod, UnquantizedMethod
 from berth.inference.executors.torch.tape import Handle, Tape
-from berth.models.layers import (
-    AttentionSpec,
-    AttentionType,
-    Conv1dSpec,
-    EmbeddingSpec,
-    LinearSpec,
-    MoESpec,
-    NormSpec,
-)
+from berth.models.layers import AttentionSpec, EmbeddingSpec, LinearSpec, MoESpec, NormSpec
 from berth.models.registry import load_model
 from berth.models.rope import RopeSpec
-
-
-class AlignmentLayer(NamedTuple):
-    """A cross-attention layer with alignment heads, and the caches that give their scores."""
-
-    spec: AttentionSpec
-    query_cache: LayerKVCache
-    cross_cache: LayerKVCache
 
 
 @dataclass
@@ -51,8 +35,6 @@ class Encoder:
     # Where the output goes in the cross-attention caches.
     slot_mapping: Tensor = field(default_factory=lambda: torch.empty(0))
     stages: list[Tape] = field(default_factory=list)
-    cross_caches: dict[AttentionSpec, LayerKVCache] = field(default_factory=dict)
-    alignment_layers: list[AlignmentLayer] = field(default_factory=list)
 
 
 class TorchGraphBuilder:
@@ -71,12 +53,17 @@ class TorchGraphBuilder:
         self._weights: dict[tuple[LinearSpec, int], LinearMethod] = {}
         self._cos_sin: dict[RopeSpec, Handle] = {}
         self.kv_cache = KVCache(config.num_blocks)
+        self.layer_caches: dict[AttentionSpec, LayerKVCache] = {}
         self.encoder: Encoder | None = None
         self.decode_attention: attention.DecodeAttention = attention.reference_decode_attention
         self.queries_per_kv = 1
         self.is_capturable = True  # False if the host must read a value in the middle of a step
         self.tape = self._tape = Tape()  # the private one differs within an encoder
         self._output: Handle = load_model(checkpoint).forward(self)
+
+    @property
+    def num_encoder_positions(self) -> int:
+        return self.encoder.num_positions if self.encoder else 0
 
     def run(self) -> Tensor:
         self.tape.play()
@@ -103,13 +90,14 @@ class TorchGraphBuilder:
         key = self._loader.resolve_tie(spec), expert
         if key not in self._weights:
             weight = self._to_device(self._loader.read_weight(*key), spec.name)
-            self._weights[key] = UnquantizedLinearMethod(weight)
+            self._weights[key] = UnquantizedMethod(weight)
         return self._weights[key]
 
-    def _load_linear(self, spec: LinearSpec, expert: int = 0) -> Linear:
+    def _load_linear(self, spec: LinearSpec, expert: int = 0) -> Callable[[Tensor], Tensor]:
         stored_bias = self._loader.read_bias(spec)
         bias = None if stored_bias is None else self._to_device(stored_bias, spec.name)
-        return Linear(self._load_weight(spec, expert), bias, spec.activation)
+        weight, activate = self._load_weight(spec, expert), ACTIVATIONS[spec.activation]
+        return lambda x: activate(weight.apply(x, bias))
 
     def _record_with_residual(
         self, function: Callable[[Tensor], Tensor], x: Handle, residual: Handle | None
@@ -208,59 +196,37 @@ class TorchGraphBuilder:
     def select_logits_rows(self, x: Handle) -> Handle:
         return self._tape.record(lambda x: x.index_select(0, self.batch.logits_indices), x)
 
-    def attention(
-        self,
-        spec: AttentionSpec,
-        query: Handle,
-        key: Handle | None = None,
-        value: Handle | None = None,
-    ) -> Handle:
-        if spec.type is AttentionType.CROSS:
-            return self._cross_attention(spec, query)
-        assert key and value
-        if spec.type is AttentionType.BIDIRECTIONAL:
-            return self._bidirectional_attention(spec, query, key, value)
-        self.queries_per_kv = spec.num_heads // spec.num_kv_heads
-        shape = CacheShape(KVCacheSpec(spec.sliding_window), spec.num_kv_heads, spec.head_size)
-        return self._paged_attention(spec, query, self._append_to_new_cache(shape, key, value))
+    def write_kv(self, spec: AttentionSpec, key: Handle, value: Handle) -> None:
+        pool: Pool = "cross" if spec.kind == "cross" else KVCacheSpec(spec.sliding_window)
+        cache = self.kv_cache.add_layer(CacheShape(pool, spec.num_kv_heads, spec.head_size))
+        self.layer_caches[spec], encoder = cache, self.encoder if pool == "cross" else None
 
-    def _bidirectional_attention(self, spec: AttentionSpec, *qkv: Handle) -> Handle:
+        def write(key: Tensor, value: Tensor) -> None:
+            cache.write((encoder or self.batch.attention_metadata[pool]).slot_mapping, key, value)
+
+        self._tape.record(write, key, value)
+
+    def attention(
+        self, spec: AttentionSpec, query: Handle, key: Any = None, value: Any = None
+    ) -> Handle:
         is_one_sequence = self._tape is not self.tape  # as in an encoder's stages
 
-        def attend(*qkv: Tensor) -> Tensor:
+        def attend_bidirectionally(*qkv: Tensor) -> Tensor:
             q, k, v = (x.unflatten(1, (-1, spec.head_size)) for x in qkv)
             padding = None if is_one_sequence else self.batch.padding
             return attention.bidirectional_attention(q, k, v, spec.scale, padding).flatten(1)
 
-        return self._tape.record(attend, *qkv)
-
-    def _cross_attention(self, spec: AttentionSpec, query: Handle) -> Handle:
-        assert self.encoder
-        cache, size = self.encoder.cross_caches[spec], spec.head_size
-        if heads := spec.cached_query_heads:
-            _, queries = self.split(query, [heads.start * size, len(heads) * size])
-            shape = CacheShape(KVCacheSpec(), len(heads), size)
-            query_cache = self._append_to_new_cache(shape, queries, queries)
-            self.encoder.alignment_layers.append(AlignmentLayer(spec, query_cache, cache))
-        return self._paged_attention(spec, query, cache)
-
-    def _append_to_new_cache(self, shape: CacheShape, key: Handle, value: Handle) -> LayerKVCache:
-        cache = self.kv_cache.add_layer(shape)
-
-        def append(key: Tensor, value: Tensor) -> None:
-            cache.write(self.batch.attention_metadata[shape.pool].slot_mapping, key, value)
-
-        self._tape.record(append, key, value)
-        return cache
-
-    def _paged_attention(self, spec: AttentionSpec, query: Handle, cache: LayerKVCache) -> Handle:
-        def attend(query: Tensor) -> Tensor:
-            heads = query.unflatten(1, (-1, spec.head_size))
+        def attend_to_cache(query: Tensor) -> Tensor:
+            heads, kernel = query.unflatten(1, (-1, spec.head_size)), self.decode_attention
             metadata = self.batch.attention_metadata[cache.shape.pool]
-            kernel = self.decode_attention
             return attention.paged_attention(heads, cache, metadata, spec.scale, kernel).flatten(1)
 
-        return self._tape.record(attend, query)
+        if spec.kind == "bidirectional":
+            return self._tape.record(attend_bidirectionally, query, key, value)
+        if key:
+            self.write_kv(spec, key, value)
+        cache, self.queries_per_kv = self.layer_caches[spec], spec.num_heads // spec.num_kv_heads
+        return self._tape.record(attend_to_cache, query)
 
     def begin_encoder(self, num_frames: int, num_channels: int, num_positions: int) -> Handle:
         self.encoder = Encoder(num_positions)
@@ -272,21 +238,14 @@ class TorchGraphBuilder:
         self._tape = Tape()
         self.encoder.stages.append(self._tape)
 
-    def conv1d(self, x: Handle, spec: Conv1dSpec) -> Handle:
+    def conv1d(self, x: Handle, spec: LinearSpec, stride: int) -> Handle:
         """Run a matrix product over patches, which needs no convolution library on any device."""
 
         def extract_patches(x: Tensor) -> Tensor:
-            patches = functional.pad(x, (0, 0, 1, 1)).unfold(0, spec.kernel_size, spec.stride)
+            patches = functional.pad(x, (0, 0, 1, 1)).unfold(0, spec.kernel_size, stride)
             return patches.transpose(1, 2).flatten(1)
 
         return self.linear(self._tape.record(extract_patches, x), spec)
-
-    def write_cross_kv(self, spec: AttentionSpec, key: Handle, value: Handle) -> None:
-        encoder = self.encoder
-        assert encoder
-        shape = CacheShape("cross", spec.num_kv_heads, spec.head_size)
-        cache = encoder.cross_caches[spec] = self.kv_cache.add_layer(shape)
-        self._tape.record(lambda k, v: cache.write(encoder.slot_mapping, k, v), key, value)
 
     def end_encoder(self) -> None:
         self._tape = self.tape

@@ -22,7 +22,7 @@ class LinearMethod(Protocol):
 
 
 @dataclass(frozen=True)
-class UnquantizedLinearMethod:
+class UnquantizedMethod:
     """Weights in the same floating-point type as the activations."""
 
     weight: Tensor  # [out_features, in_features]
@@ -39,21 +39,10 @@ def _apply_gate(function: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor
     return function(gate).mul_(up)
 
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+_gelu_tanh = partial(functional.gelu, approximate="tanh")
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
     Activation.GELU: functional.gelu,
     Activation.SILU_AND_MUL: partial(_apply_gate, functional.silu),
-    Activation.GELU_TANH_AND_MUL: partial(
-        _apply_gate, partial(functional.gelu, approximate="tanh")
-    ),
+    Activation.GELU_TANH_AND_MUL: partial(_apply_gate, _gelu_tanh),
 }
-
-
-class Linear:
-    """A loaded linear layer: the matrix product, its bias and its activation."""
-
-    def __init__(self, method: LinearMethod, bias: Tensor | None, activation: Activation) -> None:
-        self._method, self._bias, self._activate = method, bias, _ACTIVATIONS[activation]
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._activate(self._method.apply(x, self._bias))

@@ -1,1 +1,0 @@
-from berth.inference.executors.cpu.executor import CpuEmbedder as CpuEmbedder

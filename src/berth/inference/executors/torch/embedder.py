@@ -1,1 +1,0 @@
-from berth.inference.executors.torch.executor import TorchEmbedder as TorchEmbedder
