@@ -12,7 +12,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := .venv/bin
 KERNELS := src/berth/inference/executors/cpu/_kernels.abi3.so
 
-.PHONY: serve test test-unit test-vllm test-kernels test-sanitizers test-gpu docs fuzz soak lint clean
+.PHONY: serve test test-unit test-ray test-vllm test-kernels test-sanitizers test-gpu docs fuzz soak lint clean
 .PHONY: bench bench-gpu bench-ray bench-vllm bench-proxies
 
 serve: $(KERNELS)
@@ -20,12 +20,20 @@ serve: $(KERNELS)
 
 test: $(KERNELS) .venv/test.group
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(MAKE) test-ray
 
 test-unit: $(KERNELS) .venv/unit.group
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/unit $(ARGS)
 
+# Ray's processes need both cores, and run in a network namespace where nothing can be downloaded.
+test-ray: $(KERNELS) .venv/test.group
+	$(BIN)/python -m tests.support.prefetch
+	@if tests/offline true 2>/dev/null; then tests/offline $(BIN)/pytest tests/slow/ray $(ARGS); \
+	else echo "The Ray tests are skipped: they need unshare, ip and user namespaces." >&2; \
+		test -z "$(filter --no-skips,$(ARGS))"; fi
+
 test-vllm: $(KERNELS) .venv/test.group $(VLLM)
-	$(BIN)/python -c 'from tests.support.checkpoints import *; download(SMALL); download(EMBEDDER)'
+	$(BIN)/python -m tests.support.prefetch
 	BERTH_TEST_VLLM=$(VLLM) tests/offline $(BIN)/pytest tests/vllm/test_real_vllm.py $(ARGS)
 
 test-kernels: $(KERNELS) .venv/test.group
@@ -35,18 +43,20 @@ test-sanitizers: $(KERNELS) .venv/test.group
 	tests/kernels/sanitize $(BIN)/python $(ARGS)
 
 docs: $(KERNELS) .venv/test.group
-	BERTH_REWRITE_DOCS=1 $(BIN)/pytest --quiet --no-downloads tests/test_docs.py
+	BERTH_REWRITE_DOCS=1 $(BIN)/pytest --quiet --no-downloads tests/integration/test_docs.py
 
 fuzz: $(KERNELS) .venv/test.group
-	$(BIN)/pytest --hypothesis-profile fuzz --timeout 0 tests/fuzz tests/api/test_openapi.py $(ARGS)
+	$(BIN)/pytest --hypothesis-profile fuzz --timeout 0 tests/fuzz tests/unit/controller/test_local_properties.py \
+		tests/integration/gateway/test_openapi.py $(ARGS)
 
 soak: $(KERNELS) .venv/test.group
 	$(BIN)/python -m tests.soak $(ARGS)
 
-# The tests that PyTorch's executor is in, less those that download a model.
+# The tests of the PyTorch executor, except those that download a model.
 test-gpu: $(KERNELS) .venv/test.group
 	BERTH_TEST_DEVICE=$(DEVICE) HF_HUB_OFFLINE=1 $(BIN)/pytest --no-downloads --timeout 1800 \
-		tests/inference/test_conformance.py tests/inference/speech tests/inference/executors/torch \
+		tests/integration/models/test_conformance*.py tests/integration/inference/speech \
+		tests/*/inference/executors/torch \
 		tests/gpu/test_serving_on_torch.py $(if $(filter cuda,$(DEVICE)),tests/gpu/on_cuda.py) $(ARGS)
 
 bench-gpu: $(KERNELS) .venv/test.group

@@ -12,8 +12,10 @@ from benchmarks import limits, servers, speculation
 from benchmarks.pairs import HEADING, alternate, format_row
 from benchmarks.shapes import llama_3b
 from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS, Prompts, Workload, download_model
-from berth.checkpoints.config import read_config
+from berth.checkpoints.store import open_checkpoint
 from berth.hardware.cpu import probe_cpu
+from berth.models.profile import profile_model
+from berth.models.registry import load_model
 
 _ALLOWANCE_BYTES = 300e6
 
@@ -64,12 +66,10 @@ def compare(work: Workload, contenders: servers.Contenders, pairs: int) -> str:
 
 
 def measure_memory(contenders: servers.Contenders) -> str:
-    config, work = read_config(contenders.model), WORKLOADS["batch"]
-    attention = 2 * (config.num_attention_heads + config.kv_heads) * config.head_size
-    layers = config.num_hidden_layers * (attention + 3 * config.intermediate_size)
-    # Each weight takes a byte, and the LM head is tied. The scales count against the allowance.
-    weights_bytes = (layers + config.vocab_size) * config.hidden_size
-    token_bytes = 2 * 2 * config.num_hidden_layers * config.kv_heads * config.head_size
+    profile, work = profile_model(load_model(open_checkpoint(contenders.model))), WORKLOADS["batch"]
+    weights_bytes = profile.num_parameters  # their int8 scales count against the allowance
+    # Each token has a key and a value, in float16.
+    token_bytes = sum(2 * 2 * cache.num_kv_heads * cache.head_size for cache in profile.kv_caches)
     cache_bytes = work.clients * (work.prompt_tokens + work.new_tokens) * token_bytes
 
     def line(when: str, pid: int, in_use_bytes: int) -> str:

@@ -55,7 +55,7 @@ class _Connection(asyncio.Protocol):
         self._write(iter(self.answers[streams]))
 
     def _write(self, parts):
-        """Writes one part for each turn of the event loop, to interleave as an engine's steps do."""
+        """Writes one part in each turn of the event loop, so that streams interleave."""
         if (part := next(parts, None)) and not self._transport.is_closing():
             self._transport.write(part)
             asyncio.get_running_loop().call_soon(self._write, parts)

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from berth.inference.executors.cpu import _kernels, packing
+from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.memory import WeightArena
+from berth.inference.executors.cpu.packing import LINEAR_METHODS
 
 
 def _best_seconds(work):
@@ -20,7 +21,7 @@ def _best_seconds(work):
 
 def _product_seconds(rows, inputs, outputs, repeats):
     """Times the int8 matrix product, which is bound by memory bandwidth when it has one row."""
-    matrix = WeightArena().array(packing.packed_shape(outputs, inputs, "int8"), np.int8)
+    matrix = WeightArena().allocate(LINEAR_METHODS["int8"].packed_shape(outputs, inputs), np.int8)
     matrix[:] = 60
     x, out = np.ones((rows, inputs), np.float32), np.empty((rows, outputs), np.float32)
     program = _kernels.Program(_kernels.instruction_sets()[0])

@@ -1,4 +1,4 @@
-"""Requests of ten times the typical size, and their effect on others: python -m benchmarks.scaling"""
+"""Requests of ten times the typical size: python -m benchmarks.scaling"""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""Three models swapped through memory for two, under load: python -m benchmarks.swapping [SECONDS]"""
+"""Three models in memory for two, under load: python -m benchmarks.swapping [SECONDS]"""
 
 import sys
 import threading

@@ -1,0 +1,234 @@
+"""Generates the parts of the docs that come from the code.
+
+A page asks for one with `<!-- generated: NAME ARGUMENTS -->`, where NAME is a key of GENERATORS.
+"""
+
+import ast
+import inspect
+import json
+import pkgutil
+import re
+import tomllib
+from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import typer.main
+from prometheus_client.parser import text_string_to_metric_families
+
+from berth.cli import app
+from berth.config import recipes
+from berth.config.options import OPTIONS
+from berth.config.schemas import deployment_schema, recipe_schema
+from berth.gateway.frontends import FRONTENDS
+from berth.gateway.metrics import Metrics
+from berth.gateway.openapi import build_openapi_document
+
+ROOT = Path(__file__).parents[2]
+RESULTS = tomllib.loads((ROOT / "benchmarks/results.toml").read_text())
+
+SCHEMAS = {
+    "recipe": recipe_schema,
+    "deployment": deployment_schema,
+    "openapi": build_openapi_document,
+}
+
+# The source gives the codes and their statuses. A code with no entry here fails the docs' test.
+ERROR_CODES = {
+    "admin_key_required": "The change needs the admin key.",
+    "context_length_exceeded": "The prompt is longer than the model's context.",
+    "disk_full": "The server has no disk space for an upload.",
+    "draining": "The server is shutting down.",
+    "host_not_allowed": "The `Host` header is not allowed. See `--allow-host`.",
+    "invalid_api_key": "The API key is missing or wrong.",
+    "invalid_json": "The body is not a JSON object.",
+    "limit_exceeded": "The request exceeds [a limit](request-limits.md).",
+    "model_failed": "The model could not be loaded, or all of its replicas have failed.",
+    "model_not_found": "No served model has that name.",
+    "not_ready": "The model is still starting. The response has `Retry-After`.",
+    "origin_not_allowed": "The `Origin` header is not allowed. See `--allow-origin`.",
+    "overloaded": "The queue or the memory for bodies is full. The response has `Retry-After`.",
+    "unknown_parameter": "The request has a field that Berth does not know.",
+    "unsupported_task": "The model does not support this route, as with audio for a text model.",
+}
+
+
+def format_table(headings, rows):
+    def format_row(cells):
+        escaped = (cell.replace("|", r"\|").replace("<", "&lt;") for cell in cells)
+        return f"| {' | '.join(escaped)} |"
+
+    return "\n".join([format_row(headings), "|---" * len(headings) + "|", *map(format_row, rows)])
+
+
+def join_as_code(words):
+    return ", ".join(f"`{word}`" for word in words)
+
+
+def format_options(*group_words):
+    def format_row(option):
+        flag = f"`{option.flag} {option.metavar or ''}".strip() + "`"
+        files = {"recipe": option.in_recipe, "deployment": option.in_deployment}
+        in_files = ", ".join(name for name, is_allowed in files.items() if is_allowed)
+        meaning = f"{option.help} Repeatable." if option.repeatable else option.help
+        return flag, option.default_text, in_files, meaning
+
+    rows = [format_row(o) for o in OPTIONS.values() if o.group == " ".join(group_words)]
+    assert rows, f"No option is in the group {group_words}."
+    return format_table(("Option", "Default", "Allowed in files", "Meaning"), rows)
+
+
+def format_variables():
+    rows = [(f"`{option.variable}`", f"`{option.flag}`") for option in OPTIONS.values()]
+    return format_table(("Variable", "Option"), sorted(rows))
+
+
+def format_commands():
+    return "\n\n".join(map(_format_command, typer.main.get_command(app).commands.values()))
+
+
+def _format_command(command):
+    def is_shared(parameter):
+        option = OPTIONS.get(parameter.name)
+        return option and (parameter.help or "").startswith(option.help)
+
+    def format_name(parameter):
+        if parameter.param_type_name == "argument":
+            word = parameter.metavar or parameter.name.upper()
+            return word if parameter.required else f"[{word.strip('[]')}]"
+        value = "" if parameter.is_flag else parameter.metavar
+        return f"{' / '.join([*parameter.opts, *parameter.secondary_opts])} {value}".strip()
+
+    shared = [p for p in command.params if is_shared(p)]
+    own = [p for p in command.params if not is_shared(p)]
+    assert all(p.help for p in own), f"berth {command.name} has an option with no help."
+    arguments = [format_name(p) for p in own if p.param_type_name == "argument"]
+    parts = [f"## `berth {' '.join([command.name, *arguments])}`", command.help.strip()]
+    if own:
+        rows = [(f"`{format_name(p)}`", " ".join(p.help.split())) for p in own]
+        parts.append(format_table(("Argument", "Meaning"), rows))
+    if len(shared) == len(OPTIONS):
+        parts.append("It also takes every [option](options.md).")
+    elif shared:
+        flags = join_as_code(p.opts[0] for p in shared)
+        parts.append(f"It also takes these [options](options.md): {flags}.")
+    return "\n\n".join(parts)
+
+
+def format_routes():
+    def format_row(route):
+        summary = inspect.getdoc(route.handler).partition("\n")[0]
+        path = route.path.replace(":path}", "}")
+        return f"`{route.method} {path}`", "" if route.public else "yes", summary
+
+    parts = []
+    for frontend in FRONTENDS:
+        rows = [format_row(route) for route in frontend.list_routes() if route.documented]
+        parts.append(f"## {inspect.getdoc(frontend).splitlines()[0].rstrip('.')}")
+        parts.append(format_table(("Route", "Needs the key", "Does"), rows))
+    return "\n\n".join(parts)
+
+
+def format_metrics():
+    # A metric shows its labels only in a sample, so this records one of each.
+    replica = SimpleNamespace(state="ready", restarts=0)
+    stats = SimpleNamespace(number=0, in_flight=0, served=0, replica=replica)
+    model = SimpleNamespace(name="m", pool=SimpleNamespace(queue=[], replicas=[stats]))
+    metrics = Metrics(SimpleNamespace(list=lambda: [model]))
+    metrics.observe_request("m", 200, 0)
+    metrics.observe_body("m", b'"usage": {"prompt_tokens": 1}', 0)
+    metrics.observe_body("m", iter([]), 0)
+    rows = []
+    for family in text_string_to_metric_families(metrics.render().decode()):
+        if not family.name.endswith("_created"):
+            name = f"{family.name}_total" if family.type == "counter" else family.name
+            labels = join_as_code(label for label in family.samples[0].labels if label != "le")
+            rows.append((f"`{name}`", family.type, labels, family.documentation))
+    return format_table(("Metric", "Type", "Labels", "Meaning"), sorted(rows))
+
+
+def format_python_api(*names):
+    parts = []
+    for name in names:
+        member = pkgutil.resolve_name(name)
+        source = ast.parse(inspect.getsource(member)).body[0]
+        if isinstance(source, ast.FunctionDef):
+            signature = f"{name}({ast.unparse(source.args)}) -> {ast.unparse(source.returns)}"
+            signature = re.sub(r"'([\w\[\]]+)'$", r"\1", signature)
+        else:
+            signature = f"class {name}({ast.unparse(source.bases[0])})"
+        parts += [f"### `{name}`", f"```py\n{signature}\n```", inspect.getdoc(member)]
+    return "\n\n".join(parts)
+
+
+def format_file_keys(kind):
+    keys = {
+        "recipe": recipes.RECIPE_KEYS,
+        "sampling": recipes.SAMPLING_KEYS,
+        "deployment": recipes.DEPLOYMENT_KEYS,
+        "entry": recipes.ENTRY_KEYS,
+    }
+    return join_as_code(keys[kind]) + "."
+
+
+def format_error_codes():
+    statuses = defaultdict(set)
+    for path in (ROOT / "src").rglob("*.py"):
+        for call in ast.walk(ast.parse(path.read_text())):
+            if isinstance(call, ast.Call) and ast.unparse(call.func) in ("ApiError", "FieldError"):
+                given = {k.arg: getattr(k.value, "value", None) for k in call.keywords}
+                if isinstance(given.get("code"), str):
+                    statuses[given["code"]].add(str(given.get("status", 400)))
+    rows = [
+        (f"`{code}`", ", ".join(sorted(statuses[code] or {"400"})), ERROR_CODES[code])
+        for code in sorted({*statuses, *ERROR_CODES})
+    ]
+    return format_table(("Code", "Status", "Meaning"), rows)
+
+
+def format_results(name):
+    table = RESULTS["tables"][name]
+    cpu = f" on {table['cpu']}" if "cpu" in table else ""
+    caption = f"Measured{cpu} with {' and '.join(f'`{c}`' for c in table['commands'])}."
+    return f"{format_table(table['columns'], table['rows'])}\n\n{caption}"
+
+
+def format_headline():
+    rows = []
+    for label, peer, name, first_cell in RESULTS["headline"]:
+        table = RESULTS["tables"][name]
+        (row,) = (row for row in table["rows"] if row[0] == first_cell)
+        cells = dict(zip(table["columns"], row, strict=True))
+        rows.append((label, cells["Berth"], peer, cells["Speed-up (range)"]))
+    return format_table(("Workload", "Berth", "Peer at its best", "Speed-up (range)"), rows)
+
+
+def include_source(path):
+    return f"```py\n{(ROOT / path).read_text()}```"
+
+
+def format_schema(name):
+    return json.dumps(SCHEMAS[name](), indent=2) + "\n"
+
+
+GENERATORS = {
+    "commands": format_commands,
+    "error-codes": format_error_codes,
+    "file-keys": format_file_keys,
+    "headline": format_headline,
+    "metrics": format_metrics,
+    "options": format_options,
+    "python-api": format_python_api,
+    "results": format_results,
+    "routes": format_routes,
+    "source": include_source,
+    "variables": format_variables,
+}
+
+
+def fill_generated_blocks(text):
+    def fill(match):
+        name, *arguments = match[1].split()
+        return f"<!-- generated: {match[1]} -->\n\n{GENERATORS[name](*arguments)}\n\n<!-- end -->"
+
+    return re.sub(r"(?s)<!-- generated: ([^\n]*) -->.*?<!-- end -->", fill, text)
