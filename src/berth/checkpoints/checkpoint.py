@@ -67,10 +67,6 @@ class Checkpoint(ABC):
         return self.is_remote
 
     @property
-    def tool_template(self) -> str:
-        return self.chat_templates.tool_use
-
-    @property
     def format(self) -> CheckpointFormat:
         return self.shape.format
 
@@ -123,10 +119,6 @@ class Checkpoint(ABC):
     @abstractmethod
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         """Read a tensor by its Hugging Face name. Raise InputError unless it has `shape`."""
-
-
-TOKENIZER_FILE = "tokenizer.json"
-SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 
 
 def locate(model: str, projector: str | None = None) -> Checkpoint:

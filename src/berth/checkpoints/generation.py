@@ -1,6 +1,5 @@
 """The sampling defaults that a checkpoint's authors chose."""
 
-from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, field_validator
@@ -28,9 +27,3 @@ class GenerationDefaults(JsonSection):
     @classmethod
     def _wrap_in_list(cls, value: object) -> object:
         return value if isinstance(value, list) else [value]
-
-
-def read_generation_defaults(folder: Path) -> GenerationDefaults:
-    from berth.checkpoints.store import open_checkpoint
-
-    return open_checkpoint(folder).generation_defaults

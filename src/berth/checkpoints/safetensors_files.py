@@ -101,6 +101,3 @@ def reject_lfs_pointer(path: Path) -> None:
     if file_starts_with(path, _LFS_POINTER):
         message = f"{path} is a Git LFS pointer. Run `git lfs pull` to download the file."
         raise InputError(message, code="weights_missing")
-
-
-shard_names = list_shards
