@@ -54,11 +54,13 @@ class Flags:
         """Split a command line into words, as a shell would."""
         text = normalize_command_line(text)
         if re.search("(?<!\\S)[\u2018\u201c]", text) and not re.search("['\"]", text):
-            raise _invalid_flags(f"{origin} has curly quotes. Use straight quotes.")
+            raise _invalid_flags(f"{origin}: The flags have curly quotes. Use straight quotes.")
         try:
             return shlex.split(text)
         except ValueError as error:
-            raise _invalid_flags(f"{origin} cannot be split into words: {error}.") from error
+            raise _invalid_flags(
+                f"{origin}: The flags cannot be split into words: {error}."
+            ) from error
 
     @classmethod
     def parse(
@@ -74,7 +76,7 @@ class Flags:
             elif flags:
                 flags[-1] = replace(flags[-1], values=(*flags[-1].values, word))
             else:
-                raise _invalid_flags(f"{origin} must begin with a flag, not with {word!r}.")
+                raise _invalid_flags(f"{origin}: The first word, {word!r}, must be a flag.")
         return cls(tuple(flags))
 
     def __add__(self, other: "Flags") -> "Flags":

@@ -77,7 +77,7 @@ def make_config_source(priority: Priority, options: Mapping[str, Setting]) -> Co
         if option.syntax is ENGINE_FLAGS:
             flags += setting.value
         elif (target := settings.setdefault(alias.target, setting)).value != setting.value:
-            message = f"{setting.origin} and {target.origin} set the same option. Remove one."
+            message = f"{setting.origin} and {target.origin} both set {alias.target}. Remove one."
             raise InputError(message, code="conflicting_options")
     return ConfigSource(priority, settings, flags)
 

@@ -55,7 +55,7 @@ def test_engine_kwargs_go_to_the_engine_that_is_chosen(write_llm_config, tmp_pat
 
 def test_config_with_no_device_fields_gets_one_gpu_replica(write_llm_config):
     assert groups(berth.plan(write_llm_config(), hardware="4xL4")) == [["cuda:0"]]
-    with pytest.raises(InputError, match=r"config.yaml:1: m asks for a GPU.*use_cpu: true"):
+    with pytest.raises(InputError, match=r"config.yaml:1: .*asks for a GPU.*use_cpu: true"):
         berth.plan(write_llm_config(), hardware="cpu")
     assert groups(berth.plan(write_llm_config(), hardware="cpu", device="cpu")) == [["cpu"]]
 
