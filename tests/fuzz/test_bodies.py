@@ -1,4 +1,5 @@
-import contextlib
+"""Properties of the readers of tensors and of JSON bodies."""
+
 import json
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests.fuzz.strategies import json_values, mutated_bytes, numbers, spliced_t
 
 DTYPES = ["?", "<f2", "<f4", "<f8", "i1", "<i2", "<i4", "<i8", "u1", "<u2", "<u4", "<u8"]
 DATATYPES = [*(np_to_triton_dtype(np.dtype(dtype)) for dtype in DTYPES), "BYTES", "BF16"]
+TWO_STRINGS = b"\1\0\0\0a\3\0\0\0abc"
 shapes = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=3)
 
 
@@ -28,47 +30,86 @@ def test_numbers_arrive_as_they_were_sent(array):
 
 
 @given(st.lists(st.text(), min_size=1))
-def test_so_do_strings(texts):
+def test_strings_arrive_as_they_were_sent(texts):
     raw = serialize_byte_tensor(np.array([text.encode() for text in texts], object)).item()
     for data in (raw, texts):
         tensor = read_tensor("x", "BYTES", [1, len(texts)], data)
-        assert tensor.values.tolist() == [texts] and tensor.raw() == raw
+        assert tensor.values.tolist() == [texts] and tensor.to_bytes() == raw
+
+
+def check_tensor(datatype, shape, data):
+    """Return whether the input is accepted, after checking the tensor or the refusal."""
+    try:
+        tensor = read_tensor("x", datatype, shape, data)
+    except ApiError as error:
+        assert (error.status, error.param) == (400, "x")
+        return False
+    assert list(tensor.values.shape) == shape
+    # NumPy does not preserve a BOOL byte that is neither 0 nor 1.
+    assert not isinstance(data, bytes) or datatype == "BOOL" or tensor.to_bytes() == data
+    return True
+
+
+@pytest.mark.parametrize(
+    ("datatype", "shape", "data", "is_accepted"),
+    [
+        ("BYTES", [2], TWO_STRINGS, True),
+        ("BYTES", [2], TWO_STRINGS[:-1], False),
+        ("BYTES", [1], TWO_STRINGS, False),
+        ("INT32", [1, 3], TWO_STRINGS, True),
+        ("INT64", [1], TWO_STRINGS, False),
+        ("UINT8", [2, 1], [[0], [255]], True),
+        ("UINT8", [1], [256], False),
+        ("FP32", [], 1, True),
+        ("FP32", [0, 7], [], True),
+        ("INT32", [1], [1.5], False),
+        ("BF16", [6], TWO_STRINGS, False),
+    ],
+)
+def test_valid_tensors_are_accepted_and_near_misses_refused(datatype, shape, data, is_accepted):
+    assert check_tensor(datatype, shape, data) == is_accepted
 
 
 @given(
     st.sampled_from(DATATYPES),
     st.lists(numbers, max_size=5),
-    json_values | st.lists(numbers) | mutated_bytes(b"\1\0\0\0a\3\0\0\0abc"),
+    json_values | st.lists(numbers) | mutated_bytes(TWO_STRINGS),
 )
 def test_any_tensor_has_its_shape_or_is_refused(datatype, shape, data):
-    with contextlib.suppress(ApiError):
-        tensor = read_tensor("x", datatype, shape, data)
-        assert list(tensor.values.shape) == shape
-        assert not isinstance(data, bytes) or datatype == "BOOL" or tensor.raw() == data
+    check_tensor(datatype, shape, data)
 
 
-def depth_of(value):
+@given(st.sampled_from(DTYPES), st.binary(max_size=24), st.integers(0, 3))
+@example("<f4", bytes(8), 2)
+def test_raw_numbers_are_accepted_exactly_when_their_size_fits_the_shape(dtype, data, count):
+    fits = len(data) == count * np.dtype(dtype).itemsize
+    assert check_tensor(np_to_triton_dtype(np.dtype(dtype)), [count], data) == fits
+
+
+def measure_depth(value):
     if isinstance(value, dict | list):
         return 1 + max(
-            map(depth_of, value.values() if isinstance(value, dict) else value), default=0
+            map(measure_depth, value.values() if isinstance(value, dict) else value), default=0
         )
     return 0
 
 
-tricky = st.recursive(
+json_with_brackets_in_strings = st.recursive(
     spliced_text([*'[]{}",:\\'], 5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(spliced_text([*'["\\'], 3), inner),
     max_leaves=30,
 )
 
 
-@given(tricky, st.integers(1, 6), st.integers(1, 20))
-def test_depth_is_told_without_parsing(value, most, piece_bytes):
+@given(json_with_brackets_in_strings, st.integers(1, 6), st.integers(1, 20))
+def test_a_body_is_refused_exactly_when_it_is_too_deep(value, max_depth, piece_bytes):
     body = json.dumps(content := {"a": value}).encode()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(parsing, "_SCAN_BYTES", piece_bytes)
         try:
-            assert parsing.parse_json_object(body, RequestLimits(max_json_depth=most)) == content
-            assert depth_of(content) <= most
-        except ApiError:
-            assert depth_of(content) > most
+            assert (
+                parsing.parse_json_object(body, RequestLimits(max_json_depth=max_depth)) == content
+            )
+            assert measure_depth(content) <= max_depth
+        except ApiError as error:
+            assert error.code == "limit_exceeded" and measure_depth(content) > max_depth

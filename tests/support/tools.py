@@ -1,4 +1,4 @@
-"""Tools, schemas, and a chat template in each family's way of writing calls."""
+"""Sample tools and JSON schemas, and a chat template for each tool-call format."""
 
 import json
 from typing import Literal
@@ -24,12 +24,13 @@ def tool(name, parameters=None, **more):
 
 
 def closed(**properties):
+    """Return the schema of an object that has exactly these properties."""
     whole = {"type": "object", "properties": properties, "required": list(properties)}
     return whole | {"additionalProperties": False}
 
 
-def array(items, least=0, most=3):
-    return {"type": "array", "items": items, "minItems": least, "maxItems": most}
+def array(items, min_items=0, max_items=3):
+    return {"type": "array", "items": items, "minItems": min_items, "maxItems": max_items}
 
 
 WORD, FLAG = {"type": "string", "maxLength": 12}, {"type": "boolean"}
@@ -55,7 +56,7 @@ SCHEMAS = [
     {"type": "object", "additionalProperties": DIGIT, "maxProperties": 2},
     {"oneOf": [closed(kind={"const": "cat"}, lives=DIGIT), closed(kind={"const": "dog"})]},
     {"allOf": [{"type": "object", "required": ["n"]}, closed(n=DIGIT)]},
-    closed(value=DIGIT, children=array({"$ref": "#"}, most=1)),
+    closed(value=DIGIT, children=array({"$ref": "#"}, max_items=1)),
     Trip.model_json_schema(),
     array(closed(id=DIGIT), 2, 2),
 ]
@@ -78,7 +79,7 @@ TEMPLATES = {
 }
 TEMPLATES["none"] = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
 
-# For SmolLM2, so that an engine takes it for a model that knows tools.
+# With this template, an engine treats SmolLM2 as a model that supports tools.
 CHATML_WITH_TOOLS = """{% if tools %}<|im_start|>system
 Functions: {% for tool in tools %}{{ tool | tojson }}{% endfor %}
 Call one as <tool_call>
@@ -93,20 +94,25 @@ Call one as <tool_call>
 
 
 def check_agent_requests(client, model):
-    """The same requests, for whichever engine."""
+    """Send the requests that agents commonly make. Every engine must serve them."""
     messages = [{"role": "user", "content": "Plan a trip to Oslo, by train."}]
-    asked = {"model": model, "messages": messages, "temperature": 0, "max_tokens": 80}
-    assert client.chat.completions.parse(response_format=Trip, **asked).choices[0].message.parsed
-    shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": closed(cold=FLAG)}}
+    fields = {"model": model, "messages": messages, "temperature": 0, "max_tokens": 80}
+    assert client.chat.completions.parse(response_format=Trip, **fields).choices[0].message.parsed
+    response_format = {
+        "type": "json_schema",
+        "json_schema": {"name": "a", "schema": closed(cold=FLAG)},
+    }
     text = client.completions.create(
-        model=model, prompt="Ice:", temperature=0, extra_body={"response_format": shape}
+        model=model, prompt="Ice:", temperature=0, extra_body={"response_format": response_format}
     )
     assert json.loads(text.choices[0].text).keys() == {"cold"}
     with pytest.raises(openai.BadRequestError):
         broken = {"name": "a", "schema": {"type": "strin"}}
-        client.chat.completions.create(response_format=shape | {"json_schema": broken}, **asked)
+        client.chat.completions.create(
+            response_format=response_format | {"json_schema": broken}, **fields
+        )
 
-    named = {"tools": TOOLS[1:], "tool_choice": tool("plan.trip"), **asked}
+    named = {"tools": TOOLS[1:], "tool_choice": tool("plan.trip"), **fields}
     whole = client.chat.completions.create(**named).choices[0].message
     with client.chat.completions.stream(**named) as stream:
         streamed = stream.get_final_completion().choices[0].message
@@ -116,9 +122,9 @@ def check_agent_requests(client, model):
             call.function.arguments
         )
     one = {"tools": TOOLS[1:], "tool_choice": "required", "parallel_tool_calls": False}
-    assert client.chat.completions.create(**one, **asked).choices[0].message.tool_calls
+    assert client.chat.completions.create(**one, **fields).choices[0].message.tool_calls
 
     result = {"role": "tool", "tool_call_id": whole.tool_calls[0].id, "content": "Booked"}
     messages += [whole.model_dump(exclude_none=True), result]
-    last = client.chat.completions.create(tools=TOOLS[1:], **asked | {"max_tokens": 4})
+    last = client.chat.completions.create(tools=TOOLS[1:], **fields | {"max_tokens": 4})
     assert last.usage.prompt_tokens > 200, "the tools should be in the prompt"

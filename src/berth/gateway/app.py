@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
+from functools import cache
 
 from starlette.responses import JSONResponse
 
@@ -24,19 +25,18 @@ class Gateway:
         manager: ModelManager,
         *,
         behind_proxy: bool = False,
-        frontend_types: tuple[type[GatewayFrontend], ...] = FRONTENDS,
+        frontend_types: Sequence[type[GatewayFrontend]] = FRONTENDS,
     ) -> None:
         self.router = Router(config, manager)
         # A public server can have many names, and its key is enough to stop DNS rebinding.
         is_public = config.api_key and (behind_proxy or not config.is_loopback)
-        hosts: Sequence[str] = config.allow_host or (["*"] if is_public else [])
+        hosts = config.allow_host or (["*"] if is_public else [])
         self._access = AccessPolicy(config.accepted_keys, config.allow_origin, hosts)
         bodies = BodyReader(config)
         self._frontends = [cls(self.router, config, bodies) for cls in frontend_types]
         self.app = create_app(self._frontends, self._access)
-        self.app.add_route(
-            "/openapi.json", lambda _: JSONResponse(build_openapi_document(frontend_types))
-        )
+        get_document = cache(lambda: build_openapi_document(frontend_types))
+        self.app.add_route("/openapi.json", lambda _: JSONResponse(get_document()))
 
     def serve_grpc(self, host: str, port: int) -> AbstractAsyncContextManager[int]:
         """Serve KServe's gRPC API until the context ends. The context's value is the bound port."""

@@ -1,8 +1,7 @@
 """Generates the OpenAPI document from the front ends' routes and their pydantic types."""
 
 import re
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -15,8 +14,7 @@ from berth.utils.validation import Json
 _JSON = "application/json"
 
 
-@cache
-def build_openapi_document(frontends: tuple[type[Frontend], ...] = FRONTENDS) -> Json:
+def build_openapi_document(frontends: Sequence[type[Frontend]] = FRONTENDS) -> Json:
     """Describe every documented route. Aliases, such as paths without `/v1`, are left out."""
     routes = [(f, route) for f in frontends for route in f.list_routes() if route.documented]
     types = {t for f, route in routes for t in (route.request, route.response, f.error_type) if t}

@@ -13,7 +13,7 @@ from berth.config.settings import ServerConfig
 from berth.controller.engine_client import EngineUnavailable
 from berth.controller.manager import ManagedModel, ModelManager
 from berth.controller.pool import SUSPECT_SECONDS, PendingRequest, ReplicaPool
-from berth.engines.base.translate import TranslatedRequest
+from berth.engines.base import TranslatedRequest
 from berth.gateway.affinity import hash_prefixes
 from berth.gateway.metrics import CLIENT_CLOSED_STATUS, Metrics
 from berth.http.access import current_key_index
@@ -156,7 +156,7 @@ def model_not_found_error(name: str, served_names: Sequence[str]) -> ApiError:
 def _supports_task(model: ManagedModel, task: str) -> bool:
     if (task, model.task) == ("embedding", "text"):
         # Such an engine may pool a language model's hidden states, and refuses if it cannot.
-        return model.plan.engine != "builtin"
+        return model.capabilities.embeds_with_text_models
     return task == model.task
 
 

@@ -110,39 +110,3 @@ async def _handle_error(table: _RouteTable, request: Request, exception: Excepti
         error = ApiError("The server failed unexpectedly. Its log has the cause.", status=500)
     path = _get_route_path(request.scope)
     return table.find_frontend(path).build_error_response(error, path)
-
-
-# TRANSITIONAL: the rest of this file goes once nothing imports it.
-from typing import Any  # noqa: E402
-
-from starlette.responses import JSONResponse  # noqa: E402
-
-from berth.protocol.embeddings import EmbeddingRequest  # noqa: E402
-from berth.protocol.requests import ChatRequest, CompletionRequest  # noqa: E402
-
-
-def _post(kind: Any, run: Any, bodies: Any) -> Route:
-    async def accept(request: Request) -> Any:
-        return run(await bodies.parse(kind, request))
-
-    return Route(kind.route, CancellableEndpoint(accept), methods=["POST"])
-
-
-def build_app(backend: Any, access: AccessPolicy, bodies: Any, more: Sequence[Route]) -> Starlette:
-    from berth.http.frontend import ApiRoute
-
-    class Engine(Frontend):
-        @ApiRoute("GET", "/health", public=True)
-        async def health(self, request: Request) -> Response:
-            return JSONResponse({"status": "ok", **backend.health()})
-
-    app = create_app([Engine()], access)
-    app.router.routes += [
-        _post(k, backend.generate, bodies) for k in (ChatRequest, CompletionRequest)
-    ]
-    app.router.routes += more
-    return app
-
-
-def embedding_routes(embed: Any, bodies: Any) -> list[Route]:
-    return [_post(EmbeddingRequest, embed, bodies)]

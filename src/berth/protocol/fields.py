@@ -25,12 +25,10 @@ def _validate_prompts(value: object) -> list[Any]:
     raise ValueError("should be a string, a list of token ids, or a list of either")
 
 
+_Prompt = str | list[int]
 Integer = Annotated[int, BeforeValidator(_accept_whole_float)]
 # After validation this is always a list, in which each prompt is a string or a list of token ids.
-Prompts = Annotated[
-    list[Any],
-    PlainValidator(_validate_prompts, str | list[int] | list[str | list[int]]),
-]
+Prompts = Annotated[list[Any], PlainValidator(_validate_prompts, _Prompt | list[_Prompt])]
 
 
 class RequestModel(BaseModel):

@@ -2,16 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    TypeAdapter,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, Field, PlainValidator, TypeAdapter, field_validator, model_validator
 
 from berth.protocol.fields import RequestModel
 from berth.protocol.structured_output import FunctionReference
@@ -69,14 +60,12 @@ def _validate_content(value: object) -> str | list[Json]:
     return "\n".join(texts) if len(texts) == len(parts) else [part.model_dump() for part in parts]
 
 
-class ChatMessage(RequestModel):
+class ChatMessage(RequestModel, extra="allow"):
     """One message of a conversation.
 
     Unknown keys are kept. Clients send back whatever an earlier response held, such as
     `tool_calls` and `reasoning_content`, and the chat template may need it.
     """
-
-    model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Any, PlainValidator(_validate_content, str | _Parts | None)] = ""
@@ -88,7 +77,7 @@ class ChatMessage(RequestModel):
         if (extra := self.model_extra) and "tool_calls" in extra:
             try:
                 _TOOL_CALLS.validate_python(extra["tool_calls"])
-            except ValidationError as error:
+            except ValueError as error:
                 expected = '{"id": ..., "function": {"name": ...}}'
                 raise ValueError(f"tool_calls should be a list of {expected}") from error
         return self

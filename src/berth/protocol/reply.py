@@ -22,17 +22,3 @@ class Reply:
     media_type: str = "application/json"  # of a whole body; a stream has its front end's
     headers: dict[str, str] | None = None
     queued_seconds: float = 0  # how long the request waited for a replica
-
-
-# TRANSITIONAL: the rest of this file goes once nothing imports it.
-from collections.abc import Callable  # noqa: E402
-from typing import Any  # noqa: E402
-
-Health = Callable[[], dict[str, Any]]
-Backend = Any
-
-
-@dataclass(frozen=True)
-class ModelCard:
-    name: str
-    context: int

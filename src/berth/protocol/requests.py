@@ -4,14 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    FailFast,
-    Field,
-    PlainValidator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from berth.protocol.errors import FieldError
 from berth.protocol.fields import Integer, Prompts, RequestModel
@@ -59,7 +52,7 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 EarlyStopping = Annotated[Any, PlainValidator(_validate_early_stopping, bool | Literal["never"])]
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1024)]],
-    FailFast(),
+    Field(fail_fast=True),
     BeforeValidator(_wrap_string, str | list[str]),
 ]
 
@@ -88,7 +81,7 @@ class GenerationRequest(RequestModel):
     min_tokens: Integer = Field(0, ge=0)
     ignore_eos: bool = False
     stop: StopStrings = []
-    stop_token_ids: Annotated[list[Integer], FailFast()] = Field([], max_length=64)
+    stop_token_ids: list[Integer] = Field([], max_length=64, fail_fast=True)
 
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: Probability | None = None
@@ -228,9 +221,7 @@ class CompletionRequest(GenerationRequest):
     @model_validator(mode="after")
     def _check_supported(self) -> Self:
         if self.suffix:
-            raise FieldError(
-                "suffix", "is not supported. Put the model's FIM tokens in the prompt."
-            )
+            raise FieldError("suffix", "is not supported. Put the FIM tokens in the prompt.")
         if self.echo and self.logprobs is not None:
             raise FieldError("echo", "cannot be used with logprobs: prompts are not scored.")
         return self
@@ -241,14 +232,14 @@ class ChatRequest(GenerationRequest):
 
     route = "/v1/chat/completions"
 
-    messages: Annotated[list[ChatMessage], FailFast()] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MAX_LOGPROBS)
     chat_template_kwargs: dict[str, Any] = {}
 
-    modalities: Annotated[list[Literal["text"]], FailFast()] = ["text"]
+    modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
     functions: list[Any] = []
-    tools: Annotated[list[Tool], FailFast()] = Field([], max_length=MAX_TOOLS)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 

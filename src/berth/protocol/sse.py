@@ -42,7 +42,3 @@ class SSEParser:
         # Some servers close the stream without a blank line after `[DONE]`.
         self.done |= _DONE in payloads or self.pending.strip() == DONE_EVENT.strip()
         return [data for data in payloads if data != _DONE]
-
-
-# TRANSITIONAL: the rest of this file goes once nothing imports it.
-EVENT_END = _EVENT_END

@@ -6,7 +6,7 @@ order. Chat templates print tools as they are, so a different order would be a d
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, Field, PlainValidator, TypeAdapter
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PlainValidator, TypeAdapter
 from pydantic_core import to_json
 
 from berth.protocol.errors import shorten
@@ -74,7 +74,7 @@ class FunctionDefinition(BaseModel, strict=True):
     """A function that the model may call."""
 
     name: str = Field(pattern=r"^[\w.:/@+-]{1,128}$")
-    description: str | None = None
+    description: Annotated[str | None, BeforeValidator(lambda value: value or None)] = None
     parameters: Annotated[_JsonSchema, AfterValidator(_require_object_type)] | None = None
 
 

@@ -28,7 +28,7 @@ def transcribe(server, samples=None, *, data=None, extra=None, **fields):
     return create(file=("a", data), **{"model": "whisper"} | fields, extra_body=extra)
 
 
-def test_each_format(speech_server):
+def test_every_response_format_has_the_transcript(speech_server):
     text = transcribe(speech_server).text
     assert normalize_words(text) == normalize_words(SENTENCES[2])
     assert transcribe(speech_server, response_format="text") == f"{text}\n"
@@ -46,7 +46,7 @@ def test_each_format(speech_server):
     assert normalize_words(translated.text) == normalize_words(text)
 
 
-def test_ten_minutes_come_back_whole_and_in_order(speech_server):
+def test_ten_minutes_of_audio_are_transcribed_in_full_and_in_order(speech_server):
     samples, starts = synthesize_monologue(130)
     assert len(samples) > 600 * RATE
     fields = {
@@ -54,7 +54,7 @@ def test_ten_minutes_come_back_whole_and_in_order(speech_server):
         "timestamp_granularities": ["word"],
         "stream": True,
     }
-    extra = {"num_beams": 1, "condition_on_previous_text": False}  # it repeats, as no talk does
+    extra = {"num_beams": 1, "condition_on_previous_text": False}  # the audio repeats itself
     *deltas, done = transcribe(speech_server, samples, extra=extra, **fields)
     assert len(deltas) >= 20 and "".join(delta.delta for delta in deltas) == done.text
     for spans in (done.segments, done.words):
@@ -93,13 +93,13 @@ def test_silence_gives_no_text(speech_server):
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_bad_input(speech_server, param, fields):
+def test_an_invalid_upload_or_field_is_named_in_param(speech_server, param, fields):
     with pytest.raises(openai.BadRequestError) as refusal:
         transcribe(speech_server, **fields)
     assert refusal.value.param == param
 
 
-def test_each_kind_of_request_finds_its_kind_of_model(speech_server):
+def test_a_request_goes_to_a_model_that_supports_its_task(speech_server):
     assert fetch(f"{speech_server.url}/v1/completions", {"prompt": "a"})[1]["model"] == "org/text"
     assert (
         fetch(f"{speech_server.url}/v1/completions", {"prompt": "a", "model": "whisper"})[0] == 400
@@ -107,7 +107,9 @@ def test_each_kind_of_request_finds_its_kind_of_model(speech_server):
     assert fetch(f"{speech_server.url}/v1/audio/transcriptions", {"file": "/etc/hosts"})[0] == 400
 
 
-def test_the_command(speech_server, whisper_tiny, tmp_path):
+def test_berth_transcribe_writes_transcripts_and_reports_bad_files(
+    speech_server, whisper_tiny, tmp_path
+):
     good, bad = tmp_path / "a b.flac", tmp_path / "bad.wav"
     good.write_bytes(encode_audio(synthesize_speech(SENTENCES[2]), "flac", "flac"))
     bad.write_text("no")
@@ -130,4 +132,4 @@ def test_the_command(speech_server, whisper_tiny, tmp_path):
     result = run_berth(*arguments)
     assert result.returncode == 2 and f"{bad}: is damaged" in result.stderr
     assert "-->" in (tmp_path / "a b.srt").read_text()
-    assert "would be written over" in run_berth(*arguments).stderr
+    assert "would be overwritten" in run_berth(*arguments).stderr

@@ -1,3 +1,5 @@
+"""Invalid requests to a real server get an error that names the field."""
+
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +10,7 @@ from tests.support.servers import fetch
 HELLO = [{"role": "user", "content": "Hello"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
-EITHER_ROUTE = [
+COMMON_CASES = [
     ("max_tokens", {"max_tokens": "10"}),
     ("max_tokens", {"max_tokens": True}),
     ("max_tokens", {"max_tokens": 0}),
@@ -45,7 +47,7 @@ EITHER_ROUTE = [
     ("model", {"model": "gpt-4"}),
     ("model", {"model": 4}),
 ]
-COMPLETIONS = [
+COMPLETION_CASES = [
     *(("prompt", {"prompt": bad}) for bad in (None, "", [], [[]], 5, [1.5], [True], ["a", 1])),
     *(("prompt", {"prompt": bad}) for bad in ([49152], [-1], [[1], [2**70]], [1] * 512)),
     *(("prompt", {"prompt": "word " * count}) for count in (600, 2_000_000)),
@@ -53,7 +55,7 @@ COMPLETIONS = [
     ("echo", {"echo": True, "logprobs": 1}),
     ("suffix", {"suffix": "end"}),
 ]
-CHAT = [
+CHAT_CASES = [
     *(("messages", {"messages": bad}) for bad in (None, [], "Hello", HELLO * 200)),
     ("messages[0]", {"messages": ["Hello"]}),
     ("messages[0]", {"messages": [{"role": "user"}]}),
@@ -67,8 +69,8 @@ CHAT = [
     ("response_format", {"response_format": {"type": "json_schema"}}),
 ]
 CASES = [
-    *(("completions", p, {"prompt": "Hello", **f}) for p, f in EITHER_ROUTE + COMPLETIONS),
-    *(("chat/completions", p, {"messages": HELLO, **f}) for p, f in EITHER_ROUTE + CHAT),
+    *(("completions", p, {"prompt": "Hello", **f}) for p, f in COMMON_CASES + COMPLETION_CASES),
+    *(("chat/completions", p, {"messages": HELLO, **f}) for p, f in COMMON_CASES + CHAT_CASES),
 ]
 
 
@@ -81,7 +83,7 @@ def check_refusal(server, route, param, body):
 
 
 @pytest.mark.parametrize(("route", "param", "body"), CASES, ids=[f"{c[0]}-{c[1]}" for c in CASES])
-def test_the_field_is_named(server, route, param, body):
+def test_an_invalid_field_is_named_in_param(server, route, param, body):
     check_refusal(server, route, param, body)
 
 
@@ -90,11 +92,11 @@ def test_the_field_is_named(server, route, param, body):
     [b"", b"{", b"[]", b"null", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b"[" * 10**5],
     ids=range(7),
 )
-def test_malformed_bodies(server, body):
+def test_a_malformed_body_is_refused_with_no_param(server, body):
     check_refusal(server, "completions", None, body)
 
 
-def test_other_mistakes_have_the_same_shape(server):
+def test_a_wrong_path_method_or_size_gets_openais_error_shape(server):
     for path, body, expected in [
         ("/v1/nothing", None, 404),
         ("/v1/completions", None, 405),
@@ -104,14 +106,14 @@ def test_other_mistakes_have_the_same_shape(server):
         assert (status, answer["error"]["type"]) == (expected, "invalid_request_error")
 
 
-def test_bad_requests_disturb_no_other(server):
+def test_invalid_requests_do_not_affect_a_running_one(server):
     def ask():
         body = {"prompt": "The tide", "num_beams": 4, "max_tokens": 100, "ignore_eos": True}
         return fetch(f"{server.url}/v1/completions", body)[1]["choices"]
 
     undisturbed = ask()
     with ThreadPoolExecutor(1) as pool:
-        meanwhile = pool.submit(ask)
+        concurrent = pool.submit(ask)
         for case in CASES:
             check_refusal(server, *case)
-        assert meanwhile.result() == undisturbed
+        assert concurrent.result() == undisturbed

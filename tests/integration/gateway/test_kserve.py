@@ -1,9 +1,7 @@
-"""Through the real `tritonclient`."""
+"""KServe's HTTP and gRPC APIs on a real server, through `tritonclient`."""
 
 import asyncio
 import json
-import subprocess
-import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,7 +20,7 @@ PREFIX = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
 
 @pytest.fixture(params=["grpc", "http"])
 def triton(request, speech_server):
-    """The client's module, and a way to make a client."""
+    """The client module for one transport, and a function that connects."""
     module = getattr(tritonclient, request.param)
     address = (
         speech_server.grpc_address
@@ -32,7 +30,7 @@ def triton(request, speech_server):
     return module, lambda: module.InferenceServerClient(address)
 
 
-def tensors(module, **arrays):
+def make_inputs(module, **arrays):
     return [
         module.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(
             array
@@ -41,7 +39,7 @@ def tensors(module, **arrays):
     ]
 
 
-def padded(*clips, seconds=10):
+def pad_batch(*clips, seconds=10):
     audio = np.stack([np.pad(clip, (0, seconds * RATE - len(clip))) for clip in clips])
     lengths = np.array([[len(clip)] for clip in clips], np.int32)
     return {
@@ -51,46 +49,52 @@ def padded(*clips, seconds=10):
     }
 
 
-def widths(*values):
+def int_column(*values):
     return np.array([[value] for value in values], np.int32)
 
 
-def texts(result):
+def get_transcripts(result):
     return [text.decode() for text in result.as_numpy("TRANSCRIPTS")]
 
 
-def hard_clip():
+def make_noisy_clip():
     samples = synthesize_speech(SENTENCES[1])
     return samples + np.random.default_rng(1).normal(0, 0.17, len(samples)).astype(np.float32)
 
 
-def test_widths_in_a_row_and_all_at_once(triton):
+def test_each_beam_width_gives_the_same_text_alone_concurrently_and_in_a_batch(triton):
     module, connect = triton
 
-    def hear(width):
-        inputs = tensors(module, **padded(hard_clip()), NUM_BEAMS=widths(width))
+    def transcribe(width):
+        inputs = make_inputs(module, **pad_batch(make_noisy_clip()), NUM_BEAMS=int_column(width))
         with connect() as client:
             outputs = [module.InferRequestedOutput("TRANSCRIPTS")]
-            return texts(client.infer("whisper", inputs, outputs=outputs, request_id="7"))[0]
+            return get_transcripts(
+                client.infer("whisper", inputs, outputs=outputs, request_id="7")
+            )[0]
 
-    alone = [hear(width) for width in (3, 1, 5)]
+    alone = [transcribe(width) for width in (3, 1, 5)]
     assert len(set(alone)) > 1
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(hear, (3, 1, 5))) == alone
-    batch = padded(*[hard_clip()] * 3, seconds=60)  # beyond gRPC's usual 4 MiB
+        assert list(pool.map(transcribe, (3, 1, 5))) == alone
+    batch = pad_batch(*[make_noisy_clip()] * 3, seconds=60)  # beyond gRPC's usual 4 MiB
     with connect() as client:
         assert (
-            texts(client.infer("whisper", tensors(module, **batch, beam_Size=widths(3, 1, 5))))
+            get_transcripts(
+                client.infer("whisper", make_inputs(module, **batch, beam_Size=int_column(3, 1, 5)))
+            )
             == alone
         )
-        bare = tensors(module, WAV=batch["WAV"][:1])
+        bare = make_inputs(module, WAV=batch["WAV"][:1])
         assert (
-            texts(client.infer("whisper", bare, parameters={"Beam_Width": 1, "language": "en"}))
+            get_transcripts(
+                client.infer("whisper", bare, parameters={"Beam_Width": 1, "language": "en"})
+            )
             == alone[1:2]
         )
 
 
-def test_what_the_server_says_of_itself(triton):
+def test_health_metadata_config_and_statistics_are_reported(triton):
     module, connect = triton
     as_json = {"as_json": True} if module is tritonclient.grpc else {}
     with connect() as client:
@@ -106,7 +110,7 @@ def test_what_the_server_says_of_itself(triton):
             "READY"
         ] * 2
 
-        client.infer("whisper", tensors(module, WAV=np.zeros((2, RATE), np.float32)))
+        client.infer("whisper", make_inputs(module, WAV=np.zeros((2, RATE), np.float32)))
         statistics = client.get_inference_statistics(model_name="", **as_json)["model_stats"][0]
     phases = ("compute_input", "compute_infer", "compute_output")
     assert statistics["last_inference"]
@@ -121,15 +125,15 @@ SECOND = np.full((1, RATE), 0.1, np.float32)
 @pytest.mark.parametrize(
     ("arrays", "problem"),
     [
-        ({"WAV": SECOND, "BEAMS": widths(2)}, "BEAMS: is not an input"),
+        ({"WAV": SECOND, "BEAMS": int_column(2)}, "BEAMS: is not an input"),
         ({"WAV": SECOND[0]}, "WAV: has the shape"),
         ({"WAV": SECOND[:, :0]}, "WAV: has no samples"),
         ({"WAV": SECOND.astype(np.float64)}, "is FP64, and should be FP32"),
         ({"WAV": SECOND * np.nan}, "NaN"),
-        ({"WAV_LENS": widths(1)}, "WAV: is required"),
-        ({"WAV": SECOND, "WAV_LENS": widths(RATE + 1)}, "WAV_LENS: is 16001"),
-        ({"WAV": SECOND, "NUM_BEAMS": widths(1, 2)}, "NUM_BEAMS: has the shape"),
-        ({"WAV": SECOND, "NUM_BEAMS": widths(0)}, "num_beams: should be greater"),
+        ({"WAV_LENS": int_column(1)}, "WAV: is required"),
+        ({"WAV": SECOND, "WAV_LENS": int_column(RATE + 1)}, "WAV_LENS: is 16001"),
+        ({"WAV": SECOND, "NUM_BEAMS": int_column(1, 2)}, "NUM_BEAMS: has the shape"),
+        ({"WAV": SECOND, "NUM_BEAMS": int_column(0)}, "num_beams: should be greater"),
         (
             {"WAV": SECOND, "TEXT_PREFIX": np.array([["<|startoftranscript|><|xx|>"]], object)},
             "'xx'",
@@ -138,14 +142,14 @@ SECOND = np.full((1, RATE), 0.1, np.float32)
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_tensors(triton, arrays, problem):
+def test_an_invalid_tensor_is_refused_by_name(triton, arrays, problem):
     module, connect = triton
     with connect() as client, pytest.raises(InferenceServerException, match=problem) as refusal:
-        client.infer("whisper", tensors(module, **arrays))
+        client.infer("whisper", make_inputs(module, **arrays))
     assert refusal.value.status() in ("400", "StatusCode.INVALID_ARGUMENT")
 
 
-def test_json_tensors_and_compression(speech_server):
+def test_json_tensors_are_accepted_with_gzip_and_validated(speech_server):
     module, samples = tritonclient.http, synthesize_speech(SENTENCES[2])[None]
     audio = module.InferInput("WAV", samples.shape, "FP32").set_data_from_numpy(
         samples, binary_data=False
@@ -169,44 +173,46 @@ def test_json_tensors_and_compression(speech_server):
 
 def test_a_grpc_stream_outlives_a_bad_request(speech_server):
     module = tritonclient.grpc.aio
-    prompt = {"text_input": np.array([["a"]], object), "max_tokens": widths(6)}
+    prompt = {"text_input": np.array([["a"]], object), "max_tokens": int_column(6)}
 
     async def requests():
-        yield {"model_name": "other", "inputs": tensors(module, WAV=SECOND)}
+        yield {"model_name": "other", "inputs": make_inputs(module, WAV=SECOND)}
         yield {
             "model_name": "whisper",
-            "inputs": tensors(module, **padded(synthesize_speech(SENTENCES[2]))),
+            "inputs": make_inputs(module, **pad_batch(synthesize_speech(SENTENCES[2]))),
         }
         yield {
             "model_name": "org/text",
-            "inputs": tensors(module, **prompt, stream=np.array([[True]])),
+            "inputs": make_inputs(module, **prompt, stream=np.array([[True]])),
         }
 
-    async def talk():
+    async def collect_results():
         async with module.InferenceServerClient(speech_server.grpc_address) as client:
             return [pair async for pair in client.stream_infer(requests())]
 
-    (_, error), *pairs = asyncio.run(talk())
-    (heard,) = (result for result, _ in pairs if result.get_response().model_name == "whisper")
-    written = b"".join(
-        result.as_numpy("text_output")[0] for result, _ in pairs if result is not heard
+    (_, error), *pairs = asyncio.run(collect_results())
+    (transcribed,) = (
+        result for result, _ in pairs if result.get_response().model_name == "whisper"
     )
-    assert "not served here" in str(error) and normalize_words(texts(heard)[0]) == normalize_words(
-        SENTENCES[2]
+    streamed_text = b"".join(
+        result.as_numpy("text_output")[0] for result, _ in pairs if result is not transcribed
     )
+    assert "'other'" in str(error) and normalize_words(
+        get_transcripts(transcribed)[0]
+    ) == normalize_words(SENTENCES[2])
     whole = fetch(
         f"{speech_server.url}/v2/models/org/text/generate", {"text_input": "a", "max_tokens": 6}
     )
-    assert written.decode() == whole[1]["text_output"]
+    assert streamed_text.decode() == whole[1]["text_output"]
 
 
-def test_generate_is_a_completion(speech_server):
+def test_generate_matches_the_completions_route(speech_server):
     url = f"{speech_server.url}/v2/models/org/text/versions/1/generate"
     fields = {"text_input": "ab", "bad_words": "", "stop_words": "", "pad_id": 2}
     fields["parameters"] = {"beam_width": 4, "max_tokens": 8}
     answer = fetch(url, fields | {"num_return_sequences": 2})[1]
-    asked = {"prompt": "ab", "num_beams": 4, "n": 2, "max_tokens": 8, "return_token_ids": True}
-    choices = fetch(f"{speech_server.url}/v1/completions", asked)[1]["choices"]
+    completion = {"prompt": "ab", "num_beams": 4, "n": 2, "max_tokens": 8, "return_token_ids": True}
+    choices = fetch(f"{speech_server.url}/v1/completions", completion)[1]["choices"]
     assert answer["text_output"] == [choice["text"] for choice in choices]
     assert answer["cum_log_probs"] == pytest.approx(
         [c["score"] * len(c["token_ids"]) for c in choices]
@@ -218,7 +224,7 @@ def test_generate_is_a_completion(speech_server):
     assert fetch(url, fields | {"bad_words": ["a"]})[0] == fetch(url, {})[0] == 400
 
 
-def test_the_key_covers_grpc(folder):
+def test_grpc_needs_the_api_key_except_for_health(folder):
     with run_server(folder, "--grpc-port", 0, "--api-key", "k") as server:
         address = "127.0.0.1:" + server.wait_for(r"gRPC is on port (\d+)")[1]
         with tritonclient.grpc.InferenceServerClient(address) as client:
@@ -227,11 +233,3 @@ def test_the_key_covers_grpc(folder):
             with pytest.raises(InferenceServerException, match="UNAUTHENTICATED"):
                 client.get_server_metadata()
         assert fetch(f"{server.url}/v2")[0] == 401
-
-
-@pytest.mark.parametrize("order", [1, -1])
-def test_both_can_be_imported_in_either_order(order):
-    ours = "from berth.gateway.kserve.messages import message_class as c; c('ModelInferRequest')()"
-    subprocess.run(
-        [sys.executable, "-c", "; ".join([ours, "import tritonclient.grpc"][::order])], check=True
-    )

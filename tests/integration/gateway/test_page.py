@@ -25,36 +25,38 @@ def browser():
 @pytest.fixture
 def page(browser):
     with browser.new_context() as context:
-        page, problems, asked = context.new_page(), [], []
+        page, problems, requested_urls = context.new_page(), [], []
         page.on("pageerror", problems.append)
         page.on("dialog", problems.append)
         page.on("console", lambda line: "Security Policy" in line.text and problems.append(line))
-        page.on("request", lambda request: asked.append(request.url))
+        page.on("request", lambda request: requested_urls.append(request.url))
         yield page
-        assert not problems and all(url.startswith(page.url) for url in asked)
+        assert not problems and all(url.startswith(page.url) for url in requested_urls)
 
 
-def scores(page):
+def read_scores(page):
     return [float(cell) for cell in page.locator("#beams td:nth-child(2)").all_inner_texts()]
 
 
-def test_chat_shows_ranked_beams_and_moves_the_figures(page, server):
+def test_chat_shows_ranked_beams_and_updates_the_throughput(page, server):
     page.goto(server.url)
     expect(page.locator("#devices")).to_contain_text("smol #1 ready")
     page.get_by_text("Why this plan").click()
     page.get_by_label("Beam width").fill("3")
-    page.get_by_label("Most tokens").fill("12")
+    page.get_by_label("Max tokens").fill("12")
     page.get_by_label("Message").fill(f"Repeat this: {MARKUP}")
     page.keyboard.press("Enter")
     expect(page.locator("#outcome")).to_contain_text("tokens in")
-    assert len(scores(page)) == 3 and scores(page) == sorted(scores(page), reverse=True)
+    assert len(read_scores(page)) == 3 and read_scores(page) == sorted(
+        read_scores(page), reverse=True
+    )
     expect(page.locator("#conversation .user")).to_contain_text(MARKUP)
     expect(page.locator("#tokens")).not_to_have_text("0")
     expect(page.get_by_text("rounded to int8")).to_be_visible()  # still open, though redrawn
     assert page.locator("img, main b:text('bold')").count() == 0
 
 
-def test_audio(page, speech_server, tmp_path):
+def test_a_transcription_shows_ranked_beams(page, speech_server, tmp_path):
     (tmp_path / "a.wav").write_bytes(
         speech.encode_audio(speech.synthesize_speech(speech.SENTENCES[0]))
     )
@@ -66,14 +68,16 @@ def test_audio(page, speech_server, tmp_path):
     page.get_by_label("Beam width").fill("4")
     page.get_by_role("button", name="Send").click()
     expect(page.locator("#outcome")).to_contain_text("s of audio")
-    assert len(scores(page)) == 4 and scores(page) == sorted(scores(page), reverse=True)
+    assert len(read_scores(page)) == 4 and read_scores(page) == sorted(
+        read_scores(page), reverse=True
+    )
     assert "before dark" in page.locator("#beams p").first.inner_text()
 
 
-def test_a_key_a_name_that_is_markup_and_an_engine_that_dies(page, folder):
+def test_the_page_asks_for_the_key_escapes_names_and_shows_a_crash(page, folder):
     with run_server(folder, "--name", MARKUP, "--api-key", "secret", key="secret") as server:
         assert page.goto(server.url).status == 401 and "bold" not in page.content()
-        for key, shown in (("wrong", "That is not it."), ("secret", MARKUP)):
+        for key, shown in (("wrong", "The server did not accept that key."), ("secret", MARKUP)):
             page.get_by_label("API key").fill(key)
             page.keyboard.press("Enter")
             expect(page.locator("body")).to_contain_text(shown)

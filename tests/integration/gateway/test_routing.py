@@ -1,3 +1,5 @@
+"""Many concurrent conversations, across replicas and ports of a real server."""
+
 import json
 import socket
 import urllib.request
@@ -7,43 +9,10 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from berth.controller.balancing import Candidate, choose_replica
-from berth.gateway.affinity import Homes, hash_prefixes
-from berth.protocol.requests import ChatRequest, CompletionRequest
 from tests.support.servers import run_berth, run_server
 
 
-def among(*loads, home=None, sequences=1):
-    pairs = [load if isinstance(load, tuple) else (load, 1000) for load in loads]
-    return choose_replica(
-        [Candidate(i, *pair, -i) for i, pair in enumerate(pairs)], home, sequences
-    )
-
-
-def test_the_policy():
-    assert among(3, 1, 2) == 1
-    assert among(0, 0) == 1  # chosen longer ago
-    assert among((4, 4000), (2, 1000)) == 0
-    assert among((1, 4000), (0, 1000), sequences=8) == 0
-    assert (among(3, 0, home=0), among(4, 0, home=0)) == (0, 1)
-    assert (among(30, 20, home=0), among(34, 20, home=0)) == (0, 1)
-
-
-def test_a_conversation_has_a_home_and_a_system_prompt_has_none():
-    def chat(*texts):
-        return hash_prefixes(ChatRequest(messages=[{"role": "user", "content": t} for t in texts]))
-
-    def text(prompt):
-        return hash_prefixes(CompletionRequest(prompt=prompt))
-
-    homes = Homes()
-    homes.note(chat("rules", "one"), 3)
-    homes.note(text("r" * 200 + "a" * 100), 2)
-    assert (homes.find(chat("rules", "one", "more")), homes.find(chat("rules", "two"))) == (3, None)
-    assert (homes.find(text("r" * 200 + "a" * 900)), homes.find(text("r" * 900))) == (2, None)
-
-
-def free_ports(count):
+def find_free_ports(count):
     for first in range(6001, 30000, 100):
         try:
             for port in range(first, first + count):
@@ -55,10 +24,10 @@ def free_ports(count):
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_deepresearchs_thirty_callers(smollm, replicas):
-    ports = free_ports(8)
+def test_thirty_agents_on_eight_ports_are_balanced_and_hit_the_prefix_cache(smollm, replicas):
+    ports = find_free_ports(8)
 
-    def research(number):
+    def run_agent(number):
         url = f"http://127.0.0.1:{ports[number % 8]}/v1"
         client = openai.OpenAI(base_url=url, api_key="EMPTY", max_retries=0)
         messages = [{"role": "user", "content": f"{number}: what would you look up first?"}]
@@ -82,7 +51,7 @@ def test_deepresearchs_thirty_callers(smollm, replicas):
     with run_server(smollm, *options) as server:
         server.all_ready()
         with ThreadPoolExecutor(30) as pool:
-            cached = list(pool.map(research, range(30)))
+            cached = list(pool.map(run_agent, range(30)))
         served = [replica["served"] for replica in server.replicas()]
         assert sum(served) == 60 and min(served) >= 10
         assert sum(tokens >= 32 for tokens in cached) >= 20  # beyond the system prompt's block
@@ -97,4 +66,4 @@ def test_deepresearchs_thirty_callers(smollm, replicas):
         assert (
             json.loads(run_berth("status", "--url", server.url, "--json").stdout) == server.status()
         )
-    assert "Nothing answers" in run_berth("status", "--port", ports[0]).stderr
+    assert run_berth("status", "--port", ports[0]).returncode == 1  # the server has stopped

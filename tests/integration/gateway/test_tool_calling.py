@@ -13,7 +13,7 @@ import pytest
 from tests.support.servers import fetch
 from tests.support.tools import SCHEMAS, TOOLS, WEATHER, Trip, check_agent_requests, closed, tool
 
-ASK = [{"role": "user", "content": "What is the weather in Oslo?"}]
+MESSAGES = [{"role": "user", "content": "What is the weather in Oslo?"}]
 TOPICS = ["a sailor", "a small town", "my cat", "the moon", "a train to Rome"]
 
 
@@ -44,20 +44,22 @@ def test_200_generations_over_20_schemas_validate(server):
     assert len(reasons) == 200 and reasons.count("stop") > 160
 
 
-def test_the_clients_own_parser_and_every_beam(server):
+def test_every_beam_and_a_completion_match_the_schema(server):
     answer = server.client.chat.completions.parse(
-        model="smol", messages=ASK, response_format=Trip, n=3, extra_body={"num_beams": 3}
+        model="smol", messages=MESSAGES, response_format=Trip, n=3, extra_body={"num_beams": 3}
     )
     assert [type(choice.message.parsed) for choice in answer.choices] == [Trip] * 3
-    shaped = {"response_format": schema_format(closed(cold={"type": "boolean"}))}
-    completion = server.client.completions.create(model="smol", prompt="Ice:", extra_body=shaped)
+    constraint = {"response_format": schema_format(closed(cold={"type": "boolean"}))}
+    completion = server.client.completions.create(
+        model="smol", prompt="Ice:", extra_body=constraint
+    )
     assert json.loads(completion.choices[0].text).keys() == {"cold"}
 
 
-def test_a_streamed_call_and_its_result(server):
-    asked = {"model": "smol", "tools": TOOLS, "temperature": 0, "max_tokens": 40}
+def test_a_call_is_streamed_and_its_result_is_accepted(server):
+    fields = {"model": "smol", "tools": TOOLS, "temperature": 0, "max_tokens": 40}
     with server.client.chat.completions.stream(
-        messages=ASK, tool_choice=tool("weather"), **asked
+        messages=MESSAGES, tool_choice=tool("weather"), **fields
     ) as stream:
         pieces = [e for e in stream if e.type == "tool_calls.function.arguments.delta"]
         (choice,) = stream.get_final_completion().choices
@@ -66,15 +68,15 @@ def test_a_streamed_call_and_its_result(server):
     jsonschema.validate(json.loads(call.function.arguments), WEATHER["function"]["parameters"])
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "Snow"}
-    messages = [*ASK, choice.message.model_dump(), result]
-    assert server.client.chat.completions.create(messages=messages, **asked).choices[0].message
+    messages = [*MESSAGES, choice.message.model_dump(), result]
+    assert server.client.chat.completions.create(messages=messages, **fields).choices[0].message
 
 
-def test_the_requests_that_every_engine_takes(server):
+def test_the_built_in_engine_serves_typical_agent_requests(server):
     check_agent_requests(server.client, "smol")
 
 
-def test_langchain(server):
+def test_langchain_gets_structured_output_and_tool_calls(server):
     from langchain_core.messages import HumanMessage
     from langchain_core.tools import tool as as_tool
     from langchain_openai import ChatOpenAI
@@ -90,7 +92,7 @@ def test_langchain(server):
     for method in ("json_schema", "function_calling"):
         assert isinstance(chat.with_structured_output(Trip, method=method).invoke("Go."), Trip)
 
-    messages = [HumanMessage(ASK[0]["content"])]
+    messages = [HumanMessage(MESSAGES[0]["content"])]
     calling = chat.bind_tools([weather], tool_choice="any", parallel_tool_calls=False)
     first, *rest = calling.stream(messages)
     messages.append(sum(rest, first))
@@ -99,7 +101,7 @@ def test_langchain(server):
     assert chat.bind_tools([weather]).invoke(messages).content
 
 
-def test_guidellm(server, smollm, tmp_path):
+def test_guidellm_runs_a_benchmark_with_no_errors(server, smollm, tmp_path):
     options = {
         "--backend": f"kind=openai_http,target={server.url}",
         "--profile": "kind=concurrent,streams=2",
@@ -117,8 +119,8 @@ def test_guidellm(server, smollm, tmp_path):
     assert run["metrics"]["output_token_count"]["successful"]["mean"] == 8
 
 
-def nested(depth):
-    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+def make_nested_schema(depth):
+    return {"type": "array", "items": make_nested_schema(depth - 1)} if depth else {}
 
 
 @pytest.mark.parametrize(
@@ -129,20 +131,24 @@ def nested(depth):
         ({"response_format": schema_format({"$ref": "#"})}, "response_format", "no JSON value"),
         ({"response_format": schema_format({"uniqueItems": True})}, "response_format", "uniqueI"),
         ({"response_format": schema_format({"$ref": "a.json"})}, "response_format", "fetched"),
-        ({"response_format": schema_format(nested(80))}, "response_format", "64 deep"),
+        ({"response_format": schema_format(make_nested_schema(80))}, "response_format", "64 deep"),
         ({"response_format": schema_format({"title": "a" * 2**18})}, "response_format", "262144"),
-        ({"response_format": schema_format("{}")}, "response_format", "as an object"),
+        ({"response_format": schema_format("{}")}, "response_format", "an object"),
         ({"response_format": {"type": "xml"}}, "response_format", "json_object"),
-        ({"response_format": {"type": "json_object"}, "min_tokens": 2}, "min_tokens", "end it"),
+        (
+            {"response_format": {"type": "json_object"}, "min_tokens": 2},
+            "min_tokens",
+            "response_format",
+        ),
         ({"tools": [tool("a b")]}, "tools", "function.name"),
         ({"tools": [tool("f", closed(a={"type": 3}))]}, "tools", r"tools[0]"),
-        ({"tools": [WEATHER, WEATHER]}, "tools", "one name"),
+        ({"tools": [WEATHER, WEATHER]}, "tools", "same name"),
         ({"tools": [WEATHER], "tool_choice": tool("other")}, "tool_choice", "not among"),
         ({"tool_choice": "required"}, "tool_choice", "not among"),
         ({"messages": [{"role": "assistant", "tool_calls": [3]}]}, "messages[0]", "tool_calls"),
     ],
 )
-def test_a_bad_shape_is_refused(server, fields, param, problem):
-    status, body = fetch(f"{server.url}/v1/chat/completions", {"messages": ASK} | fields)
+def test_an_invalid_schema_or_tool_is_refused(server, fields, param, problem):
+    status, body = fetch(f"{server.url}/v1/chat/completions", {"messages": MESSAGES} | fields)
     assert (status, body["error"]["param"]) == (400, param)
     assert problem in body["error"]["message"]

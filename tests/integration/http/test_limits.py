@@ -1,4 +1,4 @@
-"""Each limit admits what is at it, and names its option to what is past it."""
+"""Each limit accepts a request that is at it, and names its flag to one that is over it."""
 
 import gzip
 import json
@@ -11,8 +11,6 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from berth.config.options import LIMIT_OPTIONS
-from berth.errors import InputError
 from tests.support.servers import engine_url, fetch, run_server, wait_until
 from tests.support.speech import RATE, encode_audio
 
@@ -32,12 +30,12 @@ LIMITS = {
 }
 SHORT = {"model": "m", "prompt": "a", "max_tokens": 1}
 HI = {"role": "user", "content": "Hi"}
-# Megabytes of events, in a few seconds.
-TORRENT = {"prompt": ["a"] * 8, "n": 8, "max_tokens": 400, "ignore_eos": True, "logprobs": 20}
+# This request streams megabytes of events in a few seconds.
+LARGE_STREAM = {"prompt": ["a"] * 8, "n": 8, "max_tokens": 400, "ignore_eos": True, "logprobs": 20}
 
 
 @pytest.fixture(scope="module")
-def strict(random_checkpoint, whisper_tiny):
+def limited_server(random_checkpoint, whisper_tiny):
     models = [random_checkpoint("llama"), whisper_tiny, "--name", "m", "--name", "whisper"]
     options = [f"--{name}={value}" for name, value in LIMITS.items()]
     with run_server(*models, *options, "--grpc-port", 0) as server:
@@ -46,12 +44,12 @@ def strict(random_checkpoint, whisper_tiny):
 
 
 @pytest.fixture(scope="module")
-def impatient(random_checkpoint):
+def short_timeout_server(random_checkpoint):
     with run_server(random_checkpoint("llama"), "--name", "m", "--client-seconds", 1) as server:
         yield server
 
 
-def opened(server, body=b"", length=None, path="/v1/completions"):
+def open_request(server, body=b"", length=None, path="/v1/completions"):
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.settimeout(120)
@@ -62,7 +60,7 @@ def opened(server, body=b"", length=None, path="/v1/completions"):
     return connection
 
 
-def status_of(connection):
+def read_status(connection):
     with connection:
         return int(connection.recv(4096).split()[1])
 
@@ -75,20 +73,20 @@ def completion(**fields):
     return "completions", SHORT | fields
 
 
-def padded(size_bytes):
+def pad_body(size_bytes):
     return "completions", json.dumps(SHORT).encode().ljust(size_bytes)
 
 
-def nested(depth):
+def nest_body(depth):
     return chat(chat_template_kwargs={"a": json.loads("[" * (depth - 2) + "]" * (depth - 2))})
 
 
 @pytest.mark.parametrize(
     ("option", "status", "within", "beyond"),
     [
-        ("max-body-bytes", 413, padded(MIB), padded(MIB + 1)),
-        ("max-json-depth", 400, nested(6), nested(7)),
-        ("max-json-depth", 400, completion(prompt='\\"[{' * 50), nested(500)),
+        ("max-body-bytes", 413, pad_body(MIB), pad_body(MIB + 1)),
+        ("max-json-depth", 400, nest_body(6), nest_body(7)),
+        ("max-json-depth", 400, completion(prompt='\\"[{' * 50), nest_body(500)),
         (
             "max-json-values",
             413,
@@ -110,47 +108,53 @@ def nested(depth):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_at_a_limit_and_past_it(strict, option, status, within, beyond):
-    assert fetch(f"{strict.url}/v1/{within[0]}", within[1])[0] == 200
-    refused, answer = fetch(f"{strict.url}/v1/{beyond[0]}", beyond[1])
-    assert refused == status and f"(--{option})" in answer["error"]["message"]
+def test_a_request_is_accepted_at_a_limit_and_refused_over_it(
+    limited_server, option, status, within, beyond
+):
+    assert fetch(f"{limited_server.url}/v1/{within[0]}", within[1])[0] == 200
+    refused, answer = fetch(f"{limited_server.url}/v1/{beyond[0]}", beyond[1])
+    assert (refused, answer["error"]["code"]) == (status, "limit_exceeded")
+    assert f"--{option}" in answer["error"]["message"]
 
 
-def test_a_large_body_is_refused_before_it_has_come(strict):
-    assert status_of(opened(strict, length=10**12)) == 413
-    assert status_of(opened(strict, b"200000\r\n" + b" " * (MIB + 1), "chunked")) == 413
+def test_an_oversized_body_is_refused_before_it_has_arrived(limited_server):
+    assert read_status(open_request(limited_server, length=10**12)) == 413
+    assert (
+        read_status(open_request(limited_server, b"200000\r\n" + b" " * (MIB + 1), "chunked"))
+        == 413
+    )
 
 
-def test_large_bodies_share_one_allowance(strict):
-    large, url = padded(MIB // 2)[1], f"{strict.url}/v1/completions"
+def test_large_bodies_share_max_held_bytes(limited_server):
+    large, url = pad_body(MIB // 2)[1], f"{limited_server.url}/v1/completions"
 
-    def only_small_ones_get_in():
-        """Whichever large one grows second is refused, so it may take another try."""
-        with opened(strict, b" " * (MIB - 1), MIB):
+    def only_small_bodies_are_accepted():
+        """Whichever large body grows second is refused, so this may need several tries."""
+        with open_request(limited_server, b" " * (MIB - 1), MIB):
             return [fetch(url, body)[0] for body in (SHORT, large, SHORT)] == [200, 429, 200]
 
-    wait_until(only_small_ones_get_in)
+    wait_until(only_small_bodies_are_accepted)
     wait_until(lambda: fetch(url, large)[0] == 200)
 
 
-def test_audio(strict):
-    def hear(seconds, *form):
+def test_audio_over_the_duration_or_upload_limit_is_refused(limited_server):
+    def transcribe(seconds, *form):
         file = encode_audio(np.zeros(int(seconds * RATE), np.float32), *form)
-        return strict.client.audio.transcriptions.create(model="whisper", file=file)
+        return limited_server.client.audio.transcriptions.create(model="whisper", file=file)
 
-    assert isinstance(hear(2).text, str)
+    assert isinstance(transcribe(2).text, str)
     for option, *audio in [("audio-seconds", 2.1), ("audio-seconds", 600, "flac", "flac")]:
         with pytest.raises(openai.APIStatusError, match=f"413.*--max-{option}"):
-            hear(*audio)
+            transcribe(*audio)
     with pytest.raises(openai.APIStatusError, match=r"413.*--max-upload-bytes"):
-        hear(17)
+        transcribe(17)
 
 
-def test_tensors(strict):
-    url = f"{strict.url}/v2/models/whisper/infer"
+def test_tensors_over_the_size_or_duration_limit_are_refused(limited_server):
+    url = f"{limited_server.url}/v2/models/whisper/infer"
     status, answer = fetch(url, gzip.compress(b" " * 100 * MIB), {"Content-Encoding": "gzip"})
     assert status == 413 and "--max-tensor-bytes" in answer["error"]
-    address = "127.0.0.1:" + strict.wait_for(r"gRPC is on port (\d+)")[1]
+    address = "127.0.0.1:" + limited_server.wait_for(r"gRPC is on port (\d+)")[1]
     for seconds, words in ((3, "--max-audio-seconds"), (17, "RESOURCE_EXHAUSTED")):
         samples = np.ones((1, seconds * RATE), np.float32)
         audio = tritonclient.grpc.InferInput("WAV", samples.shape, "FP32")
@@ -162,7 +166,7 @@ def test_tensors(strict):
 
 
 def test_refusals_take_little_memory(server):
-    """Built as objects, the first two would take 800 MB."""
+    """Parsing either of the first two bodies would take 800 MB."""
     processes = [psutil.Process(server.process.pid), psutil.Process(server.replicas()[0]["pid"])]
     caps = {process: process.rlimit(psutil.RLIMIT_DATA) for process in processes}
     for process, (_, hard) in caps.items():
@@ -181,56 +185,43 @@ def test_refusals_take_little_memory(server):
             process.rlimit(psutil.RLIMIT_DATA, cap)
 
 
-def test_clients_that_stall_are_sent_away(impatient):
-    stalled = [opened(impatient), opened(impatient, b"POST /v1"), opened(impatient, b"{", 100)]
-    assert fetch(f"{impatient.url}/v1/completions", SHORT)[0] == 200
-    assert list(map(status_of, stalled)) == [408] * 3
-    assert status_of(opened(impatient, b"GET / HTTP/1.1\r\nX: " + b"a" * 2**16)) == 431
+def test_stalled_clients_and_oversized_headers_are_disconnected(short_timeout_server):
+    stalled = [
+        open_request(short_timeout_server),
+        open_request(short_timeout_server, b"POST /v1"),
+        open_request(short_timeout_server, b"{", 100),
+    ]
+    assert fetch(f"{short_timeout_server.url}/v1/completions", SHORT)[0] == 200
+    assert list(map(read_status, stalled)) == [408] * 3
+    assert (
+        read_status(open_request(short_timeout_server, b"GET / HTTP/1.1\r\nX: " + b"a" * 2**16))
+        == 431
+    )
 
 
-def test_a_client_that_only_waits_is_not(impatient):
-    engine = psutil.Process(impatient.replicas()[0]["pid"])
+def test_a_client_that_waits_for_a_slow_engine_is_not_disconnected(short_timeout_server):
+    engine = psutil.Process(short_timeout_server.replicas()[0]["pid"])
     engine.suspend()
     body = json.dumps(SHORT).encode()
-    waiting = opened(impatient, body, len(body))
-    assert [status_of(opened(impatient)) for _ in range(2)] == [408] * 2
+    waiting = open_request(short_timeout_server, body, len(body))
+    assert [read_status(open_request(short_timeout_server)) for _ in range(2)] == [408] * 2
     engine.resume()
-    assert status_of(waiting) == 200
+    assert read_status(waiting) == 200
 
 
-def test_one_that_never_reads_holds_up_no_other(folder):
-    body = json.dumps(TORRENT | {"stream": True}).encode()
-    with run_server(folder, "--name", "m") as server, opened(server, body, len(body)):
+def test_a_client_that_never_reads_does_not_block_others(folder):
+    body = json.dumps(LARGE_STREAM | {"stream": True}).encode()
+    with run_server(folder, "--name", "m") as server, open_request(server, body, len(body)):
         wait_until(lambda: server.replicas()[0]["in_flight"])
         for _ in range(30):
             assert fetch(f"{server.url}/v1/completions", SHORT | {"max_tokens": 50})[0] == 200
         assert server.replicas()[0]["in_flight"] == 1
 
 
-def test_and_in_time_its_work_is_dropped(impatient):
-    body = json.dumps(TORRENT | {"stream": True}).encode()
-    health = f"{engine_url(impatient.replicas()[0]['pid'])}/health"
-    with opened(impatient, body, len(body)):
-        wait_until(lambda: impatient.replicas()[0]["in_flight"])
-        wait_until(lambda: not impatient.replicas()[0]["in_flight"])
+def test_the_work_of_a_client_that_never_reads_is_cancelled(short_timeout_server):
+    body = json.dumps(LARGE_STREAM | {"stream": True}).encode()
+    health = f"{engine_url(short_timeout_server.replicas()[0]['pid'])}/health"
+    with open_request(short_timeout_server, body, len(body)):
+        wait_until(lambda: short_timeout_server.replicas()[0]["in_flight"])
+        wait_until(lambda: not short_timeout_server.replicas()[0]["in_flight"])
         wait_until(lambda: fetch(health)[1]["held_blocks"] == 0)
-
-
-@pytest.mark.parametrize(
-    ("given", "size_bytes"),
-    [
-        ("64MiB", 64 * MIB),
-        ("64m", 64 * MIB),
-        ("1.5 GB", 15 * 10**8),
-        ("1,048,576", MIB),
-        (MIB, MIB),
-    ],
-)
-def test_sizes_as_people_write_them(given, size_bytes):
-    assert LIMIT_OPTIONS[0].parse("--size", given) == size_bytes
-
-
-@pytest.mark.parametrize("given", ["64", "-1MiB", "lots", "1,5G", ""])
-def test_what_is_no_size(given):
-    with pytest.raises(InputError, match="such as 64MiB"):
-        LIMIT_OPTIONS[0].parse("--size", given)

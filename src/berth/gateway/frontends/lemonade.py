@@ -3,13 +3,12 @@
 import time
 from typing import Annotated, ClassVar
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from berth.config.importers.lemonade import parse_load_options
 from berth.config.options import LOAD_OPTIONS
-from berth.config.schemas import option_schema
 from berth.config.settings import ServerConfig
 from berth.controller.manager import ManagedModel
 from berth.gateway.frontends.base import GatewayFrontend, get_version
@@ -41,13 +40,11 @@ class UnloadRequest(RequestModel):
 
 
 def _add_option_schemas(schema: Json) -> None:
-    schema["properties"] |= {key: option_schema(option) for key, option in _OPTIONS.items()}
+    schema["properties"] |= {key: option.json_schema for key, option in _OPTIONS.items()}
 
 
-class LoadRequest(UnloadRequest):
+class LoadRequest(UnloadRequest, extra="allow", json_schema_extra=_add_option_schemas):
     """A served model or a new source to load, with a `name` and options to serve it with."""
-
-    model_config = ConfigDict(extra="allow", json_schema_extra=_add_option_schemas)
 
     name: _Name = ""
 
@@ -128,9 +125,7 @@ class LemonadeFrontend(GatewayFrontend):
         return not self.config.api_key and _is_local(request)
 
     def _admin_error(self, action: str) -> ApiError:
-        fix = (
-            "Send it" if self.config.admin_key else "Start the server with --admin-key and send it"
-        )
+        fix = "Send it" if self.config.admin_key else "Set one with --admin-key, and send it"
         message = f"{action} requires the admin key. {fix} as {self.describe_key_header()}."
         return ApiError(message, status=403, code="admin_key_required")
 

@@ -1,15 +1,15 @@
-// The scripts are joined in order into one module.
+// Helpers for status.js and playground.js. The server joins the three files into one module.
 
 const byId = (id) => document.getElementById(id);
-// Ray Serve may have put the server under a prefix.
+// Ray Serve may have mounted the server under a path prefix.
 const base = location.pathname.replace(/\/$/, "");
 
-// Strings become text nodes. Nothing that comes from the server is ever read as markup.
+// Creates an element. Strings become text nodes, so nothing from the server is parsed as HTML.
 function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  if (className) made.className = className;
-  made.append(...children.flat().filter((child) => child || child === 0));
-  return made;
+  const node = document.createElement(tag);
+  if (className) node.className = className;
+  node.append(...children.flat().filter((child) => child || child === 0));
+  return node;
 }
 
 function table(headings, rows) {
@@ -17,21 +17,21 @@ function table(headings, rows) {
   return element("table", "", row("th", headings), rows.map((cells) => row("td", cells)));
 }
 
-async function call(route, options = {}) {
+async function fetchRoute(route, options = {}) {
   const key = sessionStorage.getItem("key");
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
   const response = await fetch(base + route, { ...options, headers });
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
-  const message = body.error?.message ?? `The server answered ${response.status}.`;
+  const message = body.error?.message ?? `The server responded with status ${response.status}.`;
   throw Object.assign(new Error(message), { status: response.status });
 }
 
-async function* events(response) {
+async function* readEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let held = "", piece; !(piece = await reader.read()).done; ) {
-    const parts = (held + piece.value).split("\n\n");
-    held = parts.pop();
+  for (let pending = "", piece; !(piece = await reader.read()).done; ) {
+    const parts = (pending + piece.value).split("\n\n");
+    pending = parts.pop();
     for (const part of parts.filter((each) => each.startsWith("data: {"))) {
       const event = JSON.parse(part.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);

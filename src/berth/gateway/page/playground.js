@@ -1,23 +1,23 @@
-let tasks = new Map(); // by the name of each model that can be tried here
+let tasks = new Map(); // the task of each model that the playground offers, by name
 let messages = [];
-let running = null; // the AbortController of the request in flight
+let activeRequest = null; // the AbortController of the request in flight
 
 const isSpeech = () => tasks.get(byId("model").value) === "speech";
 
-function offerModels(models) {
+function updateModelMenu(models) {
   const usable = models.filter((model) => model.task !== "embedding");
   tasks = new Map(usable.map((model) => [model.name, model.task]));
   const chosen = byId("model").value;
-  draw("model", [...tasks.keys()], (name) => new Option(name, name, false, name === chosen));
-  showControls();
+  renderList("model", [...tasks.keys()], (name) => new Option(name, name, false, name === chosen));
+  updateControls();
 }
 
-function showControls() {
+function updateControls() {
   byId("for-text").hidden = isSpeech();
   byId("for-speech").hidden = !isSpeech();
   byId("shown-width").textContent = byId("width").value;
-  byId("send").disabled = Boolean(running) || !tasks.size;
-  byId("stop").hidden = !running;
+  byId("send").disabled = Boolean(activeRequest) || !tasks.size;
+  byId("stop").hidden = !activeRequest;
 }
 
 function beamTable(beams) {
@@ -30,15 +30,15 @@ async function chat(model, width, signal) {
   if (!content.trim()) throw new Error("Write a message first.");
   const turn = [element("li", "user", content), element("li", "assistant", "…")];
   const beams = Array.from({ length: width }, () => ({ text: "" }));
-  const asked = [...messages, { role: "user", content }];
+  const history = [...messages, { role: "user", content }];
   const body = JSON.stringify({
-    model, messages: asked, max_tokens: Number(byId("limit").value), num_beams: width, n: width,
+    model, messages: history, max_tokens: Number(byId("limit").value), num_beams: width, n: width,
     stream: true, stream_options: { include_usage: true },
   });
   let tokens = 0;
   byId("conversation").append(...turn);
   try {
-    for await (const event of events(await call("/v1/chat/completions", { method: "POST", body, signal }))) {
+    for await (const event of readEvents(await fetchRoute("/v1/chat/completions", { method: "POST", body, signal }))) {
       for (const { index, delta, score } of event.choices) {
         beams[index].text += delta.content ?? "";
         beams[index].score = score;
@@ -51,7 +51,7 @@ async function chat(model, width, signal) {
     turn.forEach((item) => item.remove()); // the message stays in its box, to be sent again
     throw error;
   }
-  messages = [...asked, { role: "assistant", content: beams[0].text }];
+  messages = [...history, { role: "assistant", content: beams[0].text }];
   byId("message").value = "";
   return `${tokens} tokens`;
 }
@@ -65,13 +65,13 @@ async function transcribe(model, width, signal) {
   const text = element("p", "");
   byId("beams").append(text);
   let seconds = 0;
-  for await (const event of events(await call("/v1/audio/transcriptions", { method: "POST", body, signal }))) {
+  for await (const event of readEvents(await fetchRoute("/v1/audio/transcriptions", { method: "POST", body, signal }))) {
     text.append(event.delta ?? "");
     seconds = event.duration;
     const beams = event.beams ?? [];
     for (const seek of new Set(beams.map((beam) => beam.seek))) {
-      const own = beams.filter((beam) => beam.seek === seek);
-      byId("beams").append(element("p", "quiet", `From ${(seek / 100).toFixed(0)} s`), beamTable(own));
+      const windowBeams = beams.filter((beam) => beam.seek === seek);
+      byId("beams").append(element("p", "quiet", `From ${(seek / 100).toFixed(0)} s`), beamTable(windowBeams));
     }
   }
   return `${seconds.toFixed(1)} s of audio`;
@@ -79,22 +79,22 @@ async function transcribe(model, width, signal) {
 
 byId("playground").onsubmit = async (event) => {
   event.preventDefault();
-  if (running) return;
+  if (activeRequest) return;
   const [outcome, started] = [byId("outcome"), performance.now()];
-  running = new AbortController();
-  showControls();
+  activeRequest = new AbortController();
+  updateControls();
   byId("beams").replaceChildren();
   Object.assign(outcome, { className: "quiet", textContent: "" });
   try {
-    const work = isSpeech() ? transcribe : chat;
-    const done = await work(byId("model").value, Number(byId("width").value), running.signal);
-    outcome.textContent = `${done} in ${((performance.now() - started) / 1000).toFixed(1)} s`;
+    const run = isSpeech() ? transcribe : chat;
+    const summary = await run(byId("model").value, Number(byId("width").value), activeRequest.signal);
+    outcome.textContent = `${summary} in ${((performance.now() - started) / 1000).toFixed(1)} s`;
   } catch (error) {
-    const textContent = running.signal.aborted ? "Stopped." : error.message;
+    const textContent = activeRequest.signal.aborted ? "Stopped." : error.message;
     Object.assign(outcome, { className: "problem", textContent });
   }
-  running = null;
-  showControls();
+  activeRequest = null;
+  updateControls();
 };
 
 byId("message").onkeydown = (event) => {
@@ -102,10 +102,10 @@ byId("message").onkeydown = (event) => {
   event.preventDefault();
   byId("playground").requestSubmit();
 };
-byId("model").onchange = byId("width").oninput = showControls;
-byId("stop").onclick = () => running?.abort();
+byId("model").onchange = byId("width").oninput = updateControls;
+byId("stop").onclick = () => activeRequest?.abort();
 byId("clear").onclick = () => {
-  running?.abort();
+  activeRequest?.abort();
   messages = [];
   for (const id of ["conversation", "beams", "outcome"]) byId(id).replaceChildren();
 };

@@ -57,27 +57,3 @@ def detect_format(template: str) -> ToolCallFormat | None:
     """Return the format of a chat template's tool calls, if it is a known one."""
     source = template.replace("\\", "")  # templates escape quotes inside Jinja strings
     return next((f for f in FORMATS if all(text in source for text in f.template_markers)), None)
-
-
-# TRANSITIONAL: the rest of this file goes once nothing imports it.
-MARKERS = tuple(SPECIAL_TOKENS)
-
-
-def reads_tools(template: str) -> bool:
-    return "tools" in template and ("tool_call" in template.lower() or "ipython" in template)
-
-
-def reads_system(template: str) -> bool:
-    return "system" in template and "System role not supported" not in template
-
-
-for _old, _new in {
-    "vllm_parser": "name",
-    "opener": "start_marker",
-    "lead": "list_start",
-    "tail": "call_suffix",
-    "ending": "list_end",
-    "may_be_bare": "allows_bare_calls",
-    "head_for": "format_prefix",
-}.items():
-    setattr(JsonToolCallFormat, _old, property(lambda self, n=_new: getattr(self, n)))  # type: ignore[misc]

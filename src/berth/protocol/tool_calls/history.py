@@ -97,11 +97,3 @@ def _format_call(call: Json) -> str:
     prefix = FALLBACK_FORMAT.start_marker + FALLBACK_FORMAT.format_prefix(call["function"]["name"])
     arguments = json.dumps(_parse_arguments(call), ensure_ascii=False)
     return prefix + arguments + FALLBACK_FORMAT.call_suffix
-
-
-# TRANSITIONAL: the rest of this file goes once nothing imports it.
-for_template = adapt_tool_calls
-
-
-def as_plain_text(messages: Sequence[Json], tools: Sequence[Json], has_system: bool) -> list[Json]:
-    return write_tools_as_text(messages, tools, use_system_role=has_system)

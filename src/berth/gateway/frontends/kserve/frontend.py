@@ -14,14 +14,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from berth.gateway.frontends.base import GatewayFrontend
+from berth.gateway.frontends.kserve.metadata import MODEL_VERSION, ModelId
 from berth.gateway.frontends.kserve.service import KServeService
-from berth.gateway.frontends.kserve.tensors import (
-    MODEL_VERSION,
-    InferenceRequest,
-    ModelId,
-    Tensor,
-    read_tensor,
-)
+from berth.gateway.frontends.kserve.tensors import InferenceRequest, Tensor, read_tensor
 from berth.http.bodies import read_small_json
 from berth.http.frontend import ApiRoute, ReplyContext
 from berth.protocol.errors import ApiError, FieldError

@@ -10,14 +10,9 @@ import grpc
 from berth.errors import InputError
 from berth.gateway.frontends.kserve.frontend import KServeFrontend
 from berth.gateway.frontends.kserve.messages import DATA_TYPE_NUMBERS, get_message_class
+from berth.gateway.frontends.kserve.metadata import MODEL_VERSION, ModelId
 from berth.gateway.frontends.kserve.service import KServeService
-from berth.gateway.frontends.kserve.tensors import (
-    MODEL_VERSION,
-    InferenceRequest,
-    ModelId,
-    Tensor,
-    read_tensor,
-)
+from berth.gateway.frontends.kserve.tensors import InferenceRequest, Tensor, read_tensor
 from berth.http.access import AccessPolicy
 from berth.protocol.errors import ApiError, FieldError
 from berth.utils.validation import Json

@@ -11,14 +11,9 @@ from berth.audio.recording import Recording
 from berth.controller.manager import ManagedModel
 from berth.gateway.frontends.base import get_version
 from berth.gateway.frontends.kserve import speech, text
+from berth.gateway.frontends.kserve.metadata import MODEL_VERSION, ModelId, ModelSignature
 from berth.gateway.frontends.kserve.statistics import ModelStatistics
-from berth.gateway.frontends.kserve.tensors import (
-    MODEL_VERSION,
-    InferenceRequest,
-    ModelId,
-    ModelSignature,
-    Tensor,
-)
+from berth.gateway.frontends.kserve.tensors import InferenceRequest, Tensor
 from berth.gateway.router import Router
 from berth.protocol.errors import ApiError, FieldError, report_full_disk, shorten
 from berth.protocol.events import decode_reply, read_body
@@ -111,7 +106,7 @@ class KServeService:
         """Run a completion. For each chunk, the iterator gives each output's value per choice."""
         model = self._find_model(model_id)
         with self._statistics[model.name].measure() as timer:
-            with_scores = model.plan.engine == "builtin"
+            with_scores = model.capabilities.beam_scores
             request = text.build_request(model_id.name, fields, stream, with_scores)
             self._limits.check_list_lengths({"stop": request.stop})
             timer.end_phase("compute_input")

@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from berth.gateway.frontends.kserve.tensors import MODEL_VERSION
+from berth.gateway.frontends.kserve.metadata import MODEL_VERSION
 from berth.protocol.errors import ApiError
 from berth.utils.validation import Json
 

@@ -1,68 +1,22 @@
-"""Tensors and their wire formats, and the requests and model signatures that are made of them."""
+"""Tensors, their wire formats, and the inference request that carries them."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from berth.gateway.frontends.kserve.metadata import ModelId
 from berth.protocol.errors import FieldError, shorten
 from berth.utils.validation import Json
 
-MODEL_VERSION = "1"  # every model has this one version
 _DTYPES = {"BOOL": "?", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8"}
 _DTYPES |= {f"INT{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)}
 _DTYPES |= {f"UINT{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)}
 _MAX_DIMENSIONS = 4
 _MAX_STRINGS = 4096
-
-
-class ModelId(NamedTuple):
-    """A model as a request names it. The version may be empty."""
-
-    name: str
-    version: str = ""
-
-
-class TensorSpec(NamedTuple):
-    """The type of an input or output, and the number of values in each row; -1 is any number."""
-
-    datatype: str
-    row_size: int = 1
-
-
-@dataclass(frozen=True)
-class ModelSignature:
-    """The tensors of one kind of model. Only the first input is required."""
-
-    inputs: Mapping[str, TensorSpec]
-    outputs: Mapping[str, TensorSpec]
-    max_batch_size: int = 1
-
-    def to_metadata(self) -> Json:
-        """Describe the model as KServe's model metadata."""
-        inputs, outputs = (
-            [{"name": n, "datatype": s.datatype, "shape": [-1, s.row_size]} for n, s in specs]
-            for specs in (self.inputs.items(), self.outputs.items())
-        )
-        about = {"versions": [MODEL_VERSION], "platform": "berth"}
-        return about | {"inputs": inputs, "outputs": outputs}
-
-    def to_config(self) -> Json:
-        """Describe the model as Triton's model configuration."""
-
-        def describe(name: str, spec: TensorSpec) -> Json:
-            data_type = "TYPE_" + spec.datatype.replace("BYTES", "STRING")
-            return {"name": name, "data_type": data_type, "dims": [spec.row_size]}
-
-        inputs = [
-            describe(*item) | {"optional": i > 0} for i, item in enumerate(self.inputs.items())
-        ]
-        outputs = [describe(*item) for item in self.outputs.items()]
-        about = {"platform": "berth", "backend": "berth", "max_batch_size": self.max_batch_size}
-        return about | {"input": inputs, "output": outputs}
 
 
 @dataclass(frozen=True)

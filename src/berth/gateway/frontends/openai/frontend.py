@@ -14,9 +14,9 @@ from berth.protocol.embeddings import EmbeddingRequest
 from berth.protocol.requests import ChatRequest, CompletionRequest
 
 _START_TIME = int(time.time())  # reported as each model's creation time
-_post = partial(ApiRoute, "POST", streams=True)
-_post_audio = partial(
-    _post,
+_stream_route = partial(ApiRoute, "POST", streams=True)
+_audio_route = partial(
+    _stream_route,
     request=audio.SpeechForm,
     request_media_type="multipart/form-data",
     response=responses.Transcription,
@@ -29,12 +29,12 @@ class OpenAIFrontend(GatewayFrontend):
 
     optional_prefix = "/v1"
 
-    @_post("/v1/chat/completions", request=ChatRequest, response=responses.ChatCompletion)
+    @_stream_route("/v1/chat/completions", request=ChatRequest, response=responses.ChatCompletion)
     async def create_chat_completion(self, request: Request) -> ReplyContext:
         """Generate the next message of a conversation."""
         return self.router.generate(await self.bodies.parse(ChatRequest, request))
 
-    @_post("/v1/completions", request=CompletionRequest, response=responses.Completion)
+    @_stream_route("/v1/completions", request=CompletionRequest, response=responses.Completion)
     async def create_completion(self, request: Request) -> ReplyContext:
         """Continue one or more prompts."""
         return self.router.generate(await self.bodies.parse(CompletionRequest, request))
@@ -44,12 +44,12 @@ class OpenAIFrontend(GatewayFrontend):
         """Compute an embedding for each input."""
         return self.router.embed(await self.bodies.parse(EmbeddingRequest, request))
 
-    @_post_audio("/v1/audio/transcriptions")
+    @_audio_route("/v1/audio/transcriptions")
     async def create_transcription(self, request: Request) -> ReplyContext:
         """Transcribe an audio file."""
         return await audio.accept_upload(self.router, self.bodies, request, "transcribe")
 
-    @_post_audio("/v1/audio/translations")
+    @_audio_route("/v1/audio/translations")
     async def create_translation(self, request: Request) -> ReplyContext:
         """Translate the speech in an audio file into English text."""
         return await audio.accept_upload(self.router, self.bodies, request, "translate")
@@ -69,7 +69,7 @@ class OpenAIFrontend(GatewayFrontend):
         return JSONResponse(cards[name].model_dump())
 
     def _build_model_cards(self) -> dict[str, responses.ModelCard]:
-        """This raises a 503 until the server is ready, since scripts poll `/v1/models` for that."""
+        """Return each name's card, or raise a 503 until the server is ready, as pollers expect."""
         self.router.check_ready()
         models = [model for model in self.router.manager.list() if not model.has_failed]
         return {
