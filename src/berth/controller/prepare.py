@@ -1,43 +1,46 @@
-"""Reads the models and the machine, plans, and writes each replica's command."""
+"""Turns a `ServeConfig` into a plan whose replicas have commands. It downloads no weights.
 
-from collections.abc import Callable, Mapping, Sequence
+`prepare_local` shows the steps in order. The incremental planner and Ray run the same steps, with
+their own machines and their own call to the planner.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from berth.checkpoints.checkpoint import Checkpoint, locate
+from berth.checkpoints.checkpoint import Checkpoint
+from berth.checkpoints.store import ModelStore
 from berth.config.flags import Flags
-from berth.config.precedence import merge_settings, to_deployment_config
 from berth.config.recipes import Recipe
 from berth.config.serve_config import ServeConfig
-from berth.config.settings import EngineName
-from berth.controller.prepare_machine import discover_local_machine, read_described_machine
-from berth.controller.prepare_settings import Resolved, check_harmless, check_installed, resolve
-from berth.engines import ADAPTERS
-from berth.engines.base.adapter import ServedModelConfig
-from berth.engines.base.flags import FlagTable, installed_table
-from berth.engines.builtin.adapter import builtin_objection
-from berth.engines.discovery import parse_version
-from berth.engines.installing import NO_KERNELS
+from berth.controller.prepare_commands import add_commands, find_install_problem
+from berth.controller.prepare_settings import (
+    EngineContext,
+    ResolvedModel,
+    preview_config,
+    resolve_settings,
+)
+from berth.engines import discovery
+from berth.engines.base import EngineInstall, ServedModelConfig
+from berth.engines.registry import ADAPTERS
 from berth.errors import InputError
-from berth.hardware.inventory import Inventory
+from berth.hardware.hardware_file import load_hardware
+from berth.planner.engine_choice import choose_engine
 from berth.planner.explain.plan_json import plan_to_json
 from berth.planner.explain.plan_text import format_plan
-from berth.planner.inputs import EngineInstall, Machine, ModelRequest
+from berth.planner.inputs import Machine, ModelRequest
+from berth.planner.messages import Message
 from berth.planner.on_demand import plan_with_swapping
-from berth.planner.plan import ModelPlan, Plan, SettingOrigin
-from berth.protocol.speech import invalid_speech_defaults_reason
-
-Planner = Callable[[Sequence[ModelRequest]], Plan]
+from berth.planner.plan import Plan
 
 
 @dataclass(frozen=True)
 class PreparedPlan(Plan):
-    """A plan, with the files that it is for. `str()` gives its explanation."""
+    """A plan that is ready to launch. `berth.plan()` returns one, and `str()` explains it."""
 
-    served: tuple[ServedModelConfig, ...]  # for each of `models`
-    builds: tuple[EngineInstall, ...] = ()
+    served: tuple[ServedModelConfig, ...]  # one for each of `models`
+    builds: tuple[EngineInstall, ...]  # the engine installs that were considered
 
     def __str__(self) -> str:
         return format_plan(self)
@@ -50,75 +53,52 @@ class PreparedPlan(Plan):
         return plan_to_json(self)
 
     def complete(self, *, remote: bool) -> None:
-        """Checks the models that are on this machine, or downloads those that load at the start."""
-        for model, served in zip(self.models, self.served, strict=True):
-            if _lacks_kernels(model):
-                raise InputError(NO_KERNELS)
-            is_remote = bool(served.checkpoint.downloads or served.checkpoint.repository)
-            if is_remote == remote and not (remote and model.on_demand):
-                ADAPTERS[model.engine].download(served.checkpoint)
+        """Downloads the hub's models if `remote` is true, and otherwise checks the local ones."""
+        (download_models if remote else check_local_models)(self)
 
 
 def prepare_local(
-    order: ServeConfig, hardware: str | None = None, engine_version: str | None = None
+    config: ServeConfig, hardware: str | None = None, engine_version: str | None = None
 ) -> PreparedPlan:
-    sources = [resolve_checkpoint(recipe) for recipe in order.recipes]
-    if hardware is not None:
-        inventory, builds = read_described_machine(hardware, engine_version)
-    else:
-        inventory, builds = machine_for(order, sources)
+    """Plans for this machine, or for the one that `hardware` describes."""
+    checkpoints = [resolve_checkpoint(recipe) for recipe in config.recipes]
+    if hardware is None:
+        machine = discover_machine(config, checkpoints)
         if engine_version is not None:
-            version = parse_version(engine_version)
-            builds = [replace(b, version=version) if b.engine == "vllm" else b for b in builds]
-
-    def plan(requests: Sequence[ModelRequest]) -> Plan:
-        made = plan_with_swapping(
-            list(map(_unscaled, requests)), inventory, builds, order.server.max_loaded
+            installs = discovery.override_version(machine.installs, engine_version)
+            machine = replace(machine, installs=installs)
+    else:
+        machine = Machine(
+            *discovery.assume_installs(load_hardware(hardware), engine_version), ADAPTERS
         )
-        notes = [
-            f"{request.name} keeps one number of replicas, as only --ray follows the load."
-            for request in requests
-            if request.config.max_replicas not in (None, request.config.min_replicas)
-        ]
-        notes += [
-            f"{request.name} has {key} in its runtime_env, which only --ray applies."
-            for request in requests
-            for key in request.config.ray_options.runtime_env.keys() - {"env_vars"}
-        ]
-        return replace(made, warnings=(*made.warnings, *notes))
-
-    return place_with(order, sources, builds, plan, is_here=hardware is None)
+    models = configure_models(config, checkpoints, [machine], is_local=hardware is None)
+    requests = [_fix_replica_count(model.request) for model in models]
+    plan = plan_with_swapping(requests, machine, config.server.max_loaded)
+    plan = replace(plan, warnings=(*plan.warnings, *_warn_of_ray_settings(requests)))
+    return build_commands(models, plan, machine.installs)
 
 
-def _unscaled(request: ModelRequest) -> ModelRequest:
-    runtime = request.config
-    if not runtime.max_replicas:
-        return request
-    return replace(request, config=replace(runtime, replicas=runtime.min_replicas or 1))
+def resolve_checkpoint(recipe: Recipe) -> Checkpoint:
+    """Finds a model's files and reads its shape. The operator's --mmproj beats the recipe's."""
+    operator_flags = sum((s.flags for s in recipe.config_sources if not s.is_file), Flags())
+    projector = operator_flags.text("-mm", "--mmproj")
+    projector = str(Path(projector).absolute()) if projector else recipe.projector
+    return ModelStore().resolve(recipe.source, projector)
 
 
-def place_with(
-    order: ServeConfig,
-    sources: Sequence[Checkpoint],
-    builds: Sequence[EngineInstall],
-    planner: Planner,
-    *,
-    is_here: bool = False,
-) -> PreparedPlan:
-    models = _configure(order, sources, builds, is_here)
-    return build_commands(models, planner([model.request for model in models]), builds)
+def discover_machine(
+    config: ServeConfig, checkpoints: Sequence[Checkpoint], *, skip_missing_paths: bool = False
+) -> Machine:
+    """Probes this machine's devices, and the engines that could run the models.
 
-
-@dataclass(frozen=True)
-class ResolvedModel:
-    """The final configuration of one model."""
-
-    request: ModelRequest
-    served: ServedModelConfig
-    recipe: Recipe
-    settings: Resolved
-    config: ServeConfig
-    is_local: bool
+    `skip_missing_paths` is for a cluster, where an --engine-path may be meant for another node.
+    """
+    configs = [preview_config(recipe) for recipe in config.recipes]
+    paths = {path: each.engine for each in configs for path in each.engine_paths}
+    if skip_missing_paths:
+        paths = {path: name for path, name in paths.items() if Path(path).expanduser().exists()}
+    models = [(checkpoint, each) for checkpoint in checkpoints for each in configs]
+    return Machine(*discovery.discover_machine(paths, config.environ, models), ADAPTERS)
 
 
 def configure_models(
@@ -128,181 +108,74 @@ def configure_models(
     *,
     is_local: bool,
 ) -> list[ResolvedModel]:
-    return _configure(config, checkpoints, [i for m in machines for i in m.installs], is_local)
+    """Chooses each model's engine, and then merges its settings and flags for that engine.
 
-
-def discover_machine(
-    config: ServeConfig, checkpoints: Sequence[Checkpoint], *, skip_missing_paths: bool = False
-) -> Machine:
-    return Machine(*machine_for(config, checkpoints, lenient=skip_missing_paths), ADAPTERS)
-
-
-def check_local_models(plan: PreparedPlan) -> None:
-    plan.complete(remote=False)
-
-
-def download_models(plan: PreparedPlan) -> None:
-    plan.complete(remote=True)
-
-
-def _configure(
-    order: ServeConfig,
-    sources: Sequence[Checkpoint],
-    builds: Sequence[EngineInstall],
-    is_here: bool,
-) -> list[ResolvedModel]:
-    table_of = cache(
-        lambda b: installed_table(b, order.environ) if is_here else FlagTable(b.engine)
-    )
-
-    def resolved(recipe: Recipe, source: Checkpoint) -> Resolved:
-        engine: EngineName = "llamacpp" if source.shape.format == "gguf" else "vllm"
-        # Spellings seldom differ between builds. The one that is chosen checks the result.
-        own = [build for build in builds if build.engine == engine]
-        has_flags = any(layer.flags for layer in recipe.config_sources)
-        table = table_of(own[0]) if own and has_flags else FlagTable(engine)
-        return resolve(recipe.config_sources, engine, table, order.environ, order.trusts_files)
-
-    settled = list(map(resolved, order.recipes, sources))
-    requests = [
-        ModelRequest(
-            recipe.names[0], source.shape, each.runtime, source.builtin_objection, _searches(recipe)
-        )
-        for recipe, source, each in zip(order.recipes, sources, settled, strict=True)
-    ]
+    Engine programs are run, to list their flags, only if the machine `is_local`.
+    """
+    installs = [install for machine in machines for install in machine.installs]
+    context = EngineContext(installs, config.environ, is_local, config.trusts_files)
     models = []
-    for request, recipe, source, each in zip(
-        requests, order.recipes, sources, settled, strict=True
-    ):
-        sampling = {key: setting.value for key, setting in recipe.sampling.items()}
-        runtime = each.runtime
-        terms = (runtime.splits_reasoning, runtime.pinned, runtime.idle_seconds)
-        served = ServedModelConfig(recipe.names, source, sampling, runtime.ray_options, *terms)
-        models.append(ResolvedModel(request, served, recipe, each, order, is_here))
+    for recipe, checkpoint in zip(config.recipes, checkpoints, strict=True):
+        engine = choose_engine(recipe.names[0], checkpoint, preview_config(recipe), machines)
+        models.append(resolve_settings(recipe, checkpoint, engine, context))
     return models
 
 
 def build_commands(
-    resolved: Sequence[ResolvedModel], plan: Plan, builds: Sequence[EngineInstall]
+    models: Sequence[ResolvedModel], plan: Plan, installs: Sequence[EngineInstall]
 ) -> PreparedPlan:
-    order, is_here = resolved[0].config, resolved[0].is_local
-    table_of = cache(
-        lambda b: installed_table(b, order.environ) if is_here else FlagTable(b.engine)
-    )
-    models, served, warnings = [], [], list(plan.warnings)
-    for model, given in zip(plan.models, resolved, strict=True):
-        recipe, source, each = given.recipe, given.served.checkpoint, given.settings
-        if each.runtime.engine_args:
-            for build in dict.fromkeys(
-                replica.device_backend.install for replica in model.replicas
-            ):
-                check_installed(each.runtime.engine_args, table_of(build), build.program)
-                if not order.trusts_files and model.engine != "builtin":
-                    check_harmless(each.runtime.engine_args.items, model.engine, table_of(build))
-        served.append(given.served)
-        model, overrides = _with_commands(model, served[-1], order.environ if is_here else {})
-        models.append(replace(model, origins=_origins(recipe, each)))
-        warnings += [*overrides, *_cautions(model, recipe, source, each)]
-    told = tuple(dict.fromkeys(warnings))
+    """Gives every replica its command and environment. `models` are in the order of the plan's."""
+    model_plans, warnings = [], list(plan.warnings)
+    for model, model_plan in zip(models, plan.models, strict=True):
+        model_plan, model_warnings = add_commands(model, model_plan)
+        model_plans.append(model_plan)
+        warnings += model_warnings
     return PreparedPlan(
-        plan.inventory, tuple(models), plan.unused, told, tuple(served), tuple(builds)
+        inventory=plan.inventory,
+        models=tuple(model_plans),
+        unused=plan.unused,
+        warnings=tuple(dict.fromkeys(warnings)),
+        served=tuple(model.served for model in models),
+        builds=tuple(installs),
     )
 
 
-def _lacks_kernels(model: ModelPlan) -> bool:
-    return any(
-        not replica.device_backend.install.has_kernels
-        and replica.flags.text("--executor") != "torch"
-        for replica in model.replicas
-    )
+def check_local_models(plan: PreparedPlan) -> None:
+    """Raises InputError if an engine cannot start, or if a local model's files are incomplete."""
+    for model, served in zip(plan.models, plan.served, strict=True):
+        if problem := find_install_problem(model):
+            raise InputError(problem, code="incomplete_install")
+        if not served.checkpoint.is_remote:
+            pull_checkpoint(model.engine, served.checkpoint)
 
 
-def _searches(recipe: Recipe) -> bool:
-    width = recipe.sampling.get("num_beams")
-    return bool(width and (width.value or 1) > 1)
+def download_models(plan: PreparedPlan) -> None:
+    """Downloads the hub's models that load at the start."""
+    for model, served in zip(plan.models, plan.served, strict=True):
+        if served.checkpoint.is_remote and not model.on_demand:
+            pull_checkpoint(model.engine, served.checkpoint)
 
 
-def resolve_checkpoint(recipe: Recipe) -> Checkpoint:
-    typed = [
-        flag for layer in recipe.config_sources if not layer.is_file for flag in layer.flags.items
-    ]
-    given = Flags(tuple(typed)).text("-mm", "--mmproj")
-    source = locate(recipe.source, str(Path(given).absolute()) if given else recipe.projector)
-    return replace(source, builtin_objection=builtin_objection(source))
+def pull_checkpoint(engine: str, checkpoint: Checkpoint) -> None:
+    """Checks a model's files, and downloads those that the engine does not fetch for itself."""
+    ModelStore().pull(checkpoint, engine_downloads=ADAPTERS[engine].capabilities.downloads_weights)
 
 
-def machine_for(
-    order: ServeConfig, sources: Sequence[Checkpoint], *, lenient: bool = False
-) -> tuple[Inventory, list[EngineInstall]]:
-    """If `lenient`, as on a cluster, an engine's path may be for another machine."""
-    runtimes = [
-        to_deployment_config(merge_settings(recipe.config_sources)[0], Flags())
-        for recipe in order.recipes
-    ]
-    paths = {path: runtime.engine for runtime in runtimes for path in runtime.engine_paths}
-    if lenient:
-        paths = {path: kind for path, kind in paths.items() if Path(path).expanduser().exists()}
-    with_vllm = any(runtime.engine in (None, "vllm") for runtime in runtimes) and any(
-        source.shape.format == "safetensors" and not source.shape.speech for source in sources
-    )
-    return discover_local_machine(paths, order.environ, with_vllm=with_vllm)
+def _fix_replica_count(request: ModelRequest) -> ModelRequest:
+    """Nothing autoscales on one machine, so a model with replica bounds gets the minimum."""
+    if not request.config.max_replicas:
+        return request
+    return request.with_config(replicas=request.config.min_replicas or 1)
 
 
-def _with_commands(
-    model: ModelPlan, served: ServedModelConfig, environ: Mapping[str, str]
-) -> tuple[ModelPlan, list[str]]:
-    adapter = ADAPTERS[model.engine]
-    objection = (
-        invalid_speech_defaults_reason
-        if served.checkpoint.shape.speech
-        else adapter.dialect.unsupported_reason
-    )
-    if problem := objection(served.sampling):
-        raise InputError(f"The sampling defaults of {model.name} cannot be used: {problem}")
-    launches = [adapter.build_command(served, replica, environ) for replica in model.replicas]
-    replicas = [
-        replace(replica, command=tuple(launch.command), env=launch.env)
-        for replica, launch in zip(model.replicas, launches, strict=True)
-    ]
-    notes = dict.fromkeys(note for launch in launches for note in launch.notes)
-    reasons = (*model.reasons, *notes, f"Its size is from {served.checkpoint.shape_source}.")
-    warnings = [warning for launch in launches for warning in launch.warnings]
-    return replace(model, replicas=tuple(replicas), reasons=reasons), warnings
-
-
-def _origins(recipe: Recipe, resolved: Resolved) -> tuple[SettingOrigin, ...]:
-    def shown(key: str, value: object) -> str:
-        if key == "context" and value == 0:
-            return "the model's own"
-        if isinstance(value, bool):
-            return str(value).lower()
-        if isinstance(value, tuple):
-            return ",".join(value)
-        return "auto" if value is None else str(value)
-
-    settings = {**resolved.origins, **recipe.sampling}
-    return tuple(SettingOrigin(key, shown(key, s.value), s.origin) for key, s in settings.items())
-
-
-def _cautions(
-    model: ModelPlan, recipe: Recipe, source: Checkpoint, resolved: Resolved
-) -> list[str]:
-    cautions = [*recipe.warnings, *resolved.warnings, *[NO_KERNELS] * _lacks_kernels(model)]
-    cautions += [f"{model.name}: {warning}" for warning in source.warnings]
-    foreign = [
-        f for layer in recipe.config_sources for f in layer.flags.items if f.engine == "vllm"
-    ]
-    if foreign and model.engine == "llamacpp" and resolved.runtime.ray_options.is_from_ray:
-        names = ", ".join(flag.name for flag in foreign)
-        cautions.append(f"{foreign[0].origin}: llama.cpp runs it, so these do not apply: {names}.")
-    backends = {replica.device_backend.backend for replica in model.replicas}
-    if (wish := resolved.origins.get("preferred_backend")) and wish.value not in (None, *backends):
-        cautions.append(
-            f"{wish.origin} names the back end {wish.value}, and {model.name} runs on "
-            f"{' and '.join(sorted(backends))}."
-        )
-    if source.repository and source.repository.offline_reason:
-        cautions.append(
-            f"Using the cached copy of {source.repository.name} without asking the hub."
-        )
-    return cautions
+def _warn_of_ray_settings(requests: Sequence[ModelRequest]) -> list[Message]:
+    warnings = []
+    for request in requests:
+        config, model = request.config, f"Model {request.name!r}"
+        if config.max_replicas not in (None, config.min_replicas):
+            text = f"{model} keeps a fixed number of replicas, because autoscaling needs --ray."
+            warnings.append(Message("autoscaling_needs_ray", text))
+        for key in sorted(config.ray_options.runtime_env.keys() - {"env_vars"}):
+            text = f"{model} has {key} in its runtime_env, which has no effect without --ray."
+            warnings.append(Message("runtime_env_needs_ray", text))
+    return warnings

@@ -1,8 +1,9 @@
-"""One model's layers of settings and flags become its runtime, with the origin of each value."""
+"""Merges a model's settings and engine flags, from every source, into its final configuration."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from berth.checkpoints.checkpoint import Checkpoint
 from berth.config.flags import Flag, Flags
 from berth.config.options import MODEL_OPTIONS
 from berth.config.precedence import (
@@ -12,78 +13,178 @@ from berth.config.precedence import (
     merge_settings,
     to_deployment_config,
 )
-from berth.config.settings import DeploymentConfig, EngineName
-from berth.engines.base.flags import FlagTable
-from berth.engines.flags import merging
-from berth.engines.flags.safety import is_harmless
+from berth.config.recipes import Recipe
+from berth.config.settings import DeploymentConfig
+from berth.engines.base import EngineAdapter, EngineInstall, FlagTable, ServedModelConfig
 from berth.errors import InputError
+from berth.planner.inputs import ModelRequest
+from berth.planner.messages import Message
+from berth.planner.plan import SettingOrigin
 from berth.utils.text import shell_quote
+
+_SHOWN_SETTINGS = {option.key for option in MODEL_OPTIONS} | {"preferred_backend"}
 
 
 @dataclass(frozen=True)
-class Resolved:
-    runtime: DeploymentConfig
-    origins: Mapping[str, Setting]  # by option, or by flag
+class EngineContext:
+    """Where a set of models' engines will run, and how far their files are trusted."""
+
+    installs: Sequence[EngineInstall]
+    environ: Mapping[str, str]
+    is_local: bool  # if not, no engine program can be run here
+    trusts_files: bool
+    _flag_tables: dict[object, FlagTable] = field(default_factory=dict)
+
+    def flag_table(self, engine: EngineAdapter, install: EngineInstall | None) -> FlagTable:
+        """Lists an install's flags, once. Without an install, it lists the well-known flags."""
+        if (engine, install) not in self._flag_tables:
+            table = engine.flag_table(install if self.is_local else None, self.environ)
+            self._flag_tables[engine, install] = table
+        return self._flag_tables[engine, install]
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    """The final configuration of one model."""
+
+    request: ModelRequest  # what the planner needs
+    served: ServedModelConfig  # what the engine's command and the gateway need
+    origins: tuple[SettingOrigin, ...]
     warnings: tuple[str, ...]
+    context: EngineContext
 
 
-def resolve(
-    layers: Sequence[ConfigSource],
-    engine: EngineName,
-    table: FlagTable,
-    environ: Mapping[str, str],
-    trust: bool,
-) -> Resolved:
-    """`engine` is the external one for the model's format."""
-    dropping = merge_settings(layers)[0].get("drop_flags")
-    unwanted = set(dropping.value if dropping else ())
-    kept = [merging.inherited(engine, environ)]
-    dropped: list[Flag] = []
-    for layer in layers:
-        flags: list[Flag] = []
-        is_foreign = layer.is_file or layer.priority == Priority.LOAD_REQUEST
-        own = (flag for flag in layer.flags.items if flag.engine in (None, engine))
-        for flag in merging.as_meant(own, table):
-            names = {name.lstrip("-") for name in (flag.key, *table.spellings(flag))}
-            goes = layer.is_file and not unwanted.isdisjoint(names)
-            (dropped if goes else flags).append(replace(flag, from_file=is_foreign))
-        kept.append(replace(layer, flags=Flags(tuple(flags))))
-    if not trust:  # one that this build lacks is reported as that, once a build is chosen
-        given = [flag for layer in kept for flag in layer.flags.items]
-        check_harmless(
-            [flag for flag in given if not table.unsupported_reason(flag)], engine, table
-        )
+def preview_config(recipe: Recipe) -> DeploymentConfig:
+    """Merges a model's settings before its engine is known, so that one can be chosen.
 
-    kept, overruled = merging.reconciled(kept, engine, table)
-    settings, warnings = merge_settings(kept)
-    merged = merging.merge([layer.flags for layer in kept], table)
-    shown = {option.key for option in MODEL_OPTIONS} | {"preferred_backend"}
-    origins = {key: setting for key, setting in settings.items() if key in shown}
-    origins |= {str(flag): Setting("", flag.origin) for flag in merged.items}
-    origins |= {str(flag): Setting("dropped", flag.origin) for flag in dropped}
-    return Resolved(to_deployment_config(settings, merged), origins, (*warnings, *overruled))
+    Only an engine can merge flags, so `engine_args` has every source's flags in order.
+    """
+    config = _make_config(recipe, merge_settings(recipe.config_sources)[0], Flags())
+    flags = [
+        flag
+        for source in recipe.config_sources
+        for flag in _mark_untrusted(source)
+        if not (source.is_file and flag.key.lstrip("-") in config.drop_flags)
+    ]
+    return replace(config, engine_args=Flags(tuple(flags)))
 
 
-def check_harmless(flags: Sequence[Flag], engine: EngineName, table: FlagTable) -> None:
-    if risky := [flag for flag in flags if flag.from_file and not is_harmless(flag, engine, table)]:
-        names = ", ".join(dict.fromkeys(flag.name for flag in risky))
-        raise InputError(
-            f"{risky[0].origin}: a file may not set {names} by itself, as only flags that tune the "
-            "engine are known not to open a port, write a file or run code. If you trust it, add "
-            f"--trust-files; or else {_dropping(risky)}."
-        )
+def resolve_settings(
+    recipe: Recipe, checkpoint: Checkpoint, engine: EngineAdapter, context: EngineContext
+) -> ResolvedModel:
+    """Merges a model's settings and flags for its engine, and records the origin of each."""
+    # Spellings seldom differ between installs, so any will do. Asking one can take seconds.
+    has_flags = any(source.flags for source in recipe.config_sources)
+    install = next((i for i in context.installs if has_flags and i.engine == engine.name), None)
+    table = context.flag_table(engine, install)
+
+    sources, dropped = _select_flags(recipe, table)
+    sources.insert(0, table.inherited_source(context.environ))
+    if not context.trusts_files:
+        # A flag that this install lacks is left for `check_flags`, which gives a better error.
+        known = [f for s in sources for f in s.flags.items if not table.unsupported_reason(f)]
+        _check_safe(known, table)
+    sources, flag_warnings = table.reconcile(sources)
+    settings, setting_warnings = merge_settings(sources)
+    flags = table.merge([source.flags for source in sources])
+
+    config, shape = engine.absorb_flags(_make_config(recipe, settings, flags)), checkpoint.shape
+    # --context applies to every model. It is meant for the others if this one cannot follow it.
+    if shape.speech or (shape.is_embedding and (config.context or 0) > shape.context):
+        config = replace(config, context=None)
+    served = ServedModelConfig(
+        names=recipe.names,
+        checkpoint=checkpoint,
+        sampling={key: setting.value for key, setting in recipe.sampling.items()},
+        ray_options=config.ray_options,
+        splits_reasoning=config.splits_reasoning,
+        is_pinned=config.pinned,
+        idle_seconds=config.idle_seconds,
+    )
+
+    shown = {key: setting for key, setting in settings.items() if key in _SHOWN_SETTINGS}
+    shown |= {str(flag): Setting("", flag.origin) for flag in flags.items}
+    shown |= {str(flag): Setting("dropped", flag.origin) for flag in dropped}
+    origins = tuple(_describe_setting(*item) for item in {**shown, **recipe.sampling}.items())
+    warnings = [*recipe.warnings, *setting_warnings, *flag_warnings]
+    foreign = [f for s in recipe.config_sources for f in s.flags.items if not _applies(f, table)]
+    if foreign and config.ray_options.is_from_ray:
+        names = ", ".join(flag.name for flag in foreign)
+        text = f"{foreign[0].origin}: the model runs on {engine.title}, which ignores {names}."
+        warnings.append(Message("ignored_flags", text))
+    request = ModelRequest(recipe.names[0], checkpoint, config, engine, given_flags=flags)
+    return ResolvedModel(request, served, origins, tuple(warnings), context)
 
 
-def check_installed(flags: Flags, table: FlagTable, program: str) -> None:
-    refused = {flag: problem for flag in flags.items if (problem := table.unsupported_reason(flag))}
-    if not refused:
+def check_flags(model: ResolvedModel, engine: EngineAdapter, install: EngineInstall) -> None:
+    """Raises InputError if the install that the plan chose would reject the model's flags."""
+    flags = model.request.given_flags.items
+    if not flags or not engine.capabilities.takes_flags:
         return
-    lines = [f"{program} does not take:"]
-    lines += [f"  {flag.name}, from {flag.origin}: {problem}" for flag, problem in refused.items()]
-    if in_files := [flag for flag in refused if flag.from_file]:
-        lines.append(f"To go on without editing the file, add {_dropping(in_files)}")
-    raise InputError("\n".join(lines))
+    table = model.context.flag_table(engine, install)
+    rejected = {flag: why for flag in flags if (why := table.unsupported_reason(flag))}
+    if rejected:
+        lines = [f"{install.program} does not accept these engine flags:"]
+        lines += [f"  {flag.name}, from {flag.origin}: {why}" for flag, why in rejected.items()]
+        if from_files := [flag for flag in rejected if flag.from_file]:
+            lines.append(f"To continue without editing the file, add {_drop_option(from_files)}")
+        raise InputError("\n".join(lines), code="unknown_engine_flag")
+    if not model.context.trusts_files:  # this install may know flags that the first one did not
+        _check_safe(flags, table)
 
 
-def _dropping(flags: Sequence[Flag]) -> str:
+def _make_config(recipe: Recipe, settings: Mapping[str, Setting], flags: Flags) -> DeploymentConfig:
+    num_beams = recipe.sampling.get("num_beams")
+    uses_beam_search = num_beams is not None and (num_beams.value or 1) > 1
+    return replace(to_deployment_config(settings, flags), uses_beam_search=uses_beam_search)
+
+
+def _select_flags(recipe: Recipe, table: FlagTable) -> tuple[list[ConfigSource], list[Flag]]:
+    """Returns the sources with only this engine's flags, and those that --drop-flags removed."""
+    unwanted = set(preview_config(recipe).drop_flags)
+    selected, dropped = [], list[Flag]()
+    for source in recipe.config_sources:
+        kept: list[Flag] = []
+        for flag in table.normalize(f for f in _mark_untrusted(source) if _applies(f, table)):
+            names = {name.lstrip("-") for name in (flag.key, *table.spellings(flag))}
+            (dropped if source.is_file and names & unwanted else kept).append(flag)
+        selected.append(replace(source, flags=Flags(tuple(kept))))
+    return selected, dropped
+
+
+def _applies(flag: Flag, table: FlagTable) -> bool:
+    return flag.engine in (None, table.engine)
+
+
+def _mark_untrusted(source: ConfigSource) -> list[Flag]:
+    """Returns a source's flags. Those of a load request are trusted no more than a file's."""
+    from_file = source.is_file or source.priority == Priority.LOAD_REQUEST
+    return [replace(flag, from_file=from_file) for flag in source.flags.items]
+
+
+def _check_safe(flags: Sequence[Flag], table: FlagTable) -> None:
+    if unsafe := [flag for flag in flags if flag.from_file and not table.is_safe(flag)]:
+        names = ", ".join(dict.fromkeys(flag.name for flag in unsafe))
+        raise InputError(
+            f"{unsafe[0].origin}: a file may not set {names}. Berth accepts only tuning flags from "
+            "files, because others can open a port, write a file or run code. Add --trust-files "
+            f"if you trust the file, or else add {_drop_option(unsafe)}.",
+            code="untrusted_file",
+        )
+
+
+def _drop_option(flags: Sequence[Flag]) -> str:
     return "--drop-flags " + shell_quote(",".join(dict.fromkeys(f.key.lstrip("-") for f in flags)))
+
+
+def _describe_setting(key: str, setting: Setting) -> SettingOrigin:
+    value = setting.value
+    if key == "context" and value == 0:
+        text = "the model's own"
+    elif isinstance(value, bool):
+        text = str(value).lower()
+    elif isinstance(value, tuple):
+        text = ",".join(value)
+    else:
+        text = "auto" if value is None else str(value)
+    return SettingOrigin(key, text, setting.origin)

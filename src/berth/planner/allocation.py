@@ -1,184 +1,210 @@
-"""Seats all the models: each one's least first, then more replicas, then larger caches."""
+"""Divides one machine among its models, in three passes.
+
+`allocate_minimum` gives each model the least that meets its settings, `add_replicas` fills the
+devices that are still empty, and `grow_caches` gives the remaining memory to KV caches.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from berth.engines.base.memory import DeviceBudget, find_largest
+from berth.engines.base import DeviceBudget, find_largest
 from berth.hardware.inventory import Inventory
-from berth.planner.candidates import SHORTEST_CONTEXT, Job
-from berth.planner.layouts import Layout, capacity, fewest_seats, holding, layouts, levelled
-from berth.planner.memory_pool import Pool, Seat
+from berth.planner.candidates import MIN_CONTEXT, ModelCandidates
+from berth.planner.capacity import count_contexts, divide_evenly, resize_cache, take_fewest_replicas
+from berth.planner.layouts import Layout, find_layouts
+from berth.planner.memory_pool import MemoryPool, ReplicaPlacement
 from berth.utils.units import ceil_div
 
-_CONTEXT_STEP = SHORTEST_CONTEXT
 
+@dataclass(eq=False)
+class ModelPlacement:
+    """One model's replicas, and the layout that they came from."""
 
-@dataclass
-class Booking:
-    job: Job
     layout: Layout
-    seats: list[Seat]
+    replicas: list[ReplicaPlacement]
+
+    @property
+    def model(self) -> ModelCandidates:
+        return self.layout.model
 
     @property
     def device_count(self) -> int:
-        return sum(len(seat.rooms) for seat in self.seats)
+        return sum(len(replica.budgets) for replica in self.replicas)
 
 
 @dataclass(frozen=True)
-class Seating:
-    pool: Pool
-    bookings: list[Booking]
-    unseated: Job | None = None  # the first that found no place, beside those booked
+class Allocation:
+    """The models that have been placed, and the memory that they leave."""
+
+    pool: MemoryPool
+    placements: list[ModelPlacement]
+    unplaced: ModelCandidates | None = None  # the first model that did not fit beside the others
 
 
-def book(job: Job, pool: Pool, context: int, frugal: bool = False) -> Booking | None:
-    for layout in layouts(job, pool, context, frugal):
-        if seats := fewest_seats(job, pool, layout.seats(job, pool)):
-            return Booking(job, layout, seats)
+def allocate_minimum(models: Sequence[ModelCandidates], inventory: Inventory) -> Allocation:
+    """Places the fewest replicas of each model, with the longest contexts that fit.
+
+    A model that may use both GPUs and the CPU stays on the GPUs, even if its context would be
+    longer on the CPU.
+    """
+    on_gpus = [model.without_cpu() if model.has_gpus else model for model in models]
+    allocation = allocate_longest_contexts(on_gpus, inventory)
+    if allocation.unplaced and [m.tiers for m in on_gpus] != [m.tiers for m in models]:
+        return allocate_longest_contexts(models, inventory)
+    return allocation
+
+
+def allocate_longest_contexts(
+    models: Sequence[ModelCandidates], inventory: Inventory
+) -> Allocation:
+    """Shortens all the contexts that are not fixed until the models fit, then regrows each."""
+    longest = max(model.shape.context for model in models)
+    allocation = allocate(models, inventory, longest)
+    if not allocation.unplaced:
+        return allocation
+    limit = find_longest_context(longest, lambda n: not allocate(models, inventory, n).unplaced)
+    allocation = allocate(models, inventory, limit or MIN_CONTEXT)
+    if allocation.unplaced or len(models) == 1:
+        return allocation
+    placements = [_lengthen_context(each, allocation.pool) for each in allocation.placements]
+    return replace(allocation, placements=placements)
+
+
+def allocate(
+    models: Sequence[ModelCandidates], inventory: Inventory, max_context: int
+) -> Allocation:
+    """Places the fewest replicas of each model. `max_context` limits any unfixed context."""
+    # Models with the fewest usable devices go first, and among those the largest.
+    models = sorted(models, key=lambda model: (len(model.backends), -_weights_bytes(model)))
+
+    def attempt(fewest_devices: bool) -> Allocation:
+        pool, placements = MemoryPool(inventory), list[ModelPlacement]()
+        for model in models:
+            placement = _place_model(model, pool, model.context_up_to(max_context), fewest_devices)
+            if not placement:
+                return Allocation(pool, placements, unplaced=model)
+            pool.reserve(*placement.replicas)
+            placements.append(placement)
+        return Allocation(pool, placements)
+
+    best = attempt(fewest_devices=False)
+    if not best.unplaced or not best.placements:
+        return best
+    # An earlier model's best layout may have taken the GPUs that a later model needs.
+    compact = attempt(fewest_devices=True)
+    return best if compact.unplaced else compact
+
+
+def find_longest_context(limit: int, fits: Callable[[int], bool]) -> int | None:
+    """Returns `limit` if it fits, or else the longest multiple of `MIN_CONTEXT` that does."""
+    steps = find_largest(
+        1, ceil_div(limit, MIN_CONTEXT), lambda n: fits(min(limit, n * MIN_CONTEXT))
+    )
+    return min(limit, steps * MIN_CONTEXT) if steps else None
+
+
+def _weights_bytes(model: ModelCandidates) -> float:
+    bits = model.shape.quantization.bits if model.shape.quantization else 16
+    return model.shape.stored_bytes or model.shape.num_params * bits / 8
+
+
+def _place_model(
+    model: ModelCandidates, pool: MemoryPool, context: int, fewest_devices: bool = False
+) -> ModelPlacement | None:
+    """Finds the first layout that meets the model's settings. It reserves nothing in the pool."""
+    for layout in find_layouts(model, pool, context, fewest_devices=fewest_devices):
+        if replicas := take_fewest_replicas(model, layout.place_replicas(pool), pool.host_bytes):
+            return ModelPlacement(layout, replicas)
     return None
 
 
-def longest_context(most: int, holds: Callable[[int], bool]) -> int | None:
-    """`most`, or else a round number below it."""
-    steps = find_largest(
-        1, ceil_div(most, _CONTEXT_STEP), lambda n: holds(min(most, n * _CONTEXT_STEP))
+def _lengthen_context(placement: ModelPlacement, pool: MemoryPool) -> ModelPlacement:
+    """Places a model again with the longest context that fits beside the others."""
+    model, context = placement.model, placement.layout.context
+    if model.fixed_context or context == model.shape.context:
+        return placement
+    pool.release(*placement.replicas)
+    longest = find_longest_context(
+        model.shape.context, lambda n: bool(_place_model(model, pool, n))
     )
-    return steps and min(most, steps * _CONTEXT_STEP)
+    if longest and longest > context:
+        placement = _place_model(model, pool, longest) or placement
+    pool.reserve(*placement.replicas)
+    return placement
 
 
-def seat_under(jobs: Sequence[Job], inventory: Inventory, cap: int) -> Seating:
-    """With no context that is left to Berth above `cap`."""
-    # Those with the least choice go first, and among them the largest.
-    jobs = sorted(jobs, key=lambda job: (len(job.routes), -_size_bytes(job)))
-
-    def attempt(frugal: bool) -> Seating:
-        pool, bookings = Pool(inventory), list[Booking]()
-        for job in jobs:
-            if not (booking := book(job, pool, job.context_under(cap), frugal)):
-                return Seating(pool, bookings, job)
-            bookings.append(_taken(booking, pool))
-        return Seating(pool, bookings)
-
-    seating = attempt(frugal=False)
-    # An earlier model's best split may have taken the cards that a later one needs.
-    if seating.unseated and seating.bookings and not (second := attempt(frugal=True)).unseated:
-        return second
-    return seating
-
-
-def seat_least(jobs: Sequence[Job], inventory: Inventory) -> Seating:
-    """Contexts that are left to Berth shrink together, and then each grows back if it can."""
-    longest = max(job.shape.context for job in jobs)
-    if not (seating := seat_under(jobs, inventory, longest)).unseated:
-        return seating
-    cap = longest_context(longest, lambda length: not seat_under(jobs, inventory, length).unseated)
-    seating = seat_under(jobs, inventory, cap or _CONTEXT_STEP)
-    if not seating.unseated and len(jobs) > 1:
-        seating.bookings[:] = [_lengthened(booking, seating.pool) for booking in seating.bookings]
-    return seating
-
-
-def seat_off_the_cpu_if_possible(jobs: Sequence[Job], inventory: Inventory) -> Seating:
-    """Where both are candidates, a longer context is no reason to leave the GPUs."""
-    all_tiers = [job.tiers for job in jobs]
-    for job in jobs:
-        job.tiers = [tier for tier in job.tiers if tier[0].backend != "cpu"] or job.tiers
-    seating = seat_least(jobs, inventory)
-    if not seating.unseated or all_tiers == [job.tiers for job in jobs]:
-        return seating
-    for job, tiers in zip(jobs, all_tiers, strict=True):
-        job.tiers = tiers
-    return seat_least(jobs, inventory)
-
-
-def _size_bytes(job: Job) -> float:
-    bits = job.shape.quantization.bits if job.shape.quantization else 16
-    return job.shape.stored_bytes or job.shape.num_params * bits / 8
-
-
-def _taken(booking: Booking, pool: Pool) -> Booking:
-    for seat in booking.seats:
-        pool.take(seat)
-    return booking
-
-
-def _lengthened(booking: Booking, pool: Pool) -> Booking:
-    job = booking.job
-    if job.fixed_context or booking.layout.context == job.shape.context:
-        return booking
-    for seat in booking.seats:
-        pool.release(seat)
-    context = longest_context(job.shape.context, lambda length: bool(book(job, pool, length))) or 0
-    longer = book(job, pool, context) if context > booking.layout.context else None
-    return _taken(longer or booking, pool)
-
-
-def add_replicas(seating: Seating) -> None:
-    """Empty devices go to the models that have the fewest."""
-    pool = seating.pool
-    active = [
-        booking
-        for booking in seating.bookings
-        if not (booking.job.runtime.replicas or booking.job.runtime.leave_headroom)
+def add_replicas(allocation: Allocation) -> None:
+    """Adds replicas on the empty devices, starting with the models that have the fewest devices."""
+    pool = allocation.pool
+    growing = [
+        placement
+        for placement in allocation.placements
+        if not placement.model.config.replicas and not placement.model.config.leave_headroom
     ]
-    while active:
-        empty = {d.id for booking in active for d in booking.layout.tier if pool.is_empty(d)}
-        fair_count = (len(empty) + sum(booking.device_count for booking in active)) // len(active)
-        active.sort(key=lambda booking: booking.device_count)
-        exhausted = []
-        for booking in active:
-            count = before = booking.device_count
-            if count >= fair_count and booking is not active[0]:
+    while growing:
+        empty = {d.id for placement in growing for d in placement.layout.tier if pool.is_empty(d)}
+        fair_count = (len(empty) + sum(each.device_count for each in growing)) // len(growing)
+        growing.sort(key=lambda placement: placement.device_count)
+        finished = set()
+        for placement in growing:
+            count = initial_count = placement.device_count
+            if count >= fair_count and placement is not growing[0]:
                 continue
-            for seat in replace(booking.layout, shares_cards=False).seats(booking.job, pool):
-                if count > before and count + len(seat.rooms) > fair_count:
+            for replica in replace(placement.layout, shares_devices=False).place_replicas(pool):
+                if count > initial_count and count + len(replica.budgets) > fair_count:
                     break
-                pool.take(seat)
-                booking.seats.append(seat)
-                count += len(seat.rooms)
-            if count == before:
-                exhausted.append(id(booking))
-        active = [booking for booking in active if id(booking) not in exhausted]
+                pool.reserve(replica)
+                placement.replicas.append(replica)
+                count += len(replica.budgets)
+            if count == initial_count:
+                finished.add(placement)
+        growing = [placement for placement in growing if placement not in finished]
 
 
-def grow_caches(seating: Seating) -> None:
-    """What a device has left is divided among its replicas.
+def grow_caches(allocation: Allocation) -> None:
+    """Divides the memory that each device has left among the KV caches of its replicas.
 
-    One that must leave room gets what --concurrency asks, or else as much again as its weights.
+    A model that must leave headroom gets only what --concurrency asks for. Without that option,
+    its cache grows by at most the size of its weights.
     """
-    pool = seating.pool
-    waiting = Counter(d.id for b in seating.bookings for seat in b.seats for d in seat.devices)
-    on_host = sum(d.shared_memory for b in seating.bookings for s in b.seats for d in s.devices)
+    pool = allocation.pool
+    devices = [d for each in allocation.placements for r in each.replicas for d in r.devices]
+    # These count the replicas that have yet to take their part of each device, and of the host.
+    waiting = Counter(device.id for device in devices)
+    waiting_on_host = sum(device.shared_memory for device in devices)
 
-    def widened(seat: Seat, is_sparing: bool) -> Seat:
-        rooms = []
-        for device, share in zip(seat.devices, seat.fit.device_memory, strict=True):
-            more_bytes = pool.room(device).free_bytes // waiting[device.id]
+    def raise_budgets(replica: ReplicaPlacement, limit_to_weights: bool) -> ReplicaPlacement:
+        budgets = []
+        for device, usage in zip(replica.devices, replica.estimate.device_memory, strict=True):
+            extra_bytes = pool.budget(device).free_bytes // waiting[device.id]
             if device.shared_memory:
-                more_bytes = min(more_bytes, pool.host_bytes // on_host)
-            if is_sparing:
-                more_bytes = min(more_bytes, share.weights_bytes)
-            rooms.append(DeviceBudget(device, share.total_bytes + more_bytes))
-        return replace(seat, rooms=tuple(rooms))
+                extra_bytes = min(extra_bytes, pool.host_bytes // waiting_on_host)
+            if limit_to_weights:
+                extra_bytes = min(extra_bytes, usage.weights_bytes)
+            budgets.append(DeviceBudget(device, usage.total_bytes + extra_bytes))
+        return replace(replica, budgets=tuple(budgets))
 
-    # llama.cpp takes no more than it needs, so it goes first and leaves the rest to the others.
-    for booking in sorted(seating.bookings, key=lambda booking: booking.job.engine != "llamacpp"):
-        job, wanted = booking.job, booking.job.runtime.concurrency or 1
-        seats = [
-            widened(seat, job.runtime.leave_headroom and wanted == 1) for seat in booking.seats
-        ]
-        capacities = [capacity(job, seat, wanted, _host_allowance(seat)) for seat in seats]
-        fill = wanted == 1 or not job.runtime.leave_headroom
-        for index, contexts in enumerate(levelled(capacities, wanted)):
-            least, grown = booking.seats[index], holding(job, seats[index], contexts, fill=fill)
-            if not grown.fit.shortfall_bytes:
-                pool.release(least)
-                pool.take(grown)
-                booking.seats[index] = grown
-            waiting.subtract(device.id for device in least.devices)
-            on_host -= sum(device.shared_memory for device in least.devices)
+    # An engine with a fixed cache takes only what it needs, so it goes first and leaves the rest.
+    for placement in sorted(
+        allocation.placements, key=lambda each: each.model.engine.capabilities.elastic_kv_cache
+    ):
+        model, concurrency = placement.model, placement.model.config.concurrency or 1
+        leave_headroom = model.config.leave_headroom
+        raised = [raise_budgets(r, leave_headroom and concurrency == 1) for r in placement.replicas]
+        limits = [count_contexts(model, r, concurrency, _host_budget_bytes(r)) for r in raised]
+        fill = concurrency == 1 or not leave_headroom
+        for index, contexts in enumerate(divide_evenly(concurrency, limits)):
+            current = placement.replicas[index]
+            grown = resize_cache(model, raised[index], contexts, fill=fill)
+            if not grown.estimate.shortfall_bytes:
+                pool.release(current)
+                pool.reserve(grown)
+                placement.replicas[index] = grown
+            waiting.subtract(device.id for device in current.devices)
+            waiting_on_host -= sum(device.shared_memory for device in current.devices)
 
 
-def _host_allowance(seat: Seat) -> int:
-    return seat.fit.host_bytes + sum(r.free_bytes for r in seat.rooms if r.device.shared_memory)
+def _host_budget_bytes(replica: ReplicaPlacement) -> int:
+    shared_bytes = sum(b.free_bytes for b in replica.budgets if b.device.shared_memory)
+    return replica.estimate.host_bytes + shared_bytes

@@ -1,296 +1,187 @@
-"""A model with its engine chosen, and the devices on which that engine could run it."""
+"""The devices that one model could run on, in the order in which the planner tries them."""
 
-from collections import defaultdict
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
-from berth.config.settings import ENGINE_TITLES, DeploymentConfig, EngineName
-from berth.engines.base.memory import CapacityRequest, DeviceBudget, MemoryEstimate, MemoryEstimator
-from berth.engines.estimators import SIZERS
-from berth.engines.installing import install_advice, torch_advice
+from berth.engines.base import CapacityRequest, DeviceBackend, DeviceBudget, MemoryEstimate
 from berth.errors import InputError
-from berth.hardware.inventory import VENDOR_BACKENDS, Device, Inventory, parse_device_name
-from berth.hardware.selectors import DeviceSelection, select_devices
-from berth.planner.engine_choice import builtin_cards, first_choice, held_to_the_cpu
-from berth.planner.inputs import EngineInstall, ModelRequest
-from berth.planner.memory_pool import cpu_as_device, cpu_nodes
-from berth.planner.plan import DeviceBackend
-from berth.utils.units import GIB
+from berth.hardware.inventory import Cpu, Device
+from berth.hardware.selectors import DeviceSelection
+from berth.planner.engine_choice import check_support, select_model_devices
+from berth.planner.explain.unusable import (
+    describe_problems,
+    diagnose_devices,
+    explain_other_engines,
+)
+from berth.planner.inputs import Machine, ModelRequest
+from berth.planner.memory_pool import CPU_ID, cpu_as_device, numa_nodes_as_devices
+from berth.planner.messages import Message, join_names
+from berth.planner.topology import classify_gpus, is_busy
 
-SHORTEST_CONTEXT = 256
-SHORT_CONTEXT = 4096
-_DESKTOP_BYTES = 2.5 * GIB  # a card that shows a desktop is not busy
-_BUSY_SHARE = 0.15
-_LIKE_SIZES = 0.9  # a card with ECC on is still like one with it off
-_MOST_NAMED = 4
+MIN_CONTEXT = 256  # tokens; a shortened context is also a multiple of this
+SHORT_CONTEXT = 4096  # tokens; shortening a context below this gets a warning
 
-
-def is_busy(device: Device) -> bool:
-    used_bytes = device.memory_bytes - device.free_bytes
-    busy = used_bytes > max(_DESKTOP_BYTES, _BUSY_SHARE * device.memory_bytes)
-    return busy and not device.shared_memory
+Tier = tuple[Device, ...]  # devices that are tried together: only GPUs, or only parts of the CPU
 
 
-def named(devices: Sequence[Device]) -> str:
-    more = f" and {len(devices) - _MOST_NAMED} more" if devices[_MOST_NAMED:] else ""
-    return ", ".join(device.id for device in devices[:_MOST_NAMED]) + more
+class ModelCandidates:
+    """A model, the devices on which its engine can run it, and memory estimates for them.
 
+    The constructor raises InputError if there is no such device, or if the engine cannot take the
+    model's settings.
+    """
 
-class Job:
-    def __init__(
-        self, request: ModelRequest, inventory: Inventory, builds: Sequence[EngineInstall]
-    ) -> None:
-        self.name, self.shape, self.searches = request.name, request.shape, request.uses_beam_search
-        given = request.config
-        selection = _selection(inventory, given)
-        self.left_out = dict(selection.excluded)  # device id -> why
+    def __init__(self, request: ModelRequest, machine: Machine) -> None:
+        self.name, self.engine, self.config = request.name, request.engine, request.config
+        self.shape = request.checkpoint.shape
         self.warnings: list[str] = []
-        self.routes: dict[
-            str, list[DeviceBackend]
-        ] = {}  # device id -> the ways to it, the best first
-        self.sizers: dict[EngineInstall, MemoryEstimator] = {}
-        self._fits: dict[object, MemoryEstimate] = {}
+        self._estimates: dict[object, MemoryEstimate] = {}
 
-        self.engine: EngineName = first_choice(request, builds, selection.devices)
-        self._adopt(request, builds, selection)
-        has_room = selection.cpu_allowed or builtin_cards(request, builds, selection.devices)
-        if not self.routes and not given.engine and self.engine == "vllm" and has_room:
-            has_cpu_build = any(b.engine == "vllm" and "cpu" in b.backends for b in builds)
-            meant_for_vllm = self.sizers and any(not f.from_file for f in given.engine_args.items)
-            meant_for_vllm = meant_for_vllm or (self.sizers and given.ray_options.is_from_ray)
-            is_unfit = request.builtin_objection or not all(b.has_kernels for b in builds)
-            if not meant_for_vllm and not (is_unfit and has_cpu_build):
-                self.engine = "builtin"
-                self._adopt(request, builds, selection)
-        usable = [device for device in selection.devices if device.id in self.routes]
-        cpu_build = next((build for build in self.sizers if "cpu" in build.backends), None)
-        # The CPU stands in only where it was named, or where no accelerator can be used.
-        on_cpu = selection.cpu_allowed and (not usable or bool(given.devices))
-        self._check_reach(request, selection, can_use_cpu=bool(on_cpu and cpu_build))
+        selection = select_model_devices(machine.inventory, self.config)
+        support = check_support(request, machine, selection)
+        if not self.config.devices and any(why.needs_gpu for why in support.rejected.values()):
+            selection = replace(selection, cpu_allowed=False)
+            support.backends.pop(CPU_ID, None)
+        # device id -> the backends that can run the model there, the best first
+        self.backends = support.backends
+        # device id -> why the model does not use the device
+        self.excluded = {key: Message("excluded", why) for key, why in selection.excluded.items()}
+        self._report_unusable_devices(request, machine, selection)
 
-        if given.spread and usable:
-            self._spread_over(usable)
-        self.sizer = next(iter(self.sizers.values()))
-        self.warnings += self.sizer.warnings
-        self.splits = self.sizer.parallel_configs()
-        self.needless_splits = set(filter(self.sizer.is_redundant, self.splits))
-        self.kinds = _kinds(usable)
-        self.tiers = [tuple(usable)] if given.spread and usable else _tiers(usable)
-        if on_cpu and cpu_build:
-            nodes = cpu_nodes(inventory.cpu)
-            wide_enough = all(len(cpus) >= (self.runtime.threads or 0) for cpus in nodes.values())
-            self.tiers += [tuple(nodes)] if nodes and wide_enough else []
-            self.tiers.append((cpu_as_device(inventory.cpu),))
-            for device in [*nodes, cpu_as_device(inventory.cpu)]:
-                self.routes[device.id] = [DeviceBackend(cpu_build, "cpu")]
-        self._check_context()
+        gpus = [device for device in selection.devices if device.id in self.backends]
+        self.gpu_kinds = classify_gpus(gpus)
+        self.tiers = _make_gpu_tiers(gpus)
+        if self.config.spread and gpus:
+            self._spread_over(gpus)
+        # The CPU is a candidate only if --device names it, or if no GPU can be used.
+        cpu_backends = self.backends.pop(CPU_ID, None)
+        if cpu_backends and (self.config.devices or not gpus):
+            cpu = machine.inventory.cpu
+            self.tiers += _make_cpu_tiers(cpu, self.config.threads)
+            for device in [*numa_nodes_as_devices(cpu), cpu_as_device(cpu)]:
+                self.backends[device.id] = dict(list(cpu_backends.items())[:1])
 
-    def _adopt(
-        self, request: ModelRequest, builds: Sequence[EngineInstall], selection: DeviceSelection
-    ) -> None:
-        own = [build for build in builds if build.engine == self.engine]
-        if self.engine == "builtin":
-            own = _builtin_builds(request, own, selection)
-        on_cpu = selection.cpu_allowed and any("cpu" in build.backends for build in own)
-        routes = _routes(own, selection, request.config.preferred_backend)
-        # An engine that is only a first choice has no say in the settings until it has a device.
-        is_wanted = request.config.engine or request.config.ray_options.is_from_ray
-        if not routes and not (on_cpu and (is_wanted or self.engine != "vllm")):
-            own = own if request.builtin_objection and on_cpu else []
-        self.runtime: DeploymentConfig = request.config
-        if own:
-            self.runtime = SIZERS[self.engine].settle(request.config)
-        # A build for the CPU alone is better there than one that would wake a GPU.
-        own.sort(key=lambda build: len(build.backends))
-        self.sizers = {build: SIZERS[self.engine](self.shape, self.runtime, build) for build in own}
-        for device in selection.devices:
-            objections = {r: self.sizers[r.install].objection(device) for r in routes[device.id]}
-            if (
-                self.engine != "llamacpp"
-                and device.mask_entry is None
-                and len(selection.devices) + len(selection.excluded) > 1
-            ):
-                objections = dict.fromkeys(
-                    objections, "its driver gave no number to point an engine at"
-                )
-            if usable := [route for route, objection in objections.items() if not objection]:
-                self.routes[device.id] = usable
-                self.left_out.pop(device.id, None)  # by the engine that was tried before
-            elif objections:
-                self.left_out[device.id] = str(next(iter(objections.values())))
+        installs = dict.fromkeys(b.install for each in self.backends.values() for b in each)
+        self._estimators = {
+            install: self.engine.estimator(request.checkpoint, self.config, install)
+            for install in installs
+        }
+        # Any install's estimator can answer the questions that involve no device.
+        self.estimator = next(iter(self._estimators.values()))
+        self.warnings += dict.fromkeys(w for e in self._estimators.values() for w in e.warnings)
+        self.parallel_configs = self.estimator.parallel_configs()
+        self.redundant_configs = set(filter(self.estimator.is_redundant, self.parallel_configs))
+        self._check_context_and_flags()
 
-    def _check_reach(
-        self, request: ModelRequest, selection: DeviceSelection, can_use_cpu: bool
-    ) -> None:
-        """Accelerators that go unused for want of an engine are never passed over in silence."""
-        wanted: EngineName = "llamacpp" if self.shape.format == "gguf" else "vllm"
-        asked = request.config
-        only_builtin = asked.engine == "builtin" or bool(asked.executor or self.shape.speech)
-        stranded: dict[str, list[Device]] = defaultdict(list)
-        for device in selection.devices:
-            if device.id in self.routes:
-                continue
-            backend = selection.backend or device.backend
-            needs_torch = f"a PyTorch built for {backend}. {torch_advice(backend)}"
-            if self.engine == "builtin" and (option := held_to_the_cpu(request)):
-                why = advice = f"{option} is for a CPU"
-            elif only_builtin and device.id in self.left_out:
-                why = advice = self.left_out[device.id]
-            elif only_builtin:
-                why = f"the built-in engine has no PyTorch built for {backend}"
-                advice = f"the built-in engine needs {needs_torch}"
-            elif device.id in self.left_out:
-                why = advice = self.left_out[device.id]
-                advice += "; llama.cpp may run a GGUF of the model there"
-            else:
-                why = f"no installed build of {ENGINE_TITLES[wanted]} can use it"
-                advice = f"{why}. {install_advice(wanted, backend)}"
-                if wanted == "vllm" and not (request.config.engine or request.builtin_objection):
-                    advice += f". Or the built-in engine can, with {needs_torch}"
-            self.left_out[device.id] = why
-            stranded[advice].append(device)
-        problems = [f"{named(devices)}: {advice}." for advice, devices in stranded.items()]
-
-        if self.engine == "builtin" and request.builtin_objection:
-            lead = f"The built-in engine cannot run {self.name}: {request.builtin_objection}."
-            other = f"vLLM may: {install_advice('vllm', 'cpu')}."
-            raise InputError("\n".join([lead, *(problems or [other])]))
-        if not self.routes and not can_use_cpu:
-            if not problems:
-                title = ENGINE_TITLES[self.engine]
-                advice = install_advice(self.engine, "cpu")
-                problems = [f"No installed build of {title} runs on a CPU. {advice}."]
-            raise InputError("\n".join([f"{self.name} has no device to run on.", *problems]))
-        if not held_to_the_cpu(request):
-            loud = "" if self.routes else f"{self.name} RUNS ON THE CPU, though a GPU is here. "
-            self.warnings += [loud + problem for problem in problems]
-
-    def _spread_over(self, usable: Sequence[Device]) -> None:
-        runtime = self.runtime
-        if len(usable) > 1 and not any(self.common_routes(usable)):
-            raise InputError(
-                f"No one build of llama.cpp reaches all of {named(usable)}. Vulkan's reaches cards "
-                f"of any make. {install_advice('llamacpp', 'vulkan')}."
-            )
-        if runtime.replicas not in (None, 1) or runtime.pipeline_parallel not in (
-            None,
-            len(usable),
-        ):
-            raise InputError(
-                "--llamacpp-device is one replica over all of its devices. To combine a list with "
-                "--replicas or --pipeline-parallel, give it as --device."
-            )
-        self.runtime = replace(runtime, replicas=1, pipeline_parallel=len(usable))
-        self.sizers = {b: type(s)(self.shape, self.runtime, b) for b, s in self.sizers.items()}
-
-    def _check_context(self) -> None:
-        flags, own = self.runtime.engine_args, self.shape.context
-        # Whisper's window is fixed, so a --context is for the models beside it. Likewise here.
-        if self.shape.speech or (self.shape.is_embedding and (self.runtime.context or 0) > own):
-            self.runtime = replace(self.runtime, context=None)
-        if (self.runtime.context or 0) > own and not flags.find(
-            *self.sizer.context_extension_flags
-        ):
-            raise InputError(
-                f"--context {self.runtime.context} is beyond the model's {own} tokens. "
-                "Lower it, or give the model a rope scaling that reaches so far."
-            )
-        if flag := flags.find(*self.sizer.uncounted_flags):
-            self.warnings.append(f"What {flag.name} does to memory is not counted in this plan.")
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self.gpu_kinds)
 
     @property
     def fixed_context(self) -> int | None:
-        return self.runtime.context or (
-            self.shape.context if self.runtime.own_context or self.shape.speech else None
-        )
+        """The context length, unless the planner may choose it."""
+        if self.config.context:
+            return self.config.context
+        return self.shape.context if self.config.own_context or self.shape.speech else None
 
-    def context_under(self, cap: int) -> int:
-        return self.fixed_context or min(self.shape.context, cap)
+    def context_up_to(self, max_context: int) -> int:
+        """The fixed context length, or else the model's own, limited to `max_context`."""
+        return self.fixed_context or min(self.shape.context, max_context)
 
-    def common_routes(self, devices: Sequence[Device]) -> list[DeviceBackend]:
-        first, *rest = (self.routes[device.id] for device in devices)
-        return [route for route in first if all(route in routes for routes in rest)]
+    def without_cpu(self) -> "ModelCandidates":
+        """Returns a copy that has only the GPU tiers. The two share their cached estimates."""
+        restricted = copy.copy(self)
+        restricted.tiers = [tier for tier in self.tiers if tier[0].backend != "cpu"]
+        return restricted
 
-    def fit(
-        self, route: DeviceBackend, rooms: Sequence[DeviceBudget], demand: CapacityRequest
+    def best_backend(self, device: Device) -> DeviceBackend:
+        return next(iter(self.backends[device.id]))
+
+    def estimate(
+        self, backend: DeviceBackend, budgets: Sequence[DeviceBudget], capacity: CapacityRequest
     ) -> MemoryEstimate:
-        """Remembered by what the cards are like, so a thousand cost what one does."""
-        likeness = [
-            (self.kinds.get(r.device.id), r.device.memory_bytes, r.free_bytes) for r in rooms
-        ]
-        if (key := (route, demand, *likeness)) not in self._fits:
-            self._fits[key] = self.sizers[route.install].estimate(rooms, demand)
-        return self._fits[key]
+        """Estimates one replica's memory.
 
-
-def _builtin_builds(
-    request: ModelRequest, own: list[EngineInstall], selection: DeviceSelection
-) -> list[EngineInstall]:
-    """Only those that may be used, as each has its own say in the settings."""
-    backends = {card.backend for card in builtin_cards(request, own, selection.devices)}
-    if not backends or (selection.cpu_allowed and request.config.devices):
-        backends.add("cpu")
-    return [build for build in own if backends.issuperset(build.backends)]
-
-
-def _selection(inventory: Inventory, runtime: DeploymentConfig) -> DeviceSelection:
-    hosting = runtime.ray_options
-    if hosting.no_device_message and runtime.devices == hosting.devices:
-        try:
-            select_devices(inventory, runtime.devices)
-        except InputError as error:
-            products = dict.fromkeys(device.name for device in inventory.devices)
-            here = f" The GPUs here: {', '.join(products)}." if products else ""
-            raise InputError(
-                "\n".join([hosting.no_device_message + here, *inventory.warnings])
-            ) from error
-    return select_devices(inventory, runtime.devices, runtime.excluded, runtime.backend)
-
-
-def _routes(
-    builds: Sequence[EngineInstall], selection: DeviceSelection, preferred: str | None
-) -> dict[str, list[DeviceBackend]]:
-    routes: dict[str, list[DeviceBackend]] = defaultdict(list)
-    listed: dict[str, list[DeviceBackend]] = defaultdict(list)
-    for build in builds:
-        for name, device_id in build.device_names.items():
-            listed[device_id].append(DeviceBackend(build, parse_device_name(name)[0]))
-    by_driver = [build for build in builds if build.engine != "llamacpp"]
-
-    def rank(route: DeviceBackend) -> tuple[bool, ...]:
-        is_named = route.backend in selection.named_backends
-        return (
-            not is_named,
-            route.backend != preferred,
-            route.backend not in VENDOR_BACKENDS.values(),
+        Estimates are cached by GPU kind and free memory, so that planning time is linear in the
+        number of GPUs.
+        """
+        devices = (
+            (self.gpu_kinds.get(budget.device.id), budget.device.memory_bytes, budget.free_bytes)
+            for budget in budgets
         )
+        key = (backend, capacity, *devices)
+        if key not in self._estimates:
+            self._estimates[key] = self._estimators[backend.install].estimate(budgets, capacity)
+        return self._estimates[key]
 
-    for device in selection.devices:
-        backend = device.backend
-        found = listed[device.id] + [
-            DeviceBackend(b, backend) for b in by_driver if backend in b.backends
-        ]
-        if found := [route for route in found if selection.backend in (None, route.backend)]:
-            routes[device.id] = sorted(found, key=rank)
-    return routes
+    def _report_unusable_devices(
+        self, request: ModelRequest, machine: Machine, selection: DeviceSelection
+    ) -> None:
+        """Warns of each GPU that the engine cannot use. Raises InputError if no device is left."""
+        unusable = [device for device in selection.devices if device.id not in self.backends]
+        if not self.backends and selection.cpu_allowed:
+            unusable.append(cpu_as_device(machine.inventory.cpu))
+        problems = diagnose_devices(request, machine, selection, unusable)
+        self.excluded |= {device_id: problem.reason for device_id, problem in problems.items()}
+        subject = f"Model {self.name!r}"
+        if not self.backends:
+            lines = [f"{subject} has no device to run on.", *describe_problems("It", problems)]
+            lines += explain_other_engines(request, machine)
+            raise InputError("\n".join(lines), code="no_usable_device")
+        unexpected = {
+            key: p for key, p in problems.items() if p.reason.code != "excluded_by_option"
+        }
+        if self.backends.keys() == {CPU_ID}:
+            lead = f"{subject} RUNS ON THE CPU, although this machine has a GPU."
+            texts = describe_problems("It", unexpected)
+            self.warnings += [Message("cpu_fallback", f"{lead} {text}") for text in texts]
+        else:
+            self.warnings += describe_problems(subject, unexpected)
+
+    def _spread_over(self, gpus: Sequence[Device]) -> None:
+        """Plans for one replica with a pipeline stage on each GPU, as --llamacpp-device asks."""
+        if not set.intersection(*(set(self.backends[gpu.id]) for gpu in gpus)):
+            raise InputError(
+                f"No single build of {self.engine.title} can use all of "
+                f"{join_names([gpu.id for gpu in gpus])}. A Vulkan build can use GPUs from any "
+                f"vendor. {self.engine.install_advice('vulkan')}.",
+                code="no_common_backend",
+            )
+        config = self.config
+        if config.replicas not in (None, 1) or config.pipeline_parallel not in (None, len(gpus)):
+            raise InputError(
+                "--llamacpp-device spreads one replica over all the devices that it lists. To use "
+                "a list with --replicas or --pipeline-parallel, give it as --device.",
+                code="conflicting_options",
+            )
+        self.config = replace(config, replicas=1, pipeline_parallel=len(gpus))
+        self.tiers = [tuple(gpus)]
+
+    def _check_context_and_flags(self) -> None:
+        context, flags = self.config.context or 0, self.config.engine_args
+        if context > self.shape.context and not flags.find(*self.estimator.context_extension_flags):
+            raise InputError(
+                f"--context {context} is longer than the {self.shape.context} tokens that model "
+                f"{self.name!r} supports. Lower it, or extend the model with RoPE scaling.",
+                code="context_too_long",
+            )
+        if flag := flags.find(*self.estimator.uncounted_flags):
+            text = f"This plan does not count the effect of {flag.name} on memory."
+            self.warnings.append(Message("uncounted_flag", text))
 
 
-def _kinds(devices: Sequence[Device]) -> dict[str, int]:
-    """Like cards get the same number. The largest get the lowest."""
-    firsts: dict[tuple[object, ...], tuple[int, int]] = {}
-    kinds = {}
-    for index, device in enumerate(sorted(devices, key=lambda device: -device.memory_bytes)):
-        product = (device.backend, device.name, device.architecture, device.is_slice)
-        key = (*product, device.integrated, device.shared_memory)
-        if key not in firsts or device.memory_bytes < _LIKE_SIZES * firsts[key][1]:
-            firsts[key] = index, device.memory_bytes
-        kinds[device.id] = firsts[key][0]
-    return kinds
+def _make_gpu_tiers(gpus: Sequence[Device]) -> list[Tier]:
+    """Idle discrete GPUs come first, then all discrete ones, then integrated ones, then all."""
+    discrete = tuple(gpu for gpu in gpus if not gpu.integrated)
+    idle = tuple(gpu for gpu in discrete if not is_busy(gpu))
+    integrated = tuple(gpu for gpu in gpus if gpu.integrated)
+    return [tier for tier in dict.fromkeys([idle, discrete, integrated, tuple(gpus)]) if tier]
 
 
-def _tiers(devices: Sequence[Device]) -> list[tuple[Device, ...]]:
-    """The sets of accelerators to try, in turn."""
-    discrete = tuple(device for device in devices if not device.integrated)
-    idle = tuple(device for device in discrete if not is_busy(device))
-    integrated = tuple(device for device in devices if device.integrated)
-    return [tier for tier in dict.fromkeys([idle, discrete, integrated, tuple(devices)]) if tier]
+def _make_cpu_tiers(cpu: Cpu, threads: int | None) -> list[Tier]:
+    """The NUMA nodes come first, if each has enough cores for --threads, then the whole CPU."""
+    nodes = numa_nodes_as_devices(cpu)
+    if nodes and all(len(cpus) >= (threads or 0) for cpus in nodes.values()):
+        return [tuple(nodes), (cpu_as_device(cpu),)]
+    return [(cpu_as_device(cpu),)]

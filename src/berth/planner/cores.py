@@ -5,47 +5,53 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from berth.hardware.inventory import Cpu
-from berth.planner.memory_pool import WHOLE_CPU, Seat, cpu_nodes
+from berth.planner.memory_pool import CPU_ID, ReplicaPlacement, numa_nodes_as_devices
+from berth.planner.messages import Message
 from berth.utils.units import pluralize
 
-MOST_FEEDING_THREADS = 8  # for a replica that computes on a GPU
+MAX_GPU_REPLICA_THREADS = 8  # such a replica needs the CPU only to keep its GPUs busy
 
 
 @dataclass(frozen=True)
-class Cores:
+class CoreAssignment:
+    """A replica's thread count, and the cores that it is pinned to, if any."""
+
     threads: int
     cpus: tuple[int, ...] = ()
 
 
-def share_cores(
-    cpu: Cpu, seats: Sequence[tuple[Seat, int | None]]
-) -> tuple[list[Cores], list[str]]:
-    """Each seat comes with the threads asked for, if any. Returns their cores, and warnings."""
-    each = max(1, cpu.cores // len(seats))
-    cores = [
-        Cores(asked or (each if seat.fit.computes_on_host else min(each, MOST_FEEDING_THREADS)))
-        for seat, asked in seats
-    ]
-    nodes = {device.id: cpus for device, cpus in cpu_nodes(cpu).items()}
-    tenants: dict[str, list[int]] = defaultdict(list)
-    for index, (seat, _) in enumerate(seats):
-        if seat.on_cpu:
-            tenants[seat.devices[0].id].append(index)
-    if WHOLE_CPU in tenants:  # it runs everywhere, so no node belongs to anyone
-        tenants = {WHOLE_CPU: sorted(index for part in tenants.values() for index in part)}
+def assign_cores(
+    cpu: Cpu, replicas: Sequence[tuple[ReplicaPlacement, int | None]]
+) -> tuple[list[CoreAssignment], list[Message]]:
+    """Takes each replica with its --threads, and returns an assignment for each, and warnings."""
+    even_share = max(1, cpu.cores // len(replicas))
+    assignments = []
+    on_cpu: dict[str, list[int]] = defaultdict(list)  # device id -> indices into `replicas`
+    for index, (replica, requested) in enumerate(replicas):
+        limit = even_share if replica.estimate.computes_on_host else MAX_GPU_REPLICA_THREADS
+        assignments.append(CoreAssignment(requested or min(even_share, limit)))
+        if replica.on_cpu:
+            on_cpu[replica.devices[0].id].append(index)
+    if CPU_ID in on_cpu:  # one replica runs on every NUMA node, so none can have a node to itself
+        on_cpu = {CPU_ID: sorted(index for indices in on_cpu.values() for index in indices)}
 
+    node_cpus = {device.id: cpus for device, cpus in numa_nodes_as_devices(cpu).items()}
     warnings = []
-    for device_id, indices in tenants.items():
-        cpus = nodes.get(device_id, ())
-        available = len(cpus) or cpu.cores
-        asked = [seats[index][1] for index in indices]
-        spare, sharers = available - sum(filter(None, asked)), asked.count(None)
-        threads = [count or max(1, spare // sharers) for count in asked]
-        crowded, start = sum(threads) > available, 0
+    for device_id, indices in on_cpu.items():
+        cpus = node_cpus.get(device_id, ())
+        cores = len(cpus) or cpu.cores
+        requests = [replicas[index][1] for index in indices]
+        spare_cores = cores - sum(filter(None, requests))
+        threads = [count or max(1, spare_cores // requests.count(None)) for count in requests]
+        oversubscribed, start = sum(threads) > cores, 0
         for index, count in zip(indices, threads, strict=True):
-            cores[index] = Cores(count, cpus if crowded else cpus[start : start + count])
+            own_cpus = cpus if oversubscribed else cpus[start : start + count]
+            assignments[index] = CoreAssignment(count, own_cpus)
             start += count
-        if crowded:
-            usable = pluralize(available, "usable core")
-            warnings.append(f"{sum(threads)} threads on {usable} will be slower than fewer.")
-    return cores, warnings
+        if oversubscribed:
+            text = (
+                f"The plan runs {sum(threads)} threads on {pluralize(cores, 'usable core')}. "
+                "It would be faster with fewer --threads or --replicas."
+            )
+            warnings.append(Message("too_many_threads", text))
+    return assignments, warnings

@@ -1,66 +1,134 @@
-"""The engine to try first for a model, and where the built-in one could run it."""
+"""Chooses a model's engine by asking each adapter what it supports on each device."""
 
+import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from berth.config.settings import ENGINE_TITLES, EngineName
+from berth.checkpoints.checkpoint import Checkpoint
+from berth.config.flags import Flags
+from berth.config.settings import DeploymentConfig
+from berth.engines.base import DeviceBackend, EngineAdapter, EnginePriority, Supported, Unsupported
 from berth.errors import InputError
-from berth.hardware.inventory import Device
-from berth.planner.inputs import EngineInstall, ModelRequest
+from berth.hardware.inventory import VENDOR_BACKENDS, Device, Inventory
+from berth.hardware.selectors import DeviceSelection, select_devices
+from berth.planner.inputs import Machine, ModelRequest
+from berth.planner.memory_pool import cpu_as_device
 
-_MOST_OF_A_CARD = 0.75  # that 16-bit weights may take, and leave beams a cache
+_NO_DEVICE_INDEX = Unsupported("the driver gave the device no index to select it by")
 
 
-def first_choice(
-    request: ModelRequest, builds: Sequence[EngineInstall], devices: Sequence[Device]
-) -> EngineName:
-    runtime = request.config
-    if request.shape.speech:
-        if runtime.engine not in (None, "builtin"):
-            raise InputError(
-                f"{request.name} is a speech model, which only the built-in engine runs."
-            )
-        return "builtin"
-    asked, is_gguf = runtime.engine, request.shape.format == "gguf"
-    if asked and is_gguf != (asked == "llamacpp"):
-        has, needs = ("GGUF", "safetensors") if is_gguf else ("safetensors", "GGUF")
-        raise InputError(
-            f"{request.name} is in {has}, and Berth runs {ENGINE_TITLES[asked]} on {needs}. Name "
-            "a copy in that format, or leave the engine to Berth."
+@dataclass(frozen=True)
+class EngineSupport:
+    """Where the installs of one engine can run a model.
+
+    Attributes:
+        backends: By device id, the backends that can run the model there, the best first.
+        rejected: By device id, why an install that reaches the device cannot run the model there.
+        priorities: Every priority that the engine reported.
+    """
+
+    backends: dict[str, dict[DeviceBackend, Supported]] = field(default_factory=dict)
+    rejected: dict[str, Unsupported] = field(default_factory=dict)
+    priorities: set[EnginePriority] = field(default_factory=set)
+
+
+def choose_engine(
+    name: str, checkpoint: Checkpoint, config: DeploymentConfig, machines: Sequence[Machine]
+) -> EngineAdapter:
+    """Returns the engine that reports the highest priority on any device that the model may use.
+
+    If no engine has a device, it returns the first one that can read the model, and planning then
+    explains what to install. Raises InputError if no engine can read the model at all.
+    """
+    adapters = [a for a in machines[0].adapters.values() if config.engine in (None, a.name)]
+    problems = {adapter: adapter.unsupported_reason(checkpoint, config) for adapter in adapters}
+    engines = [adapter for adapter in adapters if not problems[adapter]]
+    if not engines:
+        relevant = [a for a in adapters if checkpoint.format in a.capabilities.formats] or adapters
+        lines = [
+            f"Model {name!r} cannot run on {a.title}, because {problems[a]}." for a in relevant
+        ]
+        if config.engine:
+            lines.append("Name another checkpoint, or let Berth choose the engine.")
+        raise InputError("\n".join(lines), code="unsupported_model")
+
+    def highest_priority(engine: EngineAdapter) -> int:
+        flag_engine = engine.flag_table_class.engine
+        flags = Flags(tuple(f for f in config.engine_args.items if f.engine in (None, flag_engine)))
+        request = ModelRequest(name, checkpoint, replace(config, engine_args=flags), engine)
+        priorities: list[int] = []
+        for machine in machines:
+            # Some nodes of a cluster may match no --device. Planning reports that.
+            with contextlib.suppress(InputError):
+                selection = select_model_devices(machine.inventory, config)
+                priorities += check_support(request, machine, selection).priorities
+        return max(priorities, default=-1)
+
+    return max(engines, key=highest_priority) if len(engines) > 1 else engines[0]
+
+
+def retarget(request: ModelRequest, machine: Machine) -> ModelRequest:
+    """Returns the request with the engine that it would get on `machine`.
+
+    A request's engine is final for the machine and the settings that it was made for. This is for
+    asking about others: one node of a cluster, the memory beside pinned models, or a remedy.
+    """
+    config = replace(request.config, engine_args=request.given_flags + request.config.engine_args)
+    engine = choose_engine(request.name, request.checkpoint, config, [machine])
+    return replace(request, engine=engine, config=engine.absorb_flags(request.config))
+
+
+def select_model_devices(inventory: Inventory, config: DeploymentConfig) -> DeviceSelection:
+    """Applies --device, --exclude-device and --backend. Raises InputError if nothing is left."""
+    ray_options = config.ray_options
+    if ray_options.no_device_message and config.devices == ray_options.devices:
+        # The selectors came from a Ray config, so the error must speak of that config's fields.
+        try:
+            select_devices(inventory, config.devices)
+        except InputError as error:
+            message = ray_options.no_device_message
+            if products := dict.fromkeys(device.name for device in inventory.devices):
+                message += f" This machine has these GPUs: {', '.join(products)}."
+            raise InputError("\n".join([message, *inventory.warnings]), code=error.code) from error
+    return select_devices(inventory, config.devices, config.excluded, config.backend)
+
+
+def check_support(
+    request: ModelRequest, machine: Machine, selection: DeviceSelection
+) -> EngineSupport:
+    """Asks the request's engine about each selected device, under each install that reaches it."""
+    engine, config, support = request.engine, request.config, EngineSupport()
+    installs = [install for install in machine.installs if install.engine == engine.name]
+    has_several_gpus = len(selection.devices) + len(selection.excluded) > 1
+    needs_mask = has_several_gpus and not engine.capabilities.selects_devices_by_name
+
+    def rank(candidate: DeviceBackend) -> tuple[int, ...]:
+        if candidate.backend == "cpu":  # prefer a CPU-only build, which does not wake a GPU
+            return (len(candidate.install.backends),)
+        return (
+            candidate.backend not in selection.named_backends,
+            candidate.backend != config.preferred_backend,
+            candidate.backend not in VENDOR_BACKENDS.values(),
         )
-    if asked or is_gguf:
-        return asked or "llamacpp"
-    if request.shape.is_embedding and not request.builtin_objection and not runtime.engine_args:
-        return "builtin"  # vLLM would take a whole card for it
-    return "builtin" if runtime.executor or _suits_beams(request, builds, devices) else "vllm"
 
-
-def _suits_beams(
-    request: ModelRequest, builds: Sequence[EngineInstall], devices: Sequence[Device]
-) -> bool:
-    """vLLM makes a request for each beam and token, so it is second where beams are the default."""
-    runtime = request.config
-    is_split = (runtime.tensor_parallel or 1) * (runtime.pipeline_parallel or 1) > 1
-    has_own_flags = any(not flag.from_file for flag in runtime.engine_args.items)
-    if not request.uses_beam_search or is_split or has_own_flags:
-        return False
-    cards = builtin_cards(request, builds, devices)
-    return any(2 * request.shape.num_params < _MOST_OF_A_CARD * card.free_bytes for card in cards)
-
-
-def builtin_cards(
-    request: ModelRequest, builds: Sequence[EngineInstall], devices: Sequence[Device]
-) -> list[Device]:
-    """Those on which the built-in engine could run the model."""
-    if request.builtin_objection or held_to_the_cpu(request):
-        return []
-    backends = {name for build in builds if build.engine == "builtin" for name in build.backends}
-    return [device for device in devices if device.backend in backends]
-
-
-def held_to_the_cpu(request: ModelRequest) -> str | None:
-    """The option that keeps the built-in engine off the GPUs, if any."""
-    runtime = request.config
-    if runtime.executor == "cpu":
-        return "--executor cpu"
-    is_integer = runtime.precision in ("int8", "int4") and not runtime.executor
-    return f"--precision {runtime.precision}" if is_integer else None
+    devices: list[Device] = list(selection.devices)
+    if selection.cpu_allowed:
+        devices.append(cpu_as_device(machine.inventory.cpu))
+    for device in devices:
+        candidates = [
+            DeviceBackend(install, backend)
+            for install in installs
+            for backend in install.backends_for(device)
+            if backend == "cpu" or selection.backend in (None, backend)
+        ]
+        for candidate in sorted(candidates, key=rank):
+            verdict = engine.supports(request.checkpoint, config, device, candidate.install)
+            if needs_mask and device.backend != "cpu" and device.mask_entry is None:
+                verdict = _NO_DEVICE_INDEX
+            if verdict.priority is not None:
+                support.priorities.add(verdict.priority)
+            if isinstance(verdict, Supported):
+                support.backends.setdefault(device.id, {})[candidate] = verdict
+            else:
+                support.rejected.setdefault(device.id, verdict)
+    return support

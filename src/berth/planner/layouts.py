@@ -1,170 +1,153 @@
-"""The ways in which one model could be seated on what is free."""
+"""The ways in which one model's replicas could be laid out on the memory that is free."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 
-from berth.engines.base.memory import CapacityRequest, DeviceBudget, find_largest
-from berth.hardware.inventory import Device
-from berth.planner.candidates import SHORT_CONTEXT, Job
-from berth.planner.memory_pool import Pool, Seat
-from berth.planner.plan import DeviceBackend, ParallelConfig
-from berth.planner.topology import linked
+from berth.engines.base import CapacityRequest, DeviceBackend, DeviceBudget, ParallelConfig
+from berth.planner.candidates import SHORT_CONTEXT, ModelCandidates, Tier
+from berth.planner.memory_pool import MemoryPool, ReplicaPlacement
+from berth.planner.topology import group_by_link
 from berth.utils.units import ceil_div
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A rule for making seats: on each kind of card, the first of the splits that fits."""
+    """A rule for placing replicas: on each kind of GPU, use the first parallel config that fits."""
 
-    tier: tuple[Device, ...]
-    splits: tuple[ParallelConfig, ...]
+    model: ModelCandidates
+    tier: Tier
+    parallel_configs: tuple[ParallelConfig, ...]
     context: int
-    shares_cards: bool  # with other models
+    shares_devices: bool  # whether it may use devices that other models are on
 
-    def seats(self, job: Job, pool: Pool) -> Iterator[Seat]:
-        """Each holds one context. They fit all at once, and the pool is left as it is."""
-        rooms = [pool.room(d) for d in self.tier if self.shares_cards or pool.is_empty(d)]
-        on_cpu = self.tier[0].backend == "cpu"
-        offered = self._on_cpus(job, rooms) if on_cpu else self._on_cards(job, rooms)
+    def place_replicas(self, pool: MemoryPool) -> Iterator[ReplicaPlacement]:
+        """Yields replicas that fit all at once, each with a KV cache for one context.
+
+        It reserves nothing in the pool.
+        """
+        budgets = [pool.budget(d) for d in self.tier if self.shares_devices or pool.is_empty(d)]
+        place = self._place_on_cpus if self.tier[0].backend == "cpu" else self._place_on_gpus
         host_bytes = pool.host_bytes
-        for seat in offered:
-            if seat.host_bytes <= host_bytes:
-                host_bytes -= seat.host_bytes
-                yield seat
+        for replica in place(budgets):
+            if replica.host_bytes <= host_bytes:
+                host_bytes -= replica.host_bytes
+                yield replica
 
-    def _seat(
-        self, job: Job, route: DeviceBackend, rooms: Sequence[DeviceBudget], split: ParallelConfig
-    ) -> Seat | None:
-        # A context that is cut anyway is not worth stages for a few tokens more.
-        is_cut = not job.fixed_context and SHORT_CONTEXT < self.context < job.shape.context
-        alike = len({job.kinds.get(room.device.id) for room in rooms}) == 1
-        if is_cut and alike and split in job.needless_splits:
+    def _try_place(
+        self, backend: DeviceBackend, budgets: Sequence[DeviceBudget], parallel: ParallelConfig
+    ) -> ReplicaPlacement | None:
+        model = self.model
+        # If the context is shortened anyway, a few more tokens do not justify pipeline stages.
+        shortened = not model.fixed_context and SHORT_CONTEXT < self.context < model.shape.context
+        one_kind = len({model.gpu_kinds.get(budget.device.id) for budget in budgets}) == 1
+        if shortened and one_kind and parallel in model.redundant_configs:
             return None
-        demand = CapacityRequest(split, self.context)
-        fit = job.fit(route, rooms, demand)
-        return None if fit.shortfall_bytes else Seat(route, tuple(rooms), demand, fit)
+        capacity = CapacityRequest(parallel, self.context)
+        estimate = model.estimate(backend, budgets, capacity)
+        if estimate.shortfall_bytes:
+            return None
+        return ReplicaPlacement(backend, tuple(budgets), capacity, estimate)
 
-    def _on_cpus(self, job: Job, rooms: Sequence[DeviceBudget]) -> Iterator[Seat]:
-        """One for each node, or more in turn if more replicas were asked for."""
-        turns = ceil_div(job.runtime.replicas or 1, len(rooms) or 1)
-        for _ in range(turns if ParallelConfig() in self.splits else 0):
-            for room in rooms:
-                part = replace(room, free_bytes=room.free_bytes // turns)
-                if seat := self._seat(job, job.routes[room.device.id][0], [part], ParallelConfig()):
-                    yield seat
+    def _place_on_cpus(self, budgets: Sequence[DeviceBudget]) -> Iterator[ReplicaPlacement]:
+        """Places one replica on each NUMA node, or several in rounds if --replicas needs more."""
+        if ParallelConfig() not in self.parallel_configs:
+            return
+        rounds = ceil_div(self.model.config.replicas or 1, len(budgets) or 1)
+        for _ in range(rounds):
+            for budget in budgets:
+                part = replace(budget, free_bytes=budget.free_bytes // rounds)
+                backend = self.model.best_backend(budget.device)
+                if replica := self._try_place(backend, [part], ParallelConfig()):
+                    yield replica
 
-    def _on_cards(self, job: Job, rooms: Sequence[DeviceBudget]) -> Iterator[Seat]:
-        left = {room.device.id: room for room in rooms}
-        freely = job.sizer.spreads_freely
-        like = [(self._alike, split) for split in self.splits if not job.runtime.spread]
-        unlike = [(self._unlike, split) for split in self.splits if split.tensor == 1]
-        steps = like + unlike
-        for find, split in sorted(steps, key=lambda step: step[1].size) if freely else steps:
-            if len(left) < split.size:
+    def _place_on_gpus(self, budgets: Sequence[DeviceBudget]) -> Iterator[ReplicaPlacement]:
+        """Tries each parallel config on GPUs of one kind, and then pipelines over mixed GPUs."""
+        model, kinds = self.model, self.model.gpu_kinds
+        prefers_layer_split = model.engine.capabilities.prefers_layer_split
+        steps = [
+            (self._place_on_one_kind, p) for p in self.parallel_configs if not model.config.spread
+        ]
+        steps += [(self._place_on_mixed_gpus, p) for p in self.parallel_configs if p.tensor == 1]
+        if prefers_layer_split:
+            steps.sort(key=lambda step: step[1].size)
+
+        free = {budget.device.id: budget for budget in budgets}
+        for place, parallel in steps:
+            if len(free) < parallel.size:
                 continue
-            served = set()
-            for seat in find(job, list(left.values()), split):
-                for device in seat.devices:
-                    del left[device.id]
-                    served.add(job.kinds[device.id])
-                yield seat
-            # What is over does not get a slower split, unless a number was asked for.
-            if served and not freely and not job.runtime.replicas:
-                left = {key: room for key, room in left.items() if job.kinds[key] not in served}
+            used_kinds = set()
+            for replica in place(list(free.values()), parallel):
+                for device in replica.devices:
+                    del free[device.id]
+                    used_kinds.add(kinds[device.id])
+                yield replica
+            # Leftover GPUs of a kind do not get a slower config, unless --replicas needs them.
+            if used_kinds and not prefers_layer_split and not model.config.replicas:
+                free = {key: budget for key, budget in free.items() if kinds[key] not in used_kinds}
 
-    def _alike(
-        self, job: Job, rooms: Sequence[DeviceBudget], split: ParallelConfig
-    ) -> Iterator[Seat]:
-        kinds: dict[tuple[int, DeviceBackend], list[DeviceBudget]] = defaultdict(list)
-        for room in rooms:
-            if split.size == 1 or not room.device.is_slice:
-                kinds[job.kinds[room.device.id], job.routes[room.device.id][0]].append(room)
-        for (_, route), members in sorted(kinds.items(), key=lambda item: item[0][0]):
-            if len(members) < split.size:
+    def _place_on_one_kind(
+        self, budgets: Sequence[DeviceBudget], parallel: ParallelConfig
+    ) -> Iterator[ReplicaPlacement]:
+        """Places replicas whose GPUs are all of one kind, starting with the largest kind."""
+        model, size = self.model, parallel.size
+        groups: dict[tuple[int, DeviceBackend], list[DeviceBudget]] = defaultdict(list)
+        for budget in budgets:
+            device = budget.device
+            if size == 1 or not device.is_slice:
+                groups[model.gpu_kinds[device.id], model.best_backend(device)].append(budget)
+        for (_, backend), members in sorted(groups.items(), key=lambda item: item[0][0]):
+            if len(members) < size:
                 continue
-            sizes = {(room.device.memory_bytes, room.free_bytes): room for room in members}
-            enough = {
-                k for k, r in sizes.items() if self._seat(job, route, [r] * split.size, split)
+            # Leave out each GPU that is too full, so that it does not spoil a group.
+            samples = {(b.device.memory_bytes, b.free_bytes): b for b in members}
+            fits = {
+                key: self._try_place(backend, [b] * size, parallel) for key, b in samples.items()
             }
-            able = [r for r in members if (r.device.memory_bytes, r.free_bytes) in enough]
-            # Stages are formed first, as it is within them that the links matter most.
-            stages = linked(able, split.tensor if split.tensor > 1 else split.size)
-            ordered = list(chain.from_iterable(stages))
-            for start in range(0, len(ordered) - split.size + 1, split.size):
-                if seat := self._seat(job, route, ordered[start : start + split.size], split):
-                    yield seat
+            usable = [b for b in members if fits[b.device.memory_bytes, b.free_bytes]]
+            # Tensor-parallel groups are formed first, because links matter most within them.
+            group_size = parallel.tensor if parallel.tensor > 1 else size
+            ordered = list(chain.from_iterable(group_by_link(usable, group_size)))
+            for start in range(0, len(ordered) - size + 1, size):
+                if replica := self._try_place(backend, ordered[start : start + size], parallel):
+                    yield replica
 
-    def _unlike(
-        self, job: Job, rooms: Sequence[DeviceBudget], split: ParallelConfig
-    ) -> Iterator[Seat]:
-        """Stages on any cards that one build reaches, the roomiest first."""
-        position = {room.device.id: index for index, room in enumerate(rooms)}
-        rooms = [room for room in rooms if split.size == 1 or not room.device.is_slice]
-        rooms.sort(key=lambda room: -room.free_bytes)
-        taken: set[str] = set()
-        for route in dict.fromkeys(r for room in rooms for r in job.routes[room.device.id]):
-            reached = [r for r in rooms if route in job.routes[r.device.id]]
-            reached = [room for room in reached if room.device.id not in taken]
-            for start in range(0, len(reached) - split.size + 1, split.size):
-                group = reached[start : start + split.size]
-                group.sort(key=lambda room: position[room.device.id])
-                if not (seat := self._seat(job, route, group, split)):
+    def _place_on_mixed_gpus(
+        self, budgets: Sequence[DeviceBudget], parallel: ParallelConfig
+    ) -> Iterator[ReplicaPlacement]:
+        """Places pipelines on any GPUs that one backend reaches, by most free memory first."""
+        backends, size = self.model.backends, parallel.size
+        position = {budget.device.id: index for index, budget in enumerate(budgets)}
+        budgets = [budget for budget in budgets if size == 1 or not budget.device.is_slice]
+        budgets.sort(key=lambda budget: -budget.free_bytes)
+        used: set[str] = set()
+        for backend in dict.fromkeys(chain.from_iterable(backends[b.device.id] for b in budgets)):
+            usable = [
+                b for b in budgets if backend in backends[b.device.id] and b.device.id not in used
+            ]
+            for start in range(0, len(usable) - size + 1, size):
+                group = sorted(usable[start : start + size], key=lambda b: position[b.device.id])
+                if not (replica := self._try_place(backend, group, parallel)):
                     break
-                taken.update(device.id for device in seat.devices)
-                yield seat
+                used.update(device.id for device in replica.devices)
+                yield replica
 
 
-def layouts(job: Job, pool: Pool, context: int, frugal: bool = False) -> Iterator[Layout]:
-    """Those with a seat at all: the best first, or those with the fewest devices."""
-    splits = sorted(job.splits, key=lambda split: split.size * frugal)
-    for tier in job.tiers:
-        for shares_cards in (False, True) if not all(map(pool.is_empty, tier)) else (False,):
-            layout = Layout(tier, tuple(splits), context, shares_cards)
-            while first := next(layout.seats(job, pool), None):
+def find_layouts(
+    model: ModelCandidates, pool: MemoryPool, context: int, *, fewest_devices: bool = False
+) -> Iterator[Layout]:
+    """Yields the layouts that can place at least one replica.
+
+    The best comes first or, with `fewest_devices`, the one with the smallest replicas.
+    """
+    configs = tuple(model.parallel_configs)
+    if fewest_devices:
+        configs = tuple(sorted(configs, key=lambda parallel: parallel.size))
+    for tier in model.tiers:
+        for shares_devices in [False] if all(map(pool.is_empty, tier)) else [False, True]:
+            layout = Layout(model, tier, configs, context, shares_devices)
+            while first := next(layout.place_replicas(pool), None):
                 yield layout
-                later = layout.splits[layout.splits.index(first.demand.parallel) + 1 :]
-                layout = replace(layout, splits=later)
-
-
-def capacity(job: Job, seat: Seat, most: int, host_bytes: int) -> int:
-    """How many contexts, up to `most`, the seat's rooms could hold with so much of the host."""
-
-    def holds(contexts: int) -> bool:
-        wider = holding(job, seat, contexts)
-        return not wider.fit.shortfall_bytes and wider.host_bytes <= host_bytes
-
-    return find_largest(seat.demand.contexts, most, holds) or seat.demand.contexts
-
-
-def holding(job: Job, seat: Seat, contexts: int, *, fill: bool = False) -> Seat:
-    demand = replace(seat.demand, contexts=contexts, fill=fill)
-    return replace(seat, demand=demand, fit=job.fit(seat.route, seat.rooms, demand))
-
-
-def levelled(capacities: Sequence[int], total: int) -> list[int]:
-    """At least one each and `total` in all, as evenly as the capacities allow."""
-    counts = [0] * len(capacities)
-    for done, index in enumerate(sorted(range(len(counts)), key=capacities.__getitem__)):
-        counts[index] = max(1, min(capacities[index], ceil_div(total, len(counts) - done)))
-        total -= counts[index]
-    return counts
-
-
-def fewest_seats(job: Job, pool: Pool, offered: Iterable[Seat]) -> list[Seat] | None:
-    """Enough of them for --replicas and --concurrency, or None."""
-    replicas, wanted = job.runtime.replicas, job.runtime.concurrency or 1
-    seats: list[Seat] = []
-    capacities: list[int] = []
-    held, host_bytes = 0, pool.host_bytes
-    for seat in islice(offered, replicas):
-        fair_bytes = host_bytes // (replicas - len(seats) if replicas else 1)
-        capacities.append(capacity(job, seat, wanted, max(fair_bytes, seat.host_bytes)))
-        host_bytes -= holding(job, seat, capacities[-1]).host_bytes
-        held += capacities[-1]
-        seats.append(seat)
-        if held >= wanted and len(seats) >= (replicas or 1) and host_bytes >= 0:
-            counts = levelled(capacities, wanted)
-            return [holding(job, each, n) for each, n in zip(seats, counts, strict=True)]
-    return None
+                later_configs = configs[configs.index(first.parallel) + 1 :]
+                layout = replace(layout, parallel_configs=later_configs)

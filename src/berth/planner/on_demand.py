@@ -1,4 +1,4 @@
-"""Models that take turns: each is planned in the room that the others leave at the time."""
+"""Plans models that are swapped in and out, each in the memory that the others leave."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,129 +6,127 @@ from dataclasses import replace
 
 from berth.errors import InputError
 from berth.hardware.inventory import Inventory
-from berth.planner.allocation import seat_off_the_cpu_if_possible
-from berth.planner.candidates import Job
-from berth.planner.inputs import EngineInstall, Machine, ModelRequest
-from berth.planner.memory_pool import WHOLE_CPU, Pool, host_bytes_for
+from berth.planner.engine_choice import retarget
+from berth.planner.inputs import Machine, ModelRequest
+from berth.planner.memory_pool import CPU_ID, add_host_reserve, subtract_host_reserve
+from berth.planner.messages import Message
 from berth.planner.plan import ModelPlan, Plan
-from berth.planner.planning import make_plan
+from berth.planner.planning import fits, make_plan
 from berth.utils.units import format_size, pluralize
+
+_SWAPPING_WARNING = Message(
+    "models_swapped",
+    "These models do not all fit at once, so they are swapped in and out: each one loads when a "
+    "request needs it. Set `pinned: true` to keep a model loaded.",
+)
 
 
 def plan_with_swapping(
-    requests: Sequence[ModelRequest],
-    inventory: Inventory,
-    builds: Sequence[EngineInstall],
-    max_loaded: int | None,
+    requests: Sequence[ModelRequest], machine: Machine, max_loaded: int | None
 ) -> Plan:
-    """Those that load on demand are shown as they would be beside the pinned ones alone."""
-    pinned = {request.name for request in requests if request.config.pinned}
-    steady = [r for r in requests if r.name in pinned or not r.config.on_demand]
-    if max_loaded and len(pinned) + (len(pinned) < len(requests)) > max_loaded:
-        raise InputError(
-            f"--max-loaded {max_loaded} is too few, with {pluralize(len(pinned), 'model')} pinned."
-        )
-    warnings = []
-    if max_loaded and len(steady) > max_loaded:
-        steady = [request for request in steady if request.name in pinned]
-    elif _may_give_way(steady) and not fits(steady, inventory, builds):
-        steady = [request for request in steady if request.name in pinned]
-        warnings.append(
-            "These models do not all fit at once, so they take turns: each loads at its first "
-            "request. `pinned: true` keeps one loaded."
-        )
-    if len(steady) == len(requests):
-        return make_plan(requests, inventory, builds)
+    """Plans the models that load at the start together, and each other model on its own.
 
-    plans = [make_plan(list(map(with_headroom, steady)), inventory, builds)] if steady else []
+    A model that loads on demand is shown as it would run beside only the pinned models.
+    """
+    pinned = [request for request in requests if request.config.pinned]
+    if max_loaded and min(len(pinned) + 1, len(requests)) > max_loaded:
+        raise InputError(
+            f"--max-loaded {max_loaded} is too low to serve every model with "
+            f"{pluralize(len(pinned), 'model')} pinned. Raise it, or pin fewer models.",
+            code="max_loaded_too_low",
+        )
+    resident = [r for r in requests if r.config.pinned or not r.config.on_demand]
+    warnings: list[str] = []
+    if max_loaded and len(resident) > max_loaded:
+        resident = pinned
+    elif _may_be_swapped(resident) and not fits(resident, machine):
+        resident = pinned
+        warnings.append(_SWAPPING_WARNING)
+    if len(resident) == len(requests):
+        return make_plan(requests, machine)
+
+    plans = [make_plan([with_headroom(r) for r in resident], machine)] if resident else []
     models = {model.name: model for plan in plans for model in plan.models}
-    room = subtract_plans(inventory, [models[name] for name in pinned])
+    inventory = subtract_plans(machine.inventory, [models[request.name] for request in pinned])
+    remainder = replace(machine, inventory=inventory)
     for request in requests:
         if request.name not in models:
-            plans.append(plan_on_demand(request, room, builds, pinned=bool(pinned)))
-            models[request.name] = _waiting(plans[-1].models[0])
+            plan = plan_on_demand(
+                retarget(request, remainder), remainder, beside_pinned=bool(pinned)
+            )
+            plans.append(plan)
+            models[request.name] = _mark_on_demand(plan.models[0])
     unused = {d: why for d, why in plans[0].unused.items() if all(d in p.unused for p in plans)}
     warnings += [warning for plan in plans for warning in plan.warnings]
-    in_order = tuple(models[request.name] for request in requests)
-    return Plan(inventory, in_order, unused, tuple(dict.fromkeys(warnings)))
+    ordered = tuple(models[request.name] for request in requests)
+    return Plan(machine.inventory, ordered, unused, tuple(dict.fromkeys(warnings)))
 
 
-def plan_on_demand(
-    request: ModelRequest,
-    room: Machine | Inventory,
-    builds: Sequence[EngineInstall] = (),
-    *,
-    pinned: bool = False,
-    beside_pinned: bool = False,
-) -> Plan:
+def plan_on_demand(request: ModelRequest, machine: Machine, *, beside_pinned: bool) -> Plan:
+    """Plans one model so that it leaves headroom. `machine` has only the memory that it may use."""
     try:
-        return make_plan([with_headroom(request)], room, builds)
+        return make_plan([with_headroom(request)], machine)
     except InputError as error:
-        if pinned or beside_pinned:
-            raise InputError(
-                f"{error}\nThat is in the room that the pinned models leave."
-            ) from None
+        if beside_pinned:
+            error.args = (f"{error}\nOnly the memory that the pinned models leave was counted.",)
         raise
 
 
-def _may_give_way(requests: Sequence[ModelRequest]) -> bool:
+def with_headroom(request: ModelRequest) -> ModelRequest:
+    """Returns a request that takes little more than it needs, so that other models can load."""
+    return request.with_config(leave_headroom=True)
+
+
+def subtract_plans(inventory: Inventory, models: Sequence[ModelPlan]) -> Inventory:
+    """Returns the inventory as it is once the models have taken all their planned memory."""
+    if not models:
+        return inventory
+    used_bytes: Counter[str] = Counter()  # by device id
+    cpu, host_bytes = inventory.cpu, subtract_host_reserve(inventory.cpu.free_bytes)
+    for replica in (replica for model in models for replica in model.replicas):
+        host_bytes -= replica.host_bytes
+        for device, usage in zip(replica.devices, replica.device_memory, strict=True):
+            used_bytes[device.id] += usage.total_bytes
+            if device.shared_memory:
+                host_bytes -= usage.total_bytes
+    nodes = []
+    for node in cpu.nodes:
+        node_bytes = used_bytes[f"cpu:{node.id}"] + used_bytes[CPU_ID] // len(cpu.nodes)
+        nodes.append(replace(node, free_bytes=max(0, node.free_bytes - node_bytes)))
+    cpu = replace(cpu, free_bytes=add_host_reserve(max(0, host_bytes)), nodes=tuple(nodes))
+    devices = [
+        replace(d, free_bytes=max(0, d.free_bytes - used_bytes[d.id])) for d in inventory.devices
+    ]
+    return replace(inventory, cpu=cpu, devices=tuple(devices))
+
+
+def is_as_good(plan: ModelPlan, wanted: ModelPlan) -> bool:
+    """Whether `plan` keeps the engine, context, device types and replica size of `wanted`.
+
+    It stops a model from being squeezed in with a shorter context, or onto a slower device.
+    """
+
+    def device_types(model: ModelPlan) -> set[tuple[str, bool]]:
+        return {(d.backend, d.integrated) for replica in model.replicas for d in replica.devices}
+
+    def replica_size(model: ModelPlan) -> int:
+        return max(replica.parallel.size for replica in model.replicas)
+
+    return (
+        plan.engine == wanted.engine
+        and plan.context >= wanted.context
+        and device_types(plan) <= device_types(wanted)
+        and replica_size(plan) <= replica_size(wanted)
+    )
+
+
+def _may_be_swapped(requests: Sequence[ModelRequest]) -> bool:
+    """A file may list more models than fit. Models named on the command line must all fit."""
     unpinned = [request for request in requests if not request.config.pinned]
     return len(requests) > 1 and bool(unpinned) and all(r.config.from_model_list for r in unpinned)
 
 
-def fits(
-    requests: Sequence[ModelRequest], inventory: Inventory, builds: Sequence[EngineInstall]
-) -> bool:
-    """Much quicker than a refusal, which looks for remedies."""
-    jobs = [Job(request, inventory, builds) for request in requests]
-    return not seat_off_the_cpu_if_possible(jobs, inventory).unseated
-
-
-def with_headroom(request: ModelRequest) -> ModelRequest:
-    return replace(request, config=replace(request.config, leave_headroom=True))
-
-
-def _waiting(model: ModelPlan) -> ModelPlan:
-    taken = sum(share.total_bytes for replica in model.replicas for share in replica.device_memory)
-    reason = f"It loads on demand, wherever there is room for its {format_size(taken)} then."
-    return replace(model, on_demand=True, reasons=(reason, *model.reasons))
-
-
-def subtract_plans(inventory: Inventory, models: Sequence[ModelPlan]) -> Inventory:
-    """What is left when these have taken all that their plans give them."""
-    taken: Counter[str] = Counter()
-    host_bytes = 0
-    for replica in (replica for model in models for replica in model.replicas):
-        host_bytes += replica.host_bytes
-        for device, share in zip(replica.devices, replica.device_memory, strict=True):
-            taken[device.id] += share.total_bytes
-            host_bytes += share.total_bytes * device.shared_memory
-    if not models:
-        return inventory
-    cpu = inventory.cpu
-    nodes = []
-    for node in cpu.nodes:
-        used_bytes = taken[f"cpu:{node.id}"] + taken[WHOLE_CPU] // len(cpu.nodes)
-        nodes.append(replace(node, free_bytes=max(0, node.free_bytes - used_bytes)))
-    free_bytes = host_bytes_for(max(0, Pool(inventory).host_bytes - host_bytes))
-    devices = (replace(d, free_bytes=max(0, d.free_bytes - taken[d.id])) for d in inventory.devices)
-    return replace(
-        inventory, cpu=replace(cpu, free_bytes=free_bytes, nodes=(*nodes,)), devices=(*devices,)
-    )
-
-
-def is_as_good(model: ModelPlan, wanted: ModelPlan) -> bool:
-    """So that a model is not squeezed in with a shorter context, or onto a slower device."""
-
-    def kinds(plan: ModelPlan) -> set[tuple[str, bool]]:
-        return {(d.backend, d.integrated) for replica in plan.replicas for d in replica.devices}
-
-    def widest(plan: ModelPlan) -> int:
-        return max(replica.parallel.size for replica in plan.replicas)
-
-    return (
-        model.engine == wanted.engine
-        and model.context >= wanted.context
-        and kinds(model) <= kinds(wanted)
-        and widest(model) <= widest(wanted)
-    )
+def _mark_on_demand(model: ModelPlan) -> ModelPlan:
+    size = format_size(sum(u.total_bytes for r in model.replicas for u in r.device_memory))
+    text = f"The model loads on demand, on whichever devices have {size} free at that time."
+    return replace(model, on_demand=True, reasons=(Message("on_demand", text), *model.reasons))

@@ -1,80 +1,80 @@
-"""The planner's one entry."""
+"""Plans a set of models that are all loaded at once on one machine."""
 
 from collections.abc import Sequence
 
-from berth.hardware.inventory import Inventory
-from berth.planner.allocation import add_replicas, grow_caches, seat_off_the_cpu_if_possible
-from berth.planner.candidates import Job
-from berth.planner.cores import Cores, share_cores
-from berth.planner.explain import reasons
-from berth.planner.explain.alternatives import alternatives
-from berth.planner.explain.refusal import refusal
-from berth.planner.inputs import EngineInstall, Machine, ModelRequest
-from berth.planner.memory_pool import Seat
-from berth.planner.plan import ModelPlan, Plan, ReplicaPlan
+from berth.engines.base import ReplicaPlan
+from berth.planner.allocation import add_replicas, allocate_minimum, grow_caches
+from berth.planner.candidates import ModelCandidates
+from berth.planner.cores import CoreAssignment, assign_cores
+from berth.planner.explain.alternatives import find_alternatives
+from berth.planner.explain.reasons import explain_choices, explain_unused_devices, list_warnings
+from berth.planner.explain.refusal import explain_refusal
+from berth.planner.inputs import Machine, ModelRequest
+from berth.planner.memory_pool import ReplicaPlacement
+from berth.planner.plan import ModelPlan, Plan
 
 
-def make_plan(
-    requests: Sequence[ModelRequest],
-    machine: Machine | Inventory,
-    builds: Sequence[EngineInstall] = (),
-) -> Plan:
-    """Raises InputError, with advice, if they do not all fit. Their names must differ."""
-    inventory, builds = (
-        (machine.inventory, machine.installs) if isinstance(machine, Machine) else (machine, builds)
-    )
-    jobs = [Job(request, inventory, builds) for request in requests]
-    seating = seat_off_the_cpu_if_possible(jobs, inventory)
-    if seating.unseated:
-        raise refusal(seating, requests, inventory, builds)
-    add_replicas(seating)
-    grow_caches(seating)
+def make_plan(requests: Sequence[ModelRequest], machine: Machine) -> Plan:
+    """Plans models with distinct names. Raises DoesNotFitError, with remedies, if they do not fit.
 
-    bookings = sorted(seating.bookings, key=lambda booking: jobs.index(booking.job))
-    order = {device.id: index for index, device in enumerate(inventory.devices)}
-    for booking in bookings:
-        booking.seats.sort(key=lambda seat: order.get(seat.devices[0].id, 0))
-    seats = [(seat, booking.job.runtime.threads) for booking in bookings for seat in booking.seats]
-    cores, warnings = share_cores(inventory.cpu, seats)
-    spare_host_bytes = seating.pool.host_bytes // len(seats)
-    handed_out = iter(cores)
-    models = [
+    The plan's replicas have no commands yet: `controller.prepare.build_commands` adds them.
+    """
+    inventory = machine.inventory
+    allocation = allocate_minimum([ModelCandidates(r, machine) for r in requests], inventory)
+    if allocation.unplaced:
+        raise explain_refusal(allocation, requests, machine)
+    add_replicas(allocation)
+    grow_caches(allocation)
+
+    by_name = {placement.model.name: placement for placement in allocation.placements}
+    placements = [by_name[request.name] for request in requests]
+    device_order = {device.id: index for index, device in enumerate(inventory.devices)}
+    for placement in placements:
+        placement.replicas.sort(key=lambda replica: device_order.get(replica.devices[0].id, 0))
+    replicas = [(r, each.model.config.threads) for each in placements for r in each.replicas]
+    assignments, core_warnings = assign_cores(inventory.cpu, replicas)
+    cores, spare_host_bytes = iter(assignments), allocation.pool.host_bytes // len(replicas)
+
+    models = tuple(
         ModelPlan(
-            booking.job.name,
-            booking.job.engine,
-            booking.layout.context,
-            tuple(_replica(seat, next(handed_out), spare_host_bytes) for seat in booking.seats),
-            tuple(dict.fromkeys(reasons.choices(booking, alone=len(jobs) == 1))),
-            alternatives(booking, seating.pool),
+            name=each.model.name,
+            engine=each.model.engine.name,
+            engine_title=each.model.engine.title,
+            context=each.layout.context,
+            replicas=tuple(_plan_replica(r, next(cores), spare_host_bytes) for r in each.replicas),
+            reasons=tuple(dict.fromkeys(explain_choices(each, is_only_model=len(requests) == 1))),
+            alternatives=find_alternatives(each, allocation.pool),
         )
-        for booking in bookings
-    ]
-    cautions = [caution for booking in bookings for caution in reasons.cautions(booking)]
-    warnings = list(dict.fromkeys([*cautions, *inventory.warnings, *warnings]))
-    return Plan(inventory, tuple(models), reasons.unused(inventory, bookings), tuple(warnings))
-
-
-def _replica(seat: Seat, cores: Cores, spare_host_bytes: int) -> ReplicaPlan:
-    fit = seat.fit
-    return ReplicaPlan(
-        device_backend=seat.route,
-        devices=seat.devices,
-        parallel=seat.demand.parallel,
-        context=seat.demand.context,
-        threads=cores.threads,
-        cpus=cores.cpus,
-        device_memory=fit.device_memory,
-        host_bytes=fit.host_bytes,
-        spare_host_bytes=spare_host_bytes,
-        kv_tokens=fit.kv_tokens,
-        full_contexts=fit.full_contexts,
-        max_num_seqs=fit.max_num_seqs,
-        flags=fit.flags,
-        tuning_env=fit.tuning_env,
+        for each in placements
     )
+    model_warnings = [warning for placement in placements for warning in list_warnings(placement)]
+    warnings = tuple(dict.fromkeys([*model_warnings, *inventory.warnings, *core_warnings]))
+    return Plan(inventory, models, explain_unused_devices(inventory, placements), warnings)
 
 
 def fits(requests: Sequence[ModelRequest], machine: Machine) -> bool:
     """Whether the models fit. It is much faster than a failed `make_plan`, which seeks remedies."""
-    jobs = [Job(request, machine.inventory, machine.installs) for request in requests]
-    return not seat_off_the_cpu_if_possible(jobs, machine.inventory).unseated
+    models = [ModelCandidates(request, machine) for request in requests]
+    return not allocate_minimum(models, machine.inventory).unplaced
+
+
+def _plan_replica(
+    replica: ReplicaPlacement, cores: CoreAssignment, spare_host_bytes: int
+) -> ReplicaPlan:
+    estimate = replica.estimate
+    return ReplicaPlan(
+        device_backend=replica.backend,
+        devices=replica.devices,
+        parallel=replica.parallel,
+        context=replica.capacity.context,
+        threads=cores.threads,
+        cpus=cores.cpus,
+        device_memory=estimate.device_memory,
+        host_bytes=estimate.host_bytes,
+        spare_host_bytes=spare_host_bytes,
+        kv_tokens=estimate.kv_tokens,
+        full_contexts=estimate.full_contexts,
+        max_num_seqs=estimate.max_num_seqs,
+        flags=estimate.flags,
+        tuning_env=estimate.tuning_env,
+    )

@@ -3,14 +3,15 @@ import json
 import pytest
 
 import berth
+from berth.errors import InputError
 from tests.support.shapes import write_config
 
 
 @pytest.fixture
 def plan(tmp_path):
-    """Plans configs or GGUF files for a spec, or for the content of a hardware file."""
+    """Plans configs or paths, for a --hardware line or the content of a hardware file."""
 
-    def for_hardware(hardware, *models, **options):
+    def make_plan(hardware, *models, **options):
         if isinstance(hardware, dict):
             (tmp_path / "hardware.json").write_text(json.dumps(hardware))
             hardware = tmp_path / "hardware.json"
@@ -20,4 +21,16 @@ def plan(tmp_path):
         ]
         return berth.plan(*paths, hardware=hardware, **options)
 
-    return for_hardware
+    return make_plan
+
+
+@pytest.fixture
+def refusal(plan):
+    """Takes the arguments of `plan`, and returns the error that it must raise."""
+
+    def catch_error(*arguments, **options):
+        with pytest.raises(InputError) as caught:
+            plan(*arguments, **options)
+        return caught.value
+
+    return catch_error

@@ -1,3 +1,5 @@
+"""Plans for Ray clusters, made from described nodes. Ray itself is not used."""
+
 from collections import Counter
 from dataclasses import replace
 
@@ -8,8 +10,9 @@ from hypothesis import strategies as st
 from berth.config.documents import document_from_python
 from berth.config.serve_config import read_serve_config
 from berth.controller.prepare import resolve_checkpoint
-from berth.controller.prepare_machine import read_described_machine
+from berth.engines.discovery import assume_installs
 from berth.errors import InputError
+from berth.hardware.hardware_file import load_hardware
 from berth.ray.placement import (
     NodeReport,
     RayNode,
@@ -17,20 +20,13 @@ from berth.ray.placement import (
     place_on_cluster,
     place_replica,
 )
-from tests.support.plans import GIB, flag, splits
+from tests.support.plans import GIB, SMALL_LLAMA, flag_value, parallel_configs
 from tests.support.shapes import QWEN3_30B, write_config
-
-SMALL = {
-    "model_type": "llama",
-    **{"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
-    **{"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 32000},
-    "max_position_embeddings": 4096,
-}
 
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    return str(write_config(tmp_path_factory.mktemp("small"), SMALL))
+    return str(write_config(tmp_path_factory.mktemp("small"), SMALL_LLAMA))
 
 
 @pytest.fixture(scope="module")
@@ -38,31 +34,43 @@ def large(tmp_path_factory):
     return str(write_config(tmp_path_factory.mktemp("large"), QWEN3_30B))
 
 
-def node(cpus, gpus=0, kind=None, gib=256, more=None):
-    inventory, builds = read_described_machine(
-        f"{f'{gpus}x{kind}+' if gpus else ''}{cpus or 1} cores+{gib}GB RAM", None
+def node(cpus, gpus=0, gpu_type=None, gib=256):
+    """Returns a node's Ray resources, inventory and engine installs."""
+    inventory, installs = assume_installs(
+        load_hardware(f"{f'{gpus}x{gpu_type}+' if gpus else ''}{cpus or 1} cores+{gib}GB RAM")
     )
-    builds = [build for build in builds if build.engine == "builtin" or build.backends == ("cuda",)]
-    resources = {"CPU": cpus, "GPU": gpus, "memory": gib * GIB} | (more or {})
-    return resources | ({f"accelerator_type:{kind}": 1} if kind else {}), inventory, tuple(builds)
-
-
-def planned(models, nodes, **options):
-    order = read_serve_config([document_from_python({"models": models}, "file")], (), options)
-    sources = {recipe.names[0]: resolve_checkpoint(recipe) for recipe in order.recipes}
-    reports = [
-        (RayNode(f"id{n}", f"n{n}", resources, n == 0), NodeReport(inventory, builds, sources))
-        for n, (resources, inventory, builds) in enumerate(nodes)
+    installs = [
+        install
+        for install in installs
+        if install.engine == "builtin" or install.backends == ("cuda",)
     ]
-    return order, place_on_cluster(order, reports)
+    resources = {"CPU": cpus, "GPU": gpus, "memory": gib * GIB}
+    return (
+        resources | ({f"accelerator_type:{gpu_type}": 1} if gpu_type else {}),
+        inventory,
+        tuple(installs),
+    )
 
 
-def plan(models, nodes, **options):
-    return planned(models, nodes, **options)[1]
+def configure_and_plan(models, nodes, **options):
+    config = read_serve_config([document_from_python({"models": models}, "file")], (), options)
+    checkpoints = {recipe.names[0]: resolve_checkpoint(recipe) for recipe in config.recipes}
+    reports = [
+        (
+            RayNode(f"id{n}", f"n{n}", resources, n == 0),
+            NodeReport(inventory, installs, checkpoints),
+        )
+        for n, (resources, inventory, installs) in enumerate(nodes)
+    ]
+    return config, place_on_cluster(config, reports)
 
 
-def bundles(placement, model=0):
-    return [replica["bundles"] for replica in placement.to_json()["models"][model]["replicas"]]
+def plan_cluster(models, nodes, **options):
+    return configure_and_plan(models, nodes, **options)[1]
+
+
+def bundles(result, model=0):
+    return [replica["bundles"] for replica in result.to_json()["models"][model]["replicas"]]
 
 
 @pytest.mark.parametrize(
@@ -77,70 +85,73 @@ def bundles(placement, model=0):
     ],
 )
 def test_cpu_replicas_are_of_one_size(small, cpus, options, expected):
-    assert bundles(plan([small], map(node, cpus), **options)) == [[{"CPU": n}] for n in expected]
+    assert bundles(plan_cluster([small], map(node, cpus), **options)) == [
+        [{"CPU": n}] for n in expected
+    ]
 
 
 def test_memory_is_asked_for_where_it_runs_out_before_cores(small):
-    ((bundle,), _) = bundles(plan([small], [node(64, gib=4)], threads=2))
+    ((bundle,), _) = bundles(plan_cluster([small], [node(64, gib=4)], threads=2))
     assert 1.3 * GIB < bundle["memory"] <= 2 * GIB
 
 
-def test_a_shape_for_each_kind_of_card_and_none_on_cpus(large):
-    placement = plan(
+def test_each_gpu_type_gets_its_own_split_and_cpu_nodes_get_nothing(large):
+    result = plan_cluster(
         [large], [node(32), node(64, 2, "H100"), node(16, 4, "L40S"), node(8, 1, "T4")]
     )
-    assert splits(placement) == ["TP1", "TP1", "TP2", "TP2"]
-    assert bundles(placement)[0] == [{"CPU": 8, "GPU": 1, "accelerator_type:H100": 0.001}]
-    assert bundles(placement)[3] == [{"CPU": 8, "GPU": 2, "accelerator_type:L40S": 0.001}]
-    assert set(placement.unused) == {"n0/cpu", "n3/cuda:0"} and "n2/cuda:0,cuda:1" in str(placement)
+    assert parallel_configs(result) == ["TP1", "TP1", "TP2", "TP2"]
+    assert bundles(result)[0] == [{"CPU": 8, "GPU": 1, "accelerator_type:H100": 0.001}]
+    assert bundles(result)[3] == [{"CPU": 8, "GPU": 2, "accelerator_type:L40S": 0.001}]
+    assert set(result.unused) == {"n0/cpu", "n3/cuda:0"} and "n2/cuda:0,cuda:1" in str(result)
 
 
 def test_a_cpu_model_on_gpu_nodes_takes_no_gpu(small):
     models = [{"source": small, "name": "a", "device": "cpu"}, {"source": small, "name": "b"}]
-    placement = plan(models, [node(8, 1, "L4")])
-    assert bundles(placement, 0) == [[{"CPU": 4}]] and bundles(placement, 1)[0][0]["GPU"] == 1
-    assert placement.models[0].replicas[0].env["CUDA_VISIBLE_DEVICES"] == ""
+    result = plan_cluster(models, [node(8, 1, "L4")])
+    assert bundles(result, 0) == [[{"CPU": 4}]] and bundles(result, 1)[0][0]["GPU"] == 1
+    assert result.models[0].replicas[0].env["CUDA_VISIBLE_DEVICES"] == ""
 
 
-def test_across_nodes_only_where_no_node_holds_it(large):
-    placement = plan([large], [node(64), *[node(8, 2, "L4")] * 4], context=8192)
-    assert splits(placement) == ["TP2 x PP2"] * 2
-    assert [r["nodes"] for r in placement.to_json()["models"][0]["replicas"]] == [
+def test_replica_spans_nodes_only_if_no_node_holds_the_model(large):
+    result = plan_cluster([large], [node(64), *[node(8, 2, "L4")] * 4], context=8192)
+    assert parallel_configs(result) == ["TP2 x PP2"] * 2
+    assert [r["nodes"] for r in result.to_json()["models"][0]["replicas"]] == [
         ["n1", "n2"],
         ["n3", "n4"],
     ]
-    assert flag(placement.models[0].replicas[0], "--distributed-executor-backend") == "ray"
-    with pytest.raises(InputError, match=r"fits no node.*\nOn n1: .* short"):
-        plan([large], [node(64), node(8, 2, "L4")])
+    assert flag_value(result.models[0].replicas[0], "--distributed-executor-backend") == "ray"
+    with pytest.raises(InputError, match=r"On n1: .* GiB more") as caught:
+        plan_cluster([large], [node(64), node(8, 2, "L4")])
+    assert caught.value.code == "no_suitable_node"
 
 
-def test_nodes_without_the_engine_are_kept_from_ray(small):
-    resources, inventory, builds = node(8, 1, "L4")
+def test_nodes_without_the_engine_are_excluded(small):
+    resources, inventory, installs = node(8, 1, "L4")
     nodes = [
-        (resources, inventory, [b for b in builds if b.backends == ("cpu",)]),
+        (resources, inventory, [each for each in installs if each.backends == ("cpu",)]),
         node(8, 1, "L4"),
     ]
-    (replica,) = plan([small], nodes).models[0].replicas
+    (replica,) = plan_cluster([small], nodes).models[0].replicas
     assert replica.placement_group.excluded_nodes == ("id0",)
 
 
 def test_concurrency_is_over_all_replicas(large):
-    model = plan([large], [node(16, 4, "RTX-6000-Ada")] * 2, concurrency=12).models[0]
+    model = plan_cluster([large], [node(16, 4, "RTX-6000-Ada")] * 2, concurrency=12).models[0]
     assert model.full_contexts >= 12 and {str(r.parallel) for r in model.replicas} == {"TP4"}
 
 
-def test_a_card_cannot_be_chosen_by_number(small):
+def test_gpu_cannot_be_selected_by_index(small):
     with pytest.raises(InputError, match="Ray picks the GPUs"):
-        plan([small], [node(8, 2, "L4")], device="1")
+        plan_cluster([small], [node(8, 2, "L4")], device="1")
 
 
 def test_a_replica_runs_what_was_planned(small):
-    order, placement = planned(
+    config, result = configure_and_plan(
         [small], [node(2, gib=16)], context=1024, min_replicas=1, max_replicas=2
     )
-    (replica,) = placement.models[0].replicas
-    (own,) = place_replica(config_for_replica(order, 0, replica), replica, []).models[0].replicas
-    assert (own.command, own.env) == (replica.command, replica.env)
+    (replica,) = result.models[0].replicas
+    (local,) = place_replica(config_for_replica(config, 0, replica), replica, []).models[0].replicas
+    assert (local.command, local.env) == (replica.command, replica.env)
 
 
 @settings(max_examples=25)
@@ -156,28 +167,44 @@ def test_a_replica_runs_what_was_planned(small):
         max_size=3,
     ),
 )
-def test_no_node_is_over_committed(small, kinds, wishes):
-    nodes = [node(cpus, gpus, kind if gpus else None, gib=32) for cpus, gpus, kind in kinds]
+def test_no_node_is_over_committed(small, node_specs, settings_by_model):
+    nodes = [
+        node(cpus, gpus, gpu_type if gpus else None, gib=32) for cpus, gpus, gpu_type in node_specs
+    ]
     models = [
         {"source": small, "name": f"m{n}", "device": device, "replicas": count}
-        for n, (device, count) in enumerate(wishes)
+        for n, (device, count) in enumerate(settings_by_model)
     ]
     try:
-        placement = plan(models, nodes)
+        result = plan_cluster(models, nodes)
     except InputError as error:
-        assert "too small" in str(error) or "no free CPU" in str(error)
+        assert error.code == "cluster_too_small"
         return
-    taken = Counter()
-    for model, (device, count) in zip(placement.models, wishes, strict=True):
+    used = Counter()
+    for model, (device, count) in zip(result.models, settings_by_model, strict=True):
         assert count in ("auto", len(model.replicas))
         for replica in model.replicas:
             (bundle,) = replica.placement_group.bundles
             assert device != "cpu" or bundle.keys() <= {"CPU", "memory"}
-            taken.update({(replica.devices[0].node, k): amount for k, amount in bundle.items()})
-    assert all(amount <= nodes[int(name[1:])][0][key] for (name, key), amount in taken.items())
+            used.update({(replica.devices[0].node, k): amount for k, amount in bundle.items()})
+    assert all(amount <= nodes[int(name[1:])][0][key] for (name, key), amount in used.items())
 
 
-def test_a_thousand_replicas(small):
-    resources, inventory, builds = node(64, 8, "H100")
-    nodes = [(resources, replace(inventory), builds) for _ in range(125)]
-    assert len(plan([small], nodes).models[0].replicas) == 1000
+def test_thousand_gpus_get_a_thousand_replicas(small):
+    resources, inventory, installs = node(64, 8, "H100")
+    nodes = [(resources, replace(inventory), installs) for _ in range(125)]
+    assert len(plan_cluster([small], nodes).models[0].replicas) == 1000
+
+
+@pytest.mark.parametrize("options", [{"on_demand": True}, {"idle_seconds": 60}])
+def test_swapping_models_is_refused(small, options):
+    with pytest.raises(InputError) as caught:
+        plan_cluster([small], [node(8)], **options)
+    assert caught.value.code == "conflicting_options"
+
+
+def test_node_with_another_engine_is_used_if_the_best_engines_nodes_are_too_small(large):
+    resources, inventory, installs = node(8, 1, "H100")
+    without_vllm = (resources, inventory, [each for each in installs if each.engine != "vllm"])
+    (model,) = plan_cluster([large], [node(8, 1, "L4"), without_vllm]).models
+    assert (model.engine, model.replicas[0].devices[0].node) == ("builtin", "n1")

@@ -1,9 +1,17 @@
+"""Plans for safetensors models on vLLM."""
+
 import re
 
 import pytest
 
-from berth.errors import InputError
-from tests.support.plans import GIB, card, flag, groups, splits
+from tests.support.plans import (
+    GIB,
+    codes,
+    describe_gpu,
+    flag_value,
+    parallel_configs,
+    replica_devices,
+)
 from tests.support.shapes import AWQ, LLAMA_8B, LLAMA_70B, QWEN3_30B
 
 SEVEN_HEADS = LLAMA_70B | {"num_attention_heads": 49, "num_key_value_heads": 7, "head_dim": 128}
@@ -26,26 +34,31 @@ SEVEN_HEADS = LLAMA_70B | {"num_attention_heads": 49, "num_key_value_heads": 7, 
         ("L40S+2xRTX-4090", {}, ["TP1 x PP3"]),
     ],
 )
-def test_a_30b_mixture_at_131072_tokens(plan, hardware, options, layout):
-    placement = plan(hardware, QWEN3_30B, **options)
-    assert splits(placement) == layout and placement.models[0].context == 131072
-    assert placement.models[0].full_contexts >= options.get("concurrency", len(layout))
+def test_30b_moe_gets_the_smallest_split_that_holds_its_full_context(
+    plan, hardware, options, layout
+):
+    result = plan(hardware, QWEN3_30B, **options)
+    assert parallel_configs(result) == layout and result.models[0].context == 131072
+    assert result.models[0].full_contexts >= options.get("concurrency", len(layout))
 
 
-def test_an_old_vllms_sampler_is_reined_in(plan):
+def test_old_vllm_gets_fewer_sequences_so_that_it_starts(plan):
     (replica, *_) = plan("8xH100", QWEN3_30B, engine_version="0.10.1").models[0].replicas
-    assert int(flag(replica, "--max-num-seqs")) <= 256 and replica.kv_tokens >= 131072
-    # With its own defaults that version does not start.
-    its_own = "--max-num-seqs 1024 --gpu-memory-utilization 0.9"
+    assert int(flag_value(replica, "--max-num-seqs")) <= 256 and replica.kv_tokens >= 131072
+    # With its own defaults, that version does not start on one GPU.
+    defaults = "--max-num-seqs 1024 --gpu-memory-utilization 0.9"
     assert (
-        splits(plan("8xH100", QWEN3_30B, engine_version="0.10.1", engine_args=its_own))[0] == "TP2"
+        parallel_configs(plan("8xH100", QWEN3_30B, engine_version="0.10.1", engine_args=defaults))[
+            0
+        ]
+        == "TP2"
     )
 
 
-def test_the_command(plan):
+def test_command_has_the_split_the_context_and_the_device_mask(plan):
     second = plan("4xRTX-6000-Ada", QWEN3_30B, engine_args="--seed=-1").models[0].replicas[1]
-    assert second.command[:2] == ("vllm", "serve") and flag(second, "--seed") == "-1"
-    assert [flag(second, f) for f in ("--tensor-parallel-size", "--max-model-len")] == [
+    assert second.command[:2] == ("vllm", "serve") and flag_value(second, "--seed") == "-1"
+    assert [flag_value(second, f) for f in ("--tensor-parallel-size", "--max-model-len")] == [
         "2",
         "131072",
     ]
@@ -53,60 +66,66 @@ def test_the_command(plan):
     assert second.env["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
 
 
-def test_a_refusal_says_by_how_much_and_each_remedy_works(plan):
-    with pytest.raises(InputError, match=r"it is 3\d\.\d GiB short") as refusal:
-        plan("RTX-4090", QWEN3_30B)
-    message = str(refusal.value)
-    context = re.search(r"4-bit AWQ or GPTQ, with a context of ([\d,]+)", message)[1]
-    assert f"{plan('RTX-4090', QWEN3_30B | AWQ).models[0].context:,}" == context
-    more = int(re.search(r"(\d+) more cards like NVIDIA GeForce RTX 4090$", message, re.M)[1])
+def test_refusal_gives_the_shortfall_and_remedies_that_work(plan, refusal):
+    error = refusal("RTX-4090", QWEN3_30B)
+    assert error.code == "insufficient_memory" and re.search(r"3\d\.\d GiB more", str(error))
+    remedies = {remedy.code: remedy for remedy in error.remedies}  # the last of each code
+    assert (
+        f"{plan('RTX-4090', QWEN3_30B | AWQ).models[0].context:,}" in remedies["quantized_weights"]
+    )
+    more = int(re.search(r"\d+", remedies["more_gpus"])[0])
     assert plan(f"{1 + more}xRTX-4090", QWEN3_30B).models[0].context == 131072
     assert plan(f"{more}xRTX-4090", QWEN3_30B).models[0].context < 131072
 
 
-def test_the_context_is_the_longest_that_fits_and_a_given_one_is_kept_or_refused(plan):
+def test_context_is_the_longest_that_fits_and_a_longer_one_is_refused(plan, refusal):
     (model,) = plan("RTX-4090", LLAMA_8B).models
-    assert 32768 < model.context < 131072 and "longest that fits" in " ".join(model.reasons)
-    with pytest.raises(InputError, match=f"a shorter context: --context {model.context}"):
-        plan("RTX-4090", LLAMA_8B, context=model.context + 256)
-    halved = plan("RTX-4090", LLAMA_8B, engine_args="--kv-cache-dtype fp8").models[0].context
-    assert halved == pytest.approx(2 * model.context, rel=0.01)
+    assert 32768 < model.context < 131072 and "context_shortened" in codes(model.reasons)
+    remedy = refusal("RTX-4090", LLAMA_8B, context=model.context + 256).remedies[0]
+    assert remedy.code == "shorter_context" and remedy.endswith(f"--context {model.context}")
+    with_fp8 = plan("RTX-4090", LLAMA_8B, engine_args="--kv-cache-dtype fp8").models[0].context
+    assert with_fp8 == pytest.approx(2 * model.context, rel=0.01)
 
 
-def test_a_cut_context_leaves_a_margin_and_is_no_reason_for_stages(plan):
+def test_shortened_context_leaves_a_margin_and_adds_no_pipeline_stages(plan):
     (replica,) = plan("2xH100", LLAMA_70B).models[0].replicas
     assert str(replica.parallel) == "TP2" and 1.05 < replica.full_contexts < 1.3
 
 
 def test_an_earlier_model_leaves_room_for_a_later_one(plan):
-    placement = plan("6xH100", LLAMA_70B, LLAMA_70B, context="128k")
-    assert splits(placement, 0) == splits(placement, 1) == ["TP1 x PP3"]
+    result = plan("6xH100", LLAMA_70B, LLAMA_70B, context="128k")
+    assert parallel_configs(result, 0) == parallel_configs(result, 1) == ["TP1 x PP3"]
 
 
-def test_more_cards_are_better_than_a_long_pipeline(plan):
+def test_wider_tensor_split_beats_a_long_pipeline(plan):
     large = LLAMA_70B | {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126}
-    assert splits(plan("16xH100", large)) == ["TP8 x PP2"]
+    assert parallel_configs(plan("16xH100", large)) == ["TP8 x PP2"]
 
 
-def test_replicas_that_are_asked_for_may_differ(plan):
-    cards = [card(n, 80, free_gib=free) for n, free in enumerate([40, 80, 40, 80])]
-    assert splits(plan({"devices": cards}, QWEN3_30B, replicas=3, context="32k")) == [
+def test_requested_replicas_may_have_different_splits(plan):
+    gpus = [describe_gpu(n, 80, free_gib=free) for n, free in enumerate([40, 80, 40, 80])]
+    assert parallel_configs(plan({"devices": gpus}, QWEN3_30B, replicas=3, context="32k")) == [
         "TP2",
         "TP1",
         "TP1",
     ]
 
 
-def test_the_cpu_is_no_hidden_remedy_and_no_way_to_a_longer_context(plan):
-    with pytest.raises(InputError) as refusal:
-        plan("T4", LLAMA_8B)
-    assert "FP8" not in str(refusal.value) and "8-bit cache" not in str(refusal.value)
-    assert groups(plan("RTX-4090", LLAMA_8B, device="gpu,cpu")) == [["cuda:0"]]
+def test_no_remedy_moves_the_model_to_the_cpu_without_saying_so(refusal):
+    remedies = refusal("T4", LLAMA_8B).remedies  # a T4 has no FP8
+    assert "quantized_kv_cache" not in codes(remedies) and "FP8" not in " ".join(remedies)
+
+
+def test_longer_context_is_no_reason_to_leave_the_gpu(plan):
+    assert replica_devices(plan("RTX-4090", LLAMA_8B, device="gpu,cpu")) == [["cuda:0"]]
+
+
+def test_flag_that_rules_out_the_gpus_gets_a_warning(plan):
     (warning,) = plan("2xT4", LLAMA_8B, engine_args="--kv-cache-dtype fp8").warnings
-    assert "FP8 cache needs compute capability" in warning
+    assert warning.code == "cpu_fallback" and "compute capability" in warning
 
 
-def test_runner_ups_can_be_asked_for(plan):
+def test_options_of_each_alternative_give_that_layout(plan):
     for hardware, config in [("4xRTX-6000-Ada", QWEN3_30B), ("4xRTX-4090", LLAMA_8B)]:
         others = plan(hardware, config).models[0].alternatives
         assert others
@@ -121,63 +140,65 @@ def test_runner_ups_can_be_asked_for(plan):
 
 
 @pytest.mark.parametrize(
-    ("config", "tensor", "problem"),
+    ("config", "tensor", "dimension"),
     [
         (QWEN3_30B, 3, "32 attention heads"),
         (SEVEN_HEADS | {"num_attention_heads": 28}, 2, "7 KV heads"),
-        (QWEN3_30B | AWQ, 4, "768 over 4 is not a multiple of the AWQ group of 128. Give 1, 2"),
+        (QWEN3_30B | AWQ, 4, "768.*AWQ.*128.*1, 2"),
     ],
 )
-def test_splits_that_do_not_divide(plan, config, tensor, problem):
-    with pytest.raises(InputError, match=problem):
-        plan("8xH100", config, tensor_parallel=tensor)
+def test_tensor_parallel_size_that_does_not_divide_is_refused(refusal, config, tensor, dimension):
+    error = refusal("8xH100", config, tensor_parallel=tensor)
+    assert error.code == "invalid_parallelism" and re.search(dimension, str(error))
 
 
-def test_whole_experts_need_not_divide_and_stages_stand_in(plan):
-    assert splits(plan("4xL4", QWEN3_30B | AWQ, tensor_parallel=4, engine_args="-ep")) == ["TP4"]
-    assert splits(plan("4xH100", SEVEN_HEADS)) == ["TP1 x PP3"]
+def test_expert_or_pipeline_parallelism_fits_shapes_that_do_not_divide(plan):
+    assert parallel_configs(
+        plan("4xL4", QWEN3_30B | AWQ, tensor_parallel=4, engine_args="-ep")
+    ) == ["TP4"]
+    assert parallel_configs(plan("4xH100", SEVEN_HEADS)) == ["TP1 x PP3"]
 
 
-def test_stages_on_unlike_cards_are_uneven(plan):
+def test_pipeline_stages_on_mixed_gpus_are_uneven(plan):
     (replica,) = plan("L40S+2xRTX-4090", QWEN3_30B).models[0].replicas
     large, *small = map(int, replica.env["VLLM_PP_LAYER_PARTITION"].split(","))
     assert large + sum(small) == 48 and large > 1.5 * max(small)
 
 
-def test_groups_follow_the_links(plan):
-    cards = [card(n, 48, links={"fabric": pair}) for n, pair in enumerate("abba")]
-    assert groups(plan({"devices": cards}, QWEN3_30B)) == [
+def test_tensor_parallel_groups_follow_the_fastest_links(plan):
+    gpus = [describe_gpu(n, 48, links={"fabric": pair}) for n, pair in enumerate("abba")]
+    assert replica_devices(plan({"devices": gpus}, QWEN3_30B)) == [
         ["cuda:0", "cuda:3"],
         ["cuda:1", "cuda:2"],
     ]
 
 
-def test_busy_cards_are_left_out_until_they_are_needed(plan):
-    cards = [card(0, 80, free_gib=60), card(1, 80)]
-    placement = plan({"devices": cards}, LLAMA_8B)
-    assert groups(placement) == [["cuda:1"]] and "busy" in placement.unused["cuda:0"]
-    busy = plan({"devices": cards}, LLAMA_8B, replicas=2).models[0].replicas[0]
-    assert float(flag(busy, "--gpu-memory-utilization")) * 80 < 59.5
+def test_busy_gpus_are_left_out_until_they_are_needed(plan):
+    gpus = [describe_gpu(0, 80, free_gib=60), describe_gpu(1, 80)]
+    result = plan({"devices": gpus}, LLAMA_8B)
+    assert replica_devices(result) == [["cuda:1"]] and result.unused["cuda:0"].code == "busy"
+    busy = plan({"devices": gpus}, LLAMA_8B, replicas=2).models[0].replicas[0]
+    assert float(flag_value(busy, "--gpu-memory-utilization")) * 80 < 59.5
 
 
-def test_models_share_a_card_or_take_their_part_of_the_machine(plan):
+def test_models_share_a_gpu_or_divide_the_machine(plan):
     first, second = (m.replicas[0] for m in plan("H100", LLAMA_8B, LLAMA_8B).models)
-    assert 0.9 < sum(float(flag(r, "--gpu-memory-utilization")) for r in (first, second)) < 0.98
+    assert (
+        0.9 < sum(float(flag_value(r, "--gpu-memory-utilization")) for r in (first, second)) < 0.98
+    )
     assert first.context == second.context == 131072
-    placement = plan("8xH100", LLAMA_8B, LLAMA_70B)
-    assert (splits(placement, 0), splits(placement, 1)) == (["TP1"] * 4, ["TP4"])
+    result = plan("8xH100", LLAMA_8B, LLAMA_70B)
+    assert (parallel_configs(result, 0), parallel_configs(result, 1)) == (["TP1"] * 4, ["TP4"])
 
 
-def test_a_given_share_is_kept_with_a_warning_or_refused(plan):
-    placement = plan("H100", LLAMA_8B, engine_args="--gpu-memory-utilization 0.995")
-    assert "beyond its share" in placement.warnings[0]
-    assert placement.models[0].replicas[0].command.count("--gpu-memory-utilization") == 1
-    with pytest.raises(InputError, match="does not fit"):
-        plan(
-            {"devices": [card(0, 80, free_gib=60)]},
-            LLAMA_8B,
-            engine_args="--gpu_memory_utilization=.9",
-        )
+def test_given_memory_utilization_is_kept_with_a_warning_or_refused(plan, refusal):
+    result = plan("H100", LLAMA_8B, engine_args="--gpu-memory-utilization 0.995")
+    (warning,) = result.warnings
+    assert "0.995" in warning
+    assert result.models[0].replicas[0].command.count("--gpu-memory-utilization") == 1
+    busy = {"devices": [describe_gpu(0, 80, free_gib=60)]}
+    error = refusal(busy, LLAMA_8B, engine_args="--gpu_memory_utilization=.9")
+    assert error.code == "insufficient_memory"
 
 
 def test_only_some_layers_of_a_hybrid_cost_cache(plan):
@@ -187,35 +208,57 @@ def test_only_some_layers_of_a_hybrid_cost_cache(plan):
     assert replica.memory.kv_bytes / replica.full_contexts == pytest.approx(4 * GIB, rel=0.03)
 
 
-def test_old_cards(plan):
-    assert flag(plan("2xT4", LLAMA_8B).models[0].replicas[0], "--dtype") == "float16"
+def test_old_gpus_get_float16_or_the_builtin_engine(plan, refusal):
+    assert flag_value(plan("2xT4", LLAMA_8B).models[0].replicas[0], "--dtype") == "float16"
     (model,) = plan("P40+128GB-RAM", LLAMA_8B).models
     assert (model.engine, model.replicas[0].device_ids) == ("builtin", ["cuda:0"])
-    assert flag(model.replicas[0], "--precision") == "float16"
-    with pytest.raises(InputError, match="compute capability"):
-        plan("P40+128GB-RAM", LLAMA_8B, engine="vllm", device="gpu")
+    assert flag_value(model.replicas[0], "--precision") == "float16"
+    error = refusal("P40+128GB-RAM", LLAMA_8B, engine="vllm", device="gpu")
+    assert error.code == "no_usable_device" and "compute capability" in str(error)
 
 
 @pytest.mark.parametrize(
-    ("options", "problem"),
+    ("options", "code", "figures", "remedy"),
     [
-        ({"replicas": 3}, r"room for 2 of the 3 replicas(.|\n)*--replicas 2"),
+        ({"replicas": 3}, "too_many_replicas", "2 of the 3", "--replicas 2"),
         (
             {"concurrency": 40, "context": "128k"},
-            r"holds 9 of the 40 contexts(.|\n)*--concurrency 9",
+            "concurrency_too_high",
+            "9 of the 40",
+            "--concurrency 9",
         ),
-        ({"concurrency": 6, "replicas": 2, "context": "128k"}, "holds 4 of the 6"),
-        ({"tensor_parallel": 8}, "takes 8 like GPUs; 4 can be used"),
-        ({"tensor_parallel": 1, "pipeline_parallel": 1}, "leaving out --tensor-parallel"),
-        ({"tensor_parallel": 2, "engine_args": "-tp 4"}, "contradicts --tensor-parallel 2"),
-        ({"engine_args": "--port 1"}, "--port is one that Berth sets"),
-        ({"engine_args": "--max-num-seqs many"}, "--max-num-seqs is 'many'"),
-        ({"context": "1000k"}, "beyond the model's 131072"),
-        ({"precision": "int8"}, "for the built-in engine"),
-        ({"engine": "llamacpp"}, "is in safetensors"),
-        ({"engine_version": "new"}, "such as 0.10.1"),
+        (
+            {"concurrency": 6, "replicas": 2, "context": "128k"},
+            "concurrency_too_high",
+            "4 of the 6",
+            "--concurrency 4",
+        ),
+        ({"tensor_parallel": 8}, "too_few_gpus", "8 GPUs", "4 more"),
+        (
+            {"tensor_parallel": 1, "pipeline_parallel": 1},
+            "insufficient_memory",
+            "GiB",
+            "--tensor-parallel",
+        ),
     ],
 )
-def test_what_cannot_be_kept_is_refused(plan, options, problem):
-    with pytest.raises(InputError, match=problem):
-        plan("4xRTX-6000-Ada", QWEN3_30B, **options)
+def test_settings_that_do_not_fit_are_refused_with_a_remedy(
+    refusal, options, code, figures, remedy
+):
+    error = refusal("4xRTX-6000-Ada", QWEN3_30B, **options)
+    assert error.code == code and figures in str(error) and remedy in " ".join(error.remedies)
+
+
+@pytest.mark.parametrize(
+    ("options", "code"),
+    [
+        ({"tensor_parallel": 2, "engine_args": "-tp 4"}, "conflicting_options"),
+        ({"engine_args": "--port 1"}, "reserved_flag"),
+        ({"engine_args": "--max-num-seqs many"}, "invalid_engine_flags"),
+        ({"context": "1000k"}, "context_too_long"),
+        ({"precision": "int8"}, "unsupported_option"),
+        ({"engine_version": "new"}, "invalid_engine_version"),
+    ],
+)
+def test_invalid_settings_are_refused(refusal, options, code):
+    assert refusal("4xRTX-6000-Ada", QWEN3_30B, **options).code == code

@@ -1,0 +1,1 @@
+"""Planning for a Ray cluster, built on the planner for one machine."""

@@ -1,161 +1,166 @@
-"""How many replicas a cluster holds, and with how many threads. Ray then chooses their nodes."""
+"""Counts how many replicas a cluster holds, and their threads. Ray later picks the actual nodes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from berth.hardware.inventory import Device
-from berth.planner.cluster.nodes import Node, Offer, Offers
-from berth.planner.cores import MOST_FEEDING_THREADS
-from berth.planner.inputs import ModelRequest
-from berth.planner.memory_pool import host_bytes_for
+from berth.planner.cluster.nodes import Node
+from berth.planner.cluster.options import ModelOptions, NodeOption
+from berth.planner.cores import MAX_GPU_REPLICA_THREADS
+from berth.planner.memory_pool import add_host_reserve
 from berth.utils.units import ceil_div
 
-_ENOUGH_OF_THE_CORES = 0.75
+_MIN_CORE_USAGE = 0.75  # the fraction of the cores that counts as filling the cluster
 
 
 @dataclass(frozen=True)
-class Spot:
-    """One replica's part of the cluster."""
+class ReplicaSlot:
+    """The part of the cluster that is counted for one replica."""
 
-    offer: Offer
+    option: NodeOption
     threads: int
-    memory_bytes: int  # of each node's host
-    cards: tuple[tuple[Node, tuple[Device, ...]], ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Want:
-    request: ModelRequest
-    found: Offers
-
-    @property
-    def least(self) -> int:
-        """Room for one is planned even where it may scale to none."""
-        runtime = self.request.config
-        return runtime.replicas or runtime.min_replicas or 1
-
-    @property
-    def most(self) -> int | None:
-        return self.request.config.replicas or self.request.config.max_replicas
+    memory_bytes: int  # host memory, on each of its nodes
+    gpus: dict[Node, tuple[Device, ...]]  # for each of its nodes; a CPU replica's tuple is empty
 
 
 @dataclass
 class Packing:
-    spots: dict[Want, list[Spot]] = field(default_factory=lambda: defaultdict(list))
-    taken: Counter[tuple[Node, str]] = field(default_factory=Counter)  # by Ray's names
-    unplaced: Want | None = None
+    """The slots that each model has so far, and the resources that they use on each node."""
+
+    slots: dict[ModelOptions, list[ReplicaSlot]] = field(default_factory=lambda: defaultdict(list))
+    used: Counter[tuple[Node, str]] = field(default_factory=Counter)  # by Ray's resource names
+    unplaced: ModelOptions | None = None  # the first model that did not get its minimum
 
     def copy(self) -> "Packing":
-        spots = defaultdict(list, {want: list(spots) for want, spots in self.spots.items()})
-        return replace(self, spots=spots, taken=self.taken.copy())
+        slots = defaultdict(list, {model: list(slots) for model, slots in self.slots.items()})
+        return replace(self, slots=slots, used=self.used.copy())
+
+    def initial_slots(self, model: ModelOptions) -> list[ReplicaSlot]:
+        """The slots whose replicas start at once. Any others are room for autoscaling."""
+        return self.slots[model][: model.min_replicas] if model.max_replicas else self.slots[model]
 
 
-def pack(wants: Sequence[Want]) -> Packing:
-    on_cpus = [want for want in wants if not want.found.offers[0].gpus]
-    on_gpus = sorted((w for w in wants if w not in on_cpus), key=lambda w: -w.found.offers[0].gpus)
-    packing = _Packer(Packing(), leaves_cores=bool(on_cpus)).place(on_gpus)
-    return packing if packing.unplaced or not on_cpus else _pack_cpus(on_cpus, packing)
+def pack(models: Sequence[ModelOptions]) -> Packing:
+    """Packs the GPU models, largest first, and then the CPU models on the cores that are left."""
+    on_cpus = [model for model in models if not model.options[0].gpu_count]
+    on_gpus = [model for model in models if model.options[0].gpu_count]
+    on_gpus.sort(key=lambda model: -model.options[0].gpu_count)
+    packing = _Packer(Packing(), shares_cores=bool(on_cpus)).pack(on_gpus)
+    return packing if packing.unplaced or not on_cpus else _pack_on_cpus(on_cpus, packing)
 
 
-def _pack_cpus(wants: Sequence[Want], before: Packing) -> Packing:
-    """Replicas all get the same threads, so that Ray can put any of them in any other's place.
+def _pack_on_cpus(models: Sequence[ModelOptions], initial: Packing) -> Packing:
+    """Gives every CPU replica the same number of threads, so that Ray can put any of them anywhere.
 
-    It is the most that leaves room for every replica, and idles few cores of those that fill.
+    The number is the largest that leaves room for every replica and, if a model has no maximum,
+    leaves few cores idle.
     """
-    nodes = {node for want in wants for offer in want.found.offers for node in offer.nodes}
-    cores = [max(0, node.inventory.cpu.cores - before.taken[node, "CPU"]) for node in nodes]
-    fills = any(want.most is None for want in wants)
-    best: tuple[int, Packing] | None = None
-    for threads in [*range(max(cores), 0, -1), None]:
-        # Last, by Ray's count of CPUs, in which a core's two threads are two.
-        packer = _Packer(before.copy(), threads or 1, by_cores=threads is not None)
-        if (packing := packer.place(wants)).unplaced:
+    nodes = {node for model in models for option in model.options for node in option.nodes}
+    free_cores = [max(0, node.inventory.cpu.cores - initial.used[node, "CPU"]) for node in nodes]
+    should_fill = any(model.max_replicas is None for model in models)
+    best, best_score = None, -1
+    # The last attempt goes by Ray's count of CPUs, which includes hyperthreads.
+    for threads in [*range(max(free_cores), 0, -1), None]:
+        packer = _Packer(initial.copy(), threads or 1, physical_cores_only=threads is not None)
+        if (packing := packer.pack(models)).unplaced:
             continue
-        lacking = sum((want.most or 0) - len(packing.spots[want]) for want in wants if want.most)
-        used = sum(spot.threads for want in wants for spot in packing.spots[want])
-        if not lacking and (not fills or used >= _ENOUGH_OF_THE_CORES * sum(cores)):
+        is_complete = all(len(packing.slots[m]) >= (m.max_replicas or 0) for m in models)
+        used_cores = sum(slot.threads for model in models for slot in packing.slots[model])
+        if is_complete and (not should_fill or used_cores >= _MIN_CORE_USAGE * sum(free_cores)):
             return packing
-        # Where no size reaches max_replicas the largest stays, as the cluster may grow.
-        if not best or (0 if lacking else used) > best[0]:
-            best = 0 if lacking else used, packing
-    return best[1] if best else packing
+        # If no size reaches max_replicas, the largest size wins, because the cluster may grow.
+        if (score := used_cores if is_complete else 0) > best_score:
+            best, best_score = packing, score
+    return best or packing
 
 
+@dataclass
 class _Packer:
-    def __init__(
-        self, packing: Packing, threads: int = 1, by_cores: bool = False, leaves_cores: bool = False
-    ) -> None:
-        self._packing = packing
-        self._threads = threads
-        self._by_cores = by_cores
-        self._leaves_cores = leaves_cores  # to models on the CPU
-        self._full: Counter[Offer] = Counter()  # how many of its first nodes have no room for it
+    """Adds slots to a packing, first fit."""
 
-    def place(self, wants: Sequence[Want]) -> Packing:
-        """Each one's least, then up to each one's most, then the rest to those with the fewest."""
-        spots = self._packing.spots
-        for want in wants:
-            if not all(self._add(want) for _ in range(want.least)):
-                return replace(self._packing, unplaced=want)
-        for bounded in (True, False):
-            active = [want for want in wants if bool(want.most) == bounded]
-            while active:
-                want = min(active, key=lambda w: len(spots[w]) * (spots[w][0].offer.gpus or 1))
-                if len(spots[want]) == want.most or not self._add(want):
-                    active.remove(want)
-        return self._packing
+    packing: Packing
+    cpu_threads: int = 1  # for each CPU replica without --threads
+    physical_cores_only: bool = False
+    shares_cores: bool = False  # whether GPU replicas leave half of the cores to CPU models
+    # How many of an option's first nodes are full. Skipping them keeps packing linear in nodes.
+    full_nodes: Counter[NodeOption] = field(default_factory=Counter)
 
-    def _add(self, want: Want) -> bool:
-        offers, spots = want.found.offers, self._packing.spots[want]
-        if want.request.config.max_replicas and offers[0].gpus:
-            # Ray scales each deployment by its own load, so one that is empty would stay so.
-            roomiest = max(offers, key=lambda o: len(o.nodes) * _gpus(o.nodes[0]) // o.gpus)
-            offers = (spots[0].offer,) if spots else (roomiest, *offers)
-        for offer in offers:
-            if spot := self._take(want, offer):
-                spots.append(spot)
+    def pack(self, models: Sequence[ModelOptions]) -> Packing:
+        """Gives each model its minimum, then up to its maximum, then shares out what is left."""
+        slots = self.packing.slots
+        for model in models:
+            if not all(self._add_slot(model) for _ in range(model.min_replicas)):
+                return replace(self.packing, unplaced=model)
+        for has_maximum in (True, False):
+            growing = [model for model in models if bool(model.max_replicas) == has_maximum]
+            while growing:
+                model = min(
+                    growing, key=lambda m: len(slots[m]) * (slots[m][0].option.gpu_count or 1)
+                )
+                if len(slots[model]) == model.max_replicas or not self._add_slot(model):
+                    growing.remove(model)
+        return self.packing
+
+    def _add_slot(self, model: ModelOptions) -> bool:
+        options, slots = model.options, self.packing.slots[model]
+        if model.request.config.max_replicas and options[0].gpu_count:
+            # Each option becomes a Ray deployment that scales by its own load, so an empty one
+            # would stay empty. An autoscaled model therefore keeps to a single option.
+            largest = max(
+                options, key=lambda o: len(o.nodes) * _count_gpus(o.nodes[0]) // o.gpu_count
+            )
+            options = (slots[0].option,) if slots else (largest, *options)
+        for option in options:
+            if slot := self._reserve(model, option):
+                slots.append(slot)
                 return True
         return False
 
-    def _take(self, want: Want, offer: Offer) -> Spot | None:
-        runtime, first, taken = want.request.config, offer.nodes[0], self._packing.taken
-        cpus, gpus = int(first.resources.get("CPU", 0)), ceil_div(offer.gpus, offer.span)
-        threads = runtime.threads or self._threads
-        if gpus and not runtime.threads:
-            fair = first.inventory.cpu.cores * gpus // _gpus(first) // (1 + self._leaves_cores)
-            threads = max(1, min(fair, MOST_FEEDING_THREADS)) * offer.span
-        own_cpus = min(ceil_div(threads, offer.span), cpus) if gpus else threads
-        share = gpus / _gpus(first) if gpus else own_cpus / max(cpus, 1)
-        least_bytes = host_bytes_for(offer.seat.host_bytes)
-        memory_bytes = max(least_bytes, int(min(share, 1) * first.inventory.cpu.free_bytes))
-        needs = {
-            "CPU": own_cpus,
-            "GPU": gpus,
-            **runtime.ray_options.resources,
-            "memory": least_bytes,
-        }
+    def _reserve(self, model: ModelOptions, option: NodeOption) -> ReplicaSlot | None:
+        """Sizes one replica's part of a node, and reserves it on the first nodes that have room."""
+        config, sample, used = model.request.config, option.nodes[0], self.packing.used
+        ray_cpus = int(sample.resources.get("CPU", 0))
+        if gpus := ceil_div(option.gpu_count, option.node_count):  # on each node
+            cores = sample.inventory.cpu.cores * gpus // _count_gpus(sample)
+            cores = min(cores // 2 if self.shares_cores else cores, MAX_GPU_REPLICA_THREADS)
+            threads = config.threads or max(1, cores) * option.node_count
+            cpus = min(ceil_div(threads, option.node_count), ray_cpus)
+            fraction = gpus / _count_gpus(sample)
+        else:
+            cpus = threads = config.threads or self.cpu_threads
+            fraction = cpus / max(ray_cpus, 1)
+        min_bytes = add_host_reserve(option.replica.host_bytes)
+        needs = {"CPU": cpus, "GPU": gpus, **config.ray_options.resources, "memory": min_bytes}
+        nodes = self._find_nodes(option, needs)
+        if len(nodes) < option.node_count:
+            return None
+
+        devices, gpus_left = {}, option.gpu_count
+        for node in nodes:
+            start = used[node, "GPU"]
+            devices[node] = node.inventory.devices[start : start + min(gpus, gpus_left)]
+            gpus_left -= gpus
+            used.update({(node, name): amount for name, amount in needs.items()})
+        memory_bytes = max(min_bytes, int(min(fraction, 1) * sample.inventory.cpu.free_bytes))
+        return ReplicaSlot(option, threads, memory_bytes, devices)
+
+    def _find_nodes(self, option: NodeOption, needs: dict[str, float]) -> list[Node]:
+        """Returns up to `option.node_count` nodes that still have the resources in `needs`."""
 
         def has_room(node: Node) -> bool:
-            room = {**node.resources, "GPU": _gpus(node), "memory": node.inventory.cpu.free_bytes}
-            if self._by_cores:
-                room["CPU"] = min(room.get("CPU", 0), node.inventory.cpu.cores)
-            return all(taken[node, name] + n <= room.get(name, 0) for name, n in needs.items())
+            cpu, used = node.inventory.cpu, self.packing.used
+            total = {**node.resources, "GPU": _count_gpus(node), "memory": cpu.free_bytes}
+            if self.physical_cores_only:
+                total["CPU"] = min(total.get("CPU", 0), cpu.cores)
+            return all(used[node, name] + n <= total.get(name, 0) for name, n in needs.items())
 
-        while self._full[offer] < len(offer.nodes) and not has_room(offer.nodes[self._full[offer]]):
-            self._full[offer] += 1
-        roomy = filter(has_room, offer.nodes[self._full[offer] :])
-        chosen = [node for node, _ in zip(roomy, range(offer.span), strict=False)]
-        if len(chosen) < offer.span:
-            return None
-        cards, left = [], offer.gpus
-        for node in chosen:
-            start = taken[node, "GPU"]
-            cards.append((node, node.inventory.devices[start : start + min(gpus, left)]))
-            left -= gpus
-            taken.update({(node, name): amount for name, amount in needs.items()})
-        return Spot(offer, threads, memory_bytes, tuple(cards))
+        nodes, full = option.nodes, self.full_nodes
+        while full[option] < len(nodes) and not has_room(nodes[full[option]]):
+            full[option] += 1
+        return list(islice(filter(has_room, nodes[full[option] :]), option.node_count))
 
 
-def _gpus(node: Node) -> int:
+def _count_gpus(node: Node) -> int:
     return len(node.inventory.devices)

@@ -1,0 +1,1 @@
+"""What the planner says: reasons, alternatives, refusals, and the plan as text or JSON."""

@@ -1,89 +1,100 @@
-"""The layouts that lost, and what each would gain."""
+"""Finds other layouts that fit, and says what each would gain over the chosen one."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
-from berth.planner.allocation import Booking, longest_context
-from berth.planner.candidates import Job
-from berth.planner.layouts import Layout, capacity
-from berth.planner.memory_pool import Pool, Seat
-from berth.planner.plan import Alternative, ParallelConfig
+from berth.planner.allocation import ModelPlacement, find_longest_context
+from berth.planner.capacity import count_contexts
+from berth.planner.layouts import Layout
+from berth.planner.memory_pool import MemoryPool, ReplicaPlacement
+from berth.planner.plan import Alternative
 from berth.utils.units import pluralize
 
-_MOST_SHOWN = 3
-_MOST_COUNTED = 1024  # contexts in a replica
+_MAX_ALTERNATIVES = 3
+_MAX_COUNTED_CONTEXTS = 1024  # in one replica
 
 
-def summary(splits: Sequence[ParallelConfig]) -> str:
-    return " + ".join(f"{count} x {split}" for split, count in Counter(splits).items())
-
-
-def alternatives(booking: Booking, pool: Pool) -> tuple[Alternative, ...]:
-    """On the model's own devices, and those that nothing uses. Each meets the settings."""
-    if booking.seats[0].on_cpu or booking.job.runtime.replicas:
+def find_alternatives(placement: ModelPlacement, pool: MemoryPool) -> tuple[Alternative, ...]:
+    """Looks on the model's own GPUs and on unused ones, for layouts that meet its settings."""
+    config = placement.model.config
+    if placement.replicas[0].on_cpu or config.replicas:
         return ()
-    own = {device.id for seat in booking.seats for device in seat.devices}
-    tier = tuple(d for d in booking.layout.tier if d.id in own or pool.is_empty(d))
-    for seat in booking.seats:
-        pool.release(seat)
-    found = _gaining(booking, pool, replace(booking.layout, tier=tier, shares_cards=True))
-    wanted = booking.job.runtime.concurrency or 1
-    best = tuple(islice((other for other in found if other.full_contexts >= wanted), _MOST_SHOWN))
-    for seat in booking.seats:
-        pool.take(seat)
-    return best
+    own_ids = {device.id for replica in placement.replicas for device in replica.devices}
+    tier = tuple(d for d in placement.layout.tier if d.id in own_ids or pool.is_empty(d))
+    pool.release(*placement.replicas)
+    chosen = replace(placement.layout, tier=tier, shares_devices=True)
+    found = _find_better_layouts(chosen, placement.replicas, pool)
+    suitable = (other for other in found if other.full_contexts >= (config.concurrency or 1))
+    alternatives = tuple(islice(suitable, _MAX_ALTERNATIVES))
+    pool.reserve(*placement.replicas)
+    return alternatives
 
 
-def _gaining(booking: Booking, pool: Pool, chosen: Layout) -> Iterator[Alternative]:
-    job, count, context = booking.job, len(booking.seats), chosen.context
-    ours = {seat.demand.parallel for seat in booking.seats}
-    most_held = _held(job, pool, list(islice(chosen.seats(job, pool), count)))
-    smallest = min(split.size for split in ours)
-    others = [split for split in job.splits if split not in ours]
+def _find_better_layouts(
+    chosen: Layout, current: Sequence[ReplicaPlacement], pool: MemoryPool
+) -> Iterator[Alternative]:
+    """Yields layouts with ever more replicas, and then layouts with ever more KV cache."""
+    model, count = chosen.model, len(current)
+    in_use = {replica.parallel for replica in current}
+    smallest_size = min(parallel.size for parallel in in_use)
+    others = [parallel for parallel in model.parallel_configs if parallel not in in_use]
 
-    most_replicas = count
-    for split in sorted(others, key=lambda split: (-split.size, split.pipeline)):
-        if split.size >= smallest or split.size * (most_replicas + 1) > len(chosen.tier):
+    def place(layout: Layout, context: int) -> list[ReplicaPlacement]:
+        return list(replace(layout, context=context).place_replicas(pool))
+
+    def places_more_than(replica_count: int, layout: Layout, context: int) -> bool:
+        return len(place(layout, context)) > replica_count
+
+    def total_contexts(replicas: Sequence[ReplicaPlacement]) -> int:
+        return sum(
+            count_contexts(model, r, _MAX_COUNTED_CONTEXTS, pool.host_bytes) for r in replicas
+        )
+
+    # Smaller replicas, perhaps with a shorter context, give more of them.
+    best_count = count
+    for parallel in sorted(others, key=lambda parallel: (-parallel.size, parallel.pipeline)):
+        if parallel.size >= smallest_size or parallel.size * (best_count + 1) > len(chosen.tier):
             continue
-        layout = replace(chosen, splits=(split,))
-
-        def seats_at(length: int, layout: Layout = layout) -> list[Seat]:
-            return list(replace(layout, context=length).seats(job, pool))
-
-        def are_more(length: int, than: int = most_replicas) -> bool:
-            return len(seats_at(length)) > than
-
-        if length := longest_context(context, are_more):
-            seats = seats_at(length)
-            most_replicas = len(seats)
-            gain = f"{pluralize(len(seats) - count, 'more replica')}, so more requests a second"
-            yield _described(booking, seats, _held(job, pool, seats), gain)
-
-    for split in others:
-        if smallest <= split.size <= len(chosen.tier) and (
-            split.pipeline == 1 or job.sizer.spreads_freely
+        layout = replace(chosen, parallel_configs=(parallel,))
+        if context := find_longest_context(
+            chosen.context, partial(places_more_than, best_count, layout)
         ):
-            seats = list(replace(chosen, splits=(split,)).seats(job, pool))
-            if (held := _held(job, pool, seats)) > most_held:
-                most_held = held
-                gain = "more at once" + ", and faster answers" * (split.tensor > 1)
-                yield _described(booking, seats, held, gain)
+            replicas = place(layout, context)
+            best_count = len(replicas)
+            gain = (
+                f"{pluralize(best_count - count, 'more replica')} and so more requests per second"
+            )
+            yield _describe(chosen, replicas, total_contexts(replicas), gain)
+
+    # Larger replicas hold fewer copies of the weights, which leaves more memory for the KV cache.
+    best_contexts = total_contexts(list(islice(chosen.place_replicas(pool), count)))
+    for parallel in others:
+        is_efficient = parallel.pipeline == 1 or model.engine.capabilities.prefers_layer_split
+        if is_efficient and smallest_size <= parallel.size <= len(chosen.tier):
+            replicas = place(replace(chosen, parallel_configs=(parallel,)), chosen.context)
+            if (contexts := total_contexts(replicas)) > best_contexts:
+                best_contexts, gain = contexts, "more concurrent requests"
+                if parallel.tensor > 1:
+                    gain += " and lower latency"
+                yield _describe(chosen, replicas, contexts, gain)
 
 
-def _held(job: Job, pool: Pool, seats: Sequence[Seat]) -> int:
-    return sum(capacity(job, seat, _MOST_COUNTED, pool.host_bytes) for seat in seats)
-
-
-def _described(booking: Booking, seats: Sequence[Seat], held: int, gain: str) -> Alternative:
-    demand, split = seats[0].demand, seats[0].demand.parallel
-    options = [] if booking.job.engine == "llamacpp" else [f"--tensor-parallel {split.tensor}"]
-    if split.pipeline > 1 or not options or demand.context < booking.layout.context:
-        options.append(f"--pipeline-parallel {split.pipeline}")
-    if demand.context < booking.layout.context:
-        options.append(f"--context {demand.context}")
-    if booking.job.engine == "llamacpp" and held > len(seats):
-        options.append(f"--concurrency {held}")
-    layout = summary([seat.demand.parallel for seat in seats])
-    return Alternative(layout, demand.context, held, gain, " ".join(options))
+def _describe(
+    chosen: Layout, replicas: Sequence[ReplicaPlacement], contexts: int, gain: str
+) -> Alternative:
+    """Writes an alternative, with the options that make the planner choose it."""
+    capabilities = chosen.model.engine.capabilities
+    parallel, context = replicas[0].parallel, replicas[0].capacity.context
+    options = [f"--tensor-parallel {parallel.tensor}"] if capabilities.tensor_parallel else []
+    if parallel.pipeline > 1 or not options or context < chosen.context:
+        options.append(f"--pipeline-parallel {parallel.pipeline}")
+    if context < chosen.context:
+        options.append(f"--context {context}")
+    if not capabilities.elastic_kv_cache and contexts > len(replicas):
+        options.append(f"--concurrency {contexts}")
+    counts = Counter(replica.parallel for replica in replicas)
+    layout = " + ".join(f"{count} x {each}" for each, count in counts.items())
+    return Alternative(layout, context, contexts, gain, " ".join(options))

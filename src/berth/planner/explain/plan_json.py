@@ -1,57 +1,80 @@
-"""A plan as `berth plan --json` writes it."""
+"""A plan as `berth plan --json` writes it. Every key here is part of the released interface."""
 
-from dataclasses import asdict
 from typing import Any
 
-from berth.planner.plan import ModelPlan, Plan, ReplicaPlan
+from berth.engines.base import MemoryUsage, ReplicaPlan
+from berth.planner.plan import ModelPlan, Plan
 from berth.utils.units import format_ranges
+
+FORMAT_VERSION = 1
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
     return {
-        "models": [_model(model) for model in plan.models],
-        "unused": [{"device": device, "reason": reason} for device, reason in plan.unused.items()],
-        "warnings": list(plan.warnings),
+        "version": FORMAT_VERSION,
+        "models": [_model_to_json(model) for model in plan.models],
+        "unused": [{"device": device, "reason": str(why)} for device, why in plan.unused.items()],
+        "warnings": [str(warning) for warning in plan.warnings],
     }
 
 
-def _model(model: ModelPlan) -> dict[str, Any]:
+def _model_to_json(model: ModelPlan) -> dict[str, Any]:
+    bounds = {}
+    if model.replica_bounds:
+        bounds["min_replicas"], bounds["max_replicas"] = model.replica_bounds
     return {
         "name": model.name,
         "engine": model.engine,
         "context": model.context,
         "on_demand": model.on_demand,
         "full_contexts": model.full_contexts,
-        **dict(zip(("min_replicas", "max_replicas"), model.replica_bounds or (), strict=False)),
-        "reasons": list(model.reasons),
-        "replicas": [_replica(replica) for replica in model.replicas],
-        "alternatives": [asdict(alternative) for alternative in model.alternatives],
-        "settings": [asdict(origin) for origin in model.origins],
+        **bounds,
+        "reasons": [str(reason) for reason in model.reasons],
+        "replicas": [_replica_to_json(replica) for replica in model.replicas],
+        "alternatives": [
+            {
+                "layout": other.layout,
+                "context": other.context,
+                "full_contexts": other.full_contexts,
+                "gain": other.gain,
+                "options": other.options,
+            }
+            for other in model.alternatives
+        ],
+        "settings": [
+            {"setting": given.setting, "value": given.value, "origin": given.origin}
+            for given in model.origins
+        ],
     }
 
 
-def _replica(replica: ReplicaPlan) -> dict[str, Any]:
-    ids = keys = replica.device_ids
-    on_cluster: dict[str, Any] = {}
+def _replica_to_json(replica: ReplicaPlan) -> dict[str, Any]:
+    labels, on_cluster = replica.device_ids, dict[str, Any]()
     if replica.placement_group:
-        keys = [device.label for device in replica.devices]
-        on_cluster = {
-            "nodes": list(dict.fromkeys(device.node for device in replica.devices)),
-            "bundles": [dict(bundle) for bundle in replica.placement_group.bundles],
-        }
+        labels = [device.label for device in replica.devices]  # ids repeat from node to node
+        on_cluster["nodes"] = list(dict.fromkeys(device.node for device in replica.devices))
+        on_cluster["bundles"] = [dict(bundle) for bundle in replica.placement_group.bundles]
     return {
         **on_cluster,
-        "devices": ids,
-        "backend": replica.device_backend.backend,
+        "devices": replica.device_ids,
+        "backend": replica.backend,
         "tensor_parallel": replica.parallel.tensor,
         "pipeline_parallel": replica.parallel.pipeline,
         "threads": replica.threads,
         "cpus": format_ranges(replica.cpus) or None,
-        "memory": asdict(replica.memory),
-        "device_memory": dict(zip(keys, map(asdict, replica.device_memory), strict=True)),
+        "memory": _usage_to_json(replica.memory),
+        "device_memory": dict(zip(labels, map(_usage_to_json, replica.device_memory), strict=True)),
         "host_bytes": replica.host_bytes,
         "kv_tokens": replica.kv_tokens,
         "full_contexts": int(replica.full_contexts),
         "command": list(replica.command),
         "env": dict(replica.env),
+    }
+
+
+def _usage_to_json(usage: MemoryUsage) -> dict[str, int]:
+    return {
+        "weights_bytes": usage.weights_bytes,
+        "overhead_bytes": usage.overhead_bytes,
+        "kv_bytes": usage.kv_bytes,
     }

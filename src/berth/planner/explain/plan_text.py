@@ -1,4 +1,4 @@
-"""A plan as people read it."""
+"""A plan as `berth plan` prints it."""
 
 import json
 import textwrap
@@ -6,132 +6,125 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
-from berth.config.settings import ENGINE_TITLES
+from berth.engines.base import MemoryUsage, ReplicaPlan
 from berth.hardware.inventory import Device
-from berth.planner.plan import MemoryUsage, ModelPlan, Plan, ReplicaPlan
+from berth.planner.messages import join_names
+from berth.planner.plan import ModelPlan, Plan
 from berth.utils.text import format_table, sanitize_line, shell_quote
 from berth.utils.units import format_ranges, format_size, pluralize
 
-_WIDTH = 100
+_LINE_WIDTH = 100
 _BAR_WIDTH = 30
-_MOST_ROWS = 16
-_MARKS = {"weights": "#", "overhead": "+", "cache": "=", "others": "x", "free": "."}
+_MAX_SETTING_WIDTH = 70
+_MAX_ROWS = 16
+_BAR_MARKS = {"weights": "#", "overhead": "+", "KV cache": "=", "other use": "x", "free": "."}
 
 
 def format_plan(plan: Plan) -> str:
-    by_reason: dict[str, list[str]] = defaultdict(list)
-    for device, reason in plan.unused.items():
-        by_reason[reason].append(device)
-    unused = [f"{_listed(devices)}: {reason}." for reason, devices in by_reason.items()]
-    blocks = [block for model in plan.models for block in _model(model)]
-    blocks += [_memory(plan), _section("Unused", _bullets(unused))]
+    devices_by_reason: dict[str, list[str]] = defaultdict(list)
+    for device_id, reason in plan.unused.items():
+        devices_by_reason[reason].append(device_id)
+    unused = [f"{join_names(ids, _MAX_ROWS)}: {why}." for why, ids in devices_by_reason.items()]
+    blocks = [block for model in plan.models for block in _format_model(model)]
+    blocks += [_format_memory(plan), _section("Unused devices", _bullets(unused))]
     blocks.append([f"WARNING: {sanitize_line(warning)}" for warning in plan.warnings])
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def _model(model: ModelPlan) -> Iterator[list[str]]:
+def format_command(replica: ReplicaPlan) -> str:
+    """Writes a replica's command, with its variables and core pinning, as one line of shell."""
+    variables = [f"{name}={shell_quote(value)}" for name, value in replica.env.items()]
+    pinning = ["taskset", "-c", format_ranges(replica.cpus)] if replica.cpus else []
+    return " ".join([*variables, *pinning, *map(shell_quote, replica.command)])
+
+
+def _format_model(model: ModelPlan) -> Iterator[list[str]]:
+    """Yields the blocks of lines for one model. An empty block is not printed."""
     replicas = model.replicas
     yield [
         f"{sanitize_line(model.name)}: {pluralize(len(replicas), 'replica')} on "
-        f"{ENGINE_TITLES[model.engine]}, with room for "
+        f"{model.engine_title}, with KV cache for "
         f"{pluralize(model.full_contexts, 'full context')} of {model.context:,} tokens"
     ]
-    rows = [
-        [
-            str(number),
-            _where(replica),
-            str(replica.parallel) if replica.parallel.size > 1 else "none",
-            str(replica.threads),
-            f"{replica.kv_tokens:,}",
-            f"{int(replica.full_contexts * 10) / 10:g}",
-        ]
-        for number, replica in enumerate(replicas[:_MOST_ROWS], 1)
-    ]
-    header = ["Replica", "Devices", "Split", "Threads", "Cache tokens", "Contexts"]
-    yield _section(
-        "", format_table([header, *rows], right_aligned=(3, 4, 5)) + _more(len(replicas))
-    )
-    claims = Counter(
-        json.dumps(replica.placement_group.bundles)
-        for replica in replicas
-        if replica.placement_group
-    )
+    rows = [["Replica", "Devices", "Parallelism", "Threads", "KV cache tokens", "Full contexts"]]
+    for number, replica in enumerate(replicas[:_MAX_ROWS], 1):
+        parallel = str(replica.parallel) if replica.parallel.size > 1 else "none"
+        contexts = f"{int(replica.full_contexts * 10) / 10:g}"  # rounded down, never up
+        counts = [str(replica.threads), f"{replica.kv_tokens:,}", contexts]
+        rows.append([str(number), _format_devices(replica), parallel, *counts])
+    yield _indent(format_table(rows, right_aligned=(3, 4, 5)) + _count_omitted(len(replicas)))
+
+    groups = Counter(json.dumps(r.placement_group.bundles) for r in replicas if r.placement_group)
     bounds = "{} to {}".format(*model.replica_bounds) if model.replica_bounds else None
-    yield _section(
-        "Bundles", [f"{bounds or count} x {sanitize_line(b)}" for b, count in claims.items()]
-    )
+    lines = [f"{bounds or count} x {sanitize_line(bundles)}" for bundles, count in groups.items()]
+    yield _section("Placement group bundles", lines)
     yield _section("Why", _bullets(model.reasons))
-    # What was typed just now needs no reminder, unless it has been merged with something.
+
+    # Options from the command line need no reminder, unless they were merged with other settings.
     if any(not given.origin.startswith("--") for given in model.origins):
-        rows = [[f"{g.setting} {g.value}".strip()[:70], f"from {g.origin}"] for g in model.origins]
+        rows = [
+            [f"{given.setting} {given.value}".strip()[:_MAX_SETTING_WIDTH], f"from {given.origin}"]
+            for given in model.origins
+        ]
         yield _section("Settings", format_table(rows))
-    others = [
-        f"{other.layout} would hold {pluralize(other.full_contexts, 'context')} of "
-        f"{other.context:,} tokens, for {other.gain}: {other.options}"
+    alternatives = [
+        f"{other.layout} would hold {pluralize(other.full_contexts, 'full context')} of "
+        f"{other.context:,} tokens, and give {other.gain}. Use {other.options}"
         for other in model.alternatives
     ]
-    yield _section("Other layouts", _bullets(others))
-    commands = [format_command(replica) for replica in replicas[:_MOST_ROWS]] + _more(len(replicas))
-    yield _section("Commands (each gets a private --port and key as it starts)", commands)
+    yield _section("Other layouts", _bullets(alternatives))
+    commands = [*map(format_command, replicas[:_MAX_ROWS]), *_count_omitted(len(replicas))]
+    yield _section("Commands (Berth adds a private --port and API key to each at launch)", commands)
 
 
-def _where(replica: ReplicaPlan) -> str:
+def _format_devices(replica: ReplicaPlan) -> str:
     by_node: dict[str | None, list[str]] = defaultdict(list)
     for device in replica.devices:
         by_node[device.node].append(device.id)
     return " ".join((f"{node}/" if node else "") + ",".join(ids) for node, ids in by_node.items())
 
 
-def format_command(replica: ReplicaPlan) -> str:
-    variables = [f"{name}={shell_quote(value)}" for name, value in replica.env.items()]
-    pinning = ["taskset", "-c", format_ranges(replica.cpus)] if replica.cpus else []
-    return " ".join([*variables, *pinning, *map(shell_quote, replica.command)])
-
-
-def _memory(plan: Plan) -> list[str]:
-    shares: dict[Device, list[MemoryUsage]] = defaultdict(list)
+def _format_memory(plan: Plan) -> list[str]:
+    """Draws a bar for each device that is used by the models that load at the start."""
+    usages: dict[Device, list[MemoryUsage]] = defaultdict(list)
     for replica in (r for model in plan.models if not model.on_demand for r in model.replicas):
-        for device, share in zip(replica.devices, replica.device_memory, strict=True):
-            shares[device].append(share)
-    if not shares:
+        for device, usage in zip(replica.devices, replica.device_memory, strict=True):
+            usages[device].append(usage)
+    if not usages:
         return []
     order = {device.id: index for index, device in enumerate(plan.inventory.devices)}
-    rows = [["", "", *(f"{mark} {part}" for part, mark in _MARKS.items()), ""]]
-    for device in sorted(shares, key=lambda d: order.get(d.id, len(order)))[:_MOST_ROWS]:
+    rows = [["", "", *(f"{mark} {part}" for part, mark in _BAR_MARKS.items()), ""]]
+    for device in sorted(usages, key=lambda d: order.get(d.id, len(order)))[:_MAX_ROWS]:
         parts = [
-            sum(share.weights_bytes for share in shares[device]),
-            sum(share.overhead_bytes for share in shares[device]),
-            sum(share.kv_bytes for share in shares[device]),
+            sum(usage.weights_bytes for usage in usages[device]),
+            sum(usage.overhead_bytes for usage in usages[device]),
+            sum(usage.kv_bytes for usage in usages[device]),
             device.memory_bytes - device.free_bytes,
         ]
         parts.append(device.memory_bytes - sum(parts))
+        bar = ""
+        for mark, end_bytes in zip(_BAR_MARKS.values(), accumulate(parts), strict=True):
+            bar = bar.ljust(round(_BAR_WIDTH * end_bytes / device.memory_bytes), mark)
         sizes = [format_size(part) if part else "-" for part in parts]
-        rows.append([device.label, f"[{_bar(parts)}]", *sizes, device.name])
-    return _section("Memory", format_table(rows, right_aligned=range(2, 7)) + _more(len(shares)))
+        rows.append([device.label, f"[{bar}]", *sizes, device.name])
+    table = format_table(rows, right_aligned=range(2, 7))
+    return _section("Memory", table + _count_omitted(len(usages)))
 
 
-def _bar(parts: Sequence[int]) -> str:
-    bar = ""
-    for mark, end in zip(_MARKS.values(), accumulate(parts), strict=True):
-        bar = bar.ljust(round(_BAR_WIDTH * end / sum(parts)), mark)
-    return bar
-
-
-def _listed(devices: Sequence[str]) -> str:
-    rest = len(devices[_MOST_ROWS:])
-    return ", ".join(devices[:_MOST_ROWS]) + (f" and {rest} more" if rest else "")
-
-
-def _more(count: int) -> list[str]:
-    return [f"and {count - _MOST_ROWS} more, which --json lists"] if count > _MOST_ROWS else []
+def _count_omitted(rows: int) -> list[str]:
+    return [f"and {rows - _MAX_ROWS} more, which --json lists"] if rows > _MAX_ROWS else []
 
 
 def _bullets(sentences: Iterable[str]) -> list[str]:
     wrapper = textwrap.TextWrapper(
-        _WIDTH - 2, "- ", "  ", break_long_words=False, break_on_hyphens=False
+        _LINE_WIDTH - 2, "- ", "  ", break_long_words=False, break_on_hyphens=False
     )
     return [line for sentence in sentences for line in wrapper.wrap(sanitize_line(sentence))]
 
 
 def _section(title: str, lines: Sequence[str]) -> list[str]:
-    return [*[title] * bool(title), *(f"  {line}" for line in lines)] if lines else []
+    return [title, *_indent(lines)] if lines else []
+
+
+def _indent(lines: Sequence[str]) -> list[str]:
+    return [f"  {line}" for line in lines]

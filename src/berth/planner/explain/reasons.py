@@ -1,183 +1,196 @@
-"""A sentence for each choice, and for each device that goes unused."""
+"""Writes a plan's reasons: one for each choice, and one for each device that is not used."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from berth.engines.base.memory import CapacityRequest, DeviceBudget
+from berth.engines.base import CapacityRequest, DeviceBudget, ParallelConfig
 from berth.hardware.inventory import Device, Inventory
-from berth.planner.allocation import Booking
-from berth.planner.candidates import SHORT_CONTEXT, Job, is_busy, named
-from berth.planner.memory_pool import WHOLE_CPU, Seat
-from berth.planner.plan import ParallelConfig
-from berth.planner.topology import best_link
+from berth.planner.allocation import ModelPlacement
+from berth.planner.candidates import SHORT_CONTEXT, ModelCandidates
+from berth.planner.memory_pool import CPU_ID, ReplicaPlacement
+from berth.planner.messages import Message, join_names
+from berth.planner.topology import describe_shared_link, is_busy
 from berth.utils.units import format_size, pluralize
 
 
-def choices(booking: Booking, alone: bool) -> Iterator[str]:
-    job, seats = booking.job, booking.seats
-    yield _engine(job, seats[0])
-    yield _context(booking, alone)
-    examples = {(job.kinds.get(s.devices[0].id), s.demand.parallel): s for s in reversed(seats)}
-    for seat in reversed(examples.values()):
-        yield from _split(job, seat)
-    yield from _replicas(booking, alone)
-    tier = booking.layout.tier
-    if tier != job.tiers[0] and all(device.integrated for device in tier):
-        yield (
-            "It goes to the integrated GPU, as the discrete cards do not hold it with these "
-            "settings and this context; --device discrete shows what they would."
+def explain_choices(placement: ModelPlacement, is_only_model: bool) -> Iterator[Message]:
+    """Explains a model's engine, context length, parallelism, replica count and memory."""
+    model, replicas, tier = placement.model, placement.replicas, placement.layout.tier
+    # One replica speaks for all those with the same kind of GPU and the same parallelism.
+    samples = {(model.gpu_kinds.get(r.devices[0].id), r.parallel): r for r in reversed(replicas)}
+    yield _explain_engine(model, replicas[0])
+    yield _explain_context(placement, is_only_model)
+    for replica in reversed(samples.values()):
+        yield from _explain_parallelism(model, replica)
+    yield from _explain_replica_count(placement, is_only_model)
+    if tier != model.tiers[0] and all(device.integrated for device in tier):
+        yield Message(
+            "integrated_gpu",
+            "The model runs on the integrated GPU, because it does not fit on the discrete GPUs "
+            "with these settings and this context. Use --device discrete to see what fits there.",
         )
-    if busy := [device for seat in seats for device in seat.devices if is_busy(device)]:
-        yield f"Other programs hold memory on {named(busy)}; the plan uses only what is free."
-    for seat in reversed(examples.values()):
-        yield from seat.fit.reasons
-
-
-def cautions(booking: Booking) -> Iterator[str]:
-    job, context = booking.job, booking.layout.context
-    yield from job.warnings
-    if booking.seats[0].on_cpu and job.tiers[0][0].backend != "cpu":
-        yield f"{job.name} RUNS ON THE CPU, which --device allows, as the GPUs do not hold it."
-    if not job.fixed_context and context < min(SHORT_CONTEXT, job.shape.context):
-        yield f"{job.name} gets a context of only {context:,} tokens."
-    for seat in booking.seats:
-        yield from seat.fit.warnings
-
-
-def _engine(job: Job, seat: Seat) -> str:
-    build = seat.route.install
-    if job.engine == "builtin" and not seat.on_cpu:
-        why = "as no vLLM here can"
-        if job.runtime.engine or job.runtime.executor:
-            why = "as asked"
-        elif job.shape.is_embedding:
-            why = "as it takes little of a card"
-        elif job.shape.speech or job.searches:
-            why = "as it batches beams of any width"
-        return f"The built-in engine runs it under PyTorch on {seat.route.backend}, {why}."
-    if job.engine == "builtin":
-        return "The built-in engine runs it on the CPU" + (
-            ", as asked."
-            if job.runtime.engine or job.runtime.executor
-            else ", with nothing more to install."
+    if busy := [device.id for replica in replicas for device in replica.devices if is_busy(device)]:
+        text = (
+            f"Other programs use memory on {join_names(busy)}, so the plan uses only what is free."
         )
-    title = "vLLM" if job.engine == "vllm" else "llama.cpp"
-    title += f" {'.'.join(map(str, build.version))}" if build.version else ""
-    why = "it is a GGUF" if job.engine == "llamacpp" else "it is the fastest on these devices"
-    why = "the built-in engine cannot" if job.engine == "vllm" and seat.on_cpu else why
-    if job.engine == "vllm" and seat.on_cpu and job.runtime.ray_options.is_from_ray:
-        why = "a Ray config prefers it; --engine builtin is often faster on a CPU"
-    found = "assumed to be installed" if build.assumed else build.program
-    reason = "as asked" if job.runtime.engine else f"since {why}"
-    return f"{title} ({found}) runs it on {seat.route.backend}, {reason}."
+        yield Message("busy_devices", text)
+    for replica in reversed(samples.values()):
+        yield from (Message("memory_estimate", text) for text in replica.estimate.reasons)
 
 
-def _context(booking: Booking, alone: bool) -> str:
-    job, context = booking.job, booking.layout.context
-    if job.runtime.context:
-        return f"The context is {context:,} tokens, as asked."
-    if context == job.shape.context:
-        return f"The context is the model's own, {context:,} tokens."
-    limit = "that --kv-tokens holds" if job.runtime.kv_tokens else "that fits"
-    limit += "" if alone else " beside the other models"
-    own = f"the model's {job.shape.context:,}"
-    return f"The context is {context:,} tokens, the longest {limit}, not {own}."
+def list_warnings(placement: ModelPlacement) -> Iterator[str]:
+    model, context = placement.model, placement.layout.context
+    yield from model.warnings
+    if placement.replicas[0].on_cpu and model.has_gpus:
+        yield Message(
+            "cpu_fallback",
+            f"Model {model.name!r} RUNS ON THE CPU, because it does not fit on the GPUs and "
+            "--device allows the CPU.",
+        )
+    if not model.fixed_context and context < min(SHORT_CONTEXT, model.shape.context):
+        text = f"Model {model.name!r} gets a context length of only {context:,} tokens."
+        yield Message("short_context", text)
+    for replica in placement.replicas:
+        yield from replica.estimate.warnings
 
 
-def _split(job: Job, seat: Seat) -> Iterator[str]:
-    split, first, runtime = seat.demand.parallel, seat.devices[0], job.runtime
-    if seat.on_cpu:
-        if first.id == WHOLE_CPU and any(tier[0].id.startswith("cpu:") for tier in job.tiers):
-            yield "It spans the NUMA nodes, as none holds it alone."
+def _explain_engine(model: ModelCandidates, replica: ReplicaPlacement) -> Message:
+    backend = replica.backend
+    engine = model.engine.describe_install(backend.install)
+    why = model.backends[replica.devices[0].id][backend].reason
+    where = "the CPU" if replica.on_cpu else backend.backend
+    return Message("engine", f"The model runs on {where} with {engine}, because {why}.")
+
+
+def _explain_context(placement: ModelPlacement, is_only_model: bool) -> Message:
+    model, context = placement.model, placement.layout.context
+    lead = f"The context length is {context:,} tokens"
+    if model.config.context:
+        return Message("context_requested", f"{lead}, as requested.")
+    if context == model.shape.context:
+        return Message("context_full", f"{lead}, which is the model's maximum.")
+    limit = "fits in --kv-tokens" if model.config.kv_tokens else "fits in memory"
+    if not is_only_model:
+        limit += " beside the other models"
+    text = f"{lead}, the longest that {limit}. The model supports {model.shape.context:,}."
+    return Message("context_shortened", text)
+
+
+def _explain_parallelism(model: ModelCandidates, replica: ReplicaPlacement) -> Iterator[Message]:
+    parallel, first = replica.parallel, replica.devices[0]
+    if replica.on_cpu:
+        if first.id == CPU_ID and any(tier[0].id.startswith("cpu:") for tier in model.tiers):
+            text = "The replica spans the NUMA nodes, because the model does not fit on one."
+            yield Message("spans_numa_nodes", text)
+    elif model.config.spread:
+        devices = join_names([device.id for device in replica.devices])
+        yield Message("spread_requested", f"The layers are spread over {devices}, as requested.")
+    elif parallel.size == 1:
+        text = f"The weights and a full context fit on one {first.name}, so the model is not split."
+        yield Message("single_gpu", text)
+    else:
+        yield from _explain_split(model, replica)
+
+
+def _explain_split(model: ModelCandidates, replica: ReplicaPlacement) -> Iterator[Message]:
+    config, parallel = model.config, replica.parallel
+    requested = ParallelConfig(config.tensor_parallel or 1, config.pipeline_parallel or 1)
+    prefers_layer_split = model.engine.capabilities.prefers_layer_split
+    lead = f"Each replica uses {parallel.size} GPUs"
+    if parallel.tensor > 1 and (link := describe_shared_link(replica.devices[: parallel.tensor])):
+        lead += f" that share {link}"
+    if parallel == requested:
+        yield Message("split_requested", f"{lead}, as requested.")
         return
-    if runtime.spread:
-        yield f"Its layers are spread over {named(seat.devices)}, as asked."
-        return
-    given = ParallelConfig(runtime.tensor_parallel or 1, runtime.pipeline_parallel or 1)
-    asked = split == given
-    if split.size == 1:
-        yield f"One {first.name} holds the weights and a full context, so it is not split."
-        return
 
-    roomiest = max(seat.devices, key=lambda device: device.free_bytes)
-    room = DeviceBudget(roomiest, roomiest.free_bytes)
-    whole = job.sizers[seat.route.install].estimate(
-        [room], CapacityRequest(ParallelConfig(), seat.demand.context)
+    smallest = (
+        "That is the smallest group" if prefers_layer_split else f"{parallel} is the smallest split"
     )
-    why = (
-        f"{split} is the smallest split that holds {pluralize(runtime.concurrency or 1, 'context')}"
-    )
-    if runtime.replicas:
-        why += f" with {pluralize(runtime.replicas, 'replica')}"
-    if whole.shortfall_bytes:
-        needed, free = format_size(whole.device_memory[0].total_bytes), format_size(room.free_bytes)
-        why += f"; unsplit, one context would need {needed} on a card with {free} free"
-    link = best_link(seat.devices[: split.tensor]) if split.tensor > 1 else None
-    if job.sizer.spreads_freely:
-        why = why.replace(f"{split} is the smallest split", "that is the smallest group")
-    yield f"A replica takes {split.size} cards{f' on {link}' if link else ''}" + (
-        ", as asked." if asked else f": {why}."
-    )
-    if split.pipeline > given.pipeline and not job.sizer.spreads_freely:
-        obstacle = split.tensor == 1 and given.size == 1 and job.sizer.invalid_tp_reason(split.size)
-        problem = obstacle or "no tensor split meets the settings"
-        yield f"Its layers are divided into {split.pipeline} stages, since {problem}."
+    text = f"{lead}. {smallest} that holds {pluralize(config.concurrency or 1, 'full context')}"
+    text += f" with {pluralize(config.replicas, 'replica')}." if config.replicas else "."
+    gpu = max(replica.devices, key=lambda device: device.free_bytes)
+    capacity = CapacityRequest(ParallelConfig(), replica.capacity.context)
+    unsplit = model.estimate(replica.backend, [DeviceBudget(gpu, gpu.free_bytes)], capacity)
+    if unsplit.shortfall_bytes:
+        needed, free = (
+            format_size(unsplit.device_memory[0].total_bytes),
+            format_size(gpu.free_bytes),
+        )
+        text += f" On one GPU, the model and one context would need {needed}, and {free} is free."
+    yield Message("split_needed", text)
+
+    if parallel.pipeline > requested.pipeline and not prefers_layer_split:
+        why = "no tensor-parallel size alone meets the settings"
+        if parallel.tensor == 1 and requested.size == 1:
+            why = model.estimator.invalid_tp_reason(parallel.size) or why
+        text = f"The layers are divided into {parallel.pipeline} pipeline stages, because {why}."
+        yield Message("pipeline_needed", text)
 
 
-def as_asked(replicas: int) -> str:
-    return f"It has {pluralize(replicas, 'replica')}, as asked."
+def explain_requested_replicas(count: int) -> Message:
+    text = f"The model has {pluralize(count, 'replica')}, as requested."
+    return Message("replicas_requested", text)
 
 
-def _replicas(booking: Booking, alone: bool) -> Iterator[str]:
-    job, count = booking.job, len(booking.seats)
-    if job.runtime.spread:
+def _explain_replica_count(placement: ModelPlacement, is_only_model: bool) -> Iterator[Message]:
+    config, count = placement.model.config, len(placement.replicas)
+    if config.spread:
         return
-    if job.runtime.replicas:
-        yield as_asked(count)
-    elif job.runtime.leave_headroom:
-        yield "It takes little more than it needs, to leave room; see --replicas and --concurrency."
-    elif not booking.seats[0].on_cpu:
-        share = "as many as fit" if alone else "its fair part of the devices"
-        yield f"It has {pluralize(count, 'replica')}, {share}."
+    if config.replicas:
+        yield explain_requested_replicas(count)
+    elif config.leave_headroom:
+        yield Message(
+            "leaves_headroom",
+            "The model takes little more memory than it needs, so that other models can load. "
+            "Use --replicas or --concurrency to give it more.",
+        )
+    elif not placement.replicas[0].on_cpu:
+        why = "as many as fit" if is_only_model else "its fair share of the devices"
+        text = f"The model has {pluralize(count, 'replica')}, which is {why}."
+        yield Message("replicas_fill_devices", text)
     elif count > 1:
-        yield "Each NUMA node gets a replica, pinned to its own cores and memory."
+        text = "Each NUMA node gets one replica, pinned to that node's cores and memory."
+        yield Message("replica_per_numa_node", text)
 
 
-def unused(inventory: Inventory, bookings: Sequence[Booking]) -> dict[str, str]:
-    used = {device.id for booking in bookings for seat in booking.seats for device in seat.devices}
-    idle = [device for device in (*inventory.devices, *inventory.hidden) if device.id not in used]
-    sizes = [
-        {b.job.kinds.get(s.devices[0].id): s.demand.parallel.size for s in b.seats}
-        for b in bookings
-    ]
-    tiers = [{device.id for device in booking.layout.tier} for booking in bookings]
+def explain_unused_devices(
+    inventory: Inventory, placements: Sequence[ModelPlacement]
+) -> dict[str, Message]:
+    """Maps each unused device's id to a clause. If the models disagree, it joins the top two."""
+    used = {d.id for placement in placements for r in placement.replicas for d in r.devices}
+    unused = [device for device in (*inventory.devices, *inventory.hidden) if device.id not in used]
+    by_model = [_explain_unused_by(placement, unused) for placement in placements]
     reasons = {}
-    for device in idle:
-        each = Counter(
-            _why_unused(device, booking, device.id in tier, size)
-            for booking, tier, size in zip(bookings, tiers, sizes, strict=True)
-        )
-        reasons[device.id] = "; ".join(reason for reason, _ in each.most_common(2))
+    for device, opinions in zip(unused, zip(*by_model, strict=True), strict=True):
+        top = [reason for reason, _ in Counter(opinions).most_common(2)]
+        reasons[device.id] = Message(top[0].code, "; ".join(top))
     return reasons
 
 
-def _why_unused(
-    device: Device, booking: Booking, in_tier: bool, sizes: dict[int | None, int]
-) -> str:
-    job = booking.job
-    if device.id in job.left_out:
-        return job.left_out[device.id]
-    if is_busy(device):
-        free, total = format_size(device.free_bytes), format_size(device.memory_bytes)
-        return f"it is busy: {free} of {total} is free"
-    if device.integrated and not in_tier and not booking.seats[0].on_cpu:
-        return "it is integrated, and a discrete card is faster; --device integrated picks it"
-    if job.runtime.replicas and in_tier:
-        return f"--replicas {job.runtime.replicas} is met without it"
-    if job.runtime.leave_headroom and in_tier:
-        return "it is left for whichever model loads next"
-    if not in_tier:
-        return "the model does not fit there with these settings and this context"
-    if (size := sizes.get(job.kinds[device.id], 1)) > 1:
-        return f"a replica takes {size} cards, and too few like it are left"
-    return f"its {format_size(device.free_bytes)} is too little for a replica"
+def _explain_unused_by(placement: ModelPlacement, devices: Sequence[Device]) -> Iterator[Message]:
+    """Yields the reason why one model does not use each of the devices."""
+    model, config = placement.model, placement.model.config
+    tier_ids = {device.id for device in placement.layout.tier}
+    sizes = {model.gpu_kinds.get(r.devices[0].id): r.parallel.size for r in placement.replicas}
+    for device in devices:
+        in_tier, free = device.id in tier_ids, format_size(device.free_bytes)
+        if device.id in model.excluded:
+            yield model.excluded[device.id]
+        elif is_busy(device):
+            total = format_size(device.memory_bytes)
+            yield Message("busy", f"the GPU is busy, with only {free} of {total} free")
+        elif device.integrated and not in_tier and not placement.replicas[0].on_cpu:
+            text = "a discrete GPU is faster; use --device integrated to select this one"
+            yield Message("slower_integrated_gpu", text)
+        elif not in_tier:
+            text = "the model does not fit there with these settings and this context"
+            yield Message("does_not_fit", text)
+        elif config.replicas:
+            yield Message("not_needed", f"--replicas {config.replicas} is met by other GPUs")
+        elif config.leave_headroom:
+            yield Message("kept_free", "the GPU is kept free for the next model to load")
+        elif (size := sizes.get(model.gpu_kinds[device.id], 1)) > 1:
+            text = f"a replica needs {size} GPUs of one kind, and too few are left"
+            yield Message("incomplete_group", text)
+        else:
+            yield Message("does_not_fit", f"{free} of free memory is too little for a replica")

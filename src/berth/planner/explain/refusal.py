@@ -1,98 +1,140 @@
-"""When nothing fits: by how much, and what would."""
+"""Writes the error for a model that does not fit: what it lacks, and what would make it fit."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from berth.engines.base.memory import CapacityRequest, DeviceBudget, MemoryEstimate
-from berth.errors import InputError
-from berth.hardware.inventory import Inventory
-from berth.planner.allocation import Seating, seat_least
-from berth.planner.candidates import SHORTEST_CONTEXT, Job, is_busy, named
-from berth.planner.explain.remedies import Trials
-from berth.planner.inputs import EngineInstall, ModelRequest
-from berth.planner.layouts import capacity, layouts
-from berth.planner.plan import DeviceBackend, ParallelConfig
+from berth.engines.base import (
+    CapacityRequest,
+    DeviceBackend,
+    DeviceBudget,
+    MemoryEstimate,
+    ParallelConfig,
+)
+from berth.planner.allocation import Allocation, allocate_longest_contexts
+from berth.planner.candidates import MIN_CONTEXT, ModelCandidates
+from berth.planner.capacity import count_contexts
+from berth.planner.explain.remedies import RemedySearch
+from berth.planner.inputs import Machine, ModelRequest
+from berth.planner.layouts import find_layouts
+from berth.planner.memory_pool import MemoryPool
+from berth.planner.messages import DoesNotFitError, Message, join_names
+from berth.planner.topology import is_busy
 from berth.utils.units import format_size
 
-
-def refusal(
-    seating: Seating,
-    requests: Sequence[ModelRequest],
-    inventory: Inventory,
-    builds: Sequence[EngineInstall],
-) -> InputError:
-    job = seating.unseated
-    assert job
-    beside = ", ".join(booking.job.name for booking in seating.bookings[:3])
-    beside += " and the others" * (len(seating.bookings) > 3)
-    lines = [f"{job.name} does not fit{beside and f' beside {beside}'}. {_gap(job, seating)}"]
-    remedies = list(Trials(job, requests, inventory, builds).remedies())
-    if seating.bookings and not job.runtime.pinned and not seat_least([job], inventory).unseated:
-        remedies.append("--on-demand, with which the models take turns")
-    lines.append("Any of these would fit:" if remedies[1:] else "This would fit:")
-    lines += [f"  - {remedy}" for remedy in remedies or ["a smaller model"]]
-    passed_over = [f"{device}: {why}" for device, why in list(job.left_out.items())[:4]]
-    lines += [f"Not considered: {'; '.join(passed_over)}."] if passed_over else []
-    return InputError("\n".join([*lines, *job.warnings]))
+_MAX_EXCLUDED_SHOWN = 4
 
 
-def _gap(job: Job, seating: Seating) -> str:
-    pool, runtime, context = seating.pool, job.runtime, job.context_under(SHORTEST_CONTEXT)
-    offers = [list(layout.seats(job, pool)) for layout in layouts(job, pool, context)]
-    if offers:
-        at = f"with a context of {context:,} tokens"
-        if (most := max(map(len, offers))) < (runtime.replicas or 1):
-            return f"There is room for {most} of the {runtime.replicas} replicas, {at}."
-        wanted = runtime.concurrency or 1
-        held = max(
-            sum(capacity(job, seat, wanted, pool.host_bytes) for seat in seats[: runtime.replicas])
-            for seats in offers
-            if len(seats) >= (runtime.replicas or 1)
-        )
-        return f"The best layout holds {held} of the {wanted} contexts, {at}."
+def explain_refusal(
+    allocation: Allocation, requests: Sequence[ModelRequest], machine: Machine
+) -> DoesNotFitError:
+    """Builds the error for an allocation that has an unplaced model."""
+    model = allocation.unplaced
+    assert model
+    others = [repr(placement.model.name) for placement in allocation.placements]
+    remedies = list(RemedySearch(model, requests, machine).find_remedies())
+    may_swap = others and not model.config.pinned
+    if may_swap and not allocate_longest_contexts([model], machine.inventory).unplaced:
+        remedies.append(Message("on_demand", "Swap the models in and out with --on-demand"))
+    remedies = remedies or [Message("smaller_model", "Use a smaller model")]
 
+    beside = f" beside {join_names(others, limit=3)}" if others else ""
+    shortage = _explain_shortage(model, allocation.pool)
+    lines = [f"Model {model.name!r} does not fit{beside}. {shortage}"]
+    lines.append("To make it fit, do one of these:" if len(remedies) > 1 else "To make it fit:")
+    lines += [f"  - {remedy}" for remedy in remedies]
+    for device_id, why in list(model.excluded.items())[:_MAX_EXCLUDED_SHOWN]:
+        lines.append(f"{device_id} was not considered, because {why}.")
+    error = DoesNotFitError("\n".join([*lines, *model.warnings]), code=shortage.code)
+    error.remedies = remedies
+    return error
+
+
+def _explain_shortage(model: ModelCandidates, pool: MemoryPool) -> Message:
+    """Says what is lacking even at the shortest context that the settings allow."""
+    context = model.context_up_to(MIN_CONTEXT)
+    replicas, concurrency = model.config.replicas, model.config.concurrency or 1
+    layouts = [list(layout.place_replicas(pool)) for layout in find_layouts(model, pool, context)]
+    if not layouts:
+        return _explain_memory_shortage(model, pool, context)
+    lead = f"With a context length of {context:,} tokens,"
+    if (count := max(map(len, layouts))) < (replicas or 1):
+        text = f"{lead} there is room for only {count} of the {replicas} replicas."
+        return Message("too_many_replicas", text)
+    contexts = max(
+        sum(count_contexts(model, each, concurrency, pool.host_bytes) for each in layout[:replicas])
+        for layout in layouts
+        if len(layout) >= (replicas or 1)
+    )
+    text = f"{lead} the best layout holds only {contexts} of the {concurrency} contexts requested."
+    return Message("concurrency_too_high", text)
+
+
+def _explain_memory_shortage(model: ModelCandidates, pool: MemoryPool, context: int) -> Message:
+    """Describes the closest attempt to place a single replica."""
     attempts = [
-        (job.fit(route, rooms, CapacityRequest(split, context)), rooms, split)
-        for route, rooms, split in _roomiest_groups(job, seating)
+        (model.estimate(backend, budgets, CapacityRequest(parallel, context)), budgets, parallel)
+        for backend, budgets, parallel in _list_best_groups(model, pool)
     ]
     if not attempts:
-        count = sum(device.backend != "cpu" for device in job.tiers[-1])
-        return f"{job.splits[0]} takes {job.splits[0].size} like GPUs; {count} can be used here."
-    fit, rooms, split = min(attempts, key=lambda attempt: attempt[0].shortfall_bytes)
-    if not fit.shortfall_bytes:
-        needed, free = format_size(fit.host_bytes), format_size(pool.host_bytes)
-        return f"It also keeps {needed} in the host's memory, of which {free} is free."
-    where = named([room.device for room in rooms]) + (f" ({split})" if split.size > 1 else "")
-    gap = f"On {where} it is {format_size(fit.shortfall_bytes)} short: {_needs(fit, rooms, job, context)}."
-    if job.engine == "vllm" and any(is_busy(room.device) for room in rooms[1:]):
-        gap += " vLLM takes the same share of each card, so the busiest sets the limit."
-    return gap
+        parallel = model.parallel_configs[0]
+        count = sum(device.backend != "cpu" for device in model.tiers[-1])
+        text = f"{parallel} needs {parallel.size} GPUs of one kind, and {count} can be used here."
+        return Message("too_few_gpus", text)
+    estimate, budgets, parallel = min(attempts, key=lambda attempt: attempt[0].shortfall_bytes)
+    if (
+        not estimate.shortfall_bytes
+        and budgets[0].device.backend == "cpu"
+        and model.config.replicas
+    ):
+        # One replica fits, but not in its part of a CPU that several must share.
+        text = f"There is room for fewer than {model.config.replicas} replicas on the CPU."
+        return Message("too_many_replicas", text)
+    if not estimate.shortfall_bytes:
+        needed, free = format_size(estimate.host_bytes), format_size(pool.host_bytes)
+        text = f"It also needs {needed} of host memory, and only {free} is free."
+        return Message("insufficient_host_memory", text)
 
-
-def _needs(fit: MemoryEstimate, rooms: Sequence[DeviceBudget], job: Job, context: int) -> str:
-    weights, overhead, cache = (
-        format_size(sum(getattr(share, part) for share in fit.device_memory))
-        for part in ("weights_bytes", "overhead_bytes", "kv_bytes")
+    where = join_names([budget.device.id for budget in budgets])
+    if parallel.size > 1:
+        where += f" ({parallel})"
+    free = format_size(sum(budget.free_bytes for budget in budgets))
+    text = (
+        f"It needs {format_size(estimate.shortfall_bytes)} more on {where}, where {free} is free. "
+        + _describe_usage(model, estimate, context)
     )
-    tokens = job.runtime.kv_tokens or context
-    cached = f"a cache of {'' if job.fixed_context or job.runtime.kv_tokens else 'even '}{tokens:,}"
-    free = format_size(sum(room.free_bytes for room in rooms))
+    uses_busy_gpu = any(is_busy(budget.device) for budget in budgets[1:])
+    if uses_busy_gpu and model.engine.capabilities.uniform_memory_share:
+        text += (
+            f" The busiest GPU sets the limit, because {model.engine.title} takes the same "
+            "fraction of each one."
+        )
+    return Message("insufficient_memory", text)
+
+
+def _describe_usage(model: ModelCandidates, estimate: MemoryEstimate, context: int) -> str:
+    usages, kv_tokens = estimate.device_memory, model.config.kv_tokens
+    just = "" if model.fixed_context or kv_tokens else "just "
     return (
-        f"weights take {weights}, overhead {overhead} and {cached} tokens {cache}, with {free} free"
+        f"The weights take {format_size(sum(usage.weights_bytes for usage in usages))}, "
+        f"overhead takes {format_size(sum(usage.overhead_bytes for usage in usages))}, "
+        f"and a KV cache of {just}{kv_tokens or context:,} tokens takes "
+        f"{format_size(sum(usage.kv_bytes for usage in usages))}."
     )
 
 
-def _roomiest_groups(
-    job: Job, seating: Seating
+def _list_best_groups(
+    model: ModelCandidates, pool: MemoryPool
 ) -> Iterator[tuple[DeviceBackend, list[DeviceBudget], ParallelConfig]]:
-    sets: dict[tuple[DeviceBackend, object], list[DeviceBudget]] = defaultdict(list)
-    for device in dict.fromkeys(device for tier in job.tiers for device in tier):
-        for route in job.routes[device.id]:
-            sets[route, job.kinds.get(device.id)].append(seating.pool.room(device))
-            sets[route, "any"].append(seating.pool.room(device))
-    for (route, kind), rooms in sets.items():
-        rooms.sort(key=lambda room: -room.free_bytes)
-        single = route.backend == "cpu" or any(room.device.is_slice for room in rooms)
-        for split in job.splits:
-            if split.size <= (1 if single else len(rooms)) and (kind != "any" or split.tensor == 1):
-                yield route, rooms[: split.size], split
+    """For each backend and parallel config, yields the devices with the most free memory."""
+    groups: dict[tuple[DeviceBackend, object], list[DeviceBudget]] = defaultdict(list)
+    for device in dict.fromkeys(device for tier in model.tiers for device in tier):
+        for backend in model.backends[device.id]:
+            groups[backend, model.gpu_kinds.get(device.id)].append(pool.budget(device))
+            groups[backend, "mixed"].append(pool.budget(device))
+    for (backend, kind), budgets in groups.items():
+        budgets.sort(key=lambda budget: -budget.free_bytes)
+        can_split = backend.backend != "cpu" and not any(b.device.is_slice for b in budgets)
+        max_size = len(budgets) if can_split else 1
+        for parallel in model.parallel_configs:
+            if parallel.size <= max_size and (kind != "mixed" or parallel.tensor == 1):
+                yield backend, budgets[: parallel.size], parallel

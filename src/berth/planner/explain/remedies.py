@@ -1,194 +1,205 @@
-"""What would make a model fit. Every remedy is planned before it is offered."""
+"""Finds changes that would make a model fit. Each one is planned before it is suggested."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from berth.checkpoints.quantization import AWQ, FP8
 from berth.checkpoints.shape import ModelShape
 from berth.config.flags import Flags
-from berth.engines.base.memory import find_largest
+from berth.engines.base import find_largest
 from berth.errors import InputError
-from berth.hardware.inventory import Device, Inventory, Links
-from berth.planner.allocation import longest_context, seat_under
-from berth.planner.candidates import SHORTEST_CONTEXT, Job
-from berth.planner.inputs import EngineInstall, ModelRequest
+from berth.hardware.inventory import Device, Links
+from berth.planner.allocation import allocate, find_longest_context
+from berth.planner.candidates import MIN_CONTEXT, ModelCandidates
+from berth.planner.engine_choice import retarget
+from berth.planner.inputs import Machine, ModelRequest
+from berth.planner.messages import Message
 from berth.utils.units import format_size, pluralize
 
-_MOST_MORE_CARDS = 63
-_USEFUL_CONTEXT = 16384
+_MAX_EXTRA_GPUS = 63
+_FIRST_EXTRA_GPU_INDEX = 100_000  # above any real GPU's
+_USEFUL_CONTEXT = 16384  # tokens; what smaller or offloaded weights should leave room for
+_MIN_WEIGHTS_PERCENT = 15  # the most that quantizing a GGUF is expected to achieve
 
 
-class Trials:
+class RemedySearch:
+    """Plans variations of a set of requests, to find those in which `model` fits."""
+
     def __init__(
-        self,
-        job: Job,
-        requests: Sequence[ModelRequest],
-        inventory: Inventory,
-        builds: Sequence[EngineInstall],
+        self, model: ModelCandidates, requests: Sequence[ModelRequest], machine: Machine
     ) -> None:
-        self._job = job
+        self._model = model
         self._requests = [
-            replace(r, config=job.runtime) if r.name == job.name else r for r in requests
+            replace(r, config=model.config) if r.name == model.name else r for r in requests
         ]
-        self._inventory = inventory
-        self._builds = builds
-        self._wanted = job.context_under(job.shape.context)
-        self._has_gpus = job.tiers[0][0].backend != "cpu"
+        self._machine = machine
+        self._wanted_context = model.context_up_to(model.shape.context)
 
-    def _reach(
-        self,
-        *,
-        only: int | None = None,
-        shape: ModelShape | None = None,
-        more: tuple[Device, int] | None = None,
-        **settings: Any,
-    ) -> int | None:
-        """The context that it would get, or whether it would get `only`.
-
-        An option is given for all models at once, so it changes for all that share its value.
-        """
-        job = self._job
-        inventory, builds, added = self._inventory, self._builds, list[str]()
-        if more:
-            inventory, builds, added = self._enlarged(*more)
-        jobs = []
-        for request in self._requests:
-            runtime = request.config
-            changes = {
-                k: v for k, v in settings.items() if getattr(runtime, k) == getattr(job.runtime, k)
+    def find_remedies(self) -> Iterator[Message]:
+        """Yields the remedies that work, starting with the least disruptive."""
+        yield from self._try_lower_settings()
+        yield from self._try_smaller_weights()
+        yield from self._try_more_gpus()
+        if self._model.has_gpus:
+            yield from self._try_offloading()
+            on_cpu = {
+                "devices": ("cpu",),
+                "backend": None,
+                "spread": False,
+                "pipeline_parallel": None,
             }
-            runtime = replace(runtime, **changes)
-            runtime = replace(runtime, devices=runtime.devices and (*runtime.devices, *added))
-            own_shape = shape if shape and request.name == job.name else request.shape
+            text = "Run far more slowly with --device cpu"
+            yield from self._suggest("use_cpu", text, self._plan(on_cpu))
+        if self._model.config.devices or self._model.config.excluded:
+            context = self._plan({"devices": (), "excluded": (), "spread": False})
+            yield from self._suggest("any_device", "Let Berth choose the devices", context)
+
+    def _try_lower_settings(self) -> Iterator[Message]:
+        model, config = self._model, self._model.config
+        if model.fixed_context:
+            context = self._plan({"context": None, "own_context": False})
+            if context and context < self._wanted_context:
+                yield Message("shorter_context", f"Shorten the context with --context {context}")
+
+        def fits(option: str, value: int) -> bool:
+            return bool(self._plan({option: value}, context=MIN_CONTEXT))
+
+        minimums = {"replicas": 1, "concurrency": 1, "kv_tokens": model.context_up_to(MIN_CONTEXT)}
+        for option, minimum in minimums.items():
+            current = getattr(config, option) or 0
+            if value := find_largest(minimum, current - 1, partial(fits, option)):
+                text = f"Use --{option.replace('_', '-')} {value}"
+                yield from self._suggest(f"lower_{option}", text, self._plan({option: value}))
+        if (config.tensor_parallel or config.pipeline_parallel) and not config.spread:
+            context = self._plan({"tensor_parallel": None, "pipeline_parallel": None})
+            text = "Leave out --tensor-parallel and --pipeline-parallel"
+            yield from self._suggest("automatic_parallelism", text, context)
+        if config.precision == "float32":
+            context = self._plan({"precision": None})
+            yield from self._suggest("lower_precision", "Leave out --precision float32", context)
+        if flags := model.estimator.quantized_kv_flags:
+            text = f"Use an 8-bit KV cache with --engine-args '{flags}'"
+            yield from self._suggest("quantized_kv_cache", text, self._plan_with_flags(flags))
+
+    def _try_smaller_weights(self) -> Iterator[Message]:
+        shape, context = self._model.shape, self._model.context_up_to(_USEFUL_CONTEXT)
+
+        def fits(percent: int) -> bool:
+            return bool(self._plan({}, context=context, shape=shape.scale_weights(percent / 100)))
+
+        if shape.format == "gguf" and (percent := find_largest(_MIN_WEIGHTS_PERCENT, 99, fits)):
+            size = format_size(shape.stored_bytes * percent / 100)
+            text = f"Use a more heavily quantized GGUF file, of less than {size}"
+            yield from self._suggest("quantized_weights", text, context)
+        for scheme, quantized in self._model.estimator.quantized_variants():
+            text = f"Use a checkpoint quantized to {scheme}"
+            yield from self._suggest("quantized_weights", text, self._plan({}, shape=quantized))
+
+    def _try_offloading(self) -> Iterator[Message]:
+        """Finds the engine flags that offload the least to the CPU and still fit."""
+        options = self._model.estimator.offload_options()
+        context = self._model.context_up_to(_USEFUL_CONTEXT)
+        index = find_largest(
+            0, len(options) - 1, lambda i: bool(self._plan_with_flags(options[i], context))
+        )
+        if index is not None:
+            flags = f"--engine-args '{options[index]}' --context {context}"
+            yield Message("offload", f"Keep part of the model on the CPU, which is slower: {flags}")
+
+    def _try_more_gpus(self) -> Iterator[Message]:
+        """Finds the fewest extra GPUs for any context, and then for the wanted context."""
+        model = self._model
+        gpus = [d for tier in model.tiers for d in tier if not d.shared_memory and not d.is_slice]
+        if not gpus or model.config.spread:
+            return
+        gpu = max(gpus, key=lambda device: device.memory_bytes)
+
+        def fits_with_fewer(context: int, fewer: int) -> bool:
+            return bool(
+                self._plan({}, context=context, extra_gpus=[gpu] * (_MAX_EXTRA_GPUS - fewer))
+            )
+
+        min_count = 1
+        for context in dict.fromkeys([model.context_up_to(MIN_CONTEXT), self._wanted_context]):
+            fewer = find_largest(0, _MAX_EXTRA_GPUS - min_count, partial(fits_with_fewer, context))
+            if fewer is None:
+                return
+            count = _MAX_EXTRA_GPUS - fewer
+            longest = self._plan({}, extra_gpus=[gpu] * count)
+            text = f"Add {pluralize(count, 'more GPU')} like the {gpu.name}"
+            yield from self._suggest("more_gpus", text, longest)
+            if longest == self._wanted_context:
+                return
+            min_count = count + 1
+
+    def _suggest(self, code: str, text: str, context: int | None) -> Iterator[Message]:
+        """Yields the remedy if it worked, and mentions its context if that is a shortened one."""
+        if context and context < self._wanted_context:
+            yield Message(code, f"{text}, for a context length of {context:,} tokens")
+        elif context:
+            yield Message(code, text)
+
+    def _plan_with_flags(self, flags: str, context: int | None = None) -> int | None:
+        engine_args = self._model.config.engine_args + Flags.parse(flags)
+        return self._plan({"engine_args": engine_args}, context=context)
+
+    def _plan(
+        self,
+        changes: Mapping[str, Any],
+        *,
+        context: int | None = None,
+        shape: ModelShape | None = None,
+        extra_gpus: Sequence[Device] = (),
+    ) -> int | None:
+        """Plans one variation, and returns the model's context length, or None if it does not fit.
+
+        `changes` are fields of the config. An option applies to all models at once, so it changes
+        for every model that has the same value. If `context` is given, no other length is tried.
+        """
+        machine, extra_ids = _add_gpus(self._machine, extra_gpus)
+        models = {}
+        for request in self._requests:
+            shared = {
+                key: value
+                for key, value in changes.items()
+                if getattr(request.config, key) == getattr(self._model.config, key)
+            }
+            request = request.with_config(**shared)
+            if request.config.devices:
+                request = request.with_config(devices=(*request.config.devices, *extra_ids))
+            if shape and request.name == self._model.name:
+                request = replace(request, checkpoint=replace(request.checkpoint, shape=shape))
             try:
-                jobs.append(
-                    Job(replace(request, config=runtime, shape=own_shape), inventory, builds)
-                )
+                models[request.name] = ModelCandidates(retarget(request, machine), machine)
             except InputError:
                 return None
-        changed = next(each for each in jobs if each.name == job.name)
-        if self._has_gpus and settings.get("devices") != ("cpu",):
-            changed.tiers = [tier for tier in changed.tiers if tier[0].backend != "cpu"]
+        model = models[self._model.name]
+        # No remedy may work by moving the model to the CPU without saying so.
+        if self._model.has_gpus and changes.get("devices") != ("cpu",):
+            models[model.name] = model.without_cpu()
 
-        def holds(cap: int) -> bool:
-            return not seat_under(jobs, inventory, cap).unseated
+        def fits(max_context: int) -> bool:
+            return not allocate(list(models.values()), machine.inventory, max_context).unplaced
 
-        if only or changed.fixed_context:
-            return (changed.fixed_context or only) if holds(only or SHORTEST_CONTEXT) else None
-        return longest_context(self._wanted, holds)
+        if context or model.fixed_context:
+            return (model.fixed_context or context) if fits(context or MIN_CONTEXT) else None
+        return find_longest_context(self._wanted_context, fits)
 
-    def _offer(self, remedy: str, context: int | None) -> Iterator[str]:
-        if context:
-            yield remedy + (
-                f", with a context of {context:,} tokens" if context < self._wanted else ""
-            )
 
-    def remedies(self) -> Iterator[str]:
-        yield from self._other_settings()
-        yield from self._smaller_weights()
-        yield from self._more_cards()
-        runtime = self._job.runtime
-        if self._has_gpus:
-            yield from self._offloading()
-            on_cpu = self._reach(
-                devices=("cpu",), backend=None, spread=False, pipeline_parallel=None
-            )
-            yield from self._offer("--device cpu, which is far slower", on_cpu)
-        if runtime.devices or runtime.excluded:
-            anywhere = self._reach(devices=(), excluded=(), spread=False)
-            yield from self._offer("letting Berth choose the devices", anywhere)
-
-    def _other_settings(self) -> Iterator[str]:
-        job, runtime = self._job, self._job.runtime
-        context = job.fixed_context and self._reach(context=None, own_context=False)
-        if context and context < self._wanted:
-            yield f"a shorter context: --context {context}"
-        for name in ("replicas", "concurrency", "kv_tokens"):
-            least = job.context_under(SHORTEST_CONTEXT) if name == "kv_tokens" else 1
-
-            def holds(count: int, name: str = name) -> bool:
-                fewer: dict[str, Any] = {name: count}
-                return bool(self._reach(only=SHORTEST_CONTEXT, **fewer))
-
-            if count := find_largest(least, (getattr(runtime, name) or 0) - 1, holds):
-                fewer: dict[str, Any] = {name: count}
-                yield from self._offer(f"--{name.replace('_', '-')} {count}", self._reach(**fewer))
-        if (runtime.tensor_parallel or runtime.pipeline_parallel) and not runtime.spread:
-            free = self._reach(tensor_parallel=None, pipeline_parallel=None)
-            yield from self._offer("leaving out --tensor-parallel and --pipeline-parallel", free)
-        if runtime.precision == "float32":
-            yield from self._offer("leaving out --precision float32", self._reach(precision=None))
-        if flags := job.sizer.quantized_kv_flags:
-            yield from self._offer(f"an 8-bit cache: --engine-args '{flags}'", self._with(flags))
-
-    def _with(self, flags: str, only: int | None = None) -> int | None:
-        return self._reach(
-            only=only, engine_args=self._job.runtime.engine_args + Flags.parse(flags)
-        )
-
-    def _smaller_weights(self) -> Iterator[str]:
-        shape, context = self._job.shape, self._job.context_under(_USEFUL_CONTEXT)
-
-        def holds(percent: int) -> bool:
-            return bool(self._reach(only=context, shape=shape.scale_weights(percent / 100)))
-
-        if shape.format == "gguf" and (percent := find_largest(15, 99, holds)):
-            size = format_size(shape.stored_bytes * percent / 100)
-            yield from self._offer(f"a more tightly quantised GGUF, of under {size}", context)
-        elif self._job.engine == "vllm":
-            for scheme, words in ((FP8, "FP8"), (AWQ, "4-bit AWQ or GPTQ")):
-                if scheme.bits < 0.9 * (shape.quantization.bits if shape.quantization else 16):
-                    reach = self._reach(shape=replace(shape, quantization=scheme))
-                    yield from self._offer(f"a checkpoint quantised to {words}", reach)
-
-    def _offloading(self) -> Iterator[str]:
-        choices, context = (
-            self._job.sizer.offload_options(),
-            self._job.context_under(_USEFUL_CONTEXT),
-        )
-        best = find_largest(
-            0, len(choices) - 1, lambda i: bool(self._with(choices[i], only=context))
-        )
-        if best is not None:
-            flags = f"--engine-args '{choices[best]}' --context {context}"
-            yield f"keeping part of it on the CPU, which is slower: {flags}"
-
-    def _more_cards(self) -> Iterator[str]:
-        job = self._job
-        cards = [d for tier in job.tiers for d in tier if not d.shared_memory and not d.is_slice]
-        if not cards or job.runtime.spread:
-            return
-        card = max(cards, key=lambda device: device.memory_bytes)
-        fewest = 1
-        for context in dict.fromkeys([job.context_under(SHORTEST_CONTEXT), self._wanted]):
-
-            def holds(spare: int, context: int = context) -> bool:
-                return bool(self._reach(only=context, more=(card, _MOST_MORE_CARDS - spare)))
-
-            if (spare := find_largest(0, _MOST_MORE_CARDS - fewest, holds)) is None:
-                return
-            count = _MOST_MORE_CARDS - spare
-            reach = self._reach(more=(card, count))
-            yield from self._offer(f"{pluralize(count, 'more card')} like {card.name}", reach)
-            if reach == self._wanted:
-                return
-            fewest = count + 1
-
-    def _enlarged(
-        self, card: Device, count: int
-    ) -> tuple[Inventory, list[EngineInstall], list[str]]:
-        numbers = range(100_000, 100_000 + count)
-        blank = replace(card, free_bytes=card.memory_bytes, uuid=None, aliases=(), links=Links())
-        added = [replace(blank, id=f"{card.backend}:{number}") for number in numbers]
-        builds = []
-        for build in self._builds:
-            own = [name for name, device_id in build.device_names.items() if device_id == card.id]
-            names = {
-                f"{name.rstrip('0123456789')}{number}": device.id
-                for name in own
-                for number, device in zip(numbers, added, strict=True)
-            }
-            builds.append(replace(build, device_names={**build.device_names, **names}))
-        inventory = replace(self._inventory, devices=(*self._inventory.devices, *added))
-        return inventory, builds, [device.id for device in added]
+def _add_gpus(machine: Machine, originals: Sequence[Device]) -> tuple[Machine, list[str]]:
+    """Returns the machine with an idle copy of each of `originals`, and the ids of the copies."""
+    copies = []
+    device_names = [dict(install.device_names) for install in machine.installs]
+    for index, gpu in enumerate(originals, _FIRST_EXTRA_GPU_INDEX):
+        idle = replace(gpu, free_bytes=gpu.memory_bytes, uuid=None, aliases=(), links=Links())
+        copies.append(replace(idle, id=f"{gpu.backend}:{index}"))
+        # An install that lists the original under its own name, such as CUDA0, lists the copy too.
+        for install, names in zip(machine.installs, device_names, strict=True):
+            for name, device_id in install.device_names.items():
+                if device_id == gpu.id:
+                    names[f"{name.rstrip('0123456789')}{index}"] = copies[-1].id
+    pairs = zip(machine.installs, device_names, strict=True)
+    installs = [replace(install, device_names=names) for install, names in pairs]
+    inventory = replace(machine.inventory, devices=(*machine.inventory.devices, *copies))
+    return Machine(inventory, installs, machine.adapters), [device.id for device in copies]
