@@ -10,7 +10,7 @@ from berth.inference.config import EngineConfig
 from berth.inference.core.request import EngineRequest
 from berth.inference.executor_interface import ForwardBatch, KVCacheMetadata, KVCacheSpec
 from berth.inference.executors.config import ExecutorConfig
-from berth.inference.executors.cpu import _kernels, packing
+from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.sampler import sample_tokens
 from berth.inference.executors.factory import load_model_runner
 from berth.inference.sampling.params import SamplingParams
@@ -31,19 +31,12 @@ def make_config(folder, **settings):
     return EngineConfig(open_checkpoint(folder), **sizes | settings)
 
 
-def pack(weights, precision, group=0):
-    return np.concatenate(list(packing.packed_pieces(weights, precision, group)))
-
-
 def as_array(logits):
     return np.array(logits if isinstance(logits, np.ndarray) else logits.float().cpu().numpy())
 
 
 def make_request(prompt, *, detokenize=lambda token_id, is_first: b"", cache_salt=b"", **params):
     """Return a request for token ids. It has a fixed seed, and by default produces no text."""
-    for old, new in (("choices", "n"), ("stop_tokens", "stop_token_ids")):
-        if old in params:
-            params[new] = params.pop(old)
     return EngineRequest(
         list(prompt), SamplingParams(**{"seed": 0} | params), detokenize, cache_salt
     )

@@ -24,7 +24,7 @@ class AsyncEngine:
     """
 
     def __init__(self, core: EngineCore) -> None:
-        self.core = core
+        self.core, self.description = core, core.executor.description
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._output_queues: dict[int, asyncio.Queue[RequestOutput]] = {}  # By request id.

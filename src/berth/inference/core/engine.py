@@ -1,13 +1,12 @@
 """The engine's inner loop: schedule a batch, execute it, and advance each request's search."""
 
-from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from berth.inference.config import EngineConfig
 from berth.inference.core.kv_cache_manager import KVCacheManager
 from berth.inference.core.request import (
-    DecoderPass,
+    DecoderPasses,
     EncoderDecoderRequest,
     EngineRequest,
     RequestOutput,
@@ -28,7 +27,7 @@ from berth.inference.sampling.sampler import Sampler, SpeculativeSampler
 from berth.inference.sampling.strategy import SearchStrategy
 from berth.protocol.engine_limits import CPU_MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, count_blocks
 
-# Up to about this many tokens, a CPU step is bound by memory, so that draft tokens cost little.
+# Up to about this many tokens, a CPU step is memory-bound, so draft tokens cost little.
 MAX_SPECULATIVE_BATCH_TOKENS = 12
 _OUT_OF_MEMORY_MESSAGE = (
     "The device ran out of memory during this request. Try again. If this happens often, stop "
@@ -42,7 +41,7 @@ class _RequestState:
 
     request: Request
     strategy: SearchStrategy
-    passes: Generator[DecoderPass, None, Any] | None = None  # Only with an encoder.
+    passes: DecoderPasses | None = None  # Only with an encoder.
     error: str | None = None
 
 
@@ -72,14 +71,13 @@ class EngineCore:
     @classmethod
     def from_config(cls, config: EngineConfig) -> Self:
         """Load the model's weights and allocate its KV cache."""
-        sizes = config.make_executor_config()
-        runner = load_model_runner(config.checkpoint, sizes)
+        executor_config = config.make_executor_config()
+        runner = load_model_runner(config.checkpoint, executor_config)
         # Only the CPU executor is batch-invariant, so only there is the output sure not to change.
         speculates = config.speculation and config.executor == "cpu"
-        limit = MAX_SPECULATIVE_BATCH_TOKENS if speculates else 0
-        return cls(
-            runner, sizes.num_blocks, sizes.max_num_batched_tokens, runner.encoder_spec, limit
-        )
+        draft_limit = MAX_SPECULATIVE_BATCH_TOKENS if speculates else 0
+        token_budget = executor_config.max_num_batched_tokens
+        return cls(runner, config.num_blocks, token_budget, runner.encoder_spec, draft_limit)
 
     @property
     def has_unfinished_requests(self) -> bool:

@@ -10,7 +10,8 @@ from berth.inference.sampling.params import SamplingParams
 from berth.inference.sampling.strategy import CompletionOutput, SearchStrategy
 from berth.protocol.tool_calls import ParserFactory
 
-DecoderPass = tuple[list[int], SearchStrategy]  # A prompt, and the strategy that decodes from it.
+# Yields a prompt, and the strategy that decodes from it, for each pass of a decoder.
+DecoderPasses = Generator[tuple[list[int], SearchStrategy], None, Any]
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class EncoderDecoderRequest:
 
     features: object
     num_seqs: int
-    passes: Generator[DecoderPass, None, Any]
+    passes: DecoderPasses
 
 
 class RequestOutput(NamedTuple):

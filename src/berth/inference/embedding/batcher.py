@@ -38,7 +38,7 @@ class EmbeddingBatcher:
     """
 
     def __init__(self, embedder: Embedder, pooling_mode: str, max_num_batched_tokens: int) -> None:
-        self.embedder = embedder
+        self._embedder, self.description = embedder, embedder.description
         self._pool = _POOLERS[pooling_mode]
         self._max_num_batched_tokens = max_num_batched_tokens
         self._waiting: deque[_Request] = deque()
@@ -93,4 +93,4 @@ class EmbeddingBatcher:
 
     def _step(self, texts: Sequence[Sequence[int]]) -> list[Vector]:
         boundaries = np.cumsum([len(text) for text in texts])[:-1]
-        return list(map(self._pool, np.split(self.embedder.hidden_states(texts), boundaries)))
+        return list(map(self._pool, np.split(self._embedder.hidden_states(texts), boundaries)))

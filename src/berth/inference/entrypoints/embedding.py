@@ -20,11 +20,12 @@ from berth.models.bert import BertConfig
 from berth.protocol.embeddings import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError
 from berth.protocol.reply import Reply
-from berth.utils.validation import Json
 
 
 class EmbeddingFrontend(EngineFrontend):
     """Serves OpenAI's embeddings, preprocessing texts as sentence-transformers does."""
+
+    engine: EmbeddingBatcher
 
     def __init__(self, config: EngineConfig) -> None:
         self._config, self._model = config, config.checkpoint.parse_config(BertConfig)
@@ -32,11 +33,7 @@ class EmbeddingFrontend(EngineFrontend):
         max_tokens = config.kv_cache_tokens
         sizes = replace(config.make_executor_config(), max_num_batched_tokens=max_tokens)
         embedder = load_embedder(config.checkpoint, sizes)
-        self._batcher = EmbeddingBatcher(embedder, self._model.sentence.pooling_mode, max_tokens)
-        self.failure = self._batcher.failure
-
-    def describe_health(self) -> Json:
-        return {"executor": self._batcher.embedder.description, "steps": self._batcher.num_steps}
+        self.engine = EmbeddingBatcher(embedder, self._model.sentence.pooling_mode, max_tokens)
 
     @ApiRoute("POST", EmbeddingRequest.route)
     async def embed(self, request: Request) -> ReplyContext:
@@ -49,7 +46,7 @@ class EmbeddingFrontend(EngineFrontend):
         texts = await asyncio.to_thread(
             lambda: [self._tokenize(request, index) for index in range(len(request.input))]
         )
-        vectors, num_tokens = await self._batcher.embed(texts), sum(map(len, texts))
+        vectors, num_tokens = await self.engine.embed(texts), sum(map(len, texts))
         yield Reply(await asyncio.to_thread(self._write_body, request, vectors, num_tokens))
 
     def _tokenize(self, request: EmbeddingRequest, index: int) -> list[int]:
@@ -68,8 +65,8 @@ class EmbeddingFrontend(EngineFrontend):
             if not truncate_to:
                 raise FieldError(
                     "input",
-                    f"item {index} is longer than this model's limit of {max_len} tokens. Split it, "
-                    "or set truncate_prompt_tokens to -1 to embed only its start.",
+                    f"item {index} is longer than this model's limit of {max_len} tokens. Split "
+                    "it, or set truncate_prompt_tokens to -1 to embed only its start.",
                     code="context_length_exceeded",
                 )
             # A truncated text keeps the special token that closes it.
@@ -77,9 +74,7 @@ class EmbeddingFrontend(EngineFrontend):
             token_ids = [*token_ids[: max_len - 1], last_id]
         max_id = self._model.vocab_size - 1
         if not token_ids or min(token_ids) < 0 or max(token_ids) > max_id:
-            raise FieldError(
-                "input", f"item {index} must be text, or token ids from 0 to {max_id}."
-            )
+            raise FieldError("input", f"item {index} must be text or token ids 0 to {max_id}.")
         return token_ids
 
     def _write_body(

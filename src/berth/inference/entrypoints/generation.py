@@ -10,8 +10,8 @@ from berth.http.frontend import ApiRoute, ReplyContext
 from berth.inference.async_engine import AsyncEngine
 from berth.inference.config import EngineConfig
 from berth.inference.core.request import EngineRequest
-from berth.inference.entrypoints.frontend import EngineFrontend, describe_engine_health
-from berth.inference.entrypoints.responses import make_response_writer
+from berth.inference.entrypoints.frontend import EngineFrontend
+from berth.inference.entrypoints.responses import ChatWriter, CompletionWriter, ResponseWriter
 from berth.inference.llm_engine import LLMEngine
 from berth.inference.text.chat import ChatPrompt
 from berth.inference.text.input_processor import InputProcessor, Prompt
@@ -19,7 +19,6 @@ from berth.protocol.errors import FieldError
 from berth.protocol.reply import Reply
 from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.protocol.structured_output import get_response_schema
-from berth.utils.validation import Json
 
 # A request with many prompts queues only this many sequences, so other clients do not wait for all.
 _MAX_SEQS_IN_FLIGHT = 32
@@ -34,25 +33,25 @@ _SAMPLING_FIELDS = (
 class GenerationFrontend(EngineFrontend):
     """Serves OpenAI's completions and chat completions from an `LLMEngine`."""
 
+    engine: AsyncEngine
+
     def __init__(self, config: EngineConfig) -> None:
         llm = LLMEngine.from_config(config)
         self._model_name = str(config.checkpoint.path)
-        self._processor, self._engine = llm.input_processor, AsyncEngine(llm.core)
-        self.failure = self._engine.failure
-
-    def describe_health(self) -> Json:
-        return describe_engine_health(self._engine)
+        self._processor, self.engine = llm.input_processor, AsyncEngine(llm.core)
 
     @ApiRoute("POST", CompletionRequest.route)
     async def complete(self, request: Request) -> ReplyContext:
-        return self._generate(await self.bodies.parse(CompletionRequest, request))
+        return self._generate(await self.bodies.parse(CompletionRequest, request), CompletionWriter)
 
     @ApiRoute("POST", ChatRequest.route)
     async def chat(self, request: Request) -> ReplyContext:
-        return self._generate(await self.bodies.parse(ChatRequest, request))
+        return self._generate(await self.bodies.parse(ChatRequest, request), ChatWriter)
 
     @contextlib.asynccontextmanager
-    async def _generate(self, request: GenerationRequest) -> AsyncIterator[Reply]:
+    async def _generate(
+        self, request: GenerationRequest, writer_class: type[ResponseWriter]
+    ) -> AsyncIterator[Reply]:
         # Each prompt is a separate call on a worker thread. Other requests get their turns in
         # between, and a client that disconnects stops the rest.
         unprocessed, by_index = make_engine_requests(request, self._processor), {}
@@ -61,9 +60,9 @@ class GenerationFrontend(EngineFrontend):
         requests = [by_index[index] for index in sorted(by_index)]
 
         model = request.model or self._model_name
-        writer = make_response_writer(request, requests, model, self._processor.tokenizer)
+        writer = writer_class(request, requests, model, self._processor.tokenizer)
         max_in_flight = max(1, _MAX_SEQS_IN_FLIGHT // requests[0].params.num_seqs)
-        async with contextlib.aclosing(self._engine.generate(requests, max_in_flight)) as outputs:
+        async with contextlib.aclosing(self.engine.generate(requests, max_in_flight)) as outputs:
             pieces = writer.write(outputs)
             yield Reply(pieces if request.stream else b"".join([piece async for piece in pieces]))
 

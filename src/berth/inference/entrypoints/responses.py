@@ -75,12 +75,10 @@ class ResponseWriter(ABC):
         body = to_json({**self._common_fields, "choices": all_choices, "usage": usage})
         if not request.stream:
             yield body
+        elif request.stream_options.include_usage:
+            yield encode_event(body) + DONE_EVENT
         else:
-            yield (
-                encode_event(body) + DONE_EVENT
-                if request.stream_options.include_usage
-                else DONE_EVENT
-            )
+            yield DONE_EVENT
 
     def _encode_chunks(self, choices: list[Json]) -> bytes:
         usage = {"usage": None} if self._request.stream_options.include_usage else {}
@@ -154,15 +152,14 @@ class ChatWriter(ResponseWriter):
 
     def _format_text(self, prompt_index: int, output: CompletionOutput, is_first: bool) -> Json:
         field, text = "delta" if self._request.stream else "message", output.text
+        role = {"role": "assistant"} if is_first else {}
         if not (make_parser := self._prompts[prompt_index].make_parser):
-            return {
-                field: {"role": "assistant", "content": text} if is_first else {"content": text}
-            }
+            return {field: {**role, "content": text}}
         if is_first:
             self._parsers[output.choice_index] = make_parser()
         parser = self._parsers[output.choice_index]
         if self._request.stream:
-            opening = {"role": "assistant", "content": ""} if is_first else {}
+            opening = {**role, "content": ""} if is_first else {}
             message = opening | parser.parse_delta(text, last=bool(output.finish_reason))
         else:
             message = parser.parse_message(text)
@@ -179,10 +176,3 @@ class ChatWriter(ResponseWriter):
     def _format_logprob(self, token_id: int, logprob: float) -> Json:
         data = list(self._tokenizer.detokenize_continuation(token_id, False))
         return {"token": self._format_token(token_id), "logprob": logprob, "bytes": data}
-
-
-def make_response_writer(
-    request: GenerationRequest, prompts: list[EngineRequest], model: str, tokenizer: Tokenizer
-) -> ResponseWriter:
-    writer_class = ChatWriter if isinstance(request, ChatRequest) else CompletionWriter
-    return writer_class(request, prompts, model, tokenizer)

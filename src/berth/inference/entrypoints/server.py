@@ -64,7 +64,7 @@ async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None
     gc.freeze()  # Everything loaded so far is permanent, so the collector need not scan it.
     access = AccessPolicy([key] if (key := os.environ.get("BERTH_ENGINE_KEY")) else [])
     async with serve_app(create_app([frontend], access), listener):
-        await frontend.failure
+        await frontend.engine.failure
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from berth.http.frontend import ApiRoute, ReplyContext
 from berth.inference.async_engine import AsyncEngine
 from berth.inference.config import EngineConfig
 from berth.inference.core.engine import EngineCore
-from berth.inference.entrypoints.frontend import EngineFrontend, describe_engine_health
+from berth.inference.entrypoints.frontend import EngineFrontend
 from berth.inference.speech.params import TranscriptionParams
 from berth.inference.speech.transcriber import Transcriber
 from berth.inference.speech.vocabulary import WhisperVocabulary
@@ -23,7 +23,6 @@ from berth.protocol.reply import Reply
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.sse import DONE_EVENT, encode_event
 from berth.protocol.transcripts import Transcript
-from berth.utils.validation import Json
 
 
 class TranscriptionFrontend(EngineFrontend):
@@ -31,13 +30,9 @@ class TranscriptionFrontend(EngineFrontend):
 
     def __init__(self, config: EngineConfig) -> None:
         vocab = WhisperVocabulary(config.checkpoint, config.checkpoint.parse_config(WhisperConfig))
-        self._engine = AsyncEngine(EngineCore.from_config(config))
+        self.engine = AsyncEngine(EngineCore.from_config(config))
         max_beams = config.num_blocks // count_blocks(config.max_model_len)
-        self._transcriber = Transcriber(vocab, self._engine, max_beams)
-        self.failure = self._engine.failure
-
-    def describe_health(self) -> Json:
-        return describe_engine_health(self._engine)
+        self._transcriber = Transcriber(vocab, self.engine, max_beams)
 
     @ApiRoute("POST", SpeechRequest.route)
     async def transcribe(self, request: Request) -> ReplyContext:
@@ -48,7 +43,7 @@ class TranscriptionFrontend(EngineFrontend):
     async def _transcribe(
         self, request: SpeechRequest, recording: Recording
     ) -> AsyncIterator[Reply]:
-        params = make_transcription_params(request)
+        params = _make_params(request)
         self._transcriber.check_params(params)
         updates = self._transcriber.transcribe(params, recording)
         if request.stream:
@@ -58,7 +53,7 @@ class TranscriptionFrontend(EngineFrontend):
             yield Reply(transcripts[-1].model_dump_json().encode())
 
 
-def make_transcription_params(request: SpeechRequest) -> TranscriptionParams:
+def _make_params(request: SpeechRequest) -> TranscriptionParams:
     """Translate an HTTP request. Most parameters are the request's field of the same name."""
     values = request.model_dump(include={field.name for field in fields(TranscriptionParams)})
     values |= {"num_beams": request.beam_width, "temperature": request.initial_temperature}

@@ -39,9 +39,7 @@ class Transcriber:
         elif language and language not in self._vocab.language_ids:
             raise FieldError("language", f"this model does not support {LANGUAGES[language]}.")
         if params.num_beams > self._max_beams:
-            problem = (
-                f"the KV cache holds only {self._max_beams} beams. Raise --kv-tokens for more."
-            )
+            problem = f"the KV cache holds only {self._max_beams} beams. Raise --kv-tokens."
             raise FieldError("num_beams", problem)
 
     async def transcribe(

@@ -2,11 +2,10 @@
 
 import math
 import zlib
-from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
-from berth.inference.core.request import DecoderPass
+from berth.inference.core.request import DecoderPasses
 from berth.inference.executor_interface import SamplingMetadata
 from berth.inference.sampling.beam_search import BeamSearch
 from berth.inference.sampling.hypothesis import Hypothesis
@@ -23,6 +22,8 @@ _MAX_COMPRESSION_RATIO = 2.4  # Text that compresses better than this is repeati
 _MIN_AVG_LOGPROB = -1
 _MAX_NO_SPEECH_PROB = 0.6
 
+Ranking = list[tuple[Hypothesis, float]]  # Each finished hypothesis and its score, best first.
+
 
 @dataclass
 class WindowResult:
@@ -36,7 +37,7 @@ class WindowResult:
     segments: list[WindowSegment]
     num_consumed_frames: int
     text_token_ids: list[int]  # The segments' tokens, without timestamps.
-    ranking: list[tuple[Hypothesis, float]]  # Each finished hypothesis and its score, best first.
+    ranking: Ranking
     alignment: Any = None  # The cross-attention scores, if word timestamps were asked for.
 
     @property
@@ -59,16 +60,15 @@ class Window:
     start_frame: int
     num_frames: int
 
-    def generate_passes(self) -> Generator[DecoderPass, None, WindowResult]:
+    def generate_passes(self) -> DecoderPasses:
         """Yield the passes that detect language and speech, transcribe, and align the words.
 
-        The engine runs each pass to its end before it resumes this generator.
+        The engine runs each pass to its end before it resumes this generator, which then
+        returns a `WindowResult`.
         """
         vocab, params, language = self.vocab, self.params, self.params.language
         previous = self.previous_token_ids[1 - vocab.config.max_target_positions // 2 :]
-        prefix = (
-            [vocab.previous_text_id, *previous, vocab.start_id] if previous else [vocab.start_id]
-        )
+        context = [vocab.previous_text_id, *previous] if previous else []
         probed_ids = [vocab.no_speech_id, *vocab.language_ids.values()]
         probe = LogitsProbe(SamplingMetadata(logprob_token_ids=probed_ids))
         if language is None:  # The language is detected from the audio, without the previous text.
@@ -76,13 +76,15 @@ class Window:
             logprobs = probe.output.requested_logprobs[1:]
             language = max(zip(logprobs, vocab.language_ids, strict=True))[1]
         if previous or params.language:  # Otherwise, the pass above had this very prompt.
-            yield prefix, probe
+            yield [*context, vocab.start_id], probe
         no_speech_prob = math.exp(probe.output.requested_logprobs[0])
 
         task_ids = []
         if vocab.config.is_multilingual:
             task_ids = [vocab.language_ids[language], vocab.task_ids[params.task]]
-        prompt = prefix + task_ids + ([] if params.timestamps else [vocab.no_timestamps_id])
+        prompt = [*context, vocab.start_id, *task_ids]
+        if not params.timestamps:
+            prompt.append(vocab.no_timestamps_id)
         for attempt, temperature in enumerate(self._list_temperatures()):
             policy, search = self._make_search(len(prompt), attempt, temperature)
             yield prompt, search
@@ -112,29 +114,24 @@ class Window:
         sampling = SamplingParams(
             max_tokens=min(max_len // 2, max_len + 1 - prompt_len),
             n=width,
+            num_beams=None if temperature else width,
             stop_token_ids=frozenset([self.vocab.eos_id]),
             temperature=temperature,
             # Each window and each attempt gets its own random numbers.
             seed=(self.params.seed * 2**32 + self.start_frame) * 8 + attempt,
         )
         policy = WhisperPolicy(sampling, self.params, self.vocab)
-        if width > 1 and not temperature:
+        if sampling.is_beam_search:
             return policy, BeamSearch(policy, WhisperBeamScorer(width, self.params.patience))
         return policy, Sampler(policy)
 
     def _make_result(
-        self,
-        ranking: list[tuple[Hypothesis, float]],
-        language: str,
-        temperature: float,
-        no_speech_prob: float,
+        self, ranking: Ranking, language: str, temperature: float, no_speech_prob: float
     ) -> WindowResult:
         vocab, best = self.vocab, ranking[0][0]
         token_ids = strip_eos(best)
         text = vocab.decode(token_ids).strip().encode()
-        segments, num_consumed = split_segments(
-            token_ids, vocab.first_timestamp_id, self.num_frames
-        )
+        segments, consumed = split_segments(token_ids, vocab.first_timestamp_id, self.num_frames)
         return WindowResult(
             language=language,
             temperature=temperature,
@@ -142,7 +139,7 @@ class Window:
             compression_ratio=len(text) / len(zlib.compress(text)),
             no_speech_prob=no_speech_prob,
             segments=segments,
-            num_consumed_frames=num_consumed,
+            num_consumed_frames=consumed,
             text_token_ids=[i for each in segments for i in each.token_ids if i < vocab.eos_id],
             ranking=ranking,
         )

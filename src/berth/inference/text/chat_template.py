@@ -1,4 +1,4 @@
-"""Renders a checkpoint's chat template in a child process, where its time and memory are limited."""
+"""Renders a chat template in a child process, where its time and memory are limited."""
 
 import contextlib
 import json
@@ -83,10 +83,9 @@ class ChatTemplate:
         messages, tools = self.info.prepare(messages, tools)
         defaults = {"add_generation_prompt": True, "tools": tools or None, "documents": None}
         context = {**defaults, **self._special_tokens, **(variables or {}), "messages": messages}
+        source = self._templates.tool_use if tools else self._templates.default
         try:
-            return self._run(
-                self._templates.tool_use if tools else self._templates.default, context
-            )
+            return self._run(source, context)
         except _TemplateError as error:
             problem = f"the model's chat template failed on these messages: {shorten(str(error))}"
             raise FieldError("messages", problem) from error

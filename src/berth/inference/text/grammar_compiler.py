@@ -61,9 +61,7 @@ class GrammarCompiler:
         """Return the grammar's initial state. Raises `ApiError` if it cannot be enforced."""
         if not self._eos_ids:
             field = "tools" if constraint.tools else "response_format"
-            raise FieldError(
-                field, "this model has no end token, so its output cannot be constrained."
-            )
+            raise FieldError(field, "this model has no end token, which constrained output needs.")
         if not (matcher := self._get_matcher(build_grammar(constraint))).is_error():
             return GrammarState(matcher.deep_copy())
 
@@ -71,23 +69,17 @@ class GrammarCompiler:
         parts = {f"tools[{i}]": OutputConstraint(tools=[t]) for i, t in enumerate(constraint.tools)}
         if constraint.schema is not None:
             parts["response_format"] = OutputConstraint(constraint.schema)
-        matchers = (
-            (path, self._build_matcher(build_grammar(part))) for path, part in parts.items()
-        )
-        path, matcher = next((each for each in matchers if each[1].is_error()), ("tools", matcher))
-        error = FieldError(
-            path, f"its schema cannot be used: {_simplify_error(matcher.get_error())}."
-        )
+        results = ((path, self._build_matcher(build_grammar(part))) for path, part in parts.items())
+        path, matcher = next((each for each in results if each[1].is_error()), ("tools", matcher))
+        error = FieldError(path, f"its schema cannot be used: {_describe_error(matcher)}.")
         error.param = path.partition("[")[0]
         raise error
 
     @cached_property
     def _llguidance_tokenizer(self) -> LLTokenizer:
-        """It is built on first use, because it takes up to a second and tens of megabytes."""
-        eos_ids = self._eos_ids
-        adapter = _TokenizerAdapter(
-            self._tokenizer, self._vocab_size, eos_ids[0], self._visible_ids
-        )
+        """It is built on first use, since that takes up to a second and tens of megabytes."""
+        eos_ids, vocab_size = self._eos_ids, self._vocab_size
+        adapter = _TokenizerAdapter(self._tokenizer, vocab_size, eos_ids[0], self._visible_ids)
         return LLTokenizer(TokenizerWrapper(adapter), eos_token=eos_ids)
 
     def _build_matcher(self, grammar: str) -> LLMatcher:
@@ -97,9 +89,9 @@ class GrammarCompiler:
         return matcher
 
 
-def _simplify_error(error: str) -> str:
+def _describe_error(matcher: LLMatcher) -> str:
     """Return llguidance's message without its listing of a grammar that the client never wrote."""
-    if error.startswith("NoExtension"):
+    if (error := matcher.get_error()).startswith("NoExtension"):
         return "no JSON value satisfies it"
     message = re.split(r"\n +[0-9]+ \| |\n<non-verbose", error)[0]
     message = re.sub(r"^at [0-9]+\([0-9]+\): (failed to compile JSON schema: )?", "", message)

@@ -121,11 +121,11 @@ class InputProcessor:
             # A chat template writes its own BOS token.
             prompt = self.tokenizer.encode(prompt, add_special_tokens=field == "prompt")
         if isinstance(prompt, str) or len(prompt) >= max_model_len:
+            unit = "characters" if isinstance(prompt, str) else "tokens"
             raise FieldError(
                 field,
-                f"a prompt of {len(prompt)} {'characters' if isinstance(prompt, str) else 'tokens'} "
-                f"is too long. This model's context of {max_model_len} tokens must also hold the "
-                "output. Shorten the prompt, or serve with a larger --context.",
+                f"a prompt of {len(prompt)} {unit} is too long for this model's context of "
+                f"{max_model_len} tokens, which must also hold the output. Shorten the prompt.",
                 code="context_length_exceeded",
             )
         if not prompt:
@@ -153,9 +153,9 @@ class InputProcessor:
         if max_tokens > fits_cache and (is_exact or fits_cache < max(params.min_tokens, 2)):
             raise FieldError(
                 "num_beams" if params.is_beam_search else "n",
-                f"{params.num_seqs} sequences of up to {max_tokens} new tokens do not fit in the KV "
-                f"cache of {self._config.kv_cache_tokens} tokens. Request fewer sequences, request "
-                f"at most {fits_cache} new tokens, or serve with a larger --kv-tokens.",
+                f"{params.num_seqs} sequences of up to {max_tokens} new tokens do not fit in the "
+                f"KV cache of {self._config.kv_cache_tokens} tokens. Request fewer sequences or at "
+                f"most {fits_cache} new tokens, or serve with a larger --kv-tokens.",
             )
         return min(max_tokens, fits_cache)
 

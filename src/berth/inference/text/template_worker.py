@@ -1,7 +1,7 @@
 """The child process that renders chat templates, with the helpers that transformers gives them.
 
 A template is an untrusted program. Jinja's sandbox keeps it away from Python's objects, but does
-not stop it from looping or allocating forever, and only a process can be limited in time and memory.
+not stop it from looping or allocating forever. Only a process can be limited in time and memory.
 
 Each input line is the JSON array `[source, variables]`, where null variables mean "only compile".
 Each output line is a JSON object with either a "prompt" or an "error".
@@ -31,7 +31,7 @@ _MAX_PROMPT_CHARS = (MIB, 8 * MIB)
 
 
 class _GenerationTag(Extension):
-    """Accepts `{% generation %}`, which marks the assistant's text for training and has no output."""
+    """Accepts `{% generation %}`, which marks text for training and has no effect here."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it this way)
 

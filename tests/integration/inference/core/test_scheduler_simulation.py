@@ -1,4 +1,4 @@
-"""The scheduler's random simulation, with ten times as many runs as the unit tests have time for."""
+"""The scheduler's random simulation, with more runs than the unit tests have time for."""
 
 from hypothesis import given, settings
 

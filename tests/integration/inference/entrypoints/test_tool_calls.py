@@ -10,7 +10,7 @@ import tokenizers
 
 from berth.inference.core.engine import EngineCore
 from berth.inference.entrypoints.generation import make_engine_requests
-from berth.inference.entrypoints.responses import make_response_writer
+from berth.inference.entrypoints.responses import ChatWriter
 from berth.inference.text.input_processor import InputProcessor
 from berth.protocol.errors import ApiError
 from berth.protocol.parsing import validate_request
@@ -36,7 +36,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 class ScriptedModel:
-    """Generates a given script for as long as the grammar allows it, and otherwise random tokens."""
+    """Generates a script for as long as the grammar allows it, and otherwise random tokens."""
 
     def __init__(self, folder, family, *, split_reasoning=False, template_suffix=""):
         model_config = {"model_type": "llama", **checkpoints.SHAPE, "eos_token_id": EOS}
@@ -89,7 +89,7 @@ class ScriptedModel:
                 yield 0, output
 
         async def write():
-            writer = make_response_writer(request, [prompt], "model", tokenizer)
+            writer = ChatWriter(request, [prompt], "model", tokenizer)
             return b"".join([piece async for piece in writer.write(generate())])
 
         return asyncio.run(write())

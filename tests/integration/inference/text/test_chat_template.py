@@ -8,7 +8,7 @@ import pytest
 from berth.checkpoints.store import open_checkpoint
 from berth.inference.text.chat_template import ChatTemplate
 from berth.protocol.errors import ApiError
-from tests.support.servers import eventually
+from tests.support.servers import wait_until
 
 HELLO = [{"role": "user", "content": "<é> {{ 1 + 1 }}"}]
 ENDLESS_LOOP = "{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}"
@@ -88,7 +88,7 @@ def test_an_endless_render_does_not_block_other_requests(folder):
     template = write_template(folder, "{% if spin %}" + ENDLESS_LOOP + "{% endif %}done")
     with ThreadPoolExecutor(1) as pool:
         endless = pool.submit(template.render, HELLO, {"spin": True})
-        eventually(template._idle_worker.empty)
+        wait_until(template._idle_worker.empty)
         assert template.render(HELLO) == "done" and not endless.done()
     assert isinstance(endless.exception(), ApiError)
     assert template.render(HELLO) == "done"

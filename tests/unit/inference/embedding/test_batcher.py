@@ -12,6 +12,8 @@ from berth.inference.executor_interface import DeviceOutOfMemory
 class FakeEmbedder:
     """A token's hidden state is its id. The id 0 runs out of memory."""
 
+    description = "a fake embedder"
+
     def __init__(self):
         self.batches = []
 

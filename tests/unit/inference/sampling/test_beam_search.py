@@ -1,4 +1,4 @@
-"""Beam search under both scorers. The integration tests compare it with transformers and Whisper."""
+"""Beam search under both scorers. Integration tests compare it with transformers and Whisper."""
 
 import itertools
 from functools import cache
