@@ -118,9 +118,7 @@ class EngineClient(ReplicaClient):
             content = await self._read(response)
             if response.status == 500 and (error := self.translator.client_error(content)):
                 raise error
-            yield (
-                Reply(content) if response.status < 300 else _error_reply(response.status, content)
-            )
+            yield _to_reply(response.status, content)
 
     @contextlib.contextmanager
     def _waiting_for_engine(self) -> Iterator[None]:
@@ -190,8 +188,10 @@ async def _prepend(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[by
         yield events
 
 
-def _error_reply(status: int, content: bytes) -> Reply:
-    """Put an engine's error in OpenAI's format, which older engines do not follow."""
+def _to_reply(status: int, content: bytes) -> Reply:
+    """Wrap a whole response. An error is put in OpenAI's format, which older engines do not use."""
+    if status < 300:
+        return Reply(content)
     error = parse_json_object(content) or {}
     if status < 400 or status == 401:  # A redirect or the engine's key is not the client's concern.
         status = 502

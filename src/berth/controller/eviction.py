@@ -75,8 +75,8 @@ class MemoryAllocator:
         while True:
             self.usage_changed.clear()
             plans = dict(self.reservations)  # Instances may stop while the planner runs.
-            pinned = [p for p in plans if p.spec.config.is_pinned and not is_outgoing(p)]
-            candidates = sorted((c for c in plans if c not in pinned), key=eviction_order)
+            pinned = [i for i in plans if i.spec.config.is_pinned and not is_outgoing(i)]
+            candidates = sorted((i for i in plans if i not in pinned), key=eviction_order)
             pinned_names = {other.name for other in pinned}
             if choice := await select_victims(list(plans), candidates, place_beside):
                 is_free = all(is_outgoing(each) or not each.num_requests for each in choice[0])
@@ -84,18 +84,13 @@ class MemoryAllocator:
                     return choice
             # A pinned model has two instances while it is reloaded, and one will soon be released.
             elif len(pinned) == len(pinned_names):
-                raise self._no_room_error(instance.name, pinned_names)
+                raise InputError(
+                    f"There is no room for {instance.name!r} beside the pinned models "
+                    f"{sorted(pinned_names)}. Unload one, lower --context, or raise --max-loaded."
+                )
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline if choice else None):
                     await self.usage_changed.wait()
-
-    def _no_room_error(self, name: str, pinned: set[str]) -> InputError:
-        at_limit = self._max_loaded and len(pinned) >= self._max_loaded
-        fix = "raise --max-loaded" if at_limit else "lower --context"
-        return InputError(
-            f"There is no room to load {name!r} beside the pinned models "
-            f"({', '.join(sorted(pinned)) or 'none'}). Unload one of them, or {fix}."
-        )
 
 
 async def select_victims(

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from berth.engines.base import TranslatedRequest
+from berth.engines.base import ReplicaPlan, TranslatedRequest
 from berth.errors import BerthError, InputError
-from berth.planner.plan import ReplicaPlan
 from berth.protocol.reply import AnyRequest, Reply
 from berth.utils.text import sanitize_line
 

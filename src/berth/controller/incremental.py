@@ -7,22 +7,21 @@ loaded models. A new measurement would miss KV caches that are reserved but not 
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
-from berth.checkpoints.store import ModelStore
 from berth.config.recipes import Recipe
 from berth.config.serve_config import ServeConfig, recipe_for_load
 from berth.controller import prepare
 from berth.controller.manager import ManagedModel
 from berth.controller.pool import ReplicaPool
 from berth.controller.prepare import PreparedPlan
-from berth.controller.threads import run_in_daemon_thread
-from berth.engines.base import ServedModelConfig
+from berth.controller.threads import in_daemon_thread
+from berth.engines.base import EngineInstall, ServedModelConfig
 from berth.engines.registry import ADAPTERS
 from berth.hardware.inventory import Device
-from berth.planner import on_demand
-from berth.planner.inputs import EngineInstall, Machine, ModelRequest
+from berth.planner.inputs import Machine, ModelRequest
 from berth.planner.memory_pool import cpu_as_device
+from berth.planner.on_demand import is_as_good, plan_on_demand, subtract_plans, with_headroom
 from berth.planner.plan import ModelPlan
 from berth.planner.planning import fits, make_plan
 
@@ -46,7 +45,7 @@ class ModelSpec:
 
 
 class IncrementalPlanner:
-    """Does a model manager's blocking work: reading files, planning and downloading."""
+    """Does a model manager's blocking work, on threads: reading, planning and downloading."""
 
     initial_plan: PreparedPlan  # set by `plan_startup`, which must be called first
 
@@ -54,84 +53,64 @@ class IncrementalPlanner:
         self._config = config
         self.devices: Mapping[Device, str | None] = {}  # with why the plan left each one unused
 
-    async def plan_startup(self) -> list[ModelSpec]:
+    @in_daemon_thread
+    def plan_startup(self) -> list[ModelSpec]:
         """Plan the configured models, and download those that load at start-up."""
-        plan = self.initial_plan = await run_in_daemon_thread(self._plan_startup)
+        plan = self.initial_plan = prepare.prepare_local(self._config)
+        prepare.check_local_models(plan)  # Refuse what cannot run before downloading any weights.
+        logger.info("%s\n", plan)
+        prepare.download_models(plan)
         devices = (*plan.inventory.devices, cpu_as_device(plan.inventory.cpu))
         self.devices = {device: plan.unused.get(device.id) for device in devices}
         parts = zip(self._config.recipes, plan.served, plan.models, strict=True)
         return [ModelSpec(recipe, config, model, plan.builds) for recipe, config, model in parts]
 
-    async def read_recipe(
-        self, source: str, name: str | None, options: Mapping[str, object]
-    ) -> Recipe:
+    @in_daemon_thread
+    def read_recipe(self, source: str, name: str | None, options: Mapping[str, object]) -> Recipe:
         """Read the recipe of a model that was not configured at start-up."""
-        return await run_in_daemon_thread(recipe_for_load, self._config, source, name, options)
+        return recipe_for_load(self._config, source, name, options)
 
-    async def create_spec(
+    @in_daemon_thread
+    def create_spec(
         self, recipe: Recipe, previous: ModelSpec | None, pinned: Sequence[ModelPlan]
     ) -> ModelSpec:
         """Plan a model beside the pinned models alone. Raises InputError if it does not fit."""
-        return await run_in_daemon_thread(self._create_spec, recipe, previous, pinned)
-
-    async def place(self, spec: ModelSpec, others: Sequence[ModelPlan]) -> PreparedPlan | None:
-        """Plan a model beside `others`, or return None if that would be worse than its spec.
-
-        The result has only those warnings that the initial plan did not give.
-        """
-        return await run_in_daemon_thread(self._place, spec, others)
-
-    async def download(self, spec: ModelSpec) -> None:
-        engine_downloads = ADAPTERS[spec.plan.engine].capabilities.downloads_weights
-        pull = partial(ModelStore().pull, engine_downloads=engine_downloads)
-        await run_in_daemon_thread(pull, spec.config.checkpoint)
-
-    def _plan_startup(self) -> PreparedPlan:
-        plan = prepare.prepare_local(self._config)
-        prepare.check_local_models(plan)  # Refuse what cannot run before downloading any weights.
-        logger.info("%s\n", plan)
-        prepare.download_models(plan)
-        return plan
-
-    def _create_spec(
-        self, recipe: Recipe, previous: ModelSpec | None, pinned: Sequence[ModelPlan]
-    ) -> ModelSpec:
         config = replace(self._config, recipes=(recipe,))
         checkpoint = previous.config.checkpoint if previous else prepare.resolve_checkpoint(recipe)
-        machine = self._machine_beside(
-            pinned, prepare.discover_machine(config, [checkpoint]).installs
-        )
+        installs = prepare.discover_machine(config, [checkpoint]).installs
+        machine = Machine(subtract_plans(self.initial_plan.inventory, pinned), installs, ADAPTERS)
         (model,) = prepare.configure_models(config, [checkpoint], [machine], is_local=True)
         request = model.request
         if previous and not request.config.replicas:  # A reload keeps the count, if there is room.
             same_count = _with_replica_count(request, previous.plan)
             request = same_count if fits([same_count], machine) else request
-        plan = on_demand.plan_on_demand(request, machine, beside_pinned=bool(pinned))
-        prepared = prepare.build_commands([model], plan, machine.installs)
+        plan = plan_on_demand(request, machine, beside_pinned=bool(pinned))
+        prepared = prepare.build_commands([model], plan, installs)
         prepare.check_local_models(prepared)
-        return ModelSpec(recipe, prepared.served[0], prepared.models[0], machine.installs)
+        return ModelSpec(recipe, prepared.served[0], prepared.models[0], installs)
 
-    def _place(self, spec: ModelSpec, others: Sequence[ModelPlan]) -> PreparedPlan | None:
-        config = replace(self._config, recipes=(spec.recipe,))
-        machine = self._machine_beside(others, spec.installs)
-        (model,) = prepare.configure_models(
-            config, [spec.config.checkpoint], [machine], is_local=True
-        )
-        request = on_demand.with_headroom(_with_replica_count(model.request, spec.plan))
+    @in_daemon_thread
+    def place(self, spec: ModelSpec, others: Sequence[ModelPlan]) -> PreparedPlan | None:
+        """Plan a model beside `others`, or return None if that would be worse than its spec.
+
+        The result has only those warnings that the initial plan did not give.
+        """
+        config, checkpoint = replace(self._config, recipes=(spec.recipe,)), spec.config.checkpoint
+        inventory = subtract_plans(self.initial_plan.inventory, others)
+        machine = Machine(inventory, spec.installs, ADAPTERS)
+        (model,) = prepare.configure_models(config, [checkpoint], [machine], is_local=True)
+        request = with_headroom(_with_replica_count(model.request, spec.plan))
         if not fits([request], machine):
             return None
         prepared = prepare.build_commands([model], make_plan([request], machine), spec.installs)
-        if not on_demand.is_as_good(prepared.models[0], spec.plan):
+        if not is_as_good(prepared.models[0], spec.plan):
             return None
         new_warnings = (w for w in prepared.warnings if w not in self.initial_plan.warnings)
         return replace(prepared, warnings=tuple(new_warnings))
 
-    def _machine_beside(
-        self, others: Sequence[ModelPlan], installs: Sequence[EngineInstall]
-    ) -> Machine:
-        """Return this machine, less the memory that `others` take."""
-        inventory = on_demand.subtract_plans(self.initial_plan.inventory, others)
-        return Machine(inventory, installs, ADAPTERS)
+    @in_daemon_thread
+    def download(self, spec: ModelSpec) -> None:
+        prepare.pull_checkpoint(spec.plan.engine, spec.config.checkpoint)
 
 
 def _with_replica_count(request: ModelRequest, plan: ModelPlan) -> ModelRequest:

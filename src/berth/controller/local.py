@@ -125,9 +125,8 @@ class LocalModelManager:
         if not self._entries:
             raise ApiError("Models cannot be loaded until the server has started.", status=409)
         entry = self._entries.get(model)
-        task = asyncio.create_task(
-            self._reload(entry, options) if entry else self._add(model, name, options)
-        )
+        work = self._reload(entry, options) if entry else self._add(model, name, options)
+        task = asyncio.create_task(work)
         self._load_tasks.add(task)
         task.add_done_callback(self._on_load_done)
         await asyncio.wait([task])  # The load goes on even if its client disconnects.
@@ -146,6 +145,7 @@ class LocalModelManager:
             await self._drain_and_unload(entry.instances, "as asked")
 
     async def _add(self, source: str, name: str | None, options: Mapping[str, object]) -> str:
+        """Load a model that is not listed. It stays listed only if it starts."""
         recipe = await self._planner.read_recipe(source, name, options)
         spec = await self._planner.create_spec(recipe, None, self._pinned_plans())
         names = {name for entry in self._entries.values() for name in entry.spec.config.names}
@@ -162,6 +162,7 @@ class LocalModelManager:
         return spec.plan.name
 
     async def _reload(self, entry: ModelEntry, options: Mapping[str, object]) -> str:
+        """Load a listed model. Its replicas are replaced if they have failed or are out of date."""
         name = entry.spec.plan.name
         async with entry.admin_lock:
             if self._entries.get(name) is not entry:
@@ -203,10 +204,11 @@ class LocalModelManager:
     async def _drain_and_unload(self, instances: Sequence[ModelInstance], reason: str) -> None:
         for instance in instances:
             instance.unload(reason)
-        for instance in tuple(instances):
+        for instance in tuple(instances):  # An entry's list shrinks as its instances stop.
             await instance.wait_for_state(InstanceState.STOPPED)
 
     def _start_loading(self, entry: ModelEntry) -> ModelInstance:
+        """Create an instance with the entry's settings, unless a load has just failed."""
         if entry.load_error and asyncio.get_running_loop().time() < entry.retry_at:
             raise ApiError(entry.load_error, status=503, code="model_failed")
         return self._create_instance(entry, entry.spec)
@@ -230,6 +232,7 @@ class LocalModelManager:
         return instance
 
     def _on_state_change(self, entry: ModelEntry, instance: ModelInstance) -> None:
+        """Keep the entry's list of instances and its latest load error up to date."""
         if instance.state is InstanceState.RUNNING:
             entry.load_error = None
         # A failed reload is reported to its caller, and says nothing about the old settings.
@@ -253,6 +256,7 @@ class LocalModelManager:
         return entry
 
     def _get_loaded_model(self, instance: ModelInstance) -> ManagedModel:
+        """Return the model of an instance that has finished loading, or raise why it has none."""
         self._check_open()
         if instance.error:
             raise ApiError(_describe_load_error(instance), status=503, code="model_failed")

@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from berth.config.settings import ServerConfig
 from berth.controller.engine_client import EngineClient
@@ -17,9 +17,8 @@ from berth.controller.engine_log import EngineLog
 from berth.controller.handle import ReplicaFailure, ReplicaHandle, ReplicaState
 from berth.controller.process import ProcessTree, run_supervised
 from berth.controller.watchdog import wait_until_stalled
-from berth.engines.base import Endpoint, describe_exit
+from berth.engines.base import Endpoint, ReplicaPlan, describe_exit
 from berth.engines.registry import ADAPTERS
-from berth.planner.plan import ReplicaPlan
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +58,7 @@ class LocalReplica(ReplicaHandle):
 
     def __init__(self, name: str, plan: ReplicaPlan, context: ReplicaContext) -> None:
         super().__init__(name, plan)
-        self._adapter = ADAPTERS[plan.device_backend.install.engine]
+        self._adapter = ADAPTERS[plan.engine]
         self._context = context
 
     async def run(self) -> None:
@@ -175,9 +174,8 @@ class LocalReplica(ReplicaHandle):
         stall_seconds = self._context.config.stall_seconds
         if not self._adapter.reports_progress(self.plan):
             stall_seconds *= _NO_PROGRESS_STALL_FACTOR
-        watchdog = asyncio.create_task(
-            wait_until_stalled(client, tree, stall_seconds, self._set_responsive)
-        )
+        stalled = wait_until_stalled(client, tree, stall_seconds, self._set_responsive)
+        watchdog: asyncio.Future[Any] = asyncio.create_task(stalled)
         try:
             await asyncio.wait([watchdog, tree.exited], return_when=asyncio.FIRST_COMPLETED)
         finally:

@@ -3,17 +3,23 @@
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import ParamSpec, TypeVar
 
+Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
 _THREAD_NAME = "berth-blocking"
 
 
-async def run_in_daemon_thread(function: Callable[..., Result], *arguments: object) -> Result:
-    """Like `asyncio.to_thread`, except that the process can exit while `function` still runs."""
-    return await asyncio.wrap_future(submit_to_daemon_thread(lambda: function(*arguments)))
+def in_daemon_thread(function: Callable[Params, Result]) -> Callable[Params, Awaitable[Result]]:
+    """Make a blocking function awaitable. Unlike with `asyncio.to_thread`, exit does not wait."""
+
+    def start(*args: Params.args, **kwargs: Params.kwargs) -> Awaitable[Result]:
+        return asyncio.wrap_future(submit_to_daemon_thread(partial(function, *args, **kwargs)))
+
+    return start
 
 
 def submit_to_daemon_thread(function: Callable[[], Result]) -> concurrent.futures.Future[Result]:

@@ -15,15 +15,12 @@ _MIN_BUSY_CORES = 0.25
 
 
 async def wait_until_stalled(
-    client: EngineClient,
-    tree: ProcessTree,
-    stall_seconds: float,
-    set_responsive: Callable[[bool], None],
+    client: EngineClient, tree: ProcessTree, stall_seconds: float, on_probe: Callable[[bool], None]
 ) -> float:
     """Wait until the engine has had work but made no progress for too long, and return how long.
 
     Progress is any response, or a change in the engine's own counters. An idle engine is not
-    polled.
+    polled. `on_probe` is told whether the engine is responsive.
     """
     poll_seconds = min(_MAX_POLL_SECONDS, stall_seconds / 4)
     progress: object = None
@@ -38,7 +35,7 @@ async def wait_until_stalled(
                 start_cpu_seconds = tree.cpu_seconds()
             report = await client.probe(client.translator.progress_route, poll_seconds)
             responsive = bool(report or await client.probe("/health", poll_seconds))
-            set_responsive(responsive)
+            on_probe(responsive)
             if report and report.status == 200:
                 previous, progress = progress, client.translator.progress(report.body)
                 if progress != previous:
@@ -50,6 +47,6 @@ async def wait_until_stalled(
                 if not is_busy or silent_seconds > _BUSY_STALL_FACTOR * stall_seconds:
                     return silent_seconds
             await asyncio.sleep(poll_seconds)
-        set_responsive(True)
+        on_probe(True)
         if not client.num_waiting:
             client.has_work.clear()

@@ -9,8 +9,8 @@ from ray import serve
 
 from berth.config.serve_config import ServeConfig
 from berth.controller.prepare import PreparedPlan
-from berth.engines.base import ServedModelConfig
-from berth.planner.plan import ModelPlan, ReplicaPlan
+from berth.engines.base import ReplicaPlan, ServedModelConfig
+from berth.planner.plan import ModelPlan
 from berth.ray.ingress import GatewayActor
 from berth.ray.internals import HEAD_RESOURCE
 from berth.ray.placement import config_for_replica, export_config
@@ -43,9 +43,7 @@ def build_application(
             limited = replace(replica, max_num_seqs=options["max_ongoing_requests"])
             deployments.append((ReplicaDeployment(name, model.name, limited), actors))
     # The largest replicas go first, before smaller ones can fragment the nodes that they need.
-    deployments.sort(
-        key=lambda pair: (pair[0].plan.device_backend.backend == "cpu", -len(pair[0].plan.devices))
-    )
+    deployments.sort(key=lambda pair: (pair[0].plan.backend == "cpu", -len(pair[0].plan.devices)))
     gateway = serve.deployment(
         serve.ingress()(GatewayActor),
         name=GATEWAY_DEPLOYMENT,
@@ -64,7 +62,7 @@ def _group_identical(replicas: tuple[ReplicaPlan, ...]) -> list[list[ReplicaPlan
     groups: dict[str, list[ReplicaPlan]] = defaultdict(list)
     for replica in replicas:
         assert replica.placement_group
-        key = replica.placement_group.bundles, replica.parallel, replica.device_backend.backend
+        key = replica.placement_group.bundles, replica.parallel, replica.backend
         groups[repr(key)].append(replica)
     return list(groups.values())
 
@@ -101,9 +99,7 @@ def _deployment_options(
         options["placement_group_bundle_label_selector"] = [selector] * len(bundles)
     if not model.replica_bounds:
         return options | {"num_replicas": len(replicas)}
-    target = (
-        _TARGET_CPU_REQUESTS if replica.device_backend.backend == "cpu" else _TARGET_GPU_REQUESTS
-    )
+    target = _TARGET_CPU_REQUESTS if replica.backend == "cpu" else _TARGET_GPU_REQUESTS
     min_replicas, max_replicas = model.replica_bounds
     autoscaling = {
         "min_replicas": min_replicas,

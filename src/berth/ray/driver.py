@@ -14,7 +14,7 @@ from ray.serve.schema import ApplicationStatusOverview
 
 from berth.config.serve_config import ServeConfig
 from berth.controller.prepare import PreparedPlan
-from berth.controller.threads import run_in_daemon_thread
+from berth.controller.threads import in_daemon_thread
 from berth.errors import BerthError, InputError
 from berth.ray.application import GATEWAY_DEPLOYMENT, build_application
 from berth.ray.connection import connect
@@ -53,7 +53,7 @@ class ClusterServer:
 
     async def start(self, *, require_all: bool) -> Server:
         """Start the models. On Ray, one that fails always fails the whole application."""
-        plan = await run_in_daemon_thread(self._plan)
+        plan = await self._plan()
         # Deploying is not cancelled once it has begun, so `aclose` finds all that it must undo.
         self._deploy_task = asyncio.create_task(asyncio.to_thread(self._deploy, plan))
         await asyncio.shield(self._deploy_task)
@@ -102,8 +102,9 @@ class ClusterServer:
             await asyncio.wait([self._deploy_task])
         with contextlib.suppress(TimeoutError):  # The cluster itself may have gone.
             async with asyncio.timeout(self._config.server.ray_seconds):
-                await run_in_daemon_thread(self._cleanup.close)
+                await in_daemon_thread(self._cleanup.close)()
 
+    @in_daemon_thread
     def _plan(self) -> PreparedPlan:
         self._cleanup.enter_context(connect(self._config.server))
         logging.getLogger("ray.serve").disabled = True  # This class reports what matters, once.
@@ -133,7 +134,7 @@ class ClusterServer:
     async def _get_app_status(self) -> ApplicationStatusOverview:
         seconds = self._config.server.ray_seconds
         try:
-            status = await asyncio.wait_for(run_in_daemon_thread(serve.status), seconds)
+            status = await asyncio.wait_for(in_daemon_thread(serve.status)(), seconds)
         except (TimeoutError, RayError) as error:
             raise BerthError(f"The Ray cluster has not answered for {seconds:g} s.") from error
         if self._app_name not in status.applications:

@@ -40,8 +40,6 @@ class GatewayActor:
         self, config: ServerConfig, plan: PreparedPlan, deployments: Deployments, behind_proxy: bool
     ) -> None:
         self._log = ServeLogHandler()
-        self._log.install()
-        self._announced_models: set[str] = set()
         self._driver_watch: asyncio.Task[None] | None = None
         self._manager = RayModelManager(config, plan, deployments)
         self._http = HttpServer(config, self._manager, behind_proxy=behind_proxy)
@@ -68,11 +66,9 @@ class GatewayActor:
             # A model that can scale to zero may have done so before the first poll.
             fallback = "starts on demand" if is_deployed and model.is_available else ""
             descriptions = (stats.replica.description for stats in model.pool.replicas)
-            description = max(descriptions, default=fallback)
-            if description and model.name not in self._announced_models:
-                self._announced_models.add(model.name)
+            if description := max(descriptions, default=fallback):
                 http.announce(model, description)
-        is_ready = len(self._announced_models) == len(models)
+        is_ready = len(http.announced) == len(models)
         return StatusUpdate(self._log.take_unread(), is_ready, http.url, http.ports, http.grpc_port)
 
     async def drain(self) -> None:

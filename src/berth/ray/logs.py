@@ -7,13 +7,14 @@ _MAX_UNREAD_RECORDS = 1000
 
 
 class ServeLogHandler(logging.Handler):
-    """Copies records to the actor's own log file, and keeps the latest for the driver to fetch."""
+    """Copies records to the actor's own log file, and keeps the latest for the driver to fetch.
+
+    Creating one attaches it to the `berth` logger.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._unread: deque[tuple[int, str]] = deque(maxlen=_MAX_UNREAD_RECORDS)
-
-    def install(self) -> None:
         logger = logging.getLogger("berth")
         logger.setLevel(logging.INFO)
         logger.addHandler(self)

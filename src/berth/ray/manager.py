@@ -13,7 +13,7 @@ from berth.config.settings import ServerConfig
 from berth.controller.manager import ManagedModel, ManagerStatus, ModelStatus
 from berth.controller.pool import ReplicaPool
 from berth.controller.prepare import PreparedPlan
-from berth.planner.plan import ReplicaPlan
+from berth.engines.base import ReplicaPlan
 from berth.protocol.errors import ApiError
 from berth.ray import remote
 from berth.ray.internals import start_router

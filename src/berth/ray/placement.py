@@ -14,14 +14,14 @@ from berth.config.recipes import Recipe
 from berth.config.serve_config import ServeConfig
 from berth.controller import prepare
 from berth.controller.prepare import PreparedPlan
+from berth.engines.base import EngineInstall, ReplicaPlan
 from berth.engines.registry import ADAPTERS
 from berth.errors import BerthError, InputError
 from berth.hardware.catalog import make_declared_devices
 from berth.hardware.inventory import Device, Inventory
-from berth.planner.cluster.nodes import Node
-from berth.planner.cluster.planning import limit_inventory, make_cluster_plan
-from berth.planner.inputs import EngineInstall, Machine
-from berth.planner.plan import ReplicaPlan
+from berth.planner.cluster.nodes import Node, limit_inventory
+from berth.planner.cluster.planning import make_cluster_plan
+from berth.planner.inputs import Machine
 from berth.planner.planning import make_plan
 from berth.utils.units import pluralize
 
@@ -173,9 +173,9 @@ def config_for_replica(config: ServeConfig, model_index: int, plan: ReplicaPlan)
     """Return the config of one replica, fixed to the choices that the cluster's plan has made."""
     assert plan.placement_group
     choices = {
-        "engine": plan.device_backend.install.engine,
-        "device": ("cpu",) if plan.device_backend.backend == "cpu" else ("gpu",),
-        "backend": plan.device_backend.backend,
+        "engine": plan.engine,
+        "device": ("cpu",) if plan.backend == "cpu" else ("gpu",),
+        "backend": plan.backend,
         "replicas": 1,
         "concurrency": plan.placement_group.contexts,
         "tensor_parallel": plan.parallel.tensor,
@@ -220,11 +220,8 @@ def _assigned_gpus(inventory: Inventory, plan: ReplicaPlan, gpu_ids: Sequence[st
         return visible
     # Berth cannot see what Ray assigned, so it keeps the planned GPUs under Ray's ids. Those are
     # UUIDs if Ray's own visibility mask was.
-    return [
-        replace(
-            gpu,
-            id=f"{gpu.backend}:{int(gpu_id) if gpu_id.isdecimal() else rank}",
-            mask_entry=gpu_id,
-        )
-        for rank, (gpu, gpu_id) in enumerate(zip(plan.devices, gpu_ids, strict=True))
-    ]
+    gpus = []
+    for rank, (gpu, gpu_id) in enumerate(zip(plan.devices, gpu_ids, strict=True)):
+        index = int(gpu_id) if gpu_id.isdecimal() else rank
+        gpus.append(replace(gpu, id=f"{gpu.backend}:{index}", mask_entry=gpu_id))
+    return gpus

@@ -13,7 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from berth.controller.engine_client import EngineClient, EngineUnavailable, receive_payload
 from berth.controller.replica import LocalReplica
-from berth.http.endpoint import CancellableEndpoint, ReplyContext
+from berth.http.endpoint import CancellableEndpoint
+from berth.http.frontend import ReplyContext
 from berth.protocol.embeddings import EmbeddingRequest
 from berth.protocol.errors import ApiError
 from berth.protocol.requests import ChatRequest, CompletionRequest

@@ -12,8 +12,7 @@ from ray.serve.handle import DeploymentHandle
 
 from berth.controller.engine_client import EngineClient, EngineUnavailable
 from berth.controller.handle import ReplicaClient, ReplicaFailure, ReplicaHandle, ReplicaStatus
-from berth.engines.base import RequestTranslator, TranslatedRequest
-from berth.planner.plan import ReplicaPlan
+from berth.engines.base import ReplicaPlan, RequestTranslator, TranslatedRequest
 from berth.protocol.reply import AnyRequest, Reply
 
 RAY_ERRORS = (RayError, RayServeException)

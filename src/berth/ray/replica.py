@@ -12,10 +12,9 @@ from berth.config.serve_config import ServeConfig
 from berth.controller.handle import startup_error
 from berth.controller.prepare import check_local_models, download_models
 from berth.controller.replica import LocalReplica, ReplicaContext
-from berth.engines.base import Endpoint
+from berth.engines.base import Endpoint, ReplicaPlan
 from berth.errors import BerthError
 from berth.http.server import listen, serve_app
-from berth.planner.plan import ReplicaPlan
 from berth.ray.failures import encode_error
 from berth.ray.logs import ServeLogHandler
 from berth.ray.placement import import_config, place_replica
@@ -30,7 +29,7 @@ class ReplicaActor:
     """Runs one `LocalReplica` on the devices that Ray assigned, behind a `ReplicaProxy`."""
 
     async def __init__(self, config: ServeConfig, plan: ReplicaPlan) -> None:  # type: ignore[misc]
-        ServeLogHandler().install()
+        self._log = ServeLogHandler()
         self._resources = contextlib.AsyncExitStack()
         self._address = ray.util.get_node_ip_address()
         self._model_name = config.recipes[0].names[0]

@@ -31,6 +31,7 @@ class HttpServer:
         self.url = ""
         self.ports: list[int] = []
         self.grpc_port: int | None = None
+        self.announced: set[str] = set()  # model names
         self._config = config
         self._resources = contextlib.AsyncExitStack()
 
@@ -39,9 +40,8 @@ class HttpServer:
         self.ports = [listener.getsockname()[1] for listener in listeners]
         self.url = _format_url(listeners[0])
         _raise_open_file_limit()
-        await self._resources.enter_async_context(
-            serve_app(self.gateway.app, *listeners, client_seconds=self._config.client_seconds)
-        )
+        server = serve_app(self.gateway.app, *listeners, client_seconds=self._config.client_seconds)
+        await self._resources.enter_async_context(server)
 
     async def start_grpc(self, *, has_speech: bool = False) -> None:
         """Serve gRPC on --grpc-port. Without that, try the default port for a speech model."""
@@ -58,7 +58,10 @@ class HttpServer:
                 logger.warning("gRPC is off. %s", sanitize_line(str(error)))
 
     def announce(self, model: ManagedModel, description: str) -> None:
-        """Log that a model is being served. Scripts wait for this line, so its form is fixed."""
+        """Log, once, that a model is served. Scripts wait for this line, so its form is fixed."""
+        if model.name in self.announced:
+            return
+        self.announced.add(model.name)
         line = f"Serving {', '.join(model.names)} at {self.url}/v1 ({description})"
         if other_ports := self.ports[1:]:
             line += f", and on ports {format_ranges(other_ports)}"

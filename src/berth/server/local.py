@@ -23,7 +23,6 @@ class LocalServer:
         context = ReplicaContext(config.server, config.environ, self._report, self._is_draining)
         self._manager = LocalModelManager(self._planner, context)
         self._http = HttpServer(config.server, self._manager)
-        self._announced_models: set[str] = set()
         self._reported_failures: weakref.WeakSet[ReplicaHandle] = weakref.WeakSet()
         self._started = asyncio.Event()  # set when no model is still starting
 
@@ -70,9 +69,7 @@ class LocalServer:
         can_continue = any(model.pool.has_been_ready or not model.has_failed for model in models)
         for model in models:
             for replica in (stats.replica for stats in model.pool.replicas):
-                is_announced = model.load_on_demand or model.name in self._announced_models
-                if replica.state == "ready" and not is_announced:
-                    self._announced_models.add(model.name)
+                if replica.state == "ready" and not model.load_on_demand:
                     self._http.announce(model, replica.description)
                 if replica.state == "failed" and replica not in self._reported_failures:
                     self._reported_failures.add(replica)

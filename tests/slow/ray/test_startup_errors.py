@@ -26,10 +26,10 @@ def test_an_address_with_no_cluster_is_reported(folder, tmp_path):
 def test_a_cluster_that_is_too_small_or_has_no_gpu_is_refused(nodes, folder, tmp_path):
     nodes.add(1)
     stderr = run_and_expect_error("serve", folder, "--ray", nodes.address, "--replicas", 3)
-    assert "too small: it has room for 1 of" in stderr
+    assert "too small" in stderr and "room for 1" in stderr
     config = {"model_loading_config": {"model_id": "m", "model_source": str(folder)}}
     (path := tmp_path / "m.json").write_text(json.dumps(config))
-    assert "set use_cpu: true" in run_and_expect_error("serve", path, "--ray", nodes.address)
+    assert "use_cpu: true" in run_and_expect_error("serve", path, "--ray", nodes.address)
 
 
 def test_a_node_without_the_model_or_without_berth_is_named(nodes, folder, tmp_path):
