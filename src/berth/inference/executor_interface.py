@@ -168,7 +168,9 @@ class DeviceOutOfMemory(Exception):
 class Executor(Protocol):
     """Runs batches through a model, and owns the memory of the KV cache."""
 
-    description: str  # Names the kernels or the device in use.
+    @property
+    def description(self) -> str:
+        """The kernels or the device in use, for the start-up message."""
 
     @property
     def kv_cache_specs(self) -> Sequence[KVCacheSpec]: ...

@@ -9,7 +9,7 @@ from typing import ClassVar
 from pydantic_core import to_json
 
 from berth.inference.core.request import EngineRequest, RequestOutput
-from berth.inference.sampling.hypothesis import TokenLogprob
+from berth.inference.sampling.policy import TokenLogprob
 from berth.inference.sampling.strategy import CompletionOutput
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest

@@ -4,9 +4,10 @@ import argparse
 import gc
 import logging
 import os
-import socket
 import sys
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
@@ -30,36 +31,28 @@ _FRONTENDS = {
 }
 
 
-def _parse_arguments() -> argparse.Namespace:
+def _parse_arguments() -> dict[str, Any]:
+    """Return the folder, the port, and the other arguments by their names in `EngineConfig`."""
     parser = argparse.ArgumentParser(prog="python -m berth.inference")
-    add = parser.add_argument
+    add, add_size = parser.add_argument, partial(parser.add_argument, type=int, required=True)
     add("folder", type=Path, help="The folder that holds the checkpoint.")
     add("--precision", required=True, help="The weights' type, such as int8 or float32.")
     add("--executor", choices=["cpu", "torch"], default="cpu", help="What runs the model.")
     add("--device", default="cpu", help="The device's name in PyTorch, such as cuda:0.")
     add("--port", type=int, required=True, help="The port to listen on, at 127.0.0.1.")
-    add("--threads", type=int, required=True, help="The number of CPU threads.")
-    add("--context", type=int, required=True, help="The most tokens in one sequence.")
-    add("--kv-tokens", type=int, required=True, help="The capacity of the KV cache, in tokens.")
-    add("--windows", type=int, default=0, help="The audio windows decoded at once, for speech.")
+    add_size("--threads", help="The number of CPU threads.")
+    add_size("--context", dest="max_model_len", help="The most tokens in one sequence.")
+    add_size("--kv-tokens", dest="kv_cache_tokens", help="The KV cache's capacity, in tokens.")
+    add("--windows", dest="max_encoder_outputs", type=int, default=0, help="Audio windows at once.")
     add("--split-reasoning", action="store_true", help="Return reasoning apart from content.")
-    add("--no-speculation", action="store_true", help="Turn off speculative decoding.")
-    return parser.parse_args()
+    add("--no-speculation", dest="speculation", action="store_false", help="Turn off speculation.")
+    return vars(parser.parse_args())
 
 
-async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None:
-    config = EngineConfig(
-        open_checkpoint(arguments.folder),
-        precision=arguments.precision,
-        max_model_len=arguments.context,
-        kv_cache_tokens=arguments.kv_tokens,
-        threads=arguments.threads,
-        executor=arguments.executor,
-        device=arguments.device,
-        max_encoder_outputs=arguments.windows,
-        split_reasoning=arguments.split_reasoning,
-        speculation=not arguments.no_speculation,
-    )
+async def _serve(folder: Path, port: int, **settings: Any) -> None:
+    # Bind before the slow load, so that no other process can take the port in the meantime.
+    listener = listen("127.0.0.1", port)
+    config = EngineConfig(open_checkpoint(folder), **settings)
     frontend = _FRONTENDS[load_model(config.checkpoint).task](config)
     gc.freeze()  # Everything loaded so far is permanent, so the collector need not scan it.
     access = AccessPolicy([key] if (key := os.environ.get("BERTH_ENGINE_KEY")) else [])
@@ -69,13 +62,11 @@ async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None
 
 def main() -> None:
     """Serve one model until the process is killed or the engine fails."""
-    arguments = _parse_arguments()
     # The supervisor reads standard error, and reports its last line if the engine exits.
     logging.basicConfig(format="%(message)s")
     logging.getLogger("berth").setLevel(os.environ.get("BERTH_LOG_LEVEL", "info").upper())
     try:
-        # Bind before the slow load, so that no other process can take the port in the meantime.
-        uvloop.run(_serve(arguments, listen("127.0.0.1", arguments.port)))
+        uvloop.run(_serve(**_parse_arguments()))
     except BerthError as error:
         logger.error("berth: %s", error)
         sys.exit(error.exit_status)

@@ -6,8 +6,7 @@ from itertools import islice
 from typing import Protocol
 
 from berth.inference.executor_interface import SamplerOutput, SamplingMetadata
-from berth.inference.sampling.hypothesis import Hypothesis, add_float32
-from berth.inference.sampling.policy import DecodingPolicy
+from berth.inference.sampling.policy import DecodingPolicy, Hypothesis, add_float32
 from berth.inference.sampling.strategy import Branch, SearchStep
 from berth.inference.sampling.stream_buffer import StreamBuffer
 

@@ -1,8 +1,10 @@
-"""The rules for one sequence: what it may generate next, when it stops, and what it scores."""
+"""One sequence's output, and the rules for how it grows, when it stops and what it scores."""
 
 import codecs
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from ctypes import c_float
+from typing import Literal, NamedTuple
 
 from berth.inference.executor_interface import (
     LogitsFilters,
@@ -11,14 +13,37 @@ from berth.inference.executor_interface import (
     SamplingMetadata,
 )
 from berth.inference.sampling.grammar_state import GrammarState
-from berth.inference.sampling.hypothesis import (
-    Detokenizer,
-    FinishReason,
-    Hypothesis,
-    TokenLogprob,
-    add_float32,
-)
 from berth.inference.sampling.params import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+# Takes a token id and whether it is the output's first token, and returns the bytes that it adds.
+Detokenizer = Callable[[int, bool], bytes]
+
+
+class TokenLogprob(NamedTuple):
+    """One generated token's log probability, and the best alternatives to it."""
+
+    token_id: int
+    logprob: float
+    top_logprobs: list[tuple[int, float]]
+    text_offset: int  # Where the token's text begins in the output.
+
+
+class Hypothesis(NamedTuple):
+    """A partial or finished output. It is immutable, so several beams can extend the same one."""
+
+    token_ids: "array[int]"
+    text: str = ""  # Whole characters only. A stop string and all that follows it are cut off.
+    partial_utf8: bytes = b""  # The start of a character that the next token may complete.
+    logprobs: tuple[TokenLogprob, ...] = ()  # Empty unless the request asks for them.
+    cumulative_logprob: float = 0  # In a beam search, this includes biases and penalties.
+    finish_reason: FinishReason | None = None
+    grammar: GrammarState | None = None
+
+
+def add_float32(a: float, b: float) -> float:
+    """Add in float32, as transformers and Whisper do, so that near ties break the same way."""
+    return c_float(a + b).value
 
 
 class DecodingPolicy:

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from berth.inference.executor_interface import RandomSample, SamplerOutput, SamplingMetadata
-from berth.inference.sampling.hypothesis import Hypothesis
 from berth.inference.sampling.ngram_proposer import NgramProposer
-from berth.inference.sampling.policy import DecodingPolicy
+from berth.inference.sampling.policy import DecodingPolicy, Hypothesis
 from berth.inference.sampling.strategy import Branch, SearchStep
 from berth.inference.sampling.stream_buffer import StreamBuffer
 
@@ -49,9 +48,7 @@ class Sampler:
         return len(self._choices)
 
     def make_queries(self) -> list[tuple[int, SamplingMetadata]]:
-        return [
-            (c.sequence_index, self._make_metadata(c.index, c.hypothesis)) for c in self._choices
-        ]
+        return [(c.sequence_index, self._make_metadata(c, c.hypothesis)) for c in self._choices]
 
     def advance(self, outputs: list[SamplerOutput]) -> SearchStep:
         branches: list[Branch] = []
@@ -68,10 +65,10 @@ class Sampler:
         self._choices = [choice for choice in self._choices if not choice.hypothesis.finish_reason]
         return branches, completions
 
-    def _make_metadata(self, choice_index: int, hypothesis: Hypothesis) -> SamplingMetadata:
+    def _make_metadata(self, choice: _Choice, hypothesis: Hypothesis) -> SamplingMetadata:
         params, sample = self._policy.params, None
         if params.temperature:
-            uniform = _draw_uniform(self._seed, choice_index, len(hypothesis.token_ids))
+            uniform = _draw_uniform(self._seed, choice.index, len(hypothesis.token_ids))
             sample = RandomSample(
                 params.temperature, params.top_k, params.top_p, params.min_p, uniform
             )
@@ -92,11 +89,12 @@ class SpeculativeSampler(Sampler):
         self.draft_token_ids: Sequence[int] = ()  # The engine sets these to what was scheduled.
 
     def make_queries(self) -> list[tuple[int, SamplingMetadata]]:
-        hypotheses = [self._choices[0].hypothesis]
+        (choice,) = self._choices
+        hypotheses = [choice.hypothesis]
         for token_id in self.draft_token_ids:
             # Without a grammar, sampling depends only on a hypothesis's tokens.
             hypotheses.append(Hypothesis(hypotheses[-1].token_ids + array("i", (token_id,))))
-        return [(row, self._make_metadata(0, each)) for row, each in enumerate(hypotheses)]
+        return [(row, self._make_metadata(choice, each)) for row, each in enumerate(hypotheses)]
 
     def advance(self, outputs: list[SamplerOutput]) -> SearchStep:
         (choice,), token_ids = self._choices, []

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from berth.inference.executor_interface import SamplerOutput, SamplingMetadata
-from berth.inference.sampling.hypothesis import FinishReason, TokenLogprob
+from berth.inference.sampling.policy import FinishReason, TokenLogprob
 
 
 class Branch(NamedTuple):

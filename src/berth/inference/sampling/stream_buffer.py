@@ -3,8 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from berth.inference.sampling.hypothesis import Hypothesis, TokenLogprob
-from berth.inference.sampling.policy import DecodingPolicy
+from berth.inference.sampling.policy import DecodingPolicy, Hypothesis, TokenLogprob
 from berth.inference.sampling.strategy import CompletionOutput
 
 

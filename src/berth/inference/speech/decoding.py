@@ -8,9 +8,8 @@ from berth.inference.executor_interface import (
     SamplingMetadata,
     SuppressionMask,
 )
-from berth.inference.sampling.hypothesis import Hypothesis
 from berth.inference.sampling.params import SamplingParams
-from berth.inference.sampling.policy import DecodingPolicy
+from berth.inference.sampling.policy import DecodingPolicy, Hypothesis
 from berth.inference.sampling.strategy import SearchStep
 from berth.inference.speech.params import TranscriptionParams
 from berth.inference.speech.vocabulary import WhisperVocabulary

@@ -8,8 +8,8 @@ from typing import Any
 from berth.inference.core.request import DecoderPasses
 from berth.inference.executor_interface import SamplingMetadata
 from berth.inference.sampling.beam_search import BeamSearch
-from berth.inference.sampling.hypothesis import Hypothesis
 from berth.inference.sampling.params import SamplingParams
+from berth.inference.sampling.policy import Hypothesis
 from berth.inference.sampling.sampler import Sampler
 from berth.inference.speech.decoding import LogitsProbe, WhisperBeamScorer, WhisperPolicy, strip_eos
 from berth.inference.speech.params import TranscriptionParams

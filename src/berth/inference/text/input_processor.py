@@ -10,8 +10,7 @@ from berth.inference.core.scheduler import max_new_tokens_in_cache
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.text.chat import ChatPrompt, render_chat
 from berth.inference.text.chat_template import ChatTemplate
-from berth.inference.text.grammar import OutputConstraint
-from berth.inference.text.grammar_compiler import GrammarCompiler
+from berth.inference.text.grammar import GrammarCompiler, OutputConstraint
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.errors import FieldError
 from berth.protocol.requests import resolve_beam_width
