@@ -1,4 +1,4 @@
-"""The real llama-server, a real GGUF for it, and stand-ins for builds whose hardware we lack."""
+"""The real llama-server, real GGUF files for it, and fakes of builds for absent hardware."""
 
 import json
 import os
@@ -8,17 +8,18 @@ from pathlib import Path
 import gguf
 import pytest
 
-THREE_VULKAN_DEVICES = {"GGML_VK_VISIBLE_DEVICES": "0,0,0"}  # Mesa's software one, three times
+THREE_VULKAN_DEVICES = {"GGML_VK_VISIBLE_DEVICES": "0,0,0"}  # Mesa's software device, repeated.
 _INSTALLED = Path(__file__).parents[2] / ".venv/llama.cpp/bin/llama-server"
 
 
 def real_server():
+    """Return the path of the real llama-server, or skip the test."""
     path = os.environ.get("BERTH_TEST_LLAMA_SERVER") or shutil.which(_INSTALLED)
     return Path(path) if path else pytest.skip("needs llama-server, which .ci/run installs")
 
 
 def listing_stand_in(folder, listing, status=0):
-    """A llama-server that only lists devices."""
+    """Write a fake llama-server that prints a device listing and exits."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "listing").write_bytes(listing.encode())
     program = folder / "llama-server"
@@ -28,6 +29,7 @@ def listing_stand_in(folder, listing, status=0):
 
 
 def convert_smollm(folder, path):
+    """Convert a SmolLM2 checkpoint to a float16 GGUF."""
     from safetensors.torch import load_file
 
     config, settings, tokenizer = (
@@ -59,14 +61,15 @@ def convert_smollm(folder, path):
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, weight in load_file(folder / "model.safetensors").items():
-        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, not halves
+        if count := heads.get(name.split(".")[-2]):  # llama.cpp's RoPE pairs adjacent values.
             weight = weight.view(count, 2, -1, weight.shape[1]).transpose(1, 2).flatten(0, 2)
         weight = weight.half() if weight.dim() == 2 else weight.float()
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.numpy())
-    return _written(writer, path)
+    return _finish_file(writer, path)
 
 
 def convert_minilm(folder, path):
+    """Convert a MiniLM checkpoint to a float32 GGUF with mean pooling."""
     from safetensors.numpy import load_file
 
     config, tokenizer = (
@@ -93,10 +96,10 @@ def convert_minilm(folder, path):
     for name, weight in load_file(folder / "model.safetensors").items():
         if "pooler" not in name and "position_ids" not in name:
             writer.add_tensor(names.get_name(name, try_suffixes=[".weight", ".bias"]), weight)
-    return _written(writer, path)
+    return _finish_file(writer, path)
 
 
-def _written(writer, path):
+def _finish_file(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

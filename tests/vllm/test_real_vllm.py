@@ -22,9 +22,8 @@ def options():
 @pytest.fixture(scope="module")
 def vllm(smollm, options):
     more = ["--precision", "float32", "--context", 128, "--stall-seconds", 10]
-    with run_server(
-        smollm, *options, *more, "--engine-args", "--enforce-eager", wait=False
-    ) as server:
+    more += ["--engine-args", "--enforce-eager"]
+    with run_server(smollm, *options, *more, wait=False) as server:
         server.wait_until_ready(600)
         yield server
         assert server.replicas()[0]["restarts"] == 0, server.log
@@ -43,12 +42,12 @@ def complete(server, prompt=PROMPT, stream=False, **fields):
 
 
 @pytest.mark.parametrize("fields", [{"temperature": 0}, {"num_beams": 1}, {"num_beams": 3, "n": 2}])
-def test_it_answers_as_the_built_in_engine_does(vllm, builtin, fields):
-    theirs, ours = (complete(server, max_tokens=6, **fields).choices for server in (vllm, builtin))
-    assert [choice.text for choice in theirs] == [choice.text for choice in ours]
+def test_vllm_answers_as_the_builtin_engine_does(vllm, builtin, fields):
+    actual, expected = (complete(s, max_tokens=6, **fields).choices for s in (vllm, builtin))
+    assert [choice.text for choice in actual] == [choice.text for choice in expected]
 
 
-def test_streams_with_and_without_beams(vllm):
+def test_a_chat_streams_with_and_without_beams(vllm):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     for fields in ({"temperature": 0}, {"num_beams": 2}):
         chunks = vllm.client.chat.completions.create(
@@ -57,11 +56,11 @@ def test_streams_with_and_without_beams(vllm):
         assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
 
-def test_a_width_beyond_its_default_limit(vllm):
+def test_a_beam_width_may_exceed_vllms_default_logprobs_limit(vllm):
     assert len(complete(vllm, max_tokens=2, num_beams=12).choices) == 1
 
 
-def test_max_tokens_is_cut_to_fit(vllm):
+def test_max_tokens_is_lowered_to_fit_the_context(vllm):
     for prompt in ([504] * 120, [[504] * 120, [504] * 100]):
         answer = complete(vllm, prompt, max_tokens=10000, ignore_eos=True, return_token_ids=True)
         assert (answer.choices[0].finish_reason, len(answer.choices[0].token_ids)) == ("length", 8)
@@ -74,15 +73,16 @@ def test_stop_with_beams_is_refused(vllm):
         complete(vllm, num_beams=2, stop=".")
 
 
-def test_a_flag_that_it_has_dropped_is_caught_by_the_plan(smollm, options):
+def test_the_plan_refuses_a_flag_that_vllm_has_removed(smollm, options):
     result = run_berth(
         "plan", smollm, *options, "--engine-args", "--disable-log-requests -O0 --seed 1"
     )
-    assert result.returncode == 2 and result.stderr.count(", from --engine-args") == 1
+    assert result.returncode == 2 and "--disable-log-requests" in result.stderr
+    assert "-O0" not in result.stderr and "--seed" not in result.stderr
 
 
 @pytest.mark.parametrize("template", [None, CHATML_WITH_TOOLS], ids=["plain", "with tools"])
-def test_tools_and_schemas(smollm, options, tmp_path, template):
+def test_tool_calls_and_schemas_work_with_any_template(smollm, options, tmp_path, template):
     folder = shutil.copytree(smollm, tmp_path / "model")
     if template:
         (folder / "chat_template.jinja").write_text(template)
@@ -92,7 +92,7 @@ def test_tools_and_schemas(smollm, options, tmp_path, template):
         check_agent_requests(server.client, "m")
 
 
-def test_embeddings_pass_through(minilm, options):
+def test_embeddings_match_the_builtin_engines(minilm, options):
     answers = []
     for engine in ([*options, "--engine-args", "--enforce-eager"], ["--name", "m"]):
         with run_server(minilm, *engine, "--precision", "float32", wait=False) as server:
