@@ -67,7 +67,7 @@ def make_model(*replicas, name="m", task="text", sampling=None, **capabilities):
 
 
 class FixedManager:
-    """A model manager whose models are always loaded. It records the calls that would change them."""
+    """A model manager whose models are always loaded. It records the calls that it gets."""
 
     def __init__(self, models):
         self._models = models

@@ -19,7 +19,7 @@ class TextPart(BaseModel, strict=True):
 class ImageUrl(BaseModel, strict=True):
     """An image as a `data:image/` URL. Berth never fetches an address, nor lets an engine do so."""
 
-    url: str
+    url: str = Field(json_schema_extra={"pattern": "^data:image/"})
 
     @field_validator("url")
     @classmethod

@@ -4,7 +4,7 @@ Pydantic models check these fields, but a request keeps them as plain JSON in th
 order. Chat templates print tools as they are, so a different order would be a different prompt.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PlainValidator, TypeAdapter
 from pydantic_core import to_json
@@ -97,6 +97,7 @@ class FunctionReference(BaseModel, strict=True):
     function: FunctionName
 
 
+_ToolMode = Literal["none", "auto", "required"]
 _AnyFormat = Annotated[
     TextFormat | JsonObjectFormat | JsonSchemaFormat, Field(discriminator="type")
 ]
@@ -123,17 +124,14 @@ def _validate_tool(value: Any) -> Json:
 def _validate_tool_choice(value: object) -> object:
     if isinstance(value, dict):
         return {"type": "function", **FunctionReference.model_validate(value).model_dump()}
-    if value not in ("none", "auto", "required"):
+    if value not in get_args(_ToolMode):
         raise ValueError('should be "none", "auto", "required" or an object that names a function')
     return value
 
 
 ResponseFormat = Annotated[Json, PlainValidator(_validate_response_format, _AnyFormat)]
 Tool = Annotated[Json, PlainValidator(_validate_tool, FunctionTool)]
-ToolChoice = Annotated[
-    Any,
-    PlainValidator(_validate_tool_choice, Literal["none", "auto", "required"] | FunctionReference),
-]
+ToolChoice = Annotated[Any, PlainValidator(_validate_tool_choice, _ToolMode | FunctionReference)]
 
 
 def get_response_schema(response_format: Json) -> Json | None:

@@ -52,7 +52,7 @@ def test_chat_shows_ranked_beams_and_updates_the_throughput(page, server):
     )
     expect(page.locator("#conversation .user")).to_contain_text(MARKUP)
     expect(page.locator("#tokens")).not_to_have_text("0")
-    expect(page.get_by_text("rounded to int8")).to_be_visible()  # still open, though redrawn
+    expect(page.get_by_text("quantized to int8")).to_be_visible()  # still open, though redrawn
     assert page.locator("img, main b:text('bold')").count() == 0
 
 

@@ -59,11 +59,9 @@ def read_tensor(name: str, datatype: str, shape: Sequence[int], data: object) ->
         raise FieldError(name, f"has the unsupported datatype {shorten(datatype)!r}.")
     if len(shape) > _MAX_DIMENSIONS or not all(0 <= size < 2**31 for size in shape):
         raise FieldError(name, "has a shape with too many dimensions, or a size out of range.")
-    count = math.prod(shape)
+    count, is_text = math.prod(shape), datatype == "BYTES"
     try:
-        values = (
-            _read_strings(data, count) if datatype == "BYTES" else _read_numbers(data, datatype)
-        )
+        values = _read_strings(data, count) if is_text else _read_numbers(data, datatype)
     except (ValueError, TypeError, OverflowError) as error:
         problem = f"has data that is not {datatype} ({shorten(str(error))})."
         raise FieldError(name, problem) from error

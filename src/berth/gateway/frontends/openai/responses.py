@@ -57,10 +57,9 @@ class Completion(_Generation):
 
 
 class AssistantMessage(BaseModel):
-    """A generated message. It may also have `tool_calls` and `reasoning_content`."""
+    """A generated message, with any of `content`, `tool_calls` and `reasoning_content`."""
 
     role: str
-    content: str | None = None
 
 
 class ChatChoice(_Choice):
