@@ -13,7 +13,7 @@ import typer
 
 from berth.cli.bench import bench
 from berth.cli.chat import chat
-from berth.cli.help import SectionedCommand, SectionedGroup
+from berth.cli.help import SectionedCommand
 from berth.cli.machine import devices, engines
 from berth.cli.manage import load, status, unload
 from berth.cli.schema import schema
@@ -25,9 +25,7 @@ from berth.utils.text import sanitize_line
 _LOCAL_COMMANDS = (serve, run, plan, devices, engines)
 _CLIENT_COMMANDS = (status, load, unload, chat, transcribe, bench)
 
-app = typer.Typer(
-    cls=SectionedGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (*_LOCAL_COMMANDS, *_CLIENT_COMMANDS, schema):
     app.command(cls=SectionedCommand)(command)
 

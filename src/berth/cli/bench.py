@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from berth.cli.shared import ApiKey, AsJson
+from berth.cli.shared import ApiKey, AsJson, connect
 from berth.config.syntax import count
 from berth.errors import BerthError, InputError
 from berth.utils.text import format_table, sanitize_line
@@ -60,10 +60,9 @@ def bench(
         timeout: How long a response may be silent before the request counts as failed.
     """
     from berth.client import load_test
-    from berth.client.connection import Connection
 
     beam_widths = [count().parse("--num-beams", width) or 1 for width in num_beams.split(",")]
-    connection = Connection.from_options(url, api_key=api_key)
+    connection = connect(url, api_key=api_key)
     if not (model := model or next(iter(connection.list_models()), None)):
         message = f"{connection.url} lists no model. Name one with --model."
         raise InputError(message, code="no_model")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, secho
 
-from berth.cli.shared import ApiKey, Host, Port, Url, print_error, start_private_server
+from berth.cli.shared import ApiKey, Host, Port, Url, connect, print_error, start_private_server
 from berth.config.syntax import count
 from berth.errors import BerthError, InputError
 from berth.utils.text import sanitize_line, sanitize_text
@@ -50,9 +50,8 @@ def chat(
         temperature: The sampling temperature, from 0 to 2. By default, the model's own.
     """
     from berth.client.chat import ChatSession
-    from berth.client.connection import Connection
 
-    connection = Connection.from_options(url, host=host, port=port, api_key=api_key)
+    connection = connect(url, host=host, port=port, api_key=api_key)
     with contextlib.ExitStack() as stack:
         if not model or url or host or port:
             connection.list_models()  # Fail now if the server is down, before the user has typed.

@@ -7,7 +7,7 @@ Contexts and parameters are typed as `Any` because Typer keeps its Click classes
 import re
 from typing import Any
 
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperCommand
 
 
 class SectionedCommand(TyperCommand):
@@ -22,9 +22,8 @@ class SectionedCommand(TyperCommand):
         descriptions = dict(re.findall(r"(?m)^    (\w+): (.*(?:\n {8}.*)*)", entries))
         parameters: list[Any] = self.params
         for parameter in parameters:
-            parameter.help = parameter.help or " ".join(
-                descriptions.get(parameter.name, "").split()
-            )
+            description = " ".join(descriptions.get(parameter.name, "").split())
+            parameter.help = parameter.help or description
             parameter.metavar = parameter.metavar or parameter.name.upper()
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
@@ -32,28 +31,17 @@ class SectionedCommand(TyperCommand):
         return ["[OPTIONS]", *(str(argument.metavar) for argument in arguments)]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        _write_sections(self.get_params(ctx), formatter, {})
-
-
-class SectionedGroup(TyperGroup):
-    """The top-level command, whose help lists the other commands and then its own options."""
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        commands = [(name, each.get_short_help_str(80)) for name, each in self.commands.items()]
-        _write_sections(self.get_params(ctx), formatter, {"Commands": commands})
-
-
-def _write_sections(parameters: list[Any], formatter: Any, sections: dict[str, list[Any]]) -> None:
-    """Add each parameter to the rows of its section, and write the sections in order."""
-    for parameter in parameters:
-        if parameter.param_type_name == "argument":
-            heading, row = "Arguments", (parameter.metavar, parameter.help)
-        else:
-            heading, row = parameter.rich_help_panel or "Options", _describe_option(parameter)
-        sections.setdefault(heading, []).append(row)
-    for heading, rows in sections.items():
-        with formatter.section(heading):
-            formatter.write_dl(rows, col_max=24)
+        sections: dict[str, list[tuple[str, str]]] = {}
+        parameters: list[Any] = self.get_params(ctx)
+        for parameter in parameters:
+            if parameter.param_type_name == "argument":
+                heading, row = "Arguments", (parameter.metavar, parameter.help)
+            else:
+                heading, row = parameter.rich_help_panel or "Options", _describe_option(parameter)
+            sections.setdefault(heading, []).append(row)
+        for heading, rows in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows, col_max=24)
 
 
 def _describe_option(option: Any) -> tuple[str, str]:

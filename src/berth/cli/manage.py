@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from berth.cli.shared import ApiKey, AsJson, Host, Port, Url, add_options
+from berth.cli.shared import ApiKey, AsJson, Host, Port, Url, add_options, connect
 from berth.config.options import LOAD_OPTIONS
 from berth.config.serve_config import DOCUMENT_SUFFIXES
 from berth.errors import InputError
@@ -26,9 +26,7 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show the models and replicas of a running server."""
-    from berth.client.connection import Connection
-
-    report = Connection.from_options(url, host=host, port=port, api_key=api_key).fetch_status()
+    report = connect(url, host=host, port=port, api_key=api_key).fetch_status()
     print(json.dumps(report, indent=2) if as_json else _format_status(report))
 
 
@@ -49,11 +47,7 @@ def load(
         model: The name of a served model, or a new model in any form that `berth serve` takes.
         name: The name that clients use for a new model.
     """
-    from berth.client.connection import Connection
-
-    server = Connection.from_options(
-        url, host=host, port=port, api_key=api_key, admin_key=admin_key
-    )
+    server = connect(url, host=host, port=port, api_key=api_key, admin_key=admin_key)
     served_names = [each for entry in server.fetch_status()["models"] for each in entry["names"]]
     if model not in served_names and os.path.exists(model):  # noqa: PTH110 (Path.exists can raise)
         # The server has its own working directory, so it needs the absolute path. The model is
@@ -83,13 +77,9 @@ def unload(
         model: The name of a served model.
         unload_all: Unload every model.
     """
-    from berth.client.connection import Connection
-
     if bool(model) == unload_all:
         raise InputError("Either name the model to unload, or give --all.", code="no_model")
-    server = Connection.from_options(
-        url, host=host, port=port, api_key=api_key, admin_key=admin_key
-    )
+    server = connect(url, host=host, port=port, api_key=api_key, admin_key=admin_key)
     print(sanitize_line(server.call("/v1/unload", {"model": model})["message"]))
 
 

@@ -83,13 +83,18 @@ def print_error(message: object) -> None:
     print(f"berth: {sanitize_line(str(message))}", file=sys.stderr)
 
 
+def connect(url: str | None, **options: object) -> "Connection":
+    """Find the server that `--url`, or the address and key options, refer to."""
+    from berth.client.connection import Connection
+
+    return Connection.from_options(url, **options)
+
+
 @contextlib.contextmanager
 def start_private_server(model: str) -> "Iterator[Connection]":
     """Serve a model for this command alone, on a free loopback port and with a random key."""
-    from berth.client.connection import Connection
-
     key = secrets.token_urlsafe()
     options = {"host": "127.0.0.1", "port": 0, "grpc_port": "off", "drain_seconds": 0.1}
     print(f"Loading {sanitize_line(model)}", file=sys.stderr)
     with launch.start_server(read_serve_config([model], (), options | {"api_key": key})) as server:
-        yield Connection(server.url, key)
+        yield connect(server.url, api_key=key)

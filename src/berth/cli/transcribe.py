@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from berth.cli.shared import ApiKey, print_error, start_private_server
+from berth.cli.shared import ApiKey, connect, print_error, start_private_server
 from berth.errors import BerthError, InputError
 from berth.utils.text import sanitize_line
 
@@ -45,7 +45,6 @@ def transcribe(
         output_format: One of text (the default), json, verbose_json, srt or vtt.
         output_dir: Write each transcript to a file in this folder, instead of printing it.
     """
-    from berth.client.connection import Connection
     from berth.client.transcription import Transcriber
 
     response_format = output_format or ("verbose_json" if words else "text")
@@ -66,7 +65,7 @@ def transcribe(
     exit_status = 0
     with contextlib.ExitStack() as stack:
         if url:
-            connection = Connection.from_options(url, api_key=api_key)
+            connection = connect(url, api_key=api_key)
         else:
             connection = stack.enter_context(start_private_server(model or _DEFAULT_MODEL))
         for path in files:

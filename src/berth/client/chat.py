@@ -53,10 +53,7 @@ class ChatSession:
 
     async def _stream_reply(self, body: Json, on_delta: DeltaCallback) -> list[Beam]:
         beams = [Beam() for _ in range(body["n"])]
-        async with (
-            self.connection.open_session() as session,
-            self.connection.request(session, "/v1/chat/completions", body) as response,
-        ):
+        async with self.connection.request("/v1/chat/completions", body) as response:
             async for event in read_events(response):
                 for choice in event.get("choices") or ():
                     beam, delta = beams[choice["index"]], choice.get("delta") or {}

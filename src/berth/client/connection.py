@@ -1,10 +1,10 @@
 """The address and key of a server, and the requests and event streams that go to it."""
 
 import asyncio
-import contextlib
 import json
 import os
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -14,7 +14,7 @@ from berth.errors import BerthError, InputError
 from berth.protocol.sse import SSEParser
 from berth.utils.validation import Json
 
-_CONNECT_TIMEOUT_SECONDS = 30
+_CONNECT_SECONDS = 30
 _GET_TIMEOUT_SECONDS = 10
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -53,32 +53,35 @@ class Connection:
         key = server.admin_key or next(iter(server.api_key), None)
         return cls(url.rstrip("/").removesuffix("/v1"), key)
 
-    def open_session(self, read_timeout_seconds: float | None = None) -> aiohttp.ClientSession:
-        """Open a pool of connections. By default it waits for ever, as a model may have to load."""
+    def open_session(self, read_timeout_seconds: float | None) -> aiohttp.ClientSession:
+        """Open a pool of connections that sends the API key."""
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
-            timeout=aiohttp.ClientTimeout(
-                sock_connect=_CONNECT_TIMEOUT_SECONDS, sock_read=read_timeout_seconds
-            ),
+            timeout=aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=read_timeout_seconds),
         )
 
-    @contextlib.asynccontextmanager
+    @asynccontextmanager
     async def request(
-        self, session: aiohttp.ClientSession, route: str, body: Json | aiohttp.FormData | None
+        self,
+        route: str,
+        body: Json | aiohttp.FormData | None,
+        session: aiohttp.ClientSession | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """POST `body`, or GET if it is None, and yield the response if it is successful.
 
-        A failure to read or parse the response inside the block also becomes a `BerthError`.
+        Without a `session`, the request gets its own, in which only a GET can time out, because a
+        POST may have to wait for a model to load. A failure to read or parse the response inside
+        the block also becomes a `BerthError`.
         """
-        is_get = body is None
+        method, timeout_seconds = ("GET", _GET_TIMEOUT_SECONDS) if body is None else ("POST", None)
+        data = aiohttp.JsonPayload(body) if isinstance(body, dict) else body
+        url = self.url + route
         try:
-            async with session.request(
-                "GET" if is_get else "POST",
-                self.url + route,
-                data=aiohttp.JsonPayload(body) if isinstance(body, dict) else body,
-                allow_redirects=is_get,
-            ) as response:
+            async with (
+                nullcontext(session) if session else self.open_session(timeout_seconds) as client,
+                client.request(method, url, data=data, allow_redirects=body is None) as response,
+            ):
                 if response.status >= 300:
                     raise await self._read_error(response)
                 yield response
@@ -89,20 +92,17 @@ class Connection:
                 code="connection_failed",
             ) from error
         except (aiohttp.ClientError, TimeoutError) as error:
-            message = f"The request to {self.url}{route} failed ({str(error) or 'timeout'})."
+            message = f"The request to {url} failed ({str(error) or 'timeout'})."
             raise BerthError(message, code="connection_failed") from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            message = f"{self.url}{route} sent a response that is not in the expected format."
+            message = f"{url} sent a response that is not in the expected format."
             raise BerthError(message, code="invalid_response") from error
 
     def call(self, route: str, body: Json | None = None) -> Json:
         """Send one request, wait for it, and return the JSON object in its response."""
 
         async def call() -> Json:
-            async with (
-                self.open_session(_GET_TIMEOUT_SECONDS if body is None else None) as session,
-                self.request(session, route, body) as response,
-            ):
+            async with self.request(route, body) as response:
                 return {**json.loads(await response.read())}
 
         return asyncio.run(call())
@@ -127,7 +127,7 @@ class Connection:
         if response.status == 401:
             message = f"{self.url} needs its API key. Give --api-key or set BERTH_API_KEY."
             return ResponseError(message, 401, "invalid_api_key")
-        with contextlib.suppress(ValueError, KeyError, TypeError):
+        with suppress(ValueError, KeyError, TypeError):
             error = json.loads(await response.read())["error"]
             return ResponseError(str(error["message"]), response.status, error.get("code"))
         message = f"{response.url} responded with {response.status} {response.reason}."
@@ -141,14 +141,11 @@ async def read_events(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
         for data in parser.feed(chunk):
             event = json.loads(data)
             if error := event.get("error"):
-                message = error.get("message") if isinstance(error, dict) else error
-                raise BerthError(
-                    str(message or "The stream ended in an error."), code="stream_error"
-                )
+                message = error.get("message", error) if isinstance(error, dict) else error
+                raise BerthError(str(message), code="stream_error")
             # Some servers end a stream after its finish reason, without `[DONE]`.
-            has_finished |= any(
-                choice.get("finish_reason") for choice in event.get("choices") or ()
-            )
+            choices = event.get("choices") or ()
+            has_finished |= any(choice.get("finish_reason") for choice in choices)
             yield event
     if not (parser.done or has_finished):
         raise BerthError("The server stopped before the end of its response.", code="stream_cut")

@@ -104,7 +104,7 @@ async def _measure_request(
     result, start = RequestResult(), time.perf_counter()
     route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     try:
-        async with connection.request(session, route, body) as response:
+        async with connection.request(route, body, session) as response:
             if response.content_type == SSE_MEDIA_TYPE:
                 async for event in read_events(response):
                     result.usage = event.get("usage") or result.usage

@@ -55,10 +55,7 @@ class Transcriber:
     async def _upload(
         self, connection: Connection, form: aiohttp.FormData, on_progress: ProgressCallback
     ) -> Transcript:
-        async with (
-            connection.open_session() as session,
-            connection.request(session, self._route, form) as response,
-        ):
+        async with connection.request(self._route, form) as response:
             async for event in read_events(response):
                 if event["type"] == "transcript.text.done":
                     return Transcript.model_validate(event)

@@ -116,6 +116,10 @@ class DocumentNode:
         return _BOOLEANS.get(self.content.lower(), self.content)
 
 
+Section = Mapping[str, DocumentNode]
+"""The entries of a mapping whose keys have been checked."""
+
+
 def normalize_key(written: str) -> str:
     """Turn `Tensor-Parallel` or `tensor parallel` into `tensor_parallel`."""
     return re.sub(r"[-\s]+", "_", written.strip().lower())

@@ -58,9 +58,7 @@ class Flags:
         try:
             return shlex.split(text)
         except ValueError as error:
-            raise _invalid_flags(
-                f"{origin}: The flags cannot be split into words: {error}."
-            ) from error
+            raise _invalid_flags(f"{origin}: The flags have bad quoting: {error}.") from error
 
     @classmethod
     def parse(

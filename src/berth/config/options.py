@@ -1,7 +1,7 @@
 """The table of options, derived from the fields in `berth.config.settings`."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,14 +47,6 @@ class Option:
     @property
     def repeatable(self) -> bool:
         return self.syntax.repeatable
-
-    @property
-    def is_common(self) -> bool:
-        return Usage.COMMON in self.usage
-
-    @property
-    def in_load(self) -> bool:
-        return self in LOAD_OPTIONS
 
     @property
     def in_recipe(self) -> bool:
@@ -106,9 +98,3 @@ SERVER_OPTIONS = (
 )
 LOAD_OPTIONS = tuple(option for option in MODEL_OPTIONS if Usage.STARTUP_ONLY not in option.usage)
 OPTIONS = {option.key: option for option in (*MODEL_OPTIONS, *SERVER_OPTIONS)}
-
-
-def read_deployment_config(given: Mapping[str, object], environ: Mapping[str, str]) -> Any:
-    from berth.config import precedence
-
-    return precedence.read_deployment_config(given, environ)

@@ -175,7 +175,7 @@ def to_deployment_config(settings: Mapping[str, Setting], flags: Flags) -> Deplo
     values = {
         OPTIONS[key].field_name if key in OPTIONS else key: setting.value
         for key, setting in settings.items()
-        if key not in _SERVER_KEYS and setting.value is not None and key != "hosting"
+        if key not in _SERVER_KEYS and setting.value is not None
     }
     if values.get("context") == 0:  # As in llama.cpp, 0 means the model's full length.
         values |= {"context": None, "own_context": True}

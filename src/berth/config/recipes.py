@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from berth.config.documents import DocumentNode
+from berth.config.documents import DocumentNode, Section
 from berth.config.flags import Flags
 from berth.config.options import MODEL_OPTIONS, OPTIONS, SERVER_OPTIONS
 from berth.config.precedence import ConfigSource, Priority, Setting, make_config_source
@@ -63,6 +63,10 @@ class ParsedModels:
     server_settings: Mapping[str, Setting] = field(default_factory=dict)
 
 
+ModelReader = Callable[[str], ParsedModels]
+"""Reads a source or recipe that a deployment names."""
+
+
 def is_deployment(document: DocumentNode) -> bool:
     models = document.get("models")
     return models is not None and models.content is not None
@@ -78,10 +82,7 @@ def read_recipe(document: DocumentNode) -> Recipe:
     return _apply_section(recipe, section, Priority.RECIPE)
 
 
-def read_deployment(
-    document: DocumentNode, read_model: Callable[[str], ParsedModels]
-) -> ParsedModels:
-    """Read a deployment. `read_model` reads each source or recipe that it names."""
+def read_deployment(document: DocumentNode, read_model: ModelReader) -> ParsedModels:
     _check_version(document)
     section = document.as_section("A deployment", DEPLOYMENT_KEYS)
     models = section["models"]
@@ -106,9 +107,7 @@ def _check_version(document: DocumentNode) -> None:
         )
 
 
-def _read_entry(
-    entry: DocumentNode, shared: ConfigSource, read_model: Callable[[str], ParsedModels]
-) -> Recipe:
+def _read_entry(entry: DocumentNode, shared: ConfigSource, read_model: ModelReader) -> Recipe:
     """Read one of a deployment's models. `shared` has the options at the top of the file."""
     if isinstance(entry.content, str):
         entry = replace(entry, content={"source": entry})
@@ -130,9 +129,7 @@ def _read_entry(
     return _apply_section(recipe.with_sources(shared), section, Priority.DEPLOYMENT)
 
 
-def _apply_section(
-    recipe: Recipe, section: Mapping[str, DocumentNode], priority: Priority
-) -> Recipe:
+def _apply_section(recipe: Recipe, section: Section, priority: Priority) -> Recipe:
     """Apply the keys of a recipe, or of a deployment's entry, on top of `recipe`."""
     if node := section.get("mmproj"):
         recipe = replace(recipe, projector=node.as_path("mmproj"))
@@ -150,11 +147,11 @@ def _apply_section(
     return recipe.with_sources(_read_config_source(section, priority))
 
 
-def _read_config_source(section: Mapping[str, DocumentNode], priority: Priority) -> ConfigSource:
+def _read_config_source(section: Section, priority: Priority) -> ConfigSource:
     return make_config_source(priority, _read_options(section, _MODEL_OPTION_KEYS))
 
 
-def _read_options(section: Mapping[str, DocumentNode], keys: tuple[str, ...]) -> dict[str, Setting]:
+def _read_options(section: Section, keys: tuple[str, ...]) -> dict[str, Setting]:
     return {key: read_setting(key, section[key]) for key in keys if key in section}
 
 

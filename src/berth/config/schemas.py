@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from berth.config import recipes
-from berth.config.options import OPTIONS, Option
+from berth.config.options import OPTIONS
 from berth.protocol.requests import ChatRequest
 from berth.utils.validation import Json
 
@@ -62,10 +62,6 @@ def _sampling_schema() -> Json:
     properties["early_stopping"] = {"enum": [True, False, "never"]}
     properties["max_tokens"] = {"type": ["string", "number"]}  # A file may write `2k`.
     return _closed_schema(properties)
-
-
-def option_schema(option: Option) -> Json:
-    return option.json_schema
 
 
 def standardize_bounds(schema: Any) -> Any:

@@ -71,7 +71,8 @@ def read_serve_config(
         if key not in operator_settings
     }
     if not trusts_files:
-        _check_untrusted_recipes(recipes)
+        for source in (source for recipe in recipes for source in recipe.config_sources):
+            _check_untrusted_settings(source.settings)
         _check_untrusted_settings(file_settings)
 
     server = to_server_config(file_settings | operator_settings)
@@ -99,7 +100,8 @@ def recipe_for_load(
         raise InputError(f"{model} holds {len(recipes)} models. Load one model at a time.")
     (recipe,) = _apply_names(recipes, [name] if name else [])
     if not config.trusts_files:
-        _check_untrusted_recipes([recipe])
+        for source in recipe.config_sources:
+            _check_untrusted_settings(source.settings)
     return apply_load_options(recipe.with_sources(*config.operator_sources), options)
 
 
@@ -177,12 +179,6 @@ def _apply_names(recipes: Sequence[Recipe], names: Sequence[str]) -> Sequence[Re
             code="duplicate_name",
         )
     return recipes
-
-
-def _check_untrusted_recipes(recipes: Sequence[Recipe]) -> None:
-    for recipe in recipes:
-        for source in recipe.config_sources:
-            _check_untrusted_settings(source.settings)
 
 
 def _check_untrusted_settings(settings: Mapping[str, Setting]) -> None:

@@ -23,13 +23,6 @@ from berth.protocol.limits import RequestLimits
 
 # Each name is a package under `berth.engines`. They are listed here because `--engine` needs them.
 ENGINE_NAMES = ("builtin", "vllm", "llamacpp")
-EngineName = Literal["builtin", "vllm", "llamacpp"]
-Precision = Literal["float32", "int8", "int4"]
-ENGINE_TITLES: dict[EngineName, str] = {
-    "builtin": "the built-in engine",
-    "vllm": "vLLM",
-    "llamacpp": "llama.cpp",
-}
 
 
 class Usage(enum.Flag):
@@ -84,7 +77,7 @@ class ModelOptions:
     """Devices that models may run on, such as cpu, 0-3, cuda:1 or integrated."""
     excluded: Annotated[_Devices, Field(alias="exclude_device")] = ()
     """Devices that models must not run on."""
-    engine: Annotated[EngineName | None, choice("ENGINE", *ENGINE_NAMES), _COMMON_IN_RECIPE] = None
+    engine: Annotated[str | None, choice("ENGINE", *ENGINE_NAMES), _COMMON_IN_RECIPE] = None
     """The inference engine that runs the model."""
     engine_paths: Annotated[_Paths, Field(alias="engine_path"), Usage.STARTUP_ONLY] = ()
     """A vllm or llama-server program, or its folder, to use instead of those that Berth finds."""

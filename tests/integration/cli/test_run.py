@@ -16,7 +16,7 @@ import berth
 from berth.errors import BerthError, InputError
 from tests.support.drivers import install_nvml, nvidia_card, write_files
 from tests.support.fake_engine import FakeEngine
-from tests.support.plans import flag
+from tests.support.plans import flag_value
 from tests.support.servers import BERTH, fetch, filter_alive, run_berth, wait_until
 from tests.support.shapes import QWEN3_30B, write_config
 
@@ -127,11 +127,11 @@ def test_vllm_replicas_get_their_gpus_and_environment(
     assert len({start["env"]["VLLM_API_KEY"] for start in starts}) == len(masks)
     for start, replica in zip(starts, server.plan.models[0].replicas, strict=True):
         assert tuple(start["argv"][:-2]) == replica.command
-        assert (flag(replica, "--max-model-len"), flag(replica, "--host")) == (
+        assert (flag_value(replica, "--max-model-len"), flag_value(replica, "--host")) == (
             "131072",
             "127.0.0.1",
         )
-        assert tensor is None or flag(replica, "--tensor-parallel-size") == tensor
+        assert tensor is None or flag_value(replica, "--tensor-parallel-size") == tensor
         wanted = {
             "NCCL_SOCKET_IFNAME": "lo",
             "TORCHDYNAMO_DISABLE": "1",

@@ -8,7 +8,7 @@ import pytest
 import berth
 from berth.config.serve_config import read_serve_config
 from berth.errors import InputError
-from tests.support.plans import flag, groups
+from tests.support.plans import flag_value, replica_devices
 from tests.support.servers import fetch, run_server
 from tests.support.shapes import LLAMA_8B, write_config, write_dense_gguf
 
@@ -70,10 +70,10 @@ def test_mapping_of_flags_becomes_a_command_line(plan):
 
 def test_deployment_devices_are_kept_where_the_options_allow(plan):
     text = "exclude_device: 0\nmodels:\n- {source: m.gguf, exclude_device: 1}"
-    assert groups(plan(text)) == [["cuda:2"]]
+    assert replica_devices(plan(text)) == [["cuda:2"]]
     text = "device: Vulkan1\nmodels: [m.gguf]"
-    assert groups(plan(text, backend="vulkan")) == [["cuda:1"]]
-    assert groups(plan(text, backend="cpu")) == [["cpu"]]
+    assert replica_devices(plan(text, backend="vulkan")) == [["cuda:1"]]
+    assert replica_devices(plan(text, backend="cpu")) == [["cpu"]]
 
 
 def test_plan_gives_the_origin_of_each_winning_value(plan, tmp_path, monkeypatch):
@@ -118,8 +118,8 @@ def test_higher_source_wins_between_an_option_and_its_engine_flag(plan):
 )
 def test_command_line_devices_override_any_recipe(plan, line):
     result = plan(f"source: m.gguf\n{line}", device="2")
-    assert groups(result) == [["cuda:2"]] and "r.yaml:2" in result.warnings[0]
-    assert flag(result.models[0].replicas[0], "-ngl") == "999"
+    assert replica_devices(result) == [["cuda:2"]] and "r.yaml:2" in result.warnings[0]
+    assert flag_value(result.models[0].replicas[0], "-ngl") == "999"
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,10 @@ def test_a_deployment_places_each_model(plan):
     text = "models:\n- {source: m.gguf, device: 2}\n- {source: hf, name: b, device: 0-1}"
     result = plan(text)
     assert [model.name for model in result.models] == ["m.gguf", "b"]
-    assert (groups(result, 0), groups(result, 1)) == ([["cuda:2"]], [["cuda:0"], ["cuda:1"]])
+    assert (replica_devices(result, 0), replica_devices(result, 1)) == (
+        [["cuda:2"]],
+        [["cuda:0"], ["cuda:1"]],
+    )
 
 
 def test_lemonade_model_is_found_by_either_file_or_by_name(plan, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from berth.config.serve_config import read_serve_config
 from berth.errors import InputError
 from berth.ray import LLMConfig, ModelLoadingConfig
 from tests.support.fake_engine import FakeEngine
-from tests.support.plans import flag, groups
+from tests.support.plans import flag_value, replica_devices
 
 
 @pytest.fixture
@@ -41,7 +41,10 @@ def test_engine_kwargs_go_to_the_engine_that_is_chosen(write_llm_config, tmp_pat
         path, engine_path=FakeEngine(tmp_path / "cuda", "vllm", version="0.19.0").program
     )
     (replica,) = plan.models[0].replicas
-    assert (flag(replica, "--precision"), flag(replica, "--context")) == ("float32", "128")
+    assert (flag_value(replica, "--precision"), flag_value(replica, "--context")) == (
+        "float32",
+        "128",
+    )
     assert "float16 runs as float32" in str(plan) and "here: --no-enable-prefix" in str(plan)
 
     (replica,) = (
@@ -49,15 +52,20 @@ def test_engine_kwargs_go_to_the_engine_that_is_chosen(write_llm_config, tmp_pat
         .models[0]
         .replicas
     )
-    assert (flag(replica, "--dtype"), flag(replica, "--max-model-len")) == ("float16", "128")
+    assert (flag_value(replica, "--dtype"), flag_value(replica, "--max-model-len")) == (
+        "float16",
+        "128",
+    )
     assert "--no-enable-prefix-caching" in replica.command
 
 
 def test_config_with_no_device_fields_gets_one_gpu_replica(write_llm_config):
-    assert groups(berth.plan(write_llm_config(), hardware="4xL4")) == [["cuda:0"]]
+    assert replica_devices(berth.plan(write_llm_config(), hardware="4xL4")) == [["cuda:0"]]
     with pytest.raises(InputError, match=r"config.yaml:1: .*asks for a GPU.*use_cpu: true"):
         berth.plan(write_llm_config(), hardware="cpu")
-    assert groups(berth.plan(write_llm_config(), hardware="cpu", device="cpu")) == [["cpu"]]
+    assert replica_devices(berth.plan(write_llm_config(), hardware="cpu", device="cpu")) == [
+        ["cpu"]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -71,9 +79,9 @@ def test_config_with_no_device_fields_gets_one_gpu_replica(write_llm_config):
 )
 def test_accelerator_type_selects_the_matching_gpu(write_llm_config, kind, device):
     hardware = "L40S+L4+A100-40GB+A100-80GB+A10G+MI300X"
-    assert groups(berth.plan(write_llm_config(accelerator_type=kind), hardware=hardware)) == [
-        [device]
-    ]
+    assert replica_devices(
+        berth.plan(write_llm_config(accelerator_type=kind), hardware=hardware)
+    ) == [[device]]
     with pytest.raises(InputError, match=f"accelerator_type: {kind}.*The GPUs here: Tesla T4"):
         berth.plan(write_llm_config(accelerator_type=kind), hardware="T4")
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from berth.config.documents import DocumentNode, find_closest_key, read_document
+from berth.config.documents import DocumentNode, Section, find_closest_key, read_document
 from berth.config.precedence import ConfigSource, Priority, Setting, make_config_source
 from berth.config.recipes import Recipe, read_setting
 from berth.errors import InputError
@@ -153,7 +153,7 @@ def _has_any_key(node: DocumentNode, keys: set[str]) -> bool:
     return isinstance(node.content, dict) and not keys.isdisjoint(node.content)
 
 
-def _read_engine(section: Mapping[str, DocumentNode]) -> str:
+def _read_engine(section: Section) -> str:
     return section["recipe"].as_text("recipe").lower() if "recipe" in section else _DEFAULT_ENGINE
 
 

@@ -2,12 +2,11 @@
 
 import json
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from berth.config.documents import DocumentNode, normalize_key, read_document
+from berth.config.documents import DocumentNode, Section, normalize_key, read_document
 from berth.config.flags import Flags
 from berth.config.importers.ray_resources import DeviceRequirement, read_amount, read_resources
 from berth.config.precedence import ConfigSource, Priority, Setting
@@ -169,12 +168,12 @@ def read_llm_config(document: DocumentNode, application_env: DocumentNode | None
     env_node = config.get("runtime_env") or application_env or document
     settings |= replica_settings
     settings["device"] = Setting(devices, document.location)
-    settings["ray_options"] = settings["hosting"] = Setting(ray_options, env_node.location)
+    settings["ray_options"] = Setting(ray_options, env_node.location)
     recipe = Recipe(source, (name,), warnings=(*warnings, *resources.warnings))
     return recipe.with_sources(ConfigSource(Priority.DEPLOYMENT, settings, flags))
 
 
-def _check_supported(config: Mapping[str, DocumentNode]) -> None:
+def _check_supported(config: Section) -> None:
     for key in _UNSUPPORTED_KEYS:
         if key in config and config[key].content:
             problem = f"Berth does not support {key}. Remove it."
@@ -254,12 +253,12 @@ def _select_devices(
     )
 
 
-def _read_count(section: Mapping[str, DocumentNode], key: str, minimum: int = 1) -> int | None:
+def _read_count(section: Section, key: str, minimum: int = 1) -> int | None:
     return section[key].parse(key, count(minimum)) if key in section else None
 
 
 def _read_replica_counts(
-    deployment: Mapping[str, DocumentNode], document: DocumentNode
+    deployment: Section, document: DocumentNode
 ) -> tuple[dict[str, Setting], dict[str, Any]]:
     """Return the settings for the number of replicas, and Ray's other autoscaling options."""
     count_node, autoscaling = deployment.get("num_replicas"), deployment.get("autoscaling_config")
@@ -289,11 +288,11 @@ def _read_replica_counts(
     return {key: Setting(value, node.location) for key, value in bounds.items()}, options
 
 
-def _read_numbers(section: Mapping[str, DocumentNode], keys: tuple[str, ...]) -> dict[str, Any]:
+def _read_numbers(section: Section, keys: tuple[str, ...]) -> dict[str, Any]:
     return {key: read_amount(section[key], key) for key in keys if key in section}
 
 
-def _read_serve_options(deployment: Mapping[str, DocumentNode]) -> dict[str, Any]:
+def _read_serve_options(deployment: Section) -> dict[str, Any]:
     options = _read_numbers(deployment, _TIMER_KEYS)
     if "name" in deployment:
         options["name"] = deployment["name"].as_text("name")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from berth.config.documents import DocumentNode
+from berth.config.documents import DocumentNode, Section
 from berth.config.ray_options import ACCELERATOR_PREFIX
 from berth.utils.text import sanitize_line
 
@@ -39,7 +39,7 @@ class ReplicaResources:
 
 
 def read_resources(
-    config: Mapping[str, DocumentNode], actor_options: DocumentNode | None, world_size: int
+    config: Section, actor_options: DocumentNode | None, world_size: int
 ) -> ReplicaResources:
     """Read a replica's resources. `world_size` is the tensor times the pipeline parallel size."""
     requirements = _read_device_fields(config)
@@ -80,7 +80,7 @@ def read_amount(node: DocumentNode, key: str) -> float:
     raise node.error(f"{sanitize_line(key)} must be a number, 0 or more.", "invalid_value")
 
 
-def _read_device_fields(config: Mapping[str, DocumentNode]) -> list[DeviceRequirement]:
+def _read_device_fields(config: Section) -> list[DeviceRequirement]:
     requirements = []
     if (node := config.get("accelerator_type")) and (name := node.as_text("accelerator_type")):
         description, is_cpu = f"accelerator_type: {sanitize_line(name)}", name.upper() == "CPU"
@@ -92,9 +92,7 @@ def _read_device_fields(config: Mapping[str, DocumentNode]) -> list[DeviceRequir
         section = node.as_section("accelerator_config", ("kind", "topology"))
         kind = section["kind"].as_text("kind").lower() if "kind" in section else None
         if "topology" in section or kind not in (None, "cpu", "gpu"):
-            problem = (
-                "Berth supports only an accelerator_config of kind cpu or gpu, without topology."
-            )
+            problem = "accelerator_config must have kind cpu or gpu, and no topology."
             raise node.error(problem, "unsupported_setting")
         if kind:
             description = f"accelerator_config.kind: {kind}"
