@@ -1,12 +1,14 @@
-"""The planner's vLLM figures against logs of real starts: python -m benchmarks.vllm_memory FOLDER
+"""Compares the vLLM memory estimates with the logs of real starts.
 
-FOLDER has `starts.json`, a list of records, and the configs that they name.
+Usage: python -m benchmarks.vllm_memory FOLDER
+
+FOLDER has `starts.json`, which is a list of records, and the model configs that they name.
 """
 
 import json
 import statistics
 import sys
-from dataclasses import astuple
+from dataclasses import fields
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -14,26 +16,25 @@ from unittest import mock
 import numpy as np
 
 from berth.checkpoints.config_shape import shape_from_config
-from berth.config.options import read_deployment_config
-from berth.engines.discovery import parse_version
+from berth.checkpoints.safetensors_checkpoint import SafetensorsCheckpoint
+from berth.config.flags import Flags
+from berth.config.settings import DeploymentConfig
+from berth.engines.base.install import EngineInstall, parse_version
+from berth.engines.registry import ADAPTERS
 from berth.engines.vllm.memory import VllmMemoryEstimator
-from berth.engines.vllm.overhead import MEASURED, MeasuredOverheads
+from berth.engines.vllm.overhead import MeasuredOverheads
 from berth.errors import InputError
 from berth.hardware.catalog import lookup_architecture, make_default_cpu
 from berth.hardware.inventory import Device, Inventory
-from berth.planner.inputs import EngineInstall, ModelRequest
+from berth.planner.inputs import Machine, ModelRequest
 from berth.planner.planning import make_plan
 from berth.utils.units import GIB
 
-_FLAGS = {
-    "gpu_memory_utilization": "--gpu-memory-utilization",
-    "max_num_seqs": "--max-num-seqs",
-    "max_num_batched_tokens": "--max-num-batched-tokens",
-    "dtype": "--dtype",
-    "kv_cache_dtype": "--kv-cache-dtype",
-    "quantization": "--quantization",
-}
-_UNDATED = {True: "0.7.2", False: "0.10.1"}  # by whether the record says it ran the V0 engine
+# The keys of a record that are also flags of `vllm serve`.
+_FLAG_KEYS = (
+    *("gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens"),
+    *("dtype", "kv_cache_dtype", "quantization"),
+)
 
 
 def read_records(folder):
@@ -41,126 +42,133 @@ def read_records(folder):
     return [record | {"config": folder / record["config"]} for record in records]
 
 
-def card_gib(record):
+def select_successful(records):
+    """Return the starts that succeeded, and whose log has enough to compare with."""
+    started = (record for record in records if record["outcome"] == "started")
+    return [r for r in started if r["vllm_version"] and _gpu_gib(r) and r["kv_tokens"]]
+
+
+def select_failed(records):
+    return [record for record in records if record["outcome"] in ("oom", "kv_too_small")]
+
+
+def _gpu_gib(record):
     return record["gpu_total_gib"] or record["same_card_total_gib"]
 
 
-def comparable(records):
-    started = (r for r in records if r["outcome"] == "started")
-    return [r for r in started if r["vllm_version"] and card_gib(r) and r["kv_tokens"]]
+def _max_num_seqs(record):
+    """Return the start's setting, or else vLLM's default, which is not Berth's."""
+    return record["max_num_seqs"] or (1024 if _gpu_gib(record) >= 70 else 256)
 
 
 @cache
-def _shape(path):
-    return shape_from_config(json.loads(path.read_text()), path)[0]
+def _read_checkpoint(path):
+    config = json.loads(path.read_text())
+    return SafetensorsCheckpoint(path=path, config=config, shape=shape_from_config(config, path)[0])
 
 
-def _plan(record, **options):
-    name, size = record["gpu_name"] or "GPU", int(card_gib(record) * GIB)
+def _plan_replica(record, **options):
+    """Plan the record's model and context on the record's GPUs and vLLM version."""
+    name, size_bytes = record["gpu_name"] or "GPU", int(_gpu_gib(record) * GIB)
     backend = "rocm" if "AMD" in name else "cuda"
+    architecture = lookup_architecture(name)
     devices = tuple(
         Device(
-            f"{backend}:{n}",
+            f"{backend}:{i}",
             name,
-            size,
-            size,
-            architecture=lookup_architecture(name),
-            mask_entry=str(n),
+            size_bytes,
+            size_bytes,
+            architecture=architecture,
+            mask_entry=str(i),
         )
-        for n in range(record["gpu_count"])
+        for i in range(record["gpu_count"])
     )
-    version = record["vllm_version"] or _UNDATED["V0" in (record["note"] or "")]
-    build = EngineInstall("vllm", "vllm", (backend,), parse_version(version))
-    request = ModelRequest("model", _shape(record["config"]), read_deployment_config(options, {}))
-    inventory = Inventory(make_default_cpu([size] * len(devices)), devices)
-    return make_plan([request], inventory, [build]).models[0].replicas[0]
+    # A record without a version may still say which of vLLM's two engines it ran.
+    version = record["vllm_version"] or ("0.7.2" if "V0" in (record["note"] or "") else "0.10.1")
+    install = EngineInstall("vllm", "vllm", (backend,), parse_version(version))
+    inventory = Inventory(make_default_cpu([size_bytes] * len(devices)), devices)
+    config = DeploymentConfig(context=record["max_model_len"], **options)
+    request = ModelRequest("model", _read_checkpoint(record["config"]), config, ADAPTERS["vllm"])
+    return make_plan([request], Machine(inventory, [install], ADAPTERS)).models[0].replicas[0]
 
 
-def predict(record, constants=MEASURED):
-    """Weights in GiB on the first rank, and cache tokens, with the record's own settings."""
-    flags = [f"{flag}={record[key]}" for key, flag in _FLAGS.items() if record[key]]
-    if not record["max_num_seqs"]:  # vLLM's default, which is not Berth's
-        flags.append(f"--max-num-seqs={1024 if card_gib(record) >= 70 else 256}")
-    with mock.patch.object(VllmMemoryEstimator, "measured", constants):
-        replica = _plan(
+def compute_errors(record, measured=VllmMemoryEstimator.measured):
+    """Return the errors in the first rank's weights and in the KV cache's tokens, in percent."""
+    settings = record | {"max_num_seqs": _max_num_seqs(record)}
+    flags = [f"--{key}={settings[key]}" for key in _FLAG_KEYS if settings[key]]
+    with mock.patch.object(VllmMemoryEstimator, "measured", measured):
+        replica = _plan_replica(
             record,
-            engine_args=flags,
-            context=record["max_model_len"],
+            engine_args=Flags.parse(flags),
             tensor_parallel=record["tensor_parallel"],
             pipeline_parallel=record["pipeline_parallel"],
         )
-    return replica.device_memory[0].weights_bytes / GIB, replica.kv_tokens
+    weights_ratio = replica.device_memory[0].weights_bytes / GIB / record["weights_gib_per_gpu"]
+    return 100 * (weights_ratio - 1), 100 * (replica.kv_tokens / record["kv_tokens"] - 1)
 
 
-def errors(record, constants=MEASURED):
-    """In percent."""
-    logged = record["weights_gib_per_gpu"], record["kv_tokens"]
-    return [100 * (a / b - 1) for a, b in zip(predict(record, constants), logged, strict=True)]
+def fit_overheads(records):
+    """Fit the constants by least squares, since the KV cache's tokens are linear in them.
+
+    A constant that affects none of the records stays 0.
+    """
+
+    def token_errors(constants_gib):
+        return np.array([compute_errors(r, MeasuredOverheads(*constants_gib))[1] for r in records])
+
+    num_constants, step_gib = len(fields(MeasuredOverheads)), 0.5
+    intercepts = token_errors([0] * num_constants)
+    stepped = np.array([token_errors(row) for row in np.eye(num_constants) * step_gib])
+    slopes = (stepped - intercepts).T / step_gib
+    return MeasuredOverheads(*np.linalg.lstsq(slopes, -intercepts, rcond=1e-3)[0])
 
 
-def mean_errors(pairs):
-    return [statistics.mean(map(abs, column)) for column in zip(*pairs, strict=True)]
+def compute_mean_errors(records):
+    """Return the mean absolute errors in the weights, the tokens, and the held-out tokens.
 
-
-def fitted(records):
-    """Least squares, as tokens are linear in the constants. One that no record shows stays 0."""
-    count, step_gib = len(astuple(MEASURED)), 0.5
-    base = np.array([errors(r, MeasuredOverheads(*[0] * count))[1] for r in records])
-    moved = [
-        [errors(r, MeasuredOverheads(*row))[1] for r in records] for row in np.eye(count) * step_gib
-    ]
-    slopes = (np.array(moved) - base).T / step_gib
-    return MeasuredOverheads(*np.linalg.lstsq(slopes, -base, rcond=1e-3)[0])
-
-
-def left_out_errors(records):
-    """Each model's, with the constants fitted to the other models alone."""
-    pairs = []
+    For the last, each model is estimated with constants fitted to the other models alone.
+    """
+    held_out = []
     for config in dict.fromkeys(record["config"] for record in records):
-        constants = fitted([record for record in records if record["config"] != config])
-        pairs += [errors(record, constants) for record in records if record["config"] == config]
-    return pairs
+        measured = fit_overheads([record for record in records if record["config"] != config])
+        held_out += [compute_errors(r, measured)[1] for r in records if r["config"] == config]
+    weights, tokens = zip(*map(compute_errors, records), strict=True)
+    return [statistics.mean(map(abs, errors)) for errors in (weights, tokens, held_out)]
 
 
-def departures(record):
-    """How the default plan for a failed start's model and cards is safer than that start."""
+def list_safer_choices(record):
+    """List the ways in which Berth's default plan is safer than a start that failed."""
     try:
-        replica = _plan(record, context=record["max_model_len"])
+        flags = _plan_replica(record).flags
     except InputError:
         return ["refused"]
-    ours = {
-        "gpu_memory_utilization": replica.flags.number("--gpu-memory-utilization"),
-        "max_num_seqs": replica.flags.count("--max-num-seqs"),
-    }
-    theirs = {
-        "gpu_memory_utilization": record["gpu_memory_utilization"] or 0.9,
-        "max_num_seqs": record["max_num_seqs"] or (1024 if card_gib(record) >= 70 else 256),
-    }
-    changes = [
-        f"{key} {ours[key]:g}, not {theirs[key]:g}" for key in ours if ours[key] < theirs[key]
-    ]
-    # A cache that was too small is mended by a larger share, where running out is not.
-    share = ours["gpu_memory_utilization"]
-    if record["outcome"] == "kv_too_small" and share > theirs["gpu_memory_utilization"]:
-        changes.append(f"gpu_memory_utilization {share:g}, with room for the context")
-    return changes
+    choices = []
+    utilization = flags.number("--gpu-memory-utilization")
+    failed_utilization = record["gpu_memory_utilization"] or 0.9
+    if utilization < failed_utilization:
+        choices.append(f"gpu_memory_utilization {utilization:g}, not {failed_utilization:g}")
+    if (max_num_seqs := flags.count("--max-num-seqs")) < _max_num_seqs(record):
+        choices.append(f"max_num_seqs {max_num_seqs}, not {_max_num_seqs(record)}")
+    # A higher utilization fixes a KV cache that was too small, but not an out-of-memory error.
+    if record["outcome"] == "kv_too_small" and utilization > failed_utilization:
+        choices.append(f"gpu_memory_utilization {utilization:g}, with room for the context")
+    return choices
 
 
 def main(folder):
     records = read_records(folder)
-    every = comparable(records)
-    for record in every:
-        print("{:55} weights {:+5.1f}%  tokens {:+6.1f}%".format(record["id"], *errors(record)))
-    printed = [record for record in every if record["gpu_total_gib"]]
-    print("\n| Starts | Weights | Cache tokens | Each model left out |\n|---|---|---|---|")
-    for title, chosen in (("whose log gives the card's total", printed), ("in all", every)):
-        weights, tokens = mean_errors(map(errors, chosen))
-        left_out = mean_errors(left_out_errors(chosen))[1]
-        print(f"| {len(chosen)} {title} | {weights:.2f}% | {tokens:.2f}% | {left_out:.2f}% |")
+    starts = select_successful(records)
+    for record in starts:
+        weights, tokens = compute_errors(record)
+        print(f"{record['id']:55} weights {weights:+5.1f}%  tokens {tokens:+6.1f}%")
+    with_total = [record for record in starts if record["gpu_total_gib"]]
+    print("\n| Starts | Weights | KV cache tokens | Model held out |\n|---|---|---|---|")
+    for label, chosen in (("whose log gives the GPU's total", with_total), ("in all", starts)):
+        errors = " | ".join(f"{error:.2f}%" for error in compute_mean_errors(chosen))
+        print(f"| {len(chosen)} {label} | {errors} |")
     print()
-    for record in records:
-        if record["outcome"] in ("oom", "kv_too_small"):
-            print(f"{record['id']:58} {'; '.join(departures(record)) or 'NO SAFER'}")
+    for record in select_failed(records):
+        print(f"{record['id']:58} {'; '.join(list_safer_choices(record)) or 'NO SAFER'}")
 
 
 if __name__ == "__main__":

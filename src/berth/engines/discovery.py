@@ -144,22 +144,3 @@ def _describe_engine(
         "builds": builds,
         "missing": {backend: adapter.install_advice(backend) for backend in missing},
     }
-
-
-# TRANSITIONAL
-def builtin_builds():
-    return ADAPTERS["builtin"].finder.inspect([], None, {})[0]
-
-
-def llama_builds(inventory, envs):
-    return ADAPTERS["llamacpp"].finder.inspect([], inventory, os.environ)[0]
-
-
-def vllm_build(program, environ):
-    from berth.engines.vllm.install import inspect_program
-
-    return inspect_program(program, environ)
-
-
-def assumed_builds(inventory, version):
-    return assume_installs(inventory, None if version == () else ".".join(map(str, version or "?")))

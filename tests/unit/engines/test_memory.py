@@ -69,7 +69,7 @@ def test_builtin_honors_a_files_dtype_and_warns_of_the_rest(llama):
             "conflicting_options",
         ),
         ("llamacpp", "gguf", {"precision": "float16"}, "unsupported_option"),
-        ("llamacpp", "gguf", {"engine_args": "-ts 0,0"}, "invalid_flag_value"),
+        ("llamacpp", "gguf", {"engine_args": "-ts 0,0"}, "invalid_engine_flags"),
     ],
 )
 def test_settings_that_an_engine_cannot_take_are_refused(request, engine, model, options, code):

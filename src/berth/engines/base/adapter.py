@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.config.settings import DeploymentConfig
-from berth.engines.base.errors import FailureDiagnosis
+from berth.engines.base.errors import COMMON_CAUSES, FailureDiagnosis, diagnose_exit
 from berth.engines.base.flags import FlagTable
 from berth.engines.base.install import EngineInstall, InstallFinder
 from berth.engines.base.memory import MemoryEstimator
@@ -32,6 +32,7 @@ class EngineAdapter(ABC):
         api_key_variable: The environment variable from which the engine reads its API key. A flag
             would show the key in the process list.
         no_progress_flags: Engine flags that turn off the translator's `progress_route`.
+        failure_causes: Patterns in the engine's log, each with the cause that it suggests.
     """
 
     name: ClassVar[str]
@@ -40,6 +41,7 @@ class EngineAdapter(ABC):
     beams_summary: ClassVar[str]
     api_key_variable: ClassVar[str]
     no_progress_flags: ClassVar[tuple[str, ...]] = ()
+    failure_causes: ClassVar[Mapping[str, str]] = COMMON_CAUSES
     capabilities: ClassVar[EngineCapabilities]
     finder: ClassVar[InstallFinder]
     flag_table_class: ClassVar[type[FlagTable]]
@@ -85,9 +87,9 @@ class EngineAdapter(ABC):
     ) -> Supported | Unsupported:
         """Implement `supports`, for a model that has passed `unsupported_reason`."""
 
-    @abstractmethod
     def install_advice(self, backend: str) -> str:
         """Say how to install the engine for a backend, in a sentence without its full stop."""
+        return self.finder.install_advice(backend)
 
     def install_problem(
         self, install: EngineInstall, plan: ReplicaPlan | None = None
@@ -124,7 +126,7 @@ class EngineAdapter(ABC):
 
     def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         """Describe a replica in the `Serving ...` line, given its response on `/health`."""
-        return f"{self.title}, {plan.device_backend.backend}"
+        return f"{self.title}, {plan.backend}"
 
     def translator(self) -> RequestTranslator:
         """Return a translator that knows the engine's API, and nothing about a model."""
@@ -142,21 +144,6 @@ class EngineAdapter(ABC):
         """Return whether the watchdog can see the replica's progress between its responses."""
         return not plan.flags.find(*self.no_progress_flags)
 
-    @abstractmethod
-    def diagnose(
-        self, plan: ReplicaPlan, status: int, log_lines: Sequence[str]
-    ) -> FailureDiagnosis:
-        """Explain why a replica's process ended, from its exit status and the end of its log."""
-
-    # TRANSITIONAL
-    dialect = property(lambda self: self.translator())
-    runs = property(lambda self: self.models_summary)
-    beams = property(lambda self: self.beams_summary)
-
-    def download(self, checkpoint):
-        from berth.checkpoints.store import ModelStore
-
-        ModelStore().pull(checkpoint, engine_downloads=self.capabilities.downloads_weights)
-
-
-from berth.engines.base.replica import Endpoint  # noqa: E402, F401
+    def diagnose(self, plan: ReplicaPlan, status: int, log: Sequence[str]) -> FailureDiagnosis:
+        """Explain why a replica's process ended, from its exit status and its last log lines."""
+        return diagnose_exit(self.failure_causes, status, log)

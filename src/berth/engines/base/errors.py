@@ -48,25 +48,11 @@ def describe_exit(status: int) -> str:
     return f"exited with status {status}"
 
 
-def diagnose_exit(
-    causes: Mapping[str, str], status: int, log_lines: Sequence[str]
-) -> FailureDiagnosis:
+def diagnose_exit(causes: Mapping[str, str], status: int, log: Sequence[str]) -> FailureDiagnosis:
     """Find the first of `causes` in the log, or else fall back on the port and the signal."""
-    log = "\n".join(log_lines)
-    is_port_conflict = bool(_PORT_IN_USE.search(log))
-    cause = next(
-        (cause for pattern, cause in causes.items() if re.search(pattern, log, re.I)), None
-    )
+    text = "\n".join(log)
+    is_port_conflict = bool(_PORT_IN_USE.search(text))
+    cause = next((causes[pattern] for pattern in causes if re.search(pattern, text, re.I)), None)
     if not cause and is_port_conflict:
         cause = "other programs keep taking the engine's port"
     return FailureDiagnosis(cause or _SIGNAL_CAUSES.get(status), is_port_conflict)
-
-
-# TRANSITIONAL
-PORT_TAKEN = _PORT_IN_USE
-
-
-def likely_cause(plan, status, log):
-    from berth.engines.registry import ADAPTERS
-
-    return ADAPTERS[plan.device_backend.install.engine].diagnose(plan, status, log).cause

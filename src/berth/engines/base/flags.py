@@ -157,7 +157,7 @@ class FlagTable:
                 for flag in filter(self.selects_devices, flags.items):
                     flags = flags.without(flag.key)
                     warnings.append(
-                        f"{flag.origin} sets {flag}, which is left out since you chose the devices."
+                        f"{flag.origin} sets {flag}, which is left out as you chose the devices."
                     )
             reconciled.append(replace(source, flags=flags, settings=settings))
         return reconciled, warnings
@@ -211,25 +211,3 @@ def _has_devices_overridden(source: ConfigSource, above: Sequence[ConfigSource])
     keys = ["device"] if source.priority == Priority.DEPLOYMENT else DEVICE_CHOICE_KEYS
     threshold = max(source.priority, Priority.RECIPE)
     return any(higher.priority > threshold and higher.chooses_devices(keys) for higher in above)
-
-
-# TRANSITIONAL
-def _new(cls, options=()):
-    from berth.engines.registry import ADAPTERS
-
-    if options == "builtin" or not isinstance(options, str):
-        return object.__new__(cls)
-    return object.__new__(ADAPTERS[options].flag_table_class)
-
-
-_init = FlagTable.__init__
-FlagTable.__new__ = _new
-FlagTable.__init__ = lambda self, options=(): _init(
-    self, () if isinstance(options, str) else options
-)
-
-
-def installed_table(build, environ):
-    from berth.engines.registry import ADAPTERS
-
-    return ADAPTERS[build.engine].flag_table(build, environ)

@@ -72,7 +72,7 @@ class DeviceBackend:
 
 
 class InstallFinder(ABC):
-    """Finds one engine's installations on a machine.
+    """Finds one engine's installations on a machine, and says how to add one.
 
     Attributes:
         program_name: The engine's executable, or None if the engine is part of Berth.
@@ -113,14 +113,13 @@ class InstallFinder(ABC):
     def assume(self, inventory: Inventory) -> list[EngineInstall]:
         """Return an installation for each backend, for a machine that is only described."""
 
+    @abstractmethod
+    def install_advice(self, backend: str) -> str:
+        """Say how to install the engine for a backend, in a sentence without its full stop."""
+
     def runs_on_cpu(self, install: EngineInstall) -> bool:
         return "cpu" in install.backends
 
 
 def is_executable(path: Path) -> bool:
     return os.access(path, os.X_OK) and path.is_file()
-
-
-# TRANSITIONAL
-EngineInstall.has_kernels = property(lambda self: "kernels" not in self.missing_components)
-EngineInstall.has_torch = property(lambda self: "torch" not in self.missing_components)

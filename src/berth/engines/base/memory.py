@@ -56,6 +56,7 @@ class MemoryEstimate:
     computes_on_host: bool = False  # Some layers run on the CPU, beside those on accelerators.
 
 
+@dataclass(eq=False)
 class MemoryEstimator(ABC):
     """Estimates the memory of one model under one installation of an engine, with no I/O.
 
@@ -71,13 +72,13 @@ class MemoryEstimator(ABC):
     uncounted_flags: ClassVar[tuple[str, ...]] = ()
     quantized_kv_flags: ClassVar[str] = ""
 
-    def __init__(
-        self, checkpoint: Checkpoint, config: DeploymentConfig, install: EngineInstall
-    ) -> None:
-        self.shape = checkpoint.shape
-        self.config = config
-        self.install = install
-        self.flags = config.engine_args
+    checkpoint: Checkpoint
+    config: DeploymentConfig
+    install: EngineInstall
+
+    def __post_init__(self) -> None:
+        self.shape = self.checkpoint.shape
+        self.flags = self.config.engine_args
         self.warnings: list[str] = []
 
     @abstractmethod

@@ -2,26 +2,26 @@
 
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.config.settings import DeploymentConfig
 from berth.engines import base
 from berth.engines.base import EngineInstall, EnginePriority, ReplicaPlan, Supported, Unsupported
+from berth.engines.base.flags import FlagTable
 from berth.engines.base.support import unmet_capability_reason
-from berth.engines.builtin import pending as registry
 from berth.engines.builtin.command import build_command
 from berth.engines.builtin.errors import MISSING_KERNELS, diagnose
 from berth.engines.builtin.flags import has_typed_flags
-from berth.engines.builtin.install import KERNELS, BuiltinFinder, torch_install_advice
+from berth.engines.builtin.install import KERNELS, BuiltinFinder
 from berth.engines.builtin.memory import BuiltinMemoryEstimator
-from berth.engines.builtin.pending import FAMILIES, builtin_objection  # noqa: F401
 from berth.engines.builtin.translate import BuiltinTranslator
 from berth.engines.vllm.flags import VllmFlagTable
 from berth.engines.vllm.settings import read_dtype
 from berth.errors import InputError
 from berth.hardware.inventory import Device
+from berth.models import registry
 from berth.utils.units import pluralize
 
 _MAX_WEIGHTS_FRACTION = 0.75  # 16-bit weights above this share of a GPU leave beams no KV cache.
@@ -47,6 +47,8 @@ class BuiltinAdapter(base.EngineAdapter):
     flag_table_class = VllmFlagTable  # `builtin.flags` says why.
     estimator_class = BuiltinMemoryEstimator
     translator_class = BuiltinTranslator
+    build_command = staticmethod(build_command)
+    diagnose = staticmethod(diagnose)
 
     def unsupported_reason(self, checkpoint: Checkpoint, config: DeploymentConfig) -> str | None:
         reason = super().unsupported_reason(checkpoint, config)
@@ -80,9 +82,6 @@ class BuiltinAdapter(base.EngineAdapter):
             return Supported(EnginePriority.PREFERRED, "it batches beam searches of any width")
         return Supported(EnginePriority.FALLBACK, "no other installed engine can run it there")
 
-    def install_advice(self, backend: str) -> str:
-        return torch_install_advice(backend)
-
     def install_problem(
         self, install: EngineInstall, plan: ReplicaPlan | None = None
     ) -> str | None:
@@ -92,18 +91,11 @@ class BuiltinAdapter(base.EngineAdapter):
     def describe_install(self, install: EngineInstall) -> str:
         return self.title if "cpu" in install.backends else f"{self.title} under PyTorch"
 
-    def flag_table(
-        self, install: EngineInstall | None, environ: Mapping[str, str]
-    ) -> base.FlagTable:
+    def flag_table(self, install: EngineInstall | None, environ: Mapping[str, str]) -> FlagTable:
         return self.flag_table_class()  # There is no program whose help could add to it.
 
     def absorb_flags(self, config: DeploymentConfig) -> DeploymentConfig:
         return config  # Flags that were written for vLLM set none of Berth's options here.
-
-    def build_command(
-        self, served: base.ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
-    ) -> base.LaunchCommand:
-        return build_command(served, plan)
 
     def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         precision, threads = plan.flags.text("--precision"), pluralize(plan.threads, "thread")
@@ -113,11 +105,6 @@ class BuiltinAdapter(base.EngineAdapter):
         self, served: base.ServedModelConfig, plan: ReplicaPlan
     ) -> base.RequestTranslator:
         return self.translator()  # The engine applies the tool fallback itself.
-
-    def diagnose(
-        self, plan: ReplicaPlan, status: int, log_lines: Sequence[str]
-    ) -> base.FailureDiagnosis:
-        return diagnose(status, log_lines)
 
 
 def _check_gpu(config: DeploymentConfig, device: Device) -> Unsupported | None:

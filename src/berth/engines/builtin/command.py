@@ -1,5 +1,7 @@
 """Builds the `python -m berth.inference` command and environment of a replica."""
 
+from collections.abc import Mapping
+
 from berth.engines.base import LaunchCommand, ReplicaPlan, ServedModelConfig
 from berth.hardware import masks
 
@@ -14,23 +16,16 @@ _ENV = {
 }
 
 
-def build_command(served: ServedModelConfig, plan: ReplicaPlan) -> LaunchCommand:
+def build_command(
+    served: ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
+) -> LaunchCommand:
     """Build the command for one replica. The memory estimator chose all of `plan.flags`."""
     # -P keeps the working directory, which may hold an untrusted model, off the import path.
-    command = [
-        plan.device_backend.install.program,
-        "-P",
-        "-m",
-        "berth.inference",
-        str(served.checkpoint.path),
-    ]
+    command = [plan.install.program, "-P", "-m", "berth.inference", str(served.checkpoint.path)]
     command += ["--threads", str(plan.threads), "--context", str(plan.context), *plan.flags.words()]
     if served.splits_reasoning and served.checkpoint.shape.task == "text":
         command.append("--split-reasoning")
-    if plan.device_backend.backend == "cpu":
+    if plan.backend == "cpu":
         return LaunchCommand(command, masks.CPU_ONLY_ENV | _ENV)
-    command += [
-        "--device",
-        _TORCH_DEVICES.get(plan.device_backend.backend, plan.device_backend.backend),
-    ]
+    command += ["--device", _TORCH_DEVICES.get(plan.backend, plan.backend)]
     return LaunchCommand(command, masks.make_child_env(plan.devices) | _ENV)

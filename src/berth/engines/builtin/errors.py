@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from berth.engines.base.errors import COMMON_CAUSES, FailureDiagnosis, diagnose_exit
+from berth.engines.base.replica import ReplicaPlan
 from berth.errors import InputError
 
 MISSING_KERNELS = (
@@ -14,8 +15,8 @@ MISSING_KERNELS = (
 )
 
 
-def diagnose(status: int, log_lines: Sequence[str]) -> FailureDiagnosis:
+def diagnose(plan: ReplicaPlan, status: int, log: Sequence[str]) -> FailureDiagnosis:
     """Diagnose the log. The engine exits with an InputError's status if it rejects the model."""
-    diagnosis = diagnose_exit(COMMON_CAUSES, status, log_lines)
+    diagnosis = diagnose_exit(COMMON_CAUSES, status, log)
     is_bad_input = status == InputError.exit_status and not diagnosis.is_port_conflict
     return replace(diagnosis, is_bad_input=is_bad_input)

@@ -49,12 +49,11 @@ class BuiltinFinder(InstallFinder):
     def runs_on_cpu(self, install: EngineInstall) -> bool:
         return "cpu" in install.backends and set(install.missing_components) != {KERNELS, TORCH}
 
-
-def torch_install_advice(backend: str) -> str:
-    """Say how to install PyTorch. pip replaces a build for another device only if forced."""
-    if backend in ("cpu", "metal"):
-        return "Run `pip install torch` in Berth's environment"
-    if backend not in _TORCH_PIP_OPTIONS:
-        return f"PyTorch has no build for {backend}"
-    command = f"pip install --force-reinstall torch{_TORCH_PIP_OPTIONS[backend]}"
-    return f"Run `{command}` in Berth's environment"
+    def install_advice(self, backend: str) -> str:
+        """Say how to install PyTorch. pip replaces a build for another device only if forced."""
+        if backend in ("cpu", "metal"):
+            return "Run `pip install torch` in Berth's environment"
+        if backend not in _TORCH_PIP_OPTIONS:
+            return f"PyTorch has no build for {backend}"
+        command = f"pip install --force-reinstall torch{_TORCH_PIP_OPTIONS[backend]}"
+        return f"Run `{command}` in Berth's environment"

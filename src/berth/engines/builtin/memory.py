@@ -7,17 +7,16 @@ allowances for PyTorch follow from the tensors of one step, and have not been me
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from berth.checkpoints.checkpoint import Checkpoint
 from berth.config.flags import Flags
-from berth.config.settings import DeploymentConfig
 from berth.engines import base
 from berth.engines.base import CapacityRequest, DeviceBudget, MemoryUsage, ParallelConfig
 from berth.engines.base.memory import DEFAULT_HOST_KV_TOKENS, count_shortfall
 from berth.engines.builtin.flags import read_precision
-from berth.engines.builtin.install import TORCH, torch_install_advice
-from berth.engines.builtin.pending import load_model, profile_model
+from berth.engines.builtin.install import TORCH, BuiltinFinder
 from berth.errors import InputError
 from berth.hardware.inventory import Device
+from berth.models.profile import profile_model
+from berth.models.registry import load_model
 from berth.protocol.engine_limits import BLOCK_SIZE, GPU_MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
 from berth.protocol.speech import DEFAULT_SPEECH_BEAM_WIDTH
 from berth.utils.units import GIB, MIB, pluralize, round_up
@@ -48,13 +47,12 @@ class _Costs:
 class BuiltinMemoryEstimator(base.MemoryEstimator):
     """Sizes one replica on one device, and writes the engine's `--precision` and `--kv-tokens`."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, config: DeploymentConfig, install: base.EngineInstall
-    ) -> None:
-        super().__init__(checkpoint, config, install)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        config, install = self.config, self.install
         self._uses_torch = config.executor == "torch" or "cpu" not in install.backends
         if self._uses_torch and TORCH in install.missing_components:
-            message = f"--executor torch needs PyTorch. {torch_install_advice('cpu')}."
+            message = f"--executor torch needs PyTorch. {BuiltinFinder().install_advice('cpu')}."
             raise InputError(message, code="engine_not_installed")
         self._precision, self.warnings = read_precision(config, self._uses_torch)
         if config.kv_tokens and (config.context or 0) > config.kv_tokens:
@@ -63,7 +61,7 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
                 "Raise --kv-tokens, or lower --context.",
                 code="conflicting_options",
             )
-        self._profile = profile_model(load_model(checkpoint))
+        self._profile = profile_model(load_model(self.checkpoint))
 
     def parallel_configs(self) -> list[ParallelConfig]:
         if (self.config.tensor_parallel or 1) * (self.config.pipeline_parallel or 1) > 1:

@@ -1,15 +1,13 @@
 """What llama.cpp can run, and on which devices."""
 
-from collections.abc import Mapping, Sequence
-
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.config.settings import DeploymentConfig
 from berth.engines import base
-from berth.engines.base import EngineInstall, EnginePriority, ReplicaPlan, Supported
+from berth.engines.base import EngineInstall, EnginePriority, Supported
 from berth.engines.llamacpp.command import build_command
 from berth.engines.llamacpp.errors import diagnose
 from berth.engines.llamacpp.flags import LlamaCppFlagTable
-from berth.engines.llamacpp.install import LlamaCppFinder, install_command
+from berth.engines.llamacpp.install import LlamaCppFinder
 from berth.engines.llamacpp.memory import LlamaCppMemoryEstimator
 from berth.engines.llamacpp.translate import LlamaCppTranslator
 from berth.hardware.inventory import Device
@@ -38,6 +36,8 @@ class LlamaCppAdapter(base.EngineAdapter):
     flag_table_class = LlamaCppFlagTable
     estimator_class = LlamaCppMemoryEstimator
     translator_class = LlamaCppTranslator
+    build_command = staticmethod(build_command)
+    diagnose = staticmethod(diagnose)
 
     def _supports_device(
         self,
@@ -47,19 +47,6 @@ class LlamaCppAdapter(base.EngineAdapter):
         install: EngineInstall | None,
     ) -> Supported:
         return Supported(EnginePriority.DEFAULT, "the checkpoint is a GGUF file")
-
-    def install_advice(self, backend: str) -> str:
-        return f"Run `{install_command(backend)}`, or give the --engine-path of a llama.cpp build"
-
-    def build_command(
-        self, served: base.ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
-    ) -> base.LaunchCommand:
-        return build_command(served, plan, environ)
-
-    def diagnose(
-        self, plan: ReplicaPlan, status: int, log_lines: Sequence[str]
-    ) -> base.FailureDiagnosis:
-        return diagnose(plan, status, log_lines)
 
 
 ADAPTER = LlamaCppAdapter()

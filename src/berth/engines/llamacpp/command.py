@@ -21,17 +21,11 @@ def build_command(
     """
     checkpoint, flags = served.checkpoint, plan.flags
     device_names, env, notes = _select_devices(plan)
-    command = [
-        plan.device_backend.install.program,
-        "-m",
-        str(checkpoint.path),
-        "--alias",
-        served.names[0],
-    ]
+    command = [plan.install.program, "-m", str(checkpoint.path), "--alias", served.names[0]]
     if checkpoint.projector and not flags.find("-mm", "--mmproj", "--no-mmproj"):
         command += ["--mmproj", str(checkpoint.projector)]
     command += ["--device", ",".join(device_names), "-t", str(plan.threads), *flags.words()]
-    if checkpoint.projector and plan.device_backend.backend == "cpu":
+    if checkpoint.projector and plan.backend == "cpu":
         command.append("--no-mmproj-offload")
     elif checkpoint.projector:  # The projector ignores --device, and would take the first GPU.
         env["MTMD_BACKEND_DEVICE"] = device_names[0]
@@ -44,9 +38,7 @@ def build_command(
     prompt_cache_mib = plan.spare_host_bytes // 2 // MIB // 256 * 256
     if prompt_cache_mib < _DEFAULT_PROMPT_CACHE_MIB and not flags.find("-cram", "--cache-ram"):
         env["LLAMA_ARG_CACHE_RAM"] = str(prompt_cache_mib)
-    return LaunchCommand(
-        [*command, "--host", "127.0.0.1"], {**plan.device_backend.install.env, **env}, notes
-    )
+    return LaunchCommand([*command, "--host", "127.0.0.1"], {**plan.install.env, **env}, notes)
 
 
 def _select_devices(plan: ReplicaPlan) -> tuple[list[str], dict[str, str], tuple[str, ...]]:
@@ -54,19 +46,15 @@ def _select_devices(plan: ReplicaPlan) -> tuple[list[str], dict[str, str], tuple
 
     A CUDA or ROCm process opens every GPU that it can see, so the other GPUs are masked too.
     """
-    if plan.device_backend.backend == "cpu":
+    if plan.backend == "cpu":
         return ["none"], dict(masks.CPU_ONLY_ENV), ()
     names_by_id = {
         device_id: name
-        for name, device_id in plan.device_backend.install.device_names.items()
-        if parse_device_name(name)[0] == plan.device_backend.backend
+        for name, device_id in plan.install.device_names.items()
+        if parse_device_name(name)[0] == plan.backend
     }
     names = [names_by_id[device.id] for device in plan.devices]
-    mask = (
-        masks.make_child_env(plan.devices)
-        if plan.device_backend.backend == plan.devices[0].backend
-        else {}
-    )
+    mask = masks.make_child_env(plan.devices) if plan.backend == plan.devices[0].backend else {}
     if not mask or len(names) == len(names_by_id):
         return names, {}, ()
     masked_names = [re.sub("[0-9]+$", str(index), name) for index, name in enumerate(names)]

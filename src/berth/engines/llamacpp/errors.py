@@ -14,9 +14,9 @@ _CAUSES = {
 }
 
 
-def diagnose(plan: ReplicaPlan, status: int, log_lines: Sequence[str]) -> FailureDiagnosis:
+def diagnose(plan: ReplicaPlan, status: int, log: Sequence[str]) -> FailureDiagnosis:
     """Diagnose the log. A replica on several devices may also have met a driver's bug."""
-    diagnosis = diagnose_exit(_CAUSES, status, log_lines)
+    diagnosis = diagnose_exit(_CAUSES, status, log)
     if len(plan.devices) == 1:
         return diagnosis
     hint = f"some drivers fail with several devices. Try one device: --device {plan.devices[0].id}"

@@ -46,6 +46,12 @@ class LlamaCppFinder(InstallFinder):
         listings = sorted(_assume_listings(inventory).items())
         return [_make_install("llama-server", names, {}, assumed=True) for _, names in listings]
 
+    def install_advice(self, backend: str) -> str:
+        """conda-forge's default build has the CPU and Vulkan backends."""
+        package = "'llama.cpp=*=cuda*'" if backend == "cuda" else "llama.cpp"
+        manager = "brew install" if backend == "metal" else "conda install -c conda-forge"
+        return f"Run `{manager} {package}`, or give the --engine-path of a llama.cpp build"
+
 
 def _make_install(
     program: str, device_names: Mapping[str, str], env: Mapping[str, str], assumed: bool = False
@@ -84,11 +90,3 @@ def library_env(program: Path, environ: Mapping[str, str]) -> dict[str, str]:
         return {}
     folders = [str(program.parent), environ.get("LD_LIBRARY_PATH")]
     return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
-
-
-def install_command(backend: str) -> str:
-    """Return the command that installs a build. conda-forge's default has the CPU and Vulkan."""
-    if backend == "metal":
-        return "brew install llama.cpp"
-    package = "'llama.cpp=*=cuda*'" if backend == "cuda" else "llama.cpp"
-    return f"conda install -c conda-forge {package}"

@@ -9,10 +9,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from berth.checkpoints.checkpoint import Checkpoint
 from berth.checkpoints.shape import LayerShape
 from berth.config.flags import Flags
-from berth.config.settings import DeploymentConfig
 from berth.engines import base
 from berth.engines.base import CapacityRequest, DeviceBudget, MemoryUsage, ParallelConfig
 from berth.engines.base.memory import count_shortfall, partition_layers
@@ -21,6 +19,7 @@ from berth.errors import InputError
 from berth.utils.units import MIB, round_up
 
 _GPU_LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
+_ROPE_FLAGS = ("--rope-scaling", "--rope-scale", "--rope-freq-scale")
 _BATCH, _MICRO_BATCH = ("-b", "--batch-size"), ("-ub", "--ubatch-size")
 _KV_TYPE_BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5}
 _KV_TYPE_BITS |= {"q4_0": 4.5, "iq4_nl": 4.5}
@@ -38,26 +37,19 @@ _PROJECTOR_COMPUTE_BYTES = 800 * MIB
 class LlamaCppMemoryEstimator(base.MemoryEstimator):
     """Adds up llama-server's weights, KV cache and compute buffers from a GGUF's header."""
 
-    context_extension_flags = (
-        "--rope-scaling",
-        "--rope-scale",
-        "--rope-freq-scale",
-        "--override-kv",
-    )
+    context_extension_flags = (*_ROPE_FLAGS, "--override-kv")
     uncounted_flags = (
         *("-ot", "--override-tensor", "-md", "--model-draft", "--spec-draft-model"),
         *("--lora", "--lora-scaled", "--rpc"),
     )
     quantized_kv_flags = "-ctk q8_0 -ctv q8_0"
 
-    def __init__(
-        self, checkpoint: Checkpoint, config: DeploymentConfig, install: base.EngineInstall
-    ) -> None:
-        super().__init__(checkpoint, config, install)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._reject_builtin_options("llama.cpp")
         shape = self.shape
         if shape.is_embedding:  # llama-server refuses to embed a text longer than a micro-batch.
-            max_tokens = min(config.context or shape.context, _MAX_EMBEDDING_BATCH_TOKENS)
+            max_tokens = min(self.config.context or shape.context, _MAX_EMBEDDING_BATCH_TOKENS)
             for spellings in (_BATCH, _MICRO_BATCH):
                 if not self.flags.find(*spellings):
                     self.flags = self.flags.plus(spellings[0], max(max_tokens, 512))
@@ -124,7 +116,7 @@ class LlamaCppMemoryEstimator(base.MemoryEstimator):
         num_caches = 1 if is_unified else num_slots
         cache_cells = total_cells // num_caches
         kv_bytes = [self._kv_bytes(x, cache_cells, num_caches, num_slots) for x in shape.layers]
-        missing_slots = max(0, request.contexts - min(num_slots, MAX_SLOTS))
+        missing_bytes = max(0, request.contexts - min(num_slots, MAX_SLOTS)) * max(1, sum(kv_bytes))
 
         flags = self.flags.plus("-c", total_cells if contexts > 1 else request.context)
         if not self._num_slots and not is_unified:
@@ -151,8 +143,7 @@ class LlamaCppMemoryEstimator(base.MemoryEstimator):
             warnings.append(f"The memory of -sm {self._split_mode} is estimated as a layer split.")
         return base.MemoryEstimate(
             device_memory=tuple(usages),
-            shortfall_bytes=count_shortfall(usages, budgets)
-            + missing_slots * max(1, sum(kv_bytes)),
+            shortfall_bytes=count_shortfall(usages, budgets) + missing_bytes,
             kv_tokens=total_cells,
             full_contexts=contexts,
             max_num_seqs=num_slots,
@@ -251,4 +242,4 @@ def _read_tensor_split(flags: Flags) -> list[float]:
     if all(re.fullmatch(r"[0-9]{0,12}\.?[0-9]{1,12}", p) for p in parts) and any(map(float, parts)):
         return list(map(float, parts))
     message = f"The engine flag -ts is {text!r}. Give proportions such as 3,1."
-    raise InputError(message, code="invalid_flag_value")
+    raise InputError(message, code="invalid_engine_flags")

@@ -1,19 +1,16 @@
 """What vLLM can run, and on which devices."""
 
-from collections.abc import Mapping, Sequence
-
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.checkpoints.shape import ModelShape
 from berth.config.settings import DeploymentConfig
 from berth.engines import base
-from berth.engines.base import EngineInstall, EnginePriority, ReplicaPlan, Supported, Unsupported
-from berth.engines.base.errors import diagnose_exit
+from berth.engines.base import EngineInstall, EnginePriority, Supported, Unsupported
 from berth.engines.base.support import unmet_capability_reason
 from berth.engines.vllm import versions
 from berth.engines.vllm.command import build_command
 from berth.engines.vllm.errors import CAUSES
 from berth.engines.vllm.flags import VllmFlagTable
-from berth.engines.vllm.install import VllmFinder, install_advice, planned_version
+from berth.engines.vllm.install import VllmFinder, planned_version
 from berth.engines.vllm.memory import VllmMemoryEstimator
 from berth.engines.vllm.settings import VllmSettings
 from berth.engines.vllm.translate import VllmTranslator
@@ -48,6 +45,8 @@ class VllmAdapter(base.EngineAdapter):
     flag_table_class = VllmFlagTable
     estimator_class = VllmMemoryEstimator
     translator_class = VllmTranslator
+    failure_causes = CAUSES
+    build_command = staticmethod(build_command)
 
     def unsupported_reason(self, checkpoint: Checkpoint, config: DeploymentConfig) -> str | None:
         if config.executor and not config.engine:
@@ -72,19 +71,6 @@ class VllmAdapter(base.EngineAdapter):
             return Unsupported(problem, priority=EnginePriority.DEFAULT if is_for_vllm else None)
         return Supported(EnginePriority.DEFAULT, "it is the fastest engine on these devices")
 
-    def install_advice(self, backend: str) -> str:
-        return install_advice(backend)
-
-    def build_command(
-        self, served: base.ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
-    ) -> base.LaunchCommand:
-        return build_command(served, plan, environ)
-
-    def diagnose(
-        self, plan: ReplicaPlan, status: int, log_lines: Sequence[str]
-    ) -> base.FailureDiagnosis:
-        return diagnose_exit(CAUSES, status, log_lines)
-
 
 def _unsupported_gpu_reason(
     shape: ModelShape, config: DeploymentConfig, device: Device, install: EngineInstall | None
@@ -94,7 +80,7 @@ def _unsupported_gpu_reason(
     if device.is_slice and version < versions.MIG_SLICES:
         return "vLLM before 0.20 cannot select a MIG slice"
     try:
-        settings = VllmSettings.from_flags(config.engine_args, shape)
+        settings = VllmSettings(config.engine_args, shape)
     except InputError:  # The estimator reports the bad flag, if vLLM is chosen.
         return None
     requirements = {"vLLM": 75 if version >= versions.VOLTA_REMOVED else 70}

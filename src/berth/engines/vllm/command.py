@@ -21,13 +21,7 @@ def build_command(
     if bad_name := next((name for name in served.names if name.startswith("-")), None):
         message = f"vLLM would read the model name {bad_name!r} as a flag. Give another --name."
         raise InputError(message, code="invalid_model_name")
-    command = [
-        plan.device_backend.install.program,
-        "serve",
-        checkpoint.name,
-        "--served-model-name",
-        *served.names,
-    ]
+    command = [plan.install.program, "serve", checkpoint.name, "--served-model-name", *served.names]
     command += ["--max-model-len", str(plan.context)]
     if parallel.tensor > 1:
         command += ["--tensor-parallel-size", str(parallel.tensor)]
@@ -48,7 +42,7 @@ def build_command(
         f"{variable}={environ[variable]} names no network interface here, so vLLM gets {loopback}."
         for variable, loopback in interfaces.items()
     )
-    env = {**plan.device_backend.install.env, **_device_env(plan)}
+    env = {**plan.install.env, **_device_env(plan)}
     env["OMP_NUM_THREADS"] = str(max(1, plan.threads // parallel.size))
     env |= {**interfaces, **plan.tuning_env, "VLLM_NO_USAGE_STATS": "1"}
     return LaunchCommand(command, env, warnings=warnings)
@@ -56,9 +50,9 @@ def build_command(
 
 def _device_env(plan: ReplicaPlan) -> Mapping[str, str]:
     """Restrict vLLM to the replica's GPUs or CPUs. Across nodes, Ray sets each worker's mask."""
-    if plan.device_backend.backend != "cpu":
+    if plan.backend != "cpu":
         return {} if plan.spans_nodes else masks.make_child_env(plan.devices)
-    unpinned = "nobind" if plan.device_backend.install.version >= versions.CPU_NOBIND else "all"
+    unpinned = "nobind" if plan.install.version >= versions.CPU_NOBIND else "all"
     return masks.CPU_ONLY_ENV | {"VLLM_CPU_OMP_THREADS_BIND": format_ranges(plan.cpus) or unpinned}
 
 

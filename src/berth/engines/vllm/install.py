@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from berth.engines.base.install import EngineInstall, InstallFinder, Version, parse_version
-from berth.engines.llamacpp.install import install_command as llamacpp_install_command
 from berth.engines.vllm import versions
 from berth.errors import BerthError
 from berth.hardware import sysfs
@@ -40,10 +39,15 @@ class VllmFinder(InstallFinder):
         return installs, warnings
 
     def assume(self, inventory: Inventory) -> list[EngineInstall]:
-        return [
-            EngineInstall("vllm", "vllm", (backend,), versions.LATEST, assumed=True)
-            for backend in _BACKENDS
-        ]
+        version = versions.LATEST
+        return [EngineInstall("vllm", "vllm", (b,), version, assumed=True) for b in _BACKENDS]
+
+    def install_advice(self, backend: str) -> str:
+        if command := _INSTALL_COMMANDS.get(backend):
+            return f"Run `{command}`, or give the --engine-path of a vLLM build"
+        if backend in _BACKENDS:
+            return f"Install vLLM's {backend.upper()} build, as described at {_INSTALL_GUIDE}"
+        return f"vLLM has no build for {backend}. Serve a GGUF of the model, on llama.cpp"
 
 
 def inspect_program(program: Path, environ: Mapping[str, str]) -> EngineInstall:
@@ -89,12 +93,3 @@ def _find_site_packages(program: Path, environ: Mapping[str, str]) -> Iterator[P
 def planned_version(install: EngineInstall | None) -> Version:
     """Return the release whose behavior Berth expects of an installation."""
     return max(install.version, versions.OLDEST) if install and install.version else versions.LATEST
-
-
-def install_advice(backend: str) -> str:
-    if command := _INSTALL_COMMANDS.get(backend):
-        return f"Run `{command}`, or give the --engine-path of a vLLM build"
-    if backend in _BACKENDS:
-        return f"Install vLLM's {backend.upper()} build, as described at {_INSTALL_GUIDE}"
-    command = llamacpp_install_command(backend)
-    return f"vLLM has no build for {backend}. Run `{command}`, and serve a GGUF of the model"

@@ -7,11 +7,9 @@ step, and gives the rest of that fraction to the KV cache. Utilizations here are
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from berth.checkpoints.checkpoint import Checkpoint
 from berth.checkpoints.quantization import AWQ, FP8
 from berth.checkpoints.shape import ModelShape
 from berth.config.flags import Flags
-from berth.config.settings import DeploymentConfig
 from berth.engines import base
 from berth.engines.base import CapacityRequest, DeviceBudget, MemoryUsage, ParallelConfig
 from berth.engines.base.memory import DEFAULT_HOST_KV_TOKENS, count_shortfall, partition_layers
@@ -60,18 +58,14 @@ class VllmMemoryEstimator(base.MemoryEstimator):
     quantized_kv_flags = "--kv-cache-dtype fp8"
     measured = overhead.MeasuredOverheads()
 
-    def __init__(
-        self, checkpoint: Checkpoint, config: DeploymentConfig, install: base.EngineInstall
-    ) -> None:
-        super().__init__(checkpoint, config, install)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        config, shape = self.config, self.shape
         self._reject_builtin_options("vLLM", precisions=("float32", "bfloat16", "float16"))
-        self._version = planned_version(install)
-        self._settings = settings = VllmSettings.from_flags(self.flags, self.shape)
-        self._checkpoint_shape = self.shape
-        encoder_params = 0 if settings.language_model_only else self.shape.encoder_params
-        self.shape = replace(
-            self.shape, quantization=settings.quantization, encoder_params=encoder_params
-        )
+        self._version = planned_version(self.install)
+        self._settings = settings = VllmSettings(self.flags, shape)
+        num_params = 0 if settings.language_model_only else shape.encoder_params
+        self.shape = replace(shape, quantization=settings.quantization, encoder_params=num_params)
         if config.precision and settings.dtype not in (None, config.precision):
             message = f"The engine flag --dtype contradicts --precision {config.precision}."
             raise InputError(f"{message} Give only one of them.", code="conflicting_options")
@@ -106,10 +100,8 @@ class VllmMemoryEstimator(base.MemoryEstimator):
 
     def invalid_tp_reason(self, tp_size: int) -> str | None:
         if tp_size not in self._invalid_tp_reasons:
-            reasons = weights.invalid_tp_reasons(
-                self.shape, tp_size, self._settings.expert_parallel
-            )
-            self._invalid_tp_reasons[tp_size] = next(reasons, None)
+            found = weights.invalid_tp_reasons(self.shape, tp_size, self._settings.expert_parallel)
+            self._invalid_tp_reasons[tp_size] = next(found, None)
         return self._invalid_tp_reasons[tp_size]
 
     def is_redundant(self, parallel: ParallelConfig) -> bool:
@@ -122,7 +114,7 @@ class VllmMemoryEstimator(base.MemoryEstimator):
         return any(parallel.size % tp == 0 and not self.invalid_tp_reason(tp) for tp in wider)
 
     def quantized_variants(self) -> list[tuple[str, ModelShape]]:
-        shape = self._checkpoint_shape
+        shape = self.checkpoint.shape
         bits = shape.quantization.bits if shape.quantization else 16
         return [
             (name, replace(shape, quantization=quantization))
@@ -148,7 +140,7 @@ class VllmMemoryEstimator(base.MemoryEstimator):
         else:
             per_mille = self._choose_utilization(ranks, request.fill)
             usages, shortfall_bytes, warnings = self._size_on_gpus(ranks, per_mille)
-            if not settings.gpu_memory_utilization:
+            if not settings.utilization:
                 flags = flags.plus("--gpu-memory-utilization", f"{per_mille / 1000:g}")
                 reasons.append(self._explain_utilization(ranks[0], per_mille))
 
@@ -294,25 +286,25 @@ class VllmMemoryEstimator(base.MemoryEstimator):
         estimate, it gets a margin of 0.25 GiB and 0.5% of the GPU.
         """
         one_context_bytes = layout.required_bytes(request.context, 1)
-        is_fixed = self._settings.gpu_memory_utilization or self._settings.kv_cache_bytes
+        is_fixed = self._settings.utilization or self._settings.kv_bytes
         if not is_fixed and budget.device.backend != "cpu":
             one_context_bytes += GIB // 4 + budget.device.memory_bytes // 200
         return max(one_context_bytes, layout.required_bytes(request.context, request.contexts))
 
     def _choose_utilization(self, ranks: Sequence[_Rank], fill: bool) -> float:
         """Return the thousandths of each GPU that vLLM takes. All ranks get the same."""
-        if self._settings.gpu_memory_utilization:
-            return self._settings.gpu_memory_utilization * 1000
+        if self._settings.utilization:
+            return self._settings.utilization * 1000
         needed, available, target = 1, _MAX_UTILIZATION_PER_MILLE, _MAX_UTILIZATION_PER_MILLE
         for rank in ranks:
             device = rank.budget.device
-            needed_bytes = rank.non_kv_bytes + (self._settings.kv_cache_bytes or rank.min_kv_bytes)
+            needed_bytes = rank.non_kv_bytes + (self._settings.kv_bytes or rank.min_kv_bytes)
             needed = max(needed, ceil_div(1000 * (needed_bytes + 1), device.memory_bytes))
             available_bytes = rank.budget.free_bytes - rank.overhead.unprofiled_bytes
             available = min(available, 1000 * available_bytes // device.memory_bytes)
             if device.shared_memory:
                 target = _SHARED_MEMORY_UTILIZATION_PER_MILLE
-        grows = fill and not self._settings.kv_cache_bytes
+        grows = fill and not self._settings.kv_bytes
         return max(0, min(available, max(needed, target) if grows else needed))
 
     def _explain_utilization(self, rank: _Rank, per_mille: float) -> str:
@@ -330,13 +322,13 @@ class VllmMemoryEstimator(base.MemoryEstimator):
         settings, usages, shortfall_bytes, warnings = self._settings, [], 0, []
         for rank in ranks:
             share_bytes = int(rank.budget.device.memory_bytes * per_mille / 1000)
-            kv_bytes = settings.kv_cache_bytes or share_bytes - rank.non_kv_bytes
+            kv_bytes = settings.kv_bytes or share_bytes - rank.non_kv_bytes
             left_bytes = rank.budget.free_bytes - max(share_bytes, rank.non_kv_bytes + kv_bytes)
             shortfall_bytes += max(0, rank.min_kv_bytes - kv_bytes) + max(0, -left_bytes)
-            if settings.kv_cache_bytes and not settings.gpu_memory_utilization:
+            if settings.kv_bytes and not settings.utilization:
                 shortfall_bytes += max(0, rank.non_kv_bytes + kv_bytes - share_bytes)
             unprofiled_bytes = rank.overhead.unprofiled_bytes
-            if settings.gpu_memory_utilization and 0 <= left_bytes < unprofiled_bytes:
+            if settings.utilization and 0 <= left_bytes < unprofiled_bytes:
                 warnings = [
                     f"--gpu-memory-utilization {per_mille / 1000:g} leaves "
                     f"{format_size(left_bytes)} of a GPU, and vLLM may need "
@@ -352,8 +344,8 @@ class VllmMemoryEstimator(base.MemoryEstimator):
     def _size_on_cpu(self, rank: _Rank, fill: bool) -> MemoryUsage:
         """Size a replica on a CPU, where vLLM takes the KV cache's size in whole GiB."""
         overhead_bytes = rank.overhead.profiled_bytes + _CPU_PROCESS_BYTES
-        kv_bytes = round_up(max(rank.min_kv_bytes, self._settings.kv_cache_bytes or 0), GIB)
-        if fill and not self._settings.kv_cache_bytes:
+        kv_bytes = round_up(max(rank.min_kv_bytes, self._settings.kv_bytes or 0), GIB)
+        if fill and not self._settings.kv_bytes:
             spare_bytes = (rank.budget.free_bytes - rank.weights_bytes - overhead_bytes) // 2
             default_bytes = round_up(rank.layout.required_bytes(DEFAULT_HOST_KV_TOKENS, 1), GIB)
             kv_bytes = max(kv_bytes, min(default_bytes, spare_bytes // GIB * GIB))

@@ -1,8 +1,6 @@
 """Reads the flags of `vllm serve` that change its memory use or its layout."""
 
 import json
-from dataclasses import dataclass
-from typing import Self
 
 from berth.checkpoints.quantization import FP8
 from berth.checkpoints.shape import ModelShape, Quantization
@@ -15,45 +13,27 @@ _DTYPE_ALIASES = {"auto": None, "half": "float16", "float": "float32"}
 _LOAD_TIME_QUANTIZATIONS = {"fp8": FP8, "bitsandbytes": Quantization("bitsandbytes", 4.5)}
 
 
-@dataclass(frozen=True)
 class VllmSettings:
-    """The settings that the flags and the checkpoint fix. None leaves one to the estimator."""
+    """The settings that the flags and the checkpoint fix. None leaves one to the estimator.
 
-    dtype: str | None
-    quantization: Quantization | None
-    has_fp8_kv_cache: bool
-    gpu_memory_utilization: float | None
-    kv_cache_bytes: int | None
-    max_num_seqs: int | None
-    max_num_batched_tokens: int | None
-    cpu_offload_bytes: int
-    enforce_eager: bool
-    expert_parallel: bool
-    hybrid_kv_cache: bool
-    language_model_only: bool
+    The constructor raises InputError for a value that vLLM would refuse.
+    """
 
-    @classmethod
-    def from_flags(cls, flags: Flags, shape: ModelShape) -> Self:
-        """Raise InputError for a value that vLLM would refuse."""
-        kv_cache_dtype = flags.text("--kv-cache-dtype") or "auto"
-        if kv_cache_dtype == "auto":
-            kv_cache_dtype = shape.cache_dtype or "auto"
-        utilization = flags.number("--gpu-memory-utilization", minimum=0.001, maximum=1)
-        kv_cache_bytes = flags.count("--kv-cache-memory-bytes", "--kv-cache-memory", maximum=2**50)
-        return cls(
-            dtype=read_dtype(flags),
-            quantization=_read_quantization(flags, shape),
-            has_fp8_kv_cache=kv_cache_dtype.startswith("fp8"),
-            gpu_memory_utilization=utilization,
-            kv_cache_bytes=kv_cache_bytes,
-            max_num_seqs=flags.count("--max-num-seqs"),
-            max_num_batched_tokens=flags.count("--max-num-batched-tokens"),
-            cpu_offload_bytes=int((flags.number("--cpu-offload-gb", maximum=2**20) or 0) * GIB),
-            enforce_eager=_is_on(flags, "--enforce-eager") or _disables_cuda_graphs(flags),
-            expert_parallel=_is_on(flags, "--enable-expert-parallel", "-ep"),
-            hybrid_kv_cache=not _is_on(flags, "--disable-hybrid-kv-cache-manager"),
-            language_model_only=_is_on(flags, "--language-model-only"),
-        )
+    def __init__(self, flags: Flags, shape: ModelShape) -> None:
+        self.dtype = read_dtype(flags)
+        self.quantization = _read_quantization(flags, shape)
+        kv_dtype = flags.text("--kv-cache-dtype") or "auto"
+        kv_dtype = (shape.cache_dtype or "auto") if kv_dtype == "auto" else kv_dtype
+        self.has_fp8_kv_cache = kv_dtype.startswith("fp8")
+        self.utilization = flags.number("--gpu-memory-utilization", minimum=0.001, maximum=1)
+        self.kv_bytes = flags.count("--kv-cache-memory-bytes", "--kv-cache-memory", maximum=2**50)
+        self.max_num_seqs = flags.count("--max-num-seqs")
+        self.max_num_batched_tokens = flags.count("--max-num-batched-tokens")
+        self.cpu_offload_bytes = int((flags.number("--cpu-offload-gb", maximum=2**20) or 0) * GIB)
+        self.enforce_eager = _is_on(flags, "--enforce-eager") or _disables_cuda_graphs(flags)
+        self.expert_parallel = _is_on(flags, "--enable-expert-parallel", "-ep")
+        self.hybrid_kv_cache = not _is_on(flags, "--disable-hybrid-kv-cache-manager")
+        self.language_model_only = _is_on(flags, "--language-model-only")
 
 
 def read_dtype(flags: Flags) -> str | None:
