@@ -60,11 +60,6 @@ class Checkpoint(ABC):
     projector: Path | None = None
     warnings: tuple[str, ...] = ()
     unservable_reason: str | None = None
-    builtin_objection: str | None = None
-
-    @property
-    def downloads(self) -> bool:
-        return self.is_remote
 
     @property
     def format(self) -> CheckpointFormat:
@@ -119,9 +114,3 @@ class Checkpoint(ABC):
     @abstractmethod
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         """Read a tensor by its Hugging Face name. Raise InputError unless it has `shape`."""
-
-
-def locate(model: str, projector: str | None = None) -> Checkpoint:
-    from berth.checkpoints.store import ModelStore
-
-    return ModelStore().resolve(model, projector)

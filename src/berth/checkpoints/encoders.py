@@ -10,7 +10,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from berth.checkpoints.shape import AttentionShape, LayerShape, MatrixShape, ModelShape, SpeechShape
+from berth.checkpoints.shape import AttentionShape, LayerShape, MatrixShape, ModelShape
 from berth.utils.files import damaged_file_error, is_present, read_json, read_text, validate_file
 from berth.utils.validation import JsonSection
 
@@ -165,18 +165,13 @@ class WhisperDimensions(_AlignmentConfig):
 
 
 def whisper_shape(dims: WhisperDimensions) -> ModelShape:
+    """Describe the decoder's layers, and count the encoder in `encoder_params`."""
     hidden, heads = dims.d_model, dims.decoder_attention_heads
     matrices = (
         MatrixShape("attention", hidden, hidden, "outputs", count=8),
         MatrixShape("mlp", dims.decoder_ffn_dim, hidden, "outputs", count=2),
     )
-    layers = []
-    for index in range(dims.decoder_layers):
-        # The queries of the alignment heads are cached as if they were extra KV heads.
-        aligned = dims.layer_alignment_heads(index)
-        kv_heads = heads + (aligned[-1] + 1 - aligned[0] if aligned else 0)
-        attention = AttentionShape(heads, kv_heads, hidden // heads, hidden // heads)
-        layers.append(LayerShape(attention, matrices=matrices))
+    attention = AttentionShape(heads, heads, hidden // heads, hidden // heads)
     encoder_layer_params = hidden * (4 * hidden + 2 * dims.encoder_ffn_dim)
     convolution_params = 3 * hidden * (hidden + dims.num_mel_bins)
     return ModelShape(
@@ -185,12 +180,8 @@ def whisper_shape(dims: WhisperDimensions) -> ModelShape:
         context=dims.max_target_positions,
         vocab_size=dims.vocab_size,
         hidden_size=hidden,
-        layers=tuple(layers),
+        layers=(LayerShape(attention, matrices=matrices),) * dims.decoder_layers,
         tied_embeddings=True,
         encoder_params=dims.encoder_layers * encoder_layer_params + convolution_params,
-        speech=SpeechShape(
-            cross_kv_values=2 * dims.decoder_layers * dims.max_source_positions * hidden,
-            encoder_values=dims.max_source_positions * (16 * hidden + 2 * dims.encoder_ffn_dim),
-            multilingual=dims.is_multilingual,
-        ),
+        is_speech=True,
     )

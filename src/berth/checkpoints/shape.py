@@ -101,21 +101,6 @@ class Quantization:
 
 
 @dataclass(frozen=True)
-class SpeechShape:
-    """What a speech model needs beyond its decoder.
-
-    Attributes:
-        cross_kv_values: The cross-attention keys and values of one audio window, in all layers.
-        encoder_values: The values in the encoder's activation buffers.
-        multilingual: False for an English-only model.
-    """
-
-    cross_kv_values: int
-    encoder_values: int
-    multilingual: bool
-
-
-@dataclass(frozen=True)
 class ModelShape:
     """The sizes of a whole model.
 
@@ -126,6 +111,7 @@ class ModelShape:
         active_experts: The routed experts that each token uses.
         expert_width: The intermediate size of one routed expert.
         is_embedding: Whether the model returns embeddings instead of generating text.
+        is_speech: Whether the model transcribes audio.
 
     Attributes that only a config gives:
         cache_dtype: The KV cache type that the checkpoint asks for, if any.
@@ -154,6 +140,7 @@ class ModelShape:
     active_experts: int = 0
     expert_width: int = 0
     is_embedding: bool = False
+    is_speech: bool = False
 
     dtype: str = "bfloat16"
     quantization: Quantization | None = None
@@ -163,7 +150,6 @@ class ModelShape:
     other_embedding_params: int = 0
     encoder_params: int = 0
     layer_scale: float = 1
-    speech: SpeechShape | None = None
 
     embedding_bytes: int = 0
     output_bytes: int = 0
@@ -172,7 +158,11 @@ class ModelShape:
 
     @property
     def task(self) -> Task:
-        return "speech" if self.speech else "embedding" if self.is_embedding else "text"
+        return "speech" if self.is_speech else "embedding" if self.is_embedding else "text"
+
+    @property
+    def speech(self) -> bool:
+        return self.is_speech
 
     @cached_property
     def num_params(self) -> int:

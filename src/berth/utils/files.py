@@ -9,7 +9,6 @@ from pydantic import BaseModel, ValidationError
 
 from berth.errors import InputError
 from berth.utils.validation import Json, describe_error
-from berth.utils.validation import drop_nulls as drop_nulls
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
