@@ -4,7 +4,7 @@
 their own machines and their own call to the planner.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,9 @@ from berth.checkpoints.store import ModelStore
 from berth.config.flags import Flags
 from berth.config.recipes import Recipe
 from berth.config.serve_config import ServeConfig
+from berth.controller import prepare_settings
 from berth.controller.prepare_commands import add_commands, find_install_problem
-from berth.controller.prepare_settings import (
-    EngineContext,
-    ResolvedModel,
-    preview_config,
-    resolve_settings,
-)
+from berth.controller.prepare_settings import EngineContext, ResolvedModel, preview_config
 from berth.engines import discovery
 from berth.engines.base import EngineInstall, ServedModelConfig
 from berth.engines.registry import ADAPTERS
@@ -54,7 +50,7 @@ class PreparedPlan(Plan):
 
     def complete(self, *, remote: bool) -> None:
         """Downloads the hub's models if `remote` is true, and otherwise checks the local ones."""
-        (download_models if remote else check_local_models)(self)
+        _pull_models(self, remote)
 
 
 def prepare_local(
@@ -68,9 +64,8 @@ def prepare_local(
             installs = discovery.override_version(machine.installs, engine_version)
             machine = replace(machine, installs=installs)
     else:
-        machine = Machine(
-            *discovery.assume_installs(load_hardware(hardware), engine_version), ADAPTERS
-        )
+        inventory, installs = discovery.assume_installs(load_hardware(hardware), engine_version)
+        machine = Machine(inventory, installs, ADAPTERS)
     models = configure_models(config, checkpoints, [machine], is_local=hardware is None)
     requests = [_fix_replica_count(model.request) for model in models]
     plan = plan_with_swapping(requests, machine, config.server.max_loaded)
@@ -117,7 +112,7 @@ def configure_models(
     models = []
     for recipe, checkpoint in zip(config.recipes, checkpoints, strict=True):
         engine = choose_engine(recipe.names[0], checkpoint, preview_config(recipe), machines)
-        models.append(resolve_settings(recipe, checkpoint, engine, context))
+        models.append(prepare_settings.resolve_settings(recipe, checkpoint, engine, context))
     return models
 
 
@@ -130,35 +125,28 @@ def build_commands(
         model_plan, model_warnings = add_commands(model, model_plan)
         model_plans.append(model_plan)
         warnings += model_warnings
-    return PreparedPlan(
-        inventory=plan.inventory,
-        models=tuple(model_plans),
-        unused=plan.unused,
-        warnings=tuple(dict.fromkeys(warnings)),
-        served=tuple(model.served for model in models),
-        builds=tuple(installs),
-    )
+    plan = replace(plan, models=tuple(model_plans), warnings=tuple(dict.fromkeys(warnings)))
+    served = tuple(model.served for model in models)
+    return PreparedPlan(**vars(plan), served=served, builds=tuple(installs))
 
 
 def check_local_models(plan: PreparedPlan) -> None:
     """Raises InputError if an engine cannot start, or if a local model's files are incomplete."""
-    for model, served in zip(plan.models, plan.served, strict=True):
-        if problem := find_install_problem(model):
-            raise InputError(problem, code="incomplete_install")
-        if not served.checkpoint.is_remote:
-            pull_checkpoint(model.engine, served.checkpoint)
+    _pull_models(plan, remote=False)
 
 
 def download_models(plan: PreparedPlan) -> None:
     """Downloads the hub's models that load at the start."""
+    _pull_models(plan, remote=True)
+
+
+def _pull_models(plan: PreparedPlan, remote: bool) -> None:
     for model, served in zip(plan.models, plan.served, strict=True):
-        if served.checkpoint.is_remote and not model.on_demand:
-            pull_checkpoint(model.engine, served.checkpoint)
-
-
-def pull_checkpoint(engine: str, checkpoint: Checkpoint) -> None:
-    """Checks a model's files, and downloads those that the engine does not fetch for itself."""
-    ModelStore().pull(checkpoint, engine_downloads=ADAPTERS[engine].capabilities.downloads_weights)
+        if problem := find_install_problem(model):
+            raise InputError(problem, code="incomplete_install")
+        if served.checkpoint.is_remote == remote and not (remote and model.on_demand):
+            engine_downloads = ADAPTERS[model.engine].capabilities.downloads_weights
+            ModelStore().pull(served.checkpoint, engine_downloads=engine_downloads)
 
 
 def _fix_replica_count(request: ModelRequest) -> ModelRequest:
@@ -168,14 +156,12 @@ def _fix_replica_count(request: ModelRequest) -> ModelRequest:
     return request.with_config(replicas=request.config.min_replicas or 1)
 
 
-def _warn_of_ray_settings(requests: Sequence[ModelRequest]) -> list[Message]:
-    warnings = []
+def _warn_of_ray_settings(requests: Sequence[ModelRequest]) -> Iterator[Message]:
     for request in requests:
         config, model = request.config, f"Model {request.name!r}"
         if config.max_replicas not in (None, config.min_replicas):
             text = f"{model} keeps a fixed number of replicas, because autoscaling needs --ray."
-            warnings.append(Message("autoscaling_needs_ray", text))
+            yield Message("autoscaling_needs_ray", text)
         for key in sorted(config.ray_options.runtime_env.keys() - {"env_vars"}):
             text = f"{model} has {key} in its runtime_env, which has no effect without --ray."
-            warnings.append(Message("runtime_env_needs_ray", text))
-    return warnings
+            yield Message("runtime_env_needs_ray", text)

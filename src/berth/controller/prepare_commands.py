@@ -31,12 +31,9 @@ def add_commands(model: ResolvedModel, plan: ModelPlan) -> tuple[ModelPlan, list
         for replica, launch in zip(plan.replicas, launches, strict=True)
     )
     notes = dict.fromkeys(Message("command", note) for launch in launches for note in launch.notes)
-    size = Message(
-        "model_size", f"The model's size was read from {served.checkpoint.shape_source}."
-    )
-    plan = replace(
-        plan, replicas=replicas, reasons=(*plan.reasons, *notes, size), origins=model.origins
-    )
+    size = f"The model's size was read from {served.checkpoint.shape_source}."
+    reasons = (*plan.reasons, *notes, Message("model_size", size))
+    plan = replace(plan, replicas=replicas, reasons=reasons, origins=model.origins)
     warnings = [warning for launch in launches for warning in launch.warnings]
     return plan, [*warnings, *model.warnings, *_list_warnings(model, plan)]
 

@@ -4,15 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from berth.checkpoints.checkpoint import Checkpoint
+from berth.config import precedence
 from berth.config.flags import Flag, Flags
 from berth.config.options import MODEL_OPTIONS
-from berth.config.precedence import (
-    ConfigSource,
-    Priority,
-    Setting,
-    merge_settings,
-    to_deployment_config,
-)
+from berth.config.precedence import ConfigSource, Priority, Setting, merge_settings
 from berth.config.recipes import Recipe
 from berth.config.settings import DeploymentConfig
 from berth.engines.base import EngineAdapter, EngineInstall, FlagTable, ServedModelConfig
@@ -135,8 +130,8 @@ def check_flags(model: ResolvedModel, engine: EngineAdapter, install: EngineInst
 
 def _make_config(recipe: Recipe, settings: Mapping[str, Setting], flags: Flags) -> DeploymentConfig:
     num_beams = recipe.sampling.get("num_beams")
-    uses_beam_search = num_beams is not None and (num_beams.value or 1) > 1
-    return replace(to_deployment_config(settings, flags), uses_beam_search=uses_beam_search)
+    config = precedence.to_deployment_config(settings, flags)
+    return replace(config, uses_beam_search=num_beams is not None and (num_beams.value or 1) > 1)
 
 
 def _select_flags(recipe: Recipe, table: FlagTable) -> tuple[list[ConfigSource], list[Flag]]:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from berth.engines.base import DeviceBudget, find_largest
-from berth.hardware.inventory import Inventory
 from berth.planner.candidates import MIN_CONTEXT, ModelCandidates
 from berth.planner.capacity import count_contexts, divide_evenly, resize_cache, take_fewest_replicas
 from berth.planner.layouts import Layout, find_layouts
@@ -42,44 +41,40 @@ class Allocation:
     unplaced: ModelCandidates | None = None  # the first model that did not fit beside the others
 
 
-def allocate_minimum(models: Sequence[ModelCandidates], inventory: Inventory) -> Allocation:
+def allocate_minimum(models: Sequence[ModelCandidates]) -> Allocation:
     """Places the fewest replicas of each model, with the longest contexts that fit.
 
     A model that may use both GPUs and the CPU stays on the GPUs, even if its context would be
     longer on the CPU.
     """
     on_gpus = [model.without_cpu() if model.has_gpus else model for model in models]
-    allocation = allocate_longest_contexts(on_gpus, inventory)
+    allocation = allocate_longest_contexts(on_gpus)
     if allocation.unplaced and [m.tiers for m in on_gpus] != [m.tiers for m in models]:
-        return allocate_longest_contexts(models, inventory)
+        return allocate_longest_contexts(models)
     return allocation
 
 
-def allocate_longest_contexts(
-    models: Sequence[ModelCandidates], inventory: Inventory
-) -> Allocation:
+def allocate_longest_contexts(models: Sequence[ModelCandidates]) -> Allocation:
     """Shortens all the contexts that are not fixed until the models fit, then regrows each."""
     longest = max(model.shape.context for model in models)
-    allocation = allocate(models, inventory, longest)
+    allocation = allocate(models, longest)
     if not allocation.unplaced:
         return allocation
-    limit = find_longest_context(longest, lambda n: not allocate(models, inventory, n).unplaced)
-    allocation = allocate(models, inventory, limit or MIN_CONTEXT)
+    limit = find_longest_context(longest, lambda n: not allocate(models, n).unplaced)
+    allocation = allocate(models, limit or MIN_CONTEXT)
     if allocation.unplaced or len(models) == 1:
         return allocation
     placements = [_lengthen_context(each, allocation.pool) for each in allocation.placements]
     return replace(allocation, placements=placements)
 
 
-def allocate(
-    models: Sequence[ModelCandidates], inventory: Inventory, max_context: int
-) -> Allocation:
+def allocate(models: Sequence[ModelCandidates], max_context: int) -> Allocation:
     """Places the fewest replicas of each model. `max_context` limits any unfixed context."""
     # Models with the fewest usable devices go first, and among those the largest.
     models = sorted(models, key=lambda model: (len(model.backends), -_weights_bytes(model)))
 
     def attempt(fewest_devices: bool) -> Allocation:
-        pool, placements = MemoryPool(inventory), list[ModelPlacement]()
+        pool, placements = MemoryPool(models[0].machine.inventory), list[ModelPlacement]()
         for model in models:
             placement = _place_model(model, pool, model.context_up_to(max_context), fewest_devices)
             if not placement:
@@ -98,9 +93,8 @@ def allocate(
 
 def find_longest_context(limit: int, fits: Callable[[int], bool]) -> int | None:
     """Returns `limit` if it fits, or else the longest multiple of `MIN_CONTEXT` that does."""
-    steps = find_largest(
-        1, ceil_div(limit, MIN_CONTEXT), lambda n: fits(min(limit, n * MIN_CONTEXT))
-    )
+    max_steps = ceil_div(limit, MIN_CONTEXT)
+    steps = find_largest(1, max_steps, lambda count: fits(min(limit, count * MIN_CONTEXT)))
     return min(limit, steps * MIN_CONTEXT) if steps else None
 
 
@@ -125,9 +119,8 @@ def _lengthen_context(placement: ModelPlacement, pool: MemoryPool) -> ModelPlace
     if model.fixed_context or context == model.shape.context:
         return placement
     pool.release(*placement.replicas)
-    longest = find_longest_context(
-        model.shape.context, lambda n: bool(_place_model(model, pool, n))
-    )
+    limit = model.shape.context
+    longest = find_longest_context(limit, lambda length: bool(_place_model(model, pool, length)))
     if longest and longest > context:
         placement = _place_model(model, pool, longest) or placement
     pool.reserve(*placement.replicas)
@@ -137,11 +130,8 @@ def _lengthen_context(placement: ModelPlacement, pool: MemoryPool) -> ModelPlace
 def add_replicas(allocation: Allocation) -> None:
     """Adds replicas on the empty devices, starting with the models that have the fewest devices."""
     pool = allocation.pool
-    growing = [
-        placement
-        for placement in allocation.placements
-        if not placement.model.config.replicas and not placement.model.config.leave_headroom
-    ]
+    growing = [each for each in allocation.placements if not each.model.config.replicas]
+    growing = [each for each in growing if not each.model.config.leave_headroom]
     while growing:
         empty = {d.id for placement in growing for d in placement.layout.tier if pool.is_empty(d)}
         fair_count = (len(empty) + sum(each.device_count for each in growing)) // len(growing)
@@ -168,8 +158,8 @@ def grow_caches(allocation: Allocation) -> None:
     A model that must leave headroom gets only what --concurrency asks for. Without that option,
     its cache grows by at most the size of its weights.
     """
-    pool = allocation.pool
-    devices = [d for each in allocation.placements for r in each.replicas for d in r.devices]
+    pool, placements = allocation.pool, allocation.placements
+    devices = [d for each in placements for r in each.replicas for d in r.devices]
     # These count the replicas that have yet to take their part of each device, and of the host.
     waiting = Counter(device.id for device in devices)
     waiting_on_host = sum(device.shared_memory for device in devices)
@@ -186,9 +176,7 @@ def grow_caches(allocation: Allocation) -> None:
         return replace(replica, budgets=tuple(budgets))
 
     # An engine with a fixed cache takes only what it needs, so it goes first and leaves the rest.
-    for placement in sorted(
-        allocation.placements, key=lambda each: each.model.engine.capabilities.elastic_kv_cache
-    ):
+    for placement in sorted(placements, key=lambda p: p.model.engine.capabilities.elastic_kv_cache):
         model, concurrency = placement.model, placement.model.config.concurrency or 1
         leave_headroom = model.config.leave_headroom
         raised = [raise_budgets(r, leave_headroom and concurrency == 1) for r in placement.replicas]
@@ -197,7 +185,7 @@ def grow_caches(allocation: Allocation) -> None:
         for index, contexts in enumerate(divide_evenly(concurrency, limits)):
             current = placement.replicas[index]
             grown = resize_cache(model, raised[index], contexts, fill=fill)
-            if not grown.estimate.shortfall_bytes:
+            if grown.fits:
                 pool.release(current)
                 pool.reserve(grown)
                 placement.replicas[index] = grown

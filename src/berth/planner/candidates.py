@@ -3,19 +3,15 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from berth.engines.base import CapacityRequest, DeviceBackend, DeviceBudget, MemoryEstimate
 from berth.errors import InputError
-from berth.hardware.inventory import Cpu, Device
-from berth.hardware.selectors import DeviceSelection
-from berth.planner.engine_choice import check_support, select_model_devices
-from berth.planner.explain.unusable import (
-    describe_problems,
-    diagnose_devices,
-    explain_other_engines,
-)
+from berth.hardware.inventory import Device
+from berth.planner.engine_choice import check_support
+from berth.planner.explain.unusable import explain_unusable_devices
 from berth.planner.inputs import Machine, ModelRequest
-from berth.planner.memory_pool import CPU_ID, cpu_as_device, numa_nodes_as_devices
+from berth.planner.memory_pool import CPU_ID, ReplicaPlacement, cpu_as_device, numa_nodes_as_devices
 from berth.planner.messages import Message, join_names
 from berth.planner.topology import classify_gpus, is_busy
 
@@ -30,53 +26,48 @@ class ModelCandidates:
 
     The constructor raises InputError if there is no such device, or if the engine cannot take the
     model's settings.
+
+    Attributes:
+        backends: By device id, the backends that can run the model there, the best first.
+        excluded: By device id, why the model cannot use the device.
+        gpu_kinds: By device id, a number that is the same for interchangeable GPUs.
+        tiers: The sets of devices to try, in order.
+        parallel_configs: The ways to split one replica that meet the settings, the best first.
+        estimator: The estimator of any install, for questions that involve no device.
     """
 
     def __init__(self, request: ModelRequest, machine: Machine) -> None:
+        self.request, self.machine, self.shape = request, machine, request.checkpoint.shape
         self.name, self.engine, self.config = request.name, request.engine, request.config
-        self.shape = request.checkpoint.shape
-        self.warnings: list[str] = []
-        self._estimates: dict[object, MemoryEstimate] = {}
-
-        selection = select_model_devices(machine.inventory, self.config)
-        support = check_support(request, machine, selection)
-        if not self.config.devices and any(why.needs_gpu for why in support.rejected.values()):
-            selection = replace(selection, cpu_allowed=False)
-            support.backends.pop(CPU_ID, None)
-        # device id -> the backends that can run the model there, the best first
+        support = check_support(request, machine)
+        self.excluded, device_warnings = explain_unusable_devices(request, machine, support)
         self.backends = support.backends
-        # device id -> why the model does not use the device
-        self.excluded = {key: Message("excluded", why) for key, why in selection.excluded.items()}
-        self._report_unusable_devices(request, machine, selection)
-
-        gpus = [device for device in selection.devices if device.id in self.backends]
+        gpus = [device for device in support.selection.devices if device.id in self.backends]
         self.gpu_kinds = classify_gpus(gpus)
+        self.has_gpus = bool(gpus)
         self.tiers = _make_gpu_tiers(gpus)
         if self.config.spread and gpus:
             self._spread_over(gpus)
         # The CPU is a candidate only if --device names it, or if no GPU can be used.
         cpu_backends = self.backends.pop(CPU_ID, None)
         if cpu_backends and (self.config.devices or not gpus):
-            cpu = machine.inventory.cpu
-            self.tiers += _make_cpu_tiers(cpu, self.config.threads)
-            for device in [*numa_nodes_as_devices(cpu), cpu_as_device(cpu)]:
+            numa_nodes = numa_nodes_as_devices(machine.inventory.cpu)
+            if numa_nodes and min(map(len, numa_nodes.values())) >= (self.config.threads or 0):
+                self.tiers.append(tuple(numa_nodes))
+            self.tiers.append((cpu_as_device(machine.inventory.cpu),))
+            for device in [*numa_nodes, *self.tiers[-1]]:
                 self.backends[device.id] = dict(list(cpu_backends.items())[:1])
 
         installs = dict.fromkeys(b.install for each in self.backends.values() for b in each)
-        self._estimators = {
-            install: self.engine.estimator(request.checkpoint, self.config, install)
-            for install in installs
-        }
-        # Any install's estimator can answer the questions that involve no device.
+        make_estimator = partial(self.engine.estimator, request.checkpoint, self.config)
+        self._estimators = {install: make_estimator(install) for install in installs}
+        self._estimates: dict[object, MemoryEstimate] = {}
         self.estimator = next(iter(self._estimators.values()))
-        self.warnings += dict.fromkeys(w for e in self._estimators.values() for w in e.warnings)
+        engine_warnings = dict.fromkeys(w for e in self._estimators.values() for w in e.warnings)
+        self.warnings = [*device_warnings, *engine_warnings]
         self.parallel_configs = self.estimator.parallel_configs()
         self.redundant_configs = set(filter(self.estimator.is_redundant, self.parallel_configs))
         self._check_context_and_flags()
-
-    @property
-    def has_gpus(self) -> bool:
-        return bool(self.gpu_kinds)
 
     @property
     def fixed_context(self) -> int | None:
@@ -98,46 +89,19 @@ class ModelCandidates:
     def best_backend(self, device: Device) -> DeviceBackend:
         return next(iter(self.backends[device.id]))
 
-    def estimate(
+    def place(
         self, backend: DeviceBackend, budgets: Sequence[DeviceBudget], capacity: CapacityRequest
-    ) -> MemoryEstimate:
-        """Estimates one replica's memory.
+    ) -> ReplicaPlacement:
+        """Estimates the memory of one replica on the given devices. The result may not fit.
 
         Estimates are cached by GPU kind and free memory, so that planning time is linear in the
         number of GPUs.
         """
-        devices = (
-            (self.gpu_kinds.get(budget.device.id), budget.device.memory_bytes, budget.free_bytes)
-            for budget in budgets
-        )
-        key = (backend, capacity, *devices)
-        if key not in self._estimates:
+        kinds = self.gpu_kinds
+        devices = [(kinds.get(b.device.id), b.device.memory_bytes, b.free_bytes) for b in budgets]
+        if (key := (backend, capacity, *devices)) not in self._estimates:
             self._estimates[key] = self._estimators[backend.install].estimate(budgets, capacity)
-        return self._estimates[key]
-
-    def _report_unusable_devices(
-        self, request: ModelRequest, machine: Machine, selection: DeviceSelection
-    ) -> None:
-        """Warns of each GPU that the engine cannot use. Raises InputError if no device is left."""
-        unusable = [device for device in selection.devices if device.id not in self.backends]
-        if not self.backends and selection.cpu_allowed:
-            unusable.append(cpu_as_device(machine.inventory.cpu))
-        problems = diagnose_devices(request, machine, selection, unusable)
-        self.excluded |= {device_id: problem.reason for device_id, problem in problems.items()}
-        subject = f"Model {self.name!r}"
-        if not self.backends:
-            lines = [f"{subject} has no device to run on.", *describe_problems("It", problems)]
-            lines += explain_other_engines(request, machine)
-            raise InputError("\n".join(lines), code="no_usable_device")
-        unexpected = {
-            key: p for key, p in problems.items() if p.reason.code != "excluded_by_option"
-        }
-        if self.backends.keys() == {CPU_ID}:
-            lead = f"{subject} RUNS ON THE CPU, although this machine has a GPU."
-            texts = describe_problems("It", unexpected)
-            self.warnings += [Message("cpu_fallback", f"{lead} {text}") for text in texts]
-        else:
-            self.warnings += describe_problems(subject, unexpected)
+        return ReplicaPlacement(backend, tuple(budgets), capacity, self._estimates[key])
 
     def _spread_over(self, gpus: Sequence[Device]) -> None:
         """Plans for one replica with a pipeline stage on each GPU, as --llamacpp-device asks."""
@@ -177,11 +141,3 @@ def _make_gpu_tiers(gpus: Sequence[Device]) -> list[Tier]:
     idle = tuple(gpu for gpu in discrete if not is_busy(gpu))
     integrated = tuple(gpu for gpu in gpus if gpu.integrated)
     return [tier for tier in dict.fromkeys([idle, discrete, integrated, tuple(gpus)]) if tier]
-
-
-def _make_cpu_tiers(cpu: Cpu, threads: int | None) -> list[Tier]:
-    """The NUMA nodes come first, if each has enough cores for --threads, then the whole CPU."""
-    nodes = numa_nodes_as_devices(cpu)
-    if nodes and all(len(cpus) >= (threads or 0) for cpus in nodes.values()):
-        return [tuple(nodes), (cpu_as_device(cpu),)]
-    return [(cpu_as_device(cpu),)]

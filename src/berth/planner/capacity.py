@@ -18,8 +18,7 @@ def resize_cache(
     With `fill`, the cache may also grow into the rest of the replica's budgets.
     """
     capacity = replace(replica.capacity, contexts=contexts, fill=fill)
-    estimate = model.estimate(replica.backend, replica.budgets, capacity)
-    return replace(replica, capacity=capacity, estimate=estimate)
+    return model.place(replica.backend, replica.budgets, capacity)
 
 
 def count_contexts(
@@ -29,7 +28,7 @@ def count_contexts(
 
     def fits(contexts: int) -> bool:
         resized = resize_cache(model, replica, contexts)
-        return not resized.estimate.shortfall_bytes and resized.host_bytes <= host_bytes
+        return resized.fits and resized.host_bytes <= host_bytes
 
     return find_largest(replica.capacity.contexts, limit, fits) or replica.capacity.contexts
 

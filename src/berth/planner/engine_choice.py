@@ -22,11 +22,15 @@ class EngineSupport:
     """Where the installs of one engine can run a model.
 
     Attributes:
+        selection: What --device, --exclude-device and --backend allow.
+        devices: The selected GPUs, and the CPU if the model may use it.
         backends: By device id, the backends that can run the model there, the best first.
         rejected: By device id, why an install that reaches the device cannot run the model there.
         priorities: Every priority that the engine reported.
     """
 
+    selection: DeviceSelection
+    devices: list[Device]
     backends: dict[str, dict[DeviceBackend, Supported]] = field(default_factory=dict)
     rejected: dict[str, Unsupported] = field(default_factory=dict)
     priorities: set[EnginePriority] = field(default_factory=set)
@@ -40,14 +44,10 @@ def choose_engine(
     If no engine has a device, it returns the first one that can read the model, and planning then
     explains what to install. Raises InputError if no engine can read the model at all.
     """
-    adapters = [a for a in machines[0].adapters.values() if config.engine in (None, a.name)]
-    problems = {adapter: adapter.unsupported_reason(checkpoint, config) for adapter in adapters}
-    engines = [adapter for adapter in adapters if not problems[adapter]]
-    if not engines:
-        relevant = [a for a in adapters if checkpoint.format in a.capabilities.formats] or adapters
-        lines = [
-            f"Model {name!r} cannot run on {a.title}, because {problems[a]}." for a in relevant
-        ]
+    problems = list_engines(checkpoint, config, machines[0])
+    if not (engines := [engine for engine, problem in problems.items() if not problem]):
+        shown = [e for e in problems if checkpoint.format in e.capabilities.formats] or problems
+        lines = [f"Model {name!r} cannot run on {e.title}, because {problems[e]}." for e in shown]
         if config.engine:
             lines.append("Name another checkpoint, or let Berth choose the engine.")
         raise InputError("\n".join(lines), code="unsupported_model")
@@ -60,11 +60,18 @@ def choose_engine(
         for machine in machines:
             # Some nodes of a cluster may match no --device. Planning reports that.
             with contextlib.suppress(InputError):
-                selection = select_model_devices(machine.inventory, config)
-                priorities += check_support(request, machine, selection).priorities
+                priorities += check_support(request, machine).priorities
         return max(priorities, default=-1)
 
     return max(engines, key=highest_priority) if len(engines) > 1 else engines[0]
+
+
+def list_engines(
+    checkpoint: Checkpoint, config: DeploymentConfig, machine: Machine
+) -> dict[EngineAdapter, str | None]:
+    """Maps each engine that --engine allows to why it cannot run the model anywhere, or to None."""
+    allowed = [engine for name, engine in machine.adapters.items() if config.engine in (None, name)]
+    return {engine: engine.unsupported_reason(checkpoint, config) for engine in allowed}
 
 
 def retarget(request: ModelRequest, machine: Machine) -> ModelRequest:
@@ -78,7 +85,7 @@ def retarget(request: ModelRequest, machine: Machine) -> ModelRequest:
     return replace(request, engine=engine, config=engine.absorb_flags(request.config))
 
 
-def select_model_devices(inventory: Inventory, config: DeploymentConfig) -> DeviceSelection:
+def _select_model_devices(inventory: Inventory, config: DeploymentConfig) -> DeviceSelection:
     """Applies --device, --exclude-device and --backend. Raises InputError if nothing is left."""
     ray_options = config.ray_options
     if ray_options.no_device_message and config.devices == ray_options.devices:
@@ -93,11 +100,12 @@ def select_model_devices(inventory: Inventory, config: DeploymentConfig) -> Devi
     return select_devices(inventory, config.devices, config.excluded, config.backend)
 
 
-def check_support(
-    request: ModelRequest, machine: Machine, selection: DeviceSelection
-) -> EngineSupport:
+def check_support(request: ModelRequest, machine: Machine) -> EngineSupport:
     """Asks the request's engine about each selected device, under each install that reaches it."""
-    engine, config, support = request.engine, request.config, EngineSupport()
+    engine, config = request.engine, request.config
+    selection = _select_model_devices(machine.inventory, config)
+    cpus = [cpu_as_device(machine.inventory.cpu)] if selection.cpu_allowed else []
+    support = EngineSupport(selection, [*selection.devices, *cpus])
     installs = [install for install in machine.installs if install.engine == engine.name]
     has_several_gpus = len(selection.devices) + len(selection.excluded) > 1
     needs_mask = has_several_gpus and not engine.capabilities.selects_devices_by_name
@@ -111,10 +119,7 @@ def check_support(
             candidate.backend not in VENDOR_BACKENDS.values(),
         )
 
-    devices: list[Device] = list(selection.devices)
-    if selection.cpu_allowed:
-        devices.append(cpu_as_device(machine.inventory.cpu))
-    for device in devices:
+    for device in support.devices:
         candidates = [
             DeviceBackend(install, backend)
             for install in installs
@@ -131,4 +136,6 @@ def check_support(
                 support.backends.setdefault(device.id, {})[candidate] = verdict
             else:
                 support.rejected.setdefault(device.id, verdict)
+    if cpus and not config.devices and any(why.needs_gpu for why in support.rejected.values()):
+        support.backends.pop(support.devices.pop().id, None)  # the CPU cannot stand in
     return support

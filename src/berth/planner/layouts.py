@@ -18,7 +18,7 @@ class Layout:
 
     model: ModelCandidates
     tier: Tier
-    parallel_configs: tuple[ParallelConfig, ...]
+    parallel_configs: Sequence[ParallelConfig]
     context: int
     shares_devices: bool  # whether it may use devices that other models are on
 
@@ -44,11 +44,8 @@ class Layout:
         one_kind = len({model.gpu_kinds.get(budget.device.id) for budget in budgets}) == 1
         if shortened and one_kind and parallel in model.redundant_configs:
             return None
-        capacity = CapacityRequest(parallel, self.context)
-        estimate = model.estimate(backend, budgets, capacity)
-        if estimate.shortfall_bytes:
-            return None
-        return ReplicaPlacement(backend, tuple(budgets), capacity, estimate)
+        replica = model.place(backend, budgets, CapacityRequest(parallel, self.context))
+        return replica if replica.fits else None
 
     def _place_on_cpus(self, budgets: Sequence[DeviceBudget]) -> Iterator[ReplicaPlacement]:
         """Places one replica on each NUMA node, or several in rounds if --replicas needs more."""
@@ -66,10 +63,9 @@ class Layout:
         """Tries each parallel config on GPUs of one kind, and then pipelines over mixed GPUs."""
         model, kinds = self.model, self.model.gpu_kinds
         prefers_layer_split = model.engine.capabilities.prefers_layer_split
-        steps = [
-            (self._place_on_one_kind, p) for p in self.parallel_configs if not model.config.spread
-        ]
-        steps += [(self._place_on_mixed_gpus, p) for p in self.parallel_configs if p.tensor == 1]
+        configs = self.parallel_configs
+        steps = [] if model.config.spread else [(self._place_on_one_kind, p) for p in configs]
+        steps += [(self._place_on_mixed_gpus, p) for p in configs if p.tensor == 1]
         if prefers_layer_split:
             steps.sort(key=lambda step: step[1].size)
 
@@ -102,9 +98,7 @@ class Layout:
                 continue
             # Leave out each GPU that is too full, so that it does not spoil a group.
             samples = {(b.device.memory_bytes, b.free_bytes): b for b in members}
-            fits = {
-                key: self._try_place(backend, [b] * size, parallel) for key, b in samples.items()
-            }
+            fits = {k: self._try_place(backend, [b] * size, parallel) for k, b in samples.items()}
             usable = [b for b in members if fits[b.device.memory_bytes, b.free_bytes]]
             # Tensor-parallel groups are formed first, because links matter most within them.
             group_size = parallel.tensor if parallel.tensor > 1 else size
@@ -119,18 +113,16 @@ class Layout:
         """Places pipelines on any GPUs that one backend reaches, by most free memory first."""
         backends, size = self.model.backends, parallel.size
         position = {budget.device.id: index for index, budget in enumerate(budgets)}
-        budgets = [budget for budget in budgets if size == 1 or not budget.device.is_slice]
-        budgets.sort(key=lambda budget: -budget.free_bytes)
-        used: set[str] = set()
-        for backend in dict.fromkeys(chain.from_iterable(backends[b.device.id] for b in budgets)):
-            usable = [
-                b for b in budgets if backend in backends[b.device.id] and b.device.id not in used
-            ]
+        ranked = sorted(budgets, key=lambda budget: -budget.free_bytes)
+        free = {b.device.id: b for b in ranked if size == 1 or not b.device.is_slice}
+        for backend in dict.fromkeys(chain.from_iterable(backends[key] for key in free)):
+            usable = [key for key in free if backend in backends[key]]
             for start in range(0, len(usable) - size + 1, size):
-                group = sorted(usable[start : start + size], key=lambda b: position[b.device.id])
-                if not (replica := self._try_place(backend, group, parallel)):
+                ids = sorted(usable[start : start + size], key=position.__getitem__)
+                if not (replica := self._try_place(backend, [free[key] for key in ids], parallel)):
                     break
-                used.update(device.id for device in replica.devices)
+                for key in ids:
+                    del free[key]
                 yield replica
 
 
@@ -141,13 +133,13 @@ def find_layouts(
 
     The best comes first or, with `fewest_devices`, the one with the smallest replicas.
     """
-    configs = tuple(model.parallel_configs)
+    configs = model.parallel_configs
     if fewest_devices:
-        configs = tuple(sorted(configs, key=lambda parallel: parallel.size))
+        configs = sorted(configs, key=lambda parallel: parallel.size)
     for tier in model.tiers:
         for shares_devices in [False] if all(map(pool.is_empty, tier)) else [False, True]:
             layout = Layout(model, tier, configs, context, shares_devices)
             while first := next(layout.place_replicas(pool), None):
                 yield layout
-                later_configs = configs[configs.index(first.parallel) + 1 :]
+                later_configs = configs[configs.index(first.capacity.parallel) + 1 :]
                 layout = replace(layout, parallel_configs=later_configs)

@@ -3,13 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from berth.engines.base import (
-    CapacityRequest,
-    DeviceBackend,
-    DeviceBudget,
-    MemoryEstimate,
-    ParallelConfig,
-)
+from berth.engines.base import CapacityRequest, DeviceBackend, DeviceBudget, MemoryEstimate
 from berth.hardware.inventory import Cpu, Device, Inventory
 from berth.utils.units import GIB
 
@@ -31,8 +25,8 @@ class ReplicaPlacement:
         return tuple(budget.device for budget in self.budgets)
 
     @property
-    def parallel(self) -> ParallelConfig:
-        return self.capacity.parallel
+    def fits(self) -> bool:
+        return not self.estimate.shortfall_bytes
 
     @property
     def on_cpu(self) -> bool:

@@ -51,11 +51,9 @@ def plan_with_swapping(
     remainder = replace(machine, inventory=inventory)
     for request in requests:
         if request.name not in models:
-            plan = plan_on_demand(
-                retarget(request, remainder), remainder, beside_pinned=bool(pinned)
-            )
-            plans.append(plan)
-            models[request.name] = _mark_on_demand(plan.models[0])
+            request = retarget(request, remainder)
+            plans.append(plan_on_demand(request, remainder, beside_pinned=bool(pinned)))
+            models[request.name] = _mark_on_demand(plans[-1].models[0])
     unused = {d: why for d, why in plans[0].unused.items() if all(d in p.unused for p in plans)}
     warnings += [warning for plan in plans for warning in plan.warnings]
     ordered = tuple(models[request.name] for request in requests)
@@ -81,23 +79,21 @@ def subtract_plans(inventory: Inventory, models: Sequence[ModelPlan]) -> Invento
     """Returns the inventory as it is once the models have taken all their planned memory."""
     if not models:
         return inventory
-    used_bytes: Counter[str] = Counter()  # by device id
+    used: Counter[str] = Counter()  # bytes, by device id
     cpu, host_bytes = inventory.cpu, subtract_host_reserve(inventory.cpu.free_bytes)
     for replica in (replica for model in models for replica in model.replicas):
         host_bytes -= replica.host_bytes
         for device, usage in zip(replica.devices, replica.device_memory, strict=True):
-            used_bytes[device.id] += usage.total_bytes
+            used[device.id] += usage.total_bytes
             if device.shared_memory:
                 host_bytes -= usage.total_bytes
     nodes = []
     for node in cpu.nodes:
-        node_bytes = used_bytes[f"cpu:{node.id}"] + used_bytes[CPU_ID] // len(cpu.nodes)
+        node_bytes = used[f"cpu:{node.id}"] + used[CPU_ID] // len(cpu.nodes)
         nodes.append(replace(node, free_bytes=max(0, node.free_bytes - node_bytes)))
     cpu = replace(cpu, free_bytes=add_host_reserve(max(0, host_bytes)), nodes=tuple(nodes))
-    devices = [
-        replace(d, free_bytes=max(0, d.free_bytes - used_bytes[d.id])) for d in inventory.devices
-    ]
-    return replace(inventory, cpu=cpu, devices=tuple(devices))
+    gpus = (replace(d, free_bytes=max(0, d.free_bytes - used[d.id])) for d in inventory.devices)
+    return replace(inventory, cpu=cpu, devices=tuple(gpus))
 
 
 def is_as_good(plan: ModelPlan, wanted: ModelPlan) -> bool:

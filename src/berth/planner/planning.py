@@ -20,9 +20,9 @@ def make_plan(requests: Sequence[ModelRequest], machine: Machine) -> Plan:
     The plan's replicas have no commands yet: `controller.prepare.build_commands` adds them.
     """
     inventory = machine.inventory
-    allocation = allocate_minimum([ModelCandidates(r, machine) for r in requests], inventory)
+    allocation = allocate_minimum([ModelCandidates(r, machine) for r in requests])
     if allocation.unplaced:
-        raise explain_refusal(allocation, requests, machine)
+        raise explain_refusal(allocation, requests)
     add_replicas(allocation)
     grow_caches(allocation)
 
@@ -54,8 +54,7 @@ def make_plan(requests: Sequence[ModelRequest], machine: Machine) -> Plan:
 
 def fits(requests: Sequence[ModelRequest], machine: Machine) -> bool:
     """Whether the models fit. It is much faster than a failed `make_plan`, which seeks remedies."""
-    models = [ModelCandidates(request, machine) for request in requests]
-    return not allocate_minimum(models, machine.inventory).unplaced
+    return not allocate_minimum([ModelCandidates(each, machine) for each in requests]).unplaced
 
 
 def _plan_replica(
@@ -65,7 +64,7 @@ def _plan_replica(
     return ReplicaPlan(
         device_backend=replica.backend,
         devices=replica.devices,
-        parallel=replica.parallel,
+        parallel=replica.capacity.parallel,
         context=replica.capacity.context,
         threads=cores.threads,
         cpus=cores.cpus,

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from berth.engines.base import EngineAdapter, EngineInstall
+from berth.engines.base import EngineInstall
 from berth.hardware.inventory import Inventory, Links
-from berth.planner.inputs import Machine, ModelRequest
-from berth.utils.units import GIB, pluralize
+from berth.planner.inputs import ModelRequest
+from berth.utils.units import GIB
 
 _MEMORY_STEP_BYTES = 4 * GIB  # nodes are of one kind if their free memory is equal to within this
 
@@ -41,10 +41,6 @@ class Node:
 NodeGroup = tuple[Node, ...]  # interchangeable nodes; the first is planned on behalf of all
 
 
-def node_as_machine(node: Node, adapters: Mapping[str, EngineAdapter]) -> Machine:
-    return Machine(node.inventory, node.builds, adapters)
-
-
 def group_nodes(nodes: Sequence[Node], requests: Sequence[ModelRequest]) -> list[NodeGroup]:
     """Groups the nodes that have the same hardware, engines and requested custom resources.
 
@@ -65,11 +61,6 @@ def group_nodes(nodes: Sequence[Node], requests: Sequence[ModelRequest]) -> list
         tuple(sorted(group, key=lambda node: (node.is_head, node.inventory.cpu.free_bytes)))
         for group in groups.values()
     ]
-
-
-def describe_group(nodes: NodeGroup) -> str:
-    others = f" and {pluralize(len(nodes) - 1, 'node')} like it" if len(nodes) > 1 else ""
-    return nodes[0].name + others
 
 
 def merge_inventories(nodes: NodeGroup) -> Inventory:

@@ -96,21 +96,21 @@ class _Packer:
         for has_maximum in (True, False):
             growing = [model for model in models if bool(model.max_replicas) == has_maximum]
             while growing:
-                model = min(
-                    growing, key=lambda m: len(slots[m]) * (slots[m][0].option.gpu_count or 1)
-                )
+                model = min(growing, key=self._count_devices)
                 if len(slots[model]) == model.max_replicas or not self._add_slot(model):
                     growing.remove(model)
         return self.packing
+
+    def _count_devices(self, model: ModelOptions) -> int:
+        slots = self.packing.slots[model]
+        return len(slots) * (slots[0].option.gpu_count or 1)
 
     def _add_slot(self, model: ModelOptions) -> bool:
         options, slots = model.options, self.packing.slots[model]
         if model.request.config.max_replicas and options[0].gpu_count:
             # Each option becomes a Ray deployment that scales by its own load, so an empty one
             # would stay empty. An autoscaled model therefore keeps to a single option.
-            largest = max(
-                options, key=lambda o: len(o.nodes) * _count_gpus(o.nodes[0]) // o.gpu_count
-            )
+            largest = max(options, key=lambda o: len(o.nodes) * o.gpus_per_node // o.gpu_count)
             options = (slots[0].option,) if slots else (largest, *options)
         for option in options:
             if slot := self._reserve(model, option):
@@ -123,11 +123,11 @@ class _Packer:
         config, sample, used = model.request.config, option.nodes[0], self.packing.used
         ray_cpus = int(sample.resources.get("CPU", 0))
         if gpus := ceil_div(option.gpu_count, option.node_count):  # on each node
-            cores = sample.inventory.cpu.cores * gpus // _count_gpus(sample)
+            cores = sample.inventory.cpu.cores * gpus // option.gpus_per_node
             cores = min(cores // 2 if self.shares_cores else cores, MAX_GPU_REPLICA_THREADS)
             threads = config.threads or max(1, cores) * option.node_count
             cpus = min(ceil_div(threads, option.node_count), ray_cpus)
-            fraction = gpus / _count_gpus(sample)
+            fraction = gpus / option.gpus_per_node
         else:
             cpus = threads = config.threads or self.cpu_threads
             fraction = cpus / max(ray_cpus, 1)
@@ -151,7 +151,7 @@ class _Packer:
 
         def has_room(node: Node) -> bool:
             cpu, used = node.inventory.cpu, self.packing.used
-            total = {**node.resources, "GPU": _count_gpus(node), "memory": cpu.free_bytes}
+            total = {**node.resources, "GPU": option.gpus_per_node, "memory": cpu.free_bytes}
             if self.physical_cores_only:
                 total["CPU"] = min(total.get("CPU", 0), cpu.cores)
             return all(used[node, name] + n <= total.get(name, 0) for name, n in needs.items())
@@ -160,7 +160,3 @@ class _Packer:
         while full[option] < len(nodes) and not has_room(nodes[full[option]]):
             full[option] += 1
         return list(islice(filter(has_room, nodes[full[option] :]), option.node_count))
-
-
-def _count_gpus(node: Node) -> int:
-    return len(node.inventory.devices)

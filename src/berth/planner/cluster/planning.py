@@ -7,15 +7,10 @@ from berth.config.ray_options import ACCELERATOR_PREFIX
 from berth.engines.base import EngineAdapter, PlacementGroupSpec
 from berth.errors import InputError
 from berth.planner.cluster.nodes import Node, group_nodes, limit_inventory
-from berth.planner.cluster.options import (
-    ModelOptions,
-    NodeOption,
-    find_options,
-    request_one_replica,
-)
+from berth.planner.cluster.options import ModelOptions, NodeOption, find_options
 from berth.planner.cluster.packing import Packing, ReplicaSlot, pack
 from berth.planner.cluster.reasons import explain_replicas, explain_too_small, explain_unused_nodes
-from berth.planner.inputs import Machine, ModelRequest
+from berth.planner.inputs import ModelRequest
 from berth.planner.memory_pool import add_host_reserve
 from berth.planner.messages import DoesNotFitError, Message
 from berth.planner.plan import ModelPlan, Plan
@@ -44,9 +39,7 @@ def make_cluster_plan(
     groups = group_nodes(usable, requests)
     # The full contexts that each replica of a model must hold. This starts from the most replicas
     # possible, and rises whenever fewer replicas turn out to fit.
-    contexts = [
-        _contexts_per_replica(r, r.config.replicas) if r.config.replicas else 1 for r in requests
-    ]
+    contexts = [_contexts_per_replica(r, r.config.replicas) for r in requests]
     while True:
         pairs = zip(requests, contexts, strict=True)
         models = [find_options(request, count, groups, adapters) for request, count in pairs]
@@ -59,8 +52,8 @@ def make_cluster_plan(
         contexts = raised
 
     plans, warnings = [], [warning for node in nodes for warning in node.inventory.warnings]
-    for model, count in zip(models, contexts, strict=True):
-        plan, model_warnings = _plan_model(model, count, packing, usable, adapters)
+    for model in models:
+        plan, model_warnings = _plan_model(model, packing, usable)
         plans.append(plan)
         warnings += [*model.warnings, *model_warnings]
     head = next((node for node in nodes if node.is_head), nodes[0])
@@ -68,16 +61,12 @@ def make_cluster_plan(
     return Plan(head.inventory, tuple(plans), unused, tuple(dict.fromkeys(warnings)))
 
 
-def _contexts_per_replica(request: ModelRequest, replicas: int) -> int:
-    return ceil_div(request.config.concurrency or 1, replicas)
+def _contexts_per_replica(request: ModelRequest, replicas: int | None) -> int:
+    return ceil_div(request.config.concurrency or 1, replicas) if replicas else 1
 
 
 def _plan_model(
-    model: ModelOptions,
-    contexts: int,
-    packing: Packing,
-    nodes: Sequence[Node],
-    adapters: Mapping[str, EngineAdapter],
+    model: ModelOptions, packing: Packing, nodes: Sequence[Node]
 ) -> tuple[ModelPlan, list[str]]:
     """Turns a model's slots into its plan and its warnings."""
     slots, config = packing.initial_slots(model), model.request.config
@@ -86,10 +75,8 @@ def _plan_model(
     tightest = max(samples.values(), key=lambda slot: (_is_memory_bound(slot), -slot.memory_bytes))
     plans, templates = {}, {}
     for option, slot in samples.items():
-        plans[option] = _plan_slot(request_one_replica(model.request, contexts), slot, adapters)
-        group = _make_placement_group(
-            model, contexts, slot if option.gpu_count else tightest, nodes
-        )
+        plans[option] = _plan_slot(slot)
+        group = _make_placement_group(model, slot if option.gpu_count else tightest, nodes)
         templates[option] = replace(plans[option].models[0].replicas[0], placement_group=group)
 
     # The plan shows each replica on the nodes and GPUs that were counted, though Ray may differ.
@@ -120,23 +107,18 @@ def _plan_model(
     return plan, warnings
 
 
-def _plan_slot(
-    request: ModelRequest, slot: ReplicaSlot, adapters: Mapping[str, EngineAdapter]
-) -> Plan:
+def _plan_slot(slot: ReplicaSlot) -> Plan:
     """Plans one replica in full, on a machine that has only the slot's resources."""
-    option, node, replica = slot.option, slot.option.nodes[0], slot.option.replica
-    request = replace(
-        request, engine=option.engine, config=option.engine.absorb_flags(request.config)
-    )
-    request = request.with_config(threads=slot.threads, devices=(), excluded=())
+    option, model, parallel = slot.option, slot.option.model, slot.option.replica.capacity.parallel
+    request = model.request.with_config(threads=slot.threads, devices=(), excluded=())
     if option.node_count > 1:
-        tensor, pipeline = replica.parallel.tensor, replica.parallel.pipeline
+        tensor, pipeline = parallel.tensor, parallel.pipeline
         request = request.with_config(tensor_parallel=tensor, pipeline_parallel=pipeline)
-    if replica.capacity.context < request.checkpoint.shape.context:
-        request = request.with_config(context=replica.capacity.context)
-    inventory = replace(node.inventory, devices=replica.devices if option.gpu_count else ())
-    inventory = limit_inventory(inventory, slot.threads, slot.memory_bytes)
-    return make_plan([request], Machine(inventory, node.builds, adapters))
+    if option.context < model.shape.context:
+        request = request.with_config(context=option.context)
+    inventory = limit_inventory(model.machine.inventory, slot.threads, slot.memory_bytes)
+    inventory = replace(inventory, devices=option.replica.devices if option.gpu_count else ())
+    return make_plan([request], replace(model.machine, inventory=inventory))
 
 
 def _is_memory_bound(slot: ReplicaSlot) -> bool:
@@ -145,7 +127,7 @@ def _is_memory_bound(slot: ReplicaSlot) -> bool:
 
 
 def _make_placement_group(
-    model: ModelOptions, contexts: int, slot: ReplicaSlot, nodes: Sequence[Node]
+    model: ModelOptions, slot: ReplicaSlot, nodes: Sequence[Node]
 ) -> PlacementGroupSpec:
     """Writes the bundles that one replica asks Ray for, and the nodes that Ray must avoid."""
     option, node = slot.option, slot.option.nodes[0]
@@ -167,14 +149,12 @@ def _make_placement_group(
         has_gpus = bool(other.inventory.devices) and gpu_type in (None, other.accelerator_type)
         return has_gpus or not option.gpu_count
 
-    suitable = {n for each in model.options if _is_same_shape(each, option) for n in each.nodes}
+    suitable = {n for each in model.options if _shape(each) == _shape(option) for n in each.nodes}
     excluded = tuple(n.id for n in nodes if n not in suitable and matches_bundles(n))
+    contexts = option.model.config.concurrency or 1
     return PlacementGroupSpec((first, *others), excluded, slot.memory_bytes, contexts)
 
 
-def _is_same_shape(one: NodeOption, other: NodeOption) -> bool:
-    return (
-        one.replica.parallel == other.replica.parallel
-        and one.replica.backend.backend == other.replica.backend.backend
-        and one.node_count == other.node_count
-    )
+def _shape(option: NodeOption) -> tuple[object, ...]:
+    """Replicas of the same shape can stand in for one another."""
+    return option.replica.capacity.parallel, option.replica.backend.backend, option.node_count

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from berth.planner.cluster.nodes import Node
 from berth.planner.cluster.options import ModelOptions
 from berth.planner.cluster.packing import Packing
-from berth.planner.explain.reasons import explain_requested_replicas
 from berth.planner.messages import DoesNotFitError, Message
 from berth.utils.units import pluralize
 
@@ -18,14 +17,14 @@ def explain_replicas(model: ModelOptions, packing: Packing) -> Iterator[Message]
         text = f"Ray adds and removes replicas as the load changes. There is room for {count}."
         yield Message("autoscaling", text)
     elif config.replicas:
-        yield explain_requested_replicas(config.replicas)
+        yield Message("replicas_requested", f"The model has {count}, as requested.")
     else:
         yield Message("replicas_fill_devices", f"The model has {count}, which is as many as fit.")
     if option.node_count > 1:
         yield Message(
             "spans_nodes",
             f"The model does not fit on one node, so each replica spans {option.node_count} nodes. "
-            f"It uses the Ray executor of {option.engine.title}, which takes one bundle per GPU.",
+            f"It uses the Ray executor of {option.model.engine.title}, which takes one bundle per GPU.",
         )
     if not option.gpu_count and not config.threads:
         yield Message(
@@ -42,20 +41,16 @@ def explain_unused_nodes(
 ) -> dict[str, Message]:
     """Gives a clause for each unused GPU, and for each unused node that has no GPUs."""
     slots = [slot for model in models for slot in packing.initial_slots(model)]
-    used_nodes = {node for slot in slots for node in slot.gpus}
-    used_gpus = {
-        (node, gpu.id) for slot in slots for node, gpus in slot.gpus.items() for gpu in gpus
-    }
+    used = {(node, "cpu") for slot in slots for node in slot.gpus}
+    used |= {(node, gpu.id) for slot in slots for node, gpus in slot.gpus.items() for gpu in gpus}
     unused = {}
     for node in nodes:
         why = Message("not_needed", "no more replicas were requested, or no more fit")
         if all(node in model.rejected for model in models):
             why = Message("unsuitable_node", "none of the models can run on this node")
-        if node not in used_nodes and not node.inventory.devices:
-            unused[f"{node.name}/cpu"] = why
-        for device in node.inventory.devices:
-            if (node, device.id) not in used_gpus:
-                unused[f"{node.name}/{device.id}"] = why
+        for device_id in [device.id for device in node.inventory.devices] or ["cpu"]:
+            if (node, device_id) not in used:
+                unused[f"{node.name}/{device_id}"] = why
     return unused
 
 

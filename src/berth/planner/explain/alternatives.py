@@ -1,11 +1,12 @@
 """Finds other layouts that fit, and says what each would gain over the chosen one."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+from berth.engines.base import ParallelConfig
 from berth.planner.allocation import ModelPlacement, find_longest_context
 from berth.planner.capacity import count_contexts
 from berth.planner.layouts import Layout
@@ -14,7 +15,7 @@ from berth.planner.plan import Alternative
 from berth.utils.units import pluralize
 
 _MAX_ALTERNATIVES = 3
-_MAX_COUNTED_CONTEXTS = 1024  # in one replica
+_MAX_CONTEXTS = 1024  # counted in one replica
 
 
 def find_alternatives(placement: ModelPlacement, pool: MemoryPool) -> tuple[Alternative, ...]:
@@ -38,43 +39,37 @@ def _find_better_layouts(
 ) -> Iterator[Alternative]:
     """Yields layouts with ever more replicas, and then layouts with ever more KV cache."""
     model, count = chosen.model, len(current)
-    in_use = {replica.parallel for replica in current}
+    in_use = {replica.capacity.parallel for replica in current}
     smallest_size = min(parallel.size for parallel in in_use)
     others = [parallel for parallel in model.parallel_configs if parallel not in in_use]
 
-    def place(layout: Layout, context: int) -> list[ReplicaPlacement]:
-        return list(replace(layout, context=context).place_replicas(pool))
+    def place(parallel: ParallelConfig, context: int) -> list[ReplicaPlacement]:
+        layout = replace(chosen, parallel_configs=[parallel], context=context)
+        return list(layout.place_replicas(pool))
 
-    def places_more_than(replica_count: int, layout: Layout, context: int) -> bool:
-        return len(place(layout, context)) > replica_count
+    def has_more_replicas(parallel: ParallelConfig, context: int) -> bool:
+        return len(place(parallel, context)) > best_count
 
-    def total_contexts(replicas: Sequence[ReplicaPlacement]) -> int:
-        return sum(
-            count_contexts(model, r, _MAX_COUNTED_CONTEXTS, pool.host_bytes) for r in replicas
-        )
+    def total_contexts(replicas: Iterable[ReplicaPlacement]) -> int:
+        return sum(count_contexts(model, each, _MAX_CONTEXTS, pool.host_bytes) for each in replicas)
 
     # Smaller replicas, perhaps with a shorter context, give more of them.
     best_count = count
     for parallel in sorted(others, key=lambda parallel: (-parallel.size, parallel.pipeline)):
         if parallel.size >= smallest_size or parallel.size * (best_count + 1) > len(chosen.tier):
             continue
-        layout = replace(chosen, parallel_configs=(parallel,))
-        if context := find_longest_context(
-            chosen.context, partial(places_more_than, best_count, layout)
-        ):
-            replicas = place(layout, context)
+        if context := find_longest_context(chosen.context, partial(has_more_replicas, parallel)):
+            replicas = place(parallel, context)
             best_count = len(replicas)
-            gain = (
-                f"{pluralize(best_count - count, 'more replica')} and so more requests per second"
-            )
+            gain = f"{pluralize(best_count - count, 'more replica')} for higher throughput"
             yield _describe(chosen, replicas, total_contexts(replicas), gain)
 
     # Larger replicas hold fewer copies of the weights, which leaves more memory for the KV cache.
-    best_contexts = total_contexts(list(islice(chosen.place_replicas(pool), count)))
+    best_contexts = total_contexts(islice(chosen.place_replicas(pool), count))
     for parallel in others:
         is_efficient = parallel.pipeline == 1 or model.engine.capabilities.prefers_layer_split
         if is_efficient and smallest_size <= parallel.size <= len(chosen.tier):
-            replicas = place(replace(chosen, parallel_configs=(parallel,)), chosen.context)
+            replicas = place(parallel, chosen.context)
             if (contexts := total_contexts(replicas)) > best_contexts:
                 best_contexts, gain = contexts, "more concurrent requests"
                 if parallel.tensor > 1:
@@ -87,7 +82,7 @@ def _describe(
 ) -> Alternative:
     """Writes an alternative, with the options that make the planner choose it."""
     capabilities = chosen.model.engine.capabilities
-    parallel, context = replicas[0].parallel, replicas[0].capacity.context
+    parallel, context = replicas[0].capacity.parallel, replicas[0].capacity.context
     options = [f"--tensor-parallel {parallel.tensor}"] if capabilities.tensor_parallel else []
     if parallel.pipeline > 1 or not options or context < chosen.context:
         options.append(f"--pipeline-parallel {parallel.pipeline}")
@@ -95,6 +90,6 @@ def _describe(
         options.append(f"--context {context}")
     if not capabilities.elastic_kv_cache and contexts > len(replicas):
         options.append(f"--concurrency {contexts}")
-    counts = Counter(replica.parallel for replica in replicas)
+    counts = Counter(replica.capacity.parallel for replica in replicas)
     layout = " + ".join(f"{count} x {each}" for each, count in counts.items())
     return Alternative(layout, context, contexts, gain, " ".join(options))

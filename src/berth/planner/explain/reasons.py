@@ -17,7 +17,8 @@ def explain_choices(placement: ModelPlacement, is_only_model: bool) -> Iterator[
     """Explains a model's engine, context length, parallelism, replica count and memory."""
     model, replicas, tier = placement.model, placement.replicas, placement.layout.tier
     # One replica speaks for all those with the same kind of GPU and the same parallelism.
-    samples = {(model.gpu_kinds.get(r.devices[0].id), r.parallel): r for r in reversed(replicas)}
+    kinds = model.gpu_kinds
+    samples = {(kinds.get(r.devices[0].id), r.capacity.parallel): r for r in reversed(replicas)}
     yield _explain_engine(model, replicas[0])
     yield _explain_context(placement, is_only_model)
     for replica in reversed(samples.values()):
@@ -30,9 +31,7 @@ def explain_choices(placement: ModelPlacement, is_only_model: bool) -> Iterator[
             "with these settings and this context. Use --device discrete to see what fits there.",
         )
     if busy := [device.id for replica in replicas for device in replica.devices if is_busy(device)]:
-        text = (
-            f"Other programs use memory on {join_names(busy)}, so the plan uses only what is free."
-        )
+        text = f"Other programs use memory on {join_names(busy)}. The plan uses only what is free."
         yield Message("busy_devices", text)
     for replica in reversed(samples.values()):
         yield from (Message("memory_estimate", text) for text in replica.estimate.reasons)
@@ -77,7 +76,7 @@ def _explain_context(placement: ModelPlacement, is_only_model: bool) -> Message:
 
 
 def _explain_parallelism(model: ModelCandidates, replica: ReplicaPlacement) -> Iterator[Message]:
-    parallel, first = replica.parallel, replica.devices[0]
+    parallel, first = replica.capacity.parallel, replica.devices[0]
     if replica.on_cpu:
         if first.id == CPU_ID and any(tier[0].id.startswith("cpu:") for tier in model.tiers):
             text = "The replica spans the NUMA nodes, because the model does not fit on one."
@@ -93,7 +92,7 @@ def _explain_parallelism(model: ModelCandidates, replica: ReplicaPlacement) -> I
 
 
 def _explain_split(model: ModelCandidates, replica: ReplicaPlacement) -> Iterator[Message]:
-    config, parallel = model.config, replica.parallel
+    config, parallel = model.config, replica.capacity.parallel
     requested = ParallelConfig(config.tensor_parallel or 1, config.pipeline_parallel or 1)
     prefers_layer_split = model.engine.capabilities.prefers_layer_split
     lead = f"Each replica uses {parallel.size} GPUs"
@@ -103,19 +102,16 @@ def _explain_split(model: ModelCandidates, replica: ReplicaPlacement) -> Iterato
         yield Message("split_requested", f"{lead}, as requested.")
         return
 
-    smallest = (
-        "That is the smallest group" if prefers_layer_split else f"{parallel} is the smallest split"
-    )
-    text = f"{lead}. {smallest} that holds {pluralize(config.concurrency or 1, 'full context')}"
+    split = "That" if prefers_layer_split else str(parallel)
+    contexts = pluralize(config.concurrency or 1, "full context")
+    text = f"{lead}. {split} is the smallest split that holds {contexts}"
     text += f" with {pluralize(config.replicas, 'replica')}." if config.replicas else "."
     gpu = max(replica.devices, key=lambda device: device.free_bytes)
     capacity = CapacityRequest(ParallelConfig(), replica.capacity.context)
-    unsplit = model.estimate(replica.backend, [DeviceBudget(gpu, gpu.free_bytes)], capacity)
-    if unsplit.shortfall_bytes:
-        needed, free = (
-            format_size(unsplit.device_memory[0].total_bytes),
-            format_size(gpu.free_bytes),
-        )
+    unsplit = model.place(replica.backend, [DeviceBudget(gpu, gpu.free_bytes)], capacity)
+    if not unsplit.fits:
+        needed = format_size(unsplit.estimate.device_memory[0].total_bytes)
+        free = format_size(gpu.free_bytes)
         text += f" On one GPU, the model and one context would need {needed}, and {free} is free."
     yield Message("split_needed", text)
 
@@ -127,17 +123,12 @@ def _explain_split(model: ModelCandidates, replica: ReplicaPlacement) -> Iterato
         yield Message("pipeline_needed", text)
 
 
-def explain_requested_replicas(count: int) -> Message:
-    text = f"The model has {pluralize(count, 'replica')}, as requested."
-    return Message("replicas_requested", text)
-
-
 def _explain_replica_count(placement: ModelPlacement, is_only_model: bool) -> Iterator[Message]:
-    config, count = placement.model.config, len(placement.replicas)
+    config, replicas = placement.model.config, pluralize(len(placement.replicas), "replica")
     if config.spread:
         return
     if config.replicas:
-        yield explain_requested_replicas(count)
+        yield Message("replicas_requested", f"The model has {replicas}, as requested.")
     elif config.leave_headroom:
         yield Message(
             "leaves_headroom",
@@ -146,9 +137,8 @@ def _explain_replica_count(placement: ModelPlacement, is_only_model: bool) -> It
         )
     elif not placement.replicas[0].on_cpu:
         why = "as many as fit" if is_only_model else "its fair share of the devices"
-        text = f"The model has {pluralize(count, 'replica')}, which is {why}."
-        yield Message("replicas_fill_devices", text)
-    elif count > 1:
+        yield Message("replicas_fill_devices", f"The model has {replicas}, which is {why}.")
+    elif len(placement.replicas) > 1:
         text = "Each NUMA node gets one replica, pinned to that node's cores and memory."
         yield Message("replica_per_numa_node", text)
 
@@ -171,7 +161,7 @@ def _explain_unused_by(placement: ModelPlacement, devices: Sequence[Device]) -> 
     """Yields the reason why one model does not use each of the devices."""
     model, config = placement.model, placement.model.config
     tier_ids = {device.id for device in placement.layout.tier}
-    sizes = {model.gpu_kinds.get(r.devices[0].id): r.parallel.size for r in placement.replicas}
+    sizes = {model.gpu_kinds.get(r.devices[0].id): len(r.devices) for r in placement.replicas}
     for device in devices:
         in_tier, free = device.id in tier_ids, format_size(device.free_bytes)
         if device.id in model.excluded:

@@ -3,20 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from berth.engines.base import (
-    CapacityRequest,
-    DeviceBackend,
-    DeviceBudget,
-    MemoryEstimate,
-    ParallelConfig,
-)
+from berth.engines.base import CapacityRequest, DeviceBackend, DeviceBudget
 from berth.planner.allocation import Allocation, allocate_longest_contexts
 from berth.planner.candidates import MIN_CONTEXT, ModelCandidates
 from berth.planner.capacity import count_contexts
 from berth.planner.explain.remedies import RemedySearch
-from berth.planner.inputs import Machine, ModelRequest
+from berth.planner.inputs import ModelRequest
 from berth.planner.layouts import find_layouts
-from berth.planner.memory_pool import MemoryPool
+from berth.planner.memory_pool import MemoryPool, ReplicaPlacement
 from berth.planner.messages import DoesNotFitError, Message, join_names
 from berth.planner.topology import is_busy
 from berth.utils.units import format_size
@@ -24,16 +18,13 @@ from berth.utils.units import format_size
 _MAX_EXCLUDED_SHOWN = 4
 
 
-def explain_refusal(
-    allocation: Allocation, requests: Sequence[ModelRequest], machine: Machine
-) -> DoesNotFitError:
+def explain_refusal(allocation: Allocation, requests: Sequence[ModelRequest]) -> DoesNotFitError:
     """Builds the error for an allocation that has an unplaced model."""
     model = allocation.unplaced
     assert model
     others = [repr(placement.model.name) for placement in allocation.placements]
-    remedies = list(RemedySearch(model, requests, machine).find_remedies())
-    may_swap = others and not model.config.pinned
-    if may_swap and not allocate_longest_contexts([model], machine.inventory).unplaced:
+    remedies = list(RemedySearch(model, requests).find_remedies())
+    if others and not model.config.pinned and not allocate_longest_contexts([model]).unplaced:
         remedies.append(Message("on_demand", "Swap the models in and out with --on-demand"))
     remedies = remedies or [Message("smaller_model", "Use a smaller model")]
 
@@ -71,61 +62,43 @@ def _explain_shortage(model: ModelCandidates, pool: MemoryPool) -> Message:
 
 def _explain_memory_shortage(model: ModelCandidates, pool: MemoryPool, context: int) -> Message:
     """Describes the closest attempt to place a single replica."""
-    attempts = [
-        (model.estimate(backend, budgets, CapacityRequest(parallel, context)), budgets, parallel)
-        for backend, budgets, parallel in _list_best_groups(model, pool)
-    ]
-    if not attempts:
+    attempts = _list_best_attempts(model, pool, context)
+    if not (best := min(attempts, key=lambda each: each.estimate.shortfall_bytes, default=None)):
         parallel = model.parallel_configs[0]
         count = sum(device.backend != "cpu" for device in model.tiers[-1])
         text = f"{parallel} needs {parallel.size} GPUs of one kind, and {count} can be used here."
         return Message("too_few_gpus", text)
-    estimate, budgets, parallel = min(attempts, key=lambda attempt: attempt[0].shortfall_bytes)
-    if (
-        not estimate.shortfall_bytes
-        and budgets[0].device.backend == "cpu"
-        and model.config.replicas
-    ):
-        # One replica fits, but not in its part of a CPU that several must share.
-        text = f"There is room for fewer than {model.config.replicas} replicas on the CPU."
+    estimate, config = best.estimate, model.config
+    if best.fits and best.on_cpu and config.replicas:  # but not in its part of a shared CPU
+        text = f"There is room for fewer than {config.replicas} replicas on the CPU."
         return Message("too_many_replicas", text)
-    if not estimate.shortfall_bytes:
+    if best.fits:
         needed, free = format_size(estimate.host_bytes), format_size(pool.host_bytes)
         text = f"It also needs {needed} of host memory, and only {free} is free."
         return Message("insufficient_host_memory", text)
 
-    where = join_names([budget.device.id for budget in budgets])
-    if parallel.size > 1:
-        where += f" ({parallel})"
-    free = format_size(sum(budget.free_bytes for budget in budgets))
+    where = join_names([device.id for device in best.devices])
+    if len(best.devices) > 1:
+        where += f" ({best.capacity.parallel})"
+    free = format_size(sum(budget.free_bytes for budget in best.budgets))
+    usages = estimate.device_memory
+    just = "" if model.fixed_context or config.kv_tokens else "just "
     text = (
         f"It needs {format_size(estimate.shortfall_bytes)} more on {where}, where {free} is free. "
-        + _describe_usage(model, estimate, context)
+        f"The weights take {format_size(sum(usage.weights_bytes for usage in usages))}, "
+        f"overhead takes {format_size(sum(usage.overhead_bytes for usage in usages))}, "
+        f"and a KV cache of {just}{config.kv_tokens or context:,} tokens takes "
+        f"{format_size(sum(usage.kv_bytes for usage in usages))}."
     )
-    uses_busy_gpu = any(is_busy(budget.device) for budget in budgets[1:])
-    if uses_busy_gpu and model.engine.capabilities.uniform_memory_share:
-        text += (
-            f" The busiest GPU sets the limit, because {model.engine.title} takes the same "
-            "fraction of each one."
-        )
+    if model.engine.capabilities.uniform_memory_share and any(map(is_busy, best.devices[1:])):
+        text += " The engine takes the same fraction of each GPU, so the busiest sets the limit."
     return Message("insufficient_memory", text)
 
 
-def _describe_usage(model: ModelCandidates, estimate: MemoryEstimate, context: int) -> str:
-    usages, kv_tokens = estimate.device_memory, model.config.kv_tokens
-    just = "" if model.fixed_context or kv_tokens else "just "
-    return (
-        f"The weights take {format_size(sum(usage.weights_bytes for usage in usages))}, "
-        f"overhead takes {format_size(sum(usage.overhead_bytes for usage in usages))}, "
-        f"and a KV cache of {just}{kv_tokens or context:,} tokens takes "
-        f"{format_size(sum(usage.kv_bytes for usage in usages))}."
-    )
-
-
-def _list_best_groups(
-    model: ModelCandidates, pool: MemoryPool
-) -> Iterator[tuple[DeviceBackend, list[DeviceBudget], ParallelConfig]]:
-    """For each backend and parallel config, yields the devices with the most free memory."""
+def _list_best_attempts(
+    model: ModelCandidates, pool: MemoryPool, context: int
+) -> Iterator[ReplicaPlacement]:
+    """Tries each backend and parallel config on the devices with the most free memory."""
     groups: dict[tuple[DeviceBackend, object], list[DeviceBudget]] = defaultdict(list)
     for device in dict.fromkeys(device for tier in model.tiers for device in tier):
         for backend in model.backends[device.id]:
@@ -137,4 +110,5 @@ def _list_best_groups(
         max_size = len(budgets) if can_split else 1
         for parallel in model.parallel_configs:
             if parallel.size <= max_size and (kind != "mixed" or parallel.tensor == 1):
-                yield backend, budgets[: parallel.size], parallel
+                capacity = CapacityRequest(parallel, context)
+                yield model.place(backend, budgets[: parallel.size], capacity)

@@ -1,6 +1,6 @@
 """Finds changes that would make a model fit. Each one is planned before it is suggested."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,14 +26,9 @@ _MIN_WEIGHTS_PERCENT = 15  # the most that quantizing a GGUF is expected to achi
 class RemedySearch:
     """Plans variations of a set of requests, to find those in which `model` fits."""
 
-    def __init__(
-        self, model: ModelCandidates, requests: Sequence[ModelRequest], machine: Machine
-    ) -> None:
+    def __init__(self, model: ModelCandidates, requests: Sequence[ModelRequest]) -> None:
         self._model = model
-        self._requests = [
-            replace(r, config=model.config) if r.name == model.name else r for r in requests
-        ]
-        self._machine = machine
+        self._requests = requests
         self._wanted_context = model.context_up_to(model.shape.context)
 
     def find_remedies(self) -> Iterator[Message]:
@@ -43,40 +38,37 @@ class RemedySearch:
         yield from self._try_more_gpus()
         if self._model.has_gpus:
             yield from self._try_offloading()
-            on_cpu = {
-                "devices": ("cpu",),
-                "backend": None,
-                "spread": False,
-                "pipeline_parallel": None,
-            }
-            text = "Run far more slowly with --device cpu"
-            yield from self._suggest("use_cpu", text, self._plan(on_cpu))
+            context = self._plan(
+                devices=("cpu",), backend=None, spread=False, pipeline_parallel=None
+            )
+            yield from self._suggest("use_cpu", "Run far more slowly with --device cpu", context)
         if self._model.config.devices or self._model.config.excluded:
-            context = self._plan({"devices": (), "excluded": (), "spread": False})
+            context = self._plan(devices=(), excluded=(), spread=False)
             yield from self._suggest("any_device", "Let Berth choose the devices", context)
 
     def _try_lower_settings(self) -> Iterator[Message]:
         model, config = self._model, self._model.config
         if model.fixed_context:
-            context = self._plan({"context": None, "own_context": False})
+            context = self._plan(context=None, own_context=False)
             if context and context < self._wanted_context:
                 yield Message("shorter_context", f"Shorten the context with --context {context}")
 
-        def fits(option: str, value: int) -> bool:
-            return bool(self._plan({option: value}, context=MIN_CONTEXT))
+        def fits(option: str, value: Any) -> bool:
+            return bool(self._plan(MIN_CONTEXT, **{option: value}))
 
         minimums = {"replicas": 1, "concurrency": 1, "kv_tokens": model.context_up_to(MIN_CONTEXT)}
         for option, minimum in minimums.items():
             current = getattr(config, option) or 0
-            if value := find_largest(minimum, current - 1, partial(fits, option)):
+            value: Any = find_largest(minimum, current - 1, partial(fits, option))
+            if value:
                 text = f"Use --{option.replace('_', '-')} {value}"
-                yield from self._suggest(f"lower_{option}", text, self._plan({option: value}))
+                yield from self._suggest(f"lower_{option}", text, self._plan(**{option: value}))
         if (config.tensor_parallel or config.pipeline_parallel) and not config.spread:
-            context = self._plan({"tensor_parallel": None, "pipeline_parallel": None})
+            context = self._plan(tensor_parallel=None, pipeline_parallel=None)
             text = "Leave out --tensor-parallel and --pipeline-parallel"
             yield from self._suggest("automatic_parallelism", text, context)
         if config.precision == "float32":
-            context = self._plan({"precision": None})
+            context = self._plan(precision=None)
             yield from self._suggest("lower_precision", "Leave out --precision float32", context)
         if flags := model.estimator.quantized_kv_flags:
             text = f"Use an 8-bit KV cache with --engine-args '{flags}'"
@@ -86,7 +78,7 @@ class RemedySearch:
         shape, context = self._model.shape, self._model.context_up_to(_USEFUL_CONTEXT)
 
         def fits(percent: int) -> bool:
-            return bool(self._plan({}, context=context, shape=shape.scale_weights(percent / 100)))
+            return bool(self._plan(context, shape=shape.scale_weights(percent / 100)))
 
         if shape.format == "gguf" and (percent := find_largest(_MIN_WEIGHTS_PERCENT, 99, fits)):
             size = format_size(shape.stored_bytes * percent / 100)
@@ -94,15 +86,14 @@ class RemedySearch:
             yield from self._suggest("quantized_weights", text, context)
         for scheme, quantized in self._model.estimator.quantized_variants():
             text = f"Use a checkpoint quantized to {scheme}"
-            yield from self._suggest("quantized_weights", text, self._plan({}, shape=quantized))
+            yield from self._suggest("quantized_weights", text, self._plan(shape=quantized))
 
     def _try_offloading(self) -> Iterator[Message]:
         """Finds the engine flags that offload the least to the CPU and still fit."""
         options = self._model.estimator.offload_options()
         context = self._model.context_up_to(_USEFUL_CONTEXT)
-        index = find_largest(
-            0, len(options) - 1, lambda i: bool(self._plan_with_flags(options[i], context))
-        )
+        plan = partial(self._plan_with_flags, context=context)
+        index = find_largest(0, len(options) - 1, lambda index: bool(plan(options[index])))
         if index is not None:
             flags = f"--engine-args '{options[index]}' --context {context}"
             yield Message("offload", f"Keep part of the model on the CPU, which is slower: {flags}")
@@ -116,9 +107,7 @@ class RemedySearch:
         gpu = max(gpus, key=lambda device: device.memory_bytes)
 
         def fits_with_fewer(context: int, fewer: int) -> bool:
-            return bool(
-                self._plan({}, context=context, extra_gpus=[gpu] * (_MAX_EXTRA_GPUS - fewer))
-            )
+            return bool(self._plan(context, extra_gpus=[gpu] * (_MAX_EXTRA_GPUS - fewer)))
 
         min_count = 1
         for context in dict.fromkeys([model.context_up_to(MIN_CONTEXT), self._wanted_context]):
@@ -126,7 +115,7 @@ class RemedySearch:
             if fewer is None:
                 return
             count = _MAX_EXTRA_GPUS - fewer
-            longest = self._plan({}, extra_gpus=[gpu] * count)
+            longest = self._plan(extra_gpus=[gpu] * count)
             text = f"Add {pluralize(count, 'more GPU')} like the {gpu.name}"
             yield from self._suggest("more_gpus", text, longest)
             if longest == self._wanted_context:
@@ -141,49 +130,46 @@ class RemedySearch:
             yield Message(code, text)
 
     def _plan_with_flags(self, flags: str, context: int | None = None) -> int | None:
-        engine_args = self._model.config.engine_args + Flags.parse(flags)
-        return self._plan({"engine_args": engine_args}, context=context)
+        return self._plan(context, engine_args=self._model.config.engine_args + Flags.parse(flags))
 
     def _plan(
         self,
-        changes: Mapping[str, Any],
-        *,
-        context: int | None = None,
+        only_context: int | None = None,
         shape: ModelShape | None = None,
         extra_gpus: Sequence[Device] = (),
+        **changes: Any,
     ) -> int | None:
         """Plans one variation, and returns the model's context length, or None if it does not fit.
 
         `changes` are fields of the config. An option applies to all models at once, so it changes
-        for every model that has the same value. If `context` is given, no other length is tried.
+        for every model that has the same value. With `only_context`, no other length is tried.
         """
-        machine, extra_ids = _add_gpus(self._machine, extra_gpus)
-        models = {}
+        original, models = self._model, {}
+        machine, extra_ids = _add_gpus(original.machine, extra_gpus)
         for request in self._requests:
-            shared = {
-                key: value
-                for key, value in changes.items()
-                if getattr(request.config, key) == getattr(self._model.config, key)
-            }
+            if request.name == original.name:
+                request = replace(request, config=original.config)
+                if shape:
+                    request = replace(request, checkpoint=replace(request.checkpoint, shape=shape))
+            config, own = request.config, original.config
+            shared = {k: v for k, v in changes.items() if getattr(config, k) == getattr(own, k)}
             request = request.with_config(**shared)
             if request.config.devices:
                 request = request.with_config(devices=(*request.config.devices, *extra_ids))
-            if shape and request.name == self._model.name:
-                request = replace(request, checkpoint=replace(request.checkpoint, shape=shape))
             try:
                 models[request.name] = ModelCandidates(retarget(request, machine), machine)
             except InputError:
                 return None
-        model = models[self._model.name]
+        model = models[original.name]
         # No remedy may work by moving the model to the CPU without saying so.
-        if self._model.has_gpus and changes.get("devices") != ("cpu",):
+        if original.has_gpus and changes.get("devices") != ("cpu",):
             models[model.name] = model.without_cpu()
 
         def fits(max_context: int) -> bool:
-            return not allocate(list(models.values()), machine.inventory, max_context).unplaced
+            return not allocate(list(models.values()), max_context).unplaced
 
-        if context or model.fixed_context:
-            return (model.fixed_context or context) if fits(context or MIN_CONTEXT) else None
+        if context := model.fixed_context or only_context:
+            return context if fits(only_context or MIN_CONTEXT) else None
         return find_longest_context(self._wanted_context, fits)
 
 

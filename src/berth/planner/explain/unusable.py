@@ -1,95 +1,86 @@
 """Explains why a model cannot use a device that it was allowed, and what to install."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from berth.engines.base import EngineAdapter, Supported
+from berth.errors import InputError
 from berth.hardware.inventory import Device
-from berth.hardware.selectors import DeviceSelection
-from berth.planner.engine_choice import check_support
+from berth.planner.engine_choice import EngineSupport, check_support, list_engines
 from berth.planner.inputs import Machine, ModelRequest
+from berth.planner.memory_pool import CPU_ID
 from berth.planner.messages import Message, join_names
 
 
-@dataclass(frozen=True)
-class DeviceProblem:
-    """Why a model cannot use a device."""
+def explain_unusable_devices(
+    request: ModelRequest, machine: Machine, support: EngineSupport
+) -> tuple[dict[str, Message], list[Message]]:
+    """Returns a reason for each device that the model cannot use, by id, and warnings about them.
 
-    reason: Message  # a clause that can follow "because"
-    advice: str = ""  # whole sentences
-
-
-def diagnose_devices(
-    request: ModelRequest, machine: Machine, selection: DeviceSelection, devices: Sequence[Device]
-) -> dict[str, DeviceProblem]:
-    """Finds the problem of each of `devices`, by id.
-
-    It considers every engine that could run the model, since installing another may be the fix.
+    Raises InputError if the model has no device at all.
     """
-    checkpoint, config = request.checkpoint, request.config
-    allowed = [a for a in machine.adapters.values() if config.engine in (None, a.name)]
-    supports = {
-        engine: check_support(replace(request, engine=engine), machine, selection)
-        for engine in allowed
-        if devices and not engine.unsupported_reason(checkpoint, config)
-    }
-    other_formats = " ".join(
-        f"A copy of the model in {'/'.join(engine.capabilities.formats)} format may run there "
-        f"on {engine.title}."
-        for engine in allowed
-        if checkpoint.shape.format not in engine.capabilities.formats
-        and checkpoint.shape.task in engine.capabilities.tasks
-    )
+    reasons = {key: Message("excluded", why) for key, why in support.selection.excluded.items()}
+    devices = support.selection.devices if support.backends else support.devices
+    if not (unusable := [device for device in devices if device.id not in support.backends]):
+        return reasons, []
+    # Installing another engine may be the best fix, so every engine that could help is asked.
+    engines = list_engines(request.checkpoint, request.config, machine)
+    able = [engine for engine, problem in engines.items() if not problem]
+    supports = {engine: check_support(replace(request, engine=engine), machine) for engine in able}
+    ids_by_problem: dict[tuple[Message, str], list[str]] = defaultdict(list)
+    for device in unusable:
+        reasons[device.id], advice = _diagnose(request, device, supports)
+        if reasons[device.id].code == "unsupported_device" and not advice:
+            advice = _suggest_other_formats(request, list(engines))
+        ids_by_problem[reasons[device.id], advice].append(device.id)
+    problems = [
+        Message(why.code, f"cannot use {join_names(ids)}, because {why}. {advice}".rstrip())
+        for (why, advice), ids in ids_by_problem.items()
+    ]
 
-    def diagnose(device: Device) -> DeviceProblem:
-        if_installed = {engine: engine.supports(checkpoint, config, device) for engine in supports}
-        own = if_installed[request.engine]
-        if not isinstance(own, Supported) and own.by_request:
-            return DeviceProblem(Message("excluded_by_option", own.reason))
-        rejections, missing = [], {}
-        for engine, verdict in if_installed.items():
-            verdict = supports[engine].rejected.get(device.id, verdict)
-            if not isinstance(verdict, Supported):
-                rejections.append(verdict.reason)
-            elif device.id not in supports[engine].backends:
+    subject = f"Model {request.name!r}"
+    if not support.backends:
+        lines = [f"{subject} has no device to run on.", *(f"It {text}" for text in problems)]
+        for engine, why in engines.items():
+            if why and request.checkpoint.format in engine.capabilities.formats:
+                lines.append(f"It cannot run on {engine.title}, because {why}.")
+        raise InputError("\n".join(lines), code="no_usable_device")
+    problems = [problem for problem in problems if problem.code != "excluded_by_option"]
+    if support.backends.keys() == {CPU_ID}:
+        lead = f"{subject} RUNS ON THE CPU, although this machine has a GPU."
+        return reasons, [Message("cpu_fallback", f"{lead} It {text}") for text in problems]
+    return reasons, [Message(text.code, f"{subject} {text}") for text in problems]
+
+
+def _diagnose(
+    request: ModelRequest, device: Device, supports: dict[EngineAdapter, EngineSupport]
+) -> tuple[Message, str]:
+    """Returns a clause that can follow "because", and sentences that say what to install."""
+    rejections, missing = [], {}
+    for engine, support in supports.items():
+        if_installed = engine.supports(request.checkpoint, request.config, device)
+        verdict = support.rejected.get(device.id, if_installed)
+        if isinstance(verdict, Supported):
+            if device.id not in support.backends:
                 missing[engine] = verdict.priority
-        backend = selection.backend or device.backend
-        engines = sorted(missing, key=lambda engine: -missing[engine])
-        advice = " ".join(_advise_install(engine, backend) for engine in engines)
-        if rejections:
-            return DeviceProblem(
-                Message("unsupported_device", rejections[0]), advice or other_formats
-            )
-        titles = " and ".join(engine.title for engine in engines)
-        reason = f"{titles} {'is' if len(engines) == 1 else 'are'} not set up for {backend}"
-        return DeviceProblem(Message("engine_not_installed", reason), advice)
-
-    return {device.id: diagnose(device) for device in devices}
-
-
-def _advise_install(engine: EngineAdapter, backend: str) -> str:
-    advice = engine.install_advice(backend)
-    return f"{advice}." if engine.title in advice else f"For {engine.title}: {advice}."
+        elif verdict.by_request and engine is request.engine:
+            return Message("excluded_by_option", verdict.reason), ""
+        else:
+            rejections.append(verdict.reason)
+    backend = supports[request.engine].selection.backend or device.backend
+    steps = {e.title: e.install_advice(backend) for e in sorted(missing, key=lambda e: -missing[e])}
+    advice = " ".join(f"{s}." if title in s else f"For {title}: {s}." for title, s in steps.items())
+    if rejections:
+        return Message("unsupported_device", rejections[0]), advice
+    reason = f"{' and '.join(steps)} {'is' if len(steps) == 1 else 'are'} not set up for {backend}"
+    return Message("engine_not_installed", reason), advice
 
 
-def describe_problems(subject: str, problems: dict[str, DeviceProblem]) -> list[Message]:
-    """Writes a message for each distinct problem. `subject` names the model in a sentence."""
-    device_ids: dict[DeviceProblem, list[str]] = defaultdict(list)
-    for device_id, problem in problems.items():
-        device_ids[problem].append(device_id)
-    messages = []
-    for problem, ids in device_ids.items():
-        text = f"{subject} cannot use {join_names(ids)}, because {problem.reason}."
-        messages.append(Message(problem.reason.code, f"{text} {problem.advice}".rstrip()))
-    return messages
-
-
-def explain_other_engines(request: ModelRequest, machine: Machine) -> Iterator[str]:
-    """Says why each other engine that reads the model's format cannot run it instead."""
-    if request.config.engine:
-        return
-    for engine in machine.adapters.values():
-        why = engine.unsupported_reason(request.checkpoint, request.config)
-        if why and request.checkpoint.format in engine.capabilities.formats:
-            yield f"It cannot run on {engine.title}, because {why}."
+def _suggest_other_formats(request: ModelRequest, engines: list[EngineAdapter]) -> str:
+    shape = request.checkpoint.shape
+    return " ".join(
+        f"A {engine.capabilities.formats[0]} copy of the model may run there on {engine.title}."
+        for engine in engines
+        if shape.format not in engine.capabilities.formats
+        and shape.task in engine.capabilities.tasks
+    )
