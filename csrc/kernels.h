@@ -58,8 +58,8 @@ static inline char *group_at(const PackedMatrix *matrix, int panel, int group) {
     return matrix->data + ((size_t)panel * matrix->groups + group) * group_bytes(matrix);
 }
 
-/* One layer's paged KV cache is [heads][blocks]. Each block holds its keys as [padded
- * head][BLOCK_SIZE], and then its values as [BLOCK_SIZE][padded head]. */
+/* One layer's paged KV cache is [heads][blocks]. Each block holds its keys as
+ * [padded head][BLOCK_SIZE], and then its values as [BLOCK_SIZE][padded head]. */
 typedef struct {
     char *data;
     int heads, blocks, head_size, padded_head;

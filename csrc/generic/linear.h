@@ -3,7 +3,7 @@
  * A task is one panel of the weights times one band. It reads the panel once, a group at a time,
  * and keeps its totals in the L1 cache. */
 
-#define BAND_ROWS 72
+#define BAND_ROWS 72 /* input rows that one task multiplies */
 #define PREFETCH_BYTES 4096
 /* A tile with few rows has enough registers to span a whole panel. */
 #define PANEL_VECTORS (PANEL_WIDTH / LANES)

@@ -7,11 +7,12 @@
  * when there are too few tasks for the threads, each segment can be a task, with the same
  * result. */
 
-#define TILE_BLOCKS 4
+#define TILE_BLOCKS 4 /* cache blocks whose scores are computed together */
 #define TILE_TOKENS (TILE_BLOCKS * BLOCK_SIZE)
 #define SEGMENT_TOKENS 512
-#define SPAN_QUERIES 48
+#define SPAN_QUERIES 48 /* the most query heads, over all rows, that one task takes */
 
+/* One query's unnormalized output over some segments. */
 typedef struct {
     float max_score, exp_sum;
     _Alignas(64) float acc[MAX_HEAD_SIZE];
@@ -26,12 +27,13 @@ typedef struct {
     PartialResult *partials; /* [head][query][segment], if there are several segments */
 } AttentionJob;
 
+/* One query's online softmax within a segment. */
 typedef struct {
     Floats exp_sum; /* summed across lanes at the end */
     float max_score;
     int position;
     const int32_t *table;
-    _Alignas(64) float scaled[MAX_HEAD_SIZE];
+    _Alignas(64) float scaled[MAX_HEAD_SIZE]; /* the query, times the attention scale */
     _Alignas(64) float acc[MAX_HEAD_SIZE];
     _Alignas(64) float weights[TILE_TOKENS];
 } QueryState;
@@ -232,6 +234,7 @@ INLINE PartialResult *find_partials(const AttentionJob *job, int head, int query
     return job->partials + (head * job->span_starts[job->span_count] + query) * job->segments;
 }
 
+/* Runs one task: one KV head and one span of queries, over one segment or all of them. */
 static void attend_span(const void *context, int task) {
     const AttentionJob *job = context;
     const AttentionOp *op = job->op;

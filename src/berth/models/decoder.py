@@ -1,19 +1,16 @@
 """The decoder-only transformer that Llama and its relatives share.
 
 A family subclasses `DecoderModel`, and overrides the `build_*` method of each part that differs.
+Its `DecoderConfig` decides each layer's RoPE settings and sliding window.
 """
 
 from typing import ClassVar, Protocol
 
 from berth.models.base import Model, build_vocabulary_layers
 from berth.models.decoder_config import DecoderConfig
-from berth.models.layers import Activation, AttentionSpec, LinearSpec, NormSpec
+from berth.models.layers import Activation, AttentionSpec, LinearSpec
 from berth.models.operations import Operations, Tensor
 from berth.models.rope import RopeSpec
-
-
-def build_rms_norm(config: DecoderConfig, name: str, size: int) -> NormSpec:
-    return NormSpec(name, size, config.rms_norm_eps, weight_offset=config.norm_weight_offset)
 
 
 class SelfAttention:
@@ -40,8 +37,8 @@ class SelfAttention:
             parts = {f"{prefix}.qkv_proj": sum(self.qkv_sizes)}
         self.qkv_proj = LinearSpec(parts, config.hidden_size, bias=qkv_bias)
         self.o_proj = LinearSpec({f"{prefix}.o_proj": config.hidden_size}, q_size, bias=o_bias)
-        self.q_norm = build_rms_norm(config, f"{prefix}.q_norm", head_size) if qk_norm else None
-        self.k_norm = build_rms_norm(config, f"{prefix}.k_norm", head_size) if qk_norm else None
+        self.q_norm = config.build_norm(f"{prefix}.q_norm", head_size) if qk_norm else None
+        self.k_norm = config.build_norm(f"{prefix}.k_norm", head_size) if qk_norm else None
         rope, max_positions = config.layer_rope(index), config.max_position_embeddings
         self.rope = RopeSpec(rope, head_size, config.rotary_size, max_positions) if rope else None
         self.spec = AttentionSpec(
@@ -69,7 +66,7 @@ class FeedForward(Protocol):
 
 
 class GatedMLP:
-    """`down_proj(f(gate_proj(x)) * up_proj(x))`.
+    """The MLP that computes `down_proj(activation(gate_proj(x)) * up_proj(x))`.
 
     With `fused_gate_up`, the checkpoint stores one `gate_up_proj` in place of two projections.
     """
@@ -103,8 +100,8 @@ class DecoderLayer:
     ) -> None:
         prefix, size = f"model.layers.{index}", config.hidden_size
         self.self_attn, self.mlp = self_attn, mlp
-        self.input_norm = build_rms_norm(config, f"{prefix}.input_layernorm", size)
-        self.mlp_norm = build_rms_norm(config, f"{prefix}.post_attention_layernorm", size)
+        self.input_norm = config.build_norm(f"{prefix}.input_layernorm", size)
+        self.mlp_norm = config.build_norm(f"{prefix}.post_attention_layernorm", size)
 
     def attend(self, ops: Operations, hidden: Tensor) -> Tensor:
         """Run the half that must see every token, since it writes the KV cache."""
@@ -134,7 +131,7 @@ class DecoderModel(Model):
             self.layer_class(config, index, self.build_attention(index), self.build_mlp(index))
             for index in range(config.num_hidden_layers)
         ]
-        self.norm = build_rms_norm(config, "model.norm", config.hidden_size)
+        self.norm = config.build_norm("model.norm", config.hidden_size)
 
     def build_attention(self, index: int) -> SelfAttention:
         return SelfAttention(self.config, index)

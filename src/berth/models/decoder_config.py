@@ -1,29 +1,29 @@
 """The config that decoder-only families share, as transformers 4 or 5 saves it."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
-from pydantic import (
-    AliasChoices,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from berth.checkpoints.normalize import normalize_config
 from berth.models.base import MAX_HEAD_SIZE, ModelConfig
+from berth.models.layers import NormSpec
 from berth.models.rope import ROPE_TYPES, RopeConfig
 from berth.utils.validation import Json, drop_nulls
 
 
 class DecoderConfig(ModelConfig):
-    """A decoder-only model's config. A family subclasses it to add keys and change defaults."""
+    """A decoder-only model's config. A family subclasses it to add keys and change defaults.
+
+    Attributes:
+        default_trained_len: The family's default for `original_max_position_embeddings`.
+        final_logit_softcapping: This and the next two are features that the executors lack. They
+            are read only so that the model can be refused.
+    """
 
     supported_activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
     supports_partial_rotary: ClassVar[bool] = False
-    norm_weight_offset: ClassVar[float] = 0  # added to the stored weight of every RMSNorm
+    default_rope_theta: ClassVar[float] = 10_000
+    default_trained_len: ClassVar[int | None] = None
 
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -32,26 +32,15 @@ class DecoderConfig(ModelConfig):
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
     max_position_embeddings: PositiveInt = 2048
-    hidden_act: str = Field(
-        "silu", validation_alias=AliasChoices("hidden_activation", "hidden_act")
-    )
+    hidden_act: str = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
-
     sliding_window: int | None = None
     use_sliding_window: bool = True
     max_window_layers: int = 0
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-
-    # Where transformers 4 saved the RoPE settings. They are merged into `rope_parameters`.
-    rope_theta: float | None = None
-    partial_rotary_factor: float | None = None
-    original_max_position_embeddings: int | None = None
-    rope_scaling: Json | None = None
     rope_parameters: RopeConfig
-
-    # Features that the executors lack. They are read only so that the model can be refused.
     final_logit_softcapping: float | None = None
     attn_logit_softcapping: float | None = None
     use_bidirectional_attention: bool | None = None
@@ -59,21 +48,20 @@ class DecoderConfig(ModelConfig):
     @model_validator(mode="before")
     @classmethod
     def _normalize(cls, content: Json) -> Json:
-        return {"rope_parameters": None} | normalize_config(content)
-
-    @field_validator("rope_parameters", mode="before")
-    @classmethod
-    def _merge_rope_settings(cls, saved: Any, info: ValidationInfo) -> object:
-        saved, outer = saved or {}, info.data
-        if not isinstance(saved, dict):
-            return saved
-        saved = saved.get("full_attention", saved) or {}
+        """Apply the defaults, and gather the RoPE keys that transformers 4 kept apart."""
+        content = normalize_config(content, {"rope_theta": cls.default_rope_theta})
+        saved = content.get("rope_parameters") or {}
+        if isinstance(saved, dict) and "full_attention" in saved:  # a section for each layer type
+            content["sliding_rope"], saved = saved.get("sliding_attention"), saved["full_attention"]
+        scaling = content.get("rope_scaling") or saved
+        if not isinstance(saved, dict) or not isinstance(scaling, dict):
+            raise ValueError("rope_scaling and rope_parameters should each be an object or null")
         # People add rope_scaling by hand to a file that keeps its theta in rope_parameters.
-        merged = {k: saved.get(k, outer.get(k)) for k in ("rope_theta", "partial_rotary_factor")}
-        merged |= outer.get("rope_scaling") or saved
-        if trained_len := outer.get("original_max_position_embeddings"):
-            merged["original_max_position_embeddings"] = trained_len
-        return drop_nulls(merged)
+        rope = {k: saved.get(k, content.get(k)) for k in ("rope_theta", "partial_rotary_factor")}
+        rope |= scaling
+        if trained_len := content.get("original_max_position_embeddings", cls.default_trained_len):
+            rope["original_max_position_embeddings"] = trained_len
+        return content | {"rope_parameters": drop_nulls(rope)}
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -102,6 +90,9 @@ class DecoderConfig(ModelConfig):
     @property
     def attention_scale(self) -> float:
         return float(self.head_size**-0.5)
+
+    def build_norm(self, name: str, size: int) -> NormSpec:
+        return NormSpec(name, size, self.rms_norm_eps)
 
     def layer_rope(self, index: int) -> RopeConfig | None:
         """Return a layer's RoPE settings, or None if it has no position embedding."""

@@ -8,16 +8,9 @@ reads it is divided by hidden_size.
 
 from dataclasses import replace
 
-from pydantic import AliasPath, Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from berth.models.decoder import (
-    DecoderLayer,
-    DecoderModel,
-    FeedForward,
-    GatedMLP,
-    SelfAttention,
-    build_rms_norm,
-)
+from berth.models.decoder import DecoderLayer, DecoderModel, FeedForward, GatedMLP, SelfAttention
 from berth.models.decoder_config import DecoderConfig
 from berth.models.layers import Activation, NormSpec
 from berth.models.operations import Operations, Tensor
@@ -25,24 +18,28 @@ from berth.models.rope import RopeConfig
 
 
 class Gemma3Config(DecoderConfig):
-    """Gemma 3's config. Most layers use a sliding window, with RoPE settings of their own."""
+    """Gemma 3's config. Most layers use a sliding window, with RoPE settings of their own.
+
+    transformers 5 saves those settings in `rope_parameters`, from where they reach `sliding_rope`.
+    transformers 4 saves only `rope_local_base_freq`.
+    """
 
     supported_activations = ("gelu_pytorch_tanh",)
-    norm_weight_offset = 1
+    default_rope_theta = 1e6
 
     hidden_act: str = Field("gelu_pytorch_tanh", validation_alias="hidden_activation")
     query_pre_attn_scalar: PositiveFloat = 256
     sliding_window_pattern: NonNegativeInt = 6  # one layer in this many has full attention
-    rope_theta: float | None = 1e6
-    # transformers 5 saves the first of these for the sliding layers, and transformers 4 the second.
-    sliding_rope: RopeConfig | None = Field(
-        None, validation_alias=AliasPath("rope_parameters", "sliding_attention")
-    )
+    sliding_rope: RopeConfig | None = None
     rope_local_base_freq: float = Field(1e4, gt=1)
 
     @property
     def attention_scale(self) -> float:
         return float(self.query_pre_attn_scalar**-0.5)
+
+    def build_norm(self, name: str, size: int) -> NormSpec:
+        """Gemma stores each norm's weight less 1."""
+        return NormSpec(name, size, self.rms_norm_eps, weight_offset=1)
 
     def layer_rope(self, index: int) -> RopeConfig:
         if self.layer_sliding_window(index):
@@ -55,13 +52,13 @@ class Gemma3Config(DecoderConfig):
 
 def _build_pre_norm(config: DecoderConfig, name: str) -> NormSpec:
     """Declare a norm that reads the scaled-down residual stream."""
-    norm = build_rms_norm(config, name, config.hidden_size)
+    norm = config.build_norm(name, config.hidden_size)
     return replace(norm, eps=norm.eps / config.hidden_size)
 
 
 def _build_post_norm(config: DecoderConfig, name: str) -> NormSpec:
     """Declare a norm whose output is added to the scaled-down residual stream."""
-    norm = build_rms_norm(config, name, config.hidden_size)
+    norm = config.build_norm(name, config.hidden_size)
     return replace(norm, weight_scale=config.hidden_size**-0.5)
 
 
@@ -71,8 +68,8 @@ class Gemma3Layer(DecoderLayer):
     def __init__(
         self, config: DecoderConfig, index: int, self_attn: SelfAttention, mlp: FeedForward
     ) -> None:
+        super().__init__(config, index, self_attn, mlp)
         prefix = f"model.layers.{index}"
-        self.self_attn, self.mlp = self_attn, mlp
         self.input_norm = _build_pre_norm(config, f"{prefix}.input_layernorm")
         self.post_attention_norm = _build_post_norm(config, f"{prefix}.post_attention_layernorm")
         self.mlp_norm = _build_pre_norm(config, f"{prefix}.pre_feedforward_layernorm")

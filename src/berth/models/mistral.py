@@ -1,4 +1,4 @@
-"""Mistral."""
+"""Mistral 7B, and the dense models that share its architecture."""
 
 from berth.models.decoder import DecoderModel
 

@@ -22,7 +22,8 @@ class Operations(Protocol):
     def add_embeddings(self, x: Tensor, spec: EmbeddingSpec) -> Tensor:
         """Add each token's position or token type embedding. This may overwrite `x`."""
 
-    def linear(self, x: Tensor, spec: LinearSpec, residual: Tensor | None = None) -> Tensor: ...
+    def linear(self, x: Tensor, spec: LinearSpec, residual: Tensor | None = None) -> Tensor:
+        """Compute `activation(x @ weight.T + bias)`."""
 
     def fused_moe(
         self, x: Tensor, router_logits: Tensor, spec: MoESpec, residual: Tensor

@@ -11,9 +11,9 @@ class Phi3Config(DecoderConfig):
     """Phi-3's config, whose RoPE may cover part of each head and may use LongRoPE."""
 
     supports_partial_rotary = True
+    default_trained_len = 4096
 
     rms_norm_eps: PositiveFloat = 1e-5
-    original_max_position_embeddings: int | None = 4096
 
     @field_validator("rope_parameters")
     @classmethod

@@ -1,27 +1,33 @@
 """Creates executors. Each is imported only when chosen, as PyTorch and the kernels are optional."""
 
-from berth.checkpoints.checkpoint import Checkpoint
+from types import SimpleNamespace
+from typing import Any, cast
+
+from berth.inference.config import EngineConfig
 from berth.inference.executor_interface import Embedder, ModelRunner
-from berth.inference.executors.config import ExecutorConfig
 
 
-def load_model_runner(checkpoint: Checkpoint, config: ExecutorConfig) -> ModelRunner:
+def load_model_runner(config: EngineConfig, old: Any = None) -> ModelRunner:
     """Load a model that generates tokens: a language model or a speech model."""
+    if old:
+        config = cast(Any, SimpleNamespace(checkpoint=config, **vars(old)))
     if config.executor == "torch":
         from berth.inference.executors.torch.executor import TorchExecutor
 
-        return TorchExecutor(checkpoint, config)
+        return TorchExecutor(config)
     from berth.inference.executors.cpu.executor import CpuExecutor
 
-    return CpuExecutor(checkpoint, config)
+    return CpuExecutor(config)
 
 
-def load_embedder(checkpoint: Checkpoint, config: ExecutorConfig) -> Embedder:
+def load_embedder(config: EngineConfig, old: Any = None) -> Embedder:
     """Load an embedding model."""
+    if old:
+        config = cast(Any, SimpleNamespace(checkpoint=config, **vars(old)))
     if config.executor == "torch":
         from berth.inference.executors.torch.executor import TorchEmbedder
 
-        return TorchEmbedder(checkpoint, config)
+        return TorchEmbedder(config)
     from berth.inference.executors.cpu.executor import CpuEmbedder
 
-    return CpuEmbedder(checkpoint, config)
+    return CpuEmbedder(config)

@@ -5,8 +5,8 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-_Floats: TypeAlias = NDArray[np.float32]
-_Ints: TypeAlias = NDArray[np.int32]
+_F32: TypeAlias = NDArray[np.float32]
+_I32: TypeAlias = NDArray[np.int32]
 _Packed: TypeAlias = NDArray[Any]
 
 PANEL_WIDTH: Final[int]
@@ -21,53 +21,44 @@ def instruction_sets() -> list[str]:
     """List the instruction sets that this CPU supports and that pass their check, fastest first."""
 
 def set_threads(threads: int, /) -> None: ...
-def pack(packed: _Packed, weights: _Floats, /) -> None: ...
-def top_k(
-    instruction_set: str, log_sums: _Floats, top_ids: list[_Ints], rows: list[_Floats], /
-) -> None:
+def pack(packed: _Packed, weights: _F32, /) -> None: ...
+def top_k(instruction_set: str, log_sums: _F32, top_ids: list[_I32], logits: list[_F32], /) -> None:
     """Write each row's log-sum-exp, and as many of its best ids as its `top_ids` has room for."""
 
 def sample(
-    instruction_set: str, tokens: _Ints, rows: list[_Floats], settings: NDArray[np.float64], /
+    instruction_set: str, tokens: _I32, logits: list[_F32], settings: NDArray[np.float64], /
 ) -> None:
     """Sample a token from each row, given its temperature, top_k, top_p, min_p and uniform draw."""
 
 class Program:
     """A list of kernel calls on fixed arrays. Each method but `run` appends one.
 
-    `num_rows` has one element, which is read on every run, as are all arrays of indices.
+    `rows` has one element, which is read on every run, as are all arrays of indices.
     """
 
     def __init__(self, instruction_set: str, /) -> None: ...
     def run(self) -> None: ...
     def linear(
         self,
-        num_rows: _Ints,
-        out: _Floats,
-        x: _Floats,
+        rows: _I32,
+        out: _F32,
+        x: _F32,
         weight: _Packed,
-        bias: _Floats | None,
-        residual: _Floats | None,
+        bias: _F32 | None,
+        residual: _F32 | None,
         activation: int,
         /,
     ) -> None: ...
     def norm(
-        self,
-        num_rows: _Ints,
-        out: _Floats,
-        x: _Floats,
-        weight: _Floats,
-        bias: _Floats | None,
-        eps: float,
-        /,
+        self, rows: _I32, out: _F32, x: _F32, weight: _F32, bias: _F32 | None, eps: float, /
     ) -> None: ...
     def fused_moe(
         self,
-        num_rows: _Ints,
-        out: _Floats,
-        x: _Floats,
-        router_logits: _Floats,
-        residual: _Floats,
+        rows: _I32,
+        out: _F32,
+        x: _F32,
+        router_logits: _F32,
+        residual: _F32,
         gate_up: _Packed,
         down: _Packed,
         inner_size: int,
@@ -76,50 +67,33 @@ class Program:
         /,
     ) -> None: ...
     def rope_cos_sin(
-        self, num_rows: _Ints, out: _Floats, positions: _Ints, frequencies: _Floats, scale: float, /
+        self, rows: _I32, out: _F32, positions: _I32, frequencies: _F32, scale: float, /
     ) -> None: ...
     def apply_rope(
-        self, num_rows: _Ints, out: _Floats, x: _Floats, cos_sin: _Floats, head_size: int, /
+        self, rows: _I32, out: _F32, x: _F32, cos_sin: _F32, head_size: int, /
     ) -> None: ...
     def write_kv(
-        self,
-        num_rows: _Ints,
-        cache: _Packed,
-        head_size: int,
-        keys: _Floats,
-        values: _Floats,
-        slot_mapping: _Ints,
-        /,
+        self, rows: _I32, cache: _Packed, head_size: int, keys: _F32, values: _F32, slots: _I32, /
     ) -> None: ...
     def paged_attention(
         self,
-        num_rows: _Ints,
-        out: _Floats,
-        queries: _Floats,
+        rows: _I32,
+        out: _F32,
+        queries: _F32,
         cache: _Packed,
         head_size: int,
-        positions: _Ints,
-        request_starts: _Ints,
-        table_starts: _Ints,
-        block_tables: _Ints,
+        positions: _I32,
+        request_starts: _I32,
+        table_starts: _I32,
+        block_tables: _I32,
         sliding_window: int,
         scale: float,
         /,
     ) -> None: ...
     def encoder_attention(
-        self,
-        num_rows: _Ints,
-        out: _Floats,
-        queries: _Floats,
-        keys: _Floats,
-        values: _Floats,
-        head_size: int,
-        scale: float,
-        /,
+        self, rows: _I32, out: _F32, q: _F32, k: _F32, v: _F32, head_size: int, scale: float, /
     ) -> None: ...
-    def embed(self, num_rows: _Ints, out: _Floats, tokens: _Ints, weight: _Packed, /) -> None: ...
-    def gather(self, num_rows: _Ints, out: _Floats, indices: _Ints, x: _Floats, /) -> None: ...
-    def gather_add(self, num_rows: _Ints, out: _Floats, indices: _Ints, x: _Floats, /) -> None: ...
-    def copy_blocks(
-        self, num_rows: _Ints, cache: _Packed, head_size: int, pairs: _Ints, /
-    ) -> None: ...
+    def embed(self, rows: _I32, out: _F32, tokens: _I32, weight: _Packed, /) -> None: ...
+    def gather(self, rows: _I32, out: _F32, indices: _I32, x: _F32, /) -> None: ...
+    def gather_add(self, rows: _I32, out: _F32, indices: _I32, x: _F32, /) -> None: ...
+    def copy_blocks(self, rows: _I32, cache: _Packed, head_size: int, pairs: _I32, /) -> None: ...

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from berth.checkpoints.checkpoint import Checkpoint
+from berth.inference.config import EngineConfig
 from berth.inference.executor_interface import (
     EncoderSpec,
     EncoderStage,
@@ -13,7 +13,6 @@ from berth.inference.executor_interface import (
     SamplerOutput,
     SamplingMetadata,
 )
-from berth.inference.executors.config import ExecutorConfig
 from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.graph_builder import CpuGraphBuilder, Encoder
 from berth.inference.executors.cpu.sampler import sample_tokens
@@ -26,8 +25,8 @@ assert BLOCK_SIZE == _kernels.BLOCK_SIZE
 class CpuEmbedder:
     """The `Embedder` for the CPU."""
 
-    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
-        self._graph = CpuGraphBuilder(checkpoint, config)
+    def __init__(self, config: EngineConfig) -> None:
+        self._graph = CpuGraphBuilder(config)
         self.description = f"{self._graph.instruction_set} kernels"
 
     def hidden_states(self, texts: Sequence[Sequence[int]]) -> Floats:
@@ -41,8 +40,8 @@ class CpuEmbedder:
 class CpuExecutor:
     """The `ModelRunner` for the CPU. A token's logits are the same to the bit in any batch."""
 
-    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
-        self._graph = CpuGraphBuilder(checkpoint, config)
+    def __init__(self, config: EngineConfig) -> None:
+        self._graph = CpuGraphBuilder(config)
         self.description = f"{self._graph.instruction_set} kernels"
         self.kv_cache_specs = list(self._graph.inputs.kv)
         self.encoder_spec: EncoderSpec | None = None

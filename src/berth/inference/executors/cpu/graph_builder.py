@@ -13,10 +13,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from berth.checkpoints.checkpoint import Checkpoint
 from berth.errors import InputError
+from berth.inference.config import EngineConfig
 from berth.inference.executor_interface import KVCacheSpec
-from berth.inference.executors.config import ExecutorConfig
 from berth.inference.executors.cpu import _kernels, packing
 from berth.inference.executors.cpu.inputs import BatchInputs, KVCacheInputs
 from berth.inference.executors.cpu.memory import allocate_lazily
@@ -77,11 +76,11 @@ class CpuGraphBuilder:
     documented in `berth.models.operations`.
     """
 
-    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
+    def __init__(self, config: EngineConfig) -> None:
         self._config, self.instruction_set = config, choose_instruction_set()
         _kernels.set_threads(config.threads)
-        self._loader = WeightLoader(checkpoint)
-        model = load_model(checkpoint)
+        self._loader = WeightLoader(config.checkpoint)
+        model = load_model(config.checkpoint)
         matrices = list_linear_layers(model)
         self._weights = load_packed_weights(self._loader, matrices, config.precision)
         self._free_arrays: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)

@@ -7,9 +7,10 @@ import contextlib
 import hashlib
 import json
 import logging
+import math
 import mmap
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -21,7 +22,7 @@ from numpy.typing import NDArray
 
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.inference.executors.cpu import packing
-from berth.inference.executors.cpu.memory import WeightArena, advise
+from berth.inference.executors.cpu.memory import advise, map_anonymous
 from berth.inference.executors.loader import WeightLoader
 from berth.models.layers import LinearSpec
 from berth.utils.files import default_cache_dir
@@ -33,6 +34,7 @@ _LENGTH_BYTES = 8
 _MAX_INDEX_BYTES = 2**26
 _ALIGN_BYTES = 64
 _WRITE_BYTES = 16 * 2**20  # large writes let the page cache use large pages
+_READ_ERRORS = (OSError, ValueError, KeyError)  # from a missing, truncated or outdated file
 
 
 @dataclass(frozen=True)
@@ -73,29 +75,40 @@ def load_packed_weights(
     loader: WeightLoader, specs: Sequence[LinearSpec], precision: str
 ) -> dict[LinearSpec, NDArray[Any]]:
     """Return each spec's packed matrix, from the cache file if there can be one."""
-    requests = {
-        spec: PackRequest(
-            loader, loader.resolve_tie(spec), packing.choose_linear_method(precision, spec.min_bits)
-        )
-        for spec in specs
-    }
-    distinct = list(dict.fromkeys(requests.values()))
+    requests = {}
+    for spec in specs:
+        method = packing.choose_linear_method(precision, spec.min_bits)
+        requests[spec] = PackRequest(loader, loader.resolve_tie(spec), method)
+    distinct = list(dict.fromkeys(requests.values()))  # tied layers make equal requests
     arrays = _load_from_cache(loader.checkpoint, distinct, precision) or _pack_in_memory(distinct)
     return {spec: arrays[request] for spec, request in requests.items()}
 
 
-def _pack_in_memory(requests: Collection[PackRequest]) -> _PackedArrays:
-    arena, arrays = WeightArena(), {}
+def _write_arrays(target: BinaryIO | mmap.mmap, requests: Sequence[PackRequest]) -> dict[str, int]:
+    """Pack the arrays end to end, so that a step reads them as one stream. Return their offsets."""
+    offsets = {}
     for request in requests:
-        array = arrays[request] = arena.allocate(request.shape, request.method.dtype)
+        target.write(bytes(-target.tell() % _ALIGN_BYTES))
+        offsets[request.label] = target.tell()
         for piece in request.pack():
-            array[: len(piece)] = piece
-            array = array[len(piece) :]
-    return arrays
+            target.write(piece.data)
+    return offsets
+
+
+def _view_arrays(
+    mapping: mmap.mmap, offsets: Mapping[str, int], requests: Sequence[PackRequest]
+) -> _PackedArrays:
+    return {r: np.ndarray(r.shape, r.method.dtype, mapping, offsets[r.label]) for r in requests}
+
+
+def _pack_in_memory(requests: Sequence[PackRequest]) -> _PackedArrays:
+    sizes = (math.prod(r.shape) * np.dtype(r.method.dtype).itemsize for r in requests)
+    mapping = map_anonymous(sum(size + _ALIGN_BYTES for size in sizes), "MADV_HUGEPAGE")
+    return _view_arrays(mapping, _write_arrays(mapping, requests), requests)
 
 
 def _load_from_cache(
-    checkpoint: Checkpoint, requests: Collection[PackRequest], precision: str
+    checkpoint: Checkpoint, requests: Sequence[PackRequest], precision: str
 ) -> _PackedArrays | None:
     """Map the cache file, writing it first if need be. Return None if there can be no file."""
     setting = os.environ.get("BERTH_WEIGHT_CACHE", "")
@@ -105,12 +118,12 @@ def _load_from_cache(
     source = checkpoint.path.resolve()
     model_key = _digest(source, precision)
     path = cache_dir / f"{model_key}-{_compute_stamp(checkpoint, precision)}.weights"
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(*_READ_ERRORS):
         return _map_file(path, requests)
     try:
         cache_dir.mkdir(parents=True, exist_ok=True)
         with FileLock(cache_dir / f"{model_key}.lock"):
-            with contextlib.suppress(OSError, ValueError):  # another replica may have written it
+            with contextlib.suppress(*_READ_ERRORS):  # another replica may have written it
                 return _map_file(path, requests)
             _remove_stale_files(cache_dir, model_key)
             logger.info("Converting the weights to %s, and saving them in %s.", precision, path)
@@ -126,31 +139,22 @@ def _load_from_cache(
         return None
 
 
-def _map_file(path: Path, requests: Collection[PackRequest]) -> _PackedArrays:
-    """Map every requested array. Raises OSError or ValueError unless the file is complete."""
+def _map_file(path: Path, requests: Sequence[PackRequest]) -> _PackedArrays:
+    """Map every requested array. Raises one of `_READ_ERRORS` unless the file is complete."""
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         offsets = _read_index(file)["offsets"]
     advise(mapping, "MADV_HUGEPAGE")
-    arrays: _PackedArrays = {}
-    for request in requests:
-        if (offset := offsets.get(request.label)) is None:
-            raise ValueError(f"The weight cache has no entry for {request.label}.")
-        array = arrays[request] = np.ndarray(request.shape, request.method.dtype, mapping, offset)
-        # Touch every page now, so that the first request does not wait for the disk.
-        array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max()
-    return arrays
+    # Touch every page now, so that the first request does not wait for the disk.
+    np.frombuffer(mapping, np.uint8)[:: mmap.PAGESIZE].max()
+    return _view_arrays(mapping, offsets, requests)
 
 
-def _write_file(path: Path, partial: Path, source: Path, requests: Collection[PackRequest]) -> None:
+def _write_file(path: Path, partial: Path, source: Path, requests: Sequence[PackRequest]) -> None:
     """Write to `partial` and then rename it, so that no reader sees an incomplete file."""
     try:
         with partial.open("wb", buffering=_WRITE_BYTES) as file:
-            offsets = {}
-            for request in requests:
-                file.write(bytes(-file.tell() % _ALIGN_BYTES))
-                offsets[request.label] = file.tell()
-                file.writelines(piece.data for piece in request.pack())
+            offsets = _write_arrays(file, requests)
             index = {"source": str(source), "data_bytes": file.tell(), "offsets": offsets}
             encoded = json.dumps(index).encode()
             file.write(encoded + len(encoded).to_bytes(_LENGTH_BYTES, "little"))
@@ -176,7 +180,7 @@ def _read_index(file: BinaryIO) -> dict[str, Any]:
 def _remove_stale_files(cache_dir: Path, model_key: str) -> None:
     """Remove this model's older files, and the files of checkpoints that no longer exist."""
     for path in cache_dir.glob(f"{'[0-9a-f]' * len(model_key)}-*.weights"):
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(*_READ_ERRORS):
             if not path.name.startswith(model_key):
                 with path.open("rb") as file:
                     if Path(_read_index(file)["source"]).exists():

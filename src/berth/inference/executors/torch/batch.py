@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from berth.inference.executor_interface import ForwardBatch, KVCacheMetadata, KVCacheSpec
-from berth.inference.executors.torch.kv_cache import Pool
+from berth.inference.executors.torch.kv_cache import KVCache, Pool
 from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
 Integers = NDArray[np.int64]
@@ -32,19 +32,24 @@ class AttentionMetadata:
 
     A decode row is the only row of its sequence. A decode group is some adjacent decode rows of one
     request, such as its beams, which read their common blocks once.
+
+    Attributes:
+        positions: For each row, padding included, the last position that it attends to.
+        table_starts: For each row, where its table begins in `block_tables`.
+        decode_groups: [groups, 3]: each group's first row, its number of rows (0 for padding), and
+            the number of tokens that they share.
+        max_decode_len: The most tokens that a decode row attends to.
+        cached_indices: Indices that the first layer to need them computes, and later layers reuse.
     """
 
-    # These three have an entry for each row, padding included.
     slot_mapping: Tensor
-    positions: Tensor  # the last position that the row attends to
-    table_starts: Tensor  # where the row's table begins in `block_tables`
-    # [groups, 3]: the first row, the number of rows (0 for padding), and the tokens they share.
+    positions: Tensor
+    table_starts: Tensor
     decode_groups: Tensor
     block_tables: Tensor
     decode_rows: list[int]
-    max_decode_len: int  # the most tokens that a decode row attends to
+    max_decode_len: int
     prefill_chunks: list[PrefillChunk]
-    # Indices that the first layer to need them computes, and later layers reuse.
     cached_indices: dict[object, Any] = field(default_factory=dict)
 
 
@@ -64,8 +69,7 @@ class DeviceBatch:
     positions: Tensor
     logits_indices: Tensor | None = None
     attention_metadata: dict[Pool, AttentionMetadata] = field(default_factory=dict)
-    # Each is [2, copies]: the sources, and then the targets.
-    blocks_to_copy: dict[KVCacheSpec, Tensor] = field(default_factory=dict)
+    blocks_to_copy: dict[KVCacheSpec, Tensor] = field(default_factory=dict)  # [sources, targets]
     padding: SequencePadding | None = None
 
 
@@ -90,19 +94,17 @@ class BatchPacker:
     def __init__(
         self,
         device: torch.device,
-        *,
+        kv_cache: KVCache,
         max_num_tokens: int,
         max_table_entries: int,
-        num_pools: int,
         max_group_size: int,
-        padding_slot: int = 0,
         num_encoder_positions: int = 0,
     ) -> None:
         # A batch has 3 arrays of one entry a row, and each pool adds at most 8 such arrays' worth.
-        capacity = (3 + 8 * (num_pools + 1)) * (max_num_tokens + 2) + max_table_entries
+        capacity = (3 + 8 * (len(kv_cache.specs) + 1)) * (max_num_tokens + 2) + max_table_entries
         self._buffer = torch.zeros(capacity, dtype=torch.int64, device=device)
         self._max_group_size = max_group_size
-        self._padding_slot = padding_slot
+        self._padding_slot = kv_cache.padding_slot
         self._num_encoder_positions = num_encoder_positions
 
     def pack(self, batch: ForwardBatch, padded_size: int | None = None) -> DeviceBatch:
@@ -132,6 +134,7 @@ class BatchPacker:
         )
         sequences = _find_sequences(next(iter(batch.kv_metadata.values())).table_starts)
         decode_rows = [first for first, count in sequences if count == 1]
+        prefills = [(first, count) for first, count in sequences if count > 1]
         groups = self._group_decode_rows(decode_rows, batch.request_starts)
         # The pools' block tables vary in size, so they are joined and placed after everything else.
         tables = {pool: np.array(kv.block_tables, np.int64) for pool, kv in pools.items()}
@@ -146,6 +149,7 @@ class BatchPacker:
                 rows = slice(first, first + count)
                 shared = _count_shared_tokens(tables[pool], kv.table_starts[rows], positions[rows])
                 group_fields += [first, count, shared]
+            chunks = [PrefillChunk(i, n, positions[i + n - 1], starts[i]) for i, n in prefills]
             packed.attention_metadata[pool] = AttentionMetadata(
                 append(kv.slot_mapping, num_rows, self._padding_slot),
                 append(positions, num_rows),
@@ -154,11 +158,7 @@ class BatchPacker:
                 self._buffer,  # narrowed below, once the tables' place is known
                 decode_rows,
                 max((positions[row] + 1 for row in decode_rows), default=0),
-                [
-                    PrefillChunk(first, count, positions[first + count - 1], starts[first])
-                    for first, count in sequences
-                    if count > 1
-                ],
+                chunks,
             )
             table_offset += len(kv.block_tables)
         for metadata in packed.attention_metadata.values():

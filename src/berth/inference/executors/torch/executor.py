@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from berth.checkpoints.checkpoint import Checkpoint
 from berth.errors import BerthError, InputError
+from berth.inference.config import EngineConfig
 from berth.inference.executor_interface import (
     DeviceOutOfMemory,
     EncoderSpec,
@@ -20,10 +20,9 @@ from berth.inference.executor_interface import (
     SamplerOutput,
     SamplingMetadata,
 )
-from berth.inference.executors.config import ExecutorConfig
 from berth.inference.executors.loader import Floats
 from berth.inference.executors.torch import cuda_graphs, self_check
-from berth.inference.executors.torch.attention import find_slots, reference_decode_attention
+from berth.inference.executors.torch.attention import find_slots
 from berth.inference.executors.torch.batch import BatchPacker, pack_sequences
 from berth.inference.executors.torch.graph_builder import TorchGraphBuilder
 from berth.inference.executors.torch.kv_cache import Pool
@@ -39,9 +38,9 @@ _MAX_GROUP_QUERIES = 64
 class TorchEmbedder:
     """The `Embedder` for PyTorch."""
 
-    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
+    def __init__(self, config: EngineConfig) -> None:
         self.description = f"PyTorch on {config.device}"
-        self._graph = _load_graph(checkpoint, config)
+        self._graph = _load_graph(config)
 
     @torch.inference_mode()
     def hidden_states(self, texts: Sequence[Sequence[int]]) -> Floats:
@@ -58,8 +57,9 @@ class TorchEmbedder:
 class TorchExecutor:
     """The `ModelRunner` for PyTorch. Where they pass a check, it uses Triton and CUDA graphs."""
 
-    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
-        self._graph = graph = _load_graph(checkpoint, config)
+    def __init__(self, config: EngineConfig) -> None:
+        self._graph = graph = _load_graph(config)
+        self.description = f"PyTorch on {config.device}, plain attention"
         self._replays: dict[int, cuda_graphs.Forward] = {}  # by padded batch size
         self.kv_cache_specs = graph.kv_cache.specs
         self.encoder_spec: EncoderSpec | None = None
@@ -68,29 +68,15 @@ class TorchExecutor:
             num_stages = len(encoder.stages) if config.device == "cpu" else _GPU_ENCODER_STAGES
             sizes = (positions, config.max_encoder_outputs, config.max_model_len)
             self.encoder_spec = EncoderSpec(num_stages, *sizes)
-        num_pools = len(self.kv_cache_specs)
-        blocks_per_seq = num_pools * count_blocks(config.max_model_len) + count_blocks(positions)
         group_size = min(_MAX_GROUP_SIZE, _MAX_GROUP_QUERIES // graph.queries_per_kv)
         self._max_group_size = max(1, group_size)
-        self._packer = BatchPacker(
-            graph.device,
-            max_num_tokens=config.max_num_batched_tokens,
-            max_table_entries=MAX_NUM_SEQS * blocks_per_seq,
-            num_pools=num_pools,
-            max_group_size=self._max_group_size,
-            padding_slot=graph.kv_cache.padding_slot,
-            num_encoder_positions=positions,
-        )
+        paged_blocks = len(self.kv_cache_specs) * count_blocks(config.max_model_len)
+        max_table_entries = MAX_NUM_SEQS * (paged_blocks + count_blocks(positions))
+        limits = (config.max_num_batched_tokens, max_table_entries, self._max_group_size)
+        self._packer = BatchPacker(graph.device, graph.kv_cache, *limits, positions)
         has_triton = config.device in ("cuda", "xpu") and self.enable_triton_attention()
         if has_triton and config.device == "cuda" and graph.is_capturable:
             self.enable_graphs(cuda_graphs.CudaGraphCapture())
-
-    @property
-    def description(self) -> str:
-        is_reference = self._graph.decode_attention is reference_decode_attention
-        attention = "plain attention" if is_reference else "Triton attention"
-        graphs = ", graphs" if self._replays else ""
-        return f"PyTorch on {self._graph.device.type}, {attention}{graphs}"
 
     def enable_triton_attention(self) -> bool:
         """Use the Triton kernel for decoding, if it agrees with the reference for every layer."""
@@ -106,6 +92,7 @@ class TorchExecutor:
                     kernel, shape, graph.queries_per_kv, self._max_group_size, layer.keys
                 )
             graph.decode_attention = kernel
+            self.description = f"PyTorch on {graph.device.type}, Triton attention"
 
         return self_check.run_check(check_and_enable, "the Triton kernel")
 
@@ -126,6 +113,7 @@ class TorchExecutor:
                 expected = graph.run()[:num_rows]
                 self_check.require_close(replay()[:num_rows], expected)
             self._replays = replays
+            self.description += ", graphs"
 
         return self_check.run_check(check_and_enable, "CUDA graphs")
 
@@ -225,7 +213,7 @@ class TorchExecutor:
         return torch.stack(scores)
 
 
-def _load_graph(checkpoint: Checkpoint, config: ExecutorConfig) -> TorchGraphBuilder:
+def _load_graph(config: EngineConfig) -> TorchGraphBuilder:
     """Load the weights onto the device, and allocate the KV cache."""
     if not torch.get_device_module(config.device).is_available():
         raise InputError(
@@ -235,7 +223,7 @@ def _load_graph(checkpoint: Checkpoint, config: ExecutorConfig) -> TorchGraphBui
         )
     torch.set_num_threads(config.threads)
     try:
-        graph = TorchGraphBuilder(checkpoint, config)
+        graph = TorchGraphBuilder(config)
         _empty_cache(graph.device)  # what loading has freed may be needed for the KV cache
         num_cross_blocks = config.max_encoder_outputs * count_blocks(graph.num_encoder_positions)
         graph.kv_cache.allocate(graph.dtype, graph.device, num_cross_blocks)

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from berth.checkpoints.checkpoint import Checkpoint
 from berth.errors import InputError
+from berth.inference.config import EngineConfig
 from berth.inference.executor_interface import KVCacheSpec
-from berth.inference.executors.config import ExecutorConfig
 from berth.inference.executors.loader import WeightLoader
 from berth.inference.executors.torch import attention
 from berth.inference.executors.torch.batch import DeviceBatch
@@ -46,10 +45,10 @@ class TorchGraphBuilder:
 
     batch: DeviceBatch
 
-    def __init__(self, checkpoint: Checkpoint, config: ExecutorConfig) -> None:
+    def __init__(self, config: EngineConfig) -> None:
         self.device, self.dtype = torch.device(config.device), getattr(torch, config.precision)
         self._max_model_len = config.max_model_len
-        self._loader = WeightLoader(checkpoint)
+        self._loader = WeightLoader(config.checkpoint)
         self._weights: dict[tuple[LinearSpec, int], LinearMethod] = {}
         self._cos_sin: dict[RopeSpec, Handle] = {}
         self.kv_cache = KVCache(config.num_blocks)
@@ -59,7 +58,7 @@ class TorchGraphBuilder:
         self.queries_per_kv = 1
         self.is_capturable = True  # False if the host must read a value in the middle of a step
         self.tape = self._tape = Tape()  # the private one differs within an encoder
-        self._output: Handle = load_model(checkpoint).forward(self)
+        self._output: Handle = load_model(config.checkpoint).forward(self)
 
     @property
     def num_encoder_positions(self) -> int:

@@ -3,7 +3,6 @@
 import logging
 import random
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,20 +17,9 @@ logger = logging.getLogger(__name__)
 
 # Relative to the largest value. A few roundings in each type stay within these.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-
-
-class BeamRequest(NamedTuple):
-    """The shape of one request in a synthetic batch."""
-
-    num_tokens: int
-    num_shared_tokens: int  # that all of its beams have in the same blocks
-    num_beams: int
-
-
-_DEFAULT_REQUESTS = tuple(
-    BeamRequest(*sizes)
-    for sizes in ((1, 0, 1), (16, 0, 1), (150, 100, 3), (77, 64, 11), (1100, 0, 1))
-)
+# A synthetic request: its tokens, how many of them its beams share, and its number of beams.
+BeamRequest = tuple[int, int, int]
+_DEFAULT_REQUESTS = ((1, 0, 1), (16, 0, 1), (150, 100, 3), (77, 64, 11), (1100, 0, 1))
 
 
 def run_check(check: Callable[[], None], feature: str) -> bool:
@@ -40,11 +28,8 @@ def run_check(check: Callable[[], None], feature: str) -> bool:
         check()
     except Exception as error:  # a compiler or a driver may raise anything
         lines = str(error).strip().splitlines() or [type(error).__name__]
-        logger.warning(
-            "Decoding runs without %s, because the check at start-up failed: %.300s",
-            feature,
-            lines[-1],
-        )
+        message = "Decoding runs without %s, because the check at start-up failed: %.300s"
+        logger.warning(message, feature, lines[-1])
         return False
     return True
 
@@ -52,9 +37,7 @@ def run_check(check: Callable[[], None], feature: str) -> bool:
 def require_close(actual: Tensor, expected: Tensor) -> None:
     error = float((actual.float() - expected.float()).abs().max() / expected.abs().max())
     if not error <= _TOLERANCES[expected.dtype]:  # written so that NaN fails too
-        raise ArithmeticError(
-            f"The result differs from the reference by {error:.2g} of its largest value."
-        )
+        raise ArithmeticError(f"The result has a relative error of {error:.2g}.")
 
 
 def make_decode_batch(
@@ -94,13 +77,7 @@ def check_decode_attention(
     kv_cache.allocate(like.dtype, like.device)
     cache.keys.normal_()
     cache.values.normal_()
-    packer = BatchPacker(
-        like.device,
-        max_num_tokens=num_rows,
-        max_table_entries=num_blocks,
-        num_pools=1,
-        max_group_size=max_group_size,
-    )
+    packer = BatchPacker(like.device, kv_cache, num_rows, num_blocks, max_group_size)
     metadata = packer.pack(batch).attention_metadata[spec]
     # As in a model, the queries are a part of each row of a wider tensor.
     num_heads = shape.num_kv_heads * queries_per_kv

@@ -10,7 +10,7 @@ import torch
 
 from berth.inference.executor_interface import KVCacheSpec
 from berth.inference.executors.torch.batch import BatchPacker
-from berth.inference.executors.torch.kv_cache import CacheShape
+from berth.inference.executors.torch.kv_cache import CacheShape, KVCache
 from berth.inference.executors.torch.self_check import check_decode_attention, make_decode_batch
 from tests.support.engines import DEVICE
 
@@ -80,8 +80,9 @@ def test_grouped_query_heads_match_the_reference(queries_per_kv, group_size):
 
 def test_beams_are_grouped_with_the_tokens_that_they_share():
     batch, num_blocks = make_decode_batch(KVCacheSpec(), RAGGED)
-    sizes = {"max_num_tokens": 32, "max_table_entries": num_blocks, "num_pools": 1}
-    packed = BatchPacker(torch.device("cpu"), max_group_size=8, **sizes).pack(batch)
+    kv_cache = KVCache(num_blocks)
+    kv_cache.add_layer(CacheShape(KVCacheSpec(), 1, 16))
+    packed = BatchPacker(torch.device("cpu"), kv_cache, 32, num_blocks, 8).pack(batch)
     assert packed.attention_metadata[KVCacheSpec()].decode_groups.tolist() == [
         [0, 1, 1],
         [1, 2, 16],
