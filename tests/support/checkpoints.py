@@ -56,6 +56,13 @@ VARIANTS = {
         "phi3",
         {"head_dim": 12, "sliding_window": 50, "partial_rotary_factor": 0.5, "pad_token_id": 0},
     ),
+    "smollm3": (
+        "smollm3",
+        {
+            **{"no_rope_layers": [1, 0, 1], "use_sliding_window": True, "sliding_window": 21},
+            **{"attention_bias": True, "mlp_bias": True, "pad_token_id": 0},
+        },
+    ),
     "gemma3": (
         "gemma3_text",
         {

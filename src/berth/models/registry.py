@@ -16,6 +16,7 @@ _MODEL_CLASSES = {
     "phi3": "phi3:Phi3Model",
     "gemma3": "gemma3:Gemma3Model",
     "gemma3_text": "gemma3:Gemma3Model",
+    "smollm3": "smollm3:SmolLM3Model",
     "bert": "bert:BertModel",
     "roberta": "bert:BertModel",
     "xlm-roberta": "bert:BertModel",
