@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from berth.config.flags import Flag, Flags
-from berth.engines.base.flag_help import EngineOption, parse_help
+from berth.engines.base.flags import EngineOption, parse_help
 from berth.engines.llamacpp.flags import LlamaCppFlagTable
 from berth.errors import InputError
 from tests.fuzz.strategies import spliced_text

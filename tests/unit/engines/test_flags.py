@@ -4,7 +4,7 @@ import pytest
 
 from berth.config.flags import Flag, Flags
 from berth.config.precedence import ConfigSource, Priority, Setting
-from berth.engines.base.flag_help import EngineOption, parse_help
+from berth.engines.base.flags import EngineOption, parse_help
 from berth.engines.llamacpp.flags import LlamaCppFlagTable
 from berth.engines.registry import ADAPTERS
 from berth.engines.vllm.flags import VllmFlagTable

@@ -12,7 +12,7 @@ from berth.engines.base.flags import FlagTable
 from berth.engines.base.install import EngineInstall, InstallFinder
 from berth.engines.base.memory import MemoryEstimator
 from berth.engines.base.replica import LaunchCommand, ReplicaPlan, ServedModelConfig
-from berth.engines.base.support import EngineCapabilities, Supported, Unsupported
+from berth.engines.base.support import EngineCapabilities, EnginePriority, Supported, Unsupported
 from berth.engines.base.tool_fallback import ToolFallback
 from berth.engines.base.translate import RequestTranslator
 from berth.hardware.inventory import Device
@@ -32,7 +32,9 @@ class EngineAdapter(ABC):
         api_key_variable: The environment variable from which the engine reads its API key. A flag
             would show the key in the process list.
         no_progress_flags: Engine flags that turn off the translator's `progress_route`.
+        capabilities: What the planner and the gateway may assume, in place of the engine's name.
         failure_causes: Patterns in the engine's log, each with the cause that it suggests.
+        finder: With the three classes after it, the parts that the engine's other modules define.
     """
 
     name: ClassVar[str]
@@ -77,7 +79,6 @@ class EngineAdapter(ABC):
             return replace(support, reason="you chose it")
         return support
 
-    @abstractmethod
     def _supports_device(
         self,
         checkpoint: Checkpoint,
@@ -86,6 +87,7 @@ class EngineAdapter(ABC):
         install: EngineInstall | None,
     ) -> Supported | Unsupported:
         """Implement `supports`, for a model that has passed `unsupported_reason`."""
+        return Supported(EnginePriority.DEFAULT, f"the checkpoint is in {checkpoint.format} format")
 
     def install_advice(self, backend: str) -> str:
         """Say how to install the engine for a backend, in a sentence without its full stop."""
@@ -136,9 +138,8 @@ class EngineAdapter(ABC):
         """Return a translator that also makes up for what the model's chat template lacks."""
         templates, template = served.checkpoint.chat_templates, None
         if templates.tool_use and not plan.flags.find(*self.flag_table_class.template_flags):
-            template = ChatTemplateInfo.from_source(templates.tool_use)
-        fallback = ToolFallback(template)
-        return self.translator_class(fallback, splits_reasoning=served.splits_reasoning)
+            template = ChatTemplateInfo.from_source(templates.default, templates.tool_use)
+        return self.translator_class(ToolFallback(template), served.splits_reasoning)
 
     def reports_progress(self, plan: ReplicaPlan) -> bool:
         """Return whether the watchdog can see the replica's progress between its responses."""

@@ -5,7 +5,7 @@ Nothing is dropped in silence: a field that the engine would ignore is emulated 
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from berth.audio.recording import Recording
 from berth.engines.base.tool_fallback import TOOL_FIELDS, ResponseRewriter, ToolFallback
@@ -34,27 +34,24 @@ class TranslatedRequest:
         return replace(self, rewrite=rewrite)
 
 
+@dataclass(frozen=True)
 class RequestTranslator:
     """Speaks one engine's HTTP API. This base class passes every request through unchanged.
 
-    A subclass overrides `validate` and `convert`. The constructor's arguments describe one model,
-    and a translator without them knows only the engine.
+    A subclass overrides `validate` and `convert`. The fields describe one model, and a translator
+    without them knows only the engine. The watchdog polls `progress_route` while requests run.
     """
 
-    progress_route = "/health"
-
-    def __init__(
-        self, tool_fallback: ToolFallback | None = None, *, splits_reasoning: bool = False
-    ) -> None:
-        self._tool_fallback = tool_fallback
-        self._splits_reasoning = splits_reasoning
+    progress_route: ClassVar[str] = "/health"
+    tool_fallback: ToolFallback | None = None
+    splits_reasoning: bool = False
 
     def translate(self, request: GenerationRequest) -> TranslatedRequest:
         """Translate a completion or chat request. Raise ApiError if the engine cannot honor it."""
         self.validate(request)
-        if not (self._tool_fallback and isinstance(request, ChatRequest)):
+        if not (self.tool_fallback and isinstance(request, ChatRequest)):
             return self.convert(request)
-        request, parse_tool_calls = self._tool_fallback.apply(request)
+        request, parse_tool_calls = self.tool_fallback.apply(request)
         translated = self.convert(request)
         return translated.with_rewrite(parse_tool_calls) if parse_tool_calls else translated
 

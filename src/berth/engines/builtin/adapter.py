@@ -9,16 +9,14 @@ from berth.checkpoints.checkpoint import Checkpoint
 from berth.config.settings import DeploymentConfig
 from berth.engines import base
 from berth.engines.base import EngineInstall, EnginePriority, ReplicaPlan, Supported, Unsupported
-from berth.engines.base.flags import FlagTable
+from berth.engines.base.flags import FlagTable, has_typed_flags
 from berth.engines.base.support import unmet_capability_reason
 from berth.engines.builtin.command import build_command
 from berth.engines.builtin.errors import MISSING_KERNELS, diagnose
-from berth.engines.builtin.flags import has_typed_flags
 from berth.engines.builtin.install import KERNELS, BuiltinFinder
 from berth.engines.builtin.memory import BuiltinMemoryEstimator
 from berth.engines.builtin.translate import BuiltinTranslator
-from berth.engines.vllm.flags import VllmFlagTable
-from berth.engines.vllm.settings import read_dtype
+from berth.engines.vllm.flags import VllmFlagTable, read_dtype
 from berth.errors import InputError
 from berth.hardware.inventory import Device
 from berth.models import registry
@@ -66,7 +64,7 @@ class BuiltinAdapter(base.EngineAdapter):
             return unsupported
         if config.executor:
             return Supported(EnginePriority.PREFERRED, "you chose it with --executor")
-        if shape.speech:
+        if shape.is_speech:
             return Supported(EnginePriority.PREFERRED, "it is the only engine for speech models")
         if shape.is_embedding and not config.engine_args:
             return Supported(EnginePriority.PREFERRED, "it needs little memory for embeddings")

@@ -4,18 +4,13 @@ A recipe for a safetensors model may carry vLLM's flags, and must still work on 
 vLLM. The built-in engine honors `--dtype` from such a file, and warns that it ignores the rest.
 """
 
-from berth.config.flags import Flags
 from berth.config.settings import DeploymentConfig
-from berth.engines.vllm.settings import read_dtype
+from berth.engines.base.flags import has_typed_flags
+from berth.engines.vllm.flags import read_dtype
 from berth.errors import InputError
 
-TORCH_PRECISIONS = ("bfloat16", "float16", "float32")
-CPU_PRECISIONS = ("int8", "int4", "float32")
-
-
-def has_typed_flags(flags: Flags) -> bool:
-    """Return whether the user gave a flag directly, and so meant it for another engine."""
-    return not all(flag.from_file for flag in flags.items)
+_TORCH_PRECISIONS = ("bfloat16", "float16", "float32")
+_CPU_PRECISIONS = ("int8", "int4", "float32")
 
 
 def read_precision(config: DeploymentConfig, uses_torch: bool) -> tuple[str | None, list[str]]:
@@ -38,7 +33,7 @@ def read_precision(config: DeploymentConfig, uses_torch: bool) -> tuple[str | No
                 "engine has no 16-bit arithmetic on a CPU. --precision int8 is faster."
             )
             precision = "float32"
-    choices = TORCH_PRECISIONS if uses_torch else CPU_PRECISIONS
+    choices = _TORCH_PRECISIONS if uses_torch else _CPU_PRECISIONS
     if precision not in (None, *choices):
         where = "under PyTorch" if uses_torch else "on a CPU"
         raise InputError(

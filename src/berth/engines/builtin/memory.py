@@ -77,7 +77,7 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
     ) -> base.MemoryEstimate:
         costs, device = self._compute_costs(budgets[0]), budgets[0].device
         context_tokens, num_windows = round_up(request.context, BLOCK_SIZE), 0
-        if self.shape.speech:
+        if self.shape.is_speech:
             min_tokens, num_windows = self._size_speech(costs, request, device, context_tokens)
             kv_tokens = num_windows * min_tokens
         elif self.shape.is_embedding:  # It has no KV cache, so `kv_tokens` is the size of a batch.
@@ -156,7 +156,7 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
             return "float32"
         # Whisper was trained in float16, but language models may overflow it.
         has_bfloat16 = device.backend != "metal" and (device.compute_capability or 80) >= 80
-        return "bfloat16" if has_bfloat16 and not self.shape.speech else "float16"
+        return "bfloat16" if has_bfloat16 and not self.shape.is_speech else "float16"
 
     def _compute_costs(self, budget: DeviceBudget) -> _Costs:
         profile, num_params = self._profile, self.shape.num_params

@@ -1,16 +1,12 @@
 """What llama.cpp can run, and on which devices."""
 
-from berth.checkpoints.checkpoint import Checkpoint
-from berth.config.settings import DeploymentConfig
 from berth.engines import base
-from berth.engines.base import EngineInstall, EnginePriority, Supported
 from berth.engines.llamacpp.command import build_command
 from berth.engines.llamacpp.errors import diagnose
 from berth.engines.llamacpp.flags import LlamaCppFlagTable
 from berth.engines.llamacpp.install import LlamaCppFinder
 from berth.engines.llamacpp.memory import LlamaCppMemoryEstimator
 from berth.engines.llamacpp.translate import LlamaCppTranslator
-from berth.hardware.inventory import Device
 
 
 class LlamaCppAdapter(base.EngineAdapter):
@@ -38,15 +34,6 @@ class LlamaCppAdapter(base.EngineAdapter):
     translator_class = LlamaCppTranslator
     build_command = staticmethod(build_command)
     diagnose = staticmethod(diagnose)
-
-    def _supports_device(
-        self,
-        checkpoint: Checkpoint,
-        config: DeploymentConfig,
-        device: Device,
-        install: EngineInstall | None,
-    ) -> Supported:
-        return Supported(EnginePriority.DEFAULT, "the checkpoint is a GGUF file")
 
 
 ADAPTER = LlamaCppAdapter()

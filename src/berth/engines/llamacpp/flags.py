@@ -8,7 +8,7 @@ from berth.config.flags import Flag, Flags
 from berth.config.precedence import ConfigSource, Priority, Setting
 from berth.config.settings import DeploymentConfig
 from berth.engines.base import EngineInstall, FlagTable
-from berth.engines.base.flag_help import EngineOption, parse_help, run_help
+from berth.engines.base.flags import EngineOption, parse_help, run_help
 
 MAX_SLOTS = 256
 _CONTEXT = ("-c", "--ctx-size")

@@ -5,14 +5,14 @@ from berth.checkpoints.shape import ModelShape
 from berth.config.settings import DeploymentConfig
 from berth.engines import base
 from berth.engines.base import EngineInstall, EnginePriority, Supported, Unsupported
+from berth.engines.base.flags import has_typed_flags
 from berth.engines.base.support import unmet_capability_reason
 from berth.engines.vllm import versions
 from berth.engines.vllm.command import build_command
 from berth.engines.vllm.errors import CAUSES
-from berth.engines.vllm.flags import VllmFlagTable
+from berth.engines.vllm.flags import VllmFlagTable, VllmSettings
 from berth.engines.vllm.install import VllmFinder, planned_version
 from berth.engines.vllm.memory import VllmMemoryEstimator
-from berth.engines.vllm.settings import VllmSettings
 from berth.engines.vllm.translate import VllmTranslator
 from berth.errors import InputError
 from berth.hardware.inventory import Device
@@ -67,7 +67,7 @@ class VllmAdapter(base.EngineAdapter):
         if device.backend == "cpu":
             return Supported(EnginePriority.LAST_RESORT, "the built-in engine cannot run it")
         if problem := _unsupported_gpu_reason(checkpoint.shape, config, device, install):
-            is_for_vllm = is_from_ray or not all(f.from_file for f in config.engine_args.items)
+            is_for_vllm = is_from_ray or has_typed_flags(config.engine_args)
             return Unsupported(problem, priority=EnginePriority.DEFAULT if is_for_vllm else None)
         return Supported(EnginePriority.DEFAULT, "it is the fastest engine on these devices")
 

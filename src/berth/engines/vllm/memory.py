@@ -6,6 +6,7 @@ step, and gives the rest of that fraction to the KV cache. Utilizations here are
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from berth.checkpoints.quantization import AWQ, FP8
 from berth.checkpoints.shape import ModelShape
@@ -14,9 +15,9 @@ from berth.engines import base
 from berth.engines.base import CapacityRequest, DeviceBudget, MemoryUsage, ParallelConfig
 from berth.engines.base.memory import DEFAULT_HOST_KV_TOKENS, count_shortfall, partition_layers
 from berth.engines.vllm import overhead, versions, weights
+from berth.engines.vllm.flags import VllmSettings
 from berth.engines.vllm.install import planned_version
 from berth.engines.vllm.kv_cache import KVCacheConfig, KVCacheLayout, compute_layout
-from berth.engines.vllm.settings import VllmSettings
 from berth.errors import InputError
 from berth.utils.units import GIB, ceil_div, format_size, round_up
 
@@ -77,8 +78,8 @@ class VllmMemoryEstimator(base.MemoryEstimator):
             )
         # The planner asks for thousands of estimates, and these results recur among them.
         self._invalid_tp_reasons: dict[int, str | None] = {}
-        self._layer_bytes: dict[weights.Sharding, list[int]] = {}
-        self._layouts: dict[tuple[int, int, KVCacheConfig], KVCacheLayout] = {}
+        self._layer_bytes = cache(partial(weights.layer_bytes, self.shape))
+        self._layout = cache(self._compute_layout)
 
     def parallel_configs(self) -> list[ParallelConfig]:
         tp_size, pp_size = self.config.tensor_parallel, self.config.pipeline_parallel
@@ -220,10 +221,7 @@ class VllmMemoryEstimator(base.MemoryEstimator):
         has_wide_tiles = device.backend == "rocm" or (device.compute_capability or 0) // 10 == 10
         expert_parallel, tile = self._settings.expert_parallel, 256 if has_wide_tiles else 128
         sharding = weights.Sharding(tp_size, batch.dtype_bytes, expert_parallel, tile)
-        if sharding not in self._layer_bytes:
-            sizes = [weights.layer_bytes(shape, layer, sharding) for layer in shape.layers]
-            self._layer_bytes[sharding] = sizes
-        layer_bytes, num_layers = self._layer_bytes[sharding], len(shape.layers)
+        layer_bytes, num_layers = self._layer_bytes(sharding), len(shape.layers)
         cache_config = self._kv_cache_config(budgets[0], batch, pp_size)
 
         stages = [budgets[stage * tp_size : (stage + 1) * tp_size] for stage in range(pp_size)]
@@ -272,10 +270,8 @@ class VllmMemoryEstimator(base.MemoryEstimator):
             is_hybrid=self._settings.hybrid_kv_cache and can_be_hybrid,
         )
 
-    def _layout(self, start: int, count: int, config: KVCacheConfig) -> KVCacheLayout:
-        if (key := (start, count, config)) not in self._layouts:
-            self._layouts[key] = compute_layout(self.shape.layers[start : start + count], config)
-        return self._layouts[key]
+    def _compute_layout(self, start: int, count: int, config: KVCacheConfig) -> KVCacheLayout:
+        return compute_layout(self.shape.layers[start : start + count], config)
 
     def _min_kv_bytes(
         self, budget: DeviceBudget, layout: KVCacheLayout, request: CapacityRequest

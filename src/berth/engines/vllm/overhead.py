@@ -1,6 +1,6 @@
 """The GPU memory that vLLM uses beside the weights and the KV cache.
 
-docs/memory.md gives the evidence for these formulas.
+docs/design/memory-model.md gives the evidence for these formulas.
 """
 
 from dataclasses import dataclass

@@ -57,7 +57,7 @@ class VllmTranslator(RequestTranslator):
                 body["length_penalty"] = request.length_penalty
             keep_best = partial(_keep_best_beams, beam_width, request.n)
             translated = TranslatedRequest(body, keep_best, restream=request.stream)
-        if self._splits_reasoning and isinstance(request, ChatRequest):
+        if self.splits_reasoning and isinstance(request, ChatRequest):
             return translated.with_rewrite(_rename_reasoning)
         return translated
 

@@ -19,13 +19,16 @@ class Sharding:
     expert_tile: int  # MXFP4 kernels pad an expert's width to this, and the hidden size to 256.
 
 
-def layer_bytes(shape: ModelShape, layer: LayerShape, sharding: Sharding) -> int:
-    """Return the size of one layer's weights on each rank."""
-    size_bytes = layer.other_params * float(sharding.dtype_bytes)
-    for matrix in layer.matrices:
-        param_bytes = shape.bytes_per_param(matrix, sharding.dtype_bytes)
-        size_bytes += _params_per_rank(shape, layer, matrix, sharding) * param_bytes
-    return int(size_bytes * shape.layer_scale)
+def layer_bytes(shape: ModelShape, sharding: Sharding) -> list[int]:
+    """Return the size of each layer's weights on one rank."""
+    sizes = []
+    for layer in shape.layers:
+        size_bytes = layer.other_params * float(sharding.dtype_bytes)
+        for matrix in layer.matrices:
+            param_bytes = shape.bytes_per_param(matrix, sharding.dtype_bytes)
+            size_bytes += _params_per_rank(shape, layer, matrix, sharding) * param_bytes
+        sizes.append(int(size_bytes * shape.layer_scale))
+    return sizes
 
 
 def _params_per_rank(
