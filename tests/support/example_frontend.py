@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 from starlette.requests import Request
 
-from berth.gateway.frontends import GatewayFrontend
+from berth.gateway.frontends.base import GatewayFrontend
 from berth.http.frontend import ApiRoute, ReplyContext
 from berth.protocol.errors import ApiError
 from berth.protocol.events import Finish, GenerationEvent, TextDelta, Usage, decode_reply

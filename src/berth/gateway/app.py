@@ -8,7 +8,9 @@ from starlette.responses import JSONResponse
 
 from berth.config.settings import ServerConfig
 from berth.controller.manager import ModelManager
-from berth.gateway.frontends import FRONTENDS, GatewayFrontend, KServeFrontend
+from berth.gateway.frontends import FRONTENDS
+from berth.gateway.frontends.base import GatewayFrontend
+from berth.gateway.frontends.kserve.frontend import KServeFrontend
 from berth.gateway.openapi import build_openapi_document
 from berth.gateway.router import Router
 from berth.http.access import AccessPolicy

@@ -4,6 +4,7 @@ import collections
 import re
 import time
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,7 +13,7 @@ from prometheus_client.registry import Collector
 from berth.controller.manager import ModelManager
 
 CLIENT_CLOSED_STATUS = 499  # nginx's status for a client that disconnected before the response
-_BUCKET_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)  # in seconds
 _TOTALS = ("requests", "errors", "prompt_tokens", "completion_tokens", "cached_tokens")
 # Replies pass through unparsed, and decoding every chunk only to count tokens would undo that.
 # Generated text cannot match this pattern, because quotes inside a JSON string are escaped.
@@ -34,19 +35,13 @@ class Metrics(Collector):
         self._totals = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
         self._registry = registry = CollectorRegistry()
         registry.register(self)
-
-        def counter(name: str, label: str, description: str) -> Counter:
-            return Counter(name, description, ["model", label], registry=registry)
-
-        def histogram(name: str, description: str) -> Histogram:
-            buckets = _BUCKET_SECONDS
-            return Histogram(name, description, ["model"], buckets=buckets, registry=registry)
-
+        counter = partial(Counter, registry=registry)
+        histogram = partial(Histogram, labelnames=["model"], buckets=_BUCKETS, registry=registry)
         self._requests = counter(
-            "berth_requests", "status", "Finished requests, by HTTP status. 499 is a disconnect."
+            "berth_requests", "Requests by HTTP status; 499 is a disconnect.", ["model", "status"]
         )
         self._tokens = counter(
-            "berth_tokens", "kind", "Prompt, completion and cached tokens that engines reported."
+            "berth_tokens", "Prompt, completion and cached tokens in replies.", ["model", "kind"]
         )
         self._request_seconds = histogram(
             "berth_request_seconds", "Time from a request's arrival to the end of its response."

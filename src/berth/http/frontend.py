@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from pydantic import BaseModel
@@ -43,9 +43,8 @@ class ApiRoute:
     handler: RouteHandler = field(init=False)
 
     def __call__(self, handler: RouteHandler) -> "ApiRoute":
-        route = replace(self)
-        route.handler = handler
-        return route
+        self.handler = handler
+        return self
 
 
 class ErrorDetail(BaseModel):

@@ -109,21 +109,17 @@ def _decode_choice(choice: Json) -> Iterator[GenerationEvent]:
     if reasoning := message.get("reasoning_content"):
         yield ReasoningDelta(index, reasoning)
     text = choice.get("text") or message.get("content") or ""
-    logprobs = _decode_logprobs(choice["logprobs"]) if choice.get("logprobs") else None
-    if text or logprobs is not None:
-        yield TextDelta(index, text, logprobs)
+    if logprobs := choice.get("logprobs"):  # chat has `content`; completions have `token_logprobs`
+        chat_logprobs = [entry["logprob"] for entry in logprobs.get("content") or ()]
+        yield TextDelta(index, text, logprobs.get("token_logprobs", chat_logprobs))
+    elif text:
+        yield TextDelta(index, text)
     for position, call in enumerate(message.get("tool_calls") or ()):
         function, call_index = call.get("function") or {}, call.get("index", position)
         arguments = function.get("arguments") or ""
         yield ToolCallDelta(index, call_index, arguments, call.get("id"), function.get("name"))
     if reason := choice.get("finish_reason"):
         yield Finish(index, reason)
-
-
-def _decode_logprobs(logprobs: Json) -> list[float]:
-    if "token_logprobs" in logprobs:  # the completions format
-        return list(logprobs["token_logprobs"])
-    return [entry["logprob"] for entry in logprobs.get("content") or ()]
 
 
 def _decode_error(error: Json, status: int) -> ApiError:

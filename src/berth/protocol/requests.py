@@ -142,11 +142,6 @@ class GenerationRequest(RequestModel):
         return self.max_completion_tokens or self.max_tokens
 
     @property
-    def is_constrained(self) -> bool:
-        """Whether a grammar constrains the output, to a JSON schema or to tool calls."""
-        return bool(self.response_format["type"] != "text")
-
-    @property
     def num_top_logprobs(self) -> int | None:
         """How many alternatives to report for each token, or None for no log-probabilities."""
         raise NotImplementedError
@@ -192,7 +187,9 @@ class GenerationRequest(RequestModel):
             raise FieldError("best_of", "is not supported. Use num_beams for a beam search.")
         if self.token_limit and self.min_tokens > self.token_limit:
             raise FieldError("min_tokens", f"is greater than {self.token_limit_field}.")
-        if (self.min_tokens or self.ignore_eos) and self.is_constrained:
+        has_tools = isinstance(self, ChatRequest) and self.callable_tools
+        is_constrained = has_tools or self.response_format["type"] != "text"
+        if is_constrained and (self.min_tokens or self.ignore_eos):
             raise FieldError(
                 "min_tokens" if self.min_tokens else "ignore_eos",
                 "cannot be used with response_format or tools, which decide where the output ends.",
@@ -258,10 +255,6 @@ class ChatRequest(GenerationRequest):
     @property
     def allows_parallel_calls(self) -> bool:
         return self.parallel_tool_calls and isinstance(self.tool_choice, str)
-
-    @property
-    def is_constrained(self) -> bool:
-        return super().is_constrained or bool(self.callable_tools)
 
     @property
     def num_top_logprobs(self) -> int | None:

@@ -6,8 +6,6 @@ from berth.gateway.frontends.lemonade import LemonadeFrontend
 from berth.gateway.frontends.openai.frontend import OpenAIFrontend
 from berth.gateway.frontends.status import StatusFrontend
 
-__all__ = ["FRONTENDS", "GatewayFrontend", "KServeFrontend"]
-
 # Routes are matched in this order. The first front end also answers for unknown paths.
 FRONTENDS: tuple[type[GatewayFrontend], ...] = (
     OpenAIFrontend,

@@ -47,13 +47,9 @@ class StatusFrontend(GatewayFrontend):
         """Describe the models, their replicas and the devices."""
         manager = self.router.manager
         status = manager.status()
-        report = ServerStatus(
-            version=get_version(),
-            draining=self.router.draining,
-            models=[self._describe_model(m, status.models[m.name]) for m in manager.list()],
-            devices=_describe_devices(status),
-        )
-        return JSONResponse(dict(report))
+        models = [self._describe_model(m, status.models[m.name]) for m in manager.list()]
+        server = {"version": get_version(), "draining": self.router.draining}
+        return JSONResponse(server | {"models": models, "devices": _describe_devices(status)})
 
     @ApiRoute("GET", "/metrics", response=None, other_media_types=["text/plain"])
     async def get_metrics(self, request: Request) -> Response:

@@ -29,16 +29,16 @@ class ModelSignature(NamedTuple):
     outputs: Mapping[str, TensorSpec]
     max_batch_size: int = 1
 
-    def to_metadata(self) -> Json:
+    def to_metadata(self, model_name: str) -> Json:
         """Describe the model as KServe's model metadata."""
         inputs, outputs = (
             [{"name": n, "datatype": s.datatype, "shape": [-1, s.row_size]} for n, s in specs]
             for specs in (self.inputs.items(), self.outputs.items())
         )
-        server = {"versions": [MODEL_VERSION], "platform": "berth"}
-        return server | {"inputs": inputs, "outputs": outputs}
+        header = {"name": model_name, "versions": [MODEL_VERSION], "platform": "berth"}
+        return header | {"inputs": inputs, "outputs": outputs}
 
-    def to_config(self) -> Json:
+    def to_config(self, model_name: str) -> Json:
         """Describe the model as Triton's model configuration."""
 
         def describe(name: str, spec: TensorSpec) -> Json:
@@ -48,5 +48,5 @@ class ModelSignature(NamedTuple):
         required = next(iter(self.inputs))
         inputs = [describe(n, s) | {"optional": n != required} for n, s in self.inputs.items()]
         outputs = [describe(*item) for item in self.outputs.items()]
-        server = {"platform": "berth", "backend": "berth", "max_batch_size": self.max_batch_size}
-        return server | {"input": inputs, "output": outputs}
+        header = {"name": model_name, "platform": "berth", "backend": "berth"}
+        return header | {"max_batch_size": self.max_batch_size, "input": inputs, "output": outputs}

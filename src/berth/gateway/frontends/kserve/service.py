@@ -52,12 +52,10 @@ class KServeService:
         return {"name": "berth", "version": get_version(), "extensions": _EXTENSIONS}
 
     def get_model_metadata(self, model_id: ModelId) -> Json:
-        signature = _get_signature(self._find_model(model_id))
-        return {"name": model_id.name, **signature.to_metadata()}
+        return _get_signature(self._find_model(model_id)).to_metadata(model_id.name)
 
     def get_model_config(self, model_id: ModelId) -> Json:
-        signature = _get_signature(self._find_model(model_id))
-        return {"name": model_id.name, **signature.to_config()}
+        return _get_signature(self._find_model(model_id)).to_config(model_id.name)
 
     def list_models(self, only_ready: bool) -> list[Json]:
         names = [name for model in self._router.manager.list() for name in model.names]
