@@ -9,7 +9,6 @@ from berth.checkpoints.store import open_checkpoint
 from berth.inference.config import EngineConfig
 from berth.inference.core.request import EngineRequest
 from berth.inference.executor_interface import ForwardBatch, KVCacheMetadata, KVCacheSpec
-from berth.inference.executors.config import ExecutorConfig
 from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.sampler import sample_tokens
 from berth.inference.executors.factory import load_model_runner
@@ -22,8 +21,9 @@ EXECUTORS = ("cpu", "torch")
 
 def load_executor(folder, precision="float32", *, threads=2, blocks=512, kind="cpu"):
     device = DEVICE if kind == "torch" else "cpu"
-    config = ExecutorConfig(kind, device, precision, threads, 1024, 256, num_blocks=blocks)
-    return load_model_runner(open_checkpoint(folder), config)
+    settings = {"executor": kind, "device": device, "precision": precision, "threads": threads}
+    sizes = {"max_model_len": 1024, "kv_cache_tokens": blocks * BLOCK_SIZE}
+    return load_model_runner(make_config(folder, **settings, **sizes))
 
 
 def make_config(folder, **settings):

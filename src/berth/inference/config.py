@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from berth.checkpoints.checkpoint import Checkpoint
-from berth.inference.executors.config import ExecutorConfig
-from berth.protocol import engine_limits as limits
+from berth.protocol import engine_limits
 
 
 @dataclass(frozen=True)
@@ -36,17 +35,12 @@ class EngineConfig:
 
     @property
     def num_blocks(self) -> int:
-        return limits.count_blocks(self.kv_cache_tokens)
+        return engine_limits.count_blocks(self.kv_cache_tokens)
 
-    def make_executor_config(self) -> ExecutorConfig:
-        on_cpu = self.device == "cpu"
-        return ExecutorConfig(
-            self.executor,
-            self.device,
-            self.precision,
-            self.threads,
-            self.max_model_len,
-            limits.CPU_MAX_NUM_BATCHED_TOKENS if on_cpu else limits.GPU_MAX_NUM_BATCHED_TOKENS,
-            self.num_blocks,
-            self.max_encoder_outputs,
-        )
+    @property
+    def max_num_batched_tokens(self) -> int:
+        if self.checkpoint.shape.task == "embedding":
+            return self.kv_cache_tokens
+        if self.device == "cpu":
+            return engine_limits.CPU_MAX_NUM_BATCHED_TOKENS
+        return engine_limits.GPU_MAX_NUM_BATCHED_TOKENS

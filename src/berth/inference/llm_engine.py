@@ -1,7 +1,5 @@
 """The text generation engine, for use in the caller's own process."""
 
-from typing import Self
-
 from berth.inference.config import EngineConfig
 from berth.inference.core.engine import EngineCore
 from berth.inference.core.request import RequestOutput, SchedulerStats
@@ -14,7 +12,7 @@ class LLMEngine:
     """Takes prompts and returns text. It is synchronous, and one thread at a time may use it.
 
     Example:
-        engine = LLMEngine.from_config(config)
+        engine = LLMEngine(config)
         engine.add_request(0, "The capital of France is", SamplingParams(max_tokens=4))
         while engine.has_unfinished_requests:
             for output in engine.step():
@@ -24,15 +22,11 @@ class LLMEngine:
     not delay a step: it calls `input_processor` itself, and gives `core` to an `AsyncEngine`.
     """
 
-    def __init__(self, input_processor: InputProcessor, core: EngineCore) -> None:
-        self.input_processor = input_processor
-        self.core = core
-
-    @classmethod
-    def from_config(cls, config: EngineConfig) -> Self:
+    def __init__(self, config: EngineConfig) -> None:
         """Load the tokenizer, the chat template and the weights."""
         vocab_size = load_model(config.checkpoint).config.vocab_size
-        return cls(InputProcessor(config, vocab_size), EngineCore.from_config(config))
+        self.input_processor = InputProcessor(config, vocab_size)
+        self.core = EngineCore.from_config(config)
 
     @property
     def has_unfinished_requests(self) -> bool:

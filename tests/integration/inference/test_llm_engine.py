@@ -21,7 +21,7 @@ from berth.inference.config import EngineConfig
 from berth.inference.llm_engine import LLMEngine
 from berth.inference.sampling.params import SamplingParams
 
-engine = LLMEngine.from_config(EngineConfig(open_checkpoint(Path(sys.argv[1])), "int8", 64, 64, 2))
+engine = LLMEngine(EngineConfig(open_checkpoint(Path(sys.argv[1])), "int8", 64, 64, 2))
 engine.add_request(0, "The capital of France is", SamplingParams(max_tokens=1))
 print(engine.step()[0].outputs[0].text)
 print(*sys.modules)
@@ -30,7 +30,7 @@ print(*sys.modules)
 
 @pytest.fixture(scope="module")
 def engine(smollm):
-    return LLMEngine.from_config(make_config(smollm, precision="int8"))
+    return LLMEngine(make_config(smollm, precision="int8"))
 
 
 def finish_all(engine):

@@ -71,12 +71,10 @@ class EngineCore:
     @classmethod
     def from_config(cls, config: EngineConfig) -> Self:
         """Load the model's weights and allocate its KV cache."""
-        executor_config = config.make_executor_config()
-        runner = load_model_runner(config.checkpoint, executor_config)
+        runner, token_budget = load_model_runner(config), config.max_num_batched_tokens
         # Only the CPU executor is batch-invariant, so only there is the output sure not to change.
         speculates = config.speculation and config.executor == "cpu"
         draft_limit = MAX_SPECULATIVE_BATCH_TOKENS if speculates else 0
-        token_budget = executor_config.max_num_batched_tokens
         return cls(runner, config.num_blocks, token_budget, runner.encoder_spec, draft_limit)
 
     @property

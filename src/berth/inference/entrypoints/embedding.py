@@ -4,7 +4,6 @@ import asyncio
 import base64
 import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import replace
 
 import numpy as np
 from pydantic_core import to_json
@@ -30,10 +29,8 @@ class EmbeddingFrontend(EngineFrontend):
     def __init__(self, config: EngineConfig) -> None:
         self._config, self._model = config, config.checkpoint.parse_config(BertConfig)
         self._tokenizer = Tokenizer(config.checkpoint.tokenizer())
-        max_tokens = config.kv_cache_tokens
-        sizes = replace(config.make_executor_config(), max_num_batched_tokens=max_tokens)
-        embedder = load_embedder(config.checkpoint, sizes)
-        self.engine = EmbeddingBatcher(embedder, self._model.sentence.pooling_mode, max_tokens)
+        embedder, pooling_mode = load_embedder(config), self._model.sentence.pooling_mode
+        self.engine = EmbeddingBatcher(embedder, pooling_mode, config.max_num_batched_tokens)
 
     @ApiRoute("POST", EmbeddingRequest.route)
     async def embed(self, request: Request) -> ReplyContext:

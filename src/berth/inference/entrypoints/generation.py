@@ -36,7 +36,7 @@ class GenerationFrontend(EngineFrontend):
     engine: AsyncEngine
 
     def __init__(self, config: EngineConfig) -> None:
-        llm = LLMEngine.from_config(config)
+        llm = LLMEngine(config)
         self._model_name = str(config.checkpoint.path)
         self._processor, self.engine = llm.input_processor, AsyncEngine(llm.core)
 

@@ -14,7 +14,7 @@ from berth.inference.async_engine import AsyncEngine
 from berth.inference.config import EngineConfig
 from berth.inference.core.engine import EngineCore
 from berth.inference.entrypoints.frontend import EngineFrontend
-from berth.inference.speech.params import TranscriptionParams
+from berth.inference.speech.decoding import TranscriptionParams
 from berth.inference.speech.transcriber import Transcriber
 from berth.inference.speech.vocabulary import WhisperVocabulary
 from berth.models.whisper import WhisperConfig

@@ -16,7 +16,7 @@ class BeamScorer(Protocol):
 
     num_candidates: int  # How many next tokens each beam offers in a step.
     max_continuations: int | None  # How many of those a step may examine, over all beams.
-    finished: list[Hypothesis]
+    finished: list[Hypothesis]  # The search holds this list too, so it must change in place.
 
     def add(self, beam: Hypothesis, place: int) -> bool:
         """Offer a finished beam, with its place among the step's continuations (0 is the best).
@@ -40,10 +40,7 @@ class BeamSearch:
         self.num_seqs = policy.params.num_seqs
         self._beams = [policy.empty_hypothesis]  # Best first. Beam i is the request's sequence i.
         self._buffer = StreamBuffer(policy)
-
-    @property
-    def finished(self) -> list[Hypothesis]:
-        return self._scorer.finished
+        self.finished = scorer.finished
 
     def make_queries(self) -> list[tuple[int, SamplingMetadata]]:
         policy, count = self._policy, self._scorer.num_candidates
@@ -73,7 +70,7 @@ class BeamSearch:
         self._beams = beams
 
         is_over = scorer.end_step(beams, can_continue=bool(beams) and not beams[0].finish_reason)
-        best = scorer.finished[:n]
+        best = self.finished[:n]
         if is_over:
             best += best[-1:] * (n - len(best))  # A grammar may allow fewer than n outputs.
             return [], [self._buffer.finish(beam, index) for index, beam in enumerate(best)]
@@ -113,7 +110,7 @@ class TransformersBeamScorer:
 
     def end_step(self, beams: list[Hypothesis], can_continue: bool) -> bool:
         policy, params = self._policy, self._policy.params
-        self.finished = sorted(self.finished, key=self._rank, reverse=True)[: self._width]
+        self.finished[:] = sorted(self.finished, key=self._rank, reverse=True)[: self._width]
         if not can_continue:
             return True
         if len(self.finished) < self._width:

@@ -10,9 +10,8 @@ from berth.audio.mel import FRAMES_PER_SECOND, HOP_SAMPLES, WINDOW_FRAMES, LogMe
 from berth.audio.recording import Recording
 from berth.inference.async_engine import AsyncEngine
 from berth.inference.core.request import EncoderDecoderRequest
-from berth.inference.speech.alignment import align_tokens, split_words
-from berth.inference.speech.params import TranscriptionParams
-from berth.inference.speech.segments import FRAMES_PER_TIMESTAMP
+from berth.inference.speech.decoding import TranscriptionParams
+from berth.inference.speech.timestamps import FRAMES_PER_TIMESTAMP, align_tokens, split_words
 from berth.inference.speech.vocabulary import WhisperVocabulary
 from berth.inference.speech.window import Window, WindowResult
 from berth.protocol.errors import FieldError

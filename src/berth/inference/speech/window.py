@@ -11,9 +11,14 @@ from berth.inference.sampling.beam_search import BeamSearch
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.sampling.policy import Hypothesis
 from berth.inference.sampling.sampler import Sampler
-from berth.inference.speech.decoding import LogitsProbe, WhisperBeamScorer, WhisperPolicy, strip_eos
-from berth.inference.speech.params import TranscriptionParams
-from berth.inference.speech.segments import WindowSegment, split_segments
+from berth.inference.speech.decoding import (
+    LogitsProbe,
+    TranscriptionParams,
+    WhisperBeamScorer,
+    WhisperPolicy,
+    strip_eos,
+)
+from berth.inference.speech.timestamps import WindowSegment, split_segments
 from berth.inference.speech.vocabulary import WhisperVocabulary
 
 # These are the defaults of Whisper's own `transcribe`.

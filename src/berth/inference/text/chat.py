@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from berth.inference.text.chat_template import ChatTemplate
 from berth.inference.text.grammar import OutputConstraint
@@ -28,14 +27,6 @@ class ChatPrompt:
     template_kwargs: Json | None = None
 
 
-class RenderedChat(NamedTuple):
-    """A conversation's prompt, and how to constrain and parse the reply."""
-
-    text: str
-    constraint: OutputConstraint | None  # None if the reply is free text.
-    make_parser: ParserFactory | None  # None if the whole reply is content.
-
-
 def render_chat(
     chat: ChatPrompt,
     template: ChatTemplate,
@@ -43,8 +34,12 @@ def render_chat(
     *,
     split_reasoning: bool,
     allows_leading_space: bool,
-) -> RenderedChat:
-    """Render a conversation whose reply must satisfy `schema`, if one is given."""
+) -> tuple[str, OutputConstraint | None, ParserFactory | None]:
+    """Render a conversation whose reply must satisfy `schema`, if one is given.
+
+    Returns the prompt, the reply's constraint (None for free text), and a factory of parsers for
+    the reply (None if all of it is content).
+    """
     tools = chat.tools if chat.callable_tools is None else chat.callable_tools
     text = template.render(chat.messages, chat.template_kwargs, chat.tools if tools else ())
     # Content that must be JSON cannot hold reasoning, unless the reasoning is split from it.
@@ -67,4 +62,4 @@ def render_chat(
             starts_in_reasoning=constraint.starts_in_reasoning,
             allow_bare=constraint.allows_bare_calls,
         )
-    return RenderedChat(text, constraint if tools or schema is not None else None, make_parser)
+    return text, constraint if tools or schema is not None else None, make_parser

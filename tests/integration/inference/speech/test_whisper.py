@@ -11,7 +11,7 @@ from berth.checkpoints.store import open_checkpoint
 from berth.inference.async_engine import AsyncEngine
 from berth.inference.core.engine import EngineCore
 from berth.inference.executor_interface import SamplerOutput
-from berth.inference.speech.params import TranscriptionParams
+from berth.inference.speech.decoding import TranscriptionParams
 from berth.inference.speech.transcriber import Transcriber
 from berth.inference.speech.vocabulary import WhisperVocabulary
 from berth.inference.speech.window import Window

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from berth.inference.speech.alignment import align_tokens, split_words
-from berth.inference.speech.segments import split_segments
+from berth.inference.speech.timestamps import align_tokens, split_segments, split_words
 
 T0 = 100  # The id of the first timestamp. Each later id is two frames further on.
 

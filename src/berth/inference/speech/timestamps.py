@@ -1,16 +1,51 @@
-"""Word timestamps, by dynamic time warping over the decoder's cross-attention."""
+"""Segment times from timestamp tokens, and word times from the decoder's cross-attention."""
 
 import codecs
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+FRAMES_PER_TIMESTAMP = 2  # Mel frames for each timestamp step, and for each encoder position.
 _MEDIAN_FILTER_WIDTH = 7
 _LANGUAGES_WITHOUT_SPACES = ("zh", "yue", "ja", "th", "lo", "my")
+
+
+class WindowSegment(NamedTuple):
+    """The tokens of one segment, with its times as mel frames from the start of the window."""
+
+    start_frame: int
+    end_frame: int
+    token_ids: list[int]
+
+
+def split_segments(
+    token_ids: Sequence[int], first_timestamp_id: int, num_frames: int
+) -> tuple[list[WindowSegment], int]:
+    """Return the complete segments of a window with `num_frames` of audio, and the frames consumed.
+
+    The next window starts after the consumed frames, so it decodes an unfinished segment again.
+    """
+
+    def to_frame(token_id: int) -> int:
+        return max(0, token_id - first_timestamp_id) * FRAMES_PER_TIMESTAMP
+
+    is_timestamp = [token_id >= first_timestamp_id for token_id in token_ids]
+    # One segment ends, and the next begins, between two adjacent timestamps.
+    ends = [i for i in range(1, len(token_ids)) if is_timestamp[i - 1] and is_timestamp[i]]
+    if not ends:
+        last_frame = next((to_frame(i) for i in reversed(token_ids) if i >= first_timestamp_id), 0)
+        return [WindowSegment(0, last_frame or num_frames, list(token_ids))], num_frames
+    # A single timestamp at the end means that the rest of the window has no speech.
+    if is_complete := is_timestamp[-2:] == [False, True]:
+        ends.append(len(token_ids))
+    groups = (list(token_ids[start:end]) for start, end in pairwise([0, *ends]))
+    segments = [WindowSegment(to_frame(ids[0]), to_frame(ids[-1]), ids) for ids in groups]
+    return segments, num_frames if is_complete else segments[-1].end_frame or num_frames
 
 
 def align_tokens(scores: NDArray[Any], num_text_tokens: int, num_positions: int) -> list[int]:
@@ -33,7 +68,7 @@ def align_tokens(scores: NDArray[Any], num_text_tokens: int, num_positions: int)
 
 
 def _warp_time(costs: NDArray[np.float64]) -> list[int]:
-    """Return the column at which the cheapest path from corner to corner enters each row."""
+    """Run dynamic time warping, and return the column at which its path enters each row."""
     num_rows, num_columns = costs.shape
     totals = np.full((num_rows + 1, num_columns + 1), np.inf)
     totals[0, 0] = 0
