@@ -67,6 +67,3 @@ def flag_value(replica, name):
 def codes(messages):
     """Returns the codes of reasons, warnings or remedies. A message without one gives None."""
     return [getattr(message, "code", None) for message in messages]
-
-
-flag, groups = flag_value, replica_devices

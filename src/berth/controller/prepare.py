@@ -43,7 +43,7 @@ class PreparedPlan(Plan):
 
     @property
     def has_speech(self) -> bool:
-        return any(served.checkpoint.shape.speech for served in self.served)
+        return any(served.checkpoint.shape.is_speech for served in self.served)
 
     def to_json(self) -> dict[str, Any]:
         return plan_to_json(self)

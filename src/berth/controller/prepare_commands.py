@@ -16,7 +16,7 @@ def add_commands(model: ResolvedModel, plan: ModelPlan) -> tuple[ModelPlan, list
     engine, served = ADAPTERS[plan.engine], model.served
     for install in dict.fromkeys(replica.install for replica in plan.replicas):
         check_flags(model, engine, install)
-    if served.checkpoint.shape.speech:
+    if served.checkpoint.shape.is_speech:
         problem = invalid_speech_defaults_reason(served.sampling)
     else:
         problem = engine.translator().unsupported_reason(served.sampling)

@@ -85,7 +85,7 @@ def resolve_settings(
 
     config, shape = engine.absorb_flags(_make_config(recipe, settings, flags)), checkpoint.shape
     # --context applies to every model. It is meant for the others if this one cannot follow it.
-    if shape.speech or (shape.is_embedding and (config.context or 0) > shape.context):
+    if shape.is_speech or (shape.is_embedding and (config.context or 0) > shape.context):
         config = replace(config, context=None)
     served = ServedModelConfig(
         names=recipe.names,

@@ -7,7 +7,7 @@ from functools import partial
 
 from berth.engines.base import CapacityRequest, DeviceBackend, DeviceBudget, MemoryEstimate
 from berth.errors import InputError
-from berth.hardware.inventory import Device
+from berth.hardware.inventory import Cpu, Device
 from berth.planner.engine_choice import check_support
 from berth.planner.explain.unusable import explain_unusable_devices
 from berth.planner.inputs import Machine, ModelRequest
@@ -51,12 +51,7 @@ class ModelCandidates:
         # The CPU is a candidate only if --device names it, or if no GPU can be used.
         cpu_backends = self.backends.pop(CPU_ID, None)
         if cpu_backends and (self.config.devices or not gpus):
-            numa_nodes = numa_nodes_as_devices(machine.inventory.cpu)
-            if numa_nodes and min(map(len, numa_nodes.values())) >= (self.config.threads or 0):
-                self.tiers.append(tuple(numa_nodes))
-            self.tiers.append((cpu_as_device(machine.inventory.cpu),))
-            for device in [*numa_nodes, *self.tiers[-1]]:
-                self.backends[device.id] = dict(list(cpu_backends.items())[:1])
+            self._add_cpu_tiers(machine.inventory.cpu, cpu_backends[0])
 
         installs = dict.fromkeys(b.install for each in self.backends.values() for b in each)
         make_estimator = partial(self.engine.estimator, request.checkpoint, self.config)
@@ -74,7 +69,7 @@ class ModelCandidates:
         """The context length, unless the planner may choose it."""
         if self.config.context:
             return self.config.context
-        return self.shape.context if self.config.own_context or self.shape.speech else None
+        return self.shape.context if self.config.own_context or self.shape.is_speech else None
 
     def context_up_to(self, max_context: int) -> int:
         """The fixed context length, or else the model's own, limited to `max_context`."""
@@ -85,9 +80,6 @@ class ModelCandidates:
         restricted = copy.copy(self)
         restricted.tiers = [tier for tier in self.tiers if tier[0].backend != "cpu"]
         return restricted
-
-    def best_backend(self, device: Device) -> DeviceBackend:
-        return next(iter(self.backends[device.id]))
 
     def place(
         self, backend: DeviceBackend, budgets: Sequence[DeviceBudget], capacity: CapacityRequest
@@ -102,6 +94,14 @@ class ModelCandidates:
         if (key := (backend, capacity, *devices)) not in self._estimates:
             self._estimates[key] = self._estimators[backend.install].estimate(budgets, capacity)
         return ReplicaPlacement(backend, tuple(budgets), capacity, self._estimates[key])
+
+    def _add_cpu_tiers(self, cpu: Cpu, backend: DeviceBackend) -> None:
+        """Adds the NUMA nodes, if each has enough cores for --threads, and then the whole CPU."""
+        nodes, whole = numa_nodes_as_devices(cpu), cpu_as_device(cpu)
+        if nodes and min(map(len, nodes.values())) >= (self.config.threads or 0):
+            self.tiers.append(tuple(nodes))
+        self.tiers.append((whole,))
+        self.backends |= {device.id: [backend] for device in [*nodes, whole]}
 
     def _spread_over(self, gpus: Sequence[Device]) -> None:
         """Plans for one replica with a pipeline stage on each GPU, as --llamacpp-device asks."""

@@ -31,7 +31,7 @@ class EngineSupport:
 
     selection: DeviceSelection
     devices: list[Device]
-    backends: dict[str, dict[DeviceBackend, Supported]] = field(default_factory=dict)
+    backends: dict[str, list[DeviceBackend]] = field(default_factory=dict)
     rejected: dict[str, Unsupported] = field(default_factory=dict)
     priorities: set[EnginePriority] = field(default_factory=set)
 
@@ -102,7 +102,7 @@ def _select_model_devices(inventory: Inventory, config: DeploymentConfig) -> Dev
 
 def check_support(request: ModelRequest, machine: Machine) -> EngineSupport:
     """Asks the request's engine about each selected device, under each install that reaches it."""
-    engine, config = request.engine, request.config
+    engine, config, checkpoint = request.engine, request.config, request.checkpoint
     selection = _select_model_devices(machine.inventory, config)
     cpus = [cpu_as_device(machine.inventory.cpu)] if selection.cpu_allowed else []
     support = EngineSupport(selection, [*selection.devices, *cpus])
@@ -119,21 +119,21 @@ def check_support(request: ModelRequest, machine: Machine) -> EngineSupport:
             candidate.backend not in VENDOR_BACKENDS.values(),
         )
 
+    verdicts: dict[object, Supported | Unsupported] = {}  # equal devices get the same answer
     for device in support.devices:
-        candidates = [
-            DeviceBackend(install, backend)
-            for install in installs
-            for backend in install.backends_for(device)
-            if backend == "cpu" or selection.backend in (None, backend)
-        ]
+        candidates = [DeviceBackend(i, name) for i in installs for name in i.backends_for(device)]
+        traits = (device.name, device.architecture, device.is_slice, device.free_bytes)
         for candidate in sorted(candidates, key=rank):
-            verdict = engine.supports(request.checkpoint, config, device, candidate.install)
-            if needs_mask and device.backend != "cpu" and device.mask_entry is None:
-                verdict = _NO_DEVICE_INDEX
+            if candidate.backend != "cpu" and selection.backend not in (None, candidate.backend):
+                continue
+            if (key := (candidate, traits)) not in verdicts:
+                verdicts[key] = engine.supports(checkpoint, config, device, candidate.install)
+            lacks_mask = needs_mask and candidate.backend != "cpu" and device.mask_entry is None
+            verdict = _NO_DEVICE_INDEX if lacks_mask else verdicts[key]
             if verdict.priority is not None:
                 support.priorities.add(verdict.priority)
             if isinstance(verdict, Supported):
-                support.backends.setdefault(device.id, {})[candidate] = verdict
+                support.backends.setdefault(device.id, []).append(candidate)
             else:
                 support.rejected.setdefault(device.id, verdict)
     if cpus and not config.devices and any(why.needs_gpu for why in support.rejected.values()):

@@ -55,7 +55,7 @@ class Layout:
         for _ in range(rounds):
             for budget in budgets:
                 part = replace(budget, free_bytes=budget.free_bytes // rounds)
-                backend = self.model.best_backend(budget.device)
+                backend = self.model.backends[budget.device.id][0]
                 if replica := self._try_place(backend, [part], ParallelConfig()):
                     yield replica
 
@@ -92,7 +92,7 @@ class Layout:
         for budget in budgets:
             device = budget.device
             if size == 1 or not device.is_slice:
-                groups[model.gpu_kinds[device.id], model.best_backend(device)].append(budget)
+                groups[model.gpu_kinds[device.id], model.backends[device.id][0]].append(budget)
         for (_, backend), members in sorted(groups.items(), key=lambda item: item[0][0]):
             if len(members) < size:
                 continue

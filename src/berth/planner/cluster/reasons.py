@@ -24,7 +24,7 @@ def explain_replicas(model: ModelOptions, packing: Packing) -> Iterator[Message]
         yield Message(
             "spans_nodes",
             f"The model does not fit on one node, so each replica spans {option.node_count} nodes. "
-            f"It uses the Ray executor of {option.model.engine.title}, which takes one bundle per GPU.",
+            "It runs under the engine's Ray executor, which takes one bundle for each GPU.",
         )
     if not option.gpu_count and not config.threads:
         yield Message(

@@ -54,10 +54,10 @@ def list_warnings(placement: ModelPlacement) -> Iterator[str]:
 
 
 def _explain_engine(model: ModelCandidates, replica: ReplicaPlacement) -> Message:
-    backend = replica.backend
-    engine = model.engine.describe_install(backend.install)
-    why = model.backends[replica.devices[0].id][backend].reason
-    where = "the CPU" if replica.on_cpu else backend.backend
+    checkpoint, install = model.request.checkpoint, replica.backend.install
+    engine = model.engine.describe_install(install)
+    why = model.engine.supports(checkpoint, model.config, replica.devices[0], install).reason
+    where = "the CPU" if replica.on_cpu else replica.backend.backend
     return Message("engine", f"The model runs on {where} with {engine}, because {why}.")
 
 

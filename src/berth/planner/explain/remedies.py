@@ -18,7 +18,7 @@ from berth.planner.messages import Message
 from berth.utils.units import format_size, pluralize
 
 _MAX_EXTRA_GPUS = 63
-_FIRST_EXTRA_GPU_INDEX = 100_000  # above any real GPU's
+_FIRST_EXTRA_INDEX = 100_000  # above any real GPU's
 _USEFUL_CONTEXT = 16384  # tokens; what smaller or offloaded weights should leave room for
 _MIN_WEIGHTS_PERCENT = 15  # the most that quantizing a GGUF is expected to achieve
 
@@ -107,7 +107,8 @@ class RemedySearch:
         gpu = max(gpus, key=lambda device: device.memory_bytes)
 
         def fits_with_fewer(context: int, fewer: int) -> bool:
-            return bool(self._plan(context, extra_gpus=[gpu] * (_MAX_EXTRA_GPUS - fewer)))
+            machine = _add_gpus(model.machine, gpu, _MAX_EXTRA_GPUS - fewer)
+            return bool(self._plan(context, machine=machine))
 
         min_count = 1
         for context in dict.fromkeys([model.context_up_to(MIN_CONTEXT), self._wanted_context]):
@@ -115,7 +116,7 @@ class RemedySearch:
             if fewer is None:
                 return
             count = _MAX_EXTRA_GPUS - fewer
-            longest = self._plan(extra_gpus=[gpu] * count)
+            longest = self._plan(machine=_add_gpus(model.machine, gpu, count))
             text = f"Add {pluralize(count, 'more GPU')} like the {gpu.name}"
             yield from self._suggest("more_gpus", text, longest)
             if longest == self._wanted_context:
@@ -136,7 +137,7 @@ class RemedySearch:
         self,
         only_context: int | None = None,
         shape: ModelShape | None = None,
-        extra_gpus: Sequence[Device] = (),
+        machine: Machine | None = None,
         **changes: Any,
     ) -> int | None:
         """Plans one variation, and returns the model's context length, or None if it does not fit.
@@ -144,8 +145,8 @@ class RemedySearch:
         `changes` are fields of the config. An option applies to all models at once, so it changes
         for every model that has the same value. With `only_context`, no other length is tried.
         """
-        original, models = self._model, {}
-        machine, extra_ids = _add_gpus(original.machine, extra_gpus)
+        original, machine, models = self._model, machine or self._model.machine, {}
+        added = machine.inventory.devices[len(original.machine.inventory.devices) :]
         for request in self._requests:
             if request.name == original.name:
                 request = replace(request, config=original.config)
@@ -153,9 +154,9 @@ class RemedySearch:
                     request = replace(request, checkpoint=replace(request.checkpoint, shape=shape))
             config, own = request.config, original.config
             shared = {k: v for k, v in changes.items() if getattr(config, k) == getattr(own, k)}
+            if config.devices and added:
+                shared["devices"] = (*config.devices, *(device.id for device in added))
             request = request.with_config(**shared)
-            if request.config.devices:
-                request = request.with_config(devices=(*request.config.devices, *extra_ids))
             try:
                 models[request.name] = ModelCandidates(retarget(request, machine), machine)
             except InputError:
@@ -173,19 +174,15 @@ class RemedySearch:
         return find_longest_context(self._wanted_context, fits)
 
 
-def _add_gpus(machine: Machine, originals: Sequence[Device]) -> tuple[Machine, list[str]]:
-    """Returns the machine with an idle copy of each of `originals`, and the ids of the copies."""
-    copies = []
-    device_names = [dict(install.device_names) for install in machine.installs]
-    for index, gpu in enumerate(originals, _FIRST_EXTRA_GPU_INDEX):
-        idle = replace(gpu, free_bytes=gpu.memory_bytes, uuid=None, aliases=(), links=Links())
-        copies.append(replace(idle, id=f"{gpu.backend}:{index}"))
-        # An install that lists the original under its own name, such as CUDA0, lists the copy too.
-        for install, names in zip(machine.installs, device_names, strict=True):
-            for name, device_id in install.device_names.items():
-                if device_id == gpu.id:
-                    names[f"{name.rstrip('0123456789')}{index}"] = copies[-1].id
-    pairs = zip(machine.installs, device_names, strict=True)
-    installs = [replace(install, device_names=names) for install, names in pairs]
-    inventory = replace(machine.inventory, devices=(*machine.inventory.devices, *copies))
-    return Machine(inventory, installs, machine.adapters), [device.id for device in copies]
+def _add_gpus(machine: Machine, gpu: Device, count: int) -> Machine:
+    """Returns the machine with `count` more GPUs, which are idle copies of `gpu`."""
+    idle = replace(gpu, free_bytes=gpu.memory_bytes, uuid=None, aliases=(), links=Links())
+    ids = {n: f"{gpu.backend}:{n}" for n in range(_FIRST_EXTRA_INDEX, _FIRST_EXTRA_INDEX + count)}
+    installs = []
+    for install in machine.installs:
+        # An install that lists the GPU under its own name, such as CUDA0, lists the copies too.
+        own = [name for name, device_id in install.device_names.items() if device_id == gpu.id]
+        names = {f"{name.rstrip('0123456789')}{n}": ids[n] for name in own for n in ids}
+        installs.append(replace(install, device_names={**install.device_names, **names}))
+    devices = (*machine.inventory.devices, *(replace(idle, id=each) for each in ids.values()))
+    return Machine(replace(machine.inventory, devices=devices), installs, machine.adapters)

@@ -27,11 +27,19 @@ def explain_unusable_devices(
     engines = list_engines(request.checkpoint, request.config, machine)
     able = [engine for engine, problem in engines.items() if not problem]
     supports = {engine: check_support(replace(request, engine=engine), machine) for engine in able}
+    shape = request.checkpoint.shape
+    same_task = [engine for engine in engines if shape.task in engine.capabilities.tasks]
+    same_format = [engine for engine in same_task if shape.format in engine.capabilities.formats]
+    other_formats = " ".join(
+        f"A {engine.capabilities.formats[0]} copy of the model may run there on {engine.title}."
+        for engine in same_task
+        if engine not in same_format
+    )
     ids_by_problem: dict[tuple[Message, str], list[str]] = defaultdict(list)
     for device in unusable:
         reasons[device.id], advice = _diagnose(request, device, supports)
         if reasons[device.id].code == "unsupported_device" and not advice:
-            advice = _suggest_other_formats(request, list(engines))
+            advice = other_formats
         ids_by_problem[reasons[device.id], advice].append(device.id)
     problems = [
         Message(why.code, f"cannot use {join_names(ids)}, because {why}. {advice}".rstrip())
@@ -42,7 +50,7 @@ def explain_unusable_devices(
     if not support.backends:
         lines = [f"{subject} has no device to run on.", *(f"It {text}" for text in problems)]
         for engine, why in engines.items():
-            if why and request.checkpoint.format in engine.capabilities.formats:
+            if why and engine in same_format:
                 lines.append(f"It cannot run on {engine.title}, because {why}.")
         raise InputError("\n".join(lines), code="no_usable_device")
     problems = [problem for problem in problems if problem.code != "excluded_by_option"]
@@ -69,18 +77,8 @@ def _diagnose(
             rejections.append(verdict.reason)
     backend = supports[request.engine].selection.backend or device.backend
     steps = {e.title: e.install_advice(backend) for e in sorted(missing, key=lambda e: -missing[e])}
-    advice = " ".join(f"{s}." if title in s else f"For {title}: {s}." for title, s in steps.items())
+    advice = " ".join(f"For {e}: {s}." if len(steps) > 1 else f"{s}." for e, s in steps.items())
     if rejections:
         return Message("unsupported_device", rejections[0]), advice
     reason = f"{' and '.join(steps)} {'is' if len(steps) == 1 else 'are'} not set up for {backend}"
     return Message("engine_not_installed", reason), advice
-
-
-def _suggest_other_formats(request: ModelRequest, engines: list[EngineAdapter]) -> str:
-    shape = request.checkpoint.shape
-    return " ".join(
-        f"A {engine.capabilities.formats[0]} copy of the model may run there on {engine.title}."
-        for engine in engines
-        if shape.format not in engine.capabilities.formats
-        and shape.task in engine.capabilities.tasks
-    )
