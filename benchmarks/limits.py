@@ -1,12 +1,13 @@
 """This machine's limits: memory bandwidth, and the int8 kernel's rate on cached data."""
 
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from berth.inference.executors.cpu import _kernels
-from berth.inference.executors.cpu.memory import WeightArena
+from berth.inference.executors.cpu.memory import map_anonymous
 from berth.inference.executors.cpu.packing import LINEAR_METHODS
 
 
@@ -21,7 +22,8 @@ def _best_seconds(work):
 
 def _product_seconds(rows, inputs, outputs, repeats):
     """Times the int8 matrix product, which is bound by memory bandwidth when it has one row."""
-    matrix = WeightArena().allocate(LINEAR_METHODS["int8"].packed_shape(outputs, inputs), np.int8)
+    shape = LINEAR_METHODS["int8"].packed_shape(outputs, inputs)
+    matrix = np.ndarray(shape, np.int8, map_anonymous(math.prod(shape), "MADV_HUGEPAGE"))
     matrix[:] = 60
     x, out = np.ones((rows, inputs), np.float32), np.empty((rows, outputs), np.float32)
     program = _kernels.Program(_kernels.instruction_sets()[0])

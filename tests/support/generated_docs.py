@@ -124,7 +124,7 @@ def format_routes():
     parts = []
     for frontend in FRONTENDS:
         rows = [format_row(route) for route in frontend.list_routes() if route.documented]
-        parts.append(f"## {inspect.getdoc(frontend).splitlines()[0].rstrip('.')}")
+        parts.append(f"## {frontend.__name__.removesuffix('Frontend')} routes")
         parts.append(format_table(("Route", "Needs the key", "Does"), rows))
     return "\n\n".join(parts)
 

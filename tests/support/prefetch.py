@@ -5,3 +5,4 @@ from tests.support import checkpoints, speech
 if __name__ == "__main__":
     for name in (checkpoints.SMALL, checkpoints.EMBEDDER, speech.TINY):
         checkpoints.download(name)
+    speech.synthesize_speech("Hello.")  # downloads the voice
