@@ -10,15 +10,9 @@ from berth.checkpoints.shape import (
 )
 
 # The MLP of these families has no gate projection.
-_UNGATED_FAMILIES = {"gpt2", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "phi"}
-_UNGATED_FAMILIES |= {
-    "mpt",
-    "starcoder2",
-    "nemotron",
-    "nemotron_h",
-    "arcee",
-    "apertus",
-    "persimmon",
+_UNGATED_FAMILIES = {
+    *("apertus", "arcee", "bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "mpt"),
+    *("nemotron", "nemotron_h", "opt", "persimmon", "phi", "starcoder2"),
 }
 _PATTERN_LAYER_TYPES = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 _RECURRENT_LAYER_TYPES = ("linear_attention", "mamba", "conv")

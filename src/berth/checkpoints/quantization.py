@@ -54,7 +54,7 @@ class QuantizationConfig(_Scheme):
         is_float = weights.type == "float"
         if "fp8" in method or self.quant_algo == "FP8" or (is_float and weights.bits == 8):
             scale_bits = 32 / (block_inputs * block_outputs) if block_inputs > 1 else 0
-            return Quantization("fp8", 8 + scale_bits, block_inputs, block_outputs)
+            return Quantization("fp8", 8 + scale_bits, block_inputs)
         if method == "mxfp4":
             return Quantization("mxfp4", 4 + 8 / 32)  # Engines pad each shard, so any size works.
         if "FP4" in self.quant_algo or (is_float and weights.bits == 4):

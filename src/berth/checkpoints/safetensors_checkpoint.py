@@ -11,9 +11,8 @@ from safetensors import safe_open
 
 from berth.checkpoints import encoders
 from berth.checkpoints import safetensors_files as shards
-from berth.checkpoints.checkpoint import CONFIG_FILE, Checkpoint, DenseTensor, Tensor
+from berth.checkpoints.checkpoint import CONFIG_FILE, Checkpoint, DenseTensor, GenerationDefaults
 from berth.checkpoints.config_shape import refine_shape, shape_from_config
-from berth.checkpoints.generation import GENERATION_FILE, GenerationDefaults
 from berth.checkpoints.hub import MAX_PARALLEL_READS, HubRepository
 from berth.checkpoints.templates import TEMPLATE_FILES, TOKENIZER_CONFIG_FILE, read_templates
 from berth.errors import BerthError, InputError
@@ -23,6 +22,7 @@ from berth.utils.validation import Json
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+GENERATION_FILE = "generation_config.json"
 TOKENIZER_FILE = "tokenizer.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -169,7 +169,7 @@ class SafetensorsCheckpoint(Checkpoint):
     def has_tensor(self, name: str) -> bool:
         return name in self._tensors
 
-    def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+    def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> DenseTensor:
         import ml_dtypes  # noqa: F401 (it registers bfloat16 with NumPy)
 
         entry = self._tensors.get(name)

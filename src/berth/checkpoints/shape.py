@@ -91,13 +91,11 @@ class Quantization:
         method: `fp8`, `awq`, `gptq`, `mxfp4`, or whatever else the checkpoint declares.
         bits: The bits of one parameter, including its share of the scales and zero points.
         input_multiple: Each rank's share of a matrix's inputs must be a multiple of this.
-        output_multiple: The same for its outputs.
     """
 
     method: str
     bits: float
     input_multiple: int = 1
-    output_multiple: int = 1
 
 
 @dataclass(frozen=True)
@@ -159,10 +157,6 @@ class ModelShape:
     @property
     def task(self) -> Task:
         return "speech" if self.is_speech else "embedding" if self.is_embedding else "text"
-
-    @property
-    def speech(self) -> bool:
-        return self.is_speech
 
     @cached_property
     def num_params(self) -> int:

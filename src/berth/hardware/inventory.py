@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ def normalize_backend(name: str) -> str:
     return _BACKEND_ALIASES.get(name.lower(), name.lower())
 
 
+@lru_cache(maxsize=2**15)  # The planner asks for the back end of each device many times.
 def parse_device_name(name: str) -> tuple[str, int | None]:
     """Return the back end and index in `cuda:1`, `cuda:1.0` or `ROCm1`, or else `("", None)`."""
     if not (match := _DEVICE_NAME.fullmatch(name)):
