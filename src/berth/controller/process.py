@@ -1,22 +1,31 @@
-"""Runs a command under a supervisor process, from asyncio."""
+"""Runs a command under a supervisor process, from asyncio, and collects its output."""
 
 import asyncio
 import contextlib
+import logging
 import os
+import re
 import secrets
 import subprocess
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
 import psutil
 
+from berth.utils.text import sanitize_line
 from berth.utils.units import format_ranges
+
+logger = logging.getLogger(__name__)
 
 _SUPERVISOR_MODULE = f"{__package__}.supervisor"
 _TREE_ID_VARIABLE = "BERTH_PROCESS_TREE"
 _MAX_LINE_BYTES = 8192
 _OUTPUT_DRAIN_SECONDS = 2
+_MAX_KEPT_LINES = 200
+_ANSI_ESCAPE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 _supervisor_pipes: set[int] = set()  # the write ends
 
@@ -156,3 +165,28 @@ def _read_tree_id(process: psutil.Process) -> str | None:
     with contextlib.suppress(psutil.Error, OSError):
         return process.environ().get(_TREE_ID_VARIABLE)
     return None
+
+
+class EngineLog:
+    """Logs the output of one run of an engine, and keeps its end for diagnosing a failure.
+
+    One thread writes it, and the event loop reads it.
+    """
+
+    def __init__(self, replica_name: str, api_key: str) -> None:
+        self._replica_name = replica_name
+        self._api_key = api_key
+        self._lines: deque[str] = deque(maxlen=_MAX_KEPT_LINES)
+        self.last_line_time = time.monotonic()
+
+    def add(self, raw_line: str) -> None:
+        """Record a line, without its colors or the engine's API key."""
+        self.last_line_time = time.monotonic()
+        visible = raw_line.rstrip().rpartition("\r")[2]  # the latest state of a progress bar
+        redacted = _ANSI_ESCAPE.sub("", visible).replace(self._api_key, "<key>")
+        if line := sanitize_line(redacted.expandtabs()):
+            self._lines.append(line)
+            logger.info("[%s] %s", self._replica_name, line)
+
+    def lines(self) -> list[str]:
+        return list(self._lines.copy())  # Copying a deque is atomic, and iterating over it is not.

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 from berth.config.settings import ServerConfig
 from berth.controller.engine_client import EngineClient
-from berth.controller.engine_log import EngineLog
 from berth.controller.handle import ReplicaFailure, ReplicaHandle, ReplicaState
-from berth.controller.process import ProcessTree, run_supervised
+from berth.controller.process import EngineLog, ProcessTree, run_supervised
 from berth.controller.watchdog import wait_until_stalled
 from berth.engines.base import Endpoint, ReplicaPlan, describe_exit
 from berth.engines.registry import ADAPTERS

@@ -28,6 +28,7 @@ def plan_cluster(config: ServeConfig, *, only_free: bool = True) -> PreparedPlan
 
 
 def discover_nodes(config: ServeConfig) -> list[Node]:
+    """Describe every node, with its total resources."""
     return [build_node(node, report) for node, report in _collect_reports(config, only_free=False)]
 
 

@@ -19,10 +19,10 @@ from berth.errors import BerthError, InputError
 from berth.ray.application import GATEWAY_DEPLOYMENT, build_application
 from berth.ray.connection import connect
 from berth.ray.discovery import plan_cluster
-from berth.ray.failures import decode_error
 from berth.ray.ingress import StatusUpdate
 from berth.ray.internals import HEAD_RESOURCE, find_pending_bundles
 from berth.ray.remote import RAY_ERRORS
+from berth.ray.reporting import decode_error
 from berth.server.runners import Server
 from berth.utils.text import sanitize_text
 

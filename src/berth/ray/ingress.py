@@ -14,11 +14,10 @@ from berth.config.settings import ServerConfig
 from berth.controller.prepare import PreparedPlan
 from berth.errors import BerthError
 from berth.ray.batching import StreamBatchingMiddleware
-from berth.ray.failures import encode_error
 from berth.ray.internals import delete_without_waiting
-from berth.ray.logs import ServeLogHandler
 from berth.ray.manager import RayModelManager
 from berth.ray.remote import Deployments
+from berth.ray.reporting import ServeLogHandler, encode_error
 from berth.server.http_server import HttpServer
 
 

@@ -18,7 +18,6 @@ from berth.protocol.errors import ApiError
 from berth.ray import remote
 from berth.ray.internals import start_router
 from berth.ray.remote import Deployments, RemoteReplica
-from berth.utils.text import sanitize_line
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +100,7 @@ class RayReplicaPool(ReplicaPool):
         for replica in [known.pop(replica_id) for replica_id in known.keys() - running.keys()]:
             replica.disconnect()
             self.remove(replica)
-            self._log(logging.INFO, replica, "has left.")
+            logger.info("Model %r: %s has left.", self.name, replica.name)
         for replica_id, status in running.items():
             if replica_id not in known:
                 known[replica_id] = RemoteReplica(replica_id, plan, handle)
@@ -110,13 +109,11 @@ class RayReplicaPool(ReplicaPool):
             if status:  # It is empty until Ray has asked the actor.
                 replica.update(status)
             if replica.client and replica.client is not old_client:
-                self._log(logging.INFO, replica, f"is ready on {replica.node_info['node']}.")
+                node = replica.node_info["node"]
+                logger.info("Model %r: %s is ready on %s.", self.name, replica.name, node)
             elif old_client and not replica.client and replica.failure:
-                self._log(logging.WARNING, replica, str(replica.failure))
+                logger.warning("Model %r: %s %s", self.name, replica.name, replica.failure)
         self.dispatch()
-
-    def _log(self, level: int, replica: RemoteReplica, event: str) -> None:
-        logger.log(level, sanitize_line(f"{self.name}: {replica.name} {event}"))
 
 
 def _fixed_models_error() -> ApiError:

@@ -15,11 +15,10 @@ from berth.controller.replica import LocalReplica, ReplicaContext
 from berth.engines.base import Endpoint, ReplicaPlan
 from berth.errors import BerthError
 from berth.http.server import listen, serve_app
-from berth.ray.failures import encode_error
-from berth.ray.logs import ServeLogHandler
 from berth.ray.placement import import_config, place_replica
 from berth.ray.proxy import ReplicaProxy
 from berth.ray.remote import export_status
+from berth.ray.reporting import ServeLogHandler, encode_error
 from berth.ray.vllm_plugin import PLACEMENT_GROUP_VARIABLE
 
 _TOKEN_LIFETIME_SECONDS = 30

@@ -1,7 +1,7 @@
 import pytest
 
 from berth.errors import BerthError, InputError
-from berth.ray.failures import decode_error, encode_error
+from berth.ray.reporting import decode_error, encode_error
 
 
 @pytest.mark.parametrize("error_type", [BerthError, InputError])
