@@ -1,7 +1,7 @@
 """Counts a model's weights, KV cache and activations by tracing it, with no tensors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from berth.models.base import VOCABULARY_MIN_BITS, Model
@@ -18,17 +18,26 @@ class KVCacheShape(NamedTuple):
 
 @dataclass
 class ModelProfile:
-    """The sizes that decide how much memory a model needs in the built-in engine."""
+    """The sizes that decide how much memory a model needs in the built-in engine.
 
-    num_parameters: int = 0  # a tied embedding and LM head count once
-    num_vocabulary_parameters: int = 0  # those of the token embedding and the LM head
+    Attributes:
+        linear_layers: Every weight matrix, the token embedding included, in order of first use.
+        num_parameters: All that the engine loads. A tied embedding and LM head count once.
+        num_vocabulary_parameters: Those of the token embedding and the LM head.
+        max_activation_width: The widest input of a linear layer outside the encoder.
+        encoder_positions: The length of the encoder's output, or 0 if there is no encoder.
+        cross_kv_values: The values in all layers' cross-attention caches, for one encoder output.
+    """
+
+    linear_layers: list[LinearSpec] = field(default_factory=list)
+    num_parameters: int = 0
+    num_vocabulary_parameters: int = 0
     kv_caches: tuple[KVCacheShape, ...] = ()
     hidden_size: int = 0
-    max_activation_width: int = 0  # the widest input of a linear layer, outside the encoder
-    # These three are 0 unless the model is an encoder-decoder.
+    max_activation_width: int = 0
     encoder_positions: int = 0
     max_encoder_activation_width: int = 0
-    cross_kv_values: int = 0  # in the cross-attention caches of all layers, for one input
+    cross_kv_values: int = 0
 
 
 def profile_model(model: Model) -> ModelProfile:
@@ -36,24 +45,16 @@ def profile_model(model: Model) -> ModelProfile:
     return tracer.profile
 
 
-def list_linear_layers(model: Model) -> list[LinearSpec]:
-    """List every weight matrix, the token embedding included, in the order of its first use."""
-    model.forward(tracer := _Tracer())
-    return tracer.linear_layers
-
-
 class _Tracer:
     """Implements `Operations` by counting. Its handle to a tensor is that tensor's width."""
 
     def __init__(self) -> None:
         self.profile = ModelProfile()
-        self.linear_layers: list[LinearSpec] = []
         self._in_encoder = False
 
     def _count_matrix(self, spec: LinearSpec) -> None:
-        is_counted = spec.tied_with and any(s.name == spec.tied_with for s in self.linear_layers)
-        self.linear_layers.append(spec)
-        if is_counted:
+        self.profile.linear_layers.append(spec)
+        if spec.tied_with and any(s.name == spec.tied_with for s in self.profile.linear_layers):
             return
         num_weights = spec.num_experts * spec.out_features * spec.in_features
         num_biases = sum(size for name, size in spec.parts.items() if spec.has_bias(name))

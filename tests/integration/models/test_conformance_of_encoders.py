@@ -5,25 +5,23 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSpeechSeq2Seq
 
-from berth.checkpoints.store import open_checkpoint
 from berth.inference.executor_interface import (
     EncoderStage,
     ForwardBatch,
     KVCacheMetadata,
     SamplingMetadata,
 )
-from berth.inference.executors.config import ExecutorConfig
 from berth.inference.executors.factory import load_embedder, load_model_runner
 from berth.models.profile import profile_model
 from berth.models.registry import load_model
-from tests.support.engines import DEVICE, EXECUTORS, as_array
+from tests.support.engines import DEVICE, EXECUTORS, as_array, make_config
 
 
 @pytest.fixture(params=EXECUTORS)
-def config(request):
+def settings(request):
     device = DEVICE if request.param == "torch" else "cpu"
-    sizes = {"max_model_len": 448, "max_num_batched_tokens": 256, "num_blocks": 4}
-    return ExecutorConfig(request.param, device, "float32", 2, max_encoder_outputs=3, **sizes)
+    sizes = {"max_model_len": 448, "kv_cache_tokens": 256, "max_encoder_outputs": 3}
+    return {"executor": request.param, "device": device, **sizes}
 
 
 def write_random(folder, auto_class, model_type, sizes):
@@ -37,13 +35,13 @@ def write_random(folder, auto_class, model_type, sizes):
 
 
 @pytest.mark.parametrize("model_type", ["bert", "xlm-roberta"])
-def test_bert_hidden_states_match_transformers(tmp_path, config, model_type):
+def test_bert_hidden_states_match_transformers(tmp_path, settings, model_type):
     sizes = {"vocab_size": 90, "hidden_size": 36, "intermediate_size": 50, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 3, "max_position_embeddings": 100}
     model = write_random(tmp_path, AutoModelForMaskedLM, model_type, sizes)
     texts = [torch.randint(2, 90, (length,)).tolist() for length in (1, 17, 98, 16)]
     expected = torch.cat([model.base_model(torch.tensor([text]))[0][0] for text in texts])
-    embedder = load_embedder(open_checkpoint(tmp_path), config)
+    embedder = load_embedder(make_config(tmp_path, **settings))
     np.testing.assert_allclose(embedder.hidden_states(texts), expected, atol=2e-4)
 
 
@@ -53,7 +51,7 @@ def test_bert_hidden_states_match_transformers(tmp_path, config, model_type):
     ids=["like large-v3-turbo", "like an English model"],
 )
 def test_whisper_logits_and_alignment_match_transformers(
-    tmp_path, config, num_mel_bins, vocab_size, encoder_layers, decoder_layers
+    tmp_path, settings, num_mel_bins, vocab_size, encoder_layers, decoder_layers
 ):
     sizes = {"vocab_size": vocab_size, "num_mel_bins": num_mel_bins, "d_model": 48}
     sizes |= {"encoder_layers": encoder_layers, "encoder_attention_heads": 2, "encoder_ffn_dim": 70}
@@ -62,9 +60,9 @@ def test_whisper_logits_and_alignment_match_transformers(
     features, token_ids = torch.randn(1, num_mel_bins, 3000), [5, 6, 7]
     expected = model(features, decoder_input_ids=torch.tensor([token_ids]), output_attentions=True)
 
-    checkpoint, cross_blocks = open_checkpoint(tmp_path), list(range(200, 106, -1))
-    assert profile_model(load_model(checkpoint)).num_parameters == model.num_parameters()
-    executor = load_model_runner(checkpoint, config)
+    config, cross_blocks = make_config(tmp_path, **settings), list(range(200, 106, -1))
+    assert profile_model(load_model(config.checkpoint)).num_parameters == model.num_parameters()
+    executor = load_model_runner(config)
     (pool,) = executor.kv_cache_specs
     for index in range(executor.encoder_spec.num_stages):
         stage = EncoderStage(0, index, cross_blocks, features[0].T.numpy())

@@ -1,16 +1,11 @@
 """Creates executors. Each is imported only when chosen, as PyTorch and the kernels are optional."""
 
-from types import SimpleNamespace
-from typing import Any, cast
-
 from berth.inference.config import EngineConfig
 from berth.inference.executor_interface import Embedder, ModelRunner
 
 
-def load_model_runner(config: EngineConfig, old: Any = None) -> ModelRunner:
+def load_model_runner(config: EngineConfig) -> ModelRunner:
     """Load a model that generates tokens: a language model or a speech model."""
-    if old:
-        config = cast(Any, SimpleNamespace(checkpoint=config, **vars(old)))
     if config.executor == "torch":
         from berth.inference.executors.torch.executor import TorchExecutor
 
@@ -20,10 +15,8 @@ def load_model_runner(config: EngineConfig, old: Any = None) -> ModelRunner:
     return CpuExecutor(config)
 
 
-def load_embedder(config: EngineConfig, old: Any = None) -> Embedder:
+def load_embedder(config: EngineConfig) -> Embedder:
     """Load an embedding model."""
-    if old:
-        config = cast(Any, SimpleNamespace(checkpoint=config, **vars(old)))
     if config.executor == "torch":
         from berth.inference.executors.torch.executor import TorchEmbedder
 

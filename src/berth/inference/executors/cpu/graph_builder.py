@@ -22,7 +22,7 @@ from berth.inference.executors.cpu.memory import allocate_lazily
 from berth.inference.executors.cpu.weight_cache import load_packed_weights
 from berth.inference.executors.loader import Floats, WeightLoader
 from berth.models.layers import AttentionSpec, EmbeddingSpec, LinearSpec, MoESpec, NormSpec
-from berth.models.profile import list_linear_layers
+from berth.models.profile import profile_model
 from berth.models.registry import load_model
 from berth.models.rope import RopeSpec
 from berth.protocol.engine_limits import MAX_EMBEDDING_SEQS, count_blocks
@@ -81,7 +81,7 @@ class CpuGraphBuilder:
         _kernels.set_threads(config.threads)
         self._loader = WeightLoader(config.checkpoint)
         model = load_model(config.checkpoint)
-        matrices = list_linear_layers(model)
+        matrices = profile_model(model).linear_layers
         self._weights = load_packed_weights(self._loader, matrices, config.precision)
         self._free_arrays: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
         self._cos_sin: dict[RopeSpec, Buffer] = {}

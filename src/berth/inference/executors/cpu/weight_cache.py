@@ -43,7 +43,11 @@ class PackRequest:
 
     loader: WeightLoader
     spec: LinearSpec
-    method: packing.LinearMethod
+    precision: str
+
+    @property
+    def method(self) -> packing.LinearMethod:
+        return packing.choose_linear_method(self.precision, self.spec.min_bits)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -68,26 +72,19 @@ class PackRequest:
                 raise self.loader.non_finite_error(self.spec.name) from error
 
 
-_PackedArrays = dict[PackRequest, NDArray[Any]]
-
-
 def load_packed_weights(
     loader: WeightLoader, specs: Sequence[LinearSpec], precision: str
 ) -> dict[LinearSpec, NDArray[Any]]:
     """Return each spec's packed matrix, from the cache file if there can be one."""
-    requests = {}
-    for spec in specs:
-        method = packing.choose_linear_method(precision, spec.min_bits)
-        requests[spec] = PackRequest(loader, loader.resolve_tie(spec), method)
-    distinct = list(dict.fromkeys(requests.values()))  # tied layers make equal requests
-    arrays = _load_from_cache(loader.checkpoint, distinct, precision) or _pack_in_memory(distinct)
-    return {spec: arrays[request] for spec, request in requests.items()}
+    requests = [PackRequest(loader, loader.resolve_tie(spec), precision) for spec in specs]
+    arrays = _load_from_cache(loader.checkpoint, requests, precision) or _pack_in_memory(requests)
+    return dict(zip(specs, arrays, strict=True))
 
 
 def _write_arrays(target: BinaryIO | mmap.mmap, requests: Sequence[PackRequest]) -> dict[str, int]:
     """Pack the arrays end to end, so that a step reads them as one stream. Return their offsets."""
     offsets = {}
-    for request in requests:
+    for request in dict.fromkeys(requests):  # tied layers make equal requests
         target.write(bytes(-target.tell() % _ALIGN_BYTES))
         offsets[request.label] = target.tell()
         for piece in request.pack():
@@ -97,11 +94,11 @@ def _write_arrays(target: BinaryIO | mmap.mmap, requests: Sequence[PackRequest])
 
 def _view_arrays(
     mapping: mmap.mmap, offsets: Mapping[str, int], requests: Sequence[PackRequest]
-) -> _PackedArrays:
-    return {r: np.ndarray(r.shape, r.method.dtype, mapping, offsets[r.label]) for r in requests}
+) -> list[NDArray[Any]]:
+    return [np.ndarray(r.shape, r.method.dtype, mapping, offsets[r.label]) for r in requests]
 
 
-def _pack_in_memory(requests: Sequence[PackRequest]) -> _PackedArrays:
+def _pack_in_memory(requests: Sequence[PackRequest]) -> list[NDArray[Any]]:
     sizes = (math.prod(r.shape) * np.dtype(r.method.dtype).itemsize for r in requests)
     mapping = map_anonymous(sum(size + _ALIGN_BYTES for size in sizes), "MADV_HUGEPAGE")
     return _view_arrays(mapping, _write_arrays(mapping, requests), requests)
@@ -109,7 +106,7 @@ def _pack_in_memory(requests: Sequence[PackRequest]) -> _PackedArrays:
 
 def _load_from_cache(
     checkpoint: Checkpoint, requests: Sequence[PackRequest], precision: str
-) -> _PackedArrays | None:
+) -> list[NDArray[Any]] | None:
     """Map the cache file, writing it first if need be. Return None if there can be no file."""
     setting = os.environ.get("BERTH_WEIGHT_CACHE", "")
     if setting.lower() == "off":
@@ -139,7 +136,7 @@ def _load_from_cache(
         return None
 
 
-def _map_file(path: Path, requests: Sequence[PackRequest]) -> _PackedArrays:
+def _map_file(path: Path, requests: Sequence[PackRequest]) -> list[NDArray[Any]]:
     """Map every requested array. Raises one of `_READ_ERRORS` unless the file is complete."""
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -57,7 +57,7 @@ class TorchGraphBuilder:
         self.decode_attention: attention.DecodeAttention = attention.reference_decode_attention
         self.queries_per_kv = 1
         self.is_capturable = True  # False if the host must read a value in the middle of a step
-        self.tape = self._tape = Tape()  # the private one differs within an encoder
+        self.tape = self._tape = Tape()  # `_tape` is being recorded: an encoder's stage, or `tape`
         self._output: Handle = load_model(config.checkpoint).forward(self)
 
     @property
