@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from berth.config.pasted_text import normalize_yaml_layout
-from berth.config.syntax import SWITCH, Syntax
+from berth.config.syntax import Syntax
 from berth.errors import InputError
 from berth.utils.files import read_text
 
@@ -86,9 +86,6 @@ class DocumentNode:
 
     def as_texts(self, name: str) -> list[str]:
         return [item.as_text(name) for item in self.as_list()]
-
-    def as_bool(self, name: str) -> bool:
-        return bool(self.parse(name, SWITCH))
 
     def as_path(self, name: str) -> str:
         """Resolve a path against the file's own folder. Other text, such as a hub id, is kept."""

@@ -88,7 +88,7 @@ def read_deployment(document: DocumentNode, read_model: ModelReader) -> ParsedMo
     models = section["models"]
     if not isinstance(models.content, list) or not models.content:
         raise models.error("models must be a list, and each entry needs a source or a recipe.")
-    shared = _read_config_source(section, Priority.DEPLOYMENT)
+    shared = make_config_source(Priority.DEPLOYMENT, _read_options(section, _MODEL_OPTION_KEYS))
     from_list = {"from_model_list": Setting(True, models.location)}
     shared = replace(shared, settings={**shared.settings, **from_list})
     recipes = tuple(_read_entry(entry, shared, read_model) for entry in models.content)
@@ -144,11 +144,8 @@ def _apply_section(recipe: Recipe, section: Section, priority: Priority) -> Reci
         entries = node.as_section("sampling", SAMPLING_KEYS).items()
         sampling = {key: _read_sampling_default(key, value) for key, value in entries}
         recipe = replace(recipe, sampling={**recipe.sampling, **sampling})
-    return recipe.with_sources(_read_config_source(section, priority))
-
-
-def _read_config_source(section: Section, priority: Priority) -> ConfigSource:
-    return make_config_source(priority, _read_options(section, _MODEL_OPTION_KEYS))
+    options = _read_options(section, _MODEL_OPTION_KEYS)
+    return recipe.with_sources(make_config_source(priority, options))
 
 
 def _read_options(section: Section, keys: tuple[str, ...]) -> dict[str, Setting]:

@@ -130,8 +130,8 @@ def test_port_in_use_is_refused(folder):
         (["--precision", "float16"], "--precision"),
         (["--threads", "0"], "--threads is '0'"),
         (["--context", "many"], "--context is 'many'"),
-        (["--context", "1k"], "beyond the model's 512"),
-        (["--kv-tokens", "1000000k"], "would fit:\n  - --kv-tokens"),
+        (["--context", "1k"], "512 tokens"),
+        (["--kv-tokens", "1000000k"], "Use --kv-tokens"),
         (["--api-key", ""], "--api-key is empty"),
     ],
 )
@@ -153,7 +153,7 @@ def test_missing_model_is_refused(tmp_path):
     ("change", "message"),
     [
         ({"model_type": "mamba"}, "'mamba', not one of llama"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"rope_scaling": {"rope_type": "mrope"}}, "'mrope'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "short_factor"),
         ({"hidden_act": "gelu"}, "'gelu'"),

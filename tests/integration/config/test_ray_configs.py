@@ -10,7 +10,7 @@ from berth.config.serve_config import read_serve_config
 from berth.errors import InputError
 from berth.ray import LLMConfig, ModelLoadingConfig
 from tests.support.fake_engine import FakeEngine
-from tests.support.plans import flag_value, replica_devices
+from tests.support.plans import codes, flag_value, replica_devices
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_accelerator_type_selects_the_matching_gpu(write_llm_config, kind, devic
     assert replica_devices(
         berth.plan(write_llm_config(accelerator_type=kind), hardware=hardware)
     ) == [[device]]
-    with pytest.raises(InputError, match=f"accelerator_type: {kind}.*The GPUs here: Tesla T4"):
+    with pytest.raises(InputError, match=f"accelerator_type: {kind}.*Tesla T4"):
         berth.plan(write_llm_config(accelerator_type=kind), hardware="T4")
 
 
@@ -97,7 +97,8 @@ def test_serve_file_gives_its_models_and_port(write_llm_config, tmp_path):
     assert (server.host, server.port) == ("127.0.0.1", (9000,))
     plan = berth.plan(path, engine="builtin")
     assert [(model.name, len(model.replicas)) for model in plan.models] == [("m", 1), ("n", 1)]
-    assert "http_options.host" in str(plan) and "only --ray follows the load" in str(plan)
+    assert "http_options.host" in str(plan)
+    assert "autoscaling_needs_ray" in codes(plan.warnings)
     assert len(berth.plan(path, engine="builtin", replicas=2).models[0].replicas) == 2
 
     application["import_path"] = "mine:app"

@@ -7,6 +7,7 @@ from pathlib import Path
 from berth.config.documents import DocumentNode, Section, find_closest_key, read_document
 from berth.config.precedence import ConfigSource, Priority, Setting, make_config_source
 from berth.config.recipes import Recipe, read_setting
+from berth.config.syntax import SWITCH
 from berth.errors import InputError
 
 _MODELS_FILE = "user_models.json"
@@ -183,11 +184,11 @@ def _read_options(node: DocumentNode, engine: str, warnings: list[str]) -> Confi
         for key, option in _OPTIONS_BY_ENGINE[engine].items()
         if key in section
     }
-    if (auto_evict := section.get("auto_evict")) and auto_evict.as_bool("auto_evict"):
+    if (auto_evict := section.get("auto_evict")) and auto_evict.parse("auto_evict", SWITCH):
         if timeout := section.get("evict_idle_timeout"):
             settings["idle_seconds"] = read_setting("idle_seconds", timeout, "evict_idle_timeout")
         else:
             settings["idle_seconds"] = Setting(_DEFAULT_IDLE_SECONDS, auto_evict.location)
-    if (merge_args := section.get("merge_args")) and not merge_args.as_bool("merge_args"):
+    if (merge_args := section.get("merge_args")) and not merge_args.parse("merge_args", SWITCH):
         warnings.append(f"{merge_args.location}: merge_args is false, but your flags still apply.")
     return make_config_source(Priority.RECIPE, settings)

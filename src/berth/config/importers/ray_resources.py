@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from berth.config.documents import DocumentNode, Section
 from berth.config.ray_options import ACCELERATOR_PREFIX
+from berth.config.syntax import SWITCH
 from berth.utils.text import sanitize_line
 
 _STRATEGIES = ("PACK", "STRICT_PACK", "SPREAD", "STRICT_SPREAD")
@@ -86,7 +87,7 @@ def _read_device_fields(config: Section) -> list[DeviceRequirement]:
         description, is_cpu = f"accelerator_type: {sanitize_line(name)}", name.upper() == "CPU"
         requirements.append(DeviceRequirement(description, node, is_cpu, None if is_cpu else name))
     if node := config.get("use_cpu"):
-        is_cpu = node.as_bool("use_cpu")
+        is_cpu = node.parse("use_cpu", SWITCH)
         requirements.append(DeviceRequirement(f"use_cpu: {str(is_cpu).lower()}", node, is_cpu))
     if node := config.get("accelerator_config"):
         section = node.as_section("accelerator_config", ("kind", "topology"))
