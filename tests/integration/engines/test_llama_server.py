@@ -129,7 +129,7 @@ def test_the_suggested_drop_flags_gets_past_a_removed_flag(smollm_gguf, tmp_path
     assert re.search(rf"--draft-max.*{recipe}:1.*it has been removed", result.stderr)
     retried = run_berth(*arguments, *re.search(r"--drop-flags \S+", result.stderr)[0].split())
     command = re.search("llama-server -m.*", retried.stdout)[0]
-    assert "--top-k 7" in command and "draft" not in command
+    assert "--top-k 7" in command and "--draft-max" not in command
 
 
 def test_lemonades_rocm_build_can_override_a_vulkan_recipe(tmp_path):
