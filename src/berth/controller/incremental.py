@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from berth.checkpoints.store import ModelStore
 from berth.config.recipes import Recipe
 from berth.config.serve_config import ServeConfig, recipe_for_load
 from berth.controller import prepare
@@ -110,7 +111,8 @@ class IncrementalPlanner:
 
     @in_daemon_thread
     def download(self, spec: ModelSpec) -> None:
-        prepare.pull_checkpoint(spec.plan.engine, spec.config.checkpoint)
+        engine_downloads = ADAPTERS[spec.plan.engine].capabilities.downloads_weights
+        ModelStore().pull(spec.config.checkpoint, engine_downloads=engine_downloads)
 
 
 def _with_replica_count(request: ModelRequest, plan: ModelPlan) -> ModelRequest:
