@@ -78,7 +78,7 @@ def test_serve_from_python_answers_and_leaves_no_process(folder):
         assert server.plan.models[0].context == 64
     assert psutil.Process().children(recursive=True) == before
     with (
-        pytest.raises(InputError, match="--context 9999 .* 512"),
+        pytest.raises(InputError, match=r"--context 9999 .* 512"),
         berth.serve(folder, port=0, context=9999),
     ):
         pass
