@@ -25,9 +25,3 @@ def allocate_lazily(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Allocate zeros on small pages, so that only the part in use takes physical memory."""
     size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, buffer=map_anonymous(size_bytes, "MADV_NOHUGEPAGE"))
-
-
-class WeightArena:
-    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
-        return np.ndarray(shape, dtype, buffer=map_anonymous(size_bytes, "MADV_HUGEPAGE"))
