@@ -71,6 +71,9 @@ class EngineAdapter(ABC):
 
         This does no I/O and never raises: the estimator of the engine that wins reports any bad
         settings. Without `install`, the answer assumes that a suitable build is installed.
+
+        The planner reuses the answer for similar devices, so it may depend only on the device's
+        backend, name, architecture, free memory and `is_slice`.
         """
         if reason := self.unsupported_reason(checkpoint, config):
             return Unsupported(reason)

@@ -94,7 +94,8 @@ def invalid_tp_reasons(shape: ModelShape, tp_size: int, expert_parallel: bool) -
                 if matrix.in_features % tp_size:
                     yield f"{width} does not divide by {tp_size}"
                 elif quantization and not matrix.unquantized:
-                    group = f"{quantization.method.upper()} group of {quantization.input_multiple}"
+                    method = quantization.method.upper() or "quantization"
+                    group = f"{method} group of {quantization.input_multiple}"
                     if matrix.in_features // tp_size % quantization.input_multiple:
                         yield f"{width} over {tp_size} is not a multiple of the {group}"
     if round_up(shape.vocab_size, _VOCAB_PADDING) % tp_size:
