@@ -18,10 +18,9 @@ from berth.gateway.affinity import hash_prefixes
 from berth.gateway.metrics import CLIENT_CLOSED_STATUS, Metrics
 from berth.http.access import current_key_index
 from berth.http.frontend import ReplyContext
-from berth.protocol.embeddings import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError, shorten
 from berth.protocol.reply import AnyRequest, Reply
-from berth.protocol.requests import GenerationRequest
+from berth.protocol.requests import EmbeddingRequest, GenerationRequest
 from berth.protocol.speech import SpeechRequest
 
 _TASK_NAMES = {"text": "text generation", "speech": "transcription", "embedding": "embeddings"}

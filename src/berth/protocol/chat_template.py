@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from berth.protocol.requests import ChatRequest
-from berth.protocol.tool_calls import FALLBACK_FORMAT, THINK_START, ToolCallFormat, detect_format
+from berth.protocol.tool_calls.base import THINK_START, ToolCallFormat
+from berth.protocol.tool_calls.formats import FALLBACK_FORMAT, detect_format
 from berth.protocol.tool_calls.history import adapt_tool_calls, write_tools_as_text
 from berth.utils.validation import Json
 

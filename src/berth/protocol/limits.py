@@ -1,7 +1,7 @@
 """Limits on the size of one request."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from berth.protocol.errors import ApiError, FieldError
 from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
@@ -21,19 +21,30 @@ _LIST_LIMITS = {
 
 @dataclass(frozen=True)
 class RequestLimits:
-    """How much one request may ask for. Each field is named after the option that sets it."""
+    """How much one request may ask for. Each field is an option, and its docstring is the help."""
 
     max_body_bytes: int = 32 * MIB
+    """Maximum size of a JSON request body."""
     max_upload_bytes: int = 4 * GIB
+    """Maximum size of an audio upload, with its form fields."""
     max_tensor_bytes: int = 512 * MIB
+    """Maximum size of a KServe (Triton) inference request, over HTTP or gRPC."""
     max_held_bytes: int = GIB
-    max_json_depth: int = 100
+    """Maximum total size of the large HTTP request bodies that are in memory at once."""
+    max_json_depth: int = field(default=100, metadata={"minimum": 4, "maximum": 200})
+    """Maximum nesting depth of a JSON request body."""
     max_json_values: int = 2**22
+    """Maximum number of values and keys in a JSON request body."""
     max_messages: int = 10_000
+    """Maximum number of messages in a chat request."""
     max_prompts: int = 2048
+    """Maximum number of prompts, or of texts to embed, in one request."""
     max_stop_strings: int = 64
+    """Maximum number of stop strings in one request."""
     max_request_tokens: int = 2**21
+    """Maximum output tokens of one request: prompts x choices or beams x max_tokens."""
     max_audio_seconds: float = 4 * 3600
+    """Maximum duration of the audio in one request."""
 
     def check_body_size(self, size_bytes: int, limit_name: str) -> None:
         """Raise a 413 if a body is larger than the limit in the field called `limit_name`."""
@@ -43,15 +54,15 @@ class RequestLimits:
 
     def check_list_lengths(self, content: Mapping[str, object]) -> None:
         """Refuse overlong lists in a parsed body, before time is spent validating their items."""
-        for field, limit_name in _LIST_LIMITS.items():
-            items, max_items = content.get(field), getattr(self, limit_name)
+        for param, limit_name in _LIST_LIMITS.items():
+            items, max_items = content.get(param), getattr(self, limit_name)
             if not isinstance(items, list) or len(items) <= max_items:
                 continue
             if limit_name == "max_prompts" and type(items[0]) is int:  # one prompt, as token ids
                 continue
             limit = f"{max_items:,} ({_format_flag(limit_name)})"
             problem = f"has {len(items):,} items, and the limit is {limit}."
-            raise FieldError(field, problem, code="limit_exceeded")
+            raise FieldError(param, problem, code="limit_exceeded")
 
     def check_token_budget(self, request: GenerationRequest, context: int) -> None:
         """Refuse a request whose sequences together could generate too many tokens."""

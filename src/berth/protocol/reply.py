@@ -3,8 +3,7 @@
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from berth.protocol.embeddings import EmbeddingRequest
-from berth.protocol.requests import GenerationRequest
+from berth.protocol.requests import EmbeddingRequest, GenerationRequest
 from berth.protocol.speech import SpeechRequest
 
 AnyRequest = GenerationRequest | SpeechRequest | EmbeddingRequest

@@ -1,4 +1,4 @@
-"""Text generation requests, with every check that does not depend on the model."""
+"""Completion, chat and embedding requests, with every check that does not depend on the model."""
 
 import re
 from collections.abc import Mapping
@@ -281,3 +281,16 @@ class ChatRequest(GenerationRequest):
             if not isinstance(message.content, str):
                 problem = "has an image, but this model supports only text."
                 raise FieldError(f"messages[{index}].content", problem)
+
+
+class EmbeddingRequest(RequestModel):
+    """The body of `/v1/embeddings`."""
+
+    route: ClassVar[str] = "/v1/embeddings"
+
+    model: str | None = None
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Integer | None = Field(None, ge=1, le=2**20)
+    truncate_prompt_tokens: Integer | None = Field(None, ge=-1, le=2**30)  # -1: the context length
+    user: str | None = None

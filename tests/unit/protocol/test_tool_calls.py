@@ -9,8 +9,13 @@ from hypothesis import strategies as st
 
 from berth.protocol.chat_template import ChatTemplateInfo
 from berth.protocol.requests import ChatRequest
-from berth.protocol.tool_calls import SPECIAL_TOKENS
-from berth.protocol.tool_calls.formats import HERMES, LLAMA3_JSON, MISTRAL_ARGS, MISTRAL_JSON
+from berth.protocol.tool_calls.formats import (
+    HERMES,
+    LLAMA3_JSON,
+    MISTRAL_ARGS,
+    MISTRAL_JSON,
+    SPECIAL_TOKENS,
+)
 
 HERMES_TEMPLATE = 'system tools <tool_call>{\\"arguments\\": ...}'
 TOOL = {"type": "function", "function": {"name": "f", "description": "Finds things."}}

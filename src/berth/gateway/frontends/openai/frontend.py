@@ -10,8 +10,7 @@ from berth.gateway.frontends.base import GatewayFrontend
 from berth.gateway.frontends.openai import audio, responses
 from berth.gateway.router import model_not_found_error
 from berth.http.frontend import ApiRoute, ReplyContext
-from berth.protocol.embeddings import EmbeddingRequest
-from berth.protocol.requests import ChatRequest, CompletionRequest
+from berth.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
 
 _START_TIME = int(time.time())  # reported as each model's creation time
 _stream_route = partial(ApiRoute, "POST", streams=True)
