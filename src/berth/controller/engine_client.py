@@ -13,7 +13,7 @@ from berth.audio.framing import decode_recording, encode_recording
 from berth.controller.handle import ReplicaClient
 from berth.controller.rewriting import parse_json_object, rewrite_reply
 from berth.engines.base import Endpoint, RequestTranslator, TranslatedRequest
-from berth.protocol.errors import ApiError
+from berth.protocol.errors import ApiError, report_full_disk
 from berth.protocol.reply import AnyRequest, Reply
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.sse import DONE_EVENT, SSE_MEDIA_TYPE, SSEParser
@@ -178,7 +178,8 @@ class EngineClient(ReplicaClient):
 async def receive_payload(route: str, chunks: AsyncIterable[bytes]) -> Payload:
     """Read the whole of what another `EngineClient` has sent. Audio is kept on disk."""
     if route == SpeechRequest.route:
-        return encode_recording(*await decode_recording(chunks))
+        with report_full_disk():
+            return encode_recording(*await decode_recording(chunks))
     return b"".join([chunk async for chunk in chunks])
 
 

@@ -15,9 +15,8 @@ from berth.controller.engine_client import EngineClient, EngineUnavailable, rece
 from berth.controller.replica import LocalReplica
 from berth.http.endpoint import CancellableEndpoint
 from berth.http.frontend import ReplyContext
-from berth.protocol.embeddings import EmbeddingRequest
 from berth.protocol.errors import ApiError
-from berth.protocol.requests import ChatRequest, CompletionRequest
+from berth.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
 from berth.protocol.speech import SpeechRequest
 
 _ROUTES = {kind.route for kind in (ChatRequest, CompletionRequest, EmbeddingRequest, SpeechRequest)}
