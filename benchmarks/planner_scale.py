@@ -1,4 +1,4 @@
-"""Times planning 20 models on 128 GPUs and on 1,024: python -m benchmarks.planner_scale"""
+"""The CPU time to plan 20 models on 128 GPUs and on 1,024: python -m benchmarks.planner_scale"""
 
 import json
 import statistics
@@ -38,9 +38,9 @@ def make_request(index):
 def time_plan(hardware):
     requests = [make_request(index) for index in range(_MODEL_COUNT)]
     machine = Machine(*assume_installs(load_hardware(hardware)), ADAPTERS)
-    start = time.perf_counter()
+    start = time.process_time()
     make_plan(requests, machine)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def main():

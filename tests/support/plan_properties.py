@@ -16,7 +16,7 @@ from berth.engines.discovery import assume_installs
 from berth.engines.registry import ADAPTERS
 from berth.errors import InputError
 from berth.hardware.inventory import Cpu, Device, Inventory, Links, NumaNode
-from berth.planner.engine_choice import choose_engine
+from berth.planner.engine_choice import choose_engine_again
 from berth.planner.explain.plan_text import format_plan
 from berth.planner.inputs import Machine, ModelRequest
 from berth.planner.planning import make_plan
@@ -117,8 +117,8 @@ def planner_inputs(draw):
         )
         shape = as_gguf(shape) if is_gguf else shape
         checkpoint = SafetensorsCheckpoint(path=Path(), config=config, shape=shape)
-        engine = choose_engine(name, checkpoint, deployment, [machine])
-        requests.append(ModelRequest(name, checkpoint, engine.absorb_flags(deployment), engine))
+        request = ModelRequest(name, checkpoint, deployment, ADAPTERS["vllm"])
+        requests.append(choose_engine_again(request, machine))
     return requests, machine, model_configs
 
 

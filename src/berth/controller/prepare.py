@@ -1,4 +1,4 @@
-"""Turns a `ServeConfig` into a plan whose replicas have commands. It downloads no weights.
+"""Turns a `ServeConfig` into a plan whose replicas have commands. Planning downloads no weights.
 
 `prepare_local` shows the steps in order. The incremental planner and Ray run the same steps, with
 their own machines and their own call to the planner.
@@ -15,20 +15,19 @@ from berth.config.flags import Flags
 from berth.config.recipes import Recipe
 from berth.config.serve_config import ServeConfig
 from berth.controller import prepare_settings
-from berth.controller.prepare_commands import add_commands, find_install_problem
-from berth.controller.prepare_settings import EngineContext, ResolvedModel, preview_config
+from berth.controller.prepare_settings import EngineContext, ResolvedModel, resolve_settings
 from berth.engines import discovery
 from berth.engines.base import EngineInstall, ServedModelConfig
 from berth.engines.registry import ADAPTERS
 from berth.errors import InputError
 from berth.hardware.hardware_file import load_hardware
-from berth.planner.engine_choice import choose_engine
+from berth.planner.engine_choice import choose_engine, list_usable_engines
 from berth.planner.explain.plan_json import plan_to_json
 from berth.planner.explain.plan_text import format_plan
 from berth.planner.inputs import Machine, ModelRequest
-from berth.planner.messages import Message
 from berth.planner.on_demand import plan_with_swapping
-from berth.planner.plan import Plan
+from berth.planner.plan import Message, ModelPlan, Plan
+from berth.protocol.speech import invalid_speech_defaults_reason
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,12 @@ class PreparedPlan(Plan):
 
     def complete(self, *, remote: bool) -> None:
         """Downloads the hub's models if `remote` is true, and otherwise checks the local ones."""
-        _pull_models(self, remote)
+        for model, served in zip(self.models, self.served, strict=True):
+            if problem := _find_install_problem(model):
+                raise InputError(problem, code="incomplete_install")
+            if served.checkpoint.is_remote == remote and not (remote and model.on_demand):
+                engine_downloads = ADAPTERS[model.engine].capabilities.downloads_weights
+                ModelStore().pull(served.checkpoint, engine_downloads=engine_downloads)
 
 
 def prepare_local(
@@ -74,7 +78,7 @@ def prepare_local(
 
 
 def resolve_checkpoint(recipe: Recipe) -> Checkpoint:
-    """Finds a model's files and reads its shape. The operator's --mmproj beats the recipe's."""
+    """Finds a model's files and reads its shape. --mmproj overrides the recipe's projector."""
     operator_flags = sum((s.flags for s in recipe.config_sources if not s.is_file), Flags())
     projector = operator_flags.text("-mm", "--mmproj")
     projector = str(Path(projector).absolute()) if projector else recipe.projector
@@ -88,7 +92,7 @@ def discover_machine(
 
     `skip_missing_paths` is for a cluster, where an --engine-path may be meant for another node.
     """
-    configs = [preview_config(recipe) for recipe in config.recipes]
+    configs = [prepare_settings.preview_config(recipe) for recipe in config.recipes]
     paths = {path: each.engine for each in configs for path in each.engine_paths}
     if skip_missing_paths:
         paths = {path: name for path, name in paths.items() if Path(path).expanduser().exists()}
@@ -109,10 +113,16 @@ def configure_models(
     """
     installs = [install for machine in machines for install in machine.installs]
     context = EngineContext(installs, config.environ, is_local, config.trusts_files)
+    # The choice depends on which flags survive merging, so each engine's are merged in a dry run.
+    # It runs no engine program, and leaves the check for unsafe flags to the chosen engine.
+    dry_run = EngineContext([], config.environ, is_local=False, trusts_files=True)
     models = []
     for recipe, checkpoint in zip(config.recipes, checkpoints, strict=True):
-        engine = choose_engine(recipe.names[0], checkpoint, preview_config(recipe), machines)
-        models.append(prepare_settings.resolve_settings(recipe, checkpoint, engine, context))
+        preview = prepare_settings.preview_config(recipe)
+        engines = list_usable_engines(recipe.names[0], checkpoint, preview, machines[0])
+        requests = [resolve_settings(recipe, checkpoint, each, dry_run).request for each in engines]
+        engine = choose_engine(requests, machines)
+        models.append(resolve_settings(recipe, checkpoint, engine, context))
     return models
 
 
@@ -122,7 +132,7 @@ def build_commands(
     """Gives every replica its command and environment. `models` are in the order of the plan's."""
     model_plans, warnings = [], list(plan.warnings)
     for model, model_plan in zip(models, plan.models, strict=True):
-        model_plan, model_warnings = add_commands(model, model_plan)
+        model_plan, model_warnings = _add_commands(model, model_plan)
         model_plans.append(model_plan)
         warnings += model_warnings
     plan = replace(plan, models=tuple(model_plans), warnings=tuple(dict.fromkeys(warnings)))
@@ -132,21 +142,12 @@ def build_commands(
 
 def check_local_models(plan: PreparedPlan) -> None:
     """Raises InputError if an engine cannot start, or if a local model's files are incomplete."""
-    _pull_models(plan, remote=False)
+    plan.complete(remote=False)
 
 
 def download_models(plan: PreparedPlan) -> None:
     """Downloads the hub's models that load at the start."""
-    _pull_models(plan, remote=True)
-
-
-def _pull_models(plan: PreparedPlan, remote: bool) -> None:
-    for model, served in zip(plan.models, plan.served, strict=True):
-        if problem := find_install_problem(model):
-            raise InputError(problem, code="incomplete_install")
-        if served.checkpoint.is_remote == remote and not (remote and model.on_demand):
-            engine_downloads = ADAPTERS[model.engine].capabilities.downloads_weights
-            ModelStore().pull(served.checkpoint, engine_downloads=engine_downloads)
+    plan.complete(remote=True)
 
 
 def _fix_replica_count(request: ModelRequest) -> ModelRequest:
@@ -165,3 +166,54 @@ def _warn_of_ray_settings(requests: Sequence[ModelRequest]) -> Iterator[Message]
         for key in sorted(config.ray_options.runtime_env.keys() - {"env_vars"}):
             text = f"{model} has {key} in its runtime_env, which has no effect without --ray."
             yield Message("runtime_env_needs_ray", text)
+
+
+def _add_commands(model: ResolvedModel, plan: ModelPlan) -> tuple[ModelPlan, list[str]]:
+    """Returns the plan with its commands and the origins of its settings, and any warnings."""
+    engine, served = ADAPTERS[plan.engine], model.served
+    for install in dict.fromkeys(replica.install for replica in plan.replicas):
+        prepare_settings.check_flags(model, engine, install)
+    if served.checkpoint.shape.is_speech:
+        problem = invalid_speech_defaults_reason(served.sampling)
+    else:
+        problem = engine.translator().unsupported_reason(served.sampling)
+    if problem:
+        message = f"The sampling defaults of model {plan.name!r} cannot be used: {problem}"
+        raise InputError(message, code="invalid_sampling_defaults")
+
+    environ = model.context.environ if model.context.is_local else {}
+    launches = [engine.build_command(served, replica, environ) for replica in plan.replicas]
+    replicas = tuple(
+        replace(replica, command=tuple(launch.command), env=launch.env)
+        for replica, launch in zip(plan.replicas, launches, strict=True)
+    )
+    notes = dict.fromkeys(Message("command", note) for launch in launches for note in launch.notes)
+    size = f"The model's size was read from {served.checkpoint.shape_source}."
+    reasons = (*plan.reasons, *notes, Message("model_size", size))
+    plan = replace(plan, replicas=replicas, reasons=reasons, origins=model.origins)
+    warnings = [warning for launch in launches for warning in launch.warnings]
+    return plan, [*warnings, *model.warnings, *_list_warnings(model, plan)]
+
+
+def _find_install_problem(plan: ModelPlan) -> str | None:
+    """Why an install cannot start the replicas that were planned for it, if one cannot."""
+    problems = (ADAPTERS[plan.engine].install_problem(r.install, r) for r in plan.replicas)
+    return next(filter(None, problems), None)
+
+
+def _list_warnings(model: ResolvedModel, plan: ModelPlan) -> Iterator[Message]:
+    checkpoint = model.served.checkpoint
+    if problem := _find_install_problem(plan):
+        yield Message("incomplete_install", problem)
+    yield from (Message("checkpoint", f"{plan.name}: {text}") for text in checkpoint.warnings)
+    backends = sorted({replica.backend for replica in plan.replicas})
+    if (preferred := model.request.config.preferred_backend) not in (None, *backends):
+        origin = next(each.origin for each in model.origins if each.setting == "preferred_backend")
+        yield Message(
+            "other_backend",
+            f"{origin} names the backend {preferred}, but model {plan.name!r} runs on "
+            f"{' and '.join(backends)}.",
+        )
+    if checkpoint.repository and checkpoint.repository.offline_reason:
+        text = f"Using the cached copy of {checkpoint.repository.name} without asking the hub."
+        yield Message("offline", text)

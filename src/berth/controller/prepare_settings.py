@@ -13,8 +13,7 @@ from berth.config.settings import DeploymentConfig
 from berth.engines.base import EngineAdapter, EngineInstall, FlagTable, ServedModelConfig
 from berth.errors import InputError
 from berth.planner.inputs import ModelRequest
-from berth.planner.messages import Message
-from berth.planner.plan import SettingOrigin
+from berth.planner.plan import Message, SettingOrigin
 from berth.utils.text import shell_quote
 
 _SHOWN_SETTINGS = {option.key for option in MODEL_OPTIONS} | {"preferred_backend"}
@@ -50,25 +49,15 @@ class ResolvedModel:
 
 
 def preview_config(recipe: Recipe) -> DeploymentConfig:
-    """Merges a model's settings before its engine is known, so that one can be chosen.
-
-    Only an engine can merge flags, so `engine_args` has every source's flags in order.
-    """
-    config = _make_config(recipe, merge_settings(recipe.config_sources)[0], Flags())
-    flags = [
-        flag
-        for source in recipe.config_sources
-        for flag in _mark_untrusted(source)
-        if not (source.is_file and flag.key.lstrip("-") in config.drop_flags)
-    ]
-    return replace(config, engine_args=Flags(tuple(flags)))
+    """Merges a model's settings before its engine is known, and so without any engine flags."""
+    return _make_config(recipe, merge_settings(recipe.config_sources)[0], Flags())
 
 
 def resolve_settings(
     recipe: Recipe, checkpoint: Checkpoint, engine: EngineAdapter, context: EngineContext
 ) -> ResolvedModel:
     """Merges a model's settings and flags for its engine, and records the origin of each."""
-    # Spellings seldom differ between installs, so any will do. Asking one can take seconds.
+    # Any install will do, as spellings seldom differ. Reading its flags can take seconds.
     has_flags = any(source.flags for source in recipe.config_sources)
     install = next((i for i in context.installs if has_flags and i.engine == engine.name), None)
     table = context.flag_table(engine, install)
@@ -83,10 +72,7 @@ def resolve_settings(
     settings, setting_warnings = merge_settings(sources)
     flags = table.merge([source.flags for source in sources])
 
-    config, shape = engine.absorb_flags(_make_config(recipe, settings, flags)), checkpoint.shape
-    # --context applies to every model. It is meant for the others if this one cannot follow it.
-    if shape.is_speech or (shape.is_embedding and (config.context or 0) > shape.context):
-        config = replace(config, context=None)
+    config = _make_config(recipe, settings, flags)
     served = ServedModelConfig(
         names=recipe.names,
         checkpoint=checkpoint,
@@ -107,13 +93,13 @@ def resolve_settings(
         names = ", ".join(flag.name for flag in foreign)
         text = f"{foreign[0].origin}: the model runs on {engine.title}, which ignores {names}."
         warnings.append(Message("ignored_flags", text))
-    request = ModelRequest(recipe.names[0], checkpoint, config, engine, given_flags=flags)
+    request = ModelRequest(recipe.names[0], checkpoint, config, engine)
     return ResolvedModel(request, served, origins, tuple(warnings), context)
 
 
 def check_flags(model: ResolvedModel, engine: EngineAdapter, install: EngineInstall) -> None:
     """Raises InputError if the install that the plan chose would reject the model's flags."""
-    flags = model.request.given_flags.items
+    flags = model.request.given_config.engine_args.items
     if not flags or not engine.capabilities.takes_flags:
         return
     table = model.context.flag_table(engine, install)
@@ -140,7 +126,10 @@ def _select_flags(recipe: Recipe, table: FlagTable) -> tuple[list[ConfigSource],
     selected, dropped = [], list[Flag]()
     for source in recipe.config_sources:
         kept: list[Flag] = []
-        for flag in table.normalize(f for f in _mark_untrusted(source) if _applies(f, table)):
+        # The flags of a load request are trusted no more than a file's.
+        is_untrusted = source.is_file or source.priority == Priority.LOAD_REQUEST
+        for flag in table.normalize(f for f in source.flags.items if _applies(f, table)):
+            flag = replace(flag, from_file=is_untrusted)
             names = {name.lstrip("-") for name in (flag.key, *table.spellings(flag))}
             (dropped if source.is_file and names & unwanted else kept).append(flag)
         selected.append(replace(source, flags=Flags(tuple(kept))))
@@ -149,12 +138,6 @@ def _select_flags(recipe: Recipe, table: FlagTable) -> tuple[list[ConfigSource],
 
 def _applies(flag: Flag, table: FlagTable) -> bool:
     return flag.engine in (None, table.engine)
-
-
-def _mark_untrusted(source: ConfigSource) -> list[Flag]:
-    """Returns a source's flags. Those of a load request are trusted no more than a file's."""
-    from_file = source.is_file or source.priority == Priority.LOAD_REQUEST
-    return [replace(flag, from_file=from_file) for flag in source.flags.items]
 
 
 def _check_safe(flags: Sequence[Flag], table: FlagTable) -> None:

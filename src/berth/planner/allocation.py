@@ -10,8 +10,14 @@ from dataclasses import dataclass, replace
 
 from berth.engines.base import DeviceBudget, find_largest
 from berth.planner.candidates import MIN_CONTEXT, ModelCandidates
-from berth.planner.capacity import count_contexts, divide_evenly, resize_cache, take_fewest_replicas
-from berth.planner.layouts import Layout, find_layouts
+from berth.planner.layouts import (
+    Layout,
+    count_contexts,
+    divide_evenly,
+    find_layouts,
+    resize_cache,
+    take_fewest_replicas,
+)
 from berth.planner.memory_pool import MemoryPool, ReplicaPlacement
 from berth.utils.units import ceil_div
 
@@ -108,7 +114,7 @@ def _place_model(
 ) -> ModelPlacement | None:
     """Finds the first layout that meets the model's settings. It reserves nothing in the pool."""
     for layout in find_layouts(model, pool, context, fewest_devices=fewest_devices):
-        if replicas := take_fewest_replicas(model, layout.place_replicas(pool), pool.host_bytes):
+        if replicas := take_fewest_replicas(layout, pool):
             return ModelPlacement(layout, replicas)
     return None
 

@@ -8,11 +8,10 @@ from functools import partial
 from berth.engines.base import CapacityRequest, DeviceBackend, DeviceBudget, MemoryEstimate
 from berth.errors import InputError
 from berth.hardware.inventory import Cpu, Device
-from berth.planner.engine_choice import check_support
-from berth.planner.explain.unusable import explain_unusable_devices
+from berth.planner.engine_choice import check_support, explain_unusable_devices
 from berth.planner.inputs import Machine, ModelRequest
 from berth.planner.memory_pool import CPU_ID, ReplicaPlacement, cpu_as_device, numa_nodes_as_devices
-from berth.planner.messages import Message, join_names
+from berth.planner.plan import Message, join_names
 from berth.planner.topology import classify_gpus, is_busy
 
 MIN_CONTEXT = 256  # tokens; a shortened context is also a multiple of this

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from berth.hardware.inventory import Cpu
 from berth.planner.memory_pool import CPU_ID, ReplicaPlacement, numa_nodes_as_devices
-from berth.planner.messages import Message
+from berth.planner.plan import Message
 from berth.utils.units import pluralize
 
 MAX_GPU_REPLICA_THREADS = 8  # such a replica needs the CPU only to keep its GPUs busy

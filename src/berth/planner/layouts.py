@@ -1,11 +1,21 @@
-"""The ways in which one model's replicas could be laid out on the memory that is free."""
+"""The ways in which one model's replicas could be laid out on the memory that is free.
+
+A layout gives each replica a KV cache for one full context. The functions after `find_layouts`
+then enlarge the caches to meet --concurrency.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 
-from berth.engines.base import CapacityRequest, DeviceBackend, DeviceBudget, ParallelConfig
+from berth.engines.base import (
+    CapacityRequest,
+    DeviceBackend,
+    DeviceBudget,
+    ParallelConfig,
+    find_largest,
+)
 from berth.planner.candidates import SHORT_CONTEXT, ModelCandidates, Tier
 from berth.planner.memory_pool import MemoryPool, ReplicaPlacement
 from berth.planner.topology import group_by_link
@@ -96,7 +106,7 @@ class Layout:
         for (_, backend), members in sorted(groups.items(), key=lambda item: item[0][0]):
             if len(members) < size:
                 continue
-            # Leave out each GPU that is too full, so that it does not spoil a group.
+            # Leave out each GPU that is too full, because no group with it would fit.
             samples = {(b.device.memory_bytes, b.free_bytes): b for b in members}
             fits = {k: self._try_place(backend, [b] * size, parallel) for k, b in samples.items()}
             usable = [b for b in members if fits[b.device.memory_bytes, b.free_bytes]]
@@ -143,3 +153,55 @@ def find_layouts(
                 yield layout
                 later_configs = configs[configs.index(first.capacity.parallel) + 1 :]
                 layout = replace(layout, parallel_configs=later_configs)
+
+
+def resize_cache(
+    model: ModelCandidates, replica: ReplicaPlacement, contexts: int, *, fill: bool = False
+) -> ReplicaPlacement:
+    """Estimates the replica again with a KV cache for `contexts`. The result may not fit.
+
+    With `fill`, the cache may also grow into the rest of the replica's budgets.
+    """
+    capacity = replace(replica.capacity, contexts=contexts, fill=fill)
+    return model.place(replica.backend, replica.budgets, capacity)
+
+
+def count_contexts(
+    model: ModelCandidates, replica: ReplicaPlacement, limit: int, host_bytes: int
+) -> int:
+    """How many full contexts, up to `limit`, fit in the replica's budgets and `host_bytes`."""
+
+    def fits(contexts: int) -> bool:
+        resized = resize_cache(model, replica, contexts)
+        return resized.fits and resized.host_bytes <= host_bytes
+
+    return find_largest(replica.capacity.contexts, limit, fits) or replica.capacity.contexts
+
+
+def divide_evenly(total: int, limits: Sequence[int]) -> list[int]:
+    """Divides `total` as evenly as the limits allow, with at least 1 for each."""
+    counts = [0] * len(limits)
+    for done, index in enumerate(sorted(range(len(limits)), key=limits.__getitem__)):
+        counts[index] = max(1, min(limits[index], ceil_div(total, len(limits) - done)))
+        total -= counts[index]
+    return counts
+
+
+def take_fewest_replicas(layout: Layout, pool: MemoryPool) -> list[ReplicaPlacement] | None:
+    """Takes just enough replicas for --replicas and --concurrency, or None if there are too few."""
+    model, host_bytes = layout.model, pool.host_bytes
+    count, concurrency = model.config.replicas, model.config.concurrency or 1
+    replicas: list[ReplicaPlacement] = []
+    limits: list[int] = []
+    total_contexts = 0
+    for replica in islice(layout.place_replicas(pool), count):
+        fair_bytes = host_bytes // (count - len(replicas)) if count else host_bytes
+        contexts = count_contexts(model, replica, concurrency, max(fair_bytes, replica.host_bytes))
+        host_bytes -= resize_cache(model, replica, contexts).host_bytes
+        total_contexts += contexts
+        replicas.append(replica)
+        limits.append(contexts)
+        if total_contexts >= concurrency and len(replicas) >= (count or 1) and host_bytes >= 0:
+            shares = zip(replicas, divide_evenly(concurrency, limits), strict=True)
+            return [resize_cache(model, each, share) for each, share in shares]
+    return None

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from berth.errors import InputError
 from berth.hardware.inventory import Inventory
-from berth.planner.engine_choice import retarget
+from berth.planner.engine_choice import choose_engine_again
 from berth.planner.inputs import Machine, ModelRequest
 from berth.planner.memory_pool import CPU_ID, add_host_reserve, subtract_host_reserve
-from berth.planner.messages import Message
-from berth.planner.plan import ModelPlan, Plan
+from berth.planner.plan import Message, ModelPlan, Plan
 from berth.planner.planning import fits, make_plan
 from berth.utils.units import format_size, pluralize
 
@@ -51,7 +50,7 @@ def plan_with_swapping(
     remainder = replace(machine, inventory=inventory)
     for request in requests:
         if request.name not in models:
-            request = retarget(request, remainder)
+            request = choose_engine_again(request, remainder)
             plans.append(plan_on_demand(request, remainder, beside_pinned=bool(pinned)))
             models[request.name] = _mark_on_demand(plans[-1].models[0])
     unused = {d: why for d, why in plans[0].unused.items() if all(d in p.unused for p in plans)}

@@ -1,16 +1,46 @@
-"""The planner's result. A replica's port and API key are not in it: they are set at launch."""
+"""The planner's results: a plan with its reasons, or the error for models that do not fit.
 
-from collections.abc import Mapping
+A replica's port and API key are not in a plan, because they are set at launch.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from berth.engines.base import ReplicaPlan
+from berth.errors import InputError
 from berth.hardware.inventory import Inventory
-from berth.planner.messages import Message
+
+
+class Message(str):
+    """A reason, warning or remedy. It is an ordinary string that also has a stable `code`.
+
+    Programs and tests check the code, so that they need not match the wording.
+    """
+
+    code: str
+
+    def __new__(cls, code: str, text: str) -> Self:
+        message = super().__new__(cls, text)
+        message.code = code
+        return message
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str, str]]:
+        return type(self), (self.code, str(self))
+
+
+class DoesNotFitError(InputError):
+    """A model does not fit. `code` says what it lacks, and each of `remedies` would make it fit."""
+
+    remedies: Sequence[Message] = ()
 
 
 @dataclass(frozen=True)
 class Alternative:
-    """A layout that also fits, and is better than the chosen one in one respect."""
+    """A layout that also fits, and is better than the chosen one in one respect.
+
+    The field names are keys of `berth plan --json`.
+    """
 
     layout: str  # such as "2 x TP2"
     context: int
@@ -21,7 +51,7 @@ class Alternative:
 
 @dataclass(frozen=True)
 class SettingOrigin:
-    """A setting's final value, and where it was given."""
+    """A setting's final value, and its source. The field names are keys of `berth plan --json`."""
 
     setting: str  # an option, a sampling default, or an engine flag with its values
     value: str
@@ -57,3 +87,9 @@ class Plan:
     models: tuple[ModelPlan, ...]
     unused: Mapping[str, Message]  # device id -> why no replica uses the device
     warnings: tuple[str, ...]
+
+
+def join_names(names: Sequence[str], limit: int = 4) -> str:
+    """Lists up to `limit` names and counts the rest, as in "a and b" or "a, b and 3 more"."""
+    *others, last = [*names[:limit], f"{len(names) - limit} more"] if len(names) > limit else names
+    return f"{', '.join(others)} and {last}" if others else last

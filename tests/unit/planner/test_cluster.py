@@ -208,3 +208,12 @@ def test_node_with_another_engine_is_used_if_the_best_engines_nodes_are_too_smal
     without_vllm = (resources, inventory, [each for each in installs if each.engine != "vllm"])
     (model,) = plan_cluster([large], [node(8, 1, "L4"), without_vllm]).models
     assert (model.engine, model.replicas[0].devices[0].node) == ("builtin", "n1")
+
+
+def test_vllm_flag_sets_no_option_on_a_node_that_runs_the_builtin_engine(small):
+    resources, inventory, installs = node(8, 1, "L4")
+    without_vllm = resources, inventory, tuple(i for i in installs if i.engine == "builtin")
+    # vLLM is chosen for the cluster, but its only node has too few GPUs for the flag.
+    models = [{"source": small, "engine_args": "-tp 2 --max-model-len 1024"}]
+    (model,) = plan_cluster(models, [node(8, 1, "L40S"), without_vllm]).models
+    assert (model.engine, model.context) == ("builtin", SMALL_LLAMA["max_position_embeddings"])

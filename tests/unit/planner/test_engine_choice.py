@@ -8,13 +8,13 @@ import pytest
 import berth
 from berth.checkpoints.store import open_checkpoint
 from berth.config.settings import DeploymentConfig
-from berth.engines.base import EnginePriority, Supported
+from berth.engines.base import EngineAdapter, EnginePriority, Supported
 from berth.engines.builtin import install
 from berth.engines.discovery import assume_installs
 from berth.engines.registry import ADAPTERS
 from berth.errors import InputError
 from berth.hardware.hardware_file import load_hardware
-from berth.planner.engine_choice import choose_engine
+from berth.planner.engine_choice import choose_engine_again
 from berth.planner.inputs import Machine, ModelRequest
 from berth.planner.planning import make_plan
 from tests.support.drivers import install_nvml, nvidia_card
@@ -166,6 +166,16 @@ def test_flags_that_do_not_apply_have_no_say_in_the_choice(plan, tmp_path):
     assert plan("H100", recipe, drop_flags="seed").models[0].engine == "builtin"
 
 
+def test_file_flags_that_options_override_have_no_say_in_the_choice(plan, tmp_path):
+    write_config(tmp_path / "model", MINILM)
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("source: ./model\nengine_args: --max-model-len 256 -tp 1")
+    assert plan("H100", recipe, context=128).models[0].engine == "vllm"
+    assert plan("H100", recipe, context=128, tensor_parallel=1).models[0].engine == "builtin"
+    dropped = "max-model-len,tensor-parallel-size"  # the file spells the second one differently
+    assert plan("H100", recipe, drop_flags=dropped).models[0].engine == "builtin"
+
+
 def test_engine_that_cannot_read_the_model_is_refused(refusal, tmp_path):
     gguf = write_dense_gguf(tmp_path / "model.gguf", 4)
     cases = [
@@ -195,7 +205,22 @@ def test_planner_uses_an_engine_that_it_has_never_heard_of(tmp_path):
     installs += [replace(each, engine="new") for each in installs if each.engine == "vllm"]
     machine = Machine(inventory, installs, {**ADAPTERS, "new": NewAdapter()})
     checkpoint, config = open_checkpoint(write_config(tmp_path, LLAMA_8B)), DeploymentConfig()
-    engine = choose_engine("model", checkpoint, config, [machine])
-    result = make_plan([ModelRequest("model", checkpoint, config, engine)], machine)
+    request = ModelRequest("model", checkpoint, config, ADAPTERS["vllm"])
+    result = make_plan([choose_engine_again(request, machine)], machine)
     assert result.models[0].engine == "new" and "because it is new" in result.models[0].reasons[0]
     assert replica_devices(result) == [["cuda:0"], ["cuda:1"]]
+
+
+def test_engines_are_asked_no_more_often_about_many_equal_gpus(plan, monkeypatch):
+    questions, supports = [], EngineAdapter.supports
+
+    def record(*arguments):
+        questions.append(arguments)
+        return supports(*arguments)
+
+    monkeypatch.setattr(EngineAdapter, "supports", record)
+    plan("2xH100", LLAMA_8B)
+    count_for_two = len(questions)
+    questions.clear()
+    plan("64xH100", LLAMA_8B)
+    assert len(questions) == count_for_two > 0

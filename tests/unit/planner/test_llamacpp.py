@@ -48,7 +48,7 @@ def test_every_selector_for_the_igpu_keeps_the_egpu_out(plan, model, strix_halo)
     assert flag_value(by_vulkan, "--device") == f"Vulkan{igpu[-1]}"
 
 
-def test_the_egpu_wins_unless_only_the_igpu_holds_it(plan, model, strix_halo):
+def test_egpu_is_chosen_unless_only_the_igpu_holds_the_model(plan, model, strix_halo):
     machine, igpu, egpu = strix_halo
     assert replica_devices(plan(machine, model(8))) == [[egpu]]
     assert replica_devices(plan(machine, model(60))) == [[igpu]]

@@ -47,12 +47,8 @@ def test_old_vllm_gets_fewer_sequences_so_that_it_starts(plan):
     assert int(flag_value(replica, "--max-num-seqs")) <= 256 and replica.kv_tokens >= 131072
     # With its own defaults, that version does not start on one GPU.
     defaults = "--max-num-seqs 1024 --gpu-memory-utilization 0.9"
-    assert (
-        parallel_configs(plan("8xH100", QWEN3_30B, engine_version="0.10.1", engine_args=defaults))[
-            0
-        ]
-        == "TP2"
-    )
+    result = plan("8xH100", QWEN3_30B, engine_version="0.10.1", engine_args=defaults)
+    assert parallel_configs(result)[0] == "TP2"
 
 
 def test_command_has_the_split_the_context_and_the_device_mask(plan):
@@ -82,7 +78,7 @@ def test_context_is_the_longest_that_fits_and_a_longer_one_is_refused(plan, refu
     (model,) = plan("RTX-4090", LLAMA_8B).models
     assert 32768 < model.context < 131072 and "context_shortened" in codes(model.reasons)
     remedy = refusal("RTX-4090", LLAMA_8B, context=model.context + 256).remedies[0]
-    assert remedy.code == "shorter_context" and remedy.endswith(f"--context {model.context}")
+    assert remedy.code == "shorter_context" and f"--context {model.context} " in remedy
     with_fp8 = plan("RTX-4090", LLAMA_8B, engine_args="--kv-cache-dtype fp8").models[0].context
     assert with_fp8 == pytest.approx(2 * model.context, rel=0.01)
 
@@ -153,9 +149,8 @@ def test_tensor_parallel_size_that_does_not_divide_is_refused(refusal, config, t
 
 
 def test_expert_or_pipeline_parallelism_fits_shapes_that_do_not_divide(plan):
-    assert parallel_configs(
-        plan("4xL4", QWEN3_30B | AWQ, tensor_parallel=4, engine_args="-ep")
-    ) == ["TP4"]
+    result = plan("4xL4", QWEN3_30B | AWQ, tensor_parallel=4, engine_args="-ep")
+    assert parallel_configs(result) == ["TP4"]
     assert parallel_configs(plan("4xH100", SEVEN_HEADS)) == ["TP1 x PP3"]
 
 
@@ -201,7 +196,7 @@ def test_given_memory_utilization_is_kept_with_a_warning_or_refused(plan, refusa
     assert error.code == "insufficient_memory"
 
 
-def test_only_some_layers_of_a_hybrid_cost_cache(plan):
+def test_only_the_attention_layers_of_a_hybrid_model_take_kv_cache(plan):
     hybrid = LLAMA_8B | {"full_attention_interval": 4, "linear_num_value_heads": 32}
     hybrid |= {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
     replica = plan("H100", hybrid).models[0].replicas[0]

@@ -17,16 +17,16 @@ qwen: 2 replicas on vLLM, with KV cache for 2 full contexts of 131,072 tokens
   2        cuda:2,cuda:3  TP2                8          248,912            1.8
 
 Why
-  - The model runs on cuda with vLLM 0.19.0 (assumed to be installed), because it is the fastest
-    engine on these devices.
+  - The model runs on vLLM 0.19.0 (assumed to be installed) with the CUDA backend, because it is the
+    fastest engine on these devices.
   - The context length is 131,072 tokens, which is the model's maximum.
   - Each replica uses 2 GPUs. TP2 is the smallest split that holds 1 full context. On one GPU, the
     model and one context would need 73.3 GiB, and 44.4 GiB is free.
   - The model has 2 replicas, which is as many as fit.
 
 Other layouts
-  - 1 x TP4 would hold 8 full contexts of 131,072 tokens, and give more concurrent requests and
-    lower latency. Use --tensor-parallel 4
+  - Use --tensor-parallel 4 to get more concurrent requests and lower latency. That layout, 1 x TP4,
+    holds 8 full contexts of 131,072 tokens.
 
 Commands (Berth adds a private --port and API key to each at launch)
   vllm serve
@@ -44,10 +44,10 @@ Unused devices
 REFUSAL = """\
 Model 'qwen' does not fit. It needs 37.2 GiB more on cuda:0, where 23.5 GiB is free. The weights take 56.9 GiB, overhead takes 3.4 GiB, and a KV cache of just 256 tokens takes 402 MiB.
 To make it fit, do one of these:
-  - Use a checkpoint quantized to 4-bit AWQ or GPTQ, for a context length of 44,288 tokens
-  - Add 2 more GPUs like the NVIDIA GeForce RTX 4090, for a context length of 18,432 tokens
-  - Add 3 more GPUs like the NVIDIA GeForce RTX 4090
-  - Run far more slowly with --device cpu"""
+  - Use a checkpoint quantized to 4-bit AWQ or GPTQ. The context length would be 44,288 tokens.
+  - Add 2 more GPUs like the NVIDIA GeForce RTX 4090. The context length would be 18,432 tokens.
+  - Add 3 more GPUs like the NVIDIA GeForce RTX 4090.
+  - Use --device cpu, which is far slower."""
 
 
 def test_printed_plan_matches_its_snapshot(plan):

@@ -9,11 +9,11 @@ from berth.errors import InputError
 from berth.planner.allocation import allocate_longest_contexts
 from berth.planner.candidates import ModelCandidates
 from berth.planner.cluster.nodes import Node, NodeGroup, merge_inventories
-from berth.planner.engine_choice import retarget
+from berth.planner.engine_choice import choose_engine_again
 from berth.planner.explain.refusal import explain_refusal
 from berth.planner.inputs import Machine, ModelRequest
 from berth.planner.memory_pool import ReplicaPlacement
-from berth.planner.messages import DoesNotFitError
+from berth.planner.plan import DoesNotFitError
 from berth.utils.units import ceil_div, pluralize
 
 _MAX_NODES_PER_REPLICA = 16
@@ -41,6 +41,11 @@ class NodeOption:
     def gpus_per_node(self) -> int:
         return len(self.nodes[0].inventory.devices)
 
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Options of the same kind give replicas that are interchangeable."""
+        return self.replica.capacity.parallel, self.replica.backend.backend, self.node_count
+
 
 @dataclass(frozen=True, eq=False)
 class ModelOptions:
@@ -67,7 +72,10 @@ def find_options(
     groups: Sequence[NodeGroup],
     adapters: Mapping[str, EngineAdapter],
 ) -> ModelOptions:
-    """Plans one replica of `contexts` on each group. Raises DoesNotFitError if it fits on none."""
+    """Plans one replica on each group of nodes, with a KV cache for `contexts` full contexts.
+
+    Raises DoesNotFitError if the replica fits on no group.
+    """
     single = request.with_config(replicas=1, min_replicas=None, max_replicas=None)
     single = single.with_config(concurrency=contexts if contexts > 1 else None)
     models: dict[NodeGroup, ModelCandidates] = {}
@@ -88,7 +96,7 @@ def find_options(
         raise _explain_no_fit(request.name, groups, models, problems)
 
     # A model has one engine and one context length, whichever replica a request reaches. If the
-    # nodes chose different engines, one that is built for clusters wins.
+    # nodes chose different engines, one that can span nodes is preferred.
     best = max(options, key=lambda each: (each.model.engine.capabilities.multi_node, each.context))
     engine, context = best.model.engine, best.context
     options = [each for each in options if each.model.engine is engine and each.context == context]
@@ -111,7 +119,7 @@ def _find_candidates(
         if resource not in node.resources:
             raise InputError(f"The node does not have the resource {resource!r}.")
     machine = Machine(node.inventory, node.builds, adapters)
-    model = ModelCandidates(retarget(request, machine), machine)
+    model = ModelCandidates(choose_engine_again(request, machine), machine)
     if 0 < len(model.gpu_kinds) < len(node.inventory.devices):
         raise InputError(
             "On a cluster, Ray picks the GPUs within a node, so --device and --exclude-device can "

@@ -78,13 +78,20 @@ def _pack_on_cpus(models: Sequence[ModelOptions], initial: Packing) -> Packing:
 
 @dataclass
 class _Packer:
-    """Adds slots to a packing, first fit."""
+    """Adds slots to a packing, each on the first nodes that have room.
+
+    Attributes:
+        cpu_threads: The threads of each CPU replica that has no --threads.
+        physical_cores_only: Whether to leave out the hyperthreads in Ray's count of CPUs.
+        shares_cores: Whether GPU replicas leave half of the cores to the CPU models.
+        full_nodes: How many of an option's first nodes are full. Skipping them keeps the packing
+            time linear in the number of nodes.
+    """
 
     packing: Packing
-    cpu_threads: int = 1  # for each CPU replica without --threads
+    cpu_threads: int = 1
     physical_cores_only: bool = False
-    shares_cores: bool = False  # whether GPU replicas leave half of the cores to CPU models
-    # How many of an option's first nodes are full. Skipping them keeps packing linear in nodes.
+    shares_cores: bool = False
     full_nodes: Counter[NodeOption] = field(default_factory=Counter)
 
     def pack(self, models: Sequence[ModelOptions]) -> Packing:

@@ -8,8 +8,7 @@ from itertools import islice
 
 from berth.engines.base import ParallelConfig
 from berth.planner.allocation import ModelPlacement, find_longest_context
-from berth.planner.capacity import count_contexts
-from berth.planner.layouts import Layout
+from berth.planner.layouts import Layout, count_contexts
 from berth.planner.memory_pool import MemoryPool, ReplicaPlacement
 from berth.planner.plan import Alternative
 from berth.utils.units import pluralize

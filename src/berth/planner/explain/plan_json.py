@@ -1,8 +1,9 @@
 """A plan as `berth plan --json` writes it. Every key here is part of the released interface."""
 
+from dataclasses import asdict
 from typing import Any
 
-from berth.engines.base import MemoryUsage, ReplicaPlan
+from berth.engines.base import ReplicaPlan
 from berth.planner.plan import ModelPlan, Plan
 from berth.utils.units import format_ranges
 
@@ -31,20 +32,8 @@ def _model_to_json(model: ModelPlan) -> dict[str, Any]:
         **bounds,
         "reasons": [str(reason) for reason in model.reasons],
         "replicas": [_replica_to_json(replica) for replica in model.replicas],
-        "alternatives": [
-            {
-                "layout": other.layout,
-                "context": other.context,
-                "full_contexts": other.full_contexts,
-                "gain": other.gain,
-                "options": other.options,
-            }
-            for other in model.alternatives
-        ],
-        "settings": [
-            {"setting": given.setting, "value": given.value, "origin": given.origin}
-            for given in model.origins
-        ],
+        "alternatives": [asdict(alternative) for alternative in model.alternatives],
+        "settings": [asdict(origin) for origin in model.origins],
     }
 
 
@@ -62,19 +51,11 @@ def _replica_to_json(replica: ReplicaPlan) -> dict[str, Any]:
         "pipeline_parallel": replica.parallel.pipeline,
         "threads": replica.threads,
         "cpus": format_ranges(replica.cpus) or None,
-        "memory": _usage_to_json(replica.memory),
-        "device_memory": dict(zip(labels, map(_usage_to_json, replica.device_memory), strict=True)),
+        "memory": asdict(replica.memory),
+        "device_memory": dict(zip(labels, map(asdict, replica.device_memory), strict=True)),
         "host_bytes": replica.host_bytes,
         "kv_tokens": replica.kv_tokens,
         "full_contexts": int(replica.full_contexts),
         "command": list(replica.command),
         "env": dict(replica.env),
-    }
-
-
-def _usage_to_json(usage: MemoryUsage) -> dict[str, int]:
-    return {
-        "weights_bytes": usage.weights_bytes,
-        "overhead_bytes": usage.overhead_bytes,
-        "kv_bytes": usage.kv_bytes,
     }

@@ -8,8 +8,7 @@ from itertools import accumulate
 
 from berth.engines.base import MemoryUsage, ReplicaPlan
 from berth.hardware.inventory import Device
-from berth.planner.messages import join_names
-from berth.planner.plan import ModelPlan, Plan
+from berth.planner.plan import ModelPlan, Plan, join_names
 from berth.utils.text import format_table, sanitize_line, shell_quote
 from berth.utils.units import format_ranges, format_size, pluralize
 
@@ -68,8 +67,8 @@ def _format_model(model: ModelPlan) -> Iterator[list[str]]:
         ]
         yield _section("Settings", format_table(rows))
     alternatives = [
-        f"{other.layout} would hold {pluralize(other.full_contexts, 'full context')} of "
-        f"{other.context:,} tokens, and give {other.gain}. Use {other.options}"
+        f"Use {other.options} to get {other.gain}. That layout, {other.layout}, holds "
+        f"{pluralize(other.full_contexts, 'full context')} of {other.context:,} tokens."
         for other in model.alternatives
     ]
     yield _section("Other layouts", _bullets(alternatives))

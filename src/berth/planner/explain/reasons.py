@@ -8,15 +8,17 @@ from berth.hardware.inventory import Device, Inventory
 from berth.planner.allocation import ModelPlacement
 from berth.planner.candidates import SHORT_CONTEXT, ModelCandidates
 from berth.planner.memory_pool import CPU_ID, ReplicaPlacement
-from berth.planner.messages import Message, join_names
+from berth.planner.plan import Message, join_names
 from berth.planner.topology import describe_shared_link, is_busy
 from berth.utils.units import format_size, pluralize
+
+_BACKEND_TITLES = {"rocm": "ROCm", "metal": "Metal", "vulkan": "Vulkan"}  # others are upper case
 
 
 def explain_choices(placement: ModelPlacement, is_only_model: bool) -> Iterator[Message]:
     """Explains a model's engine, context length, parallelism, replica count and memory."""
     model, replicas, tier = placement.model, placement.replicas, placement.layout.tier
-    # One replica speaks for all those with the same kind of GPU and the same parallelism.
+    # Replicas with the same kind of GPU and the same parallelism are explained only once.
     kinds = model.gpu_kinds
     samples = {(kinds.get(r.devices[0].id), r.capacity.parallel): r for r in reversed(replicas)}
     yield _explain_engine(model, replicas[0])
@@ -57,8 +59,9 @@ def _explain_engine(model: ModelCandidates, replica: ReplicaPlacement) -> Messag
     checkpoint, install = model.request.checkpoint, replica.backend.install
     engine = model.engine.describe_install(install)
     why = model.engine.supports(checkpoint, model.config, replica.devices[0], install).reason
-    where = "the CPU" if replica.on_cpu else replica.backend.backend
-    return Message("engine", f"The model runs on {where} with {engine}, because {why}.")
+    backend = _BACKEND_TITLES.get(replica.backend.backend, replica.backend.backend.upper())
+    where = f"the CPU with {engine}" if replica.on_cpu else f"{engine} with the {backend} backend"
+    return Message("engine", f"The model runs on {where}, because {why}.")
 
 
 def _explain_context(placement: ModelPlacement, is_only_model: bool) -> Message:
@@ -146,13 +149,13 @@ def _explain_replica_count(placement: ModelPlacement, is_only_model: bool) -> It
 def explain_unused_devices(
     inventory: Inventory, placements: Sequence[ModelPlacement]
 ) -> dict[str, Message]:
-    """Maps each unused device's id to a clause. If the models disagree, it joins the top two."""
+    """Maps each unused device's id to a clause, which joins the models' two commonest reasons."""
     used = {d.id for placement in placements for r in placement.replicas for d in r.devices}
     unused = [device for device in (*inventory.devices, *inventory.hidden) if device.id not in used]
     by_model = [_explain_unused_by(placement, unused) for placement in placements]
     reasons = {}
-    for device, opinions in zip(unused, zip(*by_model, strict=True), strict=True):
-        top = [reason for reason, _ in Counter(opinions).most_common(2)]
+    for device, given in zip(unused, zip(*by_model, strict=True), strict=True):
+        top = [reason for reason, _ in Counter(given).most_common(2)]
         reasons[device.id] = Message(top[0].code, "; ".join(top))
     return reasons
 
@@ -176,7 +179,7 @@ def _explain_unused_by(placement: ModelPlacement, devices: Sequence[Device]) -> 
             text = "the model does not fit there with these settings and this context"
             yield Message("does_not_fit", text)
         elif config.replicas:
-            yield Message("not_needed", f"--replicas {config.replicas} is met by other GPUs")
+            yield Message("not_needed", "the replicas that were requested fit on other GPUs")
         elif config.leave_headroom:
             yield Message("kept_free", "the GPU is kept free for the next model to load")
         elif (size := sizes.get(model.gpu_kinds[device.id], 1)) > 1:

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from berth.engines.base import CapacityRequest, DeviceBackend, DeviceBudget
 from berth.planner.allocation import Allocation, allocate_longest_contexts
 from berth.planner.candidates import MIN_CONTEXT, ModelCandidates
-from berth.planner.capacity import count_contexts
 from berth.planner.explain.remedies import RemedySearch
 from berth.planner.inputs import ModelRequest
-from berth.planner.layouts import find_layouts
+from berth.planner.layouts import count_contexts, find_layouts
 from berth.planner.memory_pool import MemoryPool, ReplicaPlacement
-from berth.planner.messages import DoesNotFitError, Message, join_names
+from berth.planner.plan import DoesNotFitError, Message, join_names
 from berth.planner.topology import is_busy
 from berth.utils.units import format_size
 
@@ -25,8 +24,8 @@ def explain_refusal(allocation: Allocation, requests: Sequence[ModelRequest]) ->
     others = [repr(placement.model.name) for placement in allocation.placements]
     remedies = list(RemedySearch(model, requests).find_remedies())
     if others and not model.config.pinned and not allocate_longest_contexts([model]).unplaced:
-        remedies.append(Message("on_demand", "Swap the models in and out with --on-demand"))
-    remedies = remedies or [Message("smaller_model", "Use a smaller model")]
+        remedies.append(Message("on_demand", "Use --on-demand to swap the models in and out."))
+    remedies = remedies or [Message("smaller_model", "Use a smaller model.")]
 
     beside = f" beside {join_names(others, limit=3)}" if others else ""
     shortage = _explain_shortage(model, allocation.pool)

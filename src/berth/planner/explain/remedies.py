@@ -12,9 +12,9 @@ from berth.errors import InputError
 from berth.hardware.inventory import Device, Links
 from berth.planner.allocation import allocate, find_longest_context
 from berth.planner.candidates import MIN_CONTEXT, ModelCandidates
-from berth.planner.engine_choice import retarget
+from berth.planner.engine_choice import choose_engine_again
 from berth.planner.inputs import Machine, ModelRequest
-from berth.planner.messages import Message
+from berth.planner.plan import Message
 from berth.utils.units import format_size, pluralize
 
 _MAX_EXTRA_GPUS = 63
@@ -41,7 +41,7 @@ class RemedySearch:
             context = self._plan(
                 devices=("cpu",), backend=None, spread=False, pipeline_parallel=None
             )
-            yield from self._suggest("use_cpu", "Run far more slowly with --device cpu", context)
+            yield from self._suggest("use_cpu", "Use --device cpu, which is far slower", context)
         if self._model.config.devices or self._model.config.excluded:
             context = self._plan(devices=(), excluded=(), spread=False)
             yield from self._suggest("any_device", "Let Berth choose the devices", context)
@@ -51,7 +51,7 @@ class RemedySearch:
         if model.fixed_context:
             context = self._plan(context=None, own_context=False)
             if context and context < self._wanted_context:
-                yield Message("shorter_context", f"Shorten the context with --context {context}")
+                yield Message("shorter_context", f"Use --context {context} to shorten the context.")
 
         def fits(option: str, value: Any) -> bool:
             return bool(self._plan(MIN_CONTEXT, **{option: value}))
@@ -61,7 +61,7 @@ class RemedySearch:
             current = getattr(config, option) or 0
             value: Any = find_largest(minimum, current - 1, partial(fits, option))
             if value:
-                text = f"Use --{option.replace('_', '-')} {value}"
+                text = f"Use --{option.replace('_', '-')} {value} in place of {current}"
                 yield from self._suggest(f"lower_{option}", text, self._plan(**{option: value}))
         if (config.tensor_parallel or config.pipeline_parallel) and not config.spread:
             context = self._plan(tensor_parallel=None, pipeline_parallel=None)
@@ -71,7 +71,7 @@ class RemedySearch:
             context = self._plan(precision=None)
             yield from self._suggest("lower_precision", "Leave out --precision float32", context)
         if flags := model.estimator.quantized_kv_flags:
-            text = f"Use an 8-bit KV cache with --engine-args '{flags}'"
+            text = f"Use --engine-args '{flags}' for an 8-bit KV cache"
             yield from self._suggest("quantized_kv_cache", text, self._plan_with_flags(flags))
 
     def _try_smaller_weights(self) -> Iterator[Message]:
@@ -96,7 +96,7 @@ class RemedySearch:
         index = find_largest(0, len(options) - 1, lambda index: bool(plan(options[index])))
         if index is not None:
             flags = f"--engine-args '{options[index]}' --context {context}"
-            yield Message("offload", f"Keep part of the model on the CPU, which is slower: {flags}")
+            yield Message("offload", f"Use {flags} to run part of the model, slowly, on the CPU.")
 
     def _try_more_gpus(self) -> Iterator[Message]:
         """Finds the fewest extra GPUs for any context, and then for the wanted context."""
@@ -126,9 +126,9 @@ class RemedySearch:
     def _suggest(self, code: str, text: str, context: int | None) -> Iterator[Message]:
         """Yields the remedy if it worked, and mentions its context if that is a shortened one."""
         if context and context < self._wanted_context:
-            yield Message(code, f"{text}, for a context length of {context:,} tokens")
+            yield Message(code, f"{text}. The context length would be {context:,} tokens.")
         elif context:
-            yield Message(code, text)
+            yield Message(code, f"{text}.")
 
     def _plan_with_flags(self, flags: str, context: int | None = None) -> int | None:
         return self._plan(context, engine_args=self._model.config.engine_args + Flags.parse(flags))
@@ -149,16 +149,16 @@ class RemedySearch:
         added = machine.inventory.devices[len(original.machine.inventory.devices) :]
         for request in self._requests:
             if request.name == original.name:
-                request = replace(request, config=original.config)
+                request = replace(request, given_config=original.config)
                 if shape:
                     request = replace(request, checkpoint=replace(request.checkpoint, shape=shape))
-            config, own = request.config, original.config
+            config, own = request.given_config, original.config
             shared = {k: v for k, v in changes.items() if getattr(config, k) == getattr(own, k)}
             if config.devices and added:
                 shared["devices"] = (*config.devices, *(device.id for device in added))
-            request = request.with_config(**shared)
             try:
-                models[request.name] = ModelCandidates(retarget(request, machine), machine)
+                request = choose_engine_again(request.with_config(**shared), machine)
+                models[request.name] = ModelCandidates(request, machine)
             except InputError:
                 return None
         model = models[original.name]
