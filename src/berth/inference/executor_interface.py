@@ -47,7 +47,10 @@ class EncoderSpec(NamedTuple):
 
 
 class EncoderStage(NamedTuple):
-    """About one layer of one request's encoder. All its stages fill the cross-attention cache."""
+    """One step's share of a request's encoder, which is about one layer.
+
+    Once all of its stages have run, `block_ids` hold the request's cross-attention keys and values.
+    """
 
     request_id: int
     stage_index: int
@@ -155,7 +158,7 @@ class SamplerOutput:
 
     token_ids: list[int]
     logprobs: list[float]  # The model's own, before filters and temperature.
-    scores: list[float]  # The values after filters.
+    scores: list[float]  # The values after filters. Without filters, they equal `logprobs`.
     top_logprobs: list[tuple[int, float]]
     requested_logprobs: Sequence[float] = ()  # One for each of `logprob_token_ids`.
     alignment: Any = None  # [alignment heads, positions, encoder positions], before the softmax.
@@ -180,8 +183,9 @@ class Executor(Protocol):
     ) -> list[SamplerOutput]:
         """Run the batch, and return one output for each query.
 
-        A query begins with its row of logits, as an index into `batch.logits_indices`. Several
-        queries may read the same row.
+        A query here is a request to sample, and not an attention query. It pairs a row of logits,
+        as an index into `batch.logits_indices`, with what to take from that row. Several queries
+        may read the same row.
         """
 
 

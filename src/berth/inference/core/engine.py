@@ -20,9 +20,8 @@ from berth.inference.executor_interface import (
     SamplingMetadata,
 )
 from berth.inference.executors.factory import load_model_runner
-from berth.inference.sampling.beam_search import BeamSearch, TransformersBeamScorer
-from berth.inference.sampling.grammar_state import GrammarError
-from berth.inference.sampling.policy import DecodingPolicy
+from berth.inference.sampling.beam_search import BeamSearch
+from berth.inference.sampling.policy import DecodingPolicy, GrammarError
 from berth.inference.sampling.sampler import Sampler, SpeculativeSampler
 from berth.inference.sampling.strategy import SearchStrategy
 from berth.protocol.engine_limits import CPU_MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, count_blocks
@@ -72,7 +71,7 @@ class EngineCore:
     def from_config(cls, config: EngineConfig) -> Self:
         """Load the model's weights and allocate its KV cache."""
         runner, token_budget = load_model_runner(config), config.max_num_batched_tokens
-        # Only the CPU executor is batch-invariant, so only there is the output sure not to change.
+        # Speculation must not change the output. That needs the batch-invariant CPU executor.
         speculates = config.speculation and config.executor == "cpu"
         draft_limit = MAX_SPECULATIVE_BATCH_TOKENS if speculates else 0
         return cls(runner, config.num_blocks, token_budget, runner.encoder_spec, draft_limit)
@@ -131,7 +130,7 @@ class EngineCore:
         request = Request(request_id, prompt, policy.max_tokens, params.num_seqs, given.cache_salt)
         self.scheduler.add_request(request)
         if params.is_beam_search:
-            return _RequestState(request, BeamSearch(policy, TransformersBeamScorer(policy)))
+            return _RequestState(request, BeamSearch(policy))
         if self._max_speculative_batch_tokens and params.num_seqs == 1 and not given.grammar:
             return _RequestState(request, SpeculativeSampler(policy, prompt))
         return _RequestState(request, Sampler(policy))
@@ -139,11 +138,14 @@ class EngineCore:
     def _add_encoder_decoder_request(
         self, request_id: int, given: EncoderDecoderRequest
     ) -> _RequestState:
+        """Queue a request's encoder and its first decoder pass.
+
+        Later passes have other prompts, so the request is sized for the worst case: sequences that
+        share one token and fill the context. Its keys and values depend on the encoder's input, so
+        it stays out of the prefix cache.
+        """
         assert self._encoder_spec, "This model has no encoder."
         prompt, strategy = next(given.passes)
-        # Later passes have other prompts, so the request is sized for the worst case: sequences
-        # that share one token and fill the context. Its keys and values depend on the encoder's
-        # input, so it stays out of the prefix cache.
         request = Request(
             request_id,
             prompt[:1],
@@ -159,7 +161,7 @@ class EngineCore:
         return _RequestState(request, strategy, given.passes)
 
     def _propose_drafts(self) -> None:
-        """Fill a small batch with draft tokens. In a large one, they cost as much as real ones."""
+        """Fill a small batch with draft tokens. A large batch has no spare compute for them."""
         running, limit = self.scheduler.running, self._max_speculative_batch_tokens
         if not running or len(running) > limit // 2:
             return

@@ -4,11 +4,10 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from berth.inference.sampling.grammar_state import GrammarState
 from berth.inference.sampling.params import SamplingParams
-from berth.inference.sampling.policy import Detokenizer
+from berth.inference.sampling.policy import Detokenizer, GrammarState
 from berth.inference.sampling.strategy import CompletionOutput, SearchStrategy
-from berth.protocol.tool_calls import ParserFactory
+from berth.protocol.tool_calls.base import ParserFactory
 
 # Yields a prompt, and the strategy that decodes from it, for each pass of a decoder.
 DecoderPasses = Generator[tuple[list[int], SearchStrategy], None, Any]

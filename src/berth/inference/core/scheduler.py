@@ -17,7 +17,7 @@ from berth.inference.sampling.strategy import Branch
 from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
 _LONG_PROMPT_STEPS = 4  # A prompt is long if it would fill more steps than this.
-_LONG_PROMPT_SHARE = 1 / 8  # This is 32 tokens on a CPU, which still keeps the matmuls efficient.
+_LONG_PROMPT_SHARE = 1 / 8  # The part of a step that long prompts get while other requests run.
 
 
 @dataclass(eq=False)
@@ -73,13 +73,15 @@ class ScheduledRequest:
 
 
 def max_new_tokens_in_cache(num_blocks: int, prompt_len: int, num_seqs: int) -> int:
-    """Return the longest output that is sure to fit, if the sequences share only their prompt."""
+    """Return the longest output that is sure to fit, if the sequences share only their prompt.
+
+    The last output token is never computed and needs no slot. So a prompt that fits has room for at
+    least one token.
+    """
     num_shared_blocks = prompt_len // BLOCK_SIZE
     if num_shared_blocks > num_blocks:
         return 0
     num_slots = (num_shared_blocks + (num_blocks - num_shared_blocks) // num_seqs) * BLOCK_SIZE
-    # The last output token is never computed and needs no slot. So a prompt that fits has room
-    # for at least one token.
     return max(num_slots - prompt_len + 1, 1 if count_blocks(prompt_len) <= num_blocks else 0)
 
 
@@ -262,7 +264,11 @@ class Scheduler:
                 request.num_cached_tokens += num_skipped
 
     def _divide_token_budget(self) -> dict[Request, ScheduledRequest]:
-        """Divide a step's tokens among decodes, then prefills, and then draft tokens."""
+        """Divide a step's tokens among decodes, then prefills, and then draft tokens.
+
+        Half of the prefill budget is reserved for the oldest prompt, and the rest goes to the
+        shortest ones. A long prompt then neither starves nor blocks the others.
+        """
         planned, prefills = {}, {}
         for request in self.running:
             if request.next_encoder_stage < request.num_encoder_stages:
@@ -277,8 +283,6 @@ class Scheduler:
         budget = self._max_num_batched_tokens - num_decode_tokens
 
         if prefills:
-            # Half of the budget is reserved for the oldest prompt, and the rest goes to the
-            # shortest ones. A long prompt then neither starves nor blocks the others.
             budget = min(budget, self._limit_prefill_tokens(prefills, num_decode_tokens))
             oldest = next(iter(prefills))
             reserved = min(prefills[oldest], -(-budget // 2))
@@ -303,7 +307,8 @@ class Scheduler:
         """Return the most prefill tokens for this step, given how many each prefill has left.
 
         A step's time grows with its tokens, and a long prompt would fill many steps in a row. So
-        while any other request runs, long prompts get only a small share of a full step.
+        while any other request runs, long prompts get only a small share of a full step. On a CPU
+        that share is 32 tokens, which still keeps the matmuls efficient.
         """
         full_step = self._max_num_batched_tokens
         num_short_tokens = sum(

@@ -1,25 +1,35 @@
 """Writes the engine's outputs as OpenAI response bodies and stream chunks."""
 
+import base64
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from typing import ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic_core import to_json
 
 from berth.inference.core.request import EngineRequest, RequestOutput
 from berth.inference.sampling.policy import TokenLogprob
 from berth.inference.sampling.strategy import CompletionOutput
 from berth.inference.text.tokenizer import Tokenizer
-from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
+from berth.protocol.requests import (
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    GenerationRequest,
+)
+from berth.protocol.speech import SpeechRequest
 from berth.protocol.sse import DONE_EVENT, encode_event
-from berth.protocol.tool_calls import ToolCallParser
+from berth.protocol.tool_calls.base import ToolCallParser
+from berth.protocol.transcripts import Transcript
 from berth.utils.validation import Json
 
 
 class ResponseWriter(ABC):
-    """Writes one request's response. Choice `c` of prompt `p` has the index `p * n + c`."""
+    """Writes a text generation response. Choice `c` of prompt `p` has the index `p * n + c`."""
 
     id_prefix: ClassVar[str]
     body_object: ClassVar[str]  # The "object" field of a whole response.
@@ -176,3 +186,31 @@ class ChatWriter(ResponseWriter):
     def _format_logprob(self, token_id: int, logprob: float) -> Json:
         data = list(self._tokenizer.detokenize_continuation(token_id, False))
         return {"token": self._format_token(token_id), "logprob": logprob, "bytes": data}
+
+
+def write_embeddings(
+    request: EmbeddingRequest, matrix: NDArray[np.float32], num_tokens: int, model: str
+) -> bytes:
+    """Write a response to /v1/embeddings, with one embedding for each row of `matrix`."""
+    if request.encoding_format == "base64":
+        rows = [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in matrix]
+    else:
+        rows = matrix.tolist()
+    data = [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(rows)]
+    usage = {"prompt_tokens": num_tokens, "total_tokens": num_tokens}
+    return to_json({"object": "list", "data": data, "model": model, "usage": usage})
+
+
+async def write_transcript_events(
+    request: SpeechRequest, updates: AsyncIterator[tuple[Transcript, float]]
+) -> AsyncIterator[bytes]:
+    """Yield an event with each window's new text, and then one with the whole transcript."""
+    sent_text = ""
+    async for transcript, seconds in updates:
+        text = transcript.text
+        delta = {"type": "transcript.text.delta", "delta": text[len(sent_text) :]}
+        yield encode_event(to_json({**delta, "seconds": seconds, "duration": transcript.duration}))
+        sent_text = text
+    is_verbose = request.response_format == "verbose_json"
+    body = transcript.as_json(is_verbose, request.wants_word_timestamps)
+    yield encode_event(to_json({"type": "transcript.text.done", **body})) + DONE_EVENT

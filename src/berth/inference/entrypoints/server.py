@@ -17,17 +17,15 @@ from berth.http.access import AccessPolicy
 from berth.http.app import create_app
 from berth.http.server import listen, serve_app
 from berth.inference.config import EngineConfig
-from berth.inference.entrypoints.embedding import EmbeddingFrontend
-from berth.inference.entrypoints.generation import GenerationFrontend
-from berth.inference.entrypoints.transcription import TranscriptionFrontend
+from berth.inference.entrypoints import routes
 from berth.models.registry import load_model
 
 logger = logging.getLogger(__name__)
 
 _FRONTENDS = {
-    "text": GenerationFrontend,
-    "speech": TranscriptionFrontend,
-    "embedding": EmbeddingFrontend,
+    "text": routes.GenerationFrontend,
+    "speech": routes.TranscriptionFrontend,
+    "embedding": routes.EmbeddingFrontend,
 }
 
 
@@ -64,7 +62,7 @@ def main() -> None:
     """Serve one model until the process is killed or the engine fails."""
     # The supervisor reads standard error, and reports its last line if the engine exits.
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("berth").setLevel(os.environ.get("BERTH_LOG_LEVEL", "info").upper())
+    logging.getLogger("berth").setLevel((os.environ.get("BERTH_LOG_LEVEL") or "info").upper())
     try:
         uvloop.run(_serve(**_parse_arguments()))
     except BerthError as error:

@@ -24,7 +24,8 @@ class SamplingParams:
         top_k: 0 means no limit.
         seed: None draws a new seed for each prompt.
         num_beams: The beam width. A width of 1 is greedy decoding that also reports a score.
-        length_penalty: As in transformers, and so is `early_stopping`.
+        length_penalty: A beam's log probability is divided by its length raised to this power.
+        early_stopping: When a beam search ends. The values mean what they do in transformers.
     """
 
     max_tokens: int | None = None

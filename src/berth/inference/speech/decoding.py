@@ -10,8 +10,10 @@ from berth.inference.executor_interface import (
     SamplingMetadata,
     SuppressionMask,
 )
+from berth.inference.sampling.beam_search import BeamSearch
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.sampling.policy import DecodingPolicy, Hypothesis
+from berth.inference.sampling.sampler import Sampler
 from berth.inference.sampling.strategy import SearchStep
 from berth.inference.speech.vocabulary import WhisperVocabulary
 
@@ -48,11 +50,6 @@ class TranscriptionParams:
     return_beams: bool = False
 
 
-def strip_eos(hypothesis: Hypothesis) -> Sequence[int]:
-    """Return a hypothesis's tokens without its end-of-text token."""
-    return hypothesis.token_ids[:-1] if hypothesis.finish_reason == "stop" else hypothesis.token_ids
-
-
 class WhisperPolicy(DecodingPolicy):
     """Applies Whisper's token suppression, timestamp rules and length penalty."""
 
@@ -63,6 +60,12 @@ class WhisperPolicy(DecodingPolicy):
         super().__init__(params, (), lambda token_id, is_first: b"")
         self._options, self._vocab = options, vocab
 
+    def make_search(self) -> BeamSearch | Sampler:
+        """Return a beam search at temperature 0, and otherwise `num_beams` independent samples."""
+        if self.params.is_beam_search:
+            return WhisperBeamSearch(self, self._options.patience)
+        return Sampler(self)
+
     def make_metadata(
         self, hypothesis: Hypothesis, num_candidates: int, random_sample: RandomSample | None
     ) -> SamplingMetadata:
@@ -71,11 +74,13 @@ class WhisperPolicy(DecodingPolicy):
 
     def score(self, hypothesis: Hypothesis, length: int | None = None) -> float:
         """Divide the log probability by the length, or by Google NMT's length penalty if set."""
-        length, alpha = max(1, length or len(strip_eos(hypothesis))), self._options.length_penalty
+        length = length or max(1, len(self._vocab.strip_eos(hypothesis.token_ids)))
+        alpha = self._options.length_penalty
         divisor: float = length if alpha is None else ((5 + length) / 6) ** alpha
         return hypothesis.cumulative_logprob / divisor
 
     def _make_mask(self, token_ids: Sequence[int]) -> SuppressionMask:
+        """Return the tokens that may not follow `token_ids`."""
         vocab, time_zero = self._vocab, self._vocab.first_timestamp_id
         banned: list[tuple[int, int | None]] = []
         if not token_ids:  # The output may not be blank.
@@ -99,28 +104,27 @@ class WhisperPolicy(DecodingPolicy):
         return SuppressionMask(vocab.suppressed_ids, banned, favored_from=time_zero)
 
 
-class WhisperBeamScorer:
-    """The `BeamScorer` that reproduces Whisper's beam search.
+class WhisperBeamSearch(BeamSearch):
+    """A beam search with Whisper's rules for which beams count as finished, and when to stop.
 
-    It keeps the first `width * patience` beams to finish, and never replaces one with a better one.
+    It keeps the first `num_beams * patience` beams to finish, and never replaces one of them.
+    Whisper has one end token, so the base class already examines the same candidates as it does.
     """
 
-    def __init__(self, width: int, patience: float) -> None:
-        self._width, self._max_finished = width, max(1, round(width * patience))
-        self.num_candidates = width + 1  # One of a beam's candidates may be the end token.
-        self.max_continuations: int | None = None
-        self.finished: list[Hypothesis] = []
+    def __init__(self, policy: DecodingPolicy, patience: float) -> None:
+        super().__init__(policy)
+        self._max_finished = max(1, round(self.num_seqs * patience))
 
-    def add(self, beam: Hypothesis, place: int) -> bool:
+    def _add_finished(self, beam: Hypothesis, place: int) -> bool:
         if is_kept := beam.finish_reason == "stop" and len(self.finished) < self._max_finished:
             self.finished.append(beam)
         return is_kept
 
-    def end_step(self, beams: list[Hypothesis], can_continue: bool) -> bool:
+    def _end_step(self, can_continue: bool) -> bool:
         if can_continue and len(self.finished) < self._max_finished:
             return False
-        # If fewer than `width` beams have finished, the best unfinished ones make up the number.
-        self.finished += beams[: max(0, self._width - len(self.finished))]
+        # If fewer than `num_beams` have finished, the best unfinished ones make up the number.
+        self.finished += self._beams[: max(0, self.num_seqs - len(self.finished))]
         return True
 
 

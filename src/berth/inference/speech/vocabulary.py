@@ -26,9 +26,9 @@ class WhisperVocabulary:
     `first_timestamp_id` upward.
     """
 
-    def __init__(self, checkpoint: Checkpoint, config: WhisperConfig) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         self.tokenizer = Tokenizer(checkpoint.tokenizer())
-        self.config = config
+        self.config = config = checkpoint.parse_config(WhisperConfig)
 
         def find_id(*names: str) -> int:
             for name in names:
@@ -63,6 +63,9 @@ class WhisperVocabulary:
         """Encode plain text. It is split inside each "<|", so it cannot form a special token."""
         pieces = text.replace("<|", "<\0|").split("\0")
         return [i for text in pieces for i in self.tokenizer.encode(text, add_special_tokens=False)]
+
+    def strip_eos(self, token_ids: Sequence[int]) -> list[int]:
+        return [i for i in token_ids if i != self.eos_id]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Return the text of the tokens, leaving out special tokens and timestamps."""

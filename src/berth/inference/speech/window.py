@@ -7,18 +7,10 @@ from typing import Any
 
 from berth.inference.core.request import DecoderPasses
 from berth.inference.executor_interface import SamplingMetadata
-from berth.inference.sampling.beam_search import BeamSearch
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.sampling.policy import Hypothesis
-from berth.inference.sampling.sampler import Sampler
-from berth.inference.speech.decoding import (
-    LogitsProbe,
-    TranscriptionParams,
-    WhisperBeamScorer,
-    WhisperPolicy,
-    strip_eos,
-)
-from berth.inference.speech.timestamps import WindowSegment, split_segments
+from berth.inference.speech.decoding import LogitsProbe, TranscriptionParams, WhisperPolicy
+from berth.inference.speech.timestamps import split_segments
 from berth.inference.speech.vocabulary import WhisperVocabulary
 
 # These are the defaults of Whisper's own `transcribe`.
@@ -27,32 +19,42 @@ _MAX_COMPRESSION_RATIO = 2.4  # Text that compresses better than this is repeati
 _MIN_AVG_LOGPROB = -1
 _MAX_NO_SPEECH_PROB = 0.6
 
-Ranking = list[tuple[Hypothesis, float]]  # Each finished hypothesis and its score, best first.
 
-
-@dataclass
 class WindowResult:
-    """The transcription of one window, with the measures of its quality."""
+    """One attempt at transcribing a window, with the measures of its quality.
 
-    language: str
-    temperature: float
-    avg_logprob: float
-    compression_ratio: float
-    no_speech_prob: float
-    segments: list[WindowSegment]
-    num_consumed_frames: int
-    text_token_ids: list[int]  # The segments' tokens, without timestamps.
-    ranking: Ranking
-    alignment: Any = None  # The cross-attention scores, if word timestamps were asked for.
+    Attributes:
+        ranking: Each finished hypothesis and its score, best first. The rest describes the best.
+        text_token_ids: The segments' tokens, without timestamps.
+        alignment: The cross-attention scores, if word timestamps were asked for.
+        needs_fallback: Whether the text is poor enough to retry at a higher temperature.
+    """
 
-    @property
-    def is_silence(self) -> bool:
-        return self.no_speech_prob > _MAX_NO_SPEECH_PROB and self.avg_logprob <= _MIN_AVG_LOGPROB
+    def __init__(
+        self,
+        window: "Window",
+        ranking: list[tuple[Hypothesis, float]],
+        language: str,
+        temperature: float,
+        no_speech_prob: float,
+    ) -> None:
+        self.ranking, self.language = ranking, language
+        self.temperature, self.no_speech_prob = temperature, no_speech_prob
+        self.alignment: Any = None
 
-    @property
-    def needs_fallback(self) -> bool:
-        is_repetitive = self.compression_ratio > _MAX_COMPRESSION_RATIO
-        return (is_repetitive or self.avg_logprob < _MIN_AVG_LOGPROB) and not self.is_silence
+        vocab, best = window.vocab, ranking[0][0]
+        token_ids = vocab.strip_eos(best.token_ids)
+        self.segments, self.num_consumed_frames = split_segments(
+            token_ids, vocab.first_timestamp_id, window.num_frames
+        )
+        self.text_token_ids = [i for s in self.segments for i in s.token_ids if i < vocab.eos_id]
+
+        text = vocab.decode(token_ids).strip().encode()
+        self.compression_ratio = len(text) / len(zlib.compress(text))
+        self.avg_logprob = logprob = best.cumulative_logprob / (len(token_ids) + 1)
+        self.is_silence = no_speech_prob > _MAX_NO_SPEECH_PROB and logprob <= _MIN_AVG_LOGPROB
+        is_poor = self.compression_ratio > _MAX_COMPRESSION_RATIO or logprob < _MIN_AVG_LOGPROB
+        self.needs_fallback = is_poor and not self.is_silence
 
 
 @dataclass(frozen=True)
@@ -91,11 +93,12 @@ class Window:
         if not params.timestamps:
             prompt.append(vocab.no_timestamps_id)
         for attempt, temperature in enumerate(self._list_temperatures()):
-            policy, search = self._make_search(len(prompt), attempt, temperature)
+            policy = self._make_policy(len(prompt), attempt, temperature)
+            search = policy.make_search()
             yield prompt, search
             scored = ((hypothesis, policy.score(hypothesis)) for hypothesis in search.finished)
             ranking = sorted(scored, key=lambda pair: -pair[1])
-            result = self._make_result(ranking, language, temperature, no_speech_prob)
+            result = WindowResult(self, ranking, language, temperature, no_speech_prob)
             if not result.needs_fallback:
                 break
 
@@ -111,10 +114,7 @@ class Window:
         num_retries = int((1 - first) / _TEMPERATURE_STEP + 1e-6) if self.params.fallback else 0
         return [round(first + retry * _TEMPERATURE_STEP, 6) for retry in range(num_retries + 1)]
 
-    def _make_search(
-        self, prompt_len: int, attempt: int, temperature: float
-    ) -> tuple[WhisperPolicy, BeamSearch | Sampler]:
-        """Return a beam search at temperature 0, and otherwise `num_beams` independent samples."""
+    def _make_policy(self, prompt_len: int, attempt: int, temperature: float) -> WhisperPolicy:
         width, max_len = self.params.num_beams, self.vocab.config.max_target_positions
         sampling = SamplingParams(
             max_tokens=min(max_len // 2, max_len + 1 - prompt_len),
@@ -125,26 +125,4 @@ class Window:
             # Each window and each attempt gets its own random numbers.
             seed=(self.params.seed * 2**32 + self.start_frame) * 8 + attempt,
         )
-        policy = WhisperPolicy(sampling, self.params, self.vocab)
-        if sampling.is_beam_search:
-            return policy, BeamSearch(policy, WhisperBeamScorer(width, self.params.patience))
-        return policy, Sampler(policy)
-
-    def _make_result(
-        self, ranking: Ranking, language: str, temperature: float, no_speech_prob: float
-    ) -> WindowResult:
-        vocab, best = self.vocab, ranking[0][0]
-        token_ids = strip_eos(best)
-        text = vocab.decode(token_ids).strip().encode()
-        segments, consumed = split_segments(token_ids, vocab.first_timestamp_id, self.num_frames)
-        return WindowResult(
-            language=language,
-            temperature=temperature,
-            avg_logprob=best.cumulative_logprob / (len(token_ids) + 1),
-            compression_ratio=len(text) / len(zlib.compress(text)),
-            no_speech_prob=no_speech_prob,
-            segments=segments,
-            num_consumed_frames=consumed,
-            text_token_ids=[i for each in segments for i in each.token_ids if i < vocab.eos_id],
-            ranking=ranking,
-        )
+        return WhisperPolicy(sampling, self.params, self.vocab)

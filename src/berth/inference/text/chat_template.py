@@ -17,7 +17,7 @@ from berth.utils.validation import Json
 
 logger = logging.getLogger(__name__)
 
-_MAX_WAIT_SECONDS = 0.1  # This is about as long as it takes to start another worker.
+_MAX_WAIT_SECONDS = 0.1  # Waiting longer for a busy worker is slower than starting another.
 
 
 class _TemplateError(Exception):

@@ -8,13 +8,14 @@ from functools import cached_property, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from berth.inference.sampling.grammar_state import GrammarState
+from berth.inference.sampling.policy import GrammarState
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.errors import FieldError
-from berth.protocol.tool_calls import FALLBACK_FORMAT, THINK_END, THINK_START, ToolCallFormat
+from berth.protocol.tool_calls.base import THINK_END, THINK_START, ToolCallFormat
+from berth.protocol.tool_calls.formats import FALLBACK_FORMAT
 from berth.utils.validation import Json
 
-_MAX_CACHED_GRAMMARS = 16  # An agent sends the same tools in every turn.
+_MAX_CACHED_GRAMMARS = 16  # Caching pays because an agent sends the same tools in every turn.
 _ANY_TEXT = r"/(?s:.*)/"
 # This is enough white space to indent with. With no bound, a weak model writes nothing else.
 _JSON_WHITESPACE = r" |\n[ \t]{0,20}"
@@ -150,7 +151,7 @@ class GrammarCompiler:
 
     @cached_property
     def _llguidance_tokenizer(self) -> LLTokenizer:
-        """It is built on first use, since that takes up to a second and tens of megabytes."""
+        """Build llguidance's vocabulary on first use: it takes up to a second and tens of MB."""
         eos_ids, vocab_size = self._eos_ids, self._vocab_size
         adapter = _TokenizerAdapter(self._tokenizer, vocab_size, eos_ids[0], self._visible_ids)
         return LLTokenizer(TokenizerWrapper(adapter), eos_token=eos_ids)

@@ -1,24 +1,44 @@
 """Turns prompts and sampling parameters into requests that the engine core can run."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from berth.inference.config import EngineConfig
 from berth.inference.core.request import EngineRequest
 from berth.inference.core.scheduler import max_new_tokens_in_cache
 from berth.inference.sampling.params import SamplingParams
-from berth.inference.text.chat import ChatPrompt, render_chat
 from berth.inference.text.chat_template import ChatTemplate
 from berth.inference.text.grammar import GrammarCompiler, OutputConstraint
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.errors import FieldError
 from berth.protocol.requests import resolve_beam_width
-from berth.protocol.tool_calls import SPECIAL_TOKENS
-
-Prompt = str | list[int] | ChatPrompt  # Text to continue, its token ids, or a conversation.
+from berth.protocol.tool_calls.base import THINK_START, ParserFactory
+from berth.protocol.tool_calls.formats import SPECIAL_TOKENS
+from berth.utils.validation import Json
 
 _DEFAULT_COMPLETION_TOKENS = 16  # This is OpenAI's default for /v1/completions.
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """A conversation. Its messages and tools are dictionaries in OpenAI's format.
+
+    Attributes:
+        tools: The tools that the prompt describes.
+        callable_tools: Those that the model may call in this turn. None means all of them.
+        template_kwargs: Extra variables for the chat template.
+    """
+
+    messages: Sequence[Json]
+    tools: Sequence[Json] = ()
+    callable_tools: Sequence[Json] | None = None
+    requires_tool_call: bool = False
+    allows_parallel_calls: bool = True
+    template_kwargs: Json | None = None
+
+
+Prompt = str | list[int] | ChatPrompt  # Text to continue, its token ids, or a conversation.
 
 
 class InputProcessor:
@@ -85,13 +105,7 @@ class InputProcessor:
     def _make_request(self, prompt: Prompt, params: SamplingParams, salt: bytes) -> EngineRequest:
         tokenizer, schema = self.tokenizer, params.json_schema
         if isinstance(prompt, ChatPrompt):
-            text, constraint, make_parser = render_chat(
-                prompt,
-                self._template,
-                schema,
-                split_reasoning=self._config.split_reasoning,
-                allows_leading_space=tokenizer.adds_leading_space,
-            )
+            text, constraint, make_parser = self._render_chat(prompt, schema)
             token_ids = self._tokenize(text, "messages")
             eos_ids, detokenize = self._chat_eos_ids, tokenizer.detokenize_message
             default_max_tokens = self._config.max_model_len
@@ -108,6 +122,39 @@ class InputProcessor:
         params = replace(params, max_tokens=max_tokens, stop_token_ids=stop_ids)
         grammar = self._grammars.compile(constraint) if constraint else None
         return EngineRequest(token_ids, params, detokenize, salt, grammar, make_parser)
+
+    def _render_chat(
+        self, chat: ChatPrompt, schema: Json | None
+    ) -> tuple[str, OutputConstraint | None, ParserFactory | None]:
+        """Render a conversation whose reply must satisfy `schema`, if one is given.
+
+        Returns the prompt, the reply's constraint (None for free text), and a factory of parsers
+        for the reply (None if all of it is content).
+        """
+        template, split_reasoning = self._template, self._config.split_reasoning
+        tools = chat.tools if chat.callable_tools is None else chat.callable_tools
+        text = template.render(chat.messages, chat.template_kwargs, chat.tools if tools else ())
+        # Content that must be JSON cannot hold reasoning, unless the reasoning is split from it.
+        may_reason = split_reasoning or schema is None
+        constraint = OutputConstraint(
+            schema,
+            tools,
+            template.info.output_format,
+            chat.requires_tool_call,
+            chat.allows_parallel_calls,
+            allows_reasoning=may_reason and (split_reasoning or template.info.supports_thinking),
+            starts_in_reasoning=may_reason and text.rstrip().endswith(THINK_START),
+            allows_leading_space=self.tokenizer.adds_leading_space,
+        )
+        make_parser = None
+        if tools or split_reasoning:
+            make_parser = constraint.tool_call_format.parser_factory(
+                [tool["function"]["name"] for tool in tools],
+                split_reasoning=split_reasoning,
+                starts_in_reasoning=constraint.starts_in_reasoning,
+                allow_bare=constraint.allows_bare_calls,
+            )
+        return text, constraint if tools or schema is not None else None, make_parser
 
     def _detokenize_with_tags(self, token_id: int, is_first: bool) -> bytes:
         if token_id in self._tag_ids:

@@ -2,12 +2,13 @@
 
 import json
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import tokenizers
 
-_BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _MAX_COMPOSED_CHARS = 4  # Unicode normalization can merge this many characters into one.
 _COUNTING_PIECE_CHARS = 2**18
 _MAX_TOKENS_PER_CUT = 256  # Cutting a text in the middle of a word adds fewer tokens than this.
@@ -34,6 +35,8 @@ class Tokenizer:
 
     Attributes:
         special_token_ids: The ids of the special tokens, by text. They add no text to an output.
+        token_to_bytes: Returns a token's bytes, which may be part of a character. An id that only
+            pads the model's vocabulary has none.
         adds_leading_space: Whether every text is encoded with a space in front, which decoding
             removes again. SentencePiece models do this.
         max_chars_per_word: A bound on the characters in one word or one run of white space.
@@ -47,7 +50,8 @@ class Tokenizer:
         self.special_token_ids: dict[str, int] = {
             token.content: i for i, token in self._added_tokens.items() if token.special
         }
-        self._token_bytes: dict[int, bytes] = {}
+        self.token_to_id: Callable[[str], int | None] = backend.token_to_id
+        self.token_to_bytes: Callable[[int], bytes] = cache(self._compute_token_bytes)
         spaced_id = backend.token_to_id("\u2581a")
         self.adds_leading_space = spaced_id is not None and backend.decode([spaced_id]) == "a"
         longest = max(map(len, backend.get_vocab()), default=1)
@@ -80,17 +84,6 @@ class Tokenizer:
                 return True
         return False
 
-    def token_to_id(self, text: str) -> int | None:
-        token_id: int | None = self._backend.token_to_id(text)
-        return token_id
-
-    def token_to_bytes(self, token_id: int) -> bytes:
-        """Return a token's bytes, which may be part of a character. Padding ids have none."""
-        data = self._token_bytes.get(token_id)
-        if data is None:
-            data = self._token_bytes[token_id] = self._compute_token_bytes(token_id)
-        return data
-
     def detokenize_continuation(self, token_id: int, is_first: bool) -> bytes:
         """Return the bytes that a token adds to text that continues a prompt."""
         added = self._added_tokens.get(token_id)
@@ -110,9 +103,7 @@ class Tokenizer:
             if token_id in self._added_tokens or not all(char in alphabet for char in piece):
                 return piece.encode()
             return b"".join(alphabet[char] for char in piece)
-        if "ByteFallback" in self._decoder_types and (
-            byte := _BYTE_FALLBACK_TOKEN.fullmatch(piece)
-        ):
+        if "ByteFallback" in self._decoder_types and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         # Decoders treat the first token of a text specially, so decode two and keep the second.
         return self.decode([token_id, token_id])[len(self.decode([token_id])) :].encode()

@@ -9,13 +9,13 @@ import pytest
 import tokenizers
 
 from berth.inference.core.engine import EngineCore
-from berth.inference.entrypoints.generation import make_engine_requests
 from berth.inference.entrypoints.responses import ChatWriter
+from berth.inference.entrypoints.routes import make_engine_requests
 from berth.inference.text.input_processor import InputProcessor
 from berth.protocol.errors import ApiError
 from berth.protocol.parsing import validate_request
 from berth.protocol.requests import ChatRequest
-from berth.protocol.tool_calls import SPECIAL_TOKENS
+from berth.protocol.tool_calls.formats import SPECIAL_TOKENS
 from tests.support import checkpoints
 from tests.support.engines import FakeExecutor, make_config, run_requests
 from tests.support.tools import TEMPLATES, TOOLS, WEATHER, closed, tool

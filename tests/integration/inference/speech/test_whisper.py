@@ -15,7 +15,6 @@ from berth.inference.speech.decoding import TranscriptionParams
 from berth.inference.speech.transcriber import Transcriber
 from berth.inference.speech.vocabulary import WhisperVocabulary
 from berth.inference.speech.window import Window
-from berth.models.whisper import WhisperConfig
 from berth.protocol.engine_limits import BLOCK_SIZE
 from berth.protocol.errors import ApiError
 from tests.support.engines import DEVICE, EXECUTORS, make_config
@@ -49,9 +48,9 @@ def executor(request):
 
 
 def load_vocabulary(folder, **config_changes):
-    checkpoint = open_checkpoint(folder)
-    config = checkpoint.parse_config(WhisperConfig).model_copy(update=config_changes)
-    return WhisperVocabulary(checkpoint, config)
+    vocab = WhisperVocabulary(open_checkpoint(folder))
+    vocab.config = vocab.config.model_copy(update=config_changes)
+    return vocab
 
 
 def transcribe_together(executor, folder, *cases, num_blocks=2000):

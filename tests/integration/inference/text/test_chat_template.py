@@ -90,5 +90,5 @@ def test_an_endless_render_does_not_block_other_requests(folder):
         endless = pool.submit(template.render, HELLO, {"spin": True})
         wait_until(template._idle_worker.empty)
         assert template.render(HELLO) == "done" and not endless.done()
-    assert isinstance(endless.exception(), ApiError)
+    assert "takes too long" in str(endless.exception())
     assert template.render(HELLO) == "done"

@@ -29,7 +29,7 @@ def test_nan_logits_fail_only_their_own_request():
     engine = make_engine(16, lambda token_ids: [0, np.nan if token_ids[0] else 1])
     requests = [make_request([1], max_tokens=5, num_beams=2), make_request([0], max_tokens=5)]
     failed, healthy = run_requests(engine, requests)
-    assert failed[-1].error and failed[-1].finished
+    assert "finite" in failed[-1].error and failed[-1].finished
     assert list(final_outputs(healthy)[0].token_ids) == [1] * 5
     assert engine.scheduler.make_stats().num_used_blocks == 0
 

@@ -1,17 +1,17 @@
-"""Beam search under both scorers. Integration tests compare it with transformers and Whisper."""
+"""Beam search under transformers' and Whisper's rules. Integration tests compare it with both."""
 
 import itertools
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 
 from berth.inference.core.engine import EngineCore
 from berth.inference.executor_interface import SamplerOutput
-from berth.inference.sampling.beam_search import BeamSearch, TransformersBeamScorer
+from berth.inference.sampling.beam_search import BeamSearch
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.sampling.policy import DecodingPolicy
-from berth.inference.speech.decoding import WhisperBeamScorer
+from berth.inference.speech.decoding import WhisperBeamSearch
 from tests.support.engines import FakeExecutor, final_outputs, make_request, run_requests
 
 EOS = 0
@@ -39,14 +39,14 @@ def test_a_search_as_wide_as_the_tree_finds_the_best_sequences(length_penalty):
     assert [output.score for output in found] == pytest.approx(list(map(score, expected)), abs=1e-5)
 
 
-def run_search(make_scorer, max_tokens=9, **params):
+def run_search(make_search, max_tokens=9, **params):
     """Search with two beams, in a tree where stopping early is likely but scores poorly.
 
     The log probability of the end token is -1.5 in the first two steps, and -0.1 from then on.
     """
     params = SamplingParams(max_tokens, num_beams=2, stop_token_ids=frozenset([EOS]), **params)
     policy = DecodingPolicy(params, [], lambda token_id, is_first: b"")
-    search = BeamSearch(policy, make_scorer(policy))
+    search = make_search(policy)
     for step in itertools.count():
         logprobs = {1: -0.25, EOS: -1.5 if step < 2 else -0.1, 2: -8.0}
         token_ids, scores = zip(*sorted(logprobs.items(), key=lambda item: -item[1]), strict=True)
@@ -57,26 +57,23 @@ def run_search(make_scorer, max_tokens=9, **params):
     return [list(beam.token_ids) for beam in search.finished]
 
 
-def test_the_transformers_scorer_replaces_finished_beams_with_better_ones():
-    assert run_search(TransformersBeamScorer) == [[1, 1, EOS], [1, 1, 1, EOS]]
+def test_the_default_search_replaces_finished_beams_with_better_ones():
+    assert run_search(BeamSearch) == [[1, 1, EOS], [1, 1, 1, EOS]]
 
 
 def test_early_stopping_ends_the_search_once_enough_beams_have_finished():
-    assert run_search(TransformersBeamScorer, early_stopping=True) == [[1, EOS], [EOS]]
+    assert run_search(BeamSearch, early_stopping=True) == [[1, EOS], [EOS]]
 
 
-def test_the_whisper_scorer_keeps_the_first_beams_to_finish():
-    assert run_search(lambda _: WhisperBeamScorer(2, patience=1)) == [[EOS], [1, EOS]]
+def test_whispers_search_keeps_the_first_beams_to_finish():
+    assert run_search(partial(WhisperBeamSearch, patience=1)) == [[EOS], [1, EOS]]
 
 
-def test_patience_makes_the_whisper_scorer_wait_for_more_beams():
-    assert run_search(lambda _: WhisperBeamScorer(2, patience=1.5)) == [
-        [EOS],
-        [1, EOS],
-        [1, 1, EOS],
-    ]
+def test_patience_makes_whispers_search_wait_for_more_beams():
+    finished = run_search(partial(WhisperBeamSearch, patience=1.5))
+    assert finished == [[EOS], [1, EOS], [1, 1, EOS]]
 
 
 @pytest.mark.parametrize(("patience", "max_tokens"), [(0.5, 9), (1, 1)])
-def test_the_whisper_scorer_fills_up_with_unfinished_beams(patience, max_tokens):
-    assert run_search(lambda _: WhisperBeamScorer(2, patience), max_tokens) == [[EOS], [1]]
+def test_whispers_search_fills_up_with_unfinished_beams(patience, max_tokens):
+    assert run_search(partial(WhisperBeamSearch, patience=patience), max_tokens) == [[EOS], [1]]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from berth.inference.entrypoints.generation import make_engine_requests
+from berth.inference.entrypoints.routes import make_engine_requests
 from berth.inference.text.chat_template import ChatTemplate
 from berth.inference.text.input_processor import InputProcessor
 from berth.protocol.errors import ApiError

@@ -1,4 +1,7 @@
-"""Batches the texts of concurrent embedding requests, and pools their hidden states."""
+"""Tokenizing, batching and pooling for embedding models.
+
+These models have no KV cache and no decoding, so they bypass the scheduler.
+"""
 
 import asyncio
 from collections import deque
@@ -9,14 +12,67 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from berth.inference.config import EngineConfig
 from berth.inference.executor_interface import DeviceOutOfMemory, Embedder
+from berth.inference.text.tokenizer import Tokenizer
+from berth.models.bert import BertConfig
 from berth.protocol.engine_limits import MAX_EMBEDDING_SEQS
-from berth.protocol.errors import ApiError
+from berth.protocol.errors import ApiError, FieldError
 
 Vector = NDArray[np.float32]
 # Each reduces [tokens, hidden size] to a new array, as the next step overwrites the hidden states.
 _POOLERS = {"cls": lambda x: x[0].copy(), "mean": lambda x: x.mean(0), "max": lambda x: x.max(0)}
 _OUT_OF_MEMORY_MESSAGE = "The device ran out of memory during this request. Try again."
+
+
+class EmbeddingProcessor:
+    """Tokenizes texts and normalizes vectors as sentence-transformers does, on any thread."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.model_config = config.checkpoint.parse_config(BertConfig)
+        self._tokenizer = Tokenizer(config.checkpoint.tokenizer())
+        self._max_model_len = config.max_model_len
+
+    def tokenize(self, item: str | list[int], index: int, truncate_to: int | None) -> list[int]:
+        """Return the token ids of the input at `index`. Raises `ApiError` if it is invalid.
+
+        An input that is too long is refused unless `truncate_to` is set. A value of -1 truncates it
+        to the model's own limit.
+        """
+        max_len = self._max_model_len
+        if truncate_to and truncate_to > 0:
+            max_len = min(truncate_to, max_len)
+        if isinstance(item, str):
+            # Text beyond this cannot fit, and cutting it bounds the tokenizer's work.
+            text = item.strip()[: (max_len + 1) * self._tokenizer.max_chars_per_word]
+            text = text.lower() if self.model_config.sentence.do_lower_case else text
+            token_ids = self._tokenizer.encode(text, add_special_tokens=True)
+        else:
+            token_ids = item
+        if len(token_ids) > max_len:
+            if not truncate_to:
+                raise FieldError(
+                    "input",
+                    f"item {index} is longer than this model's limit of {max_len} tokens. Split "
+                    "it, or set truncate_prompt_tokens to -1 to embed only its start.",
+                    code="context_length_exceeded",
+                )
+            # A truncated text keeps the special token that closes it.
+            last_id = token_ids[-1 if isinstance(item, str) else max_len - 1]
+            token_ids = [*token_ids[: max_len - 1], last_id]
+        max_id = self.model_config.vocab_size - 1
+        if not token_ids or min(token_ids) < 0 or max(token_ids) > max_id:
+            raise FieldError("input", f"item {index} must be text or token ids 0 to {max_id}.")
+        return token_ids
+
+    def stack_vectors(self, vectors: list[Vector], dimensions: int | None) -> NDArray[np.float32]:
+        """Return one row for each vector, cut to `dimensions`, and normalized as configured."""
+        matrix = np.stack(vectors)[:, :dimensions]
+        if self.model_config.sentence.normalize:
+            matrix /= np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-12)
+        if not np.isfinite(matrix).all():
+            raise ApiError("The model produced an embedding that is not finite.", status=500)
+        return matrix
 
 
 @dataclass

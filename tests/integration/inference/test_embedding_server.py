@@ -12,7 +12,7 @@ import berth
 from berth.errors import InputError
 from tests.support.servers import fetch, run_server
 
-PROSE = " ".join((Path(__file__).parents[3] / "support/prose.txt").read_text().split())
+PROSE = " ".join((Path(__file__).parents[2] / "support/prose.txt").read_text().split())
 TEXTS = ["Hi", "  The cat sat.\n", "Größe, 東京 and 🙂", "", PROSE[:900], *PROSE.split(". ")]
 
 

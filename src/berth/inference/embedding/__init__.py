@@ -1,1 +1,0 @@
-"""Embedding models. They have no KV cache and no decoding, so they bypass the scheduler."""
