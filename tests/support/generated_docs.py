@@ -20,6 +20,7 @@ from berth.cli import app
 from berth.config import recipes
 from berth.config.options import OPTIONS
 from berth.config.schemas import deployment_schema, recipe_schema
+from berth.config.settings import Usage
 from berth.gateway.frontends import FRONTENDS
 from berth.gateway.metrics import Metrics
 from berth.gateway.openapi import build_openapi_document
@@ -67,10 +68,13 @@ def join_as_code(words):
 
 def format_options(*group_words):
     def format_row(option):
-        flag = f"`{option.flag} {option.metavar or ''}".strip() + "`"
-        files = {"recipe": option.in_recipe, "deployment": option.in_deployment}
+        flag = f"`{option.flag} {option.syntax.metavar or ''}".strip() + "`"
+        files = {
+            "recipe": Usage.IN_RECIPE in option.usage,
+            "deployment": Usage.NOT_IN_FILES not in option.usage,
+        }
         in_files = ", ".join(name for name, is_allowed in files.items() if is_allowed)
-        meaning = f"{option.help} Repeatable." if option.repeatable else option.help
+        meaning = f"{option.help} Repeatable." if option.syntax.repeatable else option.help
         return flag, option.default_text, in_files, meaning
 
     rows = [format_row(o) for o in OPTIONS.values() if o.group == " ".join(group_words)]
