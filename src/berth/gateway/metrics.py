@@ -56,6 +56,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def get_totals(self, model: str) -> dict[str, int]:
+        """Return a model's request and token counts, with estimates for its running streams."""
         return {key: self._totals[model][key] for key in _TOTALS}
 
     def observe_request(self, model: str, status: int, start_time: float) -> None:
@@ -79,7 +80,8 @@ class Metrics(Collector):
         """Estimate one token for each event, so that the totals move while a stream runs."""
         totals, estimated_tokens, last_usage = self._totals[model], 0, dict[str, int]()
         async for data in body:
-            if usage := _find_usage(data):  # some engines report a running total in every event
+            # Some engines report a running total in every event.
+            if b'"usage"' in data and (usage := _find_usage(data)):
                 last_usage = usage
                 new_tokens = max(0, usage.get("completion", 0) - estimated_tokens)
             else:
@@ -97,28 +99,20 @@ class Metrics(Collector):
             self._totals[model][f"{kind}_tokens"] += count
 
     def collect(self) -> Iterator[Metric]:
-        labels = ["model", "replica"]
-        queued = GaugeMetricFamily(
-            "berth_queued", "Requests that are waiting for a replica.", labels=["model"]
-        )
-        ready = GaugeMetricFamily(
-            "berth_replica_ready", "1 if the replica can take requests, or else 0.", labels=labels
-        )
-        in_flight = GaugeMetricFamily(
-            "berth_replica_in_flight", "Requests that the replica is running.", labels=labels
-        )
-        served = CounterMetricFamily(
-            "berth_replica_served", "Requests that the replica has completed.", labels=labels
-        )
-        restarts = CounterMetricFamily(
-            "berth_replica_restarts", "Times that the replica's engine restarted.", labels=labels
-        )
+        """Yield the metrics that are read from the replica pools. Each scrape calls this."""
+        gauge = partial(GaugeMetricFamily, labels=["model", "replica"])
+        counter = partial(CounterMetricFamily, labels=["model", "replica"])
+        queued = gauge("berth_queued", "Requests that are waiting for a replica.", labels=["model"])
+        ready = gauge("berth_replica_ready", "1 if the replica can take requests, or else 0.")
+        in_flight = gauge("berth_replica_in_flight", "Requests that the replica is running.")
+        served = counter("berth_replica_served", "Requests that the replica has completed.")
+        restarts = counter("berth_replica_restarts", "Times that the replica's engine restarted.")
         for model in self._manager.list():
             queued.add_metric([model.name], len(model.pool.queue))
             for stats in model.pool.replicas:
-                values = [model.name, str(stats.number)]
-                ready.add_metric(values, stats.replica.state == "ready")
-                in_flight.add_metric(values, stats.in_flight)
-                served.add_metric(values, stats.served)
-                restarts.add_metric(values, stats.replica.restarts)
+                labels = [model.name, str(stats.number)]
+                ready.add_metric(labels, stats.replica.state == "ready")
+                in_flight.add_metric(labels, stats.in_flight)
+                served.add_metric(labels, stats.served)
+                restarts.add_metric(labels, stats.replica.restarts)
         yield from (queued, ready, in_flight, served, restarts)

@@ -12,6 +12,9 @@ from berth.http.frontend import ApiRoute, Frontend
 from berth.utils.validation import Json
 
 _JSON = "application/json"
+# Second names for three schemas, which generated clients may refer to.
+_ALIASES = {"Error": "ErrorResponse", "Message": "ChatMessage", "WantedTensor": "RequestedOutput"}
+_SCHEMAS = "#/components/schemas/"
 
 
 def build_openapi_document(frontends: Sequence[type[Frontend]] = FRONTENDS) -> Json:
@@ -20,20 +23,22 @@ def build_openapi_document(frontends: Sequence[type[Frontend]] = FRONTENDS) -> J
     types = {t for f, route in routes for t in (route.request, route.response, f.error_type) if t}
     references, definitions = TypeAdapter.json_schemas(
         [(type_, "validation", TypeAdapter(type_)) for type_ in types],
-        ref_template="#/components/schemas/{model}",
+        ref_template=_SCHEMAS + "{model}",
     )
     schemas = {type_: schema for (type_, _), schema in references.items()}
     paths: dict[str, Json] = {}
     for frontend, route in routes:
         operations = paths.setdefault(route.path.replace(":path}", "}"), {})
         operations[route.method.lower()] = _describe_operation(frontend, route, schemas)
+    aliases = {alias: {"$ref": _SCHEMAS + name} for alias, name in _ALIASES.items()}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Berth", "version": "1"},
         "paths": paths,
+        "security": _describe_security(Frontend),
         "components": {
-            "schemas": standardize_bounds(definitions["$defs"]),
-            "securitySchemes": {f.key_header: _describe_key(f.key_header) for f in frontends},
+            "schemas": standardize_bounds(definitions["$defs"]) | aliases,
+            "securitySchemes": dict(map(_describe_key, frontends)),
         },
     }
 
@@ -53,9 +58,8 @@ def _describe_operation(
     if not content:  # a probe, which answers with its status alone
         responses["400"] = {"description": "The server or the model is not ready."}
     summary = (route.handler.__doc__ or "").partition("\n")[0]
-    operation: Json = {"summary": summary, "responses": responses}
-    if not route.public:
-        operation["security"] = [{}, {frontend.key_header: []}]  # {} is a server with no key
+    security = [{}] if route.public else _describe_security(frontend)
+    operation: Json = {"summary": summary, "responses": responses, "security": security}
     if names := re.findall(r"{(\w+)", route.path):
         parameter = {"in": "path", "required": True, "schema": {"type": "string"}}
         operation["parameters"] = [{"name": name, **parameter} for name in names]
@@ -65,7 +69,13 @@ def _describe_operation(
     return operation
 
 
-def _describe_key(header: str) -> Json:
-    if header == "Authorization":
-        return {"type": "http", "scheme": "bearer"}
-    return {"type": "apiKey", "in": "header", "name": header}
+def _describe_key(frontend: type[Frontend]) -> tuple[str, Json]:
+    """Return the name and the definition of a front end's security scheme."""
+    if (header := frontend.key_header) == "Authorization":
+        return "key", {"type": "http", "scheme": "bearer"}
+    return header, {"type": "apiKey", "in": "header", "name": header}
+
+
+def _describe_security(frontend: type[Frontend]) -> list[Json]:
+    name, _ = _describe_key(frontend)
+    return [{}, {name: []}]  # {} stands for a server that has no key

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from berth.audio.recording import Recording
@@ -35,7 +34,7 @@ class _UpstreamRequest(NamedTuple):
 
 
 class Router:
-    """The path from every front end to the engines.
+    """Takes a parsed request from any front end, and sends it to a replica of its model.
 
     `generate`, `embed` and `transcribe` look the model up at once. Entering their result loads the
     model if necessary, waits for a replica and sends the request.
@@ -60,7 +59,7 @@ class Router:
             raise models[0].pool.unavailable_error()
 
     def find_model(self, name: str | None, task: str | None = None) -> tuple[ManagedModel, str]:
-        """Return a model, and its name as it is served. With no name, the first one for `task`."""
+        """Return a model and its served name. With no name, return the first model for `task`."""
         models = sorted(self._list_models(), key=lambda model: task not in (None, model.task))
         by_name = {served_name: model for model in models for served_name in model.names}
         if name is None:
@@ -134,7 +133,7 @@ class Router:
                     upstream = prepare(loaded)
                 async with _forward(loaded.pool, upstream) as reply:
                     body = self.metrics.observe_body(model.name, reply.body, start_time)
-                    yield replace(reply, body=body)
+                    yield reply._replace(body=body)
                     status = reply.status
         except ApiError as error:
             status = error.status
@@ -184,7 +183,7 @@ async def _forward(pool: ReplicaPool, upstream: _UpstreamRequest) -> AsyncIterat
             # A whole reply is counted before it is sent, so its client sees it in `/status`.
             if isinstance(reply.body, bytes) and reply.status < 400:
                 stats.served += 1
-            yield replace(reply, queued_seconds=queued_seconds)
+            yield reply._replace(queued_seconds=queued_seconds)
             if not isinstance(reply.body, bytes):
                 stats.served += 1
             return

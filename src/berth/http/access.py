@@ -1,4 +1,4 @@
-"""Decides whether a request may enter, from its API key and its Host and Origin headers."""
+"""Decides whether a request is allowed, from its API key and its Host and Origin headers."""
 
 import hashlib
 import hmac
@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from berth.http.frontend import Frontend
 from berth.protocol.errors import ApiError, shorten
 
-# Nobody can register a public name under these.
+# Nobody can register a public domain name with one of these suffixes.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa", ".svc")
 
 # The index of the API key that the current request came with.
@@ -28,7 +28,7 @@ def find_key(given: str | None, keys: Sequence[str]) -> int | None:
 
 
 class AccessPolicy:
-    """Who may use a server.
+    """The rules for who may use a server.
 
     Any one of `keys` admits a request; if there are none, no key is needed. `origins` lists the
     other sites whose pages may call the server, and `hosts` its public names. Both accept `*`.
@@ -42,7 +42,7 @@ class AccessPolicy:
         self._hosts = {*hosts, socket.gethostname().lower()}
 
     def check(self, headers: Mapping[str, str], frontend: Frontend) -> None:
-        """Raise a 401 or a 403 unless the request may enter."""
+        """Raise a 401 or a 403 unless the request is allowed."""
         host, origin = headers.get("host", ""), headers.get("origin")
         # In DNS rebinding, another site's page reaches a local server under that site's own name.
         if "*" not in self._hosts and not self._is_allowed_host(name := _parse_host_name(host)):
@@ -63,9 +63,11 @@ class AccessPolicy:
             raise ApiError(message, status=401, code="invalid_api_key")
 
     def _is_allowed_origin(self, origin: str, host: str) -> bool:
+        """Allow the server's own page, and the listed origins."""
         return origin.partition("://")[2] == host or origin in self.origins or "*" in self.origins
 
     def _is_allowed_host(self, name: str) -> bool:
+        """Allow the listed names, and any that public DNS cannot serve, such as an IP address."""
         if name in self._hosts or name.endswith(_PRIVATE_SUFFIXES):
             return True
         try:

@@ -20,7 +20,7 @@ from berth.protocol.errors import ApiError, shorten
 
 
 def create_app(frontends: Sequence[Frontend], access: AccessPolicy) -> Starlette:
-    """Serve the routes of `frontends`. The first one answers for paths that no other claims."""
+    """Serve the routes of `frontends`. The first one also reports the errors for unknown paths."""
     table = _RouteTable(frontends)
     middleware = [Middleware(_AccessMiddleware, access, table)]
     if access.origins:
@@ -43,29 +43,27 @@ class _RouteTable:
         self._rewritten_prefixes = tuple(self._rewrites)
         self.public_paths: set[str] = set()
         self.routes: list[tuple[Route, Frontend]] = []
-        aliases = []
         for frontend in frontends:
             for spec in frontend.list_routes():
                 endpoint = CancellableEndpoint(partial(spec.handler, frontend), frontend)
                 self.routes.append((Route(spec.path, endpoint, methods=[spec.method]), frontend))
                 if spec.public:
                     self.public_paths.add(spec.path)
-                if (alias := spec.path.removeprefix(frontend.optional_prefix or "")) != spec.path:
-                    aliases.append((Route(alias, endpoint, methods=[spec.method]), frontend))
-        self.routes += aliases  # last, so that an alias never hides a declared route
 
     def rewrite_path(self, path: str) -> str:
+        """Apply the first of the front ends' `path_rewrites` that matches."""
         if not path.startswith(self._rewritten_prefixes):
             return path
         prefix = next(prefix for prefix in self._rewrites if path.startswith(prefix))
         return self._rewrites[prefix] + path.removeprefix(prefix)
 
     def find_frontend(self, path: str) -> Frontend:
+        """Return the front end whose key header and error shape apply to a path."""
         for route, frontend in self.routes:
             if route.path_regex.match(path):
                 return frontend
-        claimants = (f for f in self._frontends if f.path_prefix and path.startswith(f.path_prefix))
-        return next(claimants, self._frontends[0])
+        by_prefix = (f for f in self._frontends if f.path_prefix and path.startswith(f.path_prefix))
+        return next(by_prefix, self._frontends[0])
 
 
 class _AccessMiddleware:

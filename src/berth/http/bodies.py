@@ -13,7 +13,6 @@ from berth.utils.validation import Json
 
 # A body up to this size is parsed on the event loop, and does not count toward `max_held_bytes`.
 _SMALL_BODY_BYTES = 2**18
-_RESERVED_BYTES_KEY = "berth.reserved_bytes"  # in the ASGI scope
 
 
 async def read_small_json(request: Request) -> Json:
@@ -35,7 +34,7 @@ class BodyReader:
 
     def __init__(self, limits: RequestLimits) -> None:
         self.limits = limits
-        self._held_bytes = 0
+        self._held_bytes: dict[Request, int] = {}
 
     async def parse(self, request_type: type[RequestT], request: Request) -> RequestT:
         """Read a JSON body and validate it as `request_type`."""
@@ -65,18 +64,16 @@ class BodyReader:
             yield chunk
 
     def reserve(self, request: Request, size_bytes: int) -> None:
-        """Count a request as holding `size_bytes`, or raise a 429. The only holder has no limit."""
+        """Count a request as holding `size_bytes`, or raise a 429 if the total would be too large.
+
+        A request is never refused while no other holds a large body.
+        """
         if size_bytes <= _SMALL_BODY_BYTES:
             return
-        scope = request.scope
-        if _RESERVED_BYTES_KEY not in scope:
-            scope[_RESERVED_BYTES_KEY] = 0
-            call_on_request_end(scope, lambda: self._release(scope[_RESERVED_BYTES_KEY]))
-        others_bytes = self._held_bytes - scope[_RESERVED_BYTES_KEY]
+        others_bytes = sum(self._held_bytes.values()) - self._held_bytes.get(request, 0)
         if others_bytes and others_bytes + size_bytes > self.limits.max_held_bytes:
             message = "The server holds too many large requests (--max-held-bytes). Try again."
             raise ApiError(message, status=429, code="overloaded", retry_after_seconds=1)
-        scope[_RESERVED_BYTES_KEY], self._held_bytes = size_bytes, others_bytes + size_bytes
-
-    def _release(self, size_bytes: int) -> None:
-        self._held_bytes -= size_bytes
+        if request not in self._held_bytes:
+            call_on_request_end(request.scope, lambda: self._held_bytes.pop(request))
+        self._held_bytes[request] = size_bytes

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from berth.http.frontend import Frontend, ReplyContext
-from berth.protocol.errors import ApiError, report_full_disk
+from berth.protocol.errors import ApiError
 
 _EXIT_STACK_KEY = "berth.exit_stack"  # in the ASGI scope
 
@@ -32,8 +32,7 @@ class CancellableEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with ExitStack() as scope[_EXIT_STACK_KEY]:
             try:
-                with report_full_disk():
-                    result = await self._handler(Request(scope, receive))
+                result = await self._handler(Request(scope, receive))
             except ClientDisconnect:
                 return
             if isinstance(result, Response):
@@ -77,6 +76,6 @@ async def _run_until_disconnect(work: Awaitable[None], receive: Receive) -> None
         task.result()
 
 
-def call_on_request_end(scope: Scope, callback: Callable[[], None]) -> None:
+def call_on_request_end(scope: Scope, callback: Callable[[], object]) -> None:
     """Register a callback that runs when the request ends, however it ends."""
     scope[_EXIT_STACK_KEY].callback(callback)

@@ -5,7 +5,8 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
+from pydantic.alias_generators import to_pascal
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -36,7 +37,7 @@ class ApiRoute:
     documented: bool = True
     request: Any = None  # the body's type, which can be anything that pydantic has a schema for
     request_media_type: str = "application/json"
-    response: Any = Json  # the type of a successful response, or None if it is never JSON
+    response: Any = Json  # a type, a dict of each field's type, or None if it is never JSON
     streams: bool = False
     other_media_types: Sequence[str] = ()
 
@@ -44,6 +45,9 @@ class ApiRoute:
 
     def __call__(self, handler: RouteHandler) -> "ApiRoute":
         self.handler = handler
+        if isinstance(self.response, dict):
+            fields: Json = {name: (type_, ...) for name, type_ in self.response.items()}
+            self.response = create_model(f"{to_pascal(handler.__name__)}Response", **fields)
         return self
 
 
@@ -71,9 +75,7 @@ class Frontend:
 
     # A request that matches no route gets this API's error shape if its path has this prefix.
     path_prefix: ClassVar[str | None] = None
-    # Routes also work without this prefix, unless another route has that path.
-    optional_prefix: ClassVar[str | None] = None
-    # Path prefixes to replace before routing, so that this API can reuse another's routes.
+    # Path prefixes to replace before routing, which gives routes other paths that work too.
     path_rewrites: ClassVar[Mapping[str, str]] = {}
     # The header that holds the API key. In `Authorization`, the key follows `Bearer`.
     key_header: ClassVar[str] = "Authorization"
@@ -82,6 +84,7 @@ class Frontend:
 
     @classmethod
     def list_routes(cls) -> list[ApiRoute]:
+        """Return the routes that this class and its bases declare."""
         members = (member for base in cls.__mro__ for member in vars(base).values())
         return [member for member in members if isinstance(member, ApiRoute)]
 

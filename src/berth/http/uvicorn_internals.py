@@ -18,7 +18,7 @@ from berth.protocol.errors import ApiError
 
 _SHUTDOWN_SECONDS = 2
 _MAX_HEADER_BYTES = 64 * 2**10
-_MIN_PROGRESS_BYTES = 4 * 2**10  # less than this is a trickle, which does not reset a timeout
+_MIN_PROGRESS_BYTES = 4 * 2**10  # a smaller transfer does not reset a timeout
 _CHECKS_PER_TIMEOUT = 4
 
 
@@ -38,7 +38,7 @@ class EmbeddedServer(uvicorn.Server):
         asyncio.get_running_loop().call_later(_SHUTDOWN_SECONDS, self._abort_connections)
 
     def _abort_connections(self) -> None:
-        """A request that is still running sees this as its client disconnecting."""
+        """Close every connection. A running request sees this as its client disconnecting."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
@@ -101,7 +101,7 @@ class TimeoutProtocol(HttpToolsProtocol):
         super().resume_writing()
 
     def _close(self) -> None:
-        """Wait for the rest of the body, or the client would get a broken pipe and no response."""
+        """Close once the body has arrived, or the client would get a broken pipe, not a reply."""
         self._close_after_body = self._receiving == "body"
         if not self._close_after_body:
             self.transport.close()

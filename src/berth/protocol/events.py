@@ -12,11 +12,11 @@ from pydantic_core import from_json
 
 from berth.protocol.errors import ApiError
 from berth.protocol.reply import Reply
-from berth.protocol.sse import SSEParser
+from berth.protocol.sse import parse_events
 from berth.utils.validation import Json
 
 
-@dataclass(frozen=True)
+@dataclass
 class TextDelta:
     """More of a choice's text, with its tokens' log-probabilities if they were requested."""
 
@@ -25,7 +25,7 @@ class TextDelta:
     token_logprobs: list[float] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReasoningDelta:
     """More of a choice's reasoning, for a model that is served with `--split-reasoning`."""
 
@@ -33,7 +33,7 @@ class ReasoningDelta:
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class ToolCallDelta:
     """More of a tool call's JSON arguments. The call's first delta has its id and name."""
 
@@ -44,7 +44,7 @@ class ToolCallDelta:
     name: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Finish:
     """The end of a choice. `reason` is OpenAI's: `stop`, `length` or `tool_calls`."""
 
@@ -52,7 +52,7 @@ class Finish:
     reason: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Usage:
     """The request's token counts. A stream has them only with `stream_options.include_usage`."""
 
@@ -84,42 +84,48 @@ def read_body(reply: Reply) -> bytes:
 
 async def _decode_body(body: bytes | AsyncIterator[bytes]) -> AsyncIterator[list[GenerationEvent]]:
     if isinstance(body, bytes):
-        yield list(_decode_chunk(from_json(body)))
+        yield _decode_chunk(from_json(body))
         return
-    parser = SSEParser()
     async for data in body:
-        for payload in parser.feed(data):
+        for payload in parse_events(data):
             if payload.startswith(b"{"):
-                yield list(_decode_chunk(from_json(payload)))
+                yield _decode_chunk(from_json(payload))
 
 
-def _decode_chunk(chunk: Json) -> Iterator[GenerationEvent]:
+def _decode_chunk(chunk: Json) -> list[GenerationEvent]:
     if "error" in chunk:
         raise _decode_error(chunk["error"], 500)
+    events: list[GenerationEvent] = []
     for choice in chunk.get("choices") or ():
-        yield from _decode_choice(choice)
+        index = choice.get("index", 0)
+        if "text" not in choice:
+            events += _decode_chat_choice(index, choice)
+        elif logprobs := choice.get("logprobs"):
+            events.append(TextDelta(index, choice["text"], logprobs["token_logprobs"]))
+        elif choice["text"]:
+            events.append(TextDelta(index, choice["text"]))
+        if reason := choice.get("finish_reason"):
+            events.append(Finish(index, reason))
     if usage := chunk.get("usage"):
-        cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        yield Usage(usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0), cached_tokens)
+        counts = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
+        details = usage.get("prompt_tokens_details") or {}
+        events.append(Usage(*counts, details.get("cached_tokens") or 0))
+    return events
 
 
-def _decode_choice(choice: Json) -> Iterator[GenerationEvent]:
-    index = choice.get("index", 0)
+def _decode_chat_choice(index: int, choice: Json) -> Iterator[GenerationEvent]:
     message = choice.get("delta") or choice.get("message") or {}
     if reasoning := message.get("reasoning_content"):
         yield ReasoningDelta(index, reasoning)
-    text = choice.get("text") or message.get("content") or ""
-    if logprobs := choice.get("logprobs"):  # chat has `content`; completions have `token_logprobs`
-        chat_logprobs = [entry["logprob"] for entry in logprobs.get("content") or ()]
-        yield TextDelta(index, text, logprobs.get("token_logprobs", chat_logprobs))
+    text = message.get("content") or ""
+    if logprobs := choice.get("logprobs"):
+        yield TextDelta(index, text, [entry["logprob"] for entry in logprobs.get("content") or ()])
     elif text:
         yield TextDelta(index, text)
     for position, call in enumerate(message.get("tool_calls") or ()):
         function, call_index = call.get("function") or {}, call.get("index", position)
         arguments = function.get("arguments") or ""
         yield ToolCallDelta(index, call_index, arguments, call.get("id"), function.get("name"))
-    if reason := choice.get("finish_reason"):
-        yield Finish(index, reason)
 
 
 def _decode_error(error: Json, status: int) -> ApiError:

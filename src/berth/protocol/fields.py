@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
+from pydantic import BeforeValidator, PlainValidator
 
-from berth.utils.validation import drop_nulls
+from berth.utils.validation import JsonSection
 
 
 def _accept_whole_float(value: object) -> object:
-    """JSON has one number type, and some clients write 16 as 16.0."""
+    """Convert a float such as 16.0 to an integer, since JSON has only one number type."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -31,12 +31,5 @@ Integer = Annotated[int, BeforeValidator(_accept_whole_float)]
 Prompts = Annotated[list[Any], PlainValidator(_validate_prompts, _Prompt | list[_Prompt])]
 
 
-class RequestModel(BaseModel):
+class RequestModel(JsonSection, strict=True, extra="forbid"):
     """A JSON request body. Types are strict, unknown fields are refused, and null means absent."""
-
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, content: object) -> object:
-        return drop_nulls(content)

@@ -21,7 +21,7 @@ _LIST_LIMITS = {
 
 @dataclass(frozen=True)
 class RequestLimits:
-    """How much one request may ask for. Each field is an option, and its docstring is the help."""
+    """The limits on what a request may ask for. Each is an option, with its docstring as help."""
 
     max_body_bytes: int = 32 * MIB
     """Maximum size of a JSON request body."""

@@ -1,7 +1,7 @@
 """An engine's reply to a request, still in the bytes that the engine wrote."""
 
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from berth.protocol.requests import EmbeddingRequest, GenerationRequest
 from berth.protocol.speech import SpeechRequest
@@ -9,8 +9,7 @@ from berth.protocol.speech import SpeechRequest
 AnyRequest = GenerationRequest | SpeechRequest | EmbeddingRequest
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     """A whole response body, or a stream in which each item holds one or more whole events.
 
     If a stream raises ApiError, the client receives it as a final error event.

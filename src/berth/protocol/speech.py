@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from berth.protocol.errors import ApiError, FieldError, shorten
@@ -24,10 +24,9 @@ def _normalize_language(value: object) -> object:
     return code
 
 
-class SpeechRequest(BaseModel):
+class SpeechRequest(BaseModel, extra="forbid", allow_inf_nan=False, frozen=True):
     """The options of a transcription. Types are lax, since a form sends numbers as text."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
     route: ClassVar[str] = "/transcribe"  # the built-in engine's private route
 
     model: str | None = None

@@ -1,8 +1,11 @@
 """Writes and parses server-sent events (SSE), as OpenAI's streaming routes use them."""
 
+import re
+
 SSE_MEDIA_TYPE = "text/event-stream"
 _EVENT_END = b"\n\n"
 _DONE = b"[DONE]"
+_DATA_LINE = re.compile(rb"^data: ?(.*)", re.MULTILINE)
 
 
 def encode_event(data: bytes) -> bytes:
@@ -15,12 +18,8 @@ DONE_EVENT = encode_event(_DONE)
 
 def parse_events(events: bytes) -> list[bytes]:
     """Return the data of each whole event, including `[DONE]`. Comments are skipped."""
-    payloads = []
-    for event in events.split(_EVENT_END):
-        lines = [line for line in event.split(b"\n") if line.startswith(b"data:")]
-        if lines:
-            payloads.append(b"\n".join(line.removeprefix(b"data:").strip() for line in lines))
-    return payloads
+    lines_by_event = map(_DATA_LINE.findall, events.split(_EVENT_END))
+    return [b"\n".join(lines).strip() for lines in lines_by_event if lines]
 
 
 class SSEParser:

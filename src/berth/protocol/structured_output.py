@@ -4,6 +4,7 @@ Pydantic models check these fields, but a request keeps them as plain JSON in th
 order. Chat templates print tools as they are, so a different order would be a different prompt.
 """
 
+import re
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PlainValidator, TypeAdapter
@@ -15,6 +16,7 @@ from berth.utils.validation import Json
 MAX_SCHEMA_BYTES = 256 * 2**10
 MAX_SCHEMA_DEPTH = 64
 MAX_TOOLS = 512
+_FUNCTION_NAME = re.compile(r"^[\w.:/@+-]{1,128}(?!\n)$")  # `$` alone would allow a final newline
 
 
 def _check_schema(schema: Json) -> Json:
@@ -73,7 +75,7 @@ class JsonSchemaFormat(BaseModel, strict=True):
 class FunctionDefinition(BaseModel, strict=True):
     """A function that the model may call."""
 
-    name: str = Field(pattern=r"^[\w.:/@+-]{1,128}$")
+    name: str = Field(pattern=_FUNCTION_NAME)
     description: Annotated[str | None, BeforeValidator(lambda value: value or None)] = None
     parameters: Annotated[_JsonSchema, AfterValidator(_require_object_type)] | None = None
 
@@ -131,7 +133,7 @@ def _validate_tool_choice(value: object) -> object:
 
 ResponseFormat = Annotated[Json, PlainValidator(_validate_response_format, _AnyFormat)]
 Tool = Annotated[Json, PlainValidator(_validate_tool, FunctionTool)]
-ToolChoice = Annotated[Any, PlainValidator(_validate_tool_choice, _ToolMode | FunctionReference)]
+ToolChoice = Annotated[Any, PlainValidator(_validate_tool_choice, _ToolMode | FunctionTool)]
 
 
 def get_response_schema(response_format: Json) -> Json | None:

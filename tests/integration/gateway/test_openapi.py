@@ -30,8 +30,7 @@ def test_every_route_is_in_the_document(server_with_every_task):
     assert document == build_openapi_document()
     schema.validate()
     routed = {route.path.replace(":path", "") for route in make_gateway().app.routes}
-    aliases = {path for path in routed if f"/v1{path}" in document["paths"]} - {"/health"}
-    assert routed - aliases - {"/", "/openapi.json"} == set(document["paths"])
+    assert routed - {"/", "/openapi.json"} == set(document["paths"])
 
 
 def use_served_model(case):

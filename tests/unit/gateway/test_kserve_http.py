@@ -33,6 +33,7 @@ def choice(index, text, *logprobs):
         ("GET", f"{MODEL}/versions/1/ready", 200),
         ("GET", f"{MODEL}/stats", 200),
         ("GET", "/v2/models/stats", 200),
+        ("GET", "/v2/models/stats/versions/1", 200),
         ("GET", f"{MODEL}/versions/2", 404),
         ("GET", "/v2/models/other/config", 404),
         ("GET", "/v2/nothing", 404),

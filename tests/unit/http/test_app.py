@@ -1,5 +1,8 @@
 """Access checks and error handling of an application that is built from front ends."""
 
+import errno
+from typing import ClassVar
+
 import pytest
 from starlette.responses import JSONResponse
 from starlette.testclient import TestClient
@@ -10,7 +13,7 @@ from berth.http.frontend import ApiRoute, Frontend
 
 
 class EchoFrontend(Frontend):
-    optional_prefix = "/v1"
+    path_rewrites: ClassVar = {"/echo/": "/v1/echo/"}
 
     @ApiRoute("GET", "/v1/health")
     async def get_details(self, request):
@@ -26,7 +29,7 @@ class EchoFrontend(Frontend):
 
     @ApiRoute("GET", "/broken")
     async def fail(self, request):
-        raise RuntimeError("a private detail")
+        raise FileNotFoundError(errno.ENOENT, "a private detail")
 
 
 def connect(root_path="", **policy):
@@ -38,7 +41,7 @@ def get_code(response):
     return None if response.is_success else response.json()["error"]["code"]
 
 
-def test_the_optional_prefix_never_hides_a_declared_route():
+def test_only_the_listed_prefixes_are_rewritten():
     paths = ["/v1/echo/a", "/echo/a", "/v1/health", "/health"]
     assert [connect().get(path).json() for path in paths] == ["a", "a", "details", "health"]
 

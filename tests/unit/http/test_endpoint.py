@@ -2,12 +2,8 @@
 
 import asyncio
 import contextlib
-import errno
-
-import pytest
 
 from berth.http.endpoint import CancellableEndpoint, call_on_request_end
-from berth.protocol.errors import ApiError
 from berth.protocol.reply import Reply
 
 
@@ -44,12 +40,3 @@ def test_a_disconnect_cancels_the_work_and_then_runs_the_callbacks():
 
     asyncio.run(run())
     assert log == ["work ended", "callback"]
-
-
-def test_a_full_disk_is_reported_as_507():
-    async def handler(request):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    with pytest.raises(ApiError) as raised:
-        asyncio.run(CancellableEndpoint(handler)({"type": "http"}, None, None))
-    assert (raised.value.status, raised.value.code) == (507, "disk_full")

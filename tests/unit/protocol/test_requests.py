@@ -37,6 +37,10 @@ def test_a_tool_keeps_its_key_order_and_loses_its_nulls():
     assert list(kept["function"]) == ["strict", "parameters", "name"]
 
 
+def test_a_tools_name_may_have_any_unicode_letters_and_digits():
+    assert chat(tools=[tool(name="área_m²")]).tools[0]["function"]["name"] == "área_m²"
+
+
 def test_llamacpps_spelling_of_a_schema_becomes_openais():
     request = chat(response_format={"type": "json_object", "schema": {"const": 1}})
     expected = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"const": 1}}}

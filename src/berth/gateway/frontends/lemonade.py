@@ -21,6 +21,7 @@ from berth.protocol.parsing import validate_request
 from berth.utils.validation import Json
 
 _OPTIONS = {option.key: option for option in LOAD_OPTIONS}
+_V1_ALIASES = dict.fromkeys(("/api/v1/", "/api/v0/", "/v0/"), "/v1/")  # for OpenAI's routes too
 _PROXY_HEADER_PREFIXES = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 _MODEL_TYPES = {"text": "llm", "speech": "transcription", "embedding": "embedding"}
 
@@ -28,12 +29,13 @@ _Name = Annotated[str, Field(pattern=r"^[^\x00]*$")]  # it may be used as a path
 
 
 class UnloadRequest(RequestModel):
-    """Names a model, as `model` or as Lemonade's `model_name`. With neither, it means all."""
+    """A request to unload `model` (or Lemonade's `model_name`) or, with neither, every model."""
 
     model: _Name = ""
     model_name: _Name = ""
 
     def get_model(self) -> str:
+        """Return the model's name from either field, or an empty string."""
         if self.model and self.model_name and self.model != self.model_name:
             raise FieldError("model_name", "disagrees with model. Send only one of them.")
         return self.model or self.model_name
@@ -44,7 +46,7 @@ def _add_option_schemas(schema: Json) -> None:
 
 
 class LoadRequest(UnloadRequest, extra="allow", json_schema_extra=_add_option_schemas):
-    """A served model or a new source to load, with a `name` and options to serve it with."""
+    """A request to load a served model or a new source, with an optional `name` and options."""
 
     name: _Name = ""
 
@@ -52,10 +54,9 @@ class LoadRequest(UnloadRequest, extra="allow", json_schema_extra=_add_option_sc
 class LemonadeFrontend(GatewayFrontend):
     """The routes that Lemonade's clients use, beyond OpenAI's."""
 
-    optional_prefix = "/v1"
-    path_rewrites: ClassVar = dict.fromkeys(("/api/v1/", "/api/v0/", "/v0/"), "/v1/")
+    path_rewrites: ClassVar = {"/load": "/v1/load", "/unload": "/v1/unload"} | _V1_ALIASES
 
-    @ApiRoute("POST", "/v1/load", request=LoadRequest, response=dict[str, str])
+    @ApiRoute("POST", "/v1/load", request=LoadRequest, response={"status": str})
     async def load_model(self, request: Request) -> Response:
         """Load a model, or reload a served one with other options."""
         body = validate_request(LoadRequest, await read_small_json(request))
@@ -75,7 +76,7 @@ class LemonadeFrontend(GatewayFrontend):
         message = f"Loaded model: {name}"
         return JSONResponse({"status": "success", "message": message, "model_name": name})
 
-    @ApiRoute("POST", "/v1/unload", request=UnloadRequest, response=dict[str, str])
+    @ApiRoute("POST", "/v1/unload", request=UnloadRequest, response={"status": str})
     async def unload_model(self, request: Request) -> Response:
         """Unload one model, or all of them."""
         name = validate_request(UnloadRequest, await read_small_json(request)).get_model()
@@ -90,7 +91,7 @@ class LemonadeFrontend(GatewayFrontend):
         message = f"Unloaded {models[0].name if name else 'every model'}"
         return JSONResponse({"status": "success", "message": message})
 
-    @ApiRoute("GET", "/v1/health")
+    @ApiRoute("GET", "/v1/health", response={"status": str})
     async def get_health(self, request: Request) -> Response:
         """List the loaded models, in Lemonade's format."""
         self.router.check_ready()

@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import asdict
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
@@ -17,32 +16,24 @@ from berth.protocol.errors import ApiError
 from berth.utils.validation import Json
 
 _LOCAL_NODE: str | None = None
-
-
-class ServerStatus(BaseModel):
-    """The state of the server, with an entry for each model and each device."""
-
-    version: str
-    draining: bool
-    models: list[Json]
-    devices: list[Json]
+_STATUS_FIELDS = {"version": str, "draining": bool, "models": list[Json], "devices": list[Json]}
 
 
 class StatusFrontend(GatewayFrontend):
     """The routes with which operators and their tools watch the server."""
 
-    @ApiRoute("GET", "/health", public=True, response=dict[str, str])
+    @ApiRoute("GET", "/health", public=True, response={"status": str})
     async def check_health(self, request: Request) -> Response:
         """Report whether the server can serve requests. The status is 503 until it can."""
         self.router.check_ready()
         return JSONResponse({"status": "ok"})
 
-    @ApiRoute("GET", "/live", public=True, response=dict[str, str])
+    @ApiRoute("GET", "/live", public=True, response={"status": str})
     async def check_liveness(self, request: Request) -> Response:
         """Report that the gateway is running, even if no model is ready."""
         return JSONResponse({"status": "ok"})
 
-    @ApiRoute("GET", "/status", response=ServerStatus)
+    @ApiRoute("GET", "/status", response=_STATUS_FIELDS)
     async def get_status(self, request: Request) -> Response:
         """Describe the models, their replicas and the devices."""
         manager = self.router.manager
@@ -58,6 +49,7 @@ class StatusFrontend(GatewayFrontend):
 
     @ApiRoute("GET", "/", documented=False)
     async def get_page(self, request: Request) -> Response:
+        """Return the status page."""
         return build_page_response(200)
 
     def build_error_response(self, error: ApiError, path: str) -> Response:

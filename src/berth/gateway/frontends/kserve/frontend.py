@@ -14,14 +14,20 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from berth.gateway.frontends.base import GatewayFrontend
-from berth.gateway.frontends.kserve.metadata import MODEL_VERSION, ModelId
 from berth.gateway.frontends.kserve.service import KServeService
-from berth.gateway.frontends.kserve.tensors import InferenceRequest, Tensor, read_tensor
+from berth.gateway.frontends.kserve.tensors import (
+    MODEL_VERSION,
+    InferenceRequest,
+    ModelId,
+    Tensor,
+    read_tensor,
+)
 from berth.http.bodies import read_small_json
 from berth.http.frontend import ApiRoute, ReplyContext
 from berth.protocol.errors import ApiError, FieldError
 from berth.protocol.parsing import parse_json_object, validate_request
 from berth.protocol.reply import Reply
+from berth.protocol.sse import encode_event
 from berth.utils.validation import Json
 
 _MODEL = "/v2/models/{name:path}"  # a name can have slashes, and can end in `/versions/1`
@@ -39,7 +45,10 @@ class RequestedOutput(BaseModel, strict=True):
 
 
 class InputTensor(RequestedOutput):
-    """An input tensor. Its values are in `data`, or in the binary data after the JSON."""
+    """A tensor in a request or a response.
+
+    Its values are in `data`, or in the binary data after the JSON.
+    """
 
     datatype: str
     shape: list[int]
@@ -61,6 +70,12 @@ class GenerateBody(BaseModel, extra="allow"):
     text_input: str
 
 
+class ModelIndexEntry(BaseModel):
+    """A served model, with its `version` and `state`."""
+
+    name: str
+
+
 class KServeError(BaseModel):
     """An error in KServe's shape."""
 
@@ -68,7 +83,7 @@ class KServeError(BaseModel):
 
 
 class KServeFrontend(GatewayFrontend):
-    """KServe v2 over HTTP."""
+    """The KServe v2 inference protocol over HTTP, as Triton's clients use it."""
 
     path_prefix = "/v2"
     error_type = KServeError
@@ -80,7 +95,7 @@ class KServeFrontend(GatewayFrontend):
     def format_error(self, error: ApiError) -> bytes:
         return to_json(KServeError(error=str(error)))
 
-    @ApiRoute("GET", "/v2")
+    @ApiRoute("GET", "/v2", response={"name": str, "extensions": list[str]})
     async def get_server_metadata(self, request: Request) -> Response:
         """Describe the server and its protocol extensions."""
         return JSONResponse(self.service.get_server_metadata())
@@ -95,7 +110,7 @@ class KServeFrontend(GatewayFrontend):
         """Report whether the server can serve requests."""
         return Response(status_code=200 if self.service.is_server_ready() else 400)
 
-    @ApiRoute("POST", "/v2/repository/index", request=Json, response=list[Json])
+    @ApiRoute("POST", "/v2/repository/index", request=Json, response=list[ModelIndexEntry])
     async def list_models(self, request: Request) -> Response:
         """List the models, or only those that are ready."""
         only_ready = bool((await read_small_json(request)).get("ready"))
@@ -107,29 +122,32 @@ class KServeFrontend(GatewayFrontend):
         is_ready = self.service.is_model_ready(_get_model_id(request))
         return Response(status_code=200 if is_ready else 400)
 
-    @ApiRoute("GET", f"{_MODEL}/config")
+    @ApiRoute("GET", f"{_MODEL}/config", response={"name": str})
     async def get_model_config(self, request: Request) -> Response:
         """Describe a model in the form of Triton's model configuration."""
         return JSONResponse(self.service.get_model_config(_get_model_id(request)))
 
-    @ApiRoute("GET", f"{_MODEL}/stats")
+    @ApiRoute("GET", f"{_MODEL}/stats", response={"model_stats": list[Json]})
     async def get_model_statistics(self, request: Request) -> Response:
         """Return Triton's statistics for a model."""
         return JSONResponse(self.service.get_statistics(_get_model_id(request)))
 
-    @ApiRoute("GET", "/v2/models/stats")
-    async def get_all_statistics(self, request: Request) -> Response:
-        """Return Triton's statistics for every model."""
-        return JSONResponse(self.service.get_statistics(ModelId("")))
-
     @ApiRoute("GET", _MODEL)
     async def get_model_metadata(self, request: Request) -> Response:
-        """Describe a model's input and output tensors."""
+        """Describe a model's tensors. The name `stats` gives every model's statistics instead."""
         if request.path_params["name"].endswith(("/infer", "/generate", "/generate_stream")):
             raise ApiError("This route takes POST, not GET.", status=405)
-        return JSONResponse(self.service.get_model_metadata(_get_model_id(request)))
+        if (model := _get_model_id(request)).name == "stats":
+            return JSONResponse(self.service.get_statistics(ModelId("")))
+        return JSONResponse(self.service.get_model_metadata(model))
 
-    @ApiRoute("POST", f"{_MODEL}/infer", request=InferenceBody, other_media_types=[_BINARY])
+    @ApiRoute(
+        "POST",
+        f"{_MODEL}/infer",
+        request=InferenceBody,
+        response={"model_name": str, "outputs": list[InputTensor]},
+        other_media_types=[_BINARY],
+    )
     async def infer(self, request: Request) -> ReplyContext:
         """Run a model on input tensors."""
         data = await self.bodies.read(request, "max_tensor_bytes")
@@ -137,7 +155,7 @@ class KServeFrontend(GatewayFrontend):
             data = await self._decompress(request, data)
         return self._infer(*await asyncio.to_thread(self._parse_inference, request, data))
 
-    @ApiRoute("POST", f"{_MODEL}/generate", request=GenerateBody)
+    @ApiRoute("POST", f"{_MODEL}/generate", request=GenerateBody, response={"text_output": Any})
     async def generate(self, request: Request) -> ReplyContext:
         """Continue a prompt."""
         return self._generate(_get_model_id(request), await self._read_fields(request), False)
@@ -227,7 +245,7 @@ class KServeFrontend(GatewayFrontend):
         stream = fields.pop("stream", True) is not False and as_sse
         async with self.service.generate(model, fields, stream=stream) as chunks:
             if as_sse:
-                yield Reply(self.frame_event(encode(outputs)) async for outputs in chunks)
+                yield Reply(encode_event(encode(outputs)) async for outputs in chunks)
                 return
             (content,) = [encode(outputs) async for outputs in chunks]
         yield Reply(content)  # outside the block, so the statistics are recorded before it is sent

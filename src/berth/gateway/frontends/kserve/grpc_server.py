@@ -10,9 +10,14 @@ import grpc
 from berth.errors import InputError
 from berth.gateway.frontends.kserve.frontend import KServeFrontend
 from berth.gateway.frontends.kserve.messages import DATA_TYPE_NUMBERS, get_message_class
-from berth.gateway.frontends.kserve.metadata import MODEL_VERSION, ModelId
 from berth.gateway.frontends.kserve.service import KServeService
-from berth.gateway.frontends.kserve.tensors import InferenceRequest, Tensor, read_tensor
+from berth.gateway.frontends.kserve.tensors import (
+    MODEL_VERSION,
+    InferenceRequest,
+    ModelId,
+    Tensor,
+    read_tensor,
+)
 from berth.http.access import AccessPolicy
 from berth.protocol.errors import ApiError, FieldError
 from berth.utils.validation import Json
@@ -27,7 +32,7 @@ _STATUS_CODES = {
     507: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 _PUBLIC_METHODS = ("ServerLive", "ServerReady")
-_MAX_REQUESTS_PER_STREAM = 32  # that run at once
+_MAX_REQUESTS_PER_STREAM = 32  # the number that may run at once
 _SHUTDOWN_SECONDS = 2
 
 _UnaryMethod = Callable[[Any], Json | Awaitable[Json]]
@@ -80,7 +85,7 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
 
 
 class _Servicer:
-    """The service's methods."""
+    """Implements the gRPC methods by calling a `KServeService`."""
 
     def __init__(self, service: KServeService, client_seconds: float) -> None:
         self._service = service
@@ -154,6 +159,8 @@ class _Servicer:
 
 
 def _wrap_unary(method: _UnaryMethod) -> Any:
+    """Make a handler that reports an ApiError as a gRPC status."""
+
     async def handle(message: Any, context: Any) -> Json:
         try:
             response = method(message)

@@ -4,16 +4,20 @@ import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from berth.audio.recording import Recording
 from berth.controller.manager import ManagedModel
 from berth.gateway.frontends.base import get_version
 from berth.gateway.frontends.kserve import speech, text
-from berth.gateway.frontends.kserve.metadata import MODEL_VERSION, ModelId, ModelSignature
 from berth.gateway.frontends.kserve.statistics import ModelStatistics
-from berth.gateway.frontends.kserve.tensors import InferenceRequest, Tensor
+from berth.gateway.frontends.kserve.tensors import (
+    MODEL_VERSION,
+    InferenceRequest,
+    ModelId,
+    ModelSignature,
+    Tensor,
+)
 from berth.gateway.router import Router
 from berth.protocol.errors import ApiError, FieldError, report_full_disk, shorten
 from berth.protocol.events import decode_reply, read_body
@@ -28,7 +32,7 @@ _TRITON_PARAMETERS = ("priority", "timeout", "binary_data_output", "sequence_", 
 
 
 class KServeService:
-    """Answers KServe's calls from the router. HTTP and gRPC share one, and so its statistics."""
+    """Implements KServe's calls on the router. HTTP and gRPC share one, and its statistics."""
 
     def __init__(self, router: Router, limits: RequestLimits) -> None:
         self._router = router
@@ -83,7 +87,7 @@ class KServeService:
             raise FieldError(shorten(unknown[0]), problem)
         parameters = request.parameters.items()
         used = {key: value for key, value in parameters if not key.startswith(_TRITON_PARAMETERS)}
-        request = replace(request, parameters=used)
+        request = request._replace(parameters=used)
         if model.is_speech:
             yield [await self._transcribe(model, request)]
             return

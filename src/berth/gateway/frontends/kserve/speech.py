@@ -7,8 +7,12 @@ from numpy.typing import NDArray
 
 from berth.audio.decoding import InvalidAudioError, load_samples
 from berth.audio.recording import Recording
-from berth.gateway.frontends.kserve.metadata import ModelSignature, TensorSpec
-from berth.gateway.frontends.kserve.tensors import InferenceRequest, Tensor
+from berth.gateway.frontends.kserve.tensors import (
+    InferenceRequest,
+    ModelSignature,
+    Tensor,
+    TensorSpec,
+)
 from berth.protocol.errors import FieldError, shorten
 from berth.protocol.parsing import validate_request
 from berth.protocol.requests import BEAM_WIDTH_FIELDS

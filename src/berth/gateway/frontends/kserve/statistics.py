@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from berth.gateway.frontends.kserve.metadata import MODEL_VERSION
+from berth.gateway.frontends.kserve.tensors import MODEL_VERSION
 from berth.protocol.errors import ApiError
 from berth.utils.validation import Json
 
@@ -21,7 +21,7 @@ class PhaseTimer:
         self._phase_start_ns = time.perf_counter_ns()
 
     def end_phase(self, phase: str, queued_seconds: float = 0) -> None:
-        """Give the time since the last call to `phase`, less the time spent in the queue."""
+        """Record the time since the last phase ended, less the time spent in the queue."""
         now_ns, queued_ns = time.perf_counter_ns(), int(queued_seconds * 1e9)
         self.phases_ns["queue"] += queued_ns
         self.phases_ns[phase] = now_ns - self._phase_start_ns - queued_ns
@@ -53,6 +53,8 @@ class ModelStatistics:
         self._by_batch_size[timer.batch_size].update(phases_ns, count=1)
 
     def report(self, model_name: str) -> Json:
+        """Return the model's entry in a statistics response."""
+
         def describe(totals: Counter[str], *phases: str) -> Json:
             return {phase: {"count": totals["count"], "ns": totals[phase]} for phase in phases}
 

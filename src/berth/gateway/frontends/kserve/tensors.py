@@ -1,17 +1,16 @@
-"""Tensors, their wire formats, and the inference request that carries them."""
+"""Tensors and their wire formats, a model's tensor signature, and the inference request."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from berth.gateway.frontends.kserve.metadata import ModelId
 from berth.protocol.errors import FieldError, shorten
 from berth.utils.validation import Json
 
+MODEL_VERSION = "1"  # every model has this one version
 _DTYPES = {"BOOL": "?", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8"}
 _DTYPES |= {f"INT{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)}
 _DTYPES |= {f"UINT{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)}
@@ -19,8 +18,7 @@ _MAX_DIMENSIONS = 4
 _MAX_STRINGS = 4096
 
 
-@dataclass(frozen=True)
-class Tensor:
+class Tensor(NamedTuple):
     """A named array. A BYTES tensor holds `str` objects."""
 
     name: str
@@ -32,6 +30,7 @@ class Tensor:
         return cls(name, datatype, np.array(values, _DTYPES.get(datatype, "O")))
 
     def describe(self) -> Json:
+        """Return the tensor's metadata, without its values."""
         return {"name": self.name, "datatype": self.datatype, "shape": list(self.values.shape)}
 
     def to_bytes(self) -> bytes:
@@ -42,8 +41,51 @@ class Tensor:
         return b"".join(len(data).to_bytes(4, "little") + data for data in encoded)
 
 
-@dataclass(frozen=True)
-class InferenceRequest:
+class TensorSpec(NamedTuple):
+    """The type of an input or output, and the number of values in each row; -1 is any number."""
+
+    datatype: str
+    row_size: int = 1
+
+
+class ModelSignature(NamedTuple):
+    """The input and output tensors of one kind of model. Only the first input is required."""
+
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+    max_batch_size: int = 1
+
+    def to_metadata(self, model_name: str) -> Json:
+        """Describe the model as KServe's model metadata."""
+        inputs, outputs = (
+            [{"name": n, "datatype": s.datatype, "shape": [-1, s.row_size]} for n, s in specs]
+            for specs in (self.inputs.items(), self.outputs.items())
+        )
+        header = {"name": model_name, "versions": [MODEL_VERSION], "platform": "berth"}
+        return header | {"inputs": inputs, "outputs": outputs}
+
+    def to_config(self, model_name: str) -> Json:
+        """Describe the model as Triton's model configuration."""
+
+        def describe(name: str, spec: TensorSpec) -> Json:
+            data_type = "TYPE_" + spec.datatype.replace("BYTES", "STRING")
+            return {"name": name, "data_type": data_type, "dims": [spec.row_size]}
+
+        required = next(iter(self.inputs))
+        inputs = [describe(n, s) | {"optional": n != required} for n, s in self.inputs.items()]
+        outputs = [describe(*item) for item in self.outputs.items()]
+        header = {"name": model_name, "platform": "berth", "backend": "berth"}
+        return header | {"max_batch_size": self.max_batch_size, "input": inputs, "output": outputs}
+
+
+class ModelId(NamedTuple):
+    """A model as a request names it. The version may be empty."""
+
+    name: str
+    version: str = ""
+
+
+class InferenceRequest(NamedTuple):
     """An inference request from either transport. If `outputs` is empty, it wants all of them."""
 
     model: ModelId

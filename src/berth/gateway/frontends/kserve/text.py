@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from berth.gateway.frontends.kserve.metadata import ModelSignature, TensorSpec
-from berth.gateway.frontends.kserve.tensors import InferenceRequest
+from berth.gateway.frontends.kserve.tensors import InferenceRequest, ModelSignature, TensorSpec
 from berth.protocol.errors import FieldError
 from berth.protocol.events import GenerationEvent, TextDelta
 from berth.protocol.parsing import validate_request

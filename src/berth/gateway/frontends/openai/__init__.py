@@ -1,1 +1,0 @@
-"""OpenAI's API: models, completions, chat, embeddings and audio."""

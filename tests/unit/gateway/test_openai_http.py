@@ -1,0 +1,33 @@
+"""OpenAI's routes, in front of a scripted engine."""
+
+import errno
+
+import pytest
+from starlette.testclient import TestClient
+
+from tests.support.scripted_gateway import json_reply, make_gateway, make_model, make_replica
+
+
+@pytest.mark.parametrize("prefix", ["", "/v1", "/v0", "/api/v0", "/api/v1"])
+def test_every_route_works_under_each_prefix(prefix):
+    gateway = make_gateway(make_model(make_replica(json_reply({}))))
+    client = TestClient(gateway.app)
+    routes = [route for route in gateway.app.routes if route.path.startswith("/v1/")]
+    for route in (route for route in routes if route.path != "/v1/health"):
+        path = prefix + route.path.removeprefix("/v1")
+        assert client.put(path).status_code == 405, path  # an unknown path would give 404
+    assert client.post(f"{prefix}/completions", json={"prompt": "a"}).status_code == 200
+    assert client.get(f"{prefix}/models/m").json()["id"] == "m"
+
+
+@pytest.mark.parametrize(
+    "writer", ["berth.gateway.frontends.openai.decode_audio", "tempfile.SpooledTemporaryFile.write"]
+)
+def test_a_full_disk_during_an_upload_gives_507(writer, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(writer, fail)
+    client = TestClient(make_gateway(make_model(task="speech")).app)
+    response = client.post("/v1/audio/transcriptions", files={"file": b"audio"})
+    assert (response.status_code, response.json()["error"]["code"]) == (507, "disk_full")
