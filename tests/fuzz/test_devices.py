@@ -103,7 +103,7 @@ cards = st.lists(st.tuples(products, st.integers(1, 2**20), st.integers(0, 2**20
 def test_a_listing_is_read_through_any_noise(cards, noise, ending):
     lines = [f"  Vulkan{n}: {c[0]} ({c[1]} MiB, {c[2]} MiB free)" for n, c in enumerate(cards)]
     found = parse_listing(ending.join([noise, "Available devices:", *lines, noise]))
-    assert [(f.product, f.memory_bytes >> 20, f.free_bytes >> 20) for f in found] == [
+    assert [(f.name, f.memory_bytes >> 20, f.free_bytes >> 20) for f in found] == [
         (product, total, min(total, free)) for product, total, free in cards
     ]
 
@@ -112,5 +112,5 @@ def test_a_listing_is_read_through_any_noise(cards, noise, ending):
 def test_a_valid_line_is_read_after_any_malformed_ones(text, size):
     valid = "  ROCm7: B (2 MiB, 1 MiB free)"
     found = parse_listing(f"{text}\n  CUDA0: A ({size} MiB, 1 MiB free)\n{valid}")
-    assert (found[-1].name, found[-1].memory_bytes) == ("ROCm7", 2 * 2**20)
+    assert (found[-1].id, found[-1].memory_bytes) == ("ROCm7", 2 * 2**20)
     assert all(0 <= entry.free_bytes <= entry.memory_bytes for entry in found)

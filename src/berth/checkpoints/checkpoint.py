@@ -49,10 +49,6 @@ class DenseTensor:
     data: "NDArray[Any]"
 
 
-Tensor = DenseTensor
-"""What `Checkpoint.tensor` returns. A quantized representation would make this a union."""
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Checkpoint(ABC):
     """A model's files, on disk or on the Hugging Face hub. Each format has one subclass.
@@ -134,5 +130,5 @@ class Checkpoint(ABC):
         """Whether the checkpoint has a tensor with this Hugging Face name."""
 
     @abstractmethod
-    def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+    def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> DenseTensor:
         """Read a tensor by its Hugging Face name. Raise InputError unless it has `shape`."""

@@ -50,7 +50,7 @@ def shape_from_config(config: Json, path: Path) -> tuple[ModelShape, list[str]]:
     quantization = quant_config.to_quantization() if quant_config else None
     if quant_config and quantization:
         unquantized = set(quant_config.find_unquantized())
-        layers = [_mark_unquantized(x, index, unquantized) for index, x in enumerate(layers)]
+        layers = [_mark_unquantized(layer, i, unquantized) for i, layer in enumerate(layers)]
     elif quant_config:
         method = quant_config.quant_method[:40]
         warnings.append(f"Berth does not know quantization {method!r}, so the size may be wrong.")

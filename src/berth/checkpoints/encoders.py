@@ -11,8 +11,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from berth.checkpoints.shape import AttentionShape, LayerShape, MatrixShape, ModelShape
+from berth.errors import InputError
 from berth.utils.files import damaged_file_error, is_present, read_json, read_text, validate_file
-from berth.utils.validation import JsonSection
+from berth.utils.validation import Json, JsonSection
 
 BERT_FAMILIES = ("bert", "roberta", "xlm-roberta")
 MODULES_FILE = "modules.json"
@@ -32,12 +33,14 @@ class SentenceConfig(JsonSection):
     Attributes:
         modules: The class name of each stage of the pipeline in modules.json.
         pooling_mode: `cls`, `mean`, `max`, or the checkpoint's name for any other mode.
+        pipeline_error: Why modules.json or the pooling file could not be read, or None.
     """
 
     max_seq_length: Size | None = None
     do_lower_case: bool = False
     modules: tuple[str, ...] = ("Transformer", "Pooling")
     pooling_mode: str = "mean"
+    pipeline_error: str | None = None
 
     @property
     def normalize(self) -> bool:
@@ -46,19 +49,29 @@ class SentenceConfig(JsonSection):
 
 
 def read_sentence_config(folder: Path) -> SentenceConfig:
+    """Read the settings. A damaged pipeline is not an error, since another engine may accept it."""
     content = read_json(folder / _SENTENCE_FILE, optional=True)
-    if is_present(path := folder / MODULES_FILE):
+    if is_present(folder / MODULES_FILE):
         try:
-            modules = [module["type"].rpartition(".")[2] for module in json.loads(read_text(path))]
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise damaged_file_error(path, "it should list modules, each with a type") from error
-        # Newer files name the pooling mode, and older ones have a boolean for each mode.
-        pooling = read_json(folder / _POOLING_FILE, optional=True)
-        flags = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if on is True]
-        modes = pooling.get("pooling_mode") or [flag for flag in flags if flag != "include_prompt"]
-        mode = "+".join(map(str, modes)) if isinstance(modes, list) else str(modes)
-        content |= {"modules": modules, "pooling_mode": _POOLING_MODES.get(mode, mode)}
+            content |= _read_pipeline(folder)
+        except InputError as error:
+            content |= {"modules": (), "pipeline_error": str(error).rstrip(".")}
     return validate_file(SentenceConfig, content, folder / _SENTENCE_FILE)
+
+
+def _read_pipeline(folder: Path) -> Json:
+    """Return the `modules` and `pooling_mode` of a model that has a modules.json."""
+    path = folder / MODULES_FILE
+    try:
+        modules = [module["type"].rpartition(".")[2] for module in json.loads(read_text(path))]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise damaged_file_error(path, "it should list modules, each with a type") from error
+    # Newer files name the pooling mode, and older ones have a boolean for each mode.
+    pooling = read_json(folder / _POOLING_FILE, optional="Pooling" not in modules)
+    flags = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if on is True]
+    modes = pooling.get("pooling_mode") or [flag for flag in flags if flag != "include_prompt"]
+    mode = "+".join(map(str, modes)) if isinstance(modes, list) else str(modes)
+    return {"modules": modules, "pooling_mode": _POOLING_MODES.get(mode, mode)}
 
 
 class BertDimensions(JsonSection):
@@ -94,20 +107,24 @@ class BertDimensions(JsonSection):
         return min(num_positions, self.sentence.max_seq_length or num_positions)
 
 
-def bert_shape(dims: BertDimensions) -> ModelShape:
-    hidden, heads = dims.hidden_size, dims.num_attention_heads
-    matrices = (
-        MatrixShape("attention", hidden, hidden, "outputs", count=4),
-        MatrixShape("mlp", dims.intermediate_size, hidden, "outputs", count=2),
-    )
+def _build_layer(hidden: int, heads: int, mlp_width: int, num_attentions: int = 1) -> LayerShape:
+    """Build a layer with four projections for each attention, and an MLP without a gate."""
+    projections = MatrixShape("attention", hidden, hidden, "outputs", count=4 * num_attentions)
+    mlp = MatrixShape("mlp", mlp_width, hidden, "outputs", count=2)
     attention = AttentionShape(heads, heads, hidden // heads, hidden // heads)
+    return LayerShape(attention, matrices=(projections, mlp))
+
+
+def bert_shape(dims: BertDimensions) -> ModelShape:
+    hidden = dims.hidden_size
+    layer = _build_layer(hidden, dims.num_attention_heads, dims.intermediate_size)
     return ModelShape(
         format="safetensors",
         family=dims.model_type,
         context=dims.context,
         vocab_size=dims.vocab_size,
         hidden_size=hidden,
-        layers=(LayerShape(attention, matrices=matrices),) * dims.num_hidden_layers,
+        layers=(layer,) * dims.num_hidden_layers,
         tied_embeddings=True,
         mlp_width=dims.intermediate_size,
         is_embedding=True,
@@ -167,11 +184,7 @@ class WhisperDimensions(_AlignmentConfig):
 def whisper_shape(dims: WhisperDimensions) -> ModelShape:
     """Describe the decoder's layers, and count the encoder in `encoder_params`."""
     hidden, heads = dims.d_model, dims.decoder_attention_heads
-    matrices = (
-        MatrixShape("attention", hidden, hidden, "outputs", count=8),
-        MatrixShape("mlp", dims.decoder_ffn_dim, hidden, "outputs", count=2),
-    )
-    attention = AttentionShape(heads, heads, hidden // heads, hidden // heads)
+    layer = _build_layer(hidden, heads, dims.decoder_ffn_dim, num_attentions=2)  # self and cross
     encoder_layer_params = hidden * (4 * hidden + 2 * dims.encoder_ffn_dim)
     convolution_params = 3 * hidden * (hidden + dims.num_mel_bins)
     return ModelShape(
@@ -180,7 +193,7 @@ def whisper_shape(dims: WhisperDimensions) -> ModelShape:
         context=dims.max_target_positions,
         vocab_size=dims.vocab_size,
         hidden_size=hidden,
-        layers=(LayerShape(attention, matrices=matrices),) * dims.decoder_layers,
+        layers=(layer,) * dims.decoder_layers,
         tied_embeddings=True,
         encoder_params=dims.encoder_layers * encoder_layer_params + convolution_params,
         is_speech=True,

@@ -78,9 +78,8 @@ def shape_from_gguf(
     for index in range(num_layers):
         attention = _read_attention(params, index, num_layers)
         recurrence = None if attention else _read_recurrence(params)
-        layers.append(
-            LayerShape(attention, recurrence, (), 0, layer_bytes[index], expert_bytes[index])
-        )
+        stored, experts = layer_bytes[index], expert_bytes[index]
+        layers.append(LayerShape(attention, recurrence, stored_bytes=stored, expert_bytes=experts))
     if "rwkv" not in params.family and not any(x.attention or x.recurrence for x in layers):
         raise ValueError(f"{params.family}.attention.head_count is missing, or is 0")
 

@@ -9,15 +9,13 @@ from typing import TYPE_CHECKING, Self
 
 from safetensors import safe_open
 
-from berth.checkpoints import encoders
+from berth.checkpoints import encoders, templates
 from berth.checkpoints import safetensors_files as shards
 from berth.checkpoints.checkpoint import CONFIG_FILE, Checkpoint, DenseTensor, GenerationDefaults
 from berth.checkpoints.config_shape import refine_shape, shape_from_config
 from berth.checkpoints.hub import MAX_PARALLEL_READS, HubRepository
-from berth.checkpoints.templates import TEMPLATE_FILES, TOKENIZER_CONFIG_FILE, read_templates
 from berth.errors import BerthError, InputError
 from berth.utils.files import damaged_file_error, read_json, read_text, validate_file
-from berth.utils.validation import Json
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -51,7 +49,8 @@ class SafetensorsCheckpoint(Checkpoint):
         is_whisper = config.get("model_type") == "whisper"
         if repository:
             repository.fetch_optional([GENERATION_FILE] if is_whisper else encoders.SENTENCE_FILES)
-        warnings: tuple[str, ...] = ()
+        has_modules = (folder / encoders.MODULES_FILE).exists()
+        shape_source, chat_templates, warnings = CONFIG_FILE, templates.ChatTemplates(), []
         if is_whisper:
             config["alignment_heads"] = encoders.read_alignment_heads(folder / GENERATION_FILE)
             dims = validate_file(encoders.WhisperDimensions, config, config_path)
@@ -59,38 +58,22 @@ class SafetensorsCheckpoint(Checkpoint):
         elif config.get("model_type") in encoders.BERT_FAMILIES:
             config["sentence"] = encoders.read_sentence_config(folder)
             shape = encoders.bert_shape(validate_file(encoders.BertDimensions, config, config_path))
-            if not (folder / encoders.MODULES_FILE).exists():
-                warnings = ("The model has no modules.json, so its embeddings use mean pooling.",)
+            if not has_modules:
+                warnings = ["The model has no modules.json, so its embeddings use mean pooling."]
         else:
-            return cls._open_decoder(folder, config, repository)
-        return cls(
-            path=folder, config=config, shape=shape, repository=repository, warnings=warnings
-        )
-
-    @classmethod
-    def _open_decoder(cls, folder: Path, config: Json, repository: HubRepository | None) -> Self:
-        shape, warnings = shape_from_config(config, folder / CONFIG_FILE)
-        shape = replace(shape, is_embedding=(folder / encoders.MODULES_FILE).exists())
-        if repository and shards.SINGLE_FILE not in repository.files:
-            repository.fetch(shards.INDEX_FILE)
-        names, tensors = shards.list_shards(folder), {}
-        if all(shards.is_downloaded(folder / name) for name in names):
-            tensors = shards.list_tensors(folder)
-        elif repository and not repository.offline_reason and repository.files.issuperset(names):
-            try:
-                with ThreadPoolExecutor(MAX_PARALLEL_READS) as pool:
-                    headers = pool.map(partial(repository.read_header, shards.parse_header), names)
-                    tensors = {name: entry for header in headers for name, entry in header.items()}
-            except BerthError as error:
-                warnings.append(f"{error} The model's size is estimated from config.json alone.")
-        if repository:
-            repository.fetch_optional(TEMPLATE_FILES)
+            shape, warnings = shape_from_config(config, config_path)
+            tensors = _read_headers(folder, repository, warnings)
+            shape = replace(refine_shape(shape, tensors), is_embedding=has_modules)
+            shape_source += " and the safetensors headers" if tensors else " alone"
+            if repository:
+                repository.fetch_optional(templates.FILES)
+            chat_templates = templates.read_templates(folder)
         return cls(
             path=folder,
             config=config,
-            shape=refine_shape(shape, tensors),
-            shape_source=f"{CONFIG_FILE} {'and the safetensors headers' if tensors else 'alone'}",
-            chat_templates=read_templates(folder),
+            shape=shape,
+            shape_source=shape_source,
+            chat_templates=chat_templates,
             repository=repository,
             warnings=tuple(warnings),
             unservable_reason=_pickle_only_reason(folder, repository),
@@ -106,7 +89,7 @@ class SafetensorsCheckpoint(Checkpoint):
         if repository := self.repository:
             # The weights come last, so that a cache that has them has every other file too.
             repository.require(TOKENIZER_FILE)
-            repository.fetch_optional([GENERATION_FILE, SPECIAL_TOKENS_FILE, *TEMPLATE_FILES])
+            repository.fetch_optional([GENERATION_FILE, SPECIAL_TOKENS_FILE, *templates.FILES])
             if not repository.fetch(shards.SINGLE_FILE):
                 repository.fetch(shards.INDEX_FILE)
                 for name in shards.list_shards(self.path):
@@ -134,7 +117,7 @@ class SafetensorsCheckpoint(Checkpoint):
     @property
     def special_tokens(self) -> dict[str, str]:
         tokens = {}
-        for file in (SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE):  # The newer file wins.
+        for file in (SPECIAL_TOKENS_FILE, templates.TOKENIZER_CONFIG_FILE):  # The latter wins.
             for name, value in read_json(self.path / file, optional=True).items():
                 text = value.get("content") if isinstance(value, dict) else value
                 if name.endswith("_token") and isinstance(text, str):
@@ -190,8 +173,30 @@ class SafetensorsCheckpoint(Checkpoint):
         )
 
 
+def _read_headers(
+    folder: Path, repository: HubRepository | None, warnings: list[str]
+) -> dict[str, shards.TensorEntry]:
+    """List the tensors from the disk or the hub, or return `{}` if neither has every shard.
+
+    If the hub fails to deliver a header, a sentence is added to `warnings`.
+    """
+    if repository and shards.SINGLE_FILE not in repository.files:
+        repository.fetch(shards.INDEX_FILE)
+    names = shards.list_shards(folder)
+    if all(shards.is_downloaded(folder / name) for name in names):
+        return shards.list_tensors(folder)
+    if repository and not repository.offline_reason and repository.files.issuperset(names):
+        try:
+            with ThreadPoolExecutor(MAX_PARALLEL_READS) as pool:
+                headers = pool.map(partial(repository.read_header, shards.parse_header), names)
+                return {name: entry for header in headers for name, entry in header.items()}
+        except BerthError as error:
+            warnings.append(f"{error} The model's size is estimated from config.json alone.")
+    return {}
+
+
 def _pickle_only_reason(folder: Path, repository: HubRepository | None) -> str | None:
-    """Explain why a model with only pickled weights is refused. An engine might load them."""
+    """Explain why a model with only pickled weights is refused, since vLLM would load them."""
     names = repository.files if repository else {entry.name for entry in folder.glob("*")}
     suffixes = {Path(name).suffix for name in names if "/" not in name}
     if ".safetensors" in suffixes or suffixes.isdisjoint(_PICKLE_SUFFIXES):

@@ -10,7 +10,7 @@ CheckpointFormat = Literal["safetensors", "gguf"]
 Task = Literal["text", "speech", "embedding"]
 MatrixRole = Literal["attention", "recurrent", "mlp", "shared_expert", "expert"]
 ShardAxis = Literal["outputs", "inputs", "kv", "none"]
-"""How tensor parallelism splits a matrix. `kv` splits its outputs, down to one KV head a rank."""
+"""How tensor parallelism splits a matrix. `kv` splits the outputs, but never within a KV head."""
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class ModelShape:
         return self.quantization.bits / 8
 
     def scale_weights(self, factor: float) -> "ModelShape":
-        """Return the shape that a GGUF model would have with `factor` times the bits a weight."""
+        """Return the shape that a GGUF model would have with `factor` times the bits per weight."""
         layers = [
             replace(
                 layer,

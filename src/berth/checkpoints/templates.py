@@ -10,7 +10,7 @@ from berth.utils.files import is_present, read_json, read_text
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
-TEMPLATE_FILES = (TOKENIZER_CONFIG_FILE, CHAT_TEMPLATE_FILE, TOOL_TEMPLATE_FILE)
+FILES = (TOKENIZER_CONFIG_FILE, CHAT_TEMPLATE_FILE, TOOL_TEMPLATE_FILE)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,10 @@ This is the only probe for Vulkan, and it gives the names that llama.cpp's `--de
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from berth.errors import BerthError
-from berth.hardware.inventory import infer_vendor, parse_device_name
+from berth.hardware.inventory import Device, parse_device_name
 from berth.hardware.probes.host import Host, run_command
 from berth.utils.units import MIB
 
@@ -21,28 +20,9 @@ _INTEGRATED_NAME = re.compile(r"(?i)\bGraphics\b|\bRadeon(\(TM\))? \d{3,4}[MS]\b
 _DISCRETE_NAME = re.compile(r"(?i)\b(RX|PRO|Instinct|[AB]\d{2,3}M?)\b")
 
 
-@dataclass(frozen=True)
-class GgmlDevice:
-    """One line of the listing. `name` is what llama.cpp's `--device` takes, such as `Vulkan0`."""
-
-    name: str
-    product: str
-    memory_bytes: int
-    free_bytes: int
-    integrated: bool
-
-    @property
-    def backend(self) -> str:
-        return parse_device_name(self.name)[0]
-
-    @property
-    def vendor(self) -> str:
-        return infer_vendor(self.backend, self.product)
-
-
 def list_ggml_devices(
     server: Path, env: Mapping[str, str], host: Host
-) -> tuple[list[GgmlDevice], list[str]]:
+) -> tuple[list[Device], list[str]]:
     """Run `server` with the extra variables `env`, and return its devices and any warnings."""
     command = [str(server), "--list-devices"]
     try:
@@ -53,22 +33,25 @@ def list_ggml_devices(
     return parse_listing(output), [f"{server} could not start {text}." for text in failures]
 
 
-def parse_listing(output: str) -> list[GgmlDevice]:
-    """Return the accelerators in the program's output, ignoring any other text."""
+def parse_listing(output: str) -> list[Device]:
+    """Return the accelerators in the program's output, ignoring any other text.
+
+    The id of each is llama.cpp's own name for it, such as `Vulkan0`.
+    """
     is_unified = {f"Vulkan{index}": flag == "1" for index, flag in _VULKAN_BANNER.findall(output)}
-    devices: dict[str, GgmlDevice] = {}
-    for name, product, total_mib, free_mib in _DEVICE_LINE.findall(output):
-        if parse_device_name(name)[0] in ("cpu", "blas") or not int(total_mib):
+    devices: dict[str, Device] = {}
+    for device_id, product, total_mib, free_mib in _DEVICE_LINE.findall(output):
+        if parse_device_name(device_id)[0] in ("cpu", "blas") or not int(total_mib):
             continue
         by_name = bool(_INTEGRATED_NAME.search(product) and not _DISCRETE_NAME.search(product))
-        integrated = is_unified.get(name, by_name or product.startswith("Apple"))
+        integrated = is_unified.get(device_id, by_name or product.startswith("Apple"))
         total, free = int(total_mib) * MIB, int(free_mib) * MIB
-        devices[name] = GgmlDevice(name, product.strip(), total, min(free, total), integrated)
+        devices[device_id] = Device(device_id, product.strip(), total, min(free, total), integrated)
 
     # Windows may list a GPU a second time, through Direct3D.
-    native = [device.product for device in devices.values() if "Direct3D" not in device.product]
+    native = [device.name for device in devices.values() if "Direct3D" not in device.name]
     return [
         device
         for device in devices.values()
-        if device.product in native or not any(product in device.product for product in native)
+        if device.name in native or not any(product in device.name for product in native)
     ]

@@ -1,23 +1,23 @@
 """The CPU and devices of a machine, real or described, and the conventions for naming them."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from berth.utils.units import format_ranges
+from berth.utils.validation import Json
 
 HARDWARE_FILE_VERSION = 1
 # Each vendor's native driver stack. Vulkan can reach the devices of any vendor.
 VENDOR_BACKENDS = {"nvidia": "cuda", "amd": "rocm", "intel": "xpu", "apple": "metal"}
 _BACKEND_ALIASES = {"hip": "rocm", "sycl": "xpu", "mtl": "metal", "mps": "metal"}
 _VENDOR_PATTERNS = {
-    "nvidia": "nvidia|geforce|tesla|quadro|rtx",
-    "amd": "amd|radeon|instinct",
-    "intel": "intel",
-    "apple": "apple",
+    "nvidia": re.compile(r"(?i)\b(nvidia|geforce|tesla|quadro|rtx)\b"),
+    "amd": re.compile(r"(?i)\b(amd|radeon|instinct)\b"),
+    "intel": re.compile(r"(?i)\bintel\b"),
+    "apple": re.compile(r"(?i)\bapple\b"),
 }
 _DEVICE_NAME = re.compile(r"([a-z]+):?([0-9]{1,6})?(\.[0-9]{1,3})?", re.IGNORECASE | re.ASCII)
 
@@ -27,7 +27,6 @@ def normalize_backend(name: str) -> str:
     return _BACKEND_ALIASES.get(name.lower(), name.lower())
 
 
-@lru_cache(maxsize=2**15)  # The planner asks for the back end of each device many times.
 def parse_device_name(name: str) -> tuple[str, int | None]:
     """Return the back end and index in `cuda:1`, `cuda:1.0` or `ROCm1`, or else `("", None)`."""
     if not (match := _DEVICE_NAME.fullmatch(name)):
@@ -38,9 +37,7 @@ def parse_device_name(name: str) -> tuple[str, int | None]:
 def infer_vendor(backend: str, product: str) -> str:
     """Return the vendor that a back end or a product name implies, or "" for an unknown GPU."""
     by_backend = (vendor for vendor, native in VENDOR_BACKENDS.items() if native == backend)
-    by_name = (
-        v for v, text in _VENDOR_PATTERNS.items() if re.search(rf"(?i)\b({text})\b", product)
-    )
+    by_name = (vendor for vendor, pattern in _VENDOR_PATTERNS.items() if pattern.search(product))
     return next(by_backend, "") or next(by_name, "")
 
 
@@ -119,7 +116,7 @@ class Device:
         """The id, preceded by the node on a cluster."""
         return f"{self.node}/{self.id}" if self.node else self.id
 
-    @property
+    @cached_property  # The planner reads it many times for each device.
     def backend(self) -> str:
         return parse_device_name(self.id)[0]
 
@@ -186,52 +183,30 @@ class Inventory:
     warnings: tuple[str, ...] = ()
     listings: Mapping[Path, Mapping[str, str]] = field(default_factory=dict)
 
-    def to_json(self) -> dict[str, Any]:
-        """Return the content of a hardware file, which `--hardware` can read back."""
+    def to_json(self) -> Json:
+        """Return the content of a hardware file, which `--hardware` can read back.
+
+        The keys are the field names of `Cpu`, `NumaNode`, `Device` and `Links`. Those names are
+        public, in Python and in this format, and must not change.
+        """
+        cpu = asdict(self.cpu, dict_factory=_omit_unknown)
+        nodes = [node | {"cpus": format_ranges(node["cpus"])} for node in cpu.pop("nodes", [])]
         return {
             "version": HARDWARE_FILE_VERSION,
-            "cpu": _cpu_to_json(self.cpu),
+            "cpu": cpu | {"numa_nodes": nodes},
             "devices": [_device_to_json(device) for device in self.devices],
             "hidden": [_device_to_json(device) for device in self.hidden],
             "warnings": list(self.warnings),
         }
 
 
-def _cpu_to_json(cpu: Cpu) -> dict[str, Any]:
-    content = {"cores": cpu.cores, **_memory_to_json(cpu), "name": cpu.name}
-    nodes = [{"id": n.id, "cpus": format_ranges(n.cpus), **_memory_to_json(n)} for n in cpu.nodes]
-    optional = _omit_unknown(instruction_sets=list(cpu.instruction_sets))
-    return {**content, **optional, "numa_nodes": nodes}
+def _device_to_json(device: Device) -> Json:
+    content = asdict(device, dict_factory=_omit_unknown)
+    content.pop("mask_entry", None)  # It is true only under this process's own masks.
+    return content
 
 
-def _device_to_json(device: Device) -> dict[str, Any]:
-    links = _omit_unknown(
-        fabric=device.links.fabric,
-        switch=device.links.switch,
-        root_port=device.links.root_port,
-        host_bridge=device.links.host_bridge,
-        numa_node=device.links.numa_node,
-    )
-    return _omit_unknown(
-        id=device.id,
-        name=device.name,
-        **_memory_to_json(device),
-        integrated=device.integrated,
-        shared_memory=device.shared_memory,
-        architecture=device.architecture,
-        uuid=device.uuid,
-        pci_address=device.pci_address,
-        links=links,
-        aliases=list(device.aliases),
-        other_names=list(device.other_names),
-        hidden_by=device.hidden_by,
-        node=device.node,
-    )
-
-
-def _memory_to_json(part: Cpu | NumaNode | Device) -> dict[str, int]:
-    return {"memory_bytes": part.memory_bytes, "free_bytes": part.free_bytes}
-
-
-def _omit_unknown(**content: object) -> dict[str, Any]:
-    return {key: value for key, value in content.items() if value not in (None, [], {})}
+def _omit_unknown(fields: Iterable[tuple[str, object]]) -> Json:
+    """Build a JSON object from those of a dataclass's fields that have a value."""
+    known = ((name, value) for name, value in fields if value not in (None, (), {}))
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in known}

@@ -2,7 +2,7 @@
 
 llama.cpp prints no PCI address, so devices are matched by vendor, by whether they are integrated,
 by product name and by size. GPUs that are alike in all of those are paired by their free memory,
-and then in order.
+and then in order. In this module, an `entry` is a device as llama.cpp lists it.
 """
 
 import re
@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from berth.hardware import masks
-from berth.hardware.ggml_devices import GgmlDevice
 from berth.hardware.inventory import VENDOR_BACKENDS, Device, Inventory, parse_device_name
 from berth.hardware.probes.host import Host
 from berth.utils.units import GIB
@@ -20,7 +19,7 @@ _SIZE_TOLERANCE = 0.12  # ECC takes a sixteenth of the memory, and drivers reser
 
 
 def merge_devices(
-    probed: Sequence[Device], listed: Mapping[Path, Sequence[GgmlDevice]], host: Host
+    probed: Sequence[Device], listed: Mapping[Path, Sequence[Device]], host: Host
 ) -> Inventory:
     """Build an inventory in which each GPU appears once, with all of its names."""
     devices = {device.id: device for device in probed}
@@ -37,13 +36,11 @@ def merge_devices(
         pairs, ids = _pair_devices(entries, candidates), set()
         for entry in entries:
             device = pairs.get(entry)
-            if device is None and any(
-                _is_compatible(entry, d) for d in candidates if d.pci_address
-            ):
+            if not device and any(_is_compatible(entry, d) for d in candidates if d.pci_address):
                 continue  # This is a second driver for a GPU that is already paired.
             device = _add_names(device or _make_device(entry, entries, devices, host), entry)
             devices[device.id] = device
-            listings[path][entry.name] = device.id
+            listings[path][entry.id] = device.id
             ids.add(device.id)
         if backend == "vulkan":
             vulkan_ids[path] = ids
@@ -63,9 +60,9 @@ def merge_devices(
     return Inventory(host.cpu, usable, hidden, warnings, listings)
 
 
-def _is_compatible(entry: GgmlDevice, device: Device) -> bool:
+def _is_compatible(entry: Device, device: Device) -> bool:
     """Whether the two could be the same GPU."""
-    if entry.vendor != device.vendor or (not entry.vendor and entry.product != device.name):
+    if entry.vendor != device.vendor or (not entry.vendor and entry.name != device.name):
         return False
     # Drivers disagree widely on how much of the host's memory an integrated GPU has.
     both_integrated = entry.integrated and device.integrated
@@ -73,24 +70,22 @@ def _is_compatible(entry: GgmlDevice, device: Device) -> bool:
     return both_integrated or difference <= _SIZE_TOLERANCE * entry.memory_bytes
 
 
-def _pair_devices(
-    entries: Sequence[GgmlDevice], devices: Sequence[Device]
-) -> dict[GgmlDevice, Device]:
+def _pair_devices(entries: Sequence[Device], devices: Sequence[Device]) -> dict[Device, Device]:
     """Match entries to devices one to one, taking the most similar pairs first."""
 
     def split_words(product: str) -> set[str]:
         return set(re.findall(r"[a-z0-9]+", product.lower()))
 
-    def distance(entry: GgmlDevice, device: Device) -> tuple[int, ...]:
+    def distance(entry: Device, device: Device) -> tuple[int, ...]:
         return (
             entry.integrated != device.integrated,
-            len(split_words(entry.product) ^ split_words(device.name)),
+            len(split_words(entry.name) ^ split_words(device.name)),
             abs(entry.memory_bytes - device.memory_bytes) // GIB,
             abs(entry.free_bytes - device.free_bytes) // (2 * GIB),
         )
 
     compatible = [(e, device) for e in entries for device in devices if _is_compatible(e, device)]
-    pairs: dict[GgmlDevice, Device] = {}
+    pairs: dict[Device, Device] = {}
     for entry, device in sorted(compatible, key=lambda pair: distance(*pair)):
         if entry not in pairs and device not in pairs.values():
             pairs[entry] = device
@@ -98,29 +93,27 @@ def _pair_devices(
 
 
 def _make_device(
-    entry: GgmlDevice, listing: Sequence[GgmlDevice], known: Mapping[str, Device], host: Host
+    entry: Device, listing: Sequence[Device], known: Mapping[str, Device], host: Host
 ) -> Device:
     """Describe a GPU that no driver probe found, with an id that is not in `known`."""
-    index = parse_device_name(entry.name)[1] or 0
+    index = parse_device_name(entry.id)[1] or 0
     while (device_id := f"{entry.backend}:{index}") in known:
         index += 1
     # Vulkan counts all the memory that the driver might lend, which can exceed what the host has.
     shared = entry.integrated and entry.memory_bytes <= host.cpu.memory_bytes * 1.1
     free_bytes = min(entry.free_bytes, host.cpu.free_bytes) if shared else entry.free_bytes
     # A child's mask is in PCI order, and CUDA's default order equals that only for identical GPUs.
-    is_pci_order = entry.backend == "rocm" or len({other.product for other in listing}) == 1
-    mask_entry = masks.infer_mask_entry(entry.name, host.environ) if is_pci_order else None
-    memory = (entry.memory_bytes, free_bytes)
-    return Device(
-        device_id, entry.product, *memory, entry.integrated, shared, mask_entry=mask_entry
-    )
+    is_pci_order = entry.backend == "rocm" or len({other.name for other in listing}) == 1
+    mask_entry = masks.infer_mask_entry(entry.id, host.environ) if is_pci_order else None
+    device = replace(entry, id=device_id, mask_entry=mask_entry)
+    return replace(device, free_bytes=free_bytes, shared_memory=shared)
 
 
-def _add_names(device: Device, entry: GgmlDevice) -> Device:
+def _add_names(device: Device, entry: Device) -> Device:
     """Record llama.cpp's names. A real product name replaces one such as `AMD GPU 0x1586`."""
-    products = dict.fromkeys([device.name, *device.other_names, entry.product])
+    products = dict.fromkeys([device.name, *device.other_names, entry.name])
     name, *other_names = sorted(products, key=lambda product: " GPU 0x" in product)
-    aliases = tuple(dict.fromkeys([*device.aliases, entry.name]))
+    aliases = tuple(dict.fromkeys([*device.aliases, entry.id]))
     return replace(device, name=name, other_names=tuple(other_names), aliases=aliases)
 
 

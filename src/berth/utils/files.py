@@ -50,9 +50,10 @@ def file_starts_with(path: Path, prefix: bytes) -> bool:
 def read_text(path: Path) -> str:
     """Read a file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
 
-    This is the only place where a user's file is turned into text. It decodes as `json.loads`
-    does, from the first four bytes alone. The statistical detectors are not used: on short or
-    symbol-heavy files, charset-normalizer takes UTF-8 for UTF-16 and chardet gives no answer.
+    This is the only place where a user's file is turned into text. `json.detect_encoding` is what
+    `json.loads` uses for bytes. It is undocumented, but no documented call accepts the same files.
+    PyYAML's `Reader` refuses UTF-32, UTF-16 without a byte order mark, and the control characters
+    that a tokenizer.json may hold. charset-normalizer and chardet guess wrongly on short files.
     """
     try:
         data = path.read_bytes()

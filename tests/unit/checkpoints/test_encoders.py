@@ -3,7 +3,8 @@ import json
 import pytest
 
 from berth.checkpoints.encoders import BertDimensions, WhisperDimensions
-from berth.checkpoints.store import open_checkpoint
+from berth.checkpoints.store import ModelStore, open_checkpoint
+from berth.models.registry import unsupported_reason
 from tests.support.errors import raises_code
 from tests.support.shapes import write_config
 
@@ -12,6 +13,7 @@ BERT |= {"num_hidden_layers": 2, "num_attention_heads": 4}
 WHISPER = {"model_type": "whisper", "vocab_size": 51865, "num_mel_bins": 80, "d_model": 32}
 for side in ("encoder", "decoder"):
     WHISPER |= {f"{side}_layers": 2, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 64}
+MODULES = json.dumps([{"type": f"a.{name}"} for name in ("Transformer", "Pooling", "Normalize")])
 
 
 def test_a_plain_bert_gets_mean_pooling_and_a_warning(tmp_path):
@@ -30,9 +32,8 @@ def test_a_plain_bert_gets_mean_pooling_and_a_warning(tmp_path):
     ],
 )
 def test_sentence_transformers_files_are_part_of_the_config(tmp_path, pooling, mode):
-    modules = [{"type": f"library.{name}"} for name in ("Transformer", "Pooling", "Normalize")]
     write_config(tmp_path / "1_Pooling", pooling)
-    (tmp_path / "modules.json").write_text(json.dumps(modules))
+    (tmp_path / "modules.json").write_text(MODULES)
     (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 128}')
     checkpoint = open_checkpoint(write_config(tmp_path, BERT))
     sentence = checkpoint.parse_config(BertDimensions).sentence
@@ -43,10 +44,33 @@ def test_sentence_transformers_files_are_part_of_the_config(tmp_path, pooling, m
     )
 
 
-def test_a_damaged_list_of_modules_is_refused(tmp_path):
-    (write_config(tmp_path, BERT) / "modules.json").write_text("[1]")
-    with raises_code("file_damaged", match=r"modules\.json"):
-        open_checkpoint(tmp_path)
+@pytest.mark.parametrize(
+    ("files", "culprit"),
+    [
+        ({"modules.json": "[1]"}, "modules.json"),
+        ({"modules.json": "[{"}, "modules.json"),
+        ({"modules.json": MODULES, "1_Pooling/config.json": "{"}, "1_Pooling"),
+        ({"modules.json": MODULES}, "1_Pooling"),
+    ],
+)
+def test_a_damaged_pipeline_rules_out_only_the_built_in_engine(tmp_path, files, culprit):
+    (write_config(tmp_path, BERT) / "1_Pooling").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    checkpoint = open_checkpoint(tmp_path)
+    ModelStore().pull(checkpoint, engine_downloads=True)
+    assert culprit in checkpoint.parse_config(BertDimensions).sentence.pipeline_error
+    assert unsupported_reason(checkpoint)
+
+
+@pytest.mark.parametrize("engine_downloads", [False, True])
+@pytest.mark.parametrize("config", [BERT, WHISPER], ids=["bert", "whisper"])
+def test_pull_refuses_weights_that_are_only_pickles(tmp_path, config, engine_downloads):
+    (write_config(tmp_path, config) / "pytorch_model.bin").touch()
+    with raises_code("weights_missing", match="pickles"):
+        ModelStore().pull(open_checkpoint(tmp_path), engine_downloads=engine_downloads)
+    (tmp_path / "model.safetensors").touch()
+    assert open_checkpoint(tmp_path).unservable_reason is None
 
 
 def test_robertas_context_excludes_the_positions_up_to_its_padding_id(tmp_path):

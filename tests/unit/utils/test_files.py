@@ -17,6 +17,11 @@ def test_text_is_read_exactly_in_any_unicode_encoding(tmp_path, encoding):
         assert read_text(tmp_path / "file") == text
 
 
+def test_control_characters_are_kept(tmp_path):
+    (tmp_path / "tokenizer.json").write_bytes('{"\x7f\x80": 1}'.encode())
+    assert read_json(tmp_path / "tokenizer.json") == {"\x7f\x80": 1}
+
+
 @pytest.mark.parametrize("data", [b'{"a": "\xe9"}', b'{"a": ', b"[]", b"[" * 100_000], ids=len)
 def test_a_file_that_is_not_a_json_object_is_damaged(tmp_path, data):
     (tmp_path / "a.json").write_bytes(data)
