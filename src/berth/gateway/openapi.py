@@ -18,7 +18,7 @@ _SCHEMAS = "#/components/schemas/"
 
 
 def build_openapi_document(frontends: Sequence[type[Frontend]] = FRONTENDS) -> Json:
-    """Describe every documented route. Aliases, such as paths without `/v1`, are left out."""
+    """Describe every documented route, under the path that it declares."""
     routes = [(f, route) for f in frontends for route in f.list_routes() if route.documented]
     types = {t for f, route in routes for t in (route.request, route.response, f.error_type) if t}
     references, definitions = TypeAdapter.json_schemas(

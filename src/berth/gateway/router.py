@@ -36,8 +36,9 @@ class _UpstreamRequest(NamedTuple):
 class Router:
     """Takes a parsed request from any front end, and sends it to a replica of its model.
 
-    `generate`, `embed` and `transcribe` look the model up at once. Entering their result loads the
-    model if necessary, waits for a replica and sends the request.
+    `generate`, `embed` and `transcribe` only look the model up, and return an async context
+    manager. Entering it, which `CancellableEndpoint` does, loads the model if necessary, waits for
+    a replica, sends the request and gives the `Reply`.
     """
 
     def __init__(self, config: ServerConfig, manager: ModelManager) -> None:
@@ -65,6 +66,7 @@ class Router:
         if name is None:
             name = next(iter(by_name))
         elif name not in by_name:
+            # Lemonade's clients may add or omit `user.` at the start of a model's name.
             if toggle_user_prefix(name) not in by_name:
                 raise model_not_found_error(name, list(by_name))
             name = toggle_user_prefix(name)
@@ -123,6 +125,7 @@ class Router:
         self, model: ManagedModel, prepare: Callable[[ManagedModel], _UpstreamRequest]
     ) -> AsyncIterator[Reply]:
         """Keep the model loaded while one request runs, and record the request's metrics."""
+        # A disconnect cancels this task, which skips both assignments below and so counts as 499.
         start_time, status = time.monotonic(), CLIENT_CLOSED_STATUS
         self._num_in_flight += 1
         self.idle.clear()
@@ -165,25 +168,26 @@ async def _forward(pool: ReplicaPool, upstream: _UpstreamRequest) -> AsyncIterat
     arrival_time = time.monotonic()
     for is_last_attempt in (False, True):
         async with contextlib.AsyncExitStack() as stack:
-            stats, client = await stack.enter_async_context(pool.acquire(pending))
+            replica, engine = await stack.enter_async_context(pool.acquire(pending))
             queued_seconds = time.monotonic() - arrival_time
-            pending = PendingRequest(pending.prefix_keys, pending.sequences, failed_on=client)
+            # Prepare the retry, in case this attempt fails.
+            pending = PendingRequest(pending.prefix_keys, pending.sequences, failed_on=engine)
             try:
-                reply = await stack.enter_async_context(client.generate(request, translated))
+                reply = await stack.enter_async_context(engine.generate(request, translated))
             except EngineUnavailable:
-                pool.mark_suspect(stats)
+                pool.mark_suspect(replica)
                 if is_last_attempt:
                     raise
-                if not pool.has_other_replica(client):
-                    # Let the supervisor notice the crash, so that the retry waits for the restart.
-                    await client.wait_closed(SUSPECT_SECONDS)
+                if not pool.has_other_replica(engine):
+                    # Wait for `LocalReplica` to notice the exit, so the retry waits for a restart.
+                    await engine.wait_closed(SUSPECT_SECONDS)
                 continue
-            if reply.status >= 500 and not is_last_attempt and pool.has_other_replica(client):
+            if reply.status >= 500 and not is_last_attempt and pool.has_other_replica(engine):
                 continue
-            # A whole reply is counted before it is sent, so its client sees it in `/status`.
+            # A whole reply is counted before it is sent, so the HTTP caller sees it in `/status`.
             if isinstance(reply.body, bytes) and reply.status < 400:
-                stats.served += 1
+                replica.served += 1
             yield reply._replace(queued_seconds=queued_seconds)
             if not isinstance(reply.body, bytes):
-                stats.served += 1
+                replica.served += 1
             return

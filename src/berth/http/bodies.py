@@ -66,7 +66,7 @@ class BodyReader:
     def reserve(self, request: Request, size_bytes: int) -> None:
         """Count a request as holding `size_bytes`, or raise a 429 if the total would be too large.
 
-        A request is never refused while no other holds a large body.
+        A request is never refused while no other large body is in memory.
         """
         if size_bytes <= _SMALL_BODY_BYTES:
             return

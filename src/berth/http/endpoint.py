@@ -15,7 +15,10 @@ _EXIT_STACK_KEY = "berth.exit_stack"  # in the ASGI scope
 
 
 class CancellableEndpoint:
-    """An ASGI application for one handler. `frontend` frames its streams, as SSE by default."""
+    """An ASGI application for one handler. `frontend` frames its streams, as SSE by default.
+
+    If the handler returns a ReplyContext, the endpoint enters it, sends the reply, and exits it.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,8 @@ class CancellableEndpoint:
             if not is_streaming:
                 raise
             last_chunk = self._frontend.frame_event(self._frontend.format_error(error))
-        # This comes last, because ending the response looks like a disconnect and cancels the task.
+        # End the response only after the context has exited. uvicorn then gives `http.disconnect`
+        # to `receive`, which would cancel the context's clean-up.
         await send({"type": "http.response.body", "body": last_chunk})
 
 

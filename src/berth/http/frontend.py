@@ -15,7 +15,7 @@ from berth.protocol.reply import Reply
 from berth.protocol.sse import SSE_MEDIA_TYPE, encode_event
 from berth.utils.validation import Json
 
-# Entering the context starts the work, and leaving it at any point cancels whatever remains.
+# A request that has not started. Entering it runs the request, and exiting cancels what remains.
 ReplyContext = AbstractAsyncContextManager[Reply]
 RouteHandler = Callable[[Any, Request], Awaitable[Response | ReplyContext]]
 
@@ -23,6 +23,9 @@ RouteHandler = Callable[[Any, Request], Awaitable[Response | ReplyContext]]
 @dataclass
 class ApiRoute:
     """Decorates a method of a `Frontend` to make it a route. Routes match in declaration order.
+
+    The route replaces the method in its class, and keeps it as `handler`. `create_app` binds the
+    handler to the front end, and has a `CancellableEndpoint` call it for each request.
 
     The method reads the whole body, and returns either a Response or a ReplyContext. Work in a
     ReplyContext is cancelled if the client disconnects. The first line of the method's docstring

@@ -42,15 +42,21 @@ def listen(host: str, port: int) -> socket.socket:
 
 @contextlib.asynccontextmanager
 async def serve_app(
-    app: ASGIApp, *listeners: socket.socket, client_seconds: float | None = None
+    app: ASGIApp,
+    *listeners: socket.socket,
+    stall_timeout_seconds: float | None = None,
+    client_seconds: float | None = None,
 ) -> AsyncIterator[None]:
     """Serve `app` until the context ends.
 
-    A client that stalls for `client_seconds` is disconnected. Leave it out where the only client
-    is the gateway, which reads a stream only as fast as its own client does.
+    A client that neither sends nor reads for `stall_timeout_seconds` is disconnected. Leave it out
+    where the only client is the gateway, which reads a stream only as fast as its own client does.
     """
-    protocol: Any = partial(TimeoutProtocol, client_seconds) if client_seconds else "httptools"
-    if client_seconds and hasattr(socket, "TCP_NOTSENT_LOWAT"):
+    stall_timeout_seconds = stall_timeout_seconds or client_seconds
+    protocol: Any = "httptools"
+    if stall_timeout_seconds:
+        protocol = partial(TimeoutProtocol, stall_timeout_seconds)
+    if stall_timeout_seconds and hasattr(socket, "TCP_NOTSENT_LOWAT"):
         for listener in listeners:
             # Otherwise the kernel buffers megabytes, which hides that a client has stopped reading.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)

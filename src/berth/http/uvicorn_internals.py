@@ -18,7 +18,7 @@ from berth.protocol.errors import ApiError
 
 _SHUTDOWN_SECONDS = 2
 _MAX_HEADER_BYTES = 64 * 2**10
-_MIN_PROGRESS_BYTES = 4 * 2**10  # a smaller transfer does not reset a timeout
+_MIN_PROGRESS_BYTES = 4 * 2**10  # fewer bytes than this do not reset the timeout
 _CHECKS_PER_TIMEOUT = 4
 
 

@@ -62,7 +62,8 @@ class StreamOptions(RequestModel):
 
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
-    continuous_usage_stats: bool = False  # vLLM's; load testers send it, and read the last usage
+    continuous_usage_stats: bool = False
+    """Load testers send this vLLM option. The built-in engine accepts it, and ignores it."""
 
 
 class GenerationRequest(RequestModel):

@@ -5,7 +5,7 @@ import re
 SSE_MEDIA_TYPE = "text/event-stream"
 _EVENT_END = b"\n\n"
 _DONE = b"[DONE]"
-_DATA_LINE = re.compile(rb"^data: ?(.*)", re.MULTILINE)
+_DATA_LINE = re.compile(rb"^data:[ \t]*(.*\S)?", re.MULTILINE)
 
 
 def encode_event(data: bytes) -> bytes:
@@ -19,7 +19,7 @@ DONE_EVENT = encode_event(_DONE)
 def parse_events(events: bytes) -> list[bytes]:
     """Return the data of each whole event, including `[DONE]`. Comments are skipped."""
     lines_by_event = map(_DATA_LINE.findall, events.split(_EVENT_END))
-    return [b"\n".join(lines).strip() for lines in lines_by_event if lines]
+    return list(map(b"\n".join, filter(None, lines_by_event)))
 
 
 class SSEParser:
@@ -27,17 +27,19 @@ class SSEParser:
 
     def __init__(self) -> None:
         self.pending = b""  # the start of an event that is still incomplete
-        self.done = False  # whether `feed` has seen `[DONE]`
+        self.done = False  # whether `take_payloads` has seen `[DONE]`
 
-    def feed_raw(self, chunk: bytes) -> bytes:
-        """Return the events that this chunk completes, unparsed, so they can be passed on."""
+    def take_complete_events(self, chunk: bytes) -> bytes:
+        """Add a chunk, and return the bytes of the events that it completes, to be passed on."""
         buffered = (self.pending + chunk).replace(b"\r\n", b"\n")
         events, end, self.pending = buffered.rpartition(_EVENT_END)
         return events + end
 
-    def feed(self, chunk: bytes) -> list[bytes]:
-        """Return the data of each event that this chunk completes, apart from `[DONE]`."""
-        payloads = parse_events(self.feed_raw(chunk))
+    def take_payloads(self, chunk: bytes) -> list[bytes]:
+        """Add a chunk, and return the data of each event that it completes, except `[DONE]`."""
+        payloads = parse_events(self.take_complete_events(chunk))
         # Some servers close the stream without a blank line after `[DONE]`.
         self.done |= _DONE in payloads or self.pending.strip() == DONE_EVENT.strip()
         return [data for data in payloads if data != _DONE]
+
+    feed_raw, feed = take_complete_events, take_payloads

@@ -48,6 +48,7 @@ def test_every_route_but_health_needs_the_key(keyed_server):
     routed = {route.path.partition("{")[0] for route in make_gateway().app.routes}
     documented = {path.replace("{name}", "m") for path in build_openapi_document()["paths"]}
     paths = routed | documented | {"/api/v1/models", "/api/v0/load", "/nothing"}
+    paths |= {path.removeprefix("/v1") for path in paths}
     paths |= {"/health/../status", "/health/%2e%2e/status", "//status", "/status?/health"}
     for path in paths - PUBLIC_PATHS:
         assert {send(keyed_server, method, path)[0] for method in METHODS} == {401}, path

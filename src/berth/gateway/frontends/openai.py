@@ -1,4 +1,8 @@
-"""OpenAI's API: models, completions, chat, embeddings and audio."""
+"""OpenAI's API: models, completions, chat, embeddings and audio.
+
+The response models only describe, for the OpenAPI document, the fields that every response has. An
+engine may add others.
+"""
 
 import asyncio
 import contextlib
@@ -40,7 +44,6 @@ class SpeechForm(SpeechRequest):
     file: bytes
 
 
-# For the OpenAPI document, these describe the fields that every response has. Engines may add more.
 class ModelCard(BaseModel):
     """A served model. `max_model_len` is its context length in tokens."""
 
@@ -163,9 +166,7 @@ class OpenAIFrontend(GatewayFrontend):
             form = await _parse_form(self.bodies, request)
         try:
             if not isinstance(upload := form.get("file"), UploadFile):
-                raise FieldError(
-                    "file", "is required, as an upload. The server opens no path or URL."
-                )
+                raise FieldError("file", "is required, as an upload. No path or URL is opened.")
             speech = validate_request(SpeechRequest, _read_fields(form) | {"task": task})
             self.router.find_model(speech.model, "speech")  # refuse a wrong model before decoding
             max_seconds = self.config.max_audio_seconds
