@@ -21,6 +21,8 @@ class BertConfig(BertDimensions, ModelConfig):
     architectures: tuple[str, ...] = ()
 
     def unsupported_reason(self) -> str | None:
+        if self.sentence.pipeline_error:
+            return self.sentence.pipeline_error
         modules, pooling = self.sentence.modules, self.sentence.pooling_mode
         if modules not in _SUPPORTED_MODULES:
             return f"its modules are {', '.join(modules)[:200]}, and only pooling is supported"

@@ -49,10 +49,13 @@ def unsupported_reason(checkpoint: Checkpoint) -> str | None:
         return str(error).rstrip(".")
 
 
-def load_model(checkpoint: Checkpoint) -> Model:
-    """Declare a checkpoint's model from its config. No weights are read."""
+def build_model_definition(checkpoint: Checkpoint) -> Model:
+    """Declare a checkpoint's layers from its config. An executor loads their weights later."""
     if reason := unsupported_reason(checkpoint):
         message = f"The built-in engine cannot run {checkpoint.name}, because {reason}."
         raise InputError(message, code="unsupported_model")
     model_class = get_model_class(checkpoint.config["model_type"])
     return model_class(checkpoint.parse_config(model_class.config_class))
+
+
+load_model = build_model_definition

@@ -17,8 +17,8 @@ from berth.checkpoints.store import open_checkpoint
 from berth.inference.core.engine import EngineCore
 from berth.inference.executors.loader import WeightLoader
 from berth.inference.text.chat_template import ChatTemplate
-from berth.models.profile import profile_model
-from berth.models.registry import MODEL_TYPES, get_model_class, load_model
+from berth.models.registry import MODEL_TYPES, build_model_definition, get_model_class
+from berth.models.tracing import compute_model_sizes
 from tests.support import checkpoints
 from tests.support.engines import (
     EXECUTORS,
@@ -135,9 +135,9 @@ def test_logits_match_transformers(random_checkpoint, variant, instruction_set):
 
 @pytest.mark.parametrize("variant", checkpoints.VARIANTS)
 def test_the_profile_counts_as_many_parameters_as_transformers(random_checkpoint, variant):
-    profile = profile_model(load_model(open_checkpoint(random_checkpoint(variant))))
+    sizes = compute_model_sizes(build_model_definition(open_checkpoint(random_checkpoint(variant))))
     reference = checkpoints.load_reference(random_checkpoint(variant))
-    assert profile.num_parameters == reference.num_parameters()
+    assert sizes.num_parameters == reference.num_parameters()
 
 
 @pytest.mark.parametrize("saved", ["both, unequal", "both, equal", "head alone", "no prefix"])

@@ -11,9 +11,9 @@ from berth.inference.executor_interface import (
     KVCacheMetadata,
     SamplingMetadata,
 )
-from berth.inference.executors.factory import load_embedder, load_model_runner
-from berth.models.profile import profile_model
-from berth.models.registry import load_model
+from berth.inference.executors.factory import load_embedder, load_executor
+from berth.models.registry import build_model_definition
+from berth.models.tracing import compute_model_sizes
 from tests.support.engines import DEVICE, EXECUTORS, as_array, make_config
 
 
@@ -61,8 +61,11 @@ def test_whisper_logits_and_alignment_match_transformers(
     expected = model(features, decoder_input_ids=torch.tensor([token_ids]), output_attentions=True)
 
     config, cross_blocks = make_config(tmp_path, **settings), list(range(200, 106, -1))
-    assert profile_model(load_model(config.checkpoint)).num_parameters == model.num_parameters()
-    executor = load_model_runner(config)
+    assert (
+        compute_model_sizes(build_model_definition(config.checkpoint)).num_parameters
+        == model.num_parameters()
+    )
+    executor = load_executor(config)
     (pool,) = executor.kv_cache_specs
     for index in range(executor.encoder_spec.num_stages):
         stage = EncoderStage(0, index, cross_blocks, features[0].T.numpy())

@@ -2,13 +2,13 @@
 
 import pytest
 
-from berth.models.registry import load_model
+from berth.models.registry import build_model_definition
 
 
 @pytest.fixture
 def load_attention(make_checkpoint):
     def load(model_type, **settings):
-        model = load_model(make_checkpoint(model_type, **settings))
+        model = build_model_definition(make_checkpoint(model_type, **settings))
         return [layer.self_attn for layer in model.layers]
 
     return load

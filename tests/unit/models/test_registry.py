@@ -5,7 +5,7 @@ import json
 import pytest
 
 from berth.errors import InputError
-from berth.models.registry import MODEL_TYPES, load_model, unsupported_reason
+from berth.models.registry import MODEL_TYPES, build_model_definition, unsupported_reason
 from tests.support.checkpoints import SHAPE
 
 WHISPER_SIZES = {"num_mel_bins": 80, "d_model": 48} | {
@@ -19,7 +19,7 @@ WHISPER_SIZES = {"num_mel_bins": 80, "d_model": 48} | {
 def test_every_registered_type_loads_for_its_checkpoints_task(make_checkpoint, model_type):
     checkpoint = make_checkpoint(model_type, **WHISPER_SIZES)
     assert unsupported_reason(checkpoint) is None
-    assert load_model(checkpoint).task == checkpoint.shape.task
+    assert build_model_definition(checkpoint).task == checkpoint.shape.task
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_an_unsupported_model_is_refused_by_name(make_checkpoint, model_type, se
     checkpoint = make_checkpoint(model_type, **settings)
     assert subject in unsupported_reason(checkpoint).replace(str(checkpoint.path), "")
     with pytest.raises(InputError) as caught:
-        load_model(checkpoint)
+        build_model_definition(checkpoint)
     assert caught.value.code == "unsupported_model"
 
 
@@ -73,3 +73,8 @@ def test_an_unsupported_embedding_pipeline_is_refused(
     (tmp_path / "1_Pooling").mkdir()
     (tmp_path / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": pooling_mode}))
     assert subject in unsupported_reason(make_checkpoint(model_type))
+
+
+def test_a_damaged_modules_file_is_named_in_the_refusal(make_checkpoint, tmp_path):
+    (tmp_path / "modules.json").write_text("[1]")
+    assert "modules.json" in unsupported_reason(make_checkpoint("bert"))

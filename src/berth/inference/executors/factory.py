@@ -4,7 +4,7 @@ from berth.inference.config import EngineConfig
 from berth.inference.executor_interface import Embedder, ModelRunner
 
 
-def load_model_runner(config: EngineConfig) -> ModelRunner:
+def load_executor(config: EngineConfig) -> ModelRunner:
     """Load a model that generates tokens: a language model or a speech model."""
     if config.executor == "torch":
         from berth.inference.executors.torch.executor import TorchExecutor
@@ -24,3 +24,6 @@ def load_embedder(config: EngineConfig) -> Embedder:
     from berth.inference.executors.cpu.executor import CpuEmbedder
 
     return CpuEmbedder(config)
+
+
+load_model_runner = load_executor

@@ -38,7 +38,7 @@ class CpuEmbedder:
 
 
 class CpuExecutor:
-    """The `ModelRunner` for the CPU. A token's logits are the same to the bit in any batch."""
+    """The `Executor` for the CPU. A token's logits are the same to the bit in any batch."""
 
     def __init__(self, config: EngineConfig) -> None:
         self._graph = CpuGraphBuilder(config)

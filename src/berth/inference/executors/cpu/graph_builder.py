@@ -22,9 +22,9 @@ from berth.inference.executors.cpu.memory import allocate_lazily
 from berth.inference.executors.cpu.weight_cache import load_packed_weights
 from berth.inference.executors.loader import Floats, WeightLoader
 from berth.models.layers import AttentionSpec, EmbeddingSpec, LinearSpec, MoESpec, NormSpec
-from berth.models.profile import profile_model
-from berth.models.registry import load_model
+from berth.models.registry import build_model_definition
 from berth.models.rope import RopeSpec
+from berth.models.tracing import collect_layer_specs
 from berth.protocol.engine_limits import MAX_EMBEDDING_SEQS, count_blocks
 
 Ints = NDArray[np.int32]
@@ -80,8 +80,8 @@ class CpuGraphBuilder:
         self._config, self.instruction_set = config, choose_instruction_set()
         _kernels.set_threads(config.threads)
         self._loader = WeightLoader(config.checkpoint)
-        model = load_model(config.checkpoint)
-        matrices = profile_model(model).linear_layers
+        model = build_model_definition(config.checkpoint)
+        matrices = [spec for spec in collect_layer_specs(model) if isinstance(spec, LinearSpec)]
         self._weights = load_packed_weights(self._loader, matrices, config.precision)
         self._free_arrays: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
         self._cos_sin: dict[RopeSpec, Buffer] = {}

@@ -55,7 +55,7 @@ class TorchEmbedder:
 
 
 class TorchExecutor:
-    """The `ModelRunner` for PyTorch. Where they pass a check, it uses Triton and CUDA graphs."""
+    """The `Executor` for PyTorch. Where they pass a check, it uses Triton and CUDA graphs."""
 
     def __init__(self, config: EngineConfig) -> None:
         self._graph = graph = _load_graph(config)

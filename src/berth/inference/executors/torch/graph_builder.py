@@ -21,7 +21,7 @@ from berth.inference.executors.torch.kv_cache import CacheShape, KVCache, LayerK
 from berth.inference.executors.torch.linear import ACTIVATIONS, LinearMethod, UnquantizedMethod
 from berth.inference.executors.torch.tape import Handle, Tape
 from berth.models.layers import AttentionSpec, EmbeddingSpec, LinearSpec, MoESpec, NormSpec
-from berth.models.registry import load_model
+from berth.models.registry import build_model_definition
 from berth.models.rope import RopeSpec
 
 
@@ -58,7 +58,7 @@ class TorchGraphBuilder:
         self.queries_per_kv = 1
         self.is_capturable = True  # False if the host must read a value in the middle of a step
         self.tape = self._tape = Tape()  # `_tape` is being recorded: an encoder's stage, or `tape`
-        self._output: Handle = load_model(config.checkpoint).forward(self)
+        self._output: Handle = build_model_definition(config.checkpoint).forward(self)
 
     @property
     def num_encoder_positions(self) -> int:

@@ -1,0 +1,110 @@
+"""Lists a model's layers by tracing its forward pass, and computes its sizes from that list."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from berth.models.base import VOCABULARY_MIN_BITS, Model
+from berth.models.layers import AttentionSpec, EmbeddingSpec, LinearSpec, MoESpec, NormSpec
+from berth.models.operations import Operations
+
+LayerSpec = LinearSpec | NormSpec | EmbeddingSpec | AttentionSpec
+
+
+@dataclass
+class ModelSizes:
+    """The sizes that decide how much memory a model needs in the built-in engine.
+
+    Attributes:
+        num_parameters: All that the engine loads. A tied embedding and LM head count once.
+        num_vocabulary_parameters: Those of the token embedding and the LM head.
+        kv_caches: The spec of each layer that has a paged KV cache.
+        max_activation_width: The widest input of a linear layer outside the encoder.
+        encoder_positions: The length of the encoder's output, or 0 if there is no encoder.
+        cross_kv_values: The values in all layers' cross-attention caches, for one encoder output.
+    """
+
+    num_parameters: int = 0
+    num_vocabulary_parameters: int = 0
+    kv_caches: tuple[AttentionSpec, ...] = ()
+    hidden_size: int = 0
+    max_activation_width: int = 0
+    encoder_positions: int = 0
+    max_encoder_activation_width: int = 0
+    cross_kv_values: int = 0
+
+
+class _Tracer:
+    """Stands in for `Operations`. It computes nothing, and keeps each spec that it is given.
+
+    Attributes:
+        specs: Every layer's spec, in order of first use. The dictionary serves as an ordered set.
+        encoder_specs: Those that were given before `end_encoder`.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.specs: dict[LayerSpec, None] = {}
+        self.encoder_specs: set[LayerSpec] = set()
+        self.encoder_positions = 0
+        model.forward(cast(Operations, self))
+
+    def __getattr__(self, operation: str) -> Callable[..., None]:
+        """Handle every operation that has no method below."""
+        return self._keep_specs
+
+    def _keep_specs(self, *args: object, **kwargs: object) -> None:
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, MoESpec):
+                self._keep_specs(argument.gate_up_proj, argument.down_proj)
+            elif isinstance(argument, LayerSpec):
+                self.specs[argument] = None
+
+    def split(self, x: None, widths: Sequence[int]) -> list[None]:
+        return [None] * len(widths)
+
+    def begin_encoder(self, num_frames: int, num_channels: int, num_positions: int) -> None:
+        self.encoder_positions = num_positions
+
+    def end_encoder(self) -> None:
+        self.encoder_specs = set(self.specs)
+
+
+def collect_layer_specs(model: Model) -> list[LayerSpec]:
+    """List the spec of every layer that the forward pass uses, in order of first use."""
+    return list(_Tracer(model).specs)
+
+
+def compute_model_sizes(model: Model) -> ModelSizes:
+    """Add up a model's weights, KV cache and activations. This reads no weights."""
+    tracer = _Tracer(model)
+    sizes = ModelSizes(encoder_positions=tracer.encoder_positions)
+    for spec in tracer.specs:
+        match spec:
+            case LinearSpec():
+                _count_linear(sizes, spec, in_encoder=spec in tracer.encoder_specs)
+            case NormSpec():
+                sizes.num_parameters += 2 * spec.size if spec.kind == "layer" else spec.size
+            case EmbeddingSpec():
+                sizes.num_parameters += spec.num_rows * spec.width
+            case AttentionSpec(kind="causal"):
+                sizes.kv_caches += (spec,)
+            case AttentionSpec(kind="cross"):
+                kv_width = 2 * spec.num_kv_heads * spec.head_size
+                sizes.cross_kv_values += sizes.encoder_positions * kv_width
+    return sizes
+
+
+def _count_linear(sizes: ModelSizes, spec: LinearSpec, *, in_encoder: bool) -> None:
+    width = spec.in_features // spec.kernel_size
+    if in_encoder:
+        sizes.max_encoder_activation_width = max(sizes.max_encoder_activation_width, width)
+    else:
+        sizes.max_activation_width = max(sizes.max_activation_width, width)
+    if spec.tied_with and sizes.num_vocabulary_parameters:  # the embedding has counted this weight
+        return
+    num_weights = spec.num_experts * spec.out_features * spec.in_features
+    num_biases = sum(size for name, size in spec.parts.items() if spec.has_bias(name))
+    sizes.num_parameters += num_weights + num_biases
+    if spec.min_bits == VOCABULARY_MIN_BITS:
+        sizes.num_vocabulary_parameters += num_weights
+        sizes.hidden_size = spec.in_features
