@@ -21,7 +21,7 @@ from berth.config.flags import Flags
 from berth.config.settings import DeploymentConfig
 from berth.engines.base.install import EngineInstall, parse_version
 from berth.engines.registry import ADAPTERS
-from berth.engines.vllm.memory import VllmMemoryEstimator
+from berth.engines.vllm import overhead
 from berth.engines.vllm.overhead import MeasuredOverheads
 from berth.errors import InputError
 from berth.hardware.catalog import lookup_architecture, make_default_cpu
@@ -92,11 +92,11 @@ def _plan_replica(record, **options):
     return make_plan([request], Machine(inventory, [install], ADAPTERS)).models[0].replicas[0]
 
 
-def compute_errors(record, measured=VllmMemoryEstimator.measured):
+def compute_errors(record, measured=overhead.MEASURED):
     """Return the errors in the first rank's weights and in the KV cache's tokens, in percent."""
     settings = record | {"max_num_seqs": _max_num_seqs(record)}
     flags = [f"--{key}={settings[key]}" for key in _FLAG_KEYS if settings[key]]
-    with mock.patch.object(VllmMemoryEstimator, "measured", measured):
+    with mock.patch.object(overhead, "MEASURED", measured):
         replica = _plan_replica(
             record,
             engine_args=Flags.parse(flags),

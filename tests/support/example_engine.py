@@ -1,6 +1,6 @@
 """A complete adapter for `tinyserve`, a made-up OpenAI-compatible server for GGUF files on a CPU.
 
-In a real engine's package, each of these classes has its own module.
+In a real engine's package, each of these classes usually has its own module.
 """
 
 from typing import ClassVar
@@ -15,7 +15,7 @@ from berth.utils.units import MIB
 class TinyFinder(InstallFinder):
     """Berth looks for `program_name` on PATH and in `--engine-path`."""
 
-    program_name = program_keyword = "tinyserve"
+    program_name = "tinyserve"
 
     def inspect(self, programs, inventory, environ):
         return [base.EngineInstall("tiny", str(program), ("cpu",)) for program in programs], []
@@ -65,7 +65,7 @@ class TinyTranslator(base.RequestTranslator):
         if (request.requested_beam_width or 1) > 1:
             reject_fields(request, [request.beam_width_field], "tinyserve has no beam search")
 
-    def convert(self, request):
+    def build_engine_request(self, request):
         return base.TranslatedRequest(build_openai_body(request))
 
 

@@ -78,7 +78,7 @@ def test_the_plan_refuses_a_flag_that_vllm_has_removed(smollm, options):
         "plan", smollm, *options, "--engine-args", "--disable-log-requests -O0 --seed 1"
     )
     assert result.returncode == 2 and "--disable-log-requests" in result.stderr
-    assert "-O0" not in result.stderr and "--seed" not in result.stderr
+    assert result.stderr.count(", from --engine-args") == 1
 
 
 @pytest.mark.parametrize("template", [None, CHATML_WITH_TOOLS], ids=["plain", "with tools"])

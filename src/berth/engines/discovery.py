@@ -33,20 +33,14 @@ def discover_machine(
     inventory = discover(listers, environ=environ)
     installs, warnings = [], list(inventory.warnings)
     for name, adapter in ADAPTERS.items():
-        if models is None or not adapter.finder.is_slow or _could_run_any(adapter, models):
-            found, problems = adapter.finder.inspect(programs[name], inventory, environ)
-            installs += found
-            warnings += problems
+        if adapter.finder.is_slow and models is not None:
+            allowed = [(ckpt, config) for ckpt, config in models if config.engine in (None, name)]
+            if all(adapter.unsupported_reason(ckpt, config) for ckpt, config in allowed):
+                continue
+        found, problems = adapter.finder.inspect(programs[name], inventory, environ)
+        installs += found
+        warnings += problems
     return replace(inventory, warnings=tuple(warnings)), installs
-
-
-def _could_run_any(
-    adapter: EngineAdapter, models: Sequence[tuple[Checkpoint, DeploymentConfig]]
-) -> bool:
-    return any(
-        config.engine in (None, adapter.name) and not adapter.unsupported_reason(checkpoint, config)
-        for checkpoint, config in models
-    )
 
 
 def discover_devices(engine_paths: Sequence[str], environ: Mapping[str, str]) -> Inventory:
@@ -103,11 +97,12 @@ def _identify(engine_path: str, engine: str | None) -> list[tuple[str, Path]]:
         in_folder = {name: finder.find_program_in(path) for name, finder in finders.items()}
         if found := [(name, program) for name, program in in_folder.items() if program]:
             return found
-        problem = "holds neither " + " nor ".join(str(f.program_name) for f in finders.values())
+        problem = "holds neither " + " nor ".join(f.program_name for f in finders.values())
     elif not is_executable(path):
         problem = "is not a folder, or a program that can be run"
     else:
-        matches = (n for n, f in finders.items() if str(f.program_keyword) in path.name.lower())
+        file_name = path.name.lower()
+        matches = (n for n, f in finders.items() if f.program_name.split("-")[0] in file_name)
         if (engine := next(matches, engine)) and engine in finders:
             return [(engine, path)]
         problem = f"is not a known program. Say which it is, with --engine {' or '.join(finders)}"
@@ -116,10 +111,7 @@ def _identify(engine_path: str, engine: str | None) -> list[tuple[str, Path]]:
 
 def describe_engines(inventory: Inventory, installs: Sequence[EngineInstall]) -> Json:
     """Return the output of `berth engines --json`."""
-    engines = [
-        _describe_engine(adapter, [each for each in installs if each.engine == name], inventory)
-        for name, adapter in ADAPTERS.items()
-    ]
+    engines = [_describe_engine(adapter, installs, inventory) for adapter in ADAPTERS.values()]
     problems = dict.fromkeys(ADAPTERS[each.engine].install_problem(each) for each in installs)
     return {"engines": engines, "warnings": [*inventory.warnings, *filter(None, problems)]}
 
@@ -128,7 +120,7 @@ def _describe_engine(
     adapter: EngineAdapter, installs: Sequence[EngineInstall], inventory: Inventory
 ) -> Json:
     builds, reached_ids = [], set()
-    for install in installs:
+    for install in (each for each in installs if each.engine == adapter.name):
         device_ids = ["cpu"] if adapter.finder.runs_on_cpu(install) else []
         device_ids += [device.id for device in inventory.devices if install.backends_for(device)]
         reached_ids.update(device_ids)
@@ -142,5 +134,5 @@ def _describe_engine(
         "runs": adapter.models_summary,
         "beams": adapter.beams_summary,
         "builds": builds,
-        "missing": {backend: adapter.install_advice(backend) for backend in missing},
+        "missing": {backend: adapter.finder.install_advice(backend) for backend in missing},
     }

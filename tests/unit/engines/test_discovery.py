@@ -4,6 +4,7 @@ import pytest
 
 from berth.engines.discovery import assume_installs, describe_engines, find_programs
 from berth.engines.llamacpp.install import library_env
+from berth.engines.registry import ADAPTERS
 from berth.engines.vllm.install import inspect_program
 from berth.errors import BerthError, InputError
 from berth.hardware.hardware_file import load_hardware
@@ -86,3 +87,17 @@ def test_the_engine_report_gives_advice_for_each_unreached_backend():
     devices = {e["name"]: e["builds"][0]["devices"] for e in report["engines"]}
     assert devices == {"builtin": ["cuda:0"], "vllm": ["cuda:0"], "llamacpp": ["cpu", "cuda:0"]}
     assert all(list(engine["missing"]) == ["rocm"] for engine in report["engines"])
+
+
+@pytest.mark.parametrize(
+    ("backend", "command"),
+    [("metal", "brew install llama.cpp"), ("vulkan", "conda install -c conda-forge llama.cpp")],
+)
+def test_where_vllm_has_no_build_the_advice_says_how_to_install_llamacpp(backend, command):
+    assert f"`{command}`" in ADAPTERS["vllm"].finder.install_advice(backend)
+
+
+@pytest.mark.parametrize(("name", "engine"), [("my-llama", "llamacpp"), ("vLLM.sh", "vllm")])
+def test_a_renamed_program_is_recognized_by_a_word_in_its_name(tmp_path, name, engine):
+    program = write_script(tmp_path / name, "")
+    assert find_programs({str(program): None}, {"PATH": ""})[engine] == [program]

@@ -91,15 +91,13 @@ def test_vllm_reports_a_shortfall_on_a_gpu_that_is_too_small(llama):
 
 
 def test_a_vllm_older_than_the_oldest_release_is_planned_as_that_release(llama):
-    ancient, oldest = (
-        estimate("vllm", llama, [gpu()], version=v) for v in ((0, 2), versions.OLDEST)
-    )
+    ancient, oldest = (estimate("vllm", llama, [gpu()], version=v) for v in ((0, 2), (0, 7, 0)))
     assert ancient == oldest != estimate("vllm", llama, [gpu()])
 
 
 def test_the_vllm_version_table_is_in_order():
     releases = [value for name, value in vars(versions).items() if name.isupper()]
-    assert (releases[0], releases[-1]) == (versions.OLDEST, versions.LATEST)
+    assert (releases[0], releases[-1]) == (versions.V1_ENGINE, versions.LATEST)
     assert all(earlier <= later for earlier, later in pairwise(releases))
 
 

@@ -78,7 +78,9 @@ def test_vllm_support_for_volta_depends_on_its_version(llama, version, verdict):
 
 
 @pytest.mark.parametrize(("from_file", "priority"), [(False, EnginePriority.DEFAULT), (True, None)])
-def test_typed_flags_keep_a_model_on_vllm_where_the_gpu_is_too_old(llama, from_file, priority):
+def test_command_line_flags_keep_a_model_on_vllm_where_the_gpu_is_too_old(
+    llama, from_file, priority
+):
     config = make_config("--kv-cache-dtype fp8", from_file=from_file)
     verdict = VLLM.supports(llama, config, gpu(capability=75))
     assert isinstance(verdict, Unsupported) and verdict.priority == priority
@@ -86,3 +88,10 @@ def test_typed_flags_keep_a_model_on_vllm_where_the_gpu_is_too_old(llama, from_f
 
 def test_a_bad_flag_value_is_left_for_the_estimator_to_report(llama):
     assert rank_engines(llama, gpu(), make_config("--dtype nonsense")) == ["vllm", "builtin"]
+
+
+def test_reasons_spell_the_gguf_format_in_capitals(gguf, llama):
+    llamacpp, config = ADAPTERS["llamacpp"], make_config()
+    assert "GGUF" in llamacpp.supports(gguf, config, CPU).reason
+    assert "GGUF" in llamacpp.unsupported_reason(llama, config)
+    assert "GGUF" in VLLM.unsupported_reason(gguf, config)

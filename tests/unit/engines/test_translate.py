@@ -163,7 +163,10 @@ def test_the_fallback_does_not_hide_tools_from_validation(translate_chat):
 def test_a_request_with_the_fallback_is_converted_once(translate_chat, engine):
     translator_class = ADAPTERS[engine].translator_class
     with mock.patch.object(
-        translator_class, "convert", autospec=True, side_effect=translator_class.convert
+        translator_class,
+        "build_engine_request",
+        autospec=True,
+        side_effect=translator_class.build_engine_request,
     ) as convert:
         translate_chat(engine, "none", tools=[WEATHER])
     assert convert.call_count == 1
@@ -173,3 +176,8 @@ def test_vllms_reasoning_field_is_renamed(translate_chat):
     rewrite = translate_chat("vllm", "hermes", splits_reasoning=True).rewrite
     event = rewrite({"choices": [{"delta": {"reasoning": "hm"}}]})
     assert event["choices"][0]["delta"] == {"reasoning_content": "hm"}
+
+
+def test_the_builtin_engine_applies_the_tool_fallback_itself(translate_chat):
+    translated = translate_chat("builtin", "none", tools=[WEATHER], tool_choice="required")
+    assert translated.body["tools"] == [WEATHER] and translated.rewrite is None

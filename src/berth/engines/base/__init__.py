@@ -3,6 +3,7 @@
 Start with `EngineAdapter`. The planner may import only this package.
 """
 
+from berth.engines.base.adapter import FORMAT_TITLES as FORMAT_TITLES
 from berth.engines.base.adapter import EngineAdapter as EngineAdapter
 from berth.engines.base.errors import FailureDiagnosis as FailureDiagnosis
 from berth.engines.base.errors import describe_exit as describe_exit

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from berth.checkpoints.checkpoint import Checkpoint
+from berth.checkpoints.shape import ModelShape
 from berth.config.settings import DeploymentConfig
 from berth.engines.base.errors import COMMON_CAUSES, FailureDiagnosis, diagnose_exit
 from berth.engines.base.flags import FlagTable
@@ -13,10 +14,11 @@ from berth.engines.base.install import EngineInstall, InstallFinder
 from berth.engines.base.memory import MemoryEstimator
 from berth.engines.base.replica import LaunchCommand, ReplicaPlan, ServedModelConfig
 from berth.engines.base.support import EngineCapabilities, EnginePriority, Supported, Unsupported
-from berth.engines.base.tool_fallback import ToolFallback
 from berth.engines.base.translate import RequestTranslator
 from berth.hardware.inventory import Device
 from berth.protocol.chat_template import ChatTemplateInfo
+
+FORMAT_TITLES = {"safetensors": "safetensors", "gguf": "GGUF"}  # As written in a sentence.
 
 
 class EngineAdapter(ABC):
@@ -28,13 +30,18 @@ class EngineAdapter(ABC):
     Attributes:
         name: The value of `--engine`, which is also the name of the engine's package.
         title: The engine's name in a sentence.
-        models_summary: With `beams_summary`, the engine's description in `berth engines`.
+        models_summary: The models that the engine runs, as `berth engines` shows them.
+        beams_summary: The engine's support for beam search, as `berth engines` shows it.
         api_key_variable: The environment variable from which the engine reads its API key. A flag
             would show the key in the process list.
         no_progress_flags: Engine flags that turn off the translator's `progress_route`.
-        capabilities: What the planner and the gateway may assume, in place of the engine's name.
         failure_causes: Patterns in the engine's log, each with the cause that it suggests.
-        finder: With the three classes after it, the parts that the engine's other modules define.
+        bad_input_status: The exit status, if any, with which the engine rejects a model's files.
+        capabilities: What the planner and the gateway may assume, in place of the engine's name.
+        finder: Finds the engine's installations, and says how to add one.
+        flag_table_class: Describes the engine's command-line flags.
+        estimator_class: Estimates the memory of a replica.
+        translator_class: Writes requests in the fields of the engine's HTTP API.
     """
 
     name: ClassVar[str]
@@ -44,6 +51,7 @@ class EngineAdapter(ABC):
     api_key_variable: ClassVar[str]
     no_progress_flags: ClassVar[tuple[str, ...]] = ()
     failure_causes: ClassVar[Mapping[str, str]] = COMMON_CAUSES
+    bad_input_status: ClassVar[int | None] = None
     capabilities: ClassVar[EngineCapabilities]
     finder: ClassVar[InstallFinder]
     flag_table_class: ClassVar[type[FlagTable]]
@@ -56,8 +64,8 @@ class EngineAdapter(ABC):
         if shape.task not in self.capabilities.tasks:
             return f"Berth does not run {shape.task} models on {self.title}"
         if shape.format not in self.capabilities.formats:
-            formats = " or ".join(self.capabilities.formats)
-            return f"the checkpoint is in {shape.format} format, and {self.title} needs {formats}"
+            needed = " or ".join(FORMAT_TITLES[name] for name in self.capabilities.formats)
+            return f"{_describe_format(shape)}, and {self.title} needs {needed}"
         return None
 
     def supports(
@@ -77,20 +85,17 @@ class EngineAdapter(ABC):
         """
         if reason := self.unsupported_reason(checkpoint, config):
             return Unsupported(reason)
-        support = self._supports_device(checkpoint, config, device, install)
+        install = install or EngineInstall(self.name, self.name, (device.backend,), assumed=True)
+        support = self._supports_device(checkpoint.shape, config, device, install)
         if config.engine and isinstance(support, Supported):
             return replace(support, reason="you chose it")
         return support
 
     def _supports_device(
-        self,
-        checkpoint: Checkpoint,
-        config: DeploymentConfig,
-        device: Device,
-        install: EngineInstall | None,
+        self, shape: ModelShape, config: DeploymentConfig, device: Device, install: EngineInstall
     ) -> Supported | Unsupported:
         """Implement `supports`, for a model that has passed `unsupported_reason`."""
-        return Supported(EnginePriority.DEFAULT, f"the checkpoint is in {checkpoint.format} format")
+        return Supported(EnginePriority.DEFAULT, _describe_format(shape))
 
     def install_advice(self, backend: str) -> str:
         """Say how to install the engine for a backend, in a sentence without its full stop."""
@@ -109,13 +114,13 @@ class EngineAdapter(ABC):
 
     def flag_table(self, install: EngineInstall | None, environ: Mapping[str, str]) -> FlagTable:
         """Return the engine's flags. For a real installation, this runs its `--help`."""
-        if install is None or install.assumed:
+        if install is None or install.assumed or not self.capabilities.takes_flags:
             return self.flag_table_class()
         return self.flag_table_class(self.flag_table_class.read_options(install, environ))
 
     def absorb_flags(self, config: DeploymentConfig) -> DeploymentConfig:
         """Move the engine flags that duplicate one of Berth's options into that option."""
-        return self.flag_table_class.absorb(config)
+        return self.flag_table_class.absorb(config) if self.capabilities.takes_flags else config
 
     def estimator(
         self, checkpoint: Checkpoint, config: DeploymentConfig, install: EngineInstall
@@ -138,11 +143,11 @@ class EngineAdapter(ABC):
         return self.translator_class()
 
     def model_translator(self, served: ServedModelConfig, plan: ReplicaPlan) -> RequestTranslator:
-        """Return a translator that also makes up for what the model's chat template lacks."""
-        templates, template = served.checkpoint.chat_templates, None
-        if templates.tool_use and not plan.flags.find(*self.flag_table_class.template_flags):
-            template = ChatTemplateInfo.from_source(templates.default, templates.tool_use)
-        return self.translator_class(ToolFallback(template), served.splits_reasoning)
+        """Return a translator that also describes tools in the prompt, if the template cannot."""
+        source, template = served.checkpoint.chat_templates.tool_use, None
+        if source and not plan.flags.find(*self.flag_table_class.template_flags):
+            template = ChatTemplateInfo.from_source(source)
+        return self.translator_class(template, served.splits_reasoning)
 
     def reports_progress(self, plan: ReplicaPlan) -> bool:
         """Return whether the watchdog can see the replica's progress between its responses."""
@@ -150,4 +155,8 @@ class EngineAdapter(ABC):
 
     def diagnose(self, plan: ReplicaPlan, status: int, log: Sequence[str]) -> FailureDiagnosis:
         """Explain why a replica's process ended, from its exit status and its last log lines."""
-        return diagnose_exit(self.failure_causes, status, log)
+        return diagnose_exit(status, log, self.failure_causes, self.bad_input_status)
+
+
+def _describe_format(shape: ModelShape) -> str:
+    return f"the checkpoint is in {FORMAT_TITLES[shape.format]} format"

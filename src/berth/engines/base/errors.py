@@ -48,11 +48,14 @@ def describe_exit(status: int) -> str:
     return f"exited with status {status}"
 
 
-def diagnose_exit(causes: Mapping[str, str], status: int, log: Sequence[str]) -> FailureDiagnosis:
+def diagnose_exit(
+    status: int, log: Sequence[str], causes: Mapping[str, str], bad_input_status: int | None
+) -> FailureDiagnosis:
     """Find the first of `causes` in the log, or else fall back on the port and the signal."""
     text = "\n".join(log)
     is_port_conflict = bool(_PORT_IN_USE.search(text))
     cause = next((causes[pattern] for pattern in causes if re.search(pattern, text, re.I)), None)
     if not cause and is_port_conflict:
         cause = "other programs keep taking the engine's port"
-    return FailureDiagnosis(cause or _SIGNAL_CAUSES.get(status), is_port_conflict)
+    is_bad_input = status == bad_input_status and not is_port_conflict
+    return FailureDiagnosis(cause or _SIGNAL_CAUSES.get(status), is_port_conflict, is_bad_input)

@@ -78,6 +78,7 @@ class FlagTable:
         list_flags: Flags that are given once, with a comma-separated list. Each is mapped to the
             separator that ends an entry's key.
         on_off_flags: Flags that take `on` or `off`, where a YAML file would say true or false.
+        variable_flags: The engine's environment variables that affect memory, with their flags.
     """
 
     engine: ClassVar[str]
@@ -89,6 +90,7 @@ class FlagTable:
     repeatable_flags: ClassVar[tuple[str, ...]] = ()
     list_flags: ClassVar[Mapping[str, str]] = {}
     on_off_flags: ClassVar[tuple[str, ...]] = ()
+    variable_flags: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, installed_options: Iterable[EngineOption] = ()) -> None:
         self._installed = {name: opt for opt in installed_options for name in opt.spellings}
@@ -177,7 +179,9 @@ class FlagTable:
 
     def inherited_source(self, environ: Mapping[str, str]) -> ConfigSource:
         """Return the engine's own environment variables that affect memory, as flags."""
-        return ConfigSource(Priority.INHERITED)
+        variables = filter(environ.get, self.variable_flags)
+        flags = tuple(Flag(self.variable_flags[name], (environ[name],), name) for name in variables)
+        return ConfigSource(Priority.INHERITED, flags=Flags(flags))
 
     def selects_devices(self, flag: Flag) -> bool:
         """Return whether the flag assumes a particular set of devices."""
@@ -217,9 +221,7 @@ class FlagTable:
         for spellings, key in cls.option_flags.items():
             if not (flag := flags.find(*spellings)):
                 continue
-            value = (
-                None if flags.text(*spellings) == "auto" else flags.count(*spellings, minimum=-1)
-            )
+            value = 0 if flags.text(*spellings) == "auto" else flags.count(*spellings, minimum=-1)
             if value and value > 0:  # Engines read 0 and -1 as `auto`.
                 if (current := getattr(config, key)) not in (None, value):
                     option = f"--{key.replace('_', '-')} {current}"
@@ -230,7 +232,7 @@ class FlagTable:
         return replace(config, engine_args=flags, **options)
 
 
-def has_typed_flags(flags: Flags) -> bool:
+def has_command_line_flags(flags: Flags) -> bool:
     """Return whether the user gave any flag directly, and not through a file that may be shared."""
     return not all(flag.from_file for flag in flags.items)
 

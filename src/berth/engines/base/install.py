@@ -75,13 +75,12 @@ class InstallFinder(ABC):
     """Finds one engine's installations on a machine, and says how to add one.
 
     Attributes:
-        program_name: The engine's executable, or None if the engine is part of Berth.
-        program_keyword: A word that identifies a renamed executable in `--engine-path`.
+        program_name: The engine's executable, or empty if the engine is part of Berth. Its first
+            word, such as `llama`, identifies a renamed executable in `--engine-path`.
         is_slow: Inspecting the program takes seconds, so it is done only if a model needs it.
     """
 
-    program_name: ClassVar[str | None] = None
-    program_keyword: ClassVar[str | None] = None
+    program_name: ClassVar[str] = ""
     is_slow: ClassVar[bool] = False
 
     def find_default_programs(self, environ: Mapping[str, str]) -> list[Path]:
@@ -92,8 +91,6 @@ class InstallFinder(ABC):
 
     def find_program_in(self, folder: Path) -> Path | None:
         """Return the engine's program in an environment, an unpacked release or a source tree."""
-        if not self.program_name:
-            return None
         candidates = (folder / inner / self.program_name for inner in (".", "bin", "build/bin"))
         return next(filter(is_executable, candidates), None)
 
@@ -118,6 +115,7 @@ class InstallFinder(ABC):
         """Say how to install the engine for a backend, in a sentence without its full stop."""
 
     def runs_on_cpu(self, install: EngineInstall) -> bool:
+        """Return whether `berth engines` lists the CPU among the installation's devices."""
         return "cpu" in install.backends
 
 

@@ -131,11 +131,9 @@ def find_largest(low: int, high: int, predicate: Callable[[int], bool]) -> int |
 
     This is a binary search, so every number below one that passes must pass too.
     """
-    if high < low:
-        return None
-    if predicate(high):
+    if low <= high and predicate(high):
         return high
-    if not predicate(low):
+    if low >= high or not predicate(low):
         return None
     while high - low > 1:
         middle = (low + high) // 2

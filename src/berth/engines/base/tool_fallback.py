@@ -1,41 +1,34 @@
 """Makes tool calls work on an external engine, where the engine or the chat template would not."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from berth.protocol.chat_template import ChatTemplateInfo
 from berth.protocol.errors import FieldError
 from berth.protocol.requests import ChatRequest
 from berth.protocol.structured_output import build_arguments_schema
-from berth.protocol.tool_calls import FALLBACK_FORMAT, ToolCallParser
+from berth.protocol.tool_calls.base import ToolCallParser
+from berth.protocol.tool_calls.formats import FALLBACK_FORMAT
 from berth.utils.validation import Json
 
 ResponseRewriter = Callable[[Json], Json]  # Edits a whole response, or each event of a stream.
 TOOL_FIELDS = {"tools", "tool_choice", "parallel_tool_calls"}
 
 
-@dataclass(frozen=True)
-class ToolFallback:
-    """Rewrites the chat requests of one model.
-
-    `template` is None if the model has no chat template, or if the user's flags replace it.
-    """
-
-    template: ChatTemplateInfo | None
-
-    def apply(self, request: ChatRequest) -> tuple[ChatRequest, ResponseRewriter | None]:
-        """Return the request to send, and a parser if the engine will return calls as text."""
-        if self.template and self.template.needs_tool_fallback(request):
-            parser = _ToolCallRewriter(request) if request.callable_tools else None
-            return _inline_tools(request, self.template), parser
-        if request.tools and not request.callable_tools:
-            return request.model_copy(update={"tools": []}), None
-        if request.requires_tool_call and not request.allows_parallel_calls:
-            # Unconstrained, the engines let the model write any amount of text and never call.
-            update = {"tool_choice": "none", "response_format": _single_call_format(request)}
-            return request.model_copy(update=update), _ToolCallRewriter(request)
-        return request, None
+def apply_tool_fallback(
+    request: ChatRequest, template: ChatTemplateInfo | None
+) -> tuple[ChatRequest, ResponseRewriter | None]:
+    """Return the request to send, and a parser if the engine will return calls as text."""
+    if template and template.needs_tool_fallback(request):
+        parser = _ToolCallRewriter(request) if request.callable_tools else None
+        return _inline_tools(request, template), parser
+    if request.tools and not request.callable_tools:
+        return request.model_copy(update={"tools": []}), None
+    if request.requires_tool_call and not request.allows_parallel_calls:
+        # Unconstrained, the engines let the model write any amount of text and never call.
+        update = {"tool_choice": "none", "response_format": _single_call_format(request)}
+        return request.model_copy(update=update), _ToolCallRewriter(request)
+    return request, None
 
 
 def _inline_tools(request: ChatRequest, template: ChatTemplateInfo) -> ChatRequest:
@@ -53,16 +46,13 @@ def _inline_tools(request: ChatRequest, template: ChatTemplateInfo) -> ChatReque
 
 
 def _single_call_format(request: ChatRequest) -> Json:
-    """Return a `response_format` that allows exactly one call to one of the request's tools."""
-    schema = _build_call_schema(request.callable_tools)
-    return {"type": "json_schema", "json_schema": {"name": "call", "schema": schema}}
+    """Return a `response_format` that allows exactly one call to one of the request's tools.
 
-
-def _build_call_schema(tools: Sequence[Json]) -> Json:
-    """Combine the tools' schemas. Each moves under `$defs`, and its definitions get a prefix."""
+    Each tool's schema moves under `$defs`, and its own definitions get a prefix.
+    """
     calls = []
     definitions: Json = {}
-    for index, tool in enumerate(tools):
+    for index, tool in enumerate(request.callable_tools):
         schema, prefix = build_arguments_schema(tool), f"tool{index}"
         for keyword in ("$defs", "definitions"):
             if isinstance(nested := schema.pop(keyword, None), dict):
@@ -75,11 +65,12 @@ def _build_call_schema(tools: Sequence[Json]) -> Json:
         }
         closed = {"required": list(properties), "additionalProperties": False}
         calls.append({"type": "object", "properties": properties, **closed})
-    return {"anyOf": calls, "$defs": definitions}
+    schema = {"anyOf": calls, "$defs": definitions}
+    return {"type": "json_schema", "json_schema": {"name": "call", "schema": schema}}
 
 
 def _relocate_refs(schema: object, prefix: str) -> object:
-    """Point every `$ref` at the place to which `_build_call_schema` moves its target."""
+    """Point every `$ref` at the place to which `_single_call_format` moves its target."""
     if isinstance(schema, list):
         return [_relocate_refs(item, prefix) for item in schema]
     if not isinstance(schema, dict):

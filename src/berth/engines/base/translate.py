@@ -1,6 +1,6 @@
 """Translates Berth's requests into those of an engine's HTTP API.
 
-Nothing is dropped in silence: a field that the engine would ignore is emulated or refused.
+No field is silently dropped: one that the engine would ignore is emulated or refused.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from berth.audio.recording import Recording
-from berth.engines.base.tool_fallback import TOOL_FIELDS, ResponseRewriter, ToolFallback
-from berth.protocol.embeddings import EmbeddingRequest
+from berth.engines.base.tool_fallback import TOOL_FIELDS, ResponseRewriter, apply_tool_fallback
+from berth.protocol.chat_template import ChatTemplateInfo
 from berth.protocol.errors import ApiError, FieldError
-from berth.protocol.requests import ChatRequest, GenerationRequest
+from berth.protocol.requests import ChatRequest, EmbeddingRequest, GenerationRequest
 from berth.utils.validation import Json
 
 PostJson = Callable[[str, Json], Awaitable[Json]]  # Posts a body to a route of the same replica.
@@ -36,29 +36,35 @@ class TranslatedRequest:
 
 @dataclass(frozen=True)
 class RequestTranslator:
-    """Speaks one engine's HTTP API. This base class passes every request through unchanged.
+    """Writes requests for one engine's HTTP API.
 
-    A subclass overrides `validate` and `convert`. The fields describe one model, and a translator
-    without them knows only the engine. The watchdog polls `progress_route` while requests run.
+    A subclass overrides `validate` and `build_engine_request`, which `translate` calls in turn.
+    `template` and `splits_reasoning` are set only by `EngineAdapter.model_translator`.
+
+    Attributes:
+        progress_route: The route that the watchdog polls while requests are running.
+        template: The model's chat template. It is None if the model has none, or if the user's
+            flags replace it.
+        splits_reasoning: The model's reasoning is returned apart from its answer.
     """
 
     progress_route: ClassVar[str] = "/health"
-    tool_fallback: ToolFallback | None = None
+    template: ChatTemplateInfo | None = None
     splits_reasoning: bool = False
 
     def translate(self, request: GenerationRequest) -> TranslatedRequest:
         """Translate a completion or chat request. Raise ApiError if the engine cannot honor it."""
         self.validate(request)
-        if not (self.tool_fallback and isinstance(request, ChatRequest)):
-            return self.convert(request)
-        request, parse_tool_calls = self.tool_fallback.apply(request)
-        translated = self.convert(request)
+        if not isinstance(request, ChatRequest):
+            return self.build_engine_request(request)
+        request, parse_tool_calls = apply_tool_fallback(request, self.template)
+        translated = self.build_engine_request(request)
         return translated.with_rewrite(parse_tool_calls) if parse_tool_calls else translated
 
     def validate(self, request: GenerationRequest) -> None:
         """Raise ApiError for a field that the engine would ignore or get wrong."""
 
-    def convert(self, request: GenerationRequest) -> TranslatedRequest:
+    def build_engine_request(self, request: GenerationRequest) -> TranslatedRequest:
         """Write a valid request in the engine's fields."""
         return TranslatedRequest(request.model_dump(exclude_unset=True))
 

@@ -1,4 +1,4 @@
-"""What the built-in engine can run, and where it is the best choice."""
+"""What the built-in engine can run, where it is the best choice, and how it is started."""
 
 import contextlib
 import json
@@ -6,35 +6,61 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from berth.checkpoints.checkpoint import Checkpoint
+from berth.checkpoints.shape import ModelShape
 from berth.config.settings import DeploymentConfig
 from berth.engines import base
 from berth.engines.base import EngineInstall, EnginePriority, ReplicaPlan, Supported, Unsupported
-from berth.engines.base.flags import FlagTable, has_typed_flags
+from berth.engines.base.flags import has_command_line_flags
 from berth.engines.base.support import unmet_capability_reason
-from berth.engines.builtin.command import build_command
-from berth.engines.builtin.errors import MISSING_KERNELS, diagnose
 from berth.engines.builtin.install import KERNELS, BuiltinFinder
 from berth.engines.builtin.memory import BuiltinMemoryEstimator
-from berth.engines.builtin.translate import BuiltinTranslator
 from berth.engines.vllm.flags import VllmFlagTable, read_dtype
 from berth.errors import InputError
+from berth.hardware import masks
 from berth.hardware.inventory import Device
 from berth.models import registry
+from berth.protocol.requests import ChatRequest, GenerationRequest
 from berth.utils.units import pluralize
 
 _MAX_WEIGHTS_FRACTION = 0.75  # 16-bit weights above this share of a GPU leave beams no KV cache.
+_TORCH_DEVICES = {"rocm": "cuda", "metal": "mps"}  # Where PyTorch's name is not the backend's.
+_ENV = {
+    # The kernels have their own threads, and these libraries' pools would compete for the cores.
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # glibc would keep an arena for each thread: 14 MB for each that has computed a spectrogram.
+    "MALLOC_ARENA_MAX": "1",
+}
 # The planner asks once for each device, and the answer depends only on the checkpoint.
 _unsupported_model_reason = lru_cache(maxsize=64)(registry.unsupported_reason)
 
 
+class BuiltinTranslator(base.RequestTranslator):
+    """Passes text requests through, since the engine accepts the gateway's requests unchanged.
+
+    The engine itself describes tools in the prompt when the chat template cannot.
+    """
+
+    def translate(self, request: GenerationRequest) -> base.TranslatedRequest:
+        if isinstance(request, ChatRequest):
+            request.check_text_only()
+        return self.build_engine_request(request)
+
+
 class BuiltinAdapter(base.EngineAdapter):
-    """Berth's own engine: the default on a CPU, and for speech, embeddings and beam search."""
+    """Berth's own engine: the default on a CPU, and for speech, embeddings and beam search.
+
+    The engine has no flags of its own. It borrows vLLM's flag table, because a recipe for a
+    safetensors model may carry vLLM's flags, and must still work on a machine without vLLM.
+    """
 
     name = "builtin"
     title = "the built-in engine"
     models_summary = f"the model types {', '.join(registry.MODEL_TYPES)}; on GPUs, with PyTorch"
     beams_summary = "any width, with streaming, stop strings and logprobs"
     api_key_variable = "BERTH_ENGINE_KEY"
+    bad_input_status = InputError.exit_status
     capabilities = base.EngineCapabilities(
         formats=("safetensors",),
         tasks=("text", "speech", "embedding"),
@@ -42,24 +68,18 @@ class BuiltinAdapter(base.EngineAdapter):
         elastic_kv_cache=True,
     )
     finder = BuiltinFinder()
-    flag_table_class = VllmFlagTable  # `builtin.flags` says why.
+    flag_table_class = VllmFlagTable
     estimator_class = BuiltinMemoryEstimator
     translator_class = BuiltinTranslator
-    build_command = staticmethod(build_command)
-    diagnose = staticmethod(diagnose)
 
     def unsupported_reason(self, checkpoint: Checkpoint, config: DeploymentConfig) -> str | None:
         reason = super().unsupported_reason(checkpoint, config)
         return reason or _unsupported_model_reason(checkpoint)
 
     def _supports_device(
-        self,
-        checkpoint: Checkpoint,
-        config: DeploymentConfig,
-        device: Device,
-        install: EngineInstall | None,
+        self, shape: ModelShape, config: DeploymentConfig, device: Device, install: EngineInstall
     ) -> Supported | Unsupported:
-        shape, is_cpu = checkpoint.shape, device.backend == "cpu"
+        is_cpu = device.backend == "cpu"
         if not is_cpu and (unsupported := _check_gpu(config, device)):
             return unsupported
         if config.executor:
@@ -69,13 +89,13 @@ class BuiltinAdapter(base.EngineAdapter):
         if shape.is_embedding and not config.engine_args:
             return Supported(EnginePriority.PREFERRED, "it needs little memory for embeddings")
         if is_cpu:
-            lacks_kernels = install is not None and KERNELS in install.missing_components
+            lacks_kernels = KERNELS in install.missing_components
             priority = EnginePriority.INCOMPLETE if lacks_kernels else EnginePriority.FALLBACK
             return Supported(priority, "it needs nothing more to be installed")
         # vLLM's beam search makes a request for each beam and token, which is far slower.
         fits = 2 * shape.num_params < _MAX_WEIGHTS_FRACTION * device.free_bytes
         is_split = (config.tensor_parallel or 1) * (config.pipeline_parallel or 1) > 1
-        needs_other_engine = is_split or has_typed_flags(config.engine_args)
+        needs_other_engine = is_split or has_command_line_flags(config.engine_args)
         if config.uses_beam_search and fits and not needs_other_engine:
             return Supported(EnginePriority.PREFERRED, "it batches beam searches of any width")
         return Supported(EnginePriority.FALLBACK, "no other installed engine can run it there")
@@ -84,25 +104,36 @@ class BuiltinAdapter(base.EngineAdapter):
         self, install: EngineInstall, plan: ReplicaPlan | None = None
     ) -> str | None:
         uses_torch = plan is not None and plan.flags.text("--executor") == "torch"
-        return MISSING_KERNELS if KERNELS in install.missing_components and not uses_torch else None
+        if uses_torch or KERNELS not in install.missing_components:
+            return None
+        return (
+            "The built-in engine has no CPU kernels, because Berth was installed without a C "
+            "compiler or Python's headers. Install those (on Debian, gcc and python3-dev), and "
+            "then reinstall Berth with `pip install --force-reinstall --no-cache-dir`. vLLM, "
+            "llama.cpp and --executor torch do not need the kernels."
+        )
 
     def describe_install(self, install: EngineInstall) -> str:
         return self.title if "cpu" in install.backends else f"{self.title} under PyTorch"
 
-    def flag_table(self, install: EngineInstall | None, environ: Mapping[str, str]) -> FlagTable:
-        return self.flag_table_class()  # There is no program whose help could add to it.
-
-    def absorb_flags(self, config: DeploymentConfig) -> DeploymentConfig:
-        return config  # Flags that were written for vLLM set none of Berth's options here.
+    def build_command(
+        self, served: base.ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
+    ) -> base.LaunchCommand:
+        """Build the command for one replica. The memory estimator chose all of `plan.flags`."""
+        # -P keeps the working directory, which may hold an untrusted model, off the import path.
+        command = [plan.install.program, "-P", "-m", "berth.inference", str(served.checkpoint.path)]
+        command += ["--threads", str(plan.threads), "--context", str(plan.context)]
+        command += plan.flags.words()
+        if served.splits_reasoning and served.checkpoint.shape.task == "text":
+            command.append("--split-reasoning")
+        if plan.backend == "cpu":
+            return base.LaunchCommand(command, masks.CPU_ONLY_ENV | _ENV)
+        command += ["--device", _TORCH_DEVICES.get(plan.backend, plan.backend)]
+        return base.LaunchCommand(command, masks.make_child_env(plan.devices) | _ENV)
 
     def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         precision, threads = plan.flags.text("--precision"), pluralize(plan.threads, "thread")
         return f"built-in engine, {precision}, {json.loads(health)['executor']}, {threads}"
-
-    def model_translator(
-        self, served: base.ServedModelConfig, plan: ReplicaPlan
-    ) -> base.RequestTranslator:
-        return self.translator()  # The engine applies the tool fallback itself.
 
 
 def _check_gpu(config: DeploymentConfig, device: Device) -> Unsupported | None:

@@ -2,17 +2,19 @@
 
 The sizes of the KV cache and the activations come from tracing the model (`ModelProfile`). The
 allowances for PyTorch follow from the tensors of one step, and have not been measured on a GPU.
+
+A window is the 30 s of audio that a speech model encodes and decodes as one request.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from berth.config.flags import Flags
 from berth.engines import base
 from berth.engines.base import CapacityRequest, DeviceBudget, MemoryUsage, ParallelConfig
+from berth.engines.base.flags import has_command_line_flags
 from berth.engines.base.memory import DEFAULT_HOST_KV_TOKENS, count_shortfall
-from berth.engines.builtin.flags import read_precision
 from berth.engines.builtin.install import TORCH, BuiltinFinder
+from berth.engines.vllm.flags import read_dtype
 from berth.errors import InputError
 from berth.hardware.inventory import Device
 from berth.models.profile import profile_model
@@ -23,25 +25,14 @@ from berth.utils.units import GIB, MIB, pluralize, round_up
 
 _DEFAULT_HOST_WINDOWS, _DEFAULT_GPU_WINDOWS = 16, 48  # Audio windows that are decoded at once.
 _HOST_EMBEDDING_BATCH_TOKENS, _GPU_EMBEDDING_BATCH_TOKENS = 512, 8192
+_TORCH_PRECISIONS = ("bfloat16", "float16", "float32")
 _CPU_OVERHEAD_BYTES = 300 * MIB
-_CPU_PARAM_BYTES = {"float32": 4, "int8": 1 + 2 / 64, "int4": 1 / 2 + 2 / 32}  # With the scales.
+_CPU_PARAM_BYTES = {"int8": 1 + 2 / 64, "int4": 1 / 2 + 2 / 32, "float32": 4}  # With the scales.
 _CPU_HEAD_PADDING = 16  # The CPU kernels pad each cached head to a multiple of this.
 _TORCH_HOST_BYTES = 2 * GIB  # PyTorch and the driver's libraries, in host memory.
 _TORCH_RUNTIME_BYTES = 1 * GIB  # The driver's context, workspaces and CUDA graphs.
 _TORCH_LOGITS_COPIES = 12  # Float32 copies, while the logits are filtered, sorted and sampled.
 _TORCH_ATTENTION_VALUES = 4 * 2**26  # Gathered keys and values, and masks.
-
-
-@dataclass(frozen=True)
-class _Costs:
-    """What the model costs on one device, before the size of its KV cache is chosen."""
-
-    precision: str
-    weights_bytes: int
-    overhead_bytes: int
-    token_bytes: int  # One token in the KV cache. For an embedding model, one token in a batch.
-    window_bytes: int  # The cross-attention keys and values of one audio window.
-    spare_bytes: int  # The memory into which the KV cache may grow.
 
 
 class BuiltinMemoryEstimator(base.MemoryEstimator):
@@ -54,7 +45,23 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         if self._uses_torch and TORCH in install.missing_components:
             message = f"--executor torch needs PyTorch. {BuiltinFinder().install_advice('cpu')}."
             raise InputError(message, code="engine_not_installed")
-        self._precision, self.warnings = read_precision(config, self._uses_torch)
+        if has_command_line_flags(self.flags):
+            raise InputError(
+                "The built-in engine takes no --engine-args. Leave them out, or choose the "
+                "--engine that they are for.",
+                code="unsupported_option",
+            )
+        self._precision = config.precision or self._read_dtype_flag()
+        choices = _TORCH_PRECISIONS if self._uses_torch else tuple(_CPU_PARAM_BYTES)
+        if self._precision not in (None, *choices):
+            where = "under PyTorch" if self._uses_torch else "on a CPU"
+            message = f"--precision is {self._precision!r}, but {where} it is one of auto"
+            raise InputError(f"{message}, {', '.join(choices)}.", code="unsupported_option")
+        if ignored := self.flags.without("--dtype").items:
+            self.warnings.append(
+                f"The engine flags in {ignored[0].origin} are for vLLM, and do not apply here: "
+                f"{', '.join(flag.name for flag in ignored)}."
+            )
         if config.kv_tokens and (config.context or 0) > config.kv_tokens:
             raise InputError(
                 f"--kv-tokens {config.kv_tokens} cannot hold one --context of {config.context}. "
@@ -62,6 +69,17 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
                 code="conflicting_options",
             )
         self._profile = profile_model(load_model(self.checkpoint))
+
+    def _read_dtype_flag(self) -> str | None:
+        """Return the precision for a file's `--dtype`, the one flag of vLLM's that is honored."""
+        flag, dtype = self.flags.find("--dtype"), read_dtype(self.flags)
+        if not flag or self._uses_torch or dtype in (None, "float32"):
+            return dtype
+        self.warnings.append(
+            f"{flag.origin}: dtype {dtype} runs as float32, because the built-in engine has no "
+            "16-bit arithmetic on a CPU. --precision int8 is faster."
+        )
+        return "float32"
 
     def parallel_configs(self) -> list[ParallelConfig]:
         if (self.config.tensor_parallel or 1) * (self.config.pipeline_parallel or 1) > 1:
@@ -75,29 +93,39 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
     def estimate(
         self, budgets: Sequence[DeviceBudget], request: CapacityRequest
     ) -> base.MemoryEstimate:
-        costs, device = self._compute_costs(budgets[0]), budgets[0].device
-        context_tokens, num_windows = round_up(request.context, BLOCK_SIZE), 0
-        if self.shape.is_speech:
-            min_tokens, num_windows = self._size_speech(costs, request, device, context_tokens)
+        device, context_tokens = budgets[0].device, round_up(request.context, BLOCK_SIZE)
+        precision = self._precision or self._default_precision(device)
+        value_bytes = 4 if precision == "float32" else 2  # Quantized models cache in float16.
+        weights_bytes, overhead_bytes = self._fixed_bytes(precision, value_bytes)
+        token_bytes = max(1, self._count_token_values()) * value_bytes
+        window_bytes, num_windows = self._profile.cross_kv_values * value_bytes, 0
+        # In host memory, half of what remains is left to the machine's other programs.
+        is_host, spare_bytes = device.shared_memory, 0
+        if request.fill:
+            remaining_bytes = budgets[0].free_bytes - weights_bytes - overhead_bytes
+            spare_bytes = int(remaining_bytes * (0.5 if is_host else 0.9))
+
+        if self.shape.is_speech:  # Each of the request's contexts is one audio window.
+            min_tokens = self._count_beam_search_tokens(context_tokens)
+            spare_windows = spare_bytes // (window_bytes + min_tokens * token_bytes)
+            max_windows = _DEFAULT_HOST_WINDOWS if is_host else _DEFAULT_GPU_WINDOWS
+            num_windows = max(request.contexts, min(max_windows, spare_windows))
             kv_tokens = num_windows * min_tokens
         elif self.shape.is_embedding:  # It has no KV cache, so `kv_tokens` is the size of a batch.
-            is_host = device.shared_memory
             batch_tokens = _HOST_EMBEDDING_BATCH_TOKENS if is_host else _GPU_EMBEDDING_BATCH_TOKENS
             min_tokens, kv_tokens = context_tokens, max(context_tokens, batch_tokens)
         else:
-            min_tokens = kv_tokens = request.contexts * context_tokens
-            if request.fill:
-                spare_tokens = costs.spare_bytes // costs.token_bytes // BLOCK_SIZE * BLOCK_SIZE
-                max_gpu_tokens = MAX_NUM_SEQS * context_tokens
-                max_tokens = DEFAULT_HOST_KV_TOKENS if device.shared_memory else max_gpu_tokens
-                kv_tokens = max(kv_tokens, min(max_tokens, spare_tokens))
+            min_tokens = request.contexts * context_tokens
+            spare_tokens = spare_bytes // token_bytes // BLOCK_SIZE * BLOCK_SIZE
+            max_tokens = DEFAULT_HOST_KV_TOKENS if is_host else MAX_NUM_SEQS * context_tokens
+            kv_tokens = max(min_tokens, min(max_tokens, spare_tokens))
         kv_tokens = round_up(self.config.kv_tokens or kv_tokens, BLOCK_SIZE)
-        kv_bytes = num_windows * costs.window_bytes + kv_tokens * costs.token_bytes
-        usages = (MemoryUsage(costs.weights_bytes, costs.overhead_bytes, kv_bytes),)
-        missing_bytes = max(0, min_tokens - kv_tokens) * costs.token_bytes
+        kv_bytes = num_windows * window_bytes + kv_tokens * token_bytes
+        usages = (MemoryUsage(weights_bytes, overhead_bytes, kv_bytes),)
+        missing_bytes = max(0, min_tokens - kv_tokens) * token_bytes
 
-        flags = Flags().plus("--precision", costs.precision).plus("--kv-tokens", kv_tokens)
-        if num_windows:
+        flags = Flags().plus("--precision", precision).plus("--kv-tokens", kv_tokens)
+        if self.shape.is_speech:
             flags = flags.plus("--windows", num_windows)
         if self._uses_torch:
             flags = flags.plus("--executor", "torch")
@@ -107,21 +135,16 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
             device_memory=usages,
             shortfall_bytes=count_shortfall(usages, budgets) + missing_bytes,
             kv_tokens=kv_tokens,
-            full_contexts=num_windows or kv_tokens / context_tokens,
+            full_contexts=num_windows if self.shape.is_speech else kv_tokens / context_tokens,
             # Twice as many audio requests are admitted, so that one is ready when a window ends.
-            max_num_seqs=2 * num_windows or MAX_NUM_SEQS,
+            max_num_seqs=2 * num_windows if self.shape.is_speech else MAX_NUM_SEQS,
             flags=flags,
             host_bytes=0 if device.backend == "cpu" else _TORCH_HOST_BYTES,
-            reasons=self._explain(costs.precision, num_windows),
+            reasons=self._explain(precision, num_windows),
         )
 
-    def _size_speech(
-        self, costs: _Costs, request: CapacityRequest, device: Device, context_tokens: int
-    ) -> tuple[int, int]:
-        """Return the KV tokens of one window's beam search, and the number of windows.
-
-        For a speech model, each of the request's contexts is one audio window.
-        """
+    def _count_beam_search_tokens(self, context_tokens: int) -> int:
+        """Return the KV cache tokens that the beam search of one audio window needs."""
         search_tokens = DEFAULT_SPEECH_BEAM_WIDTH * context_tokens
         if (self.config.kv_tokens or search_tokens) < search_tokens:
             raise InputError(
@@ -129,15 +152,11 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
                 f"model. Give at least {search_tokens}, or leave the option out.",
                 code="conflicting_options",
             )
-        if not request.fill:
-            return search_tokens, request.contexts
-        default = _DEFAULT_HOST_WINDOWS if device.shared_memory else _DEFAULT_GPU_WINDOWS
-        fitting = costs.spare_bytes // (costs.window_bytes + search_tokens * costs.token_bytes)
-        return search_tokens, max(request.contexts, min(default, fitting))
+        return search_tokens
 
     def _explain(self, precision: str, num_windows: int) -> tuple[str, ...]:
         reasons = []
-        if num_windows:
+        if self.shape.is_speech:
             reasons.append(
                 f"The engine decodes up to {pluralize(num_windows, 'audio window')} of 30 s at "
                 "once. Raise --concurrency for more."
@@ -158,42 +177,26 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         has_bfloat16 = device.backend != "metal" and (device.compute_capability or 80) >= 80
         return "bfloat16" if has_bfloat16 and not self.shape.is_speech else "float16"
 
-    def _compute_costs(self, budget: DeviceBudget) -> _Costs:
+    def _fixed_bytes(self, precision: str, value_bytes: int) -> tuple[int, int]:
+        """Return the sizes of the weights and the overhead, which no context length changes."""
         profile, num_params = self._profile, self.shape.num_params
-        precision = self._precision or self._default_precision(budget.device)
-        value_bytes = 4 if precision == "float32" else 2  # Quantized models cache in float16.
         encoder_width = 16 * profile.hidden_size + 2 * profile.max_encoder_activation_width
         encoder_values = profile.encoder_positions * encoder_width
         if self._uses_torch:
-            weights_bytes = num_params * value_bytes
             step_width = 4 * profile.max_activation_width + 8 * profile.hidden_size
             step_values = GPU_MAX_NUM_BATCHED_TOKENS * step_width + _TORCH_ATTENTION_VALUES
+            step_bytes = (step_values + encoder_values) * value_bytes
             logits_bytes = MAX_NUM_SEQS * self.shape.vocab_size * 4 * _TORCH_LOGITS_COPIES
-            overhead_bytes = _TORCH_RUNTIME_BYTES + logits_bytes
-            overhead_bytes += (step_values + encoder_values) * value_bytes
-        else:
-            # The embedding and the LM head are never quantized below int8.
-            param_bytes = _CPU_PARAM_BYTES[precision]
-            extra_bytes = max(0, _CPU_PARAM_BYTES["int8"] - param_bytes)
-            vocabulary_params = profile.num_vocabulary_parameters
-            weights_bytes = int(num_params * param_bytes + vocabulary_params * extra_bytes)
-            overhead_bytes = _CPU_OVERHEAD_BYTES + 4 * encoder_values
+            return num_params * value_bytes, _TORCH_RUNTIME_BYTES + step_bytes + logits_bytes
+        # The embedding and the LM head are never quantized below int8.
+        param_bytes = _CPU_PARAM_BYTES[precision]
+        extra_bytes = max(0, _CPU_PARAM_BYTES["int8"] - param_bytes)
+        weights_bytes = num_params * param_bytes + profile.num_vocabulary_parameters * extra_bytes
+        return int(weights_bytes), _CPU_OVERHEAD_BYTES + 4 * encoder_values
 
+    def _count_token_values(self) -> int:
+        """Return the values that one token adds to the KV cache, or to an embedding batch."""
+        profile, padding = self._profile, 1 if self._uses_torch else _CPU_HEAD_PADDING
         if self.shape.is_embedding:
-            token_values = 2 * (12 * profile.hidden_size + profile.max_activation_width)
-        else:
-            padding = 1 if self._uses_torch else _CPU_HEAD_PADDING
-            token_values = sum(
-                2 * cache.num_kv_heads * round_up(cache.head_size, padding)
-                for cache in profile.kv_caches
-            )
-        # In host memory, half of what remains is left to the machine's other programs.
-        fraction = 0.5 if budget.device.shared_memory else 0.9
-        return _Costs(
-            precision=precision,
-            weights_bytes=weights_bytes,
-            overhead_bytes=overhead_bytes,
-            token_bytes=max(1, token_values) * value_bytes,
-            window_bytes=profile.cross_kv_values * value_bytes,
-            spare_bytes=int((budget.free_bytes - weights_bytes - overhead_bytes) * fraction),
-        )
+            return 2 * (12 * profile.hidden_size + profile.max_activation_width)
+        return sum(2 * c.num_kv_heads * round_up(c.head_size, padding) for c in profile.kv_caches)

@@ -1,12 +1,18 @@
-"""What llama.cpp can run, and on which devices."""
+"""What llama.cpp can run, and why it may fail."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 from berth.engines import base
+from berth.engines.base import FailureDiagnosis, ReplicaPlan
+from berth.engines.base.errors import COMMON_CAUSES
 from berth.engines.llamacpp.command import build_command
-from berth.engines.llamacpp.errors import diagnose
 from berth.engines.llamacpp.flags import LlamaCppFlagTable
 from berth.engines.llamacpp.install import LlamaCppFinder
 from berth.engines.llamacpp.memory import LlamaCppMemoryEstimator
 from berth.engines.llamacpp.translate import LlamaCppTranslator
+
+_UNKNOWN_MODEL = "this build does not know the model's architecture. Update llama.cpp"
 
 
 class LlamaCppAdapter(base.EngineAdapter):
@@ -20,6 +26,7 @@ class LlamaCppAdapter(base.EngineAdapter):
     beams_summary = "none"
     api_key_variable = "LLAMA_API_KEY"
     no_progress_flags = ("--no-slots",)
+    failure_causes = {"unknown model architecture": _UNKNOWN_MODEL} | COMMON_CAUSES
     capabilities = base.EngineCapabilities(
         formats=("gguf",),
         tasks=("text", "embedding"),
@@ -33,7 +40,14 @@ class LlamaCppAdapter(base.EngineAdapter):
     estimator_class = LlamaCppMemoryEstimator
     translator_class = LlamaCppTranslator
     build_command = staticmethod(build_command)
-    diagnose = staticmethod(diagnose)
+
+    def diagnose(self, plan: ReplicaPlan, status: int, log: Sequence[str]) -> FailureDiagnosis:
+        """Diagnose the log. A replica on several devices may also have met a driver's bug."""
+        diagnosis, device_id = super().diagnose(plan, status, log), plan.devices[0].id
+        if len(plan.devices) == 1:
+            return diagnosis
+        hint = f"some drivers fail with several devices. Try one device: --device {device_id}"
+        return replace(diagnosis, cause="; or ".join(filter(None, [diagnosis.cause, hint])))
 
 
 ADAPTER = LlamaCppAdapter()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from berth.config.flags import Flag, Flags
-from berth.config.precedence import ConfigSource, Priority, Setting
+from berth.config.precedence import ConfigSource, Setting
 from berth.config.settings import DeploymentConfig
 from berth.engines.base import EngineInstall, FlagTable
 from berth.engines.base.flags import EngineOption, parse_help, run_help
@@ -62,15 +62,11 @@ class LlamaCppFlagTable(FlagTable):
         **dict.fromkeys(["--lora-scaled", "--control-vector-scaled"], ":"),
     }
     on_off_flags = ("--flash-attn", "--fit", "--reasoning")
+    variable_flags: ClassVar = {f"LLAMA_ARG_{name}": flag for name, flag in _VARIABLES.items()}
 
     @classmethod
     def read_options(cls, install: EngineInstall, environ: Mapping[str, str]) -> list[EngineOption]:
         return parse_help(run_help(install, environ, "--help"), shows_values=True)
-
-    def inherited_source(self, environ: Mapping[str, str]) -> ConfigSource:
-        variables = {f"LLAMA_ARG_{suffix}": name for suffix, name in _VARIABLES.items()}
-        flags = (Flag(name, (environ[v],), v) for v, name in variables.items() if environ.get(v))
-        return ConfigSource(Priority.INHERITED, flags=Flags(tuple(flags)))
 
     def selects_devices(self, flag: Flag) -> bool:
         name = self.canonical_name(flag)

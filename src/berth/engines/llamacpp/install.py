@@ -17,7 +17,6 @@ class LlamaCppFinder(InstallFinder):
     """Finds `llama-server` programs. A build's backends are those of the devices that it lists."""
 
     program_name = "llama-server"
-    program_keyword = "llama"
 
     def find_default_programs(self, environ: Mapping[str, str]) -> list[Path]:
         """Return the program on PATH, and then those that Lemonade installed, stable ones first."""
@@ -47,10 +46,14 @@ class LlamaCppFinder(InstallFinder):
         return [_make_install("llama-server", names, {}, assumed=True) for _, names in listings]
 
     def install_advice(self, backend: str) -> str:
-        """conda-forge's default build has the CPU and Vulkan backends."""
-        package = "'llama.cpp=*=cuda*'" if backend == "cuda" else "llama.cpp"
-        manager = "brew install" if backend == "metal" else "conda install -c conda-forge"
-        return f"Run `{manager} {package}`, or give the --engine-path of a llama.cpp build"
+        return f"Run `{install_command(backend)}`, or give the --engine-path of a llama.cpp build"
+
+
+def install_command(backend: str) -> str:
+    """Return the command that installs llama.cpp. conda-forge's default build has Vulkan."""
+    package = "'llama.cpp=*=cuda*'" if backend == "cuda" else "llama.cpp"
+    manager = "brew install" if backend == "metal" else "conda install -c conda-forge"
+    return f"{manager} {package}"
 
 
 def _make_install(

@@ -4,9 +4,8 @@ import re
 
 from berth.engines.base import RequestTranslator, TranslatedRequest
 from berth.engines.base.translate import build_openai_body, max_tokens_for, reject_fields
-from berth.protocol.embeddings import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError
-from berth.protocol.requests import ChatRequest, GenerationRequest
+from berth.protocol.requests import ChatRequest, EmbeddingRequest, GenerationRequest
 from berth.protocol.structured_output import get_response_schema
 from berth.utils.validation import Json
 
@@ -38,7 +37,7 @@ class LlamaCppTranslator(RequestTranslator):
                 condition = "unless it equals max_tokens and the request has no stop strings"
                 raise FieldError("min_tokens", f"{_UNSUPPORTED}, {condition}.")
 
-    def convert(self, request: GenerationRequest) -> TranslatedRequest:
+    def build_engine_request(self, request: GenerationRequest) -> TranslatedRequest:
         body = build_openai_body(request)
         if request.has_only_api_key_salt:
             # llama-server has no salt, so its prompt cache is turned off to keep API keys apart.

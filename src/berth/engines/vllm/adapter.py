@@ -1,17 +1,17 @@
-"""What vLLM can run, and on which devices."""
+"""What vLLM can run, on which devices, and why it may fail."""
 
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.checkpoints.shape import ModelShape
 from berth.config.settings import DeploymentConfig
 from berth.engines import base
 from berth.engines.base import EngineInstall, EnginePriority, Supported, Unsupported
-from berth.engines.base.flags import has_typed_flags
+from berth.engines.base.errors import COMMON_CAUSES
+from berth.engines.base.flags import has_command_line_flags
 from berth.engines.base.support import unmet_capability_reason
 from berth.engines.vllm import versions
 from berth.engines.vllm.command import build_command
-from berth.engines.vllm.errors import CAUSES
 from berth.engines.vllm.flags import VllmFlagTable, VllmSettings
-from berth.engines.vllm.install import VllmFinder, planned_version
+from berth.engines.vllm.install import VllmFinder
 from berth.engines.vllm.memory import VllmMemoryEstimator
 from berth.engines.vllm.translate import VllmTranslator
 from berth.errors import InputError
@@ -19,6 +19,20 @@ from berth.hardware.inventory import Device
 
 # The compute capability, times ten, that the kernels of each quantization method need.
 _MIN_CAPABILITY = {"fp8": 80, "awq": 75, "mxfp4": 80, "fp4": 80, "compressed-tensors": 75}
+# The first match wins. The last two patterns also occur in a healthy log, so they must stay last.
+_FAILURE_CAUSES = {
+    r"estimated maximum model length|larger than the (maximum number of tokens|available KV)": (
+        "the KV cache cannot hold the context. Lower --context"
+    ),
+    r"Free memory on device": "another program has taken GPU memory since the plan was made",
+    r"architectures .* are not supported|does not recognize this arch": (
+        "this version of vLLM does not know the model's architecture. Update vLLM"
+    ),
+    r"GatedRepo|gated repo": "the model is gated. Set HF_TOKEN",
+    **COMMON_CAUSES,
+    r"trust_remote_code": "the model has its own code, which --trust-remote-code allows",
+    r"NCCL": "the GPUs could not reach each other. Try NCCL_P2P_DISABLE=1, or --pipeline-parallel",
+}
 
 
 class VllmAdapter(base.EngineAdapter):
@@ -45,7 +59,7 @@ class VllmAdapter(base.EngineAdapter):
     flag_table_class = VllmFlagTable
     estimator_class = VllmMemoryEstimator
     translator_class = VllmTranslator
-    failure_causes = CAUSES
+    failure_causes = _FAILURE_CAUSES
     build_command = staticmethod(build_command)
 
     def unsupported_reason(self, checkpoint: Checkpoint, config: DeploymentConfig) -> str | None:
@@ -54,11 +68,7 @@ class VllmAdapter(base.EngineAdapter):
         return super().unsupported_reason(checkpoint, config)
 
     def _supports_device(
-        self,
-        checkpoint: Checkpoint,
-        config: DeploymentConfig,
-        device: Device,
-        install: EngineInstall | None,
+        self, shape: ModelShape, config: DeploymentConfig, device: Device, install: EngineInstall
     ) -> Supported | Unsupported:
         is_from_ray = config.ray_options.is_from_ray
         if device.backend == "cpu" and is_from_ray:
@@ -66,17 +76,17 @@ class VllmAdapter(base.EngineAdapter):
             return Supported(EnginePriority.DEFAULT, reason)
         if device.backend == "cpu":
             return Supported(EnginePriority.LAST_RESORT, "the built-in engine cannot run it")
-        if problem := _unsupported_gpu_reason(checkpoint.shape, config, device, install):
-            is_for_vllm = is_from_ray or has_typed_flags(config.engine_args)
+        if problem := _unsupported_gpu_reason(shape, config, device, install):
+            is_for_vllm = is_from_ray or has_command_line_flags(config.engine_args)
             return Unsupported(problem, priority=EnginePriority.DEFAULT if is_for_vllm else None)
         return Supported(EnginePriority.DEFAULT, "it is the fastest engine on these devices")
 
 
 def _unsupported_gpu_reason(
-    shape: ModelShape, config: DeploymentConfig, device: Device, install: EngineInstall | None
+    shape: ModelShape, config: DeploymentConfig, device: Device, install: EngineInstall
 ) -> str | None:
     """Return why this release of vLLM cannot run the model on a GPU that its build reaches."""
-    version = planned_version(install)
+    version = install.version or versions.LATEST
     if device.is_slice and version < versions.MIG_SLICES:
         return "vLLM before 0.20 cannot select a MIG slice"
     try:

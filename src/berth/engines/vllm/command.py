@@ -9,7 +9,7 @@ from berth.engines.vllm import versions
 from berth.errors import InputError
 from berth.hardware import masks
 from berth.protocol.requests import MAX_BEAM_WIDTH
-from berth.protocol.tool_calls import detect_format
+from berth.protocol.tool_calls.formats import detect_format
 from berth.utils.units import format_ranges
 
 

@@ -5,7 +5,8 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from berth.engines.base.install import EngineInstall, InstallFinder, Version, parse_version
+from berth.engines.base.install import EngineInstall, InstallFinder, parse_version
+from berth.engines.llamacpp.install import install_command as llamacpp_command
 from berth.engines.vllm import versions
 from berth.errors import BerthError
 from berth.hardware import sysfs
@@ -24,7 +25,7 @@ _INSTALL_GUIDE = "https://docs.vllm.ai/en/latest/getting_started/installation/"
 class VllmFinder(InstallFinder):
     """Finds `vllm` programs. Each is built for exactly one backend."""
 
-    program_name = program_keyword = "vllm"
+    program_name = "vllm"
     is_slow = True
 
     def inspect(
@@ -47,7 +48,8 @@ class VllmFinder(InstallFinder):
             return f"Run `{command}`, or give the --engine-path of a vLLM build"
         if backend in _BACKENDS:
             return f"Install vLLM's {backend.upper()} build, as described at {_INSTALL_GUIDE}"
-        return f"vLLM has no build for {backend}. Serve a GGUF of the model, on llama.cpp"
+        alternative = f"Run `{llamacpp_command(backend)}`, and serve a GGUF of the model"
+        return f"vLLM has no build for {backend}. {alternative}"
 
 
 def inspect_program(program: Path, environ: Mapping[str, str]) -> EngineInstall:
@@ -88,8 +90,3 @@ def _find_site_packages(program: Path, environ: Mapping[str, str]) -> Iterator[P
         prefixes.append(Path(interpreter).parent.parent)
     for prefix in prefixes:
         yield from sorted(prefix.glob("lib*/python3*/*-packages"))
-
-
-def planned_version(install: EngineInstall | None) -> Version:
-    """Return the release whose behavior Berth expects of an installation."""
-    return max(install.version, versions.OLDEST) if install and install.version else versions.LATEST

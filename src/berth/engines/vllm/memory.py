@@ -16,9 +16,10 @@ from berth.engines.base import CapacityRequest, DeviceBudget, MemoryUsage, Paral
 from berth.engines.base.memory import DEFAULT_HOST_KV_TOKENS, count_shortfall, partition_layers
 from berth.engines.vllm import overhead, versions, weights
 from berth.engines.vllm.flags import VllmSettings
-from berth.engines.vllm.install import planned_version
-from berth.engines.vllm.kv_cache import KVCacheConfig, KVCacheLayout, compute_layout
+from berth.engines.vllm.kv_cache import KVCacheConfig, KVCacheLayout
+from berth.engines.vllm.overhead import BatchConfig, estimate_overhead, sampler_bytes
 from berth.errors import InputError
+from berth.hardware.inventory import Device
 from berth.utils.units import GIB, ceil_div, format_size, round_up
 
 _MAX_DEFAULT_TP_SIZE = 8  # NVLink usually connects no more GPUs than this.
@@ -57,13 +58,12 @@ class VllmMemoryEstimator(base.MemoryEstimator):
         *("--decode-context-parallel-size", "-dcp", "--kv-transfer-config"),
     )
     quantized_kv_flags = "--kv-cache-dtype fp8"
-    measured = overhead.MeasuredOverheads()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         config, shape = self.config, self.shape
         self._reject_builtin_options("vLLM", precisions=("float32", "bfloat16", "float16"))
-        self._version = planned_version(self.install)
+        self._version = self.install.version or versions.LATEST
         self._settings = settings = VllmSettings(self.flags, shape)
         num_params = 0 if settings.language_model_only else shape.encoder_params
         self.shape = replace(shape, quantization=settings.quantization, encoder_params=num_params)
@@ -77,9 +77,9 @@ class VllmMemoryEstimator(base.MemoryEstimator):
                 "however many its KV cache holds."
             )
         # The planner asks for thousands of estimates, and these results recur among them.
-        self._invalid_tp_reasons: dict[int, str | None] = {}
+        self._invalid_tp_reason = cache(partial(weights.invalid_tp_reason, self.shape))
         self._layer_bytes = cache(partial(weights.layer_bytes, self.shape))
-        self._layout = cache(self._compute_layout)
+        self._layout = cache(lambda start, end, kv: KVCacheLayout(shape.layers[start:end], kv))
 
     def parallel_configs(self) -> list[ParallelConfig]:
         tp_size, pp_size = self.config.tensor_parallel, self.config.pipeline_parallel
@@ -100,10 +100,7 @@ class VllmMemoryEstimator(base.MemoryEstimator):
         )
 
     def invalid_tp_reason(self, tp_size: int) -> str | None:
-        if tp_size not in self._invalid_tp_reasons:
-            found = weights.invalid_tp_reasons(self.shape, tp_size, self._settings.expert_parallel)
-            self._invalid_tp_reasons[tp_size] = next(found, None)
-        return self._invalid_tp_reasons[tp_size]
+        return self._invalid_tp_reason(tp_size, self._settings.expert_parallel)
 
     def is_redundant(self, parallel: ParallelConfig) -> bool:
         if self.config.tensor_parallel or self.config.pipeline_parallel:
@@ -128,7 +125,8 @@ class VllmMemoryEstimator(base.MemoryEstimator):
     ) -> base.MemoryEstimate:
         settings, context = self._settings, request.context
         dtype, flags, reasons = self._choose_dtype(budgets)
-        batch = self._choose_batch(budgets, request, dtype_bytes=4 if dtype == "float32" else 2)
+        dtype_bytes = 4 if dtype == "float32" else 2
+        batch = self._choose_batch(budgets, request, dtype_bytes)
         ranks, env = self._build_ranks(budgets, request, batch)
         if context > self.shape.stated_context:
             env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
@@ -143,7 +141,12 @@ class VllmMemoryEstimator(base.MemoryEstimator):
             usages, shortfall_bytes, warnings = self._size_on_gpus(ranks, per_mille)
             if not settings.utilization:
                 flags = flags.plus("--gpu-memory-utilization", f"{per_mille / 1000:g}")
-                reasons.append(self._explain_utilization(ranks[0], per_mille))
+                graphs = "" if self._version >= versions.CUDA_GRAPHS_PROFILED else ", CUDA graphs"
+                reasons.append(
+                    f"--gpu-memory-utilization is {per_mille / 1000:g}, which leaves at least "
+                    f"{format_size(ranks[0].overhead.unprofiled_bytes)} for the driver{graphs} and "
+                    "the sampler's warm-up."
+                )
 
         # vLLM gives every rank the same number of blocks.
         layouts = [rank.layout for rank in ranks]
@@ -163,7 +166,7 @@ class VllmMemoryEstimator(base.MemoryEstimator):
             if layout.num_state_groups:  # Each running sequence needs a block for its state.
                 max_num_seqs = max(1, min(max_num_seqs, num_blocks - 1))
             flags = flags.plus("--max-num-seqs", max_num_seqs)
-            size = format_size(self._sampler_bytes(max_num_seqs, batch.dtype_bytes))
+            size = format_size(max_num_seqs * sampler_bytes(self.shape, self._version, dtype_bytes))
             reasons.append(f"--max-num-seqs is {max_num_seqs}, which keeps the sampler to {size}.")
         return base.MemoryEstimate(
             device_memory=tuple(usages),
@@ -194,26 +197,22 @@ class VllmMemoryEstimator(base.MemoryEstimator):
 
     def _choose_batch(
         self, budgets: Sequence[DeviceBudget], request: CapacityRequest, dtype_bytes: int
-    ) -> overhead.BatchConfig:
+    ) -> BatchConfig:
         """Keep vLLM's token budget, and lower its `max_num_seqs` to keep the sampler small."""
         settings, device = self._settings, budgets[0].device
         num_tokens, max_seqs = overhead.default_batch_limits(self._version, device, request.context)
         num_tokens = settings.max_num_batched_tokens or num_tokens
         if not (num_seqs := settings.max_num_seqs):
             limit_bytes = _MAX_SAMPLER_FRACTION * min(b.device.memory_bytes for b in budgets)
-            seq_bytes = self._sampler_bytes(1, dtype_bytes)
+            seq_bytes = sampler_bytes(self.shape, self._version, dtype_bytes)
             fitting = (n for n in _MAX_NUM_SEQS_CHOICES if n * seq_bytes <= limit_bytes)
             num_seqs = next(fitting, _MAX_NUM_SEQS_CHOICES[-1])
             num_seqs = min(max(num_seqs, request.contexts), max_seqs, num_tokens)
         is_eager = settings.enforce_eager or device.backend == "cpu"
-        tp_size = request.parallel.tensor
-        return overhead.BatchConfig(num_tokens, num_seqs, dtype_bytes, tp_size, is_eager)
-
-    def _sampler_bytes(self, num_seqs: int, dtype_bytes: int) -> int:
-        return overhead.sampler_bytes(self.shape, self._version, num_seqs, dtype_bytes)
+        return BatchConfig(num_tokens, num_seqs, dtype_bytes, request.parallel.tensor, is_eager)
 
     def _build_ranks(
-        self, budgets: Sequence[DeviceBudget], request: CapacityRequest, batch: overhead.BatchConfig
+        self, budgets: Sequence[DeviceBudget], request: CapacityRequest, batch: BatchConfig
     ) -> tuple[list[_Rank], dict[str, str]]:
         """Divide the layers among the stages. Return the ranks, and any variable that says how."""
         shape, device = self.shape, budgets[0].device
@@ -222,13 +221,10 @@ class VllmMemoryEstimator(base.MemoryEstimator):
         expert_parallel, tile = self._settings.expert_parallel, 256 if has_wide_tiles else 128
         sharding = weights.Sharding(tp_size, batch.dtype_bytes, expert_parallel, tile)
         layer_bytes, num_layers = self._layer_bytes(sharding), len(shape.layers)
-        cache_config = self._kv_cache_config(budgets[0], batch, pp_size)
+        cache_config = self._kv_cache_config(device, batch, pp_size)
 
         stages = [budgets[stage * tp_size : (stage + 1) * tp_size] for stage in range(pp_size)]
-        overheads = [
-            overhead.estimate_overhead(shape, self._version, stage[0].device, batch, self.measured)
-            for stage in stages
-        ]
+        overheads = [estimate_overhead(shape, self._version, s[0].device, batch) for s in stages]
         non_layer_bytes = [
             weights.non_layer_bytes(shape, sharding, is_first=i == 0, is_last=i == pp_size - 1)
             for i in range(pp_size)
@@ -249,18 +245,16 @@ class VllmMemoryEstimator(base.MemoryEstimator):
         for index, count in enumerate(counts):
             stage_bytes = sum(layer_bytes[start : start + count]) - self._settings.cpu_offload_bytes
             weights_bytes = non_layer_bytes[index] + max(0, stage_bytes)
-            layout = self._layout(start, count, cache_config)
+            layout = self._layout(start, start + count, cache_config)
             for budget in stages[index]:
-                min_kv_bytes = self._min_kv_bytes(budget, layout, request)
+                min_kv_bytes = self._min_kv_bytes(budget.device, layout, request)
                 ranks.append(_Rank(budget, weights_bytes, overheads[index], layout, min_kv_bytes))
             start += count
         return ranks, env
 
-    def _kv_cache_config(
-        self, budget: DeviceBudget, batch: overhead.BatchConfig, pp_size: int
-    ) -> KVCacheConfig:
+    def _kv_cache_config(self, device: Device, batch: BatchConfig, pp_size: int) -> KVCacheConfig:
         num_batches = pp_size + 1 if self._version >= versions.OVERLAPPED_BATCHES else 1
-        is_v0 = overhead.uses_v0_engine(self._version, budget.device)
+        is_v0 = overhead.uses_v0_engine(self._version, device)
         can_be_hybrid = self._version >= versions.HYBRID_KV_CACHE and not is_v0
         return KVCacheConfig(
             tp_size=batch.tp_size,
@@ -270,12 +264,7 @@ class VllmMemoryEstimator(base.MemoryEstimator):
             is_hybrid=self._settings.hybrid_kv_cache and can_be_hybrid,
         )
 
-    def _compute_layout(self, start: int, count: int, config: KVCacheConfig) -> KVCacheLayout:
-        return compute_layout(self.shape.layers[start : start + count], config)
-
-    def _min_kv_bytes(
-        self, budget: DeviceBudget, layout: KVCacheLayout, request: CapacityRequest
-    ) -> int:
+    def _min_kv_bytes(self, device: Device, layout: KVCacheLayout, request: CapacityRequest) -> int:
         """Return the smallest KV cache that meets the request.
 
         vLLM refuses to start without room for one full context. Where that room depends on this
@@ -283,8 +272,8 @@ class VllmMemoryEstimator(base.MemoryEstimator):
         """
         one_context_bytes = layout.required_bytes(request.context, 1)
         is_fixed = self._settings.utilization or self._settings.kv_bytes
-        if not is_fixed and budget.device.backend != "cpu":
-            one_context_bytes += GIB // 4 + budget.device.memory_bytes // 200
+        if not is_fixed and device.backend != "cpu":
+            one_context_bytes += GIB // 4 + device.memory_bytes // 200
         return max(one_context_bytes, layout.required_bytes(request.context, request.contexts))
 
     def _choose_utilization(self, ranks: Sequence[_Rank], fill: bool) -> float:
@@ -302,14 +291,6 @@ class VllmMemoryEstimator(base.MemoryEstimator):
                 target = _SHARED_MEMORY_UTILIZATION_PER_MILLE
         grows = fill and not self._settings.kv_bytes
         return max(0, min(available, max(needed, target) if grows else needed))
-
-    def _explain_utilization(self, rank: _Rank, per_mille: float) -> str:
-        graphs = "" if self._version >= versions.CUDA_GRAPHS_PROFILED else ", CUDA graphs"
-        return (
-            f"--gpu-memory-utilization is {per_mille / 1000:g}, which leaves at least "
-            f"{format_size(rank.overhead.unprofiled_bytes)} for the driver{graphs} and the "
-            "sampler's warm-up."
-        )
 
     def _size_on_gpus(
         self, ranks: Sequence[_Rank], per_mille: float

@@ -30,6 +30,9 @@ class MeasuredOverheads:
     encoder_gib: float = 0.3  # The outputs of a vision encoder.
 
 
+MEASURED = MeasuredOverheads()
+
+
 @dataclass(frozen=True)
 class BatchConfig:
     """The settings that decide how much memory one step uses."""
@@ -64,23 +67,19 @@ def default_batch_limits(version: Version, device: Device, context: int) -> tupl
     return (16384 if is_large else 8192), 1024
 
 
-def sampler_bytes(shape: ModelShape, version: Version, num_seqs: int, dtype_bytes: int) -> int:
-    """Return the size of the logits and three float32 copies, plus the buffers of a top-p sort."""
+def sampler_bytes(shape: ModelShape, version: Version, dtype_bytes: int) -> int:
+    """Return the size of one sequence's logits, three float32 copies and any top-p sort buffers."""
     copy_bytes = 12 if version >= versions.SORT_FREE_TOP_P else 36
-    return num_seqs * shape.vocab_size * (dtype_bytes + copy_bytes)
+    return shape.vocab_size * (dtype_bytes + copy_bytes)
 
 
 def estimate_overhead(
-    shape: ModelShape,
-    version: Version,
-    device: Device,
-    batch: BatchConfig,
-    measured: MeasuredOverheads,
+    shape: ModelShape, version: Version, device: Device, batch: BatchConfig
 ) -> Overhead:
     """Estimate the overhead on one GPU."""
-    sampling_bytes = sampler_bytes(shape, version, batch.max_num_seqs, batch.dtype_bytes)
+    sampling_bytes = batch.max_num_seqs * sampler_bytes(shape, version, batch.dtype_bytes)
     profiled_bytes = _peak_activation_bytes(shape, version, batch, sampling_bytes)
-    profiled_bytes += _library_bytes(shape, version, device, batch.tp_size, measured)
+    profiled_bytes += _library_bytes(shape, version, device, batch.tp_size)
     # The sampler warms up again after the KV cache has taken the rest of vLLM's share.
     unprofiled_bytes = _DRIVER_CONTEXT_BYTES + sampling_bytes
     if device.shared_memory:
@@ -112,20 +111,18 @@ def _peak_activation_bytes(
     return max(sampling_bytes, forward_bytes + moe_bytes)
 
 
-def _library_bytes(
-    shape: ModelShape, version: Version, device: Device, tp_size: int, measured: MeasuredOverheads
-) -> int:
+def _library_bytes(shape: ModelShape, version: Version, device: Device, tp_size: int) -> int:
     """Return the memory of libraries, workspaces and NCCL, which no tensor shape predicts."""
     has_larger_libraries = version >= versions.LARGER_LIBRARIES
-    size_gib = measured.larger_libraries_gib if has_larger_libraries else measured.libraries_gib
+    size_gib = MEASURED.larger_libraries_gib if has_larger_libraries else MEASURED.libraries_gib
     if not uses_v0_engine(version, device):
-        size_gib += measured.workspace_gib
+        size_gib += MEASURED.workspace_gib
     if shape.encoder_params:
-        size_gib += measured.encoder_gib
+        size_gib += MEASURED.encoder_gib
     if device.backend == "rocm":
-        size_gib += measured.rocm_libraries_gib - measured.libraries_gib
+        size_gib += MEASURED.rocm_libraries_gib - MEASURED.libraries_gib
     elif tp_size > 1 and _has_nvlink(device):
-        size_gib += measured.nvlink_nccl_gib
+        size_gib += MEASURED.nvlink_nccl_gib
     elif tp_size > 1:
         return int(size_gib * GIB) + _PCIE_NCCL_BYTES
     return int(size_gib * GIB)

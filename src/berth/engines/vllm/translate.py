@@ -40,7 +40,7 @@ class VllmTranslator(RequestTranslator):
         if request.response_format.get("type", "text") != "text":
             reject_fields(request, ["response_format"], problem)
 
-    def convert(self, request: GenerationRequest) -> TranslatedRequest:
+    def build_engine_request(self, request: GenerationRequest) -> TranslatedRequest:
         body, beam_width = build_openai_body(request), request.requested_beam_width or 1
         if beam_width == 1:
             if request.seed is not None:

@@ -1,10 +1,10 @@
 """The vLLM releases at which its memory use, hardware support or settings changed.
 
 Every comparison of a vLLM version uses a name from this table. Each is the first release with the
-behavior that it names.
+behavior that it names. The oldest release that Berth models is 0.7, and any older one is planned in
+the same way.
 """
 
-OLDEST = (0, 7, 0)  # The oldest release that Berth models. An older one is planned as this one.
 V1_ENGINE = (0, 8)  # The V1 engine is the default on GPUs of compute capability 8.0 and up.
 HYBRID_KV_CACHE = (0, 9, 1)  # Sliding-window layers keep only their window.
 V0_ENGINE_REMOVED = (0, 11)  # Older GPUs use the V1 engine too.

@@ -1,6 +1,5 @@
 """How vLLM shards a model's weights, and which tensor-parallel sizes it accepts."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from berth.checkpoints.shape import LayerShape, MatrixShape, ModelShape
@@ -70,35 +69,36 @@ def default_partition(num_layers: int, num_stages: int) -> list[int]:
     return counts
 
 
-def invalid_tp_reasons(shape: ModelShape, tp_size: int, expert_parallel: bool) -> Iterator[str]:
-    """Yield every reason why the model cannot be sharded across `tp_size` devices."""
+def invalid_tp_reason(shape: ModelShape, tp_size: int, expert_parallel: bool) -> str | None:
+    """Return why the model cannot be sharded across `tp_size` devices, or None if it can."""
     if tp_size == 1:
-        return
+        return None
     quantization = shape.quantization
     for layer in dict.fromkeys(shape.layers):
         if attention := layer.attention:
             if attention.heads % tp_size:
-                yield f"its {attention.heads} attention heads do not divide by {tp_size}"
+                return f"its {attention.heads} attention heads do not divide by {tp_size}"
             if attention.kv_heads % tp_size and tp_size % attention.kv_heads:
-                yield f"its {attention.kv_heads} KV heads neither divide by {tp_size} nor into it"
+                return f"its {attention.kv_heads} KV heads neither divide by {tp_size} nor into it"
         if layer.recurrence and layer.recurrence.heads % tp_size:
-            yield f"its {layer.recurrence.heads} recurrent heads do not divide by {tp_size}"
+            return f"its {layer.recurrence.heads} recurrent heads do not divide by {tp_size}"
         for matrix in layer.matrices:
             if matrix.role == "expert" and (expert_parallel or tp_size > shape.num_experts):
                 if shape.num_experts % tp_size:
-                    yield f"its {shape.num_experts} experts do not divide by {tp_size}"
+                    return f"its {shape.num_experts} experts do not divide by {tp_size}"
             elif matrix.shard_axis == "inputs":
                 # The column-parallel matrices before this one are sharded along the same width.
                 role = matrix.role.replace("_", " ").replace("mlp", "MLP")
                 width = f"its {role} width of {matrix.in_features}"
                 if matrix.in_features % tp_size:
-                    yield f"{width} does not divide by {tp_size}"
-                elif quantization and not matrix.unquantized:
+                    return f"{width} does not divide by {tp_size}"
+                if quantization and not matrix.unquantized:
                     method = quantization.method.upper() or "quantization"
                     group = f"{method} group of {quantization.input_multiple}"
                     if matrix.in_features // tp_size % quantization.input_multiple:
-                        yield f"{width} over {tp_size} is not a multiple of the {group}"
+                        return f"{width} over {tp_size} is not a multiple of the {group}"
     if round_up(shape.vocab_size, _VOCAB_PADDING) % tp_size:
-        yield f"its padded vocabulary does not divide by {tp_size}"
+        return f"its padded vocabulary does not divide by {tp_size}"
     if quantization and quantization.method == "bitsandbytes":
-        yield "bitsandbytes checkpoints do not support tensor parallelism"
+        return "bitsandbytes checkpoints do not support tensor parallelism"
+    return None
