@@ -34,8 +34,8 @@ def discover_machine(
     installs, warnings = [], list(inventory.warnings)
     for name, adapter in ADAPTERS.items():
         if adapter.finder.is_slow and models is not None:
-            allowed = [(ckpt, config) for ckpt, config in models if config.engine in (None, name)]
-            if all(adapter.unsupported_reason(ckpt, config) for ckpt, config in allowed):
+            allowed = [(model, config) for model, config in models if config.engine in (None, name)]
+            if all(adapter.unsupported_reason(model, config) for model, config in allowed):
                 continue
         found, problems = adapter.finder.inspect(programs[name], inventory, environ)
         installs += found

@@ -1,8 +1,7 @@
-"""What the built-in engine can run, where it is the best choice, and how it is started."""
+"""What the built-in engine can run, and where it is the best choice."""
 
 import contextlib
 import json
-from collections.abc import Mapping
 from functools import lru_cache
 
 from berth.checkpoints.checkpoint import Checkpoint
@@ -12,26 +11,17 @@ from berth.engines import base
 from berth.engines.base import EngineInstall, EnginePriority, ReplicaPlan, Supported, Unsupported
 from berth.engines.base.flags import has_command_line_flags
 from berth.engines.base.support import unmet_capability_reason
+from berth.engines.builtin.command import build_command
 from berth.engines.builtin.install import KERNELS, BuiltinFinder
 from berth.engines.builtin.memory import BuiltinMemoryEstimator
 from berth.engines.vllm.flags import VllmFlagTable, read_dtype
 from berth.errors import InputError
-from berth.hardware import masks
 from berth.hardware.inventory import Device
 from berth.models import registry
 from berth.protocol.requests import ChatRequest, GenerationRequest
 from berth.utils.units import pluralize
 
 _MAX_WEIGHTS_FRACTION = 0.75  # 16-bit weights above this share of a GPU leave beams no KV cache.
-_TORCH_DEVICES = {"rocm": "cuda", "metal": "mps"}  # Where PyTorch's name is not the backend's.
-_ENV = {
-    # The kernels have their own threads, and these libraries' pools would compete for the cores.
-    "OPENBLAS_NUM_THREADS": "1",
-    "OMP_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    # glibc would keep an arena for each thread: 14 MB for each that has computed a spectrogram.
-    "MALLOC_ARENA_MAX": "1",
-}
 # The planner asks once for each device, and the answer depends only on the checkpoint.
 _unsupported_model_reason = lru_cache(maxsize=64)(registry.unsupported_reason)
 
@@ -71,6 +61,7 @@ class BuiltinAdapter(base.EngineAdapter):
     flag_table_class = VllmFlagTable
     estimator_class = BuiltinMemoryEstimator
     translator_class = BuiltinTranslator
+    build_command = staticmethod(build_command)
 
     def unsupported_reason(self, checkpoint: Checkpoint, config: DeploymentConfig) -> str | None:
         reason = super().unsupported_reason(checkpoint, config)
@@ -115,21 +106,6 @@ class BuiltinAdapter(base.EngineAdapter):
 
     def describe_install(self, install: EngineInstall) -> str:
         return self.title if "cpu" in install.backends else f"{self.title} under PyTorch"
-
-    def build_command(
-        self, served: base.ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
-    ) -> base.LaunchCommand:
-        """Build the command for one replica. The memory estimator chose all of `plan.flags`."""
-        # -P keeps the working directory, which may hold an untrusted model, off the import path.
-        command = [plan.install.program, "-P", "-m", "berth.inference", str(served.checkpoint.path)]
-        command += ["--threads", str(plan.threads), "--context", str(plan.context)]
-        command += plan.flags.words()
-        if served.splits_reasoning and served.checkpoint.shape.task == "text":
-            command.append("--split-reasoning")
-        if plan.backend == "cpu":
-            return base.LaunchCommand(command, masks.CPU_ONLY_ENV | _ENV)
-        command += ["--device", _TORCH_DEVICES.get(plan.backend, plan.backend)]
-        return base.LaunchCommand(command, masks.make_child_env(plan.devices) | _ENV)
 
     def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         precision, threads = plan.flags.text("--precision"), pluralize(plan.threads, "thread")

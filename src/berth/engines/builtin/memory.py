@@ -1,6 +1,6 @@
 """Estimates the built-in engine's memory, on its CPU kernels or under PyTorch.
 
-The sizes of the KV cache and the activations come from tracing the model (`ModelProfile`). The
+The sizes of the KV cache and the activations come from tracing the model (`ModelSizes`). The
 allowances for PyTorch follow from the tensors of one step, and have not been measured on a GPU.
 
 A window is the 30 s of audio that a speech model encodes and decodes as one request.
@@ -11,21 +11,19 @@ from collections.abc import Sequence
 from berth.config.flags import Flags
 from berth.engines import base
 from berth.engines.base import CapacityRequest, DeviceBudget, MemoryUsage, ParallelConfig
-from berth.engines.base.flags import has_command_line_flags
 from berth.engines.base.memory import DEFAULT_HOST_KV_TOKENS, count_shortfall
+from berth.engines.builtin.flags import read_precision
 from berth.engines.builtin.install import TORCH, BuiltinFinder
-from berth.engines.vllm.flags import read_dtype
 from berth.errors import InputError
 from berth.hardware.inventory import Device
-from berth.models.profile import profile_model
-from berth.models.registry import load_model
+from berth.models.registry import build_model_definition
+from berth.models.tracing import compute_model_sizes
 from berth.protocol.engine_limits import BLOCK_SIZE, GPU_MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
 from berth.protocol.speech import DEFAULT_SPEECH_BEAM_WIDTH
 from berth.utils.units import GIB, MIB, pluralize, round_up
 
 _DEFAULT_HOST_WINDOWS, _DEFAULT_GPU_WINDOWS = 16, 48  # Audio windows that are decoded at once.
 _HOST_EMBEDDING_BATCH_TOKENS, _GPU_EMBEDDING_BATCH_TOKENS = 512, 8192
-_TORCH_PRECISIONS = ("bfloat16", "float16", "float32")
 _CPU_OVERHEAD_BYTES = 300 * MIB
 _CPU_PARAM_BYTES = {"int8": 1 + 2 / 64, "int4": 1 / 2 + 2 / 32, "float32": 4}  # With the scales.
 _CPU_HEAD_PADDING = 16  # The CPU kernels pad each cached head to a multiple of this.
@@ -45,41 +43,14 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         if self._uses_torch and TORCH in install.missing_components:
             message = f"--executor torch needs PyTorch. {BuiltinFinder().install_advice('cpu')}."
             raise InputError(message, code="engine_not_installed")
-        if has_command_line_flags(self.flags):
-            raise InputError(
-                "The built-in engine takes no --engine-args. Leave them out, or choose the "
-                "--engine that they are for.",
-                code="unsupported_option",
-            )
-        self._precision = config.precision or self._read_dtype_flag()
-        choices = _TORCH_PRECISIONS if self._uses_torch else tuple(_CPU_PARAM_BYTES)
-        if self._precision not in (None, *choices):
-            where = "under PyTorch" if self._uses_torch else "on a CPU"
-            message = f"--precision is {self._precision!r}, but {where} it is one of auto"
-            raise InputError(f"{message}, {', '.join(choices)}.", code="unsupported_option")
-        if ignored := self.flags.without("--dtype").items:
-            self.warnings.append(
-                f"The engine flags in {ignored[0].origin} are for vLLM, and do not apply here: "
-                f"{', '.join(flag.name for flag in ignored)}."
-            )
+        self._precision, self.warnings = read_precision(config, self._uses_torch)
         if config.kv_tokens and (config.context or 0) > config.kv_tokens:
             raise InputError(
                 f"--kv-tokens {config.kv_tokens} cannot hold one --context of {config.context}. "
                 "Raise --kv-tokens, or lower --context.",
                 code="conflicting_options",
             )
-        self._profile = profile_model(load_model(self.checkpoint))
-
-    def _read_dtype_flag(self) -> str | None:
-        """Return the precision for a file's `--dtype`, the one flag of vLLM's that is honored."""
-        flag, dtype = self.flags.find("--dtype"), read_dtype(self.flags)
-        if not flag or self._uses_torch or dtype in (None, "float32"):
-            return dtype
-        self.warnings.append(
-            f"{flag.origin}: dtype {dtype} runs as float32, because the built-in engine has no "
-            "16-bit arithmetic on a CPU. --precision int8 is faster."
-        )
-        return "float32"
+        self._sizes = compute_model_sizes(build_model_definition(self.checkpoint))
 
     def parallel_configs(self) -> list[ParallelConfig]:
         if (self.config.tensor_parallel or 1) * (self.config.pipeline_parallel or 1) > 1:
@@ -98,10 +69,9 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         value_bytes = 4 if precision == "float32" else 2  # Quantized models cache in float16.
         weights_bytes, overhead_bytes = self._fixed_bytes(precision, value_bytes)
         token_bytes = max(1, self._count_token_values()) * value_bytes
-        window_bytes, num_windows = self._profile.cross_kv_values * value_bytes, 0
-        # In host memory, half of what remains is left to the machine's other programs.
+        window_bytes, num_windows = self._sizes.cross_kv_values * value_bytes, 0
         is_host, spare_bytes = device.shared_memory, 0
-        if request.fill:
+        if request.fill:  # In host memory, half of what remains is left to other programs.
             remaining_bytes = budgets[0].free_bytes - weights_bytes - overhead_bytes
             spare_bytes = int(remaining_bytes * (0.5 if is_host else 0.9))
 
@@ -179,11 +149,11 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
 
     def _fixed_bytes(self, precision: str, value_bytes: int) -> tuple[int, int]:
         """Return the sizes of the weights and the overhead, which no context length changes."""
-        profile, num_params = self._profile, self.shape.num_params
-        encoder_width = 16 * profile.hidden_size + 2 * profile.max_encoder_activation_width
-        encoder_values = profile.encoder_positions * encoder_width
+        sizes, num_params = self._sizes, self.shape.num_params
+        encoder_width = 16 * sizes.hidden_size + 2 * sizes.max_encoder_activation_width
+        encoder_values = sizes.encoder_positions * encoder_width
         if self._uses_torch:
-            step_width = 4 * profile.max_activation_width + 8 * profile.hidden_size
+            step_width = 4 * sizes.max_activation_width + 8 * sizes.hidden_size
             step_values = GPU_MAX_NUM_BATCHED_TOKENS * step_width + _TORCH_ATTENTION_VALUES
             step_bytes = (step_values + encoder_values) * value_bytes
             logits_bytes = MAX_NUM_SEQS * self.shape.vocab_size * 4 * _TORCH_LOGITS_COPIES
@@ -191,12 +161,12 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         # The embedding and the LM head are never quantized below int8.
         param_bytes = _CPU_PARAM_BYTES[precision]
         extra_bytes = max(0, _CPU_PARAM_BYTES["int8"] - param_bytes)
-        weights_bytes = num_params * param_bytes + profile.num_vocabulary_parameters * extra_bytes
+        weights_bytes = num_params * param_bytes + sizes.num_vocabulary_parameters * extra_bytes
         return int(weights_bytes), _CPU_OVERHEAD_BYTES + 4 * encoder_values
 
     def _count_token_values(self) -> int:
         """Return the values that one token adds to the KV cache, or to an embedding batch."""
-        profile, padding = self._profile, 1 if self._uses_torch else _CPU_HEAD_PADDING
+        sizes, padding = self._sizes, 1 if self._uses_torch else _CPU_HEAD_PADDING
         if self.shape.is_embedding:
-            return 2 * (12 * profile.hidden_size + profile.max_activation_width)
-        return sum(2 * c.num_kv_heads * round_up(c.head_size, padding) for c in profile.kv_caches)
+            return 2 * (12 * sizes.hidden_size + sizes.max_activation_width)
+        return sum(2 * c.num_kv_heads * round_up(c.head_size, padding) for c in sizes.kv_caches)

@@ -1,0 +1,31 @@
+"""Builds the `python -m berth.inference` command and environment of a replica."""
+
+from collections.abc import Mapping
+
+from berth.engines.base import LaunchCommand, ReplicaPlan, ServedModelConfig
+from berth.hardware import masks
+
+_TORCH_DEVICES = {"rocm": "cuda", "metal": "mps"}  # Where PyTorch's name is not the backend's.
+_ENV = {
+    # The kernels have their own threads, and these libraries' pools would compete for the cores.
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # glibc would keep an arena for each thread: 14 MB for each that has computed a spectrogram.
+    "MALLOC_ARENA_MAX": "1",
+}
+
+
+def build_command(
+    served: ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
+) -> LaunchCommand:
+    """Build the command for one replica. The memory estimator chose all of `plan.flags`."""
+    # -P keeps the working directory, which may hold an untrusted model, off the import path.
+    command = [plan.install.program, "-P", "-m", "berth.inference", str(served.checkpoint.path)]
+    command += ["--threads", str(plan.threads), "--context", str(plan.context), *plan.flags.words()]
+    if served.splits_reasoning and served.checkpoint.shape.task == "text":
+        command.append("--split-reasoning")
+    if plan.backend == "cpu":
+        return LaunchCommand(command, masks.CPU_ONLY_ENV | _ENV)
+    command += ["--device", _TORCH_DEVICES.get(plan.backend, plan.backend)]
+    return LaunchCommand(command, masks.make_child_env(plan.devices) | _ENV)
