@@ -8,7 +8,8 @@ from functools import partial
 from berth.engines.base import CapacityRequest, DeviceBackend, DeviceBudget, MemoryEstimate
 from berth.errors import InputError
 from berth.hardware.inventory import Cpu, Device
-from berth.planner.engine_choice import check_support, explain_unusable_devices
+from berth.planner.engine_choice import check_support
+from berth.planner.explain.unusable import explain_unusable_devices
 from berth.planner.inputs import Machine, ModelRequest
 from berth.planner.memory_pool import CPU_ID, ReplicaPlacement, cpu_as_device, numa_nodes_as_devices
 from berth.planner.plan import Message, join_names
@@ -108,7 +109,7 @@ class ModelCandidates:
             raise InputError(
                 f"No single build of {self.engine.title} can use all of "
                 f"{join_names([gpu.id for gpu in gpus])}. A Vulkan build can use GPUs from any "
-                f"vendor. {self.engine.install_advice('vulkan')}.",
+                f"vendor. {self.engine.finder.install_advice('vulkan')}.",
                 code="no_common_backend",
             )
         config = self.config

@@ -1,10 +1,6 @@
-"""Chooses a model's engine by asking each adapter what it supports on each device.
-
-The same answers explain why a model cannot use a device, and what to install.
-"""
+"""Chooses a model's engine by asking each adapter what it supports on each device."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -15,8 +11,7 @@ from berth.errors import InputError
 from berth.hardware.inventory import VENDOR_BACKENDS, Device, Inventory
 from berth.hardware.selectors import DeviceSelection, select_devices
 from berth.planner.inputs import Machine, ModelRequest
-from berth.planner.memory_pool import CPU_ID, cpu_as_device
-from berth.planner.plan import Message, join_names
+from berth.planner.memory_pool import cpu_as_device
 
 _NO_DEVICE_INDEX = Unsupported("the driver gave the device no index to select it by")
 
@@ -44,7 +39,7 @@ def list_usable_engines(
     name: str, checkpoint: Checkpoint, config: DeploymentConfig, machine: Machine
 ) -> list[EngineAdapter]:
     """Lists the engines that could run the model, installed or not. Raises InputError if none."""
-    problems = _check_engines(checkpoint, config, machine)
+    problems = check_engines(checkpoint, config, machine)
     if engines := [engine for engine, problem in problems.items() if not problem]:
         return engines
     shown = [e for e in problems if checkpoint.format in e.capabilities.formats] or problems
@@ -83,7 +78,7 @@ def choose_engine_again(request: ModelRequest, machine: Machine) -> ModelRequest
     return replace(request, engine=engine)
 
 
-def _check_engines(
+def check_engines(
     checkpoint: Checkpoint, config: DeploymentConfig, machine: Machine
 ) -> dict[EngineAdapter, str | None]:
     """Maps each engine that --engine allows to why it cannot run the model anywhere, or to None."""
@@ -145,75 +140,3 @@ def check_support(request: ModelRequest, machine: Machine) -> EngineSupport:
     if cpus and not config.devices and any(why.needs_gpu for why in support.rejected.values()):
         support.backends.pop(support.devices.pop().id, None)  # the settings need a GPU
     return support
-
-
-def explain_unusable_devices(
-    request: ModelRequest, machine: Machine, support: EngineSupport
-) -> tuple[dict[str, Message], list[Message]]:
-    """Returns a reason for each device that the model cannot use, by id, and warnings about them.
-
-    Raises InputError if the model has no device at all.
-    """
-    reasons = {key: Message("excluded", why) for key, why in support.selection.excluded.items()}
-    devices = support.selection.devices if support.backends else support.devices
-    if not (unusable := [device for device in devices if device.id not in support.backends]):
-        return reasons, []
-    # Installing another engine may be the best fix, so every engine that could help is asked.
-    engines = _check_engines(request.checkpoint, request.config, machine)
-    usable = [engine for engine, problem in engines.items() if not problem]
-    supports = {each: check_support(replace(request, engine=each), machine) for each in usable}
-    shape = request.checkpoint.shape
-    same_task = [engine for engine in engines if shape.task in engine.capabilities.tasks]
-    same_format = [engine for engine in same_task if shape.format in engine.capabilities.formats]
-    other_formats = " ".join(
-        f"A {engine.capabilities.formats[0]} copy of the model may run there on {engine.title}."
-        for engine in same_task
-        if engine not in same_format
-    )
-    ids_by_problem: dict[tuple[Message, str], list[str]] = defaultdict(list)
-    for device in unusable:
-        reasons[device.id], advice = _explain_unusable_device(request, device, supports)
-        if reasons[device.id].code == "unsupported_device" and not advice:
-            advice = other_formats
-        ids_by_problem[reasons[device.id], advice].append(device.id)
-    problems = [
-        Message(why.code, f"cannot use {join_names(ids)}, because {why}. {advice}".rstrip())
-        for (why, advice), ids in ids_by_problem.items()
-    ]
-
-    subject = f"Model {request.name!r}"
-    if not support.backends:
-        lines = [f"{subject} has no device to run on.", *(f"It {text}" for text in problems)]
-        for engine, why in engines.items():
-            if why and engine in same_format:
-                lines.append(f"It cannot run on {engine.title}, because {why}.")
-        raise InputError("\n".join(lines), code="no_usable_device")
-    problems = [problem for problem in problems if problem.code != "excluded_by_option"]
-    if support.backends.keys() == {CPU_ID}:
-        lead = f"{subject} RUNS ON THE CPU, although this machine has a GPU."
-        return reasons, [Message("cpu_fallback", f"{lead} It {text}") for text in problems]
-    return reasons, [Message(text.code, f"{subject} {text}") for text in problems]
-
-
-def _explain_unusable_device(
-    request: ModelRequest, device: Device, supports: dict[EngineAdapter, EngineSupport]
-) -> tuple[Message, str]:
-    """Returns a clause that can follow "because", and sentences that say what to install."""
-    rejections, missing = [], {}
-    for engine, support in supports.items():
-        if_installed = engine.supports(request.checkpoint, request.config, device)
-        verdict = support.rejected.get(device.id, if_installed)
-        if isinstance(verdict, Supported):
-            if device.id not in support.backends:
-                missing[engine] = verdict.priority
-        elif verdict.by_request and engine is request.engine:
-            return Message("excluded_by_option", verdict.reason), ""
-        else:
-            rejections.append(verdict.reason)
-    backend = supports[request.engine].selection.backend or device.backend
-    steps = {e.title: e.install_advice(backend) for e in sorted(missing, key=lambda e: -missing[e])}
-    advice = " ".join(f"For {e}: {s}." if len(steps) > 1 else f"{s}." for e, s in steps.items())
-    if rejections:
-        return Message("unsupported_device", rejections[0]), advice
-    reason = f"{' and '.join(steps)} {'is' if len(steps) == 1 else 'are'} not set up for {backend}"
-    return Message("engine_not_installed", reason), advice

@@ -93,3 +93,9 @@ def join_names(names: Sequence[str], limit: int = 4) -> str:
     """Lists up to `limit` names and counts the rest, as in "a and b" or "a, b and 3 more"."""
     *others, last = [*names[:limit], f"{len(names) - limit} more"] if len(names) > limit else names
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def describe_backend(backend: str) -> str:
+    """Spells a backend for a sentence, as in "CUDA", "ROCm" or "the CPU"."""
+    spellings = {"cpu": "the CPU", "rocm": "ROCm", "metal": "Metal", "vulkan": "Vulkan"}
+    return spellings.get(backend, backend.upper())

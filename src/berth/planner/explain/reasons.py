@@ -8,11 +8,9 @@ from berth.hardware.inventory import Device, Inventory
 from berth.planner.allocation import ModelPlacement
 from berth.planner.candidates import SHORT_CONTEXT, ModelCandidates
 from berth.planner.memory_pool import CPU_ID, ReplicaPlacement
-from berth.planner.plan import Message, join_names
+from berth.planner.plan import Message, describe_backend, join_names
 from berth.planner.topology import describe_shared_link, is_busy
 from berth.utils.units import format_size, pluralize
-
-_BACKEND_TITLES = {"rocm": "ROCm", "metal": "Metal", "vulkan": "Vulkan"}  # others are upper case
 
 
 def explain_choices(placement: ModelPlacement, is_only_model: bool) -> Iterator[Message]:
@@ -59,7 +57,7 @@ def _explain_engine(model: ModelCandidates, replica: ReplicaPlacement) -> Messag
     checkpoint, install = model.request.checkpoint, replica.backend.install
     engine = model.engine.describe_install(install)
     why = model.engine.supports(checkpoint, model.config, replica.devices[0], install).reason
-    backend = _BACKEND_TITLES.get(replica.backend.backend, replica.backend.backend.upper())
+    backend = describe_backend(replica.backend.backend)
     where = f"the CPU with {engine}" if replica.on_cpu else f"{engine} with the {backend} backend"
     return Message("engine", f"The model runs on {where}, because {why}.")
 
