@@ -1,7 +1,7 @@
 """The `berth` command. Its modules parse arguments and print results, and decide nothing else.
 
-Commands import the HTTP client and the gateway only when they run, so that `--help` and shell
-completion respond quickly.
+Commands import the file readers, the HTTP client and the server only when they run, so that
+`--help` and shell completion respond quickly.
 """
 
 import io

@@ -76,9 +76,8 @@ def bench(
         error_type = InputError if warm_up.is_bad_request else BerthError
         raise error_type(f"The warm-up request failed: {warm_up.error}")
     requests = requests or max(8, 4 * clients)
-    print(
-        f"Sending {requests} requests to {sanitize_line(model)}, {clients} at once", file=sys.stderr
-    )
+    notice = f"Sending {requests} requests to {sanitize_line(model)}, {clients} at once"
+    print(notice, file=sys.stderr)
     results, seconds = load_test.run_load(connection, [*islice(bodies, requests)], clients, timeout)
     report = {"model": model, "clients": clients, **load_test.summarize(results, seconds)}
     print(json.dumps(report, indent=2) if as_json else _format_report(report))

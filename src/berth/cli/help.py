@@ -13,7 +13,8 @@ from typer.core import TyperCommand
 class SectionedCommand(TyperCommand):
     """A command whose help lists each option under the heading in its `rich_help_panel`.
 
-    The `Args:` section of the command's docstring gives the help of its own parameters.
+    The `Args:` section of the command's docstring gives the help of its own parameters. Under
+    `python -OO`, which strips docstrings, those parameters are listed without a description.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

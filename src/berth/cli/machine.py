@@ -5,19 +5,21 @@ from typing import Annotated
 
 import typer
 
-from berth import launch
-from berth.cli.shared import AsJson, EnginePaths, suppress_stdout
-from berth.config.serve_config import make_discovery_config
+import berth
+from berth.cli.shared import AsJson, suppress_stdout
 from berth.utils.text import format_table, sanitize_line
 from berth.utils.units import format_size, pluralize
 from berth.utils.validation import Json
 
 _MAX_NAMED_PEERS = 3
+EnginePaths = Annotated[
+    list[str] | None, typer.Option(metavar="PATH", help="An engine to inspect, or its folder.")
+]
 
 
 def devices(
     as_json: AsJson = False,
-    engine_paths: EnginePaths = None,
+    engine_path: EnginePaths = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", envvar="BERTH_RAY")] = None,
 ) -> None:
     """List the CPU and GPUs, with the names that --device accepts.
@@ -26,21 +28,22 @@ def devices(
         ray: List the nodes of the Ray cluster at this address, or give auto to find the cluster.
     """
     if ray is None:
-        inventory = launch.list_devices(engine_paths).to_json()
+        inventory = berth.devices(engine_path=engine_path).to_json()
         print(json.dumps(inventory, indent=2) if as_json else _format_inventory(inventory))
         return
-    config = make_discovery_config({"ray": ray, "engine_path": engine_paths})
     with suppress_stdout():
-        nodes = [node.to_json() for node in launch.list_nodes(config)]
+        nodes = [node.to_json() for node in berth.nodes(ray, engine_path=engine_path)]
     if as_json:
         print(json.dumps({"nodes": nodes}, indent=2))
     else:
         print("\n\n".join(f"{_describe_node(node)}\n{_format_inventory(node)}" for node in nodes))
 
 
-def engines(as_json: AsJson = False, engine_paths: EnginePaths = None) -> None:
+def engines(as_json: AsJson = False, engine_path: EnginePaths = None) -> None:
     """List the inference engines, and how to install missing ones."""
-    report = launch.list_engines(engine_paths)
+    from berth.launch import list_engines
+
+    report = list_engines(engine_path)
     print(json.dumps(report, indent=2) if as_json else _format_engines(report))
 
 

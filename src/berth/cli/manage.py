@@ -8,7 +8,7 @@ import typer
 
 from berth.cli.shared import ApiKey, AsJson, Host, Port, Url, add_options, connect
 from berth.config.options import LOAD_OPTIONS
-from berth.config.serve_config import DOCUMENT_SUFFIXES
+from berth.config.settings import DOCUMENT_SUFFIXES
 from berth.errors import InputError
 from berth.utils.text import format_table, sanitize_line
 from berth.utils.units import pluralize

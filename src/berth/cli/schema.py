@@ -3,8 +3,6 @@
 import json
 from typing import Literal
 
-from berth.config.schemas import deployment_schema, recipe_schema
-
 
 def schema(kind: Literal["recipe", "deployment", "openapi"]) -> None:
     """Print a file format's JSON Schema, or the OpenAPI document.
@@ -17,5 +15,7 @@ def schema(kind: Literal["recipe", "deployment", "openapi"]) -> None:
 
         document = build_openapi_document()
     else:
+        from berth.config.schemas import deployment_schema, recipe_schema
+
         document = recipe_schema() if kind == "recipe" else deployment_schema()
     print(json.dumps(document, indent=2))

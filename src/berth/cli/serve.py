@@ -7,10 +7,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from berth import launch
+import berth
 from berth.cli.shared import AsJson, add_options, suppress_stdout
 from berth.config.options import OPTIONS
-from berth.config.serve_config import read_serve_config
 from berth.errors import InputError
 
 _LOG_LEVEL_VARIABLE = "BERTH_LOG_LEVEL"
@@ -18,10 +17,7 @@ _MODEL_HELP = "A Hugging Face id, org/repo:QUANT, a folder, a GGUF file, a recip
 _LOG_LEVEL_HELP = "The least severe messages to print: debug, info, warning or error."
 
 Models = Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP)]
-Names = Annotated[
-    list[str] | None,
-    typer.Option(help="The name that clients use for the model, instead of MODEL."),
-]
+Names = Annotated[list[str] | None, typer.Option(help="The model's name in the API, if not MODEL.")]
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"],
     typer.Option(
@@ -35,9 +31,12 @@ def serve(
     models: Models, name: Names = None, log_level: LogLevel = "info", **options: object
 ) -> None:
     """Serve models over an OpenAI-compatible API until stopped."""
+    from berth.config.serve_config import read_serve_config
+    from berth.launch import serve_until_signal
+
     _configure_logging(log_level)
     with suppress_stdout():
-        launch.serve_until_signal(read_serve_config(models, name or (), options))
+        serve_until_signal(read_serve_config(models, name or (), options))
 
 
 @add_options(OPTIONS.values())
@@ -53,12 +52,15 @@ def run(
     Give the command after `--`. It finds the server in OPENAI_BASE_URL, and Berth exits with the
     command's status.
     """
+    from berth.config.serve_config import read_serve_config
+    from berth.launch import run_command
+
     if not (command := invocation.obj):
         raise InputError("Give the command after `--`, as in: berth run MODEL -- python client.py")
     _configure_logging(log_level)
     config = read_serve_config(models, name or (), options)
     with suppress_stdout():
-        raise typer.Exit(launch.run_command(config, command))
+        raise typer.Exit(run_command(config, command))
 
 
 @add_options(OPTIONS.values())
@@ -83,9 +85,10 @@ def plan(
         engine_version: The version of vLLM to plan for.
     """
     _configure_logging(log_level)
-    config = read_serve_config(models, name or (), options)
     with suppress_stdout():
-        result = launch.make_plan(config, hardware, engine_version)
+        result = berth.plan(
+            *models, name=name or (), hardware=hardware, engine_version=engine_version, **options
+        )
     print(json.dumps(result.to_json(), indent=2) if as_json else result)
 
 

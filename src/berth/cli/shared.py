@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from berth import launch
+import berth
 from berth.config.options import Option
-from berth.config.serve_config import read_serve_config
 from berth.config.settings import Usage
 from berth.utils.text import sanitize_line
 
@@ -20,10 +19,6 @@ if TYPE_CHECKING:
     from berth.client.connection import Connection
 
 Command = Callable[..., None]
-EnginePaths = Annotated[
-    list[str] | None,
-    typer.Option("--engine-path", metavar="PATH", help="An engine to inspect, or its folder."),
-]
 Url = Annotated[
     str | None, typer.Option(envvar="BERTH_URL", help="The server's URL, instead of host and port.")
 ]
@@ -94,7 +89,8 @@ def connect(url: str | None, **options: object) -> "Connection":
 def start_private_server(model: str) -> "Iterator[Connection]":
     """Serve a model for this command alone, on a free loopback port and with a random key."""
     key = secrets.token_urlsafe()
-    options = {"host": "127.0.0.1", "port": 0, "grpc_port": "off", "drain_seconds": 0.1}
     print(f"Loading {sanitize_line(model)}", file=sys.stderr)
-    with launch.start_server(read_serve_config([model], (), options | {"api_key": key})) as server:
+    with berth.serve(
+        model, host="127.0.0.1", port=0, grpc_port="off", api_key=key, drain_seconds=0.1
+    ) as server:
         yield connect(server.url, api_key=key)

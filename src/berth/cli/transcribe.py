@@ -77,10 +77,10 @@ def transcribe(
                 continue
             if output_dir:
                 _write_file(output_paths[path], content)
-                continue
-            if len(files) > 1 and "json" not in response_format:
-                print(f"==> {sanitize_line(str(path))} <==")
-            print(content.decode().removesuffix("\n"), flush=True)
+            else:
+                if len(files) > 1 and "json" not in response_format:
+                    print(f"==> {sanitize_line(str(path))} <==")
+                print(content.decode().removesuffix("\n"), flush=True)
     raise Exit(exit_status)
 
 
@@ -107,6 +107,5 @@ def _print_progress(path: Path, done_seconds: float, total_seconds: float) -> No
     """Print one line of progress. On a terminal, the next one replaces it."""
     is_last = done_seconds > total_seconds - 0.05
     line = f"{sanitize_line(str(path))}: {done_seconds:.0f} of {total_seconds:.0f} s"
-    print(
-        line, end="\r" if sys.stderr.isatty() and not is_last else "\n", file=sys.stderr, flush=True
-    )
+    end = "\r" if sys.stderr.isatty() and not is_last else "\n"
+    print(line, end=end, file=sys.stderr, flush=True)

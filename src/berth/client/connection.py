@@ -14,13 +14,19 @@ from berth.errors import BerthError, InputError
 from berth.protocol.sse import SSEParser
 from berth.utils.validation import Json
 
-_CONNECT_SECONDS = 30
-_GET_TIMEOUT_SECONDS = 10
+CONNECT_SECONDS = 30
+_GET_TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=10)
+# A POST has no limit on its response, because it may have to wait for a model to load.
+_POST_TIMEOUT = aiohttp.ClientTimeout(connect=CONNECT_SECONDS)
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class ResponseError(BerthError):
-    """The server responded with an error status. A refusal that it explains is bad input."""
+    """The server responded with an error status.
+
+    A 4xx counts as bad input only if it has an OpenAI error body. Without one, the address
+    probably belongs to some other kind of server.
+    """
 
     def __init__(self, message: str, status: int, code: str | None = None) -> None:
         super().__init__(message, code=code)
@@ -53,12 +59,12 @@ class Connection:
         key = server.admin_key or next(iter(server.api_key), None)
         return cls(url.rstrip("/").removesuffix("/v1"), key)
 
-    def open_session(self, read_timeout_seconds: float | None) -> aiohttp.ClientSession:
+    def open_session(self, timeout: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
         """Open a pool of connections that sends the API key."""
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
-            timeout=aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=read_timeout_seconds),
+            timeout=timeout,
         )
 
     @asynccontextmanager
@@ -70,17 +76,17 @@ class Connection:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """POST `body`, or GET if it is None, and yield the response if it is successful.
 
-        Without a `session`, the request gets its own, in which only a GET can time out, because a
-        POST may have to wait for a model to load. A failure to read or parse the response inside
-        the block also becomes a `BerthError`.
+        Without a `session`, the request gets its own. A GET or an upload follows redirects, and
+        aiohttp withholds the API key from any other origin. A failure to read or parse the
+        response inside the block also becomes a `BerthError`.
         """
-        method, timeout_seconds = ("GET", _GET_TIMEOUT_SECONDS) if body is None else ("POST", None)
-        data = aiohttp.JsonPayload(body) if isinstance(body, dict) else body
-        url = self.url + route
+        method, timeout = ("GET", _GET_TIMEOUT) if body is None else ("POST", _POST_TIMEOUT)
+        url, is_json = self.url + route, isinstance(body, dict)
+        data = aiohttp.JsonPayload(body) if is_json else body
         try:
             async with (
-                nullcontext(session) if session else self.open_session(timeout_seconds) as client,
-                client.request(method, url, data=data, allow_redirects=body is None) as response,
+                nullcontext(session) if session else self.open_session(timeout) as client,
+                client.request(method, url, data=data, allow_redirects=not is_json) as response,
             ):
                 if response.status >= 300:
                     raise await self._read_error(response)
@@ -138,7 +144,7 @@ async def read_events(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
     """Yield the events of an OpenAI stream, and raise if it reports an error or ends early."""
     parser, has_finished = SSEParser(), False
     async for chunk in response.content.iter_any():
-        for data in parser.feed(chunk):
+        for data in parser.take_payloads(chunk):
             event = json.loads(data)
             if error := event.get("error"):
                 message = error.get("message", error) if isinstance(error, dict) else error

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import aiohttp
 import numpy as np
 
-from berth.client.connection import Connection, ResponseError, read_events
+from berth.client.connection import CONNECT_SECONDS, Connection, ResponseError, read_events
 from berth.errors import BerthError
 from berth.protocol.sse import SSE_MEDIA_TYPE
 from berth.utils.validation import Json
@@ -85,12 +85,13 @@ def run_load(
     Each client sends its next request as soon as its previous one has ended.
     """
     unsent = iter(bodies)
+    timeout = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=timeout_seconds)
 
     async def run_client(session: aiohttp.ClientSession) -> list[RequestResult]:
         return [await _measure_request(connection, session, body) for body in unsent]
 
     async def run_clients() -> tuple[list[RequestResult], float]:
-        async with connection.open_session(timeout_seconds) as session:
+        async with connection.open_session(timeout) as session:
             start = time.perf_counter()
             results = await asyncio.gather(*(run_client(session) for _ in range(num_clients)))
             return list(itertools.chain(*results)), time.perf_counter() - start

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import aiohttp
 
-from berth.client.connection import Connection, read_events
+from berth.client.connection import Connection, ResponseError, read_events
 from berth.errors import BerthError, InputError
 from berth.protocol.errors import ApiError
 from berth.protocol.parsing import validate_request
@@ -22,11 +22,9 @@ class Transcriber:
 
     def __init__(self, *, translate: bool, word_timestamps: bool, **fields: object) -> None:
         """Check the fields now, so that a mistake is found before any model is loaded."""
-        granularities = ["word"] if word_timestamps else []
+        granularities = {"timestamp_granularities": ["word"] if word_timestamps else []}
         try:
-            self._request = validate_request(
-                SpeechRequest, fields | {"timestamp_granularities": granularities}
-            )
+            self._request = validate_request(SpeechRequest, fields | granularities)
         except ApiError as error:
             raise InputError(str(error), code="invalid_value") from error
         self._route = "/v1/audio/translations" if translate else "/v1/audio/transcriptions"
@@ -55,9 +53,14 @@ class Transcriber:
     async def _upload(
         self, connection: Connection, form: aiohttp.FormData, on_progress: ProgressCallback
     ) -> Transcript:
-        async with connection.request(self._route, form) as response:
-            async for event in read_events(response):
-                if event["type"] == "transcript.text.done":
-                    return Transcript.model_validate(event)
-                on_progress(event["seconds"], event["duration"])
+        try:
+            async with connection.request(self._route, form) as response:
+                async for event in read_events(response):
+                    if event["type"] == "transcript.text.done":
+                        return Transcript.model_validate(event)
+                    on_progress(event["seconds"], event["duration"])
+        except ResponseError as error:
+            # Every 4xx is bad input here, such as a proxy's HTML page for a file that is too large.
+            error_type = InputError if 400 <= error.status < 500 else BerthError
+            raise error_type(str(error), code=error.code) from error
         raise BerthError("The server's response has no transcript.", code="stream_cut")

@@ -12,8 +12,7 @@ from typing import Any
 
 import yaml
 
-from berth.config.pasted_text import normalize_yaml_layout
-from berth.config.syntax import Syntax
+from berth.config.syntax import BOOLEAN_WORDS, Syntax
 from berth.errors import InputError
 from berth.utils.files import read_text
 
@@ -21,7 +20,6 @@ _MAX_FILE_BYTES = 2**20
 _MAX_NODES = 50_000  # YAML aliases can expand a few lines into billions of nodes.
 _NULL_TAG = "tag:yaml.org,2002:null"
 _MERGE_TAG = "tag:yaml.org,2002:merge"
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,19})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 
 
@@ -110,7 +108,7 @@ class DocumentNode:
             return self.content
         if _JSON_NUMBER.fullmatch(self.content):
             return json.loads(self.content)
-        return _BOOLEANS.get(self.content.lower(), self.content)
+        return BOOLEAN_WORDS.get(self.content.lower(), self.content)
 
 
 Section = Mapping[str, DocumentNode]
@@ -139,7 +137,7 @@ def document_from_python(content: object, title: str) -> DocumentNode:
 
 
 def read_document(path: Path) -> DocumentNode:
-    """Read a YAML or JSON file. One parser reads both, since only it reports line numbers."""
+    """Read a YAML or JSON file. PyYAML reads both, because `json` gives no line numbers."""
     if path.is_file() and path.stat().st_size > _MAX_FILE_BYTES:
         message = f"{path} is not a GGUF file, and is too large to be a recipe."
         raise InputError(message, code="file_too_large")
@@ -147,8 +145,10 @@ def read_document(path: Path) -> DocumentNode:
     is_json = text.lstrip().startswith("{")
     if is_json:  # JSON is valid YAML, except that it may be indented with tabs.
         text = text.replace("\t", " ")
+    # Text pasted from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub("(?m)(?:^|(?<=:))[ \xa0]+", lambda match: " " * len(match[0]), text)
     try:
-        if (root := yaml.compose(normalize_yaml_layout(text), yaml.SafeLoader)) is None:
+        if (root := yaml.compose(text, yaml.SafeLoader)) is None:
             raise InputError(f"{path} is empty. A recipe needs a source.", code="file_invalid")
         return _TreeBuilder(path).build(root, root.start_mark.line + 1)
     except yaml.MarkedYAMLError as error:

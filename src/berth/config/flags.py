@@ -5,11 +5,18 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from berth.config.pasted_text import normalize_command_line
 from berth.errors import InputError
 
 # A letter must follow the dashes, so that a negative number is a value.
 _FLAG_PATTERN = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)
+# What a command line has when it is pasted from a script or a web page, and `shlex` cannot read.
+_PASTED_SYNTAX = re.compile(
+    r"""\\\s+(?=-)|\xa0"""  # a line continuation, or a no-break space
+    r"""|(?<!\S)#\s[^\n]*"""  # a comment
+    r"""|(?P<dash>(?<!\S)[\u2013\u2014]-?(?=[a-z]))"""  # `--` turned into a typographic dash
+    r"""|(?P<quoted>'[^']*'|"(?:\\.|[^"\\])*"|\\.)""",  # quoted text, which must stay as it is
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class Flags:
     @staticmethod
     def split(text: str, origin: str) -> list[str]:
         """Split a command line into words, as a shell would."""
-        text = normalize_command_line(text)
+        text = _PASTED_SYNTAX.sub(lambda m: m["quoted"] or ("--" if m["dash"] else " "), text)
         if re.search("(?<!\\S)[\u2018\u201c]", text) and not re.search("['\"]", text):
             raise _invalid_flags(f"{origin}: The flags have curly quotes. Use straight quotes.")
         try:

@@ -1,22 +1,18 @@
 """The table of options, derived from the fields in `berth.config.settings`."""
 
+import ast
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import Field, dataclass, fields
+from itertools import pairwise
 from typing import Any
 
-from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
-from berth.config.settings import (
-    Alias,
-    LemonadeAliases,
-    LimitOptions,
-    ModelOptions,
-    ServerConfig,
-    Usage,
-)
-from berth.config.syntax import SIZE, Syntax
+from berth.config import settings
+from berth.config.settings import Alias, Usage
+from berth.config.syntax import SECONDS, SIZE, Syntax, count
+from berth.protocol.limits import RequestLimits
 from berth.utils.units import format_exact_size
 from berth.utils.validation import Json
 
@@ -40,44 +36,53 @@ class Option:
     usage: Usage
     alias: Alias | None
 
-    @property
-    def metavar(self) -> str:
-        return self.syntax.metavar
-
-    @property
-    def repeatable(self) -> bool:
-        return self.syntax.repeatable
-
-    @property
-    def in_recipe(self) -> bool:
-        return Usage.IN_RECIPE in self.usage
-
-    @property
-    def in_deployment(self) -> bool:
-        return Usage.NOT_IN_FILES not in self.usage
-
 
 def _derive_options(declaration: type, group: str) -> Iterator[Option]:
     """Yield an option for each field that the dataclass declares and does not inherit."""
-    properties = TypeAdapter(declaration).json_schema()["properties"]
-    for name, annotation in inspect.get_annotations(declaration).items():
-        field = FieldInfo.from_annotation(annotation)
-        markers = {type(marker): marker for marker in field.metadata}
-        key, syntax = field.alias or name, markers[Syntax]
-        description = properties[key]["description"]
+    docstrings = _read_field_docstrings(declaration)
+    for field in fields(declaration):
+        if not (annotation := inspect.get_annotations(declaration).get(field.name)):
+            continue
+        info = FieldInfo.from_annotation(annotation)
+        markers = {type(marker): marker for marker in info.metadata}
+        key, description = info.alias or field.name, docstrings.get(field.name, "")
+        syntax = markers.get(Syntax) or _infer_limit_syntax(field)
         yield Option(
             key=key,
             flag=f"--{key.replace('_', '-')}",
             variable=f"BERTH_{key.upper()}",
-            field_name=name,
+            field_name=field.name,
             group=group,
             help=f"{description} Give {syntax.expected}." if syntax.choices else description,
-            default_text=_format_default(getattr(declaration, name, None), syntax),
+            default_text=_format_default(getattr(declaration, field.name, None), syntax),
             json_schema=syntax.json_schema | {"description": description},
             syntax=syntax,
-            usage=Usage(sum(m.value for m in field.metadata if isinstance(m, Usage))),
+            usage=Usage(sum(m.value for m in info.metadata if isinstance(m, Usage))),
             alias=markers.get(Alias),
         )
+
+
+def _read_field_docstrings(declaration: type) -> dict[str, str]:
+    """Read the string under each field from the source, since Python does not keep those.
+
+    pydantic can do this too, but only by building a schema, which would slow every command's start.
+    """
+    try:
+        statements = ast.iter_child_nodes(ast.parse(inspect.getsource(declaration)).body[0])
+    except OSError:  # An installation with only compiled files still works, without help texts.
+        return {}
+    return {
+        ast.unparse(field.target): ast.literal_eval(following.value)
+        for field, following in pairwise(statements)
+        if isinstance(field, ast.AnnAssign) and isinstance(following, ast.Expr)
+    }
+
+
+def _infer_limit_syntax(field: Field[Any]) -> Syntax:
+    """Choose by the unit in the field's name, because `RequestLimits` cannot import a syntax."""
+    if field.name.endswith("_bytes"):
+        return SIZE
+    return SECONDS if field.name.endswith("_seconds") else count(**field.metadata)
 
 
 def _format_default(default: Any, syntax: Syntax) -> str:
@@ -89,12 +94,13 @@ def _format_default(default: Any, syntax: Syntax) -> str:
 
 
 MODEL_OPTIONS = (
-    *_derive_options(ModelOptions, "Model options"),
-    *_derive_options(LemonadeAliases, "Lemonade aliases"),
+    *_derive_options(settings.ModelOptions, "Model options"),
+    *_derive_options(settings.LemonadeAliases, "Lemonade aliases"),
 )
 SERVER_OPTIONS = (
-    *_derive_options(ServerConfig, "Server options"),
-    *_derive_options(LimitOptions, "Limits"),
+    *_derive_options(settings.ServerConfig, "Server options"),
+    *_derive_options(RequestLimits, "Limits"),
+    *_derive_options(settings.LimitOptions, "Limits"),
 )
 LOAD_OPTIONS = tuple(option for option in MODEL_OPTIONS if Usage.STARTUP_ONLY not in option.usage)
 OPTIONS = {option.key: option for option in (*MODEL_OPTIONS, *SERVER_OPTIONS)}

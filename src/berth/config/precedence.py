@@ -104,14 +104,12 @@ def read_operator_sources(
 
 
 def merge_settings(sources: Sequence[ConfigSource]) -> tuple[dict[str, Setting], list[str]]:
-    """Return the winning value of each setting, and warnings. `sources` has the lowest first."""
+    """Return the winning value of each setting, and warnings. `sources` go from low to high."""
     merged: dict[str, Setting] = {}
-    warnings = []
+    warnings: list[str] = []
     for index, source in enumerate(sources):
         higher = [later for later in sources[index + 1 :] if later.priority > source.priority]
-        settings, warning = _defer_device_choice(source, higher)
-        if warning:
-            warnings.append(warning)
+        settings = _drop_overridden_devices(source, higher, warnings)
         if "device" in settings:  # `spread` belongs to the device list that is being replaced.
             merged.pop("spread", None)
         # A fixed number of replicas and an autoscaling range replace each other.
@@ -128,14 +126,11 @@ def merge_settings(sources: Sequence[ConfigSource]) -> tuple[dict[str, Setting],
     return merged, warnings
 
 
-def _defer_device_choice(
-    source: ConfigSource, higher: Sequence[ConfigSource]
-) -> tuple[dict[str, Setting], str | None]:
-    """Return a source's settings without a device choice that a higher source overrides.
-
-    The second value is a warning, if the source named devices that will not be used.
-    """
-    settings, warning = dict(source.settings), None
+def _drop_overridden_devices(
+    source: ConfigSource, higher: Sequence[ConfigSource], warnings: list[str]
+) -> dict[str, Setting]:
+    """Return a source's settings without a device choice that a higher source overrides."""
+    settings = dict(source.settings)
     is_recipe = source.priority == Priority.RECIPE
     # An exclusion only narrows a deployment's devices, but it could leave a recipe with none.
     keys = DEVICE_CHOICE_KEYS if is_recipe else ("device", "backend")
@@ -143,8 +138,8 @@ def _defer_device_choice(
     if is_overridden and "device" in settings and not _keeps_devices(source, higher):
         ignored = settings.pop("device")
         settings.pop("spread", None)
-        if ignored.value and ignored.value != _highest_value(higher, "device"):
-            warning = (
+        if ignored.value and ignored.value != _find_winning_value(higher, "device"):
+            warnings.append(
                 f"{ignored.origin} names the device {','.join(ignored.value)}, which is ignored "
                 "because your own choice of devices takes precedence."
             )
@@ -152,21 +147,21 @@ def _defer_device_choice(
     backend = settings.get("backend")
     if backend and (is_overridden or (is_recipe and backend.value != "cpu")):
         settings["preferred_backend"] = settings.pop("backend")
-    return settings, warning
+    return settings
 
 
 def _keeps_devices(source: ConfigSource, higher: Sequence[ConfigSource]) -> bool:
     """Return whether a deployment's devices stay valid under a higher source's backend."""
     if source.priority != Priority.DEPLOYMENT or any(h.chooses_devices(["device"]) for h in higher):
         return False
-    backend = _highest_value(higher, "backend")
+    backend = _find_winning_value(higher, "backend")
     selectors = source.settings["device"].value
     prefixes = (re.match("cpu|cuda|rocm|vulkan|metal|xpu", word.lower()) for word in selectors)
     # A selector with no backend in it, such as `0`, suits any GPU backend.
     return all(prefix[0] == backend if prefix else backend != "cpu" for prefix in prefixes)
 
 
-def _highest_value(sources: Sequence[ConfigSource], key: str) -> Any:
+def _find_winning_value(sources: Sequence[ConfigSource], key: str) -> Any:
     return next((s.settings[key].value for s in reversed(sources) if key in s.settings), None)
 
 
@@ -180,18 +175,14 @@ def to_deployment_config(settings: Mapping[str, Setting], flags: Flags) -> Deplo
     if values.get("context") == 0:  # As in llama.cpp, 0 means the model's full length.
         values |= {"context": None, "own_context": True}
     config = DeploymentConfig(engine_args=flags, **values)
-    if config.min_replicas is not None and (config.max_replicas or 0) < max(1, config.min_replicas):
-        raise InputError(
-            f"{settings['min_replicas'].origin} needs a --max-replicas of at least "
-            f"{max(1, config.min_replicas)}.",
-            code="conflicting_options",
-        )
-    if config.max_replicas and config.replicas:
-        raise InputError(
-            f"{settings['replicas'].origin} and {settings['max_replicas'].origin} both set the "
-            "number of replicas. Remove one.",
-            code="conflicting_options",
-        )
+    minimum, maximum = config.min_replicas, config.max_replicas
+    if minimum is not None and (maximum or 0) < max(1, minimum):
+        problem = f"needs a --max-replicas of at least {max(1, minimum)}."
+        raise InputError(f"{settings['min_replicas'].origin} {problem}", code="conflicting_options")
+    if maximum and config.replicas:
+        origins = f"{settings['replicas'].origin} and {settings['max_replicas'].origin}"
+        message = f"{origins} both set the number of replicas. Remove one."
+        raise InputError(message, code="conflicting_options")
     return config
 
 

@@ -12,7 +12,7 @@ from berth.config.documents import DocumentNode, Section
 from berth.config.flags import Flags
 from berth.config.options import MODEL_OPTIONS, OPTIONS, SERVER_OPTIONS
 from berth.config.precedence import ConfigSource, Priority, Setting, make_config_source
-from berth.config.settings import ENGINE_NAMES
+from berth.config.settings import ENGINE_NAMES, Usage
 from berth.config.syntax import ENGINE_FLAGS, PATHS, count
 from berth.errors import InputError
 from berth.protocol.errors import ApiError
@@ -23,9 +23,10 @@ FORMAT_VERSION = 1
 
 _HEADER_KEYS = ("version", "$schema")
 _MODEL_KEYS = ("source", "mmproj", "name", "description", "sampling")
-_MODEL_OPTION_KEYS = tuple(option.key for option in MODEL_OPTIONS if option.in_deployment)
-_SERVER_OPTION_KEYS = tuple(option.key for option in SERVER_OPTIONS if option.in_deployment)
-RECIPE_KEYS = (*_HEADER_KEYS, *_MODEL_KEYS, *(o.key for o in MODEL_OPTIONS if o.in_recipe))
+_RECIPE_OPTION_KEYS = tuple(o.key for o in MODEL_OPTIONS if Usage.IN_RECIPE in o.usage)
+_MODEL_OPTION_KEYS = tuple(o.key for o in MODEL_OPTIONS if Usage.NOT_IN_FILES not in o.usage)
+_SERVER_OPTION_KEYS = tuple(o.key for o in SERVER_OPTIONS if Usage.NOT_IN_FILES not in o.usage)
+RECIPE_KEYS = (*_HEADER_KEYS, *_MODEL_KEYS, *_RECIPE_OPTION_KEYS)
 DEPLOYMENT_KEYS = (*_HEADER_KEYS, "models", *_MODEL_OPTION_KEYS, *_SERVER_OPTION_KEYS)
 ENTRY_KEYS = ("recipe", *_MODEL_KEYS, *_MODEL_OPTION_KEYS)  # for each of a deployment's `models`
 SAMPLING_KEYS = (
@@ -210,7 +211,7 @@ def _read_sampling_default(key: str, node: DocumentNode) -> Setting:
     try:
         return Setting(getattr(ChatRequest.model_validate(body), key), node.location)
     except ValidationError as error:
-        problem = describe_error(error, body)[1].removeprefix("Input ")
+        _, problem = describe_error(error, body)
         raise node.error(f"{key} {problem}.", "invalid_value") from error
     except ApiError as error:
         raise node.error(str(error), "invalid_value") from error

@@ -10,24 +10,16 @@ from pathlib import Path
 from dotenv.parser import parse_stream
 from dotenv.variables import parse_variables
 
+from berth.config import precedence
 from berth.config.documents import DocumentNode, read_document
 from berth.config.importers import lemonade, ray_configs
 from berth.config.options import OPTIONS
-from berth.config.precedence import (
-    ConfigSource,
-    Priority,
-    Setting,
-    make_config_source,
-    merge_settings,
-    read_operator_sources,
-    to_server_config,
-)
+from berth.config.precedence import ConfigSource, Priority, Setting, merge_settings
 from berth.config.recipes import ParsedModels, Recipe, is_deployment, read_deployment, read_recipe
-from berth.config.settings import ServerConfig, Usage
+from berth.config.settings import DOCUMENT_SUFFIXES, ServerConfig, Usage
 from berth.errors import InputError
 from berth.utils.files import file_starts_with, read_text
 
-DOCUMENT_SUFFIXES = (".yaml", ".yml", ".json")
 _SECRET_VARIABLES = {option.variable for option in OPTIONS.values() if option.syntax.is_secret}
 # The variables that an untrusted Ray config may set, because none of them can run code.
 _SAFE_ENV_VARIABLES = re.compile(
@@ -41,7 +33,7 @@ class ServeConfig:
     """The models to serve and the server's settings, before anything has been planned."""
 
     recipes: tuple[Recipe, ...]
-    """The sources of each end with `operator_sources`."""
+    """Each recipe's `config_sources` end with `operator_sources`."""
     server: ServerConfig
     environ: Mapping[str, str]
     """The environment that engines inherit."""
@@ -59,7 +51,7 @@ def read_serve_config(
     """
     if not models:
         raise InputError("No model was given. Name at least one.", code="no_model")
-    operator_sources = read_operator_sources(options, os.environ)
+    operator_sources = precedence.read_operator_sources(options, os.environ)
     operator_settings, _ = merge_settings(operator_sources)
     trusts_files = "trust_files" in operator_settings and operator_settings["trust_files"].value
     parsed = [_read_model(m) if isinstance(m, str) else _parse_document(m) for m in models]
@@ -71,11 +63,12 @@ def read_serve_config(
         if key not in operator_settings
     }
     if not trusts_files:
-        for source in (source for recipe in recipes for source in recipe.config_sources):
-            _check_untrusted_settings(source.settings)
+        for recipe in recipes:
+            for source in recipe.config_sources:
+                _check_untrusted_settings(source.settings)
         _check_untrusted_settings(file_settings)
 
-    server = to_server_config(file_settings | operator_settings)
+    server = precedence.to_server_config(file_settings | operator_settings)
     environ = {name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES}
     for path in server.env_file:
         _load_env_file(Path(path).expanduser(), environ)
@@ -85,9 +78,9 @@ def read_serve_config(
 
 def make_discovery_config(options: Mapping[str, object]) -> ServeConfig:
     """Build a config for listing a cluster's nodes. Its one recipe only carries the options."""
-    sources = read_operator_sources(options, os.environ)
+    sources = precedence.read_operator_sources(options, os.environ)
     recipe = Recipe(source="", names=("",)).with_sources(*sources)
-    server = to_server_config(merge_settings(sources)[0])
+    server = precedence.to_server_config(merge_settings(sources)[0])
     return ServeConfig((recipe,), server, dict(os.environ), trusts_files=False)
 
 
@@ -113,7 +106,7 @@ def apply_load_options(recipe: Recipe, options: Mapping[str, object]) -> Recipe:
         key: Setting(OPTIONS[key].syntax.parse(key, value), key) for key, value in options.items()
     }
     kept = [source for source in recipe.config_sources if source.priority < Priority.LOAD_REQUEST]
-    request = make_config_source(Priority.LOAD_REQUEST, settings)
+    request = precedence.make_config_source(Priority.LOAD_REQUEST, settings)
     return replace(recipe, config_sources=(*kept, request))
 
 
@@ -151,11 +144,8 @@ def _parse_document(document: DocumentNode, in_deployment: bool = False) -> Pars
     if lemonade.is_model_table(document):
         return ParsedModels(tuple(lemonade.read_model_table(document)))
     if not isinstance(document.content, dict):
-        raise InputError(
-            f"{document.path} is not a GGUF file or a recipe. Name one of those, or a model's "
-            "folder.",
-            code="file_invalid",
-        )
+        message = f"{document.path} is not a GGUF file or a recipe. Name one, or a model's folder."
+        raise InputError(message, code="file_invalid")
     return ParsedModels((read_recipe(document),))
 
 

@@ -4,16 +4,19 @@ A field's annotation says how its value is written and where it may be given, an
 its help. `berth.config.options` derives the flag, the `BERTH_*` variable, the file key and the
 JSON Schema from the field, so adding an option means adding one field here.
 
-The classes are plain dataclasses that pydantic reads. Each value is validated once, where it is
-given, so the planner can copy a configuration with `dataclasses.replace` at no further cost.
+The limits on one request are the exception: they are the fields of `RequestLimits`, because the
+HTTP layer enforces them without importing the configuration.
+
+The classes are plain dataclasses. Each value is validated once, where it is given, so the planner
+can copy a configuration with `dataclasses.replace` at no further cost.
 """
 
 import enum
 import ipaddress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, with_config
+from pydantic import Field
 
 from berth.config import syntax
 from berth.config.flags import Flags
@@ -23,6 +26,7 @@ from berth.protocol.limits import RequestLimits
 
 # Each name is a package under `berth.engines`. They are listed here because `--engine` needs them.
 ENGINE_NAMES = ("builtin", "vllm", "llamacpp")
+DOCUMENT_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 class Usage(enum.Flag):
@@ -37,6 +41,7 @@ class Usage(enum.Flag):
     IN_RECIPE = enum.auto()
     """A recipe may set it, because it does not depend on the machine."""
     NOT_IN_FILES = enum.auto()
+    """Neither a recipe nor a deployment may set it."""
     NEEDS_TRUST = enum.auto()
     """A file may set it only under `--trust-files`."""
     STARTUP_ONLY = enum.auto()
@@ -58,17 +63,17 @@ class Alias:
 
 _Count = Annotated[int | None, count(maximum=16384)]
 _Devices = Annotated[tuple[str, ...], syntax.DEVICES]
+_Flags = Annotated[Flags, syntax.ENGINE_FLAGS]
+_Keys = Annotated[tuple[str, ...], syntax.KEYS, Usage.NOT_IN_FILES]
+_Key = Annotated[str | None, syntax.KEY, Usage.NOT_IN_FILES]
 _Paths = Annotated[tuple[str, ...], syntax.PATHS, Usage.NEEDS_TRUST]
 _Switch = Annotated[bool, syntax.SWITCH]
 _Seconds = Annotated[float, syntax.SECONDS]
-_Size = Annotated[int, syntax.SIZE]
-_Limit = Annotated[int, count()]
-_PRECISIONS = choice("TYPE", "float32", "bfloat16", "float16", "int8", "int4")
+# Its JSON Schema lists no names, so that a version 1 file that writes `INT8` stays valid.
+_PRECISIONS = replace(choice("TYPE", "float32", "bfloat16", "float16", "int8", "int4"), schema=None)
 _COMMON_IN_RECIPE = Usage.COMMON | Usage.IN_RECIPE
-_with_docstrings = with_config(ConfigDict(use_attribute_docstrings=True))
 
 
-@_with_docstrings
 @dataclass(frozen=True)
 class ModelOptions:
     """The options that apply to each model. None leaves the choice to the planner."""
@@ -81,9 +86,7 @@ class ModelOptions:
     """The inference engine that runs the model."""
     engine_paths: Annotated[_Paths, Field(alias="engine_path"), Usage.STARTUP_ONLY] = ()
     """A vllm or llama-server program, or its folder, to use instead of those that Berth finds."""
-    engine_args: Annotated[Flags, syntax.ENGINE_FLAGS, Usage.IN_RECIPE] = field(
-        default_factory=Flags
-    )
+    engine_args: Annotated[_Flags, Usage.IN_RECIPE] = field(default_factory=Flags)
     """Extra command-line flags for vLLM or llama-server, in one quoted string."""
     drop_flags: Annotated[tuple[str, ...], syntax.FLAG_NAMES, Usage.NOT_IN_FILES] = ()
     """Engine flags to ignore when a recipe or deployment sets them."""
@@ -144,7 +147,6 @@ class DeploymentConfig(ModelOptions):
     """Whether to leave memory free for models that are loaded later."""
 
 
-@_with_docstrings
 @dataclass(frozen=True)
 class LemonadeAliases:
     """Lemonade's spellings of the model options. Each is rewritten to its target when read."""
@@ -153,50 +155,22 @@ class LemonadeAliases:
     """Run on llama.cpp with this backend, like --engine llamacpp --backend BACKEND."""
     llamacpp_device: Annotated[_Devices, Alias("device", "llamacpp", spread=True)]
     """Run one llama.cpp replica that is spread over all of these devices."""
-    llamacpp_args: Annotated[Flags, syntax.ENGINE_FLAGS, Alias("engine_args", "llamacpp")]
+    llamacpp_args: Annotated[_Flags, Alias("engine_args", "llamacpp")]
     """Run on llama.cpp with these flags, like --engine llamacpp --engine-args FLAGS."""
     ctx_size: Annotated[int, count(minimum=-1), Alias("context", auto_value=-1)]
     """The same as --context, except that 0 means the model's full length and -1 means auto."""
 
 
-@_with_docstrings
 @dataclass(frozen=True)
 class LimitOptions(RequestLimits):
-    """The options that limit what clients may ask for.
+    """The limits on one request, with those on waiting requests and idle clients."""
 
-    Most defaults come from `RequestLimits`, because the HTTP layer enforces those limits without
-    importing the configuration.
-    """
-
-    max_body_bytes: _Size = RequestLimits.max_body_bytes
-    """Maximum size of a JSON request body."""
-    max_upload_bytes: _Size = RequestLimits.max_upload_bytes
-    """Maximum size of an audio upload, with its form fields."""
-    max_tensor_bytes: _Size = RequestLimits.max_tensor_bytes
-    """Maximum size of a KServe (Triton) inference request, over HTTP or gRPC."""
-    max_held_bytes: _Size = RequestLimits.max_held_bytes
-    """Maximum total size of the large HTTP request bodies that are in memory at once."""
-    max_json_depth: Annotated[int, count(4, 200)] = RequestLimits.max_json_depth
-    """Maximum nesting depth of a JSON request body."""
-    max_json_values: _Limit = RequestLimits.max_json_values
-    """Maximum number of values and keys in a JSON request body."""
-    max_messages: _Limit = RequestLimits.max_messages
-    """Maximum number of messages in a chat request."""
-    max_prompts: _Limit = RequestLimits.max_prompts
-    """Maximum number of prompts, or of texts to embed, in one request."""
-    max_stop_strings: _Limit = RequestLimits.max_stop_strings
-    """Maximum number of stop strings in one request."""
-    max_request_tokens: _Limit = RequestLimits.max_request_tokens
-    """Maximum output tokens of one request: prompts x choices or beams x max_tokens."""
-    max_audio_seconds: _Seconds = RequestLimits.max_audio_seconds
-    """Maximum duration of the audio in one request."""
     max_queue: Annotated[int, count(minimum=0)] = 256
     """Maximum number of requests that may wait for one model."""
     client_seconds: _Seconds = 60
     """How long a client may neither send nor read before it is disconnected."""
 
 
-@_with_docstrings
 @dataclass(frozen=True)
 class ServerConfig(LimitOptions):
     """The options that apply to the whole server."""
@@ -207,13 +181,9 @@ class ServerConfig(LimitOptions):
     """The port to listen on, a range such as 6001-6008, or 0 for any free port."""
     grpc_port: Annotated[int | Literal["off"] | None, syntax.PORT_OR_OFF] = None
     """The gRPC port, or off. The default is 8001 if a speech model is served and it is free."""
-    api_key: Annotated[tuple[str, ...], syntax.KEYS, Usage.COMMON, Usage.NOT_IN_FILES] = field(
-        default=(), repr=False
-    )
+    api_key: Annotated[_Keys, Usage.COMMON] = field(default=(), repr=False)
     """A key that clients must send on every route except the health checks."""
-    admin_key: Annotated[str | None, syntax.KEY, Usage.NOT_IN_FILES] = field(
-        default=None, repr=False
-    )
+    admin_key: _Key = field(default=None, repr=False)
     """A key that clients must send to add a model or to change a model's options."""
     allow_anonymous: Annotated[_Switch, Usage.NEEDS_TRUST] = False
     """Allow listening on an address other than loopback without an API key."""

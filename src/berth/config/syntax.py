@@ -17,6 +17,7 @@ from berth.errors import InputError
 from berth.utils.units import parse_ranges
 from berth.utils.validation import Json
 
+BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _MAX_PORTS = 256
 _SCALAR_SCHEMA = {"type": ["string", "number"]}
 _LIST_SCHEMA = {"type": ["string", "integer", "array"], "items": _SCALAR_SCHEMA}
@@ -78,8 +79,12 @@ def _to_strings(value: object) -> list[str]:
     return [str(item) for item in (value if isinstance(value, list | tuple | range) else [value])]
 
 
+def _parse_switch(value: object) -> bool | None:
+    return (BOOLEAN_WORDS | {"1": True, "0": False}).get(_normalize_word(value))
+
+
 def _parse_count(value: object) -> int:
-    """Parse `8192`, `8,192`, `8192.0` or `8k`. As in the names of contexts, `k` is 1,024."""
+    """Parse `8192`, `8,192`, `8192.0` or `8k`. As is usual for context lengths, `k` is 1,024."""
     text = re.sub(r"(?<=[0-9])[,_\s](?=[0-9]{3}(?![0-9]))", "", _normalize_word(value))
     if not (match := re.fullmatch(r"(-?[0-9]{1,12})(?:\.0+)? ?(k?)", text)):
         raise ValueError("not a count")
@@ -170,7 +175,7 @@ _Ports = Annotated[tuple[int, ...], Field(min_length=1, max_length=_MAX_PORTS)]
 _PortOrOff = Annotated[int, Field(ge=0, le=65535)] | Literal["off"]
 _FLAGS_SCHEMA = {"type": ["string", "array", "object"]}
 
-SWITCH = Syntax("", "true or false", _normalize_word, bool, {"type": "boolean"})
+SWITCH = Syntax("", "true or false", _parse_switch, bool, {"type": "boolean"})
 ADDRESS = Syntax("ADDRESS", "a host name or an address", lambda value: str(value).strip(), _Text)
 BACKEND = Syntax("BACKEND", "auto or a backend's name", _normalize_name, _Text, accepts_auto=True)
 SECONDS = Syntax("SECONDS", "a number of seconds above 0", _parse_seconds, _Seconds)

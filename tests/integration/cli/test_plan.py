@@ -72,6 +72,19 @@ def test_planning_imports_no_engine(folder):
         assert "berth.cli" in imports and not re.search(r"berth\.inference|\btorch\b", imports)
 
 
+def test_help_imports_no_file_reader_or_http_client():
+    imports = run_berth("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "berth.cli" in imports
+    assert not re.search(r"\b(yaml|aiohttp|berth\.launch|berth\.gateway)\b", imports)
+
+
+def test_help_works_when_python_strips_docstrings(tmp_path):
+    env = {"PYTHONOPTIMIZE": "2", "PYTHONPYCACHEPREFIX": str(tmp_path)}
+    result = run_berth("plan", "--help", env=env)
+    assert result.returncode == 0, result.stderr
+    assert "--hardware" in result.stdout and "The address to listen on." in result.stdout
+
+
 def test_devices_json_gives_the_same_plan_as_this_machine(folder, tmp_path):
     (tmp_path / "here.json").write_text(run_berth("devices", "--json").stdout)
     described, real = run_plan(folder, "--hardware", tmp_path / "here.json"), run_plan(folder)

@@ -118,7 +118,7 @@ def test_vllm_replicas_get_their_gpus_and_environment(
         10000,
         None,
     ]
-    assert "NCCL_SOCKET_IFNAME=nope" in server.plan.warnings[0]
+    assert "NCCL_SOCKET_IFNAME=nope names no network interface" in server.plan.warnings[0]
 
     starts = sorted(
         engine.read_records("starts"), key=lambda start: start["env"]["CUDA_VISIBLE_DEVICES"]

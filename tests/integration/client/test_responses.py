@@ -1,5 +1,6 @@
 """How the client reads good and bad responses, from a scripted server on loopback."""
 
+import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -9,16 +10,27 @@ import pytest
 from berth.client.chat import ChatSession
 from berth.client.connection import Connection
 from berth.client.load_test import run_load
+from berth.client.transcription import Transcriber
 from berth.errors import BerthError
 
 DELTA = 'data: {"choices": [{"index": 0, "delta": {"content": "Hi"}}]}\n\n'
 FINISH = 'data: {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}\n\n'
 STREAM = "text/event-stream"
+TRANSCRIPT = {
+    "type": "transcript.text.done",
+    **{"task": "transcribe", "language": "english", "duration": 1, "text": "Hi", "segments": []},
+}
 
 
 class ScriptedHandler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.requests.append((self.headers.get("Authorization"), content))
+        if self.path.startswith("/moved/"):
+            self.send_response(307)
+            self.send_header("Location", self.server.new_url + self.path.removeprefix("/moved"))
+            self.end_headers()
+            return
         status, content_type, body = self.server.response
         self.send_response(status)
         self.send_header("Content-Type", content_type)
@@ -29,17 +41,54 @@ class ScriptedHandler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def respond_with():
+def server():
+    with HTTPServer(("127.0.0.1", 0), ScriptedHandler) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def respond_with(server):
     """Set the server's response, and return a connection to the server."""
 
     def respond_with(body, status=200, content_type="application/json"):
         server.response = status, content_type, body
         return Connection(f"http://127.0.0.1:{server.server_port}", None)
 
-    with HTTPServer(("127.0.0.1", 0), ScriptedHandler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield respond_with
-        server.shutdown()
+    return respond_with
+
+
+@pytest.fixture
+def transcribe(tmp_path):
+    (tmp_path / "a.wav").write_bytes(b"the audio")
+    transcriber = Transcriber(translate=False, word_timestamps=False, response_format="json")
+    return lambda connection: transcriber.transcribe(connection, tmp_path / "a.wav", print)
+
+
+@pytest.mark.parametrize(("host", "forwarded"), [("127.0.0.1", "Bearer key"), ("localhost", None)])
+def test_upload_follows_a_redirect_and_keeps_the_key_from_other_origins(
+    server, respond_with, transcribe, host, forwarded
+):
+    url = respond_with(f"data: {json.dumps(TRANSCRIPT)}\n\n", content_type=STREAM).url
+    server.new_url = f"http://{host}:{server.server_port}"
+    assert json.loads(transcribe(Connection(f"{url}/moved", "key")))["text"] == "Hi"
+    assert [key for key, _ in server.requests] == ["Bearer key", forwarded]
+    assert all(b"the audio" in content for _, content in server.requests)
+
+
+def test_load_test_counts_a_redirect_as_a_failure(server, respond_with):
+    server.new_url = respond_with("{}").url
+    (result,), _ = run_load(Connection(f"{server.new_url}/moved", None), [{"prompt": "a"}], 1)
+    assert result.error.startswith("307") and len(server.requests) == 1
+
+
+@pytest.mark.parametrize(("status", "exit_status"), [(401, 2), (404, 2), (413, 2), (502, 1)])
+def test_upload_refused_with_any_4xx_is_bad_input(respond_with, transcribe, status, exit_status):
+    with pytest.raises(BerthError) as raised:
+        transcribe(respond_with("<html>", status))
+    assert raised.value.exit_status == exit_status
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,12 @@ def test_sampling_default_that_the_engine_cannot_honor_is_refused(plan):
         plan("source: m.gguf\nsampling: {num_beams: 4}")
 
 
+def test_device_names_may_be_in_any_case(plan):
+    for devices in ("[Vulkan0, Vulkan1]", "vulkan0, Vulkan1"):
+        result = plan(f"source: m.gguf\ndevice: {devices}")
+        assert replica_devices(result) == [["cuda:0"], ["cuda:1"]]
+
+
 def test_mapping_of_flags_becomes_a_command_line(plan):
     text = "source: m.gguf\nengine_args: {jinja: , b: 64, fa: false, logit_bias: [1-1, 2+1]}"
     assert get_flags(plan(text)).startswith(

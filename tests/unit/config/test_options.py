@@ -47,6 +47,11 @@ def test_files_cannot_set_keys_or_trust():
     assert excluded == {"api_key", "admin_key", "ray", "drop_flags", "trust_files"}
 
 
+@pytest.mark.parametrize("written", ["int8", "INT8", "Auto"])
+def test_schema_accepts_a_precision_in_any_case(written):
+    jsonschema.validate({"source": "m", "precision": written}, recipe_schema())
+
+
 def test_schemas_accept_the_examples_in_the_docs():
     blocks = re.findall(r"(?s)```yaml\n(.*?)```", RECIPES_GUIDE.read_text())
     examples = [yaml.safe_load(block) for block in blocks]

@@ -19,6 +19,7 @@ RECIPE_VALUES = {
     "top_k": 20,
     "early_stopping": True,
 }
+LEMONADE_TYPO = '{"checkpoint": "m",\n"recipe_options": {"ctx_sise": 1}}'
 # Each line multiplies the one before by nine.
 ALIAS_BOMB = "a: &a [x,x,x,x,x,x]\n" + "".join(
     f"{name}: &{name} [{f'*{previous},' * 9}]\n"
@@ -77,6 +78,7 @@ def test_stop_strings_stay_text(read_file):
     [
         ("source: m\n\ncontxt: 4k", "unknown_key", r"yaml:3: .*'contxt'.* context\?"),
         ("source: m\nsampling:\n  temprature: 1", "unknown_key", r":3: .* temperature\?"),
+        (LEMONADE_TYPO, "unknown_key", r":2: .*'ctx_sise'.* ctx_size\?"),
         ("source: m\nreplicas: 2", "unknown_key", ":2: "),
         ("source: m\nsampling:\n  top_p: 7", "invalid_value", ":3: top_p .* 1"),
         ("source: m\ncontext: lots", "invalid_value", ":2: context is 'lots'"),

@@ -25,6 +25,9 @@ def parse(key, written):
         ("idle_seconds", "1.5s", 1.5),
         ("pinned", " Yes ", True),
         ("pinned", "off", False),
+        ("pinned", 0, False),
+        ("max_audio_seconds", "1.5s", 1.5),
+        ("max_messages", "2k", 2048),
         ("engine", "llama.cpp", "llamacpp"),
         ("engine", "Built-in", "builtin"),
         ("device", ["0, 2", "cuda:3"], ("0", "2", "cuda:3")),
@@ -57,6 +60,9 @@ def test_valid_value_is_parsed(key, written, expected):
         ("idle_seconds", "0"),
         ("idle_seconds", "nan"),
         ("pinned", "maybe"),
+        ("pinned", "y"),
+        ("max_json_depth", "3"),
+        ("max_json_depth", "201"),
         ("engine", "ollama"),
         ("device", " "),
         ("port", "1-300"),
@@ -71,9 +77,17 @@ def test_invalid_value_is_refused_under_its_label(key, written):
     assert raised.value.code == "invalid_value"
 
 
-def test_error_lists_the_choices():
-    with pytest.raises(InputError, match="auto, builtin, vllm or llamacpp"):
-        parse("engine", "ollama")
+@pytest.mark.parametrize(
+    ("key", "written", "problem"),
+    [
+        ("engine", "ollama", "auto, builtin, vllm or llamacpp"),
+        ("replicas", "0", "whole number from 1 to"),
+        ("device", " ", "is empty"),
+    ],
+)
+def test_error_says_what_is_wrong(key, written, problem):
+    with pytest.raises(InputError, match=problem):
+        parse(key, written)
 
 
 @pytest.mark.parametrize(("key", "written"), [("api_key", "secr\xe9t"), ("admin_key", "secr\net")])

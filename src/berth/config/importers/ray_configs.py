@@ -54,7 +54,7 @@ def is_ray_config(document: DocumentNode) -> bool:
 def read_ray_file(document: DocumentNode) -> ParsedModels:
     """Read a Serve file, a builder's `args`, a list of configs, or a single config."""
     if isinstance(document.content, list):
-        return ParsedModels(_read_config_list(document, None))
+        return ParsedModels(_read_configs(document, None))
     keys = set(map(normalize_key, document.as_mapping("A Ray config")))
     if "applications" in keys:
         return _read_serve_file(document)
@@ -98,18 +98,16 @@ def _read_serve_file(document: DocumentNode) -> ParsedModels:
 def _read_builder_args(args: DocumentNode, runtime_env: DocumentNode | None) -> tuple[Recipe, ...]:
     if not (configs := args.as_section("args", ("llm_configs",)).get("llm_configs")):
         raise args.error("args needs llm_configs.", "missing_key")
-    return _read_config_list(configs, runtime_env)
+    return _read_configs(configs, runtime_env)
 
 
-def _read_config_list(
-    configs: DocumentNode, runtime_env: DocumentNode | None
-) -> tuple[Recipe, ...]:
+def _read_configs(configs: DocumentNode, runtime_env: DocumentNode | None) -> tuple[Recipe, ...]:
     if not (entries := configs.as_list()):
         raise configs.error("llm_configs is empty. List at least one config.", "no_model")
-    return tuple(read_llm_config(_follow_path(entry), runtime_env) for entry in entries)
+    return tuple(read_llm_config(_load_referenced_config(entry), runtime_env) for entry in entries)
 
 
-def _follow_path(entry: DocumentNode) -> DocumentNode:
+def _load_referenced_config(entry: DocumentNode) -> DocumentNode:
     """Read the file that an entry of `llm_configs` names, or return an inline config as it is.
 
     The file is looked for beside the one that names it, then in the working directory, as Ray does.
@@ -222,15 +220,14 @@ def _read_engine_kwargs(kwargs: DocumentNode | None) -> tuple[dict[str, Setting]
             settings["context"] = Setting(None if context in (0, -1) else context, node.location)
         elif key == "distributed_executor_backend":
             warnings.append(f"{node.location}: {key} is ignored, because Berth's plan decides it.")
-        elif value is True:
-            flags += Flags.parse([f"--{flag_name}"], node.location, _RAY_ENGINE)
-        elif value is not False:
+        elif not isinstance(value, bool):
             # The values are attached afterwards, so that none can be taken for another flag.
             values = [json.dumps(value)] if isinstance(value, dict) else node.as_texts(key)
             (flag,) = Flags.parse([f"--{flag_name}"], node.location, _RAY_ENGINE).items
             flags += Flags((replace(flag, values=tuple(values)),))
-        elif key not in _KWARGS_WITHOUT_NEGATION:
-            flags += Flags.parse([f"--no-{flag_name}"], node.location, _RAY_ENGINE)
+        elif value or key not in _KWARGS_WITHOUT_NEGATION:
+            prefix = "--" if value else "--no-"
+            flags += Flags.parse([prefix + flag_name], node.location, _RAY_ENGINE)
     return settings, flags, warnings
 
 

@@ -31,7 +31,7 @@ class ReplicaResources:
     """The resources of one replica. Its bundles are summed, because Berth lays them out anew."""
 
     device: DeviceRequirement | None
-    """It is None if no field chooses, which in Ray Serve LLM means a GPU."""
+    """None means that the config does not say, and then Ray Serve LLM uses a GPU."""
     num_cpus: int
     num_gpus: int
     custom: Mapping[str, float]
@@ -56,7 +56,7 @@ def read_resources(
         elif totals:
             description = "placement_group_config, with no GPU in its bundles,"
             requirements.append(DeviceRequirement(description, group, is_cpu=True))
-    device = _reconcile(requirements)
+    device = _choose_requirement(requirements)
     if actor_options:
         totals.update(_read_actor_options(actor_options))
     num_gpus, num_cpus = totals.pop("GPU", 0), totals.pop("CPU", 0)
@@ -101,7 +101,7 @@ def _read_device_fields(config: Section) -> list[DeviceRequirement]:
     return requirements
 
 
-def _reconcile(requirements: list[DeviceRequirement]) -> DeviceRequirement | None:
+def _choose_requirement(requirements: list[DeviceRequirement]) -> DeviceRequirement | None:
     """Return the most specific requirement, after checking that they all agree."""
     cpu = [requirement for requirement in requirements if requirement.is_cpu]
     gpu = [requirement for requirement in requirements if not requirement.is_cpu]
