@@ -97,10 +97,6 @@ class EngineAdapter(ABC):
         """Implement `supports`, for a model that has passed `unsupported_reason`."""
         return Supported(EnginePriority.DEFAULT, _describe_format(shape))
 
-    def install_advice(self, backend: str) -> str:
-        """Say how to install the engine for a backend, in a sentence without its full stop."""
-        return self.finder.install_advice(backend)
-
     def install_problem(
         self, install: EngineInstall, plan: ReplicaPlan | None = None
     ) -> str | None:
