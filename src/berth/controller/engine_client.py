@@ -165,7 +165,7 @@ class EngineClient(ReplicaClient):
             if not chunk:
                 break
             # A comment only keeps the connection open, and is no sign of progress.
-            if b"data:" in (events := parser.feed_raw(chunk)):
+            if b"data:" in (events := parser.take_complete_events(chunk)):
                 self.num_responses += 1
                 last = events
                 yield events

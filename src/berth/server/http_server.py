@@ -40,7 +40,8 @@ class HttpServer:
         self.ports = [listener.getsockname()[1] for listener in listeners]
         self.url = _format_url(listeners[0])
         _raise_open_file_limit()
-        server = serve_app(self.gateway.app, *listeners, client_seconds=self._config.client_seconds)
+        seconds = self._config.client_seconds
+        server = serve_app(self.gateway.app, *listeners, stall_timeout_seconds=seconds)
         await self._resources.enter_async_context(server)
 
     async def start_grpc(self, *, has_speech: bool = False) -> None:
