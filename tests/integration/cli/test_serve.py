@@ -140,7 +140,8 @@ def test_bad_option_is_refused(folder, arguments, message):
 
 
 def test_unavailable_kernels_are_refused(folder):
-    assert "BERTH_KERNELS" in get_refusal(folder, env={"BERTH_KERNELS": "sse9"})
+    refusal = get_refusal(folder, env={"BERTH_KERNELS": "sse9"})
+    assert "BERTH_KERNELS" in refusal and "this CPU does not support" in refusal
 
 
 def test_missing_model_is_refused(tmp_path):
@@ -178,7 +179,7 @@ def test_nan_weights_are_refused(folder):
     (path,) = folder.glob("*01-of*")
     tensors = {name: weight * float("nan") for name, weight in load_file(path).items()}
     save_file(tensors, path)
-    assert "NaN" in get_refusal(folder)
+    assert "hold NaN" in get_refusal(folder)
 
 
 def test_kv_cache_too_small_for_whisper_is_refused(whisper_tiny):

@@ -16,10 +16,7 @@ from berth.errors import BerthError
 DELTA = 'data: {"choices": [{"index": 0, "delta": {"content": "Hi"}}]}\n\n'
 FINISH = 'data: {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}\n\n'
 STREAM = "text/event-stream"
-TRANSCRIPT = {
-    "type": "transcript.text.done",
-    **{"task": "transcribe", "language": "english", "duration": 1, "text": "Hi", "segments": []},
-}
+TRANSCRIPT = {"type": "transcript.text.done", "task": "transcribe", "language": "en", "duration": 3}
 
 
 class ScriptedHandler(BaseHTTPRequestHandler):
@@ -63,7 +60,9 @@ def respond_with(server):
 @pytest.fixture
 def transcribe(tmp_path):
     (tmp_path / "a.wav").write_bytes(b"the audio")
-    transcriber = Transcriber(translate=False, word_timestamps=False, response_format="json")
+    transcriber = Transcriber(
+        translate=False, word_timestamps=False, response_format="verbose_json"
+    )
     return lambda connection: transcriber.transcribe(connection, tmp_path / "a.wav", print)
 
 
@@ -73,7 +72,7 @@ def test_upload_follows_a_redirect_and_keeps_the_key_from_other_origins(
 ):
     url = respond_with(f"data: {json.dumps(TRANSCRIPT)}\n\n", content_type=STREAM).url
     server.new_url = f"http://{host}:{server.server_port}"
-    assert json.loads(transcribe(Connection(f"{url}/moved", "key")))["text"] == "Hi"
+    assert json.loads(transcribe(Connection(f"{url}/moved", "key")))["duration"] == 3
     assert [key for key, _ in server.requests] == ["Bearer key", forwarded]
     assert all(b"the audio" in content for _, content in server.requests)
 
