@@ -42,17 +42,13 @@ def listen(host: str, port: int) -> socket.socket:
 
 @contextlib.asynccontextmanager
 async def serve_app(
-    app: ASGIApp,
-    *listeners: socket.socket,
-    stall_timeout_seconds: float | None = None,
-    client_seconds: float | None = None,
+    app: ASGIApp, *listeners: socket.socket, stall_timeout_seconds: float | None = None
 ) -> AsyncIterator[None]:
     """Serve `app` until the context ends.
 
     A client that neither sends nor reads for `stall_timeout_seconds` is disconnected. Leave it out
     where the only client is the gateway, which reads a stream only as fast as its own client does.
     """
-    stall_timeout_seconds = stall_timeout_seconds or client_seconds
     protocol: Any = "httptools"
     if stall_timeout_seconds:
         protocol = partial(TimeoutProtocol, stall_timeout_seconds)

@@ -41,5 +41,3 @@ class SSEParser:
         # Some servers close the stream without a blank line after `[DONE]`.
         self.done |= _DONE in payloads or self.pending.strip() == DONE_EVENT.strip()
         return [data for data in payloads if data != _DONE]
-
-    feed_raw, feed = take_complete_events, take_payloads

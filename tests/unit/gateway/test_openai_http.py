@@ -21,7 +21,8 @@ def test_every_route_works_under_each_prefix(prefix):
 
 
 @pytest.mark.parametrize(
-    "writer", ["berth.gateway.frontends.openai.decode_audio", "tempfile.SpooledTemporaryFile.write"]
+    "writer",
+    ["berth.gateway.frontends.openai.audio.decode_audio", "tempfile.SpooledTemporaryFile.write"],
 )
 def test_a_full_disk_during_an_upload_gives_507(writer, monkeypatch):
     def fail(*_):

@@ -3,7 +3,7 @@
 from berth.gateway.frontends.base import GatewayFrontend
 from berth.gateway.frontends.kserve.frontend import KServeFrontend
 from berth.gateway.frontends.lemonade import LemonadeFrontend
-from berth.gateway.frontends.openai import OpenAIFrontend
+from berth.gateway.frontends.openai.frontend import OpenAIFrontend
 from berth.gateway.frontends.status import StatusFrontend
 
 # Routes are matched in this order. The first front end also answers for unknown paths.

@@ -1,0 +1,1 @@
+"""OpenAI's API: models, completions, chat, embeddings and audio."""

@@ -1,0 +1,82 @@
+"""The routes of OpenAI's API."""
+
+import time
+from functools import partial
+from typing import ClassVar
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from berth.gateway.frontends.base import GatewayFrontend
+from berth.gateway.frontends.openai import audio, responses
+from berth.gateway.router import model_not_found_error
+from berth.http.frontend import ApiRoute, ReplyContext
+from berth.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
+from berth.utils.validation import Json
+
+_START_TIME = int(time.time())  # reported as each model's creation time
+# A client's base URL works with or without `/v1`.
+_PREFIXES_WITHOUT_V1 = ("/chat/", "/completions", "/embeddings", "/audio/", "/models")
+_stream_route = partial(ApiRoute, "POST", streams=True)
+_audio_route = partial(
+    _stream_route,
+    request=audio.SpeechForm,
+    request_media_type="multipart/form-data",
+    response={"text": str},
+    other_media_types=["text/plain", "text/vtt"],
+)
+
+
+class OpenAIFrontend(GatewayFrontend):
+    """The front end for OpenAI's API.
+
+    Engines already reply in this API's format, so their bytes are passed through unparsed.
+    """
+
+    path_rewrites: ClassVar = {prefix: f"/v1{prefix}" for prefix in _PREFIXES_WITHOUT_V1}
+
+    @_stream_route("/v1/chat/completions", request=ChatRequest, response=responses.CHAT_COMPLETION)
+    async def create_chat_completion(self, request: Request) -> ReplyContext:
+        """Generate the next message of a conversation."""
+        return self.router.generate(await self.bodies.parse(ChatRequest, request))
+
+    @_stream_route("/v1/completions", request=CompletionRequest, response=responses.COMPLETION)
+    async def create_completion(self, request: Request) -> ReplyContext:
+        """Continue one or more prompts."""
+        return self.router.generate(await self.bodies.parse(CompletionRequest, request))
+
+    @ApiRoute("POST", "/v1/embeddings", request=EmbeddingRequest, response=responses.EMBEDDINGS)
+    async def create_embeddings(self, request: Request) -> ReplyContext:
+        """Compute an embedding for each input."""
+        return self.router.embed(await self.bodies.parse(EmbeddingRequest, request))
+
+    @_audio_route("/v1/audio/transcriptions")
+    async def create_transcription(self, request: Request) -> ReplyContext:
+        """Transcribe an audio file."""
+        return await audio.accept_upload(self, request, "transcribe")
+
+    @_audio_route("/v1/audio/translations")
+    async def create_translation(self, request: Request) -> ReplyContext:
+        """Translate the speech in an audio file into English text."""
+        return await audio.accept_upload(self, request, "translate")
+
+    @ApiRoute("GET", "/v1/models", response=responses.MODEL_LIST)
+    async def list_models(self, request: Request) -> Response:
+        """List the served models, once for each of their names."""
+        return JSONResponse({"object": "list", "data": list(self._build_model_cards().values())})
+
+    @ApiRoute("GET", "/v1/models/{name:path}", response=responses.ModelCard)
+    async def get_model(self, request: Request) -> Response:
+        """Describe one model."""
+        cards, name = self._build_model_cards(), request.path_params["name"]
+        if name not in cards:
+            raise model_not_found_error(name, list(cards))
+        return JSONResponse(cards[name])
+
+    def _build_model_cards(self) -> dict[str, Json]:
+        """Return each name's card, or raise a 503 until the server is ready, as pollers expect."""
+        self.router.check_ready()
+        models = [model for model in self.router.manager.list() if not model.has_failed]
+        contexts = {name: model.plan.context for model in models for name in model.names}
+        common = {"object": "model", "created": _START_TIME, "owned_by": "berth"}
+        return {name: {"id": name, **common, "max_model_len": n} for name, n in contexts.items()}
