@@ -17,7 +17,7 @@ bool require_head_size(int head_size) {
 }
 
 static const Py_buffer *acquire_buffer(BufferSet *buffers, PyObject *object, const char *name,
-                                       const char *formats, int axes, Access access,
+                                       const char *formats, int num_axes, Access access,
                                        bool contiguous) {
     if (PyErr_Occurred()) return NULL;
     Py_buffer *views = PyMem_Realloc(buffers->views, (buffers->count + 1) * sizeof *views);
@@ -28,16 +28,16 @@ static const Py_buffer *acquire_buffer(BufferSet *buffers, PyObject *object, con
         return NULL;
     buffers->count++;
 
-    bool fits = view->ndim == axes && strlen(view->format) == 1 &&
+    bool fits = view->ndim == num_axes && strlen(view->format) == 1 &&
                 strchr(formats, view->format[0]) && (uintptr_t)view->buf % view->itemsize == 0;
-    for (int axis = 0; fits && axis < axes; axis++) fits = view->shape[axis] <= MAX_AXIS;
+    for (int axis = 0; fits && axis < num_axes; axis++) fits = view->shape[axis] <= MAX_AXIS;
     if (fits && contiguous) fits = PyBuffer_IsContiguous(view, 'C');
     if (fits && !contiguous)
         fits = view->strides[0] % view->itemsize == 0 &&
                (view->shape[1] == 1 || view->strides[1] == view->itemsize);
     if (fits) return view;
     PyErr_Format(PyExc_ValueError, "%s must be a contiguous array with %d axes, of a type in '%s'",
-                 name, axes, formats);
+                 name, num_axes, formats);
     return NULL;
 }
 
@@ -56,18 +56,20 @@ Rows acquire_rows(BufferSet *buffers, PyObject *object, const char *name, Access
     return (Rows){view->buf, view->strides[0] / view->itemsize, (int)view->shape[1]};
 }
 
-PackedMatrix acquire_matrix(BufferSet *buffers, PyObject *object, int inputs, Access access) {
+PackedMatrix acquire_matrix(BufferSet *buffers, PyObject *object, int num_inputs, Access access) {
     const Py_buffer *view = acquire_buffer(buffers, object, "matrix", "bBf", 3, access, true);
     if (!view) return (PackedMatrix){0};
     WeightFormat format = view->format[0] == 'B' ? INT4 : view->format[0] == 'b' ? INT8 : FLOAT32;
-    int column = (int)view->shape[2] / PANEL_WIDTH;
-    int group = format == INT4 ? (column - 2) * 2 : format == INT8 ? column - 2 : column;
-    PackedMatrix matrix = {view->buf, (int)view->shape[0], (int)view->shape[1], group, format};
-    if (require(view->shape[2] % PANEL_WIDTH == 0 && matrix.group > 0 &&
-                    matrix.group % CHUNK == 0 && matrix.group <= MAX_GROUP_SIZE &&
+    int column_size = (int)view->shape[2] / PANEL_WIDTH;
+    int group_size = format == INT4   ? (column_size - 2) * 2
+                     : format == INT8 ? column_size - 2
+                                      : column_size;
+    PackedMatrix matrix = {view->buf, (int)view->shape[0], (int)view->shape[1], group_size, format};
+    if (require(view->shape[2] % PANEL_WIDTH == 0 && matrix.group_size > 0 &&
+                    matrix.group_size % CHUNK == 0 && matrix.group_size <= MAX_GROUP_SIZE &&
                     (uintptr_t)view->buf % 2 == 0,
                 "a matrix's group size must be a multiple of 32, up to 512"))
-        require(matrix.groups == ceil_div(inputs, matrix.group),
+        require(matrix.num_groups == ceil_div(num_inputs, matrix.group_size),
                 "the matrix was packed for another number of inputs");
     return matrix;
 }
@@ -77,7 +79,7 @@ KVCache acquire_cache(BufferSet *buffers, PyObject *object, int head_size) {
     if (!view || !require_head_size(head_size)) return (KVCache){0};
     KVCache cache = {view->buf, (int)view->shape[0], (int)view->shape[1],
                      head_size, pad_head(head_size), view->itemsize == 2};
-    require(cache.heads > 0 && cache.blocks > 0 && view->shape[2] == 2 &&
+    require(cache.num_heads > 0 && cache.num_blocks > 0 && view->shape[2] == 2 &&
                 view->shape[3] == BLOCK_SIZE * cache.padded_head,
             "the cache's shape does not match the head size");
     return cache;

@@ -33,9 +33,9 @@ Vector acquire_vector(BufferSet *, PyObject *, const char *name, char format, Ac
 /* Acquires a float32 matrix with contiguous rows, and lowers `*capacity` to its row count. */
 Rows acquire_rows(BufferSet *, PyObject *, const char *name, Access, int *capacity);
 
-/* Acquires packed weights for `inputs` inputs, as [panels][groups][one group]. The array's type
+/* Acquires packed weights for `num_inputs` inputs, as [panels][groups][one group]. The array's type
  * gives the format: float32, int8, or uint8 for int4. */
-PackedMatrix acquire_matrix(BufferSet *, PyObject *, int inputs, Access);
+PackedMatrix acquire_matrix(BufferSet *, PyObject *, int num_inputs, Access);
 
 /* Acquires a float16 or float32 array [heads][blocks][2][BLOCK_SIZE * padded head]. */
 KVCache acquire_cache(BufferSet *, PyObject *, int head_size);

@@ -60,8 +60,8 @@ INLINE Ints load_pairs(const int8_t *source) {
 INLINE Floats high_shorts(Ints pairs) { return __builtin_convertvector(pairs >> 16, Floats); }
 INLINE Floats low_shorts(Ints pairs) { return high_shorts((Ints)((Bits)pairs << 16)); }
 
-/* This uses floats, since not every CPU has a fast int32 multiply. It is exact for weights, as 2
- * x 127 x 32767 < 2^24. */
+/* This uses floats, since not every CPU has a fast int32 multiply. It is exact for weights, as
+ * 2 x 127 x 32767 < 2^24. */
 INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
     Floats products = low_shorts(a) * low_shorts(b) + high_shorts(a) * high_shorts(b);
     return sums + __builtin_convertvector(products, Ints);

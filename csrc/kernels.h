@@ -26,19 +26,20 @@ typedef struct {
     int width;
 } Rows;
 
-static inline float *row_at(Rows rows, int row) { return rows.data + row * rows.stride; }
+static inline float *row_at(Rows x, int row) { return x.data + row * x.stride; }
 
 /* A packed weight matrix is [panels][groups]. A panel is PANEL_WIDTH outputs, and a quantization
- * group is `group` inputs. Both axes are padded with zeros. Each element is, by format:
- *   float32: float [group][PANEL_WIDTH]
- *   int8:    int8 [group / 2][PANEL_WIDTH][2], and then a bfloat16 scale for each column.
- *   int4:    uint16 [group / 8][PANEL_WIDTH][2], and then a qparam for each column. Nibble n of
- *            word w is input 2n + w of its eight, and stands for (nibble - zero point) * scale. */
+ * group is `group_size` inputs. Both axes are padded with zeros. Each element is, by format:
+ *   float32: float [group_size][PANEL_WIDTH]
+ *   int8:    int8 [group_size / 2][PANEL_WIDTH][2], and then a bfloat16 scale for each column.
+ *   int4:    uint16 [group_size / 8][PANEL_WIDTH][2], and then a qparam for each column.
+ *            Nibble n of word w is input 2n + w of its eight, and stands for
+ *            (nibble - zero point) * scale. */
 typedef enum { FLOAT32, INT8, INT4 } WeightFormat;
 
 typedef struct {
     char *data;
-    int panels, groups, group;
+    int num_panels, num_groups, group_size;
     WeightFormat format;
 } PackedMatrix;
 
@@ -48,30 +49,30 @@ typedef struct {
 #define INT4_SCALE_BIAS (103u << 23)
 
 static inline size_t group_bytes(const PackedMatrix *matrix) {
-    int group = matrix->group;
-    return (size_t)PANEL_WIDTH * (matrix->format == INT4   ? group / 2 + 2
-                                  : matrix->format == INT8 ? group + 2
-                                                           : group * 4);
+    int group_size = matrix->group_size;
+    return (size_t)PANEL_WIDTH * (matrix->format == INT4   ? group_size / 2 + 2
+                                  : matrix->format == INT8 ? group_size + 2
+                                                           : group_size * 4);
 }
 
-static inline char *group_at(const PackedMatrix *matrix, int panel, int group) {
-    return matrix->data + ((size_t)panel * matrix->groups + group) * group_bytes(matrix);
+static inline char *group_at(const PackedMatrix *matrix, int panel, int group_index) {
+    return matrix->data + ((size_t)panel * matrix->num_groups + group_index) * group_bytes(matrix);
 }
 
 /* One layer's paged KV cache is [heads][blocks]. Each block holds its keys as
  * [padded head][BLOCK_SIZE], and then its values as [BLOCK_SIZE][padded head]. */
 typedef struct {
     char *data;
-    int heads, blocks, head_size, padded_head;
-    bool half; /* true for float16, false for float32 */
+    int num_heads, num_blocks, head_size, padded_head;
+    bool is_float16; /* otherwise the values are float32 */
 } KVCache;
 
 static inline size_t keys_bytes(const KVCache *cache) {
-    return (size_t)cache->padded_head * BLOCK_SIZE * (cache->half ? 2 : 4);
+    return (size_t)cache->padded_head * BLOCK_SIZE * (cache->is_float16 ? 2 : 4);
 }
 
 static inline char *keys_at(const KVCache *cache, int head, int block) {
-    return cache->data + ((size_t)head * cache->blocks + block) * 2 * keys_bytes(cache);
+    return cache->data + ((size_t)head * cache->num_blocks + block) * 2 * keys_bytes(cache);
 }
 
 /* With a gated activation, each panel has 16 gate columns and then their 16 up columns, and
@@ -88,12 +89,12 @@ static inline int panel_outputs(Activation activation) {
 typedef struct {
     Rows out, x, residual;
     PackedMatrix matrix;
-    const float *bias; /* [panels * PANEL_WIDTH], or NULL */
+    const float *bias; /* [num_panels * PANEL_WIDTH], or NULL */
     Activation activation;
 } LinearOp;
 
-static inline size_t linear_scratch_bytes(const PackedMatrix *matrix, int rows) {
-    return (size_t)rows * matrix->groups * (matrix->group + 2) * sizeof(float);
+static inline size_t linear_scratch_bytes(const PackedMatrix *matrix, int num_rows) {
+    return (size_t)num_rows * matrix->num_groups * (matrix->group_size + 2) * sizeof(float);
 }
 
 /* Normalizes each run of `size` columns: a whole row, or each head. With a bias this is
@@ -132,9 +133,9 @@ typedef struct {
 
 #define PARTIALS_BYTES (4 << 20) /* for partial results that are merged across threads */
 
-static inline size_t attention_scratch_bytes(const AttentionOp *attention, int rows) {
+static inline size_t attention_scratch_bytes(const AttentionOp *attention, int num_rows) {
     size_t query_heads = (size_t)(attention->queries.width / attention->cache.head_size);
-    return PARTIALS_BYTES + ((size_t)rows * query_heads + 1) * sizeof(int);
+    return PARTIALS_BYTES + ((size_t)num_rows * query_heads + 1) * sizeof(int);
 }
 
 static inline int first_visible(const AttentionOp *attention, int position) {
@@ -156,32 +157,34 @@ static inline size_t packed_tile_bytes(int padded_head) {
 }
 
 static inline size_t encoder_attention_scratch_bytes(const EncoderAttentionOp *attention,
-                                                     int rows) {
-    size_t heads = (size_t)(attention->queries.width / attention->head_size);
-    return heads * ceil_div(rows, ENCODER_TILE) * packed_tile_bytes(pad_head(attention->head_size));
+                                                     int num_rows) {
+    size_t num_heads = (size_t)(attention->queries.width / attention->head_size);
+    return num_heads * ceil_div(num_rows, ENCODER_TILE) *
+           packed_tile_bytes(pad_head(attention->head_size));
 }
 
+/* One row's settings, in the order of the Python tuple of the same name. */
 typedef struct {
     double temperature, top_k, top_p, min_p;
     double uniform; /* uniform in [0, 1) */
-} SamplingParams;
+} RandomSamplingParams;
 
 /* One instruction set's kernels. */
 typedef struct {
     const char *name;
     bool (*is_supported)(void);
-    void (*linear)(const LinearOp *, int rows, void *scratch);
-    void (*norm)(const NormOp *, int rows);
-    void (*apply_rope)(const RopeOp *, int rows);
-    void (*write_kv)(const WriteKVOp *, int rows);
-    void (*paged_attention)(const AttentionOp *, int rows, void *scratch);
-    void (*encoder_attention)(const EncoderAttentionOp *, int rows, void *scratch);
-    float (*log_sum_exp)(const float *logits, int size);
+    void (*linear)(const LinearOp *, int num_rows, void *scratch);
+    void (*norm)(const NormOp *, int num_rows);
+    void (*apply_rope)(const RopeOp *, int num_rows);
+    void (*write_kv)(const WriteKVOp *, int num_rows);
+    void (*paged_attention)(const AttentionOp *, int num_rows, void *scratch);
+    void (*encoder_attention)(const EncoderAttentionOp *, int num_rows, void *scratch);
+    float (*logsumexp)(const float *logits, int size);
     /* Fills `ids` best first. Ties go to the lower id, and -1 pads the end if too few logits are
      * finite. */
     void (*top_k)(int32_t *ids, int count, const float *logits, int size);
     /* Returns a token, or -1 if no logit is finite. `scratch` holds 2 * (size + 64) floats. */
-    int (*sample)(const float *logits, int size, const SamplingParams *, float *scratch);
+    int (*sample)(const float *logits, int size, const RandomSamplingParams *, float *scratch);
 } Kernels;
 
 /* Older assemblers do not support AVX-VNNI. */
@@ -192,8 +195,9 @@ typedef struct {
 #endif
 
 extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, neon_kernels;
-/* The instruction sets that were compiled, fastest first, and then NULL. */
-extern const Kernels *const all_kernels[];
+/* The instruction sets that were compiled, fastest first, and then NULL. self_check.c defines
+ * this list. */
+extern const Kernels *const instruction_sets[];
 
 /* Runs each kernel on small problems. Returns the name of one whose results differ from the
  * portable kernel's, or NULL if all agree. */
@@ -209,13 +213,13 @@ typedef struct {
     bool renormalize;
 } MoEOp;
 
-size_t moe_scratch_bytes(const MoEOp *, int rows);
-void fused_moe(const Kernels *, const MoEOp *, int rows, void *scratch);
+size_t moe_scratch_bytes(const MoEOp *, int num_rows);
+void fused_moe(const Kernels *, const MoEOp *, int num_rows, void *scratch);
 
 /* These are the same for every instruction set. See packing.c and scalar.c. */
 
 /* Packs `source`, which has a row for each output. Returns false if a weight is not finite. */
-bool pack_matrix(const PackedMatrix *matrix, Rows source, int outputs);
+bool pack_matrix(const PackedMatrix *matrix, Rows source, int num_outputs);
 void unpack_row(float *out, int width, const PackedMatrix *matrix, int row);
 void rope_cos_sin(float *out, int position, const float *frequencies, int count, float scale);
 void copy_blocks(const KVCache *cache, const int32_t *source_target_pairs, int count);

@@ -11,7 +11,7 @@
  * which runs only the first time. */
 static bool is_usable(const Kernels *const *kernels) {
     static enum { UNCHECKED, PASSED, FAILED } statuses[8];
-    ptrdiff_t index = kernels - all_kernels;
+    ptrdiff_t index = kernels - instruction_sets;
     if (statuses[index] == UNCHECKED && (*kernels)->is_supported()) {
         const char *faulty = find_faulty_kernel(*kernels);
         statuses[index] = faulty ? FAILED : PASSED;
@@ -23,16 +23,16 @@ static bool is_usable(const Kernels *const *kernels) {
 }
 
 const Kernels *find_kernels(const char *name) {
-    for (const Kernels *const *kernels = all_kernels; *kernels; kernels++)
+    for (const Kernels *const *kernels = instruction_sets; *kernels; kernels++)
         if (!strcmp((*kernels)->name, name) && is_usable(kernels)) return *kernels;
     PyErr_Format(PyExc_ValueError, "this CPU has no kernels named '%s'", name);
     return NULL;
 }
 
-static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+static PyObject *list_instruction_sets(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
     PyObject *names = PyList_New(0);
-    for (const Kernels *const *kernels = all_kernels; names && *kernels; kernels++) {
+    for (const Kernels *const *kernels = instruction_sets; names && *kernels; kernels++) {
         if (!is_usable(kernels)) continue;
         PyObject *name = PyUnicode_FromString((*kernels)->name);
         if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);
@@ -65,14 +65,14 @@ static PyObject *pack(PyObject *module, PyObject *args) {
     PyObject *packed, *weights;
     if (!PyArg_ParseTuple(args, "OO", &packed, &weights)) return NULL;
     BufferSet buffers = {0};
-    int outputs = INT_MAX;
-    Rows source = acquire_rows(&buffers, weights, "weights", READ, &outputs);
+    int num_outputs = INT_MAX;
+    Rows source = acquire_rows(&buffers, weights, "weights", READ, &num_outputs);
     PackedMatrix matrix = acquire_matrix(&buffers, packed, source.width, WRITE);
-    if (!PyErr_Occurred() &&
-        require(matrix.panels == ceil_div(outputs, PANEL_WIDTH), "wrong number of panels")) {
+    if (!PyErr_Occurred() && require(matrix.num_panels == ceil_div(num_outputs, PANEL_WIDTH),
+                                     "wrong number of panels")) {
         bool finite;
         Py_BEGIN_ALLOW_THREADS
-        finite = pack_matrix(&matrix, source, outputs);
+        finite = pack_matrix(&matrix, source, num_outputs);
         Py_END_ALLOW_THREADS
         if (!finite) PyErr_SetString(PyExc_FloatingPointError, "a weight is NaN or infinite");
     }
@@ -82,9 +82,9 @@ static PyObject *pack(PyObject *module, PyObject *args) {
 /* Rows of logits at unrelated addresses, each with its own settings and outputs. */
 typedef struct {
     const Kernels *kernels;
-    Vector *rows, *top_ids;
-    float *log_sums;
-    const SamplingParams *sampling;
+    Vector *logits, *top_ids;
+    float *logsumexp;
+    const RandomSamplingParams *sampling;
     int32_t *tokens;
 } LogitsJob;
 
@@ -105,37 +105,37 @@ static PyObject *run_logits_job(TaskFunction task, LogitsJob *job, int count, Bu
         pool_run(task, job, count);
         Py_END_ALLOW_THREADS
     }
-    PyMem_Free(job->rows);
+    PyMem_Free(job->logits);
     PyMem_Free(job->top_ids);
     return release_and_return(buffers);
 }
 
 static void top_k_row(const void *context, int index) {
     const LogitsJob *job = context;
-    Vector row = job->rows[index], ids = job->top_ids[index];
-    job->log_sums[index] = job->kernels->log_sum_exp(row.data, row.length);
+    Vector row = job->logits[index], ids = job->top_ids[index];
+    job->logsumexp[index] = job->kernels->logsumexp(row.data, row.length);
     job->kernels->top_k(ids.data, ids.length, row.data, row.length);
 }
 
 static PyObject *top_k(PyObject *module, PyObject *args) {
     (void)module;
     const char *name;
-    PyObject *log_sums, *top_ids, *rows;
-    if (!PyArg_ParseTuple(args, "sOO!O!", &name, &log_sums, &PyList_Type, &top_ids, &PyList_Type,
-                          &rows))
+    PyObject *logsumexp, *top_ids, *logits;
+    if (!PyArg_ParseTuple(args, "sOO!O!", &name, &logsumexp, &PyList_Type, &top_ids, &PyList_Type,
+                          &logits))
         return NULL;
     BufferSet buffers = {0};
     LogitsJob job = {.kernels = find_kernels(name)};
-    Vector out = acquire_vector(&buffers, log_sums, "log_sums", 'f', WRITE);
-    job.log_sums = out.data;
+    Vector out = acquire_vector(&buffers, logsumexp, "logsumexp", 'f', WRITE);
+    job.logsumexp = out.data;
     job.top_ids = acquire_vectors(&buffers, top_ids, out.length, "top_ids", 'i', WRITE);
-    job.rows = acquire_vectors(&buffers, rows, out.length, "rows", 'f', READ);
+    job.logits = acquire_vectors(&buffers, logits, out.length, "logits", 'f', READ);
     return run_logits_job(top_k_row, &job, out.length, &buffers);
 }
 
 static void sample_row(const void *context, int index) {
     const LogitsJob *job = context;
-    Vector row = job->rows[index];
+    Vector row = job->logits[index];
     float *scratch = malloc(2 * ((size_t)row.length + 64) * sizeof(float));
     job->tokens[index] =
         scratch ? job->kernels->sample(row.data, row.length, job->sampling + index, scratch) : -1;
@@ -145,23 +145,23 @@ static void sample_row(const void *context, int index) {
 static PyObject *sample(PyObject *module, PyObject *args) {
     (void)module;
     const char *name;
-    PyObject *tokens, *rows, *settings;
-    if (!PyArg_ParseTuple(args, "sOO!O", &name, &tokens, &PyList_Type, &rows, &settings))
+    PyObject *tokens, *logits, *settings;
+    if (!PyArg_ParseTuple(args, "sOO!O", &name, &tokens, &PyList_Type, &logits, &settings))
         return NULL;
     BufferSet buffers = {0};
     LogitsJob job = {.kernels = find_kernels(name)};
     Vector out = acquire_vector(&buffers, tokens, "tokens", 'i', WRITE);
     Vector numbers = acquire_vector(&buffers, settings, "settings", 'd', READ);
-    require(numbers.length * sizeof(double) == out.length * sizeof(SamplingParams),
+    require(numbers.length * sizeof(double) == out.length * sizeof(RandomSamplingParams),
             "settings must hold five numbers for each row");
     job.tokens = out.data;
     job.sampling = numbers.data;
-    job.rows = acquire_vectors(&buffers, rows, out.length, "rows", 'f', READ);
+    job.logits = acquire_vectors(&buffers, logits, out.length, "logits", 'f', READ);
     return run_logits_job(sample_row, &job, out.length, &buffers);
 }
 
 static PyMethodDef functions[] = {
-    {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
+    {"instruction_sets", list_instruction_sets, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
     {"top_k", top_k, METH_VARARGS, NULL},

@@ -7,8 +7,8 @@
 #include "kernels.h"
 #include "thread_pool.h"
 
-static float from_bfloat16(uint16_t half) {
-    uint32_t bits = (uint32_t)half << 16;
+static float from_bfloat16(uint16_t bfloat) {
+    uint32_t bits = (uint32_t)bfloat << 16;
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
@@ -25,8 +25,9 @@ static size_t int8_offset(int input, int column) {
     return ((size_t)(input / 2) * PANEL_WIDTH + column) * 2 + input % 2;
 }
 
-static uint16_t *group_scales(const PackedMatrix *matrix, char *group) {
-    return (uint16_t *)(group + matrix->group * PANEL_WIDTH / (matrix->format == INT4 ? 2 : 1));
+static uint16_t *group_scales(const PackedMatrix *matrix, char *packed) {
+    return (uint16_t *)(packed +
+                        matrix->group_size * PANEL_WIDTH / (matrix->format == INT4 ? 2 : 1));
 }
 
 static float int4_scale(uint16_t qparam) {
@@ -53,8 +54,8 @@ static inline uint16_t encode_qparam(float scale, float offset) {
     return qparam | (scale > 0 ? (int)(clamp(4 * zero, 0, 63) + 0.5f) : 0);
 }
 
-static uint16_t *nibble_word(char *group, int input, int column) {
-    return (uint16_t *)group + ((size_t)(input / 8) * PANEL_WIDTH + column) * 2 + input % 2;
+static uint16_t *nibble_word(char *packed, int input, int column) {
+    return (uint16_t *)packed + ((size_t)(input / 8) * PANEL_WIDTH + column) * 2 + input % 2;
 }
 
 static int nibble_shift(int input) { return input % 8 / 2 * 4; }
@@ -77,18 +78,20 @@ static inline float quantize_int4(float weight, float offset, float inverse) {
 static void refit(AffineFit *fit, const GroupWeights weights, int count) {
     float inverse[PANEL_WIDTH];
     /* Sums of the levels (q), the weights (w) and their products. */
-    float q[PANEL_WIDTH] = {0}, qq[PANEL_WIDTH] = {0}, w[PANEL_WIDTH] = {0}, qw[PANEL_WIDTH] = {0};
+    float sum_q[PANEL_WIDTH] = {0}, sum_qq[PANEL_WIDTH] = {0};
+    float sum_w[PANEL_WIDTH] = {0}, sum_qw[PANEL_WIDTH] = {0};
     for (int c = 0; c < PANEL_WIDTH; c++) inverse[c] = 1 / (fit->scale[c] + 1e-30f);
     for (int i = 0; i < count; i++)
         for (int c = 0; c < PANEL_WIDTH; c++) {
             float weight = weights[i][c], level = quantize_int4(weight, fit->offset[c], inverse[c]);
-            q[c] += level, qq[c] += level * level, w[c] += weight, qw[c] += level * weight;
+            sum_q[c] += level, sum_qq[c] += level * level;
+            sum_w[c] += weight, sum_qw[c] += level * weight;
         }
     for (int c = 0; c < PANEL_WIDTH; c++) {
-        float variance = (float)count * qq[c] - q[c] * q[c];
-        float slope = ((float)count * qw[c] - q[c] * w[c]) / (variance + 1e-30f);
+        float variance = (float)count * sum_qq[c] - sum_q[c] * sum_q[c];
+        float slope = ((float)count * sum_qw[c] - sum_q[c] * sum_w[c]) / (variance + 1e-30f);
         fit->scale[c] = variance > 0.5f ? slope : fit->scale[c];
-        fit->offset[c] = (w[c] - fit->scale[c] * q[c]) / (float)count;
+        fit->offset[c] = (sum_w[c] - fit->scale[c] * sum_q[c]) / (float)count;
     }
 }
 
@@ -151,22 +154,22 @@ static void pack_int4_group(const PackedMatrix *matrix, char *packed, const Grou
 typedef struct {
     const PackedMatrix *matrix;
     Rows source;
-    int outputs;
+    int num_outputs;
     atomic_bool *finite;
 } PackJob;
 
 static void pack_panel(const void *context, int panel) {
     const PackJob *job = context;
     const PackedMatrix *matrix = job->matrix;
-    int columns = min_int(PANEL_WIDTH, job->outputs - panel * PANEL_WIDTH);
-    for (int group = 0; group < matrix->groups; group++) {
-        char *packed = group_at(matrix, panel, group);
+    int num_columns = min_int(PANEL_WIDTH, job->num_outputs - panel * PANEL_WIDTH);
+    for (int group_index = 0; group_index < matrix->num_groups; group_index++) {
+        char *packed = group_at(matrix, panel, group_index);
         memset(packed, 0, group_bytes(matrix));
-        int first = group * matrix->group;
-        int count = min_int(matrix->group, job->source.width - first);
+        int first = group_index * matrix->group_size;
+        int count = min_int(matrix->group_size, job->source.width - first);
         GroupWeights group_weights;
         if (matrix->format == INT4) memset(group_weights, 0, count * sizeof *group_weights);
-        for (int column = 0; column < columns; column++) {
+        for (int column = 0; column < num_columns; column++) {
             const float *weights = row_at(job->source, panel * PANEL_WIDTH + column) + first;
             /* Absolute values compare as their bits do, and NaN compares above infinity. */
             uint32_t abs_max_bits = 0;
@@ -199,17 +202,17 @@ static void pack_panel(const void *context, int panel) {
     }
 }
 
-bool pack_matrix(const PackedMatrix *matrix, Rows source, int outputs) {
+bool pack_matrix(const PackedMatrix *matrix, Rows source, int num_outputs) {
     atomic_bool finite = true;
-    pool_run(pack_panel, &(PackJob){matrix, source, outputs, &finite}, matrix->panels);
+    pool_run(pack_panel, &(PackJob){matrix, source, num_outputs, &finite}, matrix->num_panels);
     return finite;
 }
 
 void unpack_row(float *out, int width, const PackedMatrix *matrix, int row) {
     int column = row % PANEL_WIDTH;
-    for (int first = 0; first < width; first += matrix->group) {
-        char *packed = group_at(matrix, row / PANEL_WIDTH, first / matrix->group);
-        int count = min_int(matrix->group, width - first);
+    for (int first = 0; first < width; first += matrix->group_size) {
+        char *packed = group_at(matrix, row / PANEL_WIDTH, first / matrix->group_size);
+        int count = min_int(matrix->group_size, width - first);
         if (matrix->format == INT4) {
             uint16_t qparam = group_scales(matrix, packed)[column];
             for (int i = 0; i < count; i++) {

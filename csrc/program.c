@@ -9,16 +9,18 @@
 typedef struct Program Program;
 typedef struct Operation Operation;
 
-/* An operation with one index for each output row: an embedding, a gather, or RoPE's cosines and
- * sines for a position. */
+typedef enum { EMBED, GATHER, GATHER_ADD, ROPE_COS_SIN } LookupKind;
+
+/* An operation with one index for each output row: a token id, a source row or a position. */
 typedef struct {
-    Rows out, source;
-    PackedMatrix matrix;
-    Vector frequencies;
-    float scale;
+    LookupKind kind;
+    Rows out;
     const int32_t *indices;
-    int limit;
-    bool accumulates; /* add the source rows to `out`, and do not overwrite it */
+    int limit;           /* every index must be below this */
+    PackedMatrix matrix; /* for EMBED */
+    Rows source;         /* for GATHER and GATHER_ADD */
+    Vector frequencies;  /* for ROPE_COS_SIN, as `scale` is */
+    float scale;
 } Lookup;
 
 typedef struct {
@@ -28,8 +30,8 @@ typedef struct {
 
 struct Operation {
     /* Returns NULL, or a message that says what is wrong with this run's indices. */
-    const char *(*run)(const Program *, const Operation *, int rows);
-    const int32_t *rows;
+    const char *(*run)(const Program *, const Operation *, int num_rows);
+    const int32_t *counter; /* each run reads its number of rows from here */
     int capacity;
     union {
         LinearOp linear;
@@ -61,11 +63,11 @@ static bool all_below(const int32_t *indices, int count, int limit) {
     return !outside;
 }
 
-static Operation begin_operation(Program *self, PyObject *num_rows) {
+static Operation begin_operation(Program *self, PyObject *counter) {
     require(!self->running, "the program is running");
-    Vector counter = acquire_vector(&self->buffers, num_rows, "num_rows", 'i', READ);
-    require(counter.length == 1, "num_rows must hold one integer");
-    return (Operation){.rows = counter.data, .capacity = INT_MAX};
+    Vector vector = acquire_vector(&self->buffers, counter, "counter", 'i', READ);
+    require(vector.length == 1, "counter must hold one integer");
+    return (Operation){.counter = vector.data, .capacity = INT_MAX};
 }
 
 static Rows rows_argument(Program *self, Operation *op, PyObject *array, const char *name,
@@ -96,18 +98,18 @@ static PyObject *append_operation(Program *self, const Operation *op, size_t scr
     Py_RETURN_NONE;
 }
 
-static const char *run_linear(const Program *self, const Operation *op, int rows) {
-    self->kernels->linear(&op->linear, rows, self->scratch);
+static const char *run_linear(const Program *self, const Operation *op, int num_rows) {
+    self->kernels->linear(&op->linear, num_rows, self->scratch);
     return NULL;
 }
 
 static PyObject *record_linear(Program *self, PyObject *args) {
-    PyObject *num_rows, *out, *x, *matrix, *bias, *residual;
+    PyObject *counter, *out, *x, *matrix, *bias, *residual;
     int activation;
-    if (!PyArg_ParseTuple(args, "OOOOOOi", &num_rows, &out, &x, &matrix, &bias, &residual,
+    if (!PyArg_ParseTuple(args, "OOOOOOi", &counter, &out, &x, &matrix, &bias, &residual,
                           &activation))
         return NULL;
-    Operation op = begin_operation(self, num_rows);
+    Operation op = begin_operation(self, counter);
     op.run = run_linear;
     LinearOp *linear = &op.linear;
     require(activation >= NO_ACTIVATION && activation <= GELU_TANH_AND_MUL,
@@ -116,11 +118,11 @@ static PyObject *record_linear(Program *self, PyObject *args) {
     linear->out = rows_argument(self, &op, out, "out", WRITE);
     linear->x = rows_argument(self, &op, x, "x", READ);
     linear->matrix = acquire_matrix(&self->buffers, matrix, linear->x.width, READ);
-    require(linear->matrix.panels == ceil_div(linear->out.width, panel_outputs(activation)),
+    require(linear->matrix.num_panels == ceil_div(linear->out.width, panel_outputs(activation)),
             "the matrix was packed for another number of outputs");
     if (bias != Py_None) {
         Vector vector = acquire_vector(&self->buffers, bias, "bias", 'f', READ);
-        require(vector.length == (int64_t)linear->matrix.panels * PANEL_WIDTH,
+        require(vector.length == (int64_t)linear->matrix.num_panels * PANEL_WIDTH,
                 "bias must be padded like the matrix");
         linear->bias = vector.data;
     }
@@ -131,19 +133,19 @@ static PyObject *record_linear(Program *self, PyObject *args) {
     return append_operation(self, &op, linear_scratch_bytes(&linear->matrix, op.capacity));
 }
 
-static const char *run_moe(const Program *self, const Operation *op, int rows) {
-    fused_moe(self->kernels, &op->moe, rows, self->scratch);
+static const char *run_moe(const Program *self, const Operation *op, int num_rows) {
+    fused_moe(self->kernels, &op->moe, num_rows, self->scratch);
     return NULL;
 }
 
 static PyObject *record_fused_moe(Program *self, PyObject *args) {
-    PyObject *num_rows, *out, *x, *router_logits, *residual, *gate_up, *down;
+    PyObject *counter, *out, *x, *router_logits, *residual, *gate_up, *down;
     int inner_size, top_k, renormalize;
-    if (!PyArg_ParseTuple(args, "OOOOOOOiip", &num_rows, &out, &x, &router_logits, &residual,
+    if (!PyArg_ParseTuple(args, "OOOOOOOiip", &counter, &out, &x, &router_logits, &residual,
                           &gate_up, &down, &inner_size, &top_k, &renormalize) ||
         !require(inner_size > 0 && inner_size <= 1 << 26, "an expert's width is out of range"))
         return NULL;
-    Operation op = begin_operation(self, num_rows);
+    Operation op = begin_operation(self, counter);
     op.run = run_moe;
     MoEOp *moe = &op.moe;
     *moe = (MoEOp){.inner_size = inner_size, .top_k = top_k, .renormalize = renormalize};
@@ -152,28 +154,29 @@ static PyObject *record_fused_moe(Program *self, PyObject *args) {
     moe->router_logits = rows_argument(self, &op, router_logits, "router_logits", READ);
     moe->residual = rows_argument(self, &op, residual, "residual", READ);
     int width = moe->x.width;
-    int64_t experts = moe->router_logits.width;
+    int64_t num_experts = moe->router_logits.width;
     moe->gate_up = acquire_matrix(&self->buffers, gate_up, width, READ);
     moe->down = acquire_matrix(&self->buffers, down, inner_size, READ);
-    require(top_k > 0 && top_k <= experts, "top_k must be from 1 to the number of experts");
+    require(top_k > 0 && top_k <= num_experts, "top_k must be from 1 to the number of experts");
     require(moe->out.width == width && moe->residual.width == width,
             "out, x and residual must have one width");
-    require(moe->gate_up.panels == experts * ceil_div(inner_size, PANEL_WIDTH / 2) &&
-                moe->down.panels == experts * ceil_div(width, PANEL_WIDTH),
+    require(moe->gate_up.num_panels == num_experts * ceil_div(inner_size, PANEL_WIDTH / 2) &&
+                moe->down.num_panels == num_experts * ceil_div(width, PANEL_WIDTH),
             "the matrices were packed for other experts");
     return append_operation(self, &op, moe_scratch_bytes(moe, op.capacity));
 }
 
-static const char *run_norm(const Program *self, const Operation *op, int rows) {
-    self->kernels->norm(&op->norm, rows);
+static const char *run_norm(const Program *self, const Operation *op, int num_rows) {
+    self->kernels->norm(&op->norm, num_rows);
     return NULL;
 }
 
 static PyObject *record_norm(Program *self, PyObject *args) {
-    PyObject *num_rows, *out, *x, *weight, *bias;
+    PyObject *counter, *out, *x, *weight, *bias;
     float eps;
-    if (!PyArg_ParseTuple(args, "OOOOOf", &num_rows, &out, &x, &weight, &bias, &eps)) return NULL;
-    Operation op = begin_operation(self, num_rows);
+    if (!PyArg_ParseTuple(args, "OOOOOf", &counter, &out, &x, &weight, &bias, &eps))
+        return NULL;
+    Operation op = begin_operation(self, counter);
     op.run = run_norm;
     Vector weights = acquire_vector(&self->buffers, weight, "weight", 'f', READ);
     op.norm = (NormOp){.weight = weights.data, .size = weights.length, .eps = eps};
@@ -190,16 +193,16 @@ static PyObject *record_norm(Program *self, PyObject *args) {
     return append_operation(self, &op, 0);
 }
 
-static const char *run_apply_rope(const Program *self, const Operation *op, int rows) {
-    self->kernels->apply_rope(&op->rope, rows);
+static const char *run_apply_rope(const Program *self, const Operation *op, int num_rows) {
+    self->kernels->apply_rope(&op->rope, num_rows);
     return NULL;
 }
 
 static PyObject *record_apply_rope(Program *self, PyObject *args) {
-    PyObject *num_rows, *out, *x, *cos_sin;
+    PyObject *counter, *out, *x, *cos_sin;
     int head_size;
-    if (!PyArg_ParseTuple(args, "OOOOi", &num_rows, &out, &x, &cos_sin, &head_size)) return NULL;
-    Operation op = begin_operation(self, num_rows);
+    if (!PyArg_ParseTuple(args, "OOOOi", &counter, &out, &x, &cos_sin, &head_size)) return NULL;
+    Operation op = begin_operation(self, counter);
     op.run = run_apply_rope;
     op.rope.out = rows_argument(self, &op, out, "out", WRITE);
     op.rope.x = rows_argument(self, &op, x, "x", READ);
@@ -212,57 +215,57 @@ static PyObject *record_apply_rope(Program *self, PyObject *args) {
     return append_operation(self, &op, 0);
 }
 
-static const char *run_write_kv(const Program *self, const Operation *op, int rows) {
-    if (!all_below(op->write_kv.slot_mapping, rows, op->write_kv.cache.blocks * BLOCK_SIZE))
+static const char *run_write_kv(const Program *self, const Operation *op, int num_rows) {
+    if (!all_below(op->write_kv.slot_mapping, num_rows, op->write_kv.cache.num_blocks * BLOCK_SIZE))
         return "a slot is outside the cache";
-    self->kernels->write_kv(&op->write_kv, rows);
+    self->kernels->write_kv(&op->write_kv, num_rows);
     return NULL;
 }
 
 static PyObject *record_write_kv(Program *self, PyObject *args) {
-    PyObject *num_rows, *cache, *keys, *values, *slot_mapping;
+    PyObject *counter, *cache, *keys, *values, *slot_mapping;
     int head_size;
-    if (!PyArg_ParseTuple(args, "OOiOOO", &num_rows, &cache, &head_size, &keys, &values,
+    if (!PyArg_ParseTuple(args, "OOiOOO", &counter, &cache, &head_size, &keys, &values,
                           &slot_mapping))
         return NULL;
-    Operation op = begin_operation(self, num_rows);
+    Operation op = begin_operation(self, counter);
     op.run = run_write_kv;
     op.write_kv.cache = acquire_cache(&self->buffers, cache, head_size);
     op.write_kv.keys = rows_argument(self, &op, keys, "keys", READ);
     op.write_kv.values = rows_argument(self, &op, values, "values", READ);
     op.write_kv.slot_mapping = indices_argument(self, &op, slot_mapping, "slot_mapping");
-    int64_t width = (int64_t)op.write_kv.cache.heads * head_size;
+    int64_t width = (int64_t)op.write_kv.cache.num_heads * head_size;
     require(op.write_kv.keys.width == width && op.write_kv.values.width == width,
             "keys and values must match the cache's heads");
     return append_operation(self, &op, 0);
 }
 
-static const char *run_paged_attention(const Program *self, const Operation *op, int rows) {
+static const char *run_paged_attention(const Program *self, const Operation *op, int num_rows) {
     const AttentionOp *attention = &op->attention;
-    for (int row = 0; row < rows; row++) {
+    for (int row = 0; row < num_rows; row++) {
         int position = attention->positions[row], start = attention->table_starts[row];
         int last = position / BLOCK_SIZE;
         if (position < 0 || start < 0 || last >= attention->num_table_entries - start)
             return "a position is outside its block table";
         int first = first_visible(attention, position) / BLOCK_SIZE;
         if (!all_below(attention->block_tables + start + first, last - first + 1,
-                       attention->cache.blocks))
+                       attention->cache.num_blocks))
             return "a block is outside the cache";
     }
-    self->kernels->paged_attention(attention, rows, self->scratch);
+    self->kernels->paged_attention(attention, num_rows, self->scratch);
     return NULL;
 }
 
 static PyObject *record_paged_attention(Program *self, PyObject *args) {
-    PyObject *num_rows, *out, *queries, *cache, *positions, *request_starts, *table_starts,
+    PyObject *counter, *out, *queries, *cache, *positions, *request_starts, *table_starts,
         *block_tables;
     int head_size, sliding_window;
     float scale;
-    if (!PyArg_ParseTuple(args, "OOOOiOOOOif", &num_rows, &out, &queries, &cache, &head_size,
+    if (!PyArg_ParseTuple(args, "OOOOiOOOOif", &counter, &out, &queries, &cache, &head_size,
                           &positions, &request_starts, &table_starts, &block_tables,
                           &sliding_window, &scale))
         return NULL;
-    Operation op = begin_operation(self, num_rows);
+    Operation op = begin_operation(self, counter);
     op.run = run_paged_attention;
     AttentionOp *attention = &op.attention;
     Vector ids = acquire_vector(&self->buffers, block_tables, "block_tables", 'i', READ);
@@ -276,28 +279,29 @@ static PyObject *record_paged_attention(Program *self, PyObject *args) {
     attention->positions = indices_argument(self, &op, positions, "positions");
     attention->request_starts = indices_argument(self, &op, request_starts, "request_starts");
     attention->table_starts = indices_argument(self, &op, table_starts, "table_starts");
+    int64_t kv_width = (int64_t)attention->cache.num_heads * head_size;
     if (!require(sliding_window >= 0, "sliding_window must not be negative") ||
-        !require(attention->queries.width % ((int64_t)attention->cache.heads * head_size) == 0 &&
+        !require(attention->queries.width % kv_width == 0 &&
                      attention->out.width == attention->queries.width,
                  "out and queries must have one width, a multiple of the cache's heads"))
         return NULL;
     return append_operation(self, &op, attention_scratch_bytes(attention, op.capacity));
 }
 
-static const char *run_encoder_attention(const Program *self, const Operation *op, int rows) {
-    self->kernels->encoder_attention(&op->encoder, rows, self->scratch);
+static const char *run_encoder_attention(const Program *self, const Operation *op, int num_rows) {
+    self->kernels->encoder_attention(&op->encoder, num_rows, self->scratch);
     return NULL;
 }
 
 static PyObject *record_encoder_attention(Program *self, PyObject *args) {
-    PyObject *num_rows, *out, *queries, *keys, *values;
+    PyObject *counter, *out, *queries, *keys, *values;
     int head_size;
     float scale;
-    if (!PyArg_ParseTuple(args, "OOOOOif", &num_rows, &out, &queries, &keys, &values, &head_size,
+    if (!PyArg_ParseTuple(args, "OOOOOif", &counter, &out, &queries, &keys, &values, &head_size,
                           &scale) ||
         !require_head_size(head_size))
         return NULL;
-    Operation op = begin_operation(self, num_rows);
+    Operation op = begin_operation(self, counter);
     op.run = run_encoder_attention;
     EncoderAttentionOp *encoder = &op.encoder;
     *encoder = (EncoderAttentionOp){.head_size = head_size, .scale = scale};
@@ -313,64 +317,73 @@ static PyObject *record_encoder_attention(Program *self, PyObject *args) {
     return append_operation(self, &op, encoder_attention_scratch_bytes(encoder, op.capacity));
 }
 
-static const char *run_lookup(const Program *self, const Operation *op, int rows) {
+static const char *run_lookup(const Program *self, const Operation *op, int num_rows) {
     (void)self;
     const Lookup *lookup = &op->lookup;
-    if (!all_below(lookup->indices, rows, lookup->limit)) return "an index is out of range";
-    for (int row = 0; row < rows; row++) {
+    if (!all_below(lookup->indices, num_rows, lookup->limit)) return "an index is out of range";
+    for (int row = 0; row < num_rows; row++) {
         float *out = row_at(lookup->out, row);
         int index = lookup->indices[row], width = lookup->out.width;
-        if (lookup->matrix.data) unpack_row(out, width, &lookup->matrix, index);
-        else if (lookup->accumulates)
+        switch (lookup->kind) {
+        case EMBED:
+            unpack_row(out, width, &lookup->matrix, index);
+            break;
+        case GATHER:
+            memmove(out, row_at(lookup->source, index), width * sizeof(float));
+            break;
+        case GATHER_ADD:
             for (int i = 0; i < width; i++) out[i] += row_at(lookup->source, index)[i];
-        else if (lookup->source.data) memmove(out, row_at(lookup->source, index), width * 4);
-        else rope_cos_sin(out, index, lookup->frequencies.data, width / 2, lookup->scale);
+            break;
+        case ROPE_COS_SIN:
+            rope_cos_sin(out, index, lookup->frequencies.data, width / 2, lookup->scale);
+            break;
+        }
     }
     return NULL;
 }
 
-static Operation begin_lookup(Program *self, PyObject *num_rows, PyObject *out, PyObject *indices) {
-    Operation op = begin_operation(self, num_rows);
+static Operation begin_lookup(Program *self, LookupKind kind, PyObject *counter, PyObject *out,
+                              PyObject *indices) {
+    Operation op = begin_operation(self, counter);
     op.run = run_lookup;
-    op.lookup = (Lookup){.limit = INT_MAX};
+    op.lookup = (Lookup){.kind = kind, .limit = INT_MAX};
     op.lookup.out = rows_argument(self, &op, out, "out", WRITE);
     op.lookup.indices = indices_argument(self, &op, indices, "indices");
     return op;
 }
 
 static PyObject *record_embed(Program *self, PyObject *args) {
-    PyObject *num_rows, *out, *tokens, *matrix;
-    if (!PyArg_ParseTuple(args, "OOOO", &num_rows, &out, &tokens, &matrix)) return NULL;
-    Operation op = begin_lookup(self, num_rows, out, tokens);
+    PyObject *counter, *out, *tokens, *matrix;
+    if (!PyArg_ParseTuple(args, "OOOO", &counter, &out, &tokens, &matrix)) return NULL;
+    Operation op = begin_lookup(self, EMBED, counter, out, tokens);
     op.lookup.matrix = acquire_matrix(&self->buffers, matrix, op.lookup.out.width, READ);
-    op.lookup.limit = min_int(op.lookup.matrix.panels, INT_MAX / PANEL_WIDTH) * PANEL_WIDTH;
+    op.lookup.limit = min_int(op.lookup.matrix.num_panels, INT_MAX / PANEL_WIDTH) * PANEL_WIDTH;
     return append_operation(self, &op, 0);
 }
 
-static PyObject *record_row_lookup(Program *self, PyObject *args, bool accumulates) {
-    PyObject *num_rows, *out, *indices, *x;
-    if (!PyArg_ParseTuple(args, "OOOO", &num_rows, &out, &indices, &x)) return NULL;
-    Operation op = begin_lookup(self, num_rows, out, indices);
-    op.lookup.accumulates = accumulates;
+static PyObject *record_row_lookup(Program *self, PyObject *args, LookupKind kind) {
+    PyObject *counter, *out, *indices, *x;
+    if (!PyArg_ParseTuple(args, "OOOO", &counter, &out, &indices, &x)) return NULL;
+    Operation op = begin_lookup(self, kind, counter, out, indices);
     op.lookup.source = acquire_rows(&self->buffers, x, "x", READ, &op.lookup.limit);
     require(op.lookup.source.width == op.lookup.out.width, "out must be as wide as x");
     return append_operation(self, &op, 0);
 }
 
 static PyObject *record_gather(Program *self, PyObject *args) {
-    return record_row_lookup(self, args, false);
+    return record_row_lookup(self, args, GATHER);
 }
 
 static PyObject *record_gather_add(Program *self, PyObject *args) {
-    return record_row_lookup(self, args, true);
+    return record_row_lookup(self, args, GATHER_ADD);
 }
 
 static PyObject *record_rope_cos_sin(Program *self, PyObject *args) {
-    PyObject *num_rows, *out, *positions, *frequencies;
+    PyObject *counter, *out, *positions, *frequencies;
     float scale;
-    if (!PyArg_ParseTuple(args, "OOOOf", &num_rows, &out, &positions, &frequencies, &scale))
+    if (!PyArg_ParseTuple(args, "OOOOf", &counter, &out, &positions, &frequencies, &scale))
         return NULL;
-    Operation op = begin_lookup(self, num_rows, out, positions);
+    Operation op = begin_lookup(self, ROPE_COS_SIN, counter, out, positions);
     op.lookup.scale = scale;
     op.lookup.frequencies = acquire_vector(&self->buffers, frequencies, "frequencies", 'f', READ);
     require(op.lookup.frequencies.length * 2 == op.lookup.out.width,
@@ -378,19 +391,19 @@ static PyObject *record_rope_cos_sin(Program *self, PyObject *args) {
     return append_operation(self, &op, 0);
 }
 
-static const char *run_copy_blocks(const Program *self, const Operation *op, int rows) {
+static const char *run_copy_blocks(const Program *self, const Operation *op, int num_rows) {
     (void)self;
-    if (!all_below(op->copies.pairs, rows * 2, op->copies.cache.blocks))
+    if (!all_below(op->copies.pairs, num_rows * 2, op->copies.cache.num_blocks))
         return "a block is outside the cache";
-    copy_blocks(&op->copies.cache, op->copies.pairs, rows);
+    copy_blocks(&op->copies.cache, op->copies.pairs, num_rows);
     return NULL;
 }
 
 static PyObject *record_copy_blocks(Program *self, PyObject *args) {
-    PyObject *num_rows, *cache, *pairs;
+    PyObject *counter, *cache, *pairs;
     int head_size;
-    if (!PyArg_ParseTuple(args, "OOiO", &num_rows, &cache, &head_size, &pairs)) return NULL;
-    Operation op = begin_operation(self, num_rows);
+    if (!PyArg_ParseTuple(args, "OOiO", &counter, &cache, &head_size, &pairs)) return NULL;
+    Operation op = begin_operation(self, counter);
     op.run = run_copy_blocks;
     op.copies.cache = acquire_cache(&self->buffers, cache, head_size);
     op.copies.pairs = indices_argument(self, &op, pairs, "pairs");
@@ -406,9 +419,10 @@ static PyObject *run(Program *self, PyObject *unused) {
     Py_BEGIN_ALLOW_THREADS
     for (const Operation *op = self->operations; !problem && op < self->operations + self->count;
          op++) {
-        int rows = *op->rows;
-        if (rows < 0 || rows > op->capacity) problem = "a row count does not fit its arrays";
-        else if (rows) problem = op->run(self, op, rows);
+        int num_rows = *op->counter;
+        if (num_rows < 0 || num_rows > op->capacity)
+            problem = "a row count does not fit its arrays";
+        else if (num_rows) problem = op->run(self, op, num_rows);
     }
     Py_END_ALLOW_THREADS
     self->running = false;
@@ -435,6 +449,7 @@ static void destroy(Program *self) {
     Py_DECREF(type);
 }
 
+/* Binds `record_NAME` as the Python method `Program.NAME`. */
 #define RECORD_METHOD(name) {#name, (PyCFunction)record_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {

@@ -28,5 +28,5 @@ static void copy_head(const void *context, int head) {
 }
 
 void copy_blocks(const KVCache *cache, const int32_t *source_target_pairs, int count) {
-    if (count) pool_run(copy_head, &(CopyJob){cache, source_target_pairs, count}, cache->heads);
+    if (count) pool_run(copy_head, &(CopyJob){cache, source_target_pairs, count}, cache->num_heads);
 }

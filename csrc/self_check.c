@@ -6,7 +6,7 @@
 
 #include "kernels.h"
 
-const Kernels *const all_kernels[] = {
+const Kernels *const instruction_sets[] = {
 #if defined(__x86_64__)
     &avx512_kernels,
 #if HAS_AVX_VNNI
@@ -35,49 +35,50 @@ typedef void (*KernelCheck)(const Kernels *, CheckData *, int variant, float *ou
 
 static void check_linear(const Kernels *kernels, CheckData *data, int variant, float *out) {
     Activation activation = variant % 4;
-    int rows = variant / 3 + 1, panels = ceil_div(OUTPUTS, panel_outputs(activation));
-    PackedMatrix matrix = {data->matrix, panels, ceil_div(WIDTH, GROUP), GROUP, variant % 3};
+    int num_rows = variant / 3 + 1, num_panels = ceil_div(OUTPUTS, panel_outputs(activation));
+    PackedMatrix matrix = {data->matrix, num_panels, ceil_div(WIDTH, GROUP), GROUP, variant % 3};
     Rows random = {data->random, WIDTH, WIDTH};
-    pack_matrix(&matrix, (Rows){data->random + VALUES, WIDTH, WIDTH}, panels * PANEL_WIDTH);
+    pack_matrix(&matrix, (Rows){data->random + VALUES, WIDTH, WIDTH}, num_panels * PANEL_WIDTH);
     LinearOp op = {{out, OUTPUTS, OUTPUTS}, random, random, matrix, data->random, activation};
-    kernels->linear(&op, rows, data->scratch);
+    kernels->linear(&op, num_rows, data->scratch);
 }
 
 static void check_paged_attention(const Kernels *kernels, CheckData *data, int variant,
                                   float *out) {
     KVCache cache = {data->cache, 1, BLOCKS, HEAD, PADDED, variant % 2};
     Rows stored = {data->random, HEAD, HEAD};
-    int rows = variant / 2 + 1;
+    int num_rows = variant / 2 + 1;
     memset(data->cache, 0, sizeof data->cache);
     kernels->write_kv(&(WriteKVOp){cache, stored, stored, data->iota}, TOKENS);
     int width = variant % 4 < 2 ? HEAD : WIDTH;
     AttentionOp op = {{out, width, width},
                       {data->random + 1, width, width},
                       cache,
-                      data->iota + TOKENS - rows,
+                      data->iota + TOKENS - num_rows,
                       data->zeros,
                       data->zeros,
                       data->iota,
                       BLOCKS,
                       variant % 3 * 50,
                       0.5f};
-    kernels->paged_attention(&op, rows, data->scratch);
+    kernels->paged_attention(&op, num_rows, data->scratch);
 }
 
 static void check_encoder_attention(const Kernels *kernels, CheckData *data, int variant,
                                     float *out) {
-    int rows = variant ? 150 : ROWS, size = variant ? VALUES / rows : WIDTH;
+    int num_rows = variant ? 150 : ROWS, size = variant ? VALUES / num_rows : WIDTH;
     Rows keys = {data->random + 1, size, size}, values = {data->random + VALUES, size, size};
     EncoderAttentionOp op = {
         {out, size, size}, {data->random, size, size}, keys, values, size, 0.25f};
-    kernels->encoder_attention(&op, rows, data->scratch);
+    kernels->encoder_attention(&op, num_rows, data->scratch);
 }
 
 static void check_row_operations(const Kernels *kernels, CheckData *data, int variant, float *out) {
-    Rows rows = {out, WIDTH, WIDTH}, random = {data->random, WIDTH, WIDTH};
+    Rows output = {out, WIDTH, WIDTH}, random = {data->random, WIDTH, WIDTH};
     const float *bias = variant ? data->random : NULL;
-    if (variant < 2) kernels->norm(&(NormOp){rows, random, data->random, bias, HEAD, 1e-5f}, ROWS);
-    else kernels->apply_rope(&(RopeOp){rows, random, {data->random + 1, 22, 22}, HEAD}, ROWS);
+    if (variant < 2)
+        kernels->norm(&(NormOp){output, random, data->random, bias, HEAD, 1e-5f}, ROWS);
+    else kernels->apply_rope(&(RopeOp){output, random, {data->random + 1, 22, 22}, HEAD}, ROWS);
 }
 
 static void check_sampling(const Kernels *kernels, CheckData *data, int variant, float *out) {
@@ -85,15 +86,15 @@ static void check_sampling(const Kernels *kernels, CheckData *data, int variant,
     int size = 1001 + variant;
     kernels->top_k(ids, 8, data->random, size);
     for (int i = 0; i < 8; i++) out[i] = (float)ids[i];
-    out[8] = kernels->log_sum_exp(data->random, size);
-    SamplingParams sampling = {0.7, 20, 0.9, 0.01, 0.1 + 0.2 * variant};
+    out[8] = kernels->logsumexp(data->random, size);
+    RandomSamplingParams sampling = {0.7, 20, 0.9, 0.01, 0.1 + 0.2 * variant};
     out[9] = (float)kernels->sample(data->random, size, &sampling, (float *)data->scratch);
 }
 
 static const struct {
     const char *name;
     KernelCheck run;
-    int variants;
+    int num_variants;
 } checks[] = {
     {"matrix product", check_linear, 3 * ROWS},
     {"paged attention", check_paged_attention, 14},
@@ -103,8 +104,8 @@ static const struct {
 };
 
 static bool matches_portable(const Kernels *kernels, CheckData *data, KernelCheck check,
-                             int variants) {
-    for (int variant = 0; variant < variants; variant++) {
+                             int num_variants) {
+    for (int variant = 0; variant < num_variants; variant++) {
         memset(data->results, 0, sizeof data->results);
         check(kernels, data, variant, data->results[0]);
         check(&portable_kernels, data, variant, data->results[1]);
@@ -127,7 +128,7 @@ const char *find_faulty_kernel(const Kernels *kernels) {
     memset(data->zeros, 0, sizeof data->zeros);
     const char *faulty = NULL;
     for (size_t i = 0; !faulty && i < sizeof checks / sizeof *checks; i++)
-        if (!matches_portable(kernels, data, checks[i].run, checks[i].variants))
+        if (!matches_portable(kernels, data, checks[i].run, checks[i].num_variants))
             faulty = checks[i].name;
     free(data);
     return faulty;

@@ -1,7 +1,7 @@
 /* A work-stealing thread pool. Each thread has a queue of consecutive tasks, so that it reads
  * weights as one stream. It takes tasks from the front of its own queue, and then from the back
- * of the others. The caller waits for tasks and not for threads, so a worker that is asleep or
- * descheduled delays nothing: it later finds the queues empty. */
+ * of the others. The calling thread also runs tasks, and returns when all are done, even if some
+ * workers never woke. Such a worker later finds the queues empty. */
 #include "thread_pool.h"
 
 #include <pthread.h>

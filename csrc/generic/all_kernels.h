@@ -25,6 +25,6 @@ INLINE Floats sums_to_floats(Sums sums) {
 #include "sampling.h"
 #include "row_operations.h"
 
-#define KERNEL_TABLE(name, is_supported)                                                 \
+#define KERNEL_TABLE(name, is_supported)                                                         \
     {name, is_supported, linear, norm, apply_rope, write_kv, paged_attention, encoder_attention, \
-     log_sum_exp, top_k, sample}
+     logsumexp, top_k, sample}

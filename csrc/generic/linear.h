@@ -1,168 +1,186 @@
-/* Matrix products. The input rows are divided into bands, and first packed as
- * [band][chunk][row in band][CHUNK]: in float32, or in int16 with a scale for each row and group.
- * A task is one panel of the weights times one band. It reads the panel once, a group at a time,
- * and keeps its totals in the L1 cache. */
+/* Matrix products. For an M x K input times K x N weights:
+ *
+ *   a band is BAND_ROWS of M,
+ *   a panel is PANEL_WIDTH of N,
+ *   a chunk is CHUNK of K (it is unrelated to a prefill chunk),
+ *   a group is the chunks that share one quantization scale,
+ *   a tile is the part of a band and a panel whose accumulators fit in registers.
+ *
+ * The input is first packed as [band][chunk][row in band][CHUNK]: in float32, or in int16 with a
+ * scale for each row and group. A task is one panel times one band. It reads the panel once, a
+ * group at a time, and keeps its float accumulators in the L1 cache. */
 
 #define BAND_ROWS 72 /* input rows that one task multiplies */
 #define PREFETCH_BYTES 4096
 /* A tile with few rows has enough registers to span a whole panel. */
 #define PANEL_VECTORS (PANEL_WIDTH / LANES)
-#define IS_WIDE(rows) ((rows) * PANEL_VECTORS <= 8 && (rows) <= 2)
-#define TILE_VECTORS(rows) (IS_WIDE(rows) ? PANEL_VECTORS : LINEAR_VECTORS)
+#define IS_WIDE(num_rows) ((num_rows) * PANEL_VECTORS <= 8 && (num_rows) <= 2)
+#define TILE_VECTORS(num_rows) (IS_WIDE(num_rows) ? PANEL_VECTORS : LINEAR_VECTORS)
 
 typedef struct {
     const LinearOp *op;
-    int rows, bands;
+    int num_rows, num_bands;
     char *inputs;
-    /* Each is [band][group][row in band]. The sums are multiplied by int4's zero points. */
-    float *scales, *sums;
+    /* Each is [band][group][row in band]. For int4, a zero point term is minus the sum of the
+     * group's inputs, and a tile multiplies it by each column's zero point. */
+    float *scales, *zero_point_terms;
 } LinearJob;
 
 INLINE int band_height(const LinearJob *job, int band) {
-    return min_int(BAND_ROWS, job->rows - band * BAND_ROWS);
+    return min_int(BAND_ROWS, job->num_rows - band * BAND_ROWS);
 }
 
 static void pack_input_row(const void *context, int row) {
     const LinearJob *job = context;
     const PackedMatrix *matrix = &job->op->matrix;
     const float *x = row_at(job->op->x, row);
-    int width = job->op->x.width, group = matrix->group;
+    int width = job->op->x.width, group_size = matrix->group_size;
     int height = band_height(job, row / BAND_ROWS), band_row = row % BAND_ROWS;
-    size_t band_groups = (size_t)(row - band_row) * matrix->groups;
-    size_t origin = band_groups * group + (size_t)band_row * CHUNK;
+    size_t band_groups = (size_t)(row - band_row) * matrix->num_groups;
+    size_t origin = band_groups * group_size + (size_t)band_row * CHUNK;
 
-    for (int index = 0, first = 0; index < matrix->groups; index++, first += group) {
+    for (int group_index = 0, first = 0; group_index < matrix->num_groups;
+         group_index++, first += group_size) {
         float scale = 0, inverse = 0;
-        Ints sums = {0};
+        Ints input_sums = {0};
         if (matrix->format != FLOAT32) {
             ValueRange range = empty_range();
-            for (int i = first; i < min_int(first + group, width); i += LANES)
+            for (int i = first; i < min_int(first + group_size, width); i += LANES)
                 extend_range(&range, load_partial(x + i, width - i, 0));
             float abs_max = max_lanes(range.abs_max);
             scale = abs_max * (1.f / 32767) + sum_lanes(range.nan_probe);
             inverse = 32767 / abs_max;
         }
-        for (unsigned i = first; i < (unsigned)(first + group); i += LANES) {
+        for (unsigned i = first; i < (unsigned)(first + group_size); i += LANES) {
             Floats values = (int)i < width ? load_partial(x + i, width - (int)i, 0) : splat(0);
             size_t at = origin + (size_t)(i / CHUNK) * height * CHUNK + i % CHUNK;
             if (matrix->format != FLOAT32) {
                 Ints rounded = round_to_int(values * inverse);
-                sums += rounded;
+                input_sums += rounded;
                 store_shorts((int16_t *)job->inputs + at, rounded);
             } else {
                 store((float *)job->inputs + at, values);
             }
         }
-        size_t scale_index = band_groups + index * height + band_row;
+        size_t scale_index = band_groups + group_index * height + band_row;
         job->scales[scale_index] = scale;
-        if (matrix->format == INT4) /* a zero point is read as 2^18 times its value */
-            job->sums[scale_index] = -0x1p-18f * sum_lanes(__builtin_convertvector(sums, Floats));
+        /* A qparam stores 4 x the zero point, and `integer_tile` loads it into the top 16 bits of
+         * a lane. The zero point is thus read as 2^16 x 4 times its value, which this undoes. */
+        if (matrix->format == INT4)
+            job->zero_point_terms[scale_index] =
+                -0x1p-18f * sum_lanes(__builtin_convertvector(input_sums, Floats));
     }
 }
 
 /* A register tile: one group of the weights times a few rows. */
 typedef struct {
-    float *totals; /* [rows][PANEL_WIDTH] */
+    float *float_accumulators; /* [num_rows][PANEL_WIDTH] */
     const char *weights, *inputs;
-    const float *input_scales, *input_sums;
+    const float *input_scales, *zero_point_terms;
     const char *prefetch; /* a group's tiles each prefetch a part of a later group */
-    int prefetch_step, chunks, chunk_stride, column;
+    int prefetch_step, num_chunks, chunk_stride, column;
 } Tile;
 
-typedef Sums TileSums[LINEAR_ROWS][PANEL_VECTORS];
+typedef Sums TileAccumulators[LINEAR_ROWS][PANEL_VECTORS];
 
-INLINE void add_products(TileSums sums, const Ints *columns, const int16_t *inputs,
-                         const int rows) {
-    const int vectors = TILE_VECTORS(rows);
-    UNROLL for (int r = 0; r < rows; r++) {
+INLINE void add_products(TileAccumulators int_accumulators, const Ints *weight_columns,
+                         const int16_t *inputs, const int num_rows) {
+    const int num_vectors = TILE_VECTORS(num_rows);
+    UNROLL for (int r = 0; r < num_rows; r++) {
         int32_t pair;
         memcpy(&pair, inputs + r * CHUNK, sizeof pair);
-        UNROLL for (int v = 0; v < vectors; v++)
-            sums[r][v] = dot_pairs(sums[r][v], columns[v], pair + (Ints){0});
+        UNROLL for (int v = 0; v < num_vectors; v++)
+            int_accumulators[r][v] =
+                dot_pairs(int_accumulators[r][v], weight_columns[v], pair + (Ints){0});
     }
 }
 
-INLINE void integer_tile(const Tile *tile, const int rows, const WeightFormat format) {
-    const int vectors = TILE_VECTORS(rows);
-    TileSums sums;
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = (Sums){0};
+INLINE void integer_tile(const Tile *tile, const int num_rows, const WeightFormat format) {
+    const int num_vectors = TILE_VECTORS(num_rows);
+    TileAccumulators int_accumulators;
+    UNROLL for (int r = 0; r < num_rows; r++)
+        UNROLL for (int v = 0; v < num_vectors; v++) int_accumulators[r][v] = (Sums){0};
 
     const char *weights = tile->weights + tile->column * (format == INT4 ? 4 : 2);
     const char *prefetch = tile->prefetch;
-    Ints columns[PANEL_VECTORS];
-    for (int chunk = 0; chunk < tile->chunks; chunk++) {
+    Ints weight_columns[PANEL_VECTORS];
+    for (int chunk = 0; chunk < tile->num_chunks; chunk++) {
         const int16_t *inputs = (const int16_t *)tile->inputs + chunk * tile->chunk_stride;
         for (int i = 0; format == INT8 && i < CHUNK; i += 2, weights += PANEL_WIDTH * 2) {
             __builtin_prefetch(prefetch);
             prefetch += tile->prefetch_step;
-            UNROLL for (int v = 0; v < vectors; v++)
-                columns[v] = load_pairs((const int8_t *)weights + v * LANES * 2);
-            add_products(sums, columns, inputs + i, rows);
+            UNROLL for (int v = 0; v < num_vectors; v++)
+                weight_columns[v] = load_pairs((const int8_t *)weights + v * LANES * 2);
+            add_products(int_accumulators, weight_columns, inputs + i, num_rows);
         }
         for (int i = 0; format == INT4 && i < CHUNK; i += 8, weights += PANEL_WIDTH * 4) {
             UNROLL for (int nibble = 0; nibble < 4; nibble++) {
                 if (nibble % 2) __builtin_prefetch(prefetch), prefetch += tile->prefetch_step;
-                /* Force a reload: keeping the words would take registers from the sums. */
-                if (rows > 1) __asm__("" : "+r"(weights));
-                UNROLL for (int v = 0; v < vectors; v++) {
+                /* Force a reload: keeping the words would take registers from the accumulators. */
+                if (num_rows > 1) __asm__("" : "+r"(weights));
+                UNROLL for (int v = 0; v < num_vectors; v++) {
                     Bits words;
                     memcpy(&words, weights + v * LANES * 4, sizeof words);
-                    columns[v] = (Ints)(words >> 4 * nibble & 0x000F000F);
+                    weight_columns[v] = (Ints)(words >> 4 * nibble & 0x000F000F);
                 }
-                add_products(sums, columns, inputs + i + 2 * nibble, rows);
+                add_products(int_accumulators, weight_columns, inputs + i + 2 * nibble, num_rows);
             }
         }
     }
 
-    int weight_bytes = tile->chunks * CHUNK * PANEL_WIDTH / (format == INT4 ? 2 : 1);
-    const uint16_t *halves = (const uint16_t *)(tile->weights + weight_bytes) + tile->column;
-    float *totals = tile->totals + tile->column;
-    const float *input_scales = tile->input_scales, *input_sums = tile->input_sums;
-    UNROLL for (int v = 0; v < vectors; v++) {
-        Floats scales = load_bfloats(halves + v * LANES);
-        Floats zeros = __builtin_convertvector((Ints)scales & 63 << 16, Floats);
+    int weight_bytes = tile->num_chunks * CHUNK * PANEL_WIDTH / (format == INT4 ? 2 : 1);
+    const uint16_t *packed_scales = (const uint16_t *)(tile->weights + weight_bytes) + tile->column;
+    float *float_accumulators = tile->float_accumulators + tile->column;
+    const float *input_scales = tile->input_scales, *zero_point_terms = tile->zero_point_terms;
+    UNROLL for (int v = 0; v < num_vectors; v++) {
+        /* Each 16-bit value goes to the top of its lane, which makes an int8 scale a float. For an
+         * int4 qparam, bits 16 to 21 then hold the zero point, and bits 22 to 31 hold the scale,
+         * which moves down by 4 bits to line up with a float's exponent and fraction. */
+        Floats scales = load_bfloats(packed_scales + v * LANES);
+        Floats zero_points = __builtin_convertvector((Ints)scales & 63 << 16, Floats);
         if (format == INT4) scales = (Floats)(((Bits)scales >> 22 << 18) + INT4_SCALE_BIAS);
-        UNROLL for (int r = 0; r < rows; r++) {
-            float *total = totals + r * PANEL_WIDTH + v * LANES;
-            Floats sum = sums_to_floats(sums[r][v]);
-            if (format == INT4) sum = multiply_add(zeros, splat(input_sums[r]), sum);
-            store(total, multiply_add(sum, scales * input_scales[r], load(total)));
+        UNROLL for (int r = 0; r < num_rows; r++) {
+            float *accumulator = float_accumulators + r * PANEL_WIDTH + v * LANES;
+            Floats sum = sums_to_floats(int_accumulators[r][v]);
+            if (format == INT4) sum = multiply_add(zero_points, splat(zero_point_terms[r]), sum);
+            store(accumulator, multiply_add(sum, scales * input_scales[r], load(accumulator)));
         }
     }
 }
 
-INLINE void float_tile(const Tile *tile, const int rows) {
-    const int vectors = TILE_VECTORS(rows);
-    Floats sums[LINEAR_ROWS][PANEL_VECTORS];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
+INLINE void float_tile(const Tile *tile, const int num_rows) {
+    const int num_vectors = TILE_VECTORS(num_rows);
+    Floats group_sums[LINEAR_ROWS][PANEL_VECTORS];
+    UNROLL for (int r = 0; r < num_rows; r++)
+        UNROLL for (int v = 0; v < num_vectors; v++) group_sums[r][v] = splat(0);
 
     const float *weights = (const float *)tile->weights + tile->column;
     const char *prefetch = tile->prefetch;
-    for (int chunk = 0; chunk < tile->chunks; chunk++) {
+    for (int chunk = 0; chunk < tile->num_chunks; chunk++) {
         const float *inputs = (const float *)tile->inputs + chunk * tile->chunk_stride;
         for (int i = 0; i < CHUNK; i++, weights += PANEL_WIDTH) {
             __builtin_prefetch(prefetch);
             __builtin_prefetch(prefetch + 64);
             prefetch += tile->prefetch_step;
-            Floats columns[PANEL_VECTORS];
-            UNROLL for (int v = 0; v < vectors; v++) columns[v] = load(weights + v * LANES);
-            UNROLL for (int r = 0; r < rows; r++)
-                UNROLL for (int v = 0; v < vectors; v++)
-                    sums[r][v] = multiply_add(columns[v], splat(inputs[r * CHUNK + i]), sums[r][v]);
+            Floats weight_columns[PANEL_VECTORS];
+            UNROLL for (int v = 0; v < num_vectors; v++)
+                weight_columns[v] = load(weights + v * LANES);
+            UNROLL for (int r = 0; r < num_rows; r++)
+                UNROLL for (int v = 0; v < num_vectors; v++)
+                    group_sums[r][v] = multiply_add(weight_columns[v], splat(inputs[r * CHUNK + i]),
+                                                    group_sums[r][v]);
         }
     }
 
-    float *totals = tile->totals + tile->column;
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) {
-            float *total = totals + r * PANEL_WIDTH + v * LANES;
-            store(total, load(total) + sums[r][v]);
+    float *float_accumulators = tile->float_accumulators + tile->column;
+    UNROLL for (int r = 0; r < num_rows; r++)
+        UNROLL for (int v = 0; v < num_vectors; v++) {
+            float *accumulator = float_accumulators + r * PANEL_WIDTH + v * LANES;
+            store(accumulator, load(accumulator) + group_sums[r][v]);
         }
 }
 
-/* A constant row count lets the compiler keep a tile's sums in registers. */
+/* A constant row count lets the compiler keep a tile's accumulators in registers. */
 #define TILE_CASE(count)                                                      \
     case count:                                                               \
         if (count > LINEAR_ROWS) break;                                       \
@@ -170,23 +188,24 @@ INLINE void float_tile(const Tile *tile, const int rows) {
         else integer_tile(tile, min_int(count, LINEAR_ROWS), format);         \
         break;
 
-INLINE void run_tile(const Tile *tile, int rows, const WeightFormat format) {
-    switch (rows) {
+INLINE void run_tile(const Tile *tile, int num_rows, const WeightFormat format) {
+    switch (num_rows) {
         TILE_CASE(1) TILE_CASE(2) TILE_CASE(3) TILE_CASE(4) TILE_CASE(5) TILE_CASE(6)
         TILE_CASE(7) TILE_CASE(8) TILE_CASE(9) TILE_CASE(10) TILE_CASE(11) TILE_CASE(12)
     }
 }
 
-/* Applies the bias, the activation and the residual to one row of a panel's totals. */
-INLINE void finish_row(const LinearOp *op, int row, int panel, float *totals) {
+/* Applies the bias, the activation and the residual to one row of a panel's accumulators. */
+INLINE void finish_row(const LinearOp *op, int row, int panel, float *float_accumulators) {
     if (op->bias)
         for (int i = 0; i < PANEL_WIDTH; i += LANES)
-            store(totals + i, load(totals + i) + load(op->bias + panel * PANEL_WIDTH + i));
-    int outputs = panel_outputs(op->activation), first = panel * outputs;
-    int count = min_int(outputs, op->out.width - first);
+            store(float_accumulators + i,
+                  load(float_accumulators + i) + load(op->bias + panel * PANEL_WIDTH + i));
+    int num_outputs = panel_outputs(op->activation), first = panel * num_outputs;
+    int count = min_int(num_outputs, op->out.width - first);
     for (int i = 0; i < count; i += LANES) {
-        Floats result = load(totals + i);
-        const float *up = totals + PANEL_WIDTH / 2 + i;
+        Floats result = load(float_accumulators + i);
+        const float *up = float_accumulators + PANEL_WIDTH / 2 + i;
         if (op->activation == SILU_AND_MUL) result = silu(result) * load(up);
         if (op->activation == GELU_TANH_AND_MUL) result = tanh_gelu(result) * load(up);
         if (op->activation == GELU) result = gelu(result);
@@ -198,51 +217,53 @@ INLINE void finish_row(const LinearOp *op, int row, int panel, float *totals) {
 
 INLINE void multiply_panel(const LinearJob *job, int task, const WeightFormat format) {
     const PackedMatrix *matrix = &job->op->matrix;
-    int panel = task / job->bands, band = task % job->bands;
+    int panel = task / job->num_bands, band = task % job->num_bands;
     int height = band_height(job, band), input_bytes = format == FLOAT32 ? 4 : 2;
-    size_t band_groups = (size_t)band * BAND_ROWS * matrix->groups;
+    size_t band_groups = (size_t)band * BAND_ROWS * matrix->num_groups;
 
-    _Alignas(64) float totals[BAND_ROWS * PANEL_WIDTH];
-    for (int i = 0; i < height * PANEL_WIDTH; i += LANES) store(totals + i, splat(0));
+    _Alignas(64) float float_accumulators[BAND_ROWS * PANEL_WIDTH];
+    for (int i = 0; i < height * PANEL_WIDTH; i += LANES) store(float_accumulators + i, splat(0));
 
-    int row_tiles = ceil_div(height, LINEAR_ROWS), tile_rows = ceil_div(height, row_tiles);
-    int tiles = row_tiles * (PANEL_VECTORS / TILE_VECTORS(tile_rows));
+    int num_row_tiles = ceil_div(height, LINEAR_ROWS), tile_rows = ceil_div(height, num_row_tiles);
+    int num_tiles = num_row_tiles * (PANEL_VECTORS / TILE_VECTORS(tile_rows));
     /* The number of prefetches that each tile issues for one group. */
-    int prefetches = matrix->group / (format == INT4 ? 4 : format == INT8 ? 2 : 1);
-    Tile tile = {.chunks = matrix->group / CHUNK, .chunk_stride = height * CHUNK};
-    tile.prefetch_step = ceil_div(format == FLOAT32 ? PANEL_WIDTH * 4 : PANEL_WIDTH * 2, tiles);
+    int num_prefetches = matrix->group_size / (format == INT4 ? 4 : format == INT8 ? 2 : 1);
+    Tile tile = {.num_chunks = matrix->group_size / CHUNK, .chunk_stride = height * CHUNK};
+    tile.prefetch_step = ceil_div(format == FLOAT32 ? PANEL_WIDTH * 4 : PANEL_WIDTH * 2, num_tiles);
 
-    for (int group = 0; group < matrix->groups; group++) {
-        size_t first_scale = band_groups + (size_t)group * height;
-        tile.weights = group_at(matrix, panel, group);
+    for (int group_index = 0; group_index < matrix->num_groups; group_index++) {
+        size_t first_scale = band_groups + (size_t)group_index * height;
+        tile.weights = group_at(matrix, panel, group_index);
         tile.prefetch = tile.weights + PREFETCH_BYTES;
         __builtin_prefetch(tile.prefetch + group_bytes(matrix) - 64);
         for (int row = 0; row < height; row += tile_rows) {
-            tile.totals = totals + row * PANEL_WIDTH;
-            tile.inputs = job->inputs + (first_scale * matrix->group + row * CHUNK) * input_bytes;
+            tile.float_accumulators = float_accumulators + row * PANEL_WIDTH;
+            tile.inputs =
+                job->inputs + (first_scale * matrix->group_size + row * CHUNK) * input_bytes;
             tile.input_scales = job->scales + first_scale + row;
-            tile.input_sums = job->sums + first_scale + row;
-            int rows = min_int(tile_rows, height - row);
-            int tile_width = TILE_VECTORS(rows) * LANES;
+            tile.zero_point_terms = job->zero_point_terms + first_scale + row;
+            int num_rows = min_int(tile_rows, height - row);
+            int tile_width = TILE_VECTORS(num_rows) * LANES;
             for (tile.column = 0; tile.column < PANEL_WIDTH; tile.column += tile_width) {
-                run_tile(&tile, rows, format);
-                tile.prefetch += prefetches * tile.prefetch_step;
+                run_tile(&tile, num_rows, format);
+                tile.prefetch += num_prefetches * tile.prefetch_step;
             }
         }
     }
     for (int row = 0; row < height; row++)
-        finish_row(job->op, band * BAND_ROWS + row, panel, totals + row * PANEL_WIDTH);
+        finish_row(job->op, band * BAND_ROWS + row, panel, float_accumulators + row * PANEL_WIDTH);
 }
 
 static void float_task(const void *job, int task) { multiply_panel(job, task, FLOAT32); }
 static void int8_task(const void *job, int task) { multiply_panel(job, task, INT8); }
 static void int4_task(const void *job, int task) { multiply_panel(job, task, INT4); }
 
-static void linear(const LinearOp *op, int rows, void *scratch) {
+static void linear(const LinearOp *op, int num_rows, void *scratch) {
     static const TaskFunction tasks[] = {[FLOAT32] = float_task, int8_task, int4_task};
-    size_t groups = (size_t)rows * op->matrix.groups;
-    float *scales = (float *)scratch + groups * op->matrix.group;
-    LinearJob job = {op, rows, ceil_div(rows, BAND_ROWS), scratch, scales, scales + groups};
-    for_each_row(pack_input_row, &job, rows);
-    pool_run(tasks[op->matrix.format], &job, op->matrix.panels * job.bands);
+    size_t num_groups = (size_t)num_rows * op->matrix.num_groups;
+    float *scales = (float *)scratch + num_groups * op->matrix.group_size;
+    int num_bands = ceil_div(num_rows, BAND_ROWS);
+    LinearJob job = {op, num_rows, num_bands, scratch, scales, scales + num_groups};
+    for_each_row(pack_input_row, &job, num_rows);
+    pool_run(tasks[op->matrix.format], &job, op->matrix.num_panels * num_bands);
 }

@@ -23,33 +23,36 @@ static void norm_row(const void *context, int row) {
     }
 }
 
-static void norm(const NormOp *op, int rows) { for_each_row(norm_row, op, rows); }
+static void norm(const NormOp *op, int num_rows) { for_each_row(norm_row, op, num_rows); }
 
 static void apply_rope_row(const void *context, int row) {
     const RopeOp *op = context;
     const float *cos_sin = row_at(op->cos_sin, row);
-    int half = op->cos_sin.width / 2;
+    int num_pairs = op->cos_sin.width / 2;
     for (int first = 0; first < op->x.width; first += op->head_size) {
         const float *x = row_at(op->x, row) + first;
         float *out = row_at(op->out, row) + first;
-        for (int i = 0; i < half; i += LANES) {
-            int remaining = half - i;
+        for (int i = 0; i < num_pairs; i += LANES) {
+            int remaining = num_pairs - i;
             Floats cosine = load_partial(cos_sin + i, remaining, 0);
-            Floats sine = load_partial(cos_sin + half + i, remaining, 0);
-            Floats low = load_partial(x + i, remaining, 0),
-                   high = load_partial(x + half + i, remaining, 0);
+            Floats sine = load_partial(cos_sin + num_pairs + i, remaining, 0);
+            Floats low = load_partial(x + i, remaining, 0);
+            Floats high = load_partial(x + num_pairs + i, remaining, 0);
             store_partial(out + i, low * cosine - high * sine, remaining);
-            store_partial(out + half + i, high * cosine + low * sine, remaining);
+            store_partial(out + num_pairs + i, high * cosine + low * sine, remaining);
         }
-        for (int i = 2 * half; i < op->head_size; i++) out[i] = x[i];
+        for (int i = 2 * num_pairs; i < op->head_size; i++) out[i] = x[i];
     }
 }
 
-static void apply_rope(const RopeOp *op, int rows) { for_each_row(apply_rope_row, op, rows); }
+static void apply_rope(const RopeOp *op, int num_rows) {
+    for_each_row(apply_rope_row, op, num_rows);
+}
 
 /* Writes `count` values, `step` elements apart. In float16, large values saturate. */
-INLINE void write_elements(char *target, int step, const float *source, int count, bool half) {
-    if (!half) {
+INLINE void write_elements(char *target, int step, const float *source, int count,
+                           bool is_float16) {
+    if (!is_float16) {
         for (int i = 0; i < count; i++) ((float *)target)[i * step] = source[i];
         return;
     }
@@ -66,7 +69,7 @@ INLINE void write_elements(char *target, int step, const float *source, int coun
 
 typedef struct {
     const WriteKVOp *op;
-    int rows;
+    int num_rows;
 } WriteKVJob;
 
 /* Each task takes a head and not a row, since neighboring tokens' keys share cache lines. */
@@ -74,18 +77,18 @@ static void write_kv_head(const void *context, int head) {
     const WriteKVJob *job = context;
     const WriteKVOp *op = job->op;
     const KVCache *cache = &op->cache;
-    int size = cache->head_size, element_bytes = cache->half ? 2 : 4;
-    for (int row = 0; row < job->rows; row++) {
+    int size = cache->head_size, element_bytes = cache->is_float16 ? 2 : 4;
+    for (int row = 0; row < job->num_rows; row++) {
         int offset = op->slot_mapping[row] % BLOCK_SIZE;
         char *keys = keys_at(cache, head, op->slot_mapping[row] / BLOCK_SIZE);
         char *values = keys + keys_bytes(cache);
         write_elements(keys + offset * element_bytes, BLOCK_SIZE,
-                     row_at(op->keys, row) + head * size, size, cache->half);
+                       row_at(op->keys, row) + head * size, size, cache->is_float16);
         write_elements(values + offset * cache->padded_head * element_bytes, 1,
-                     row_at(op->values, row) + head * size, size, cache->half);
+                       row_at(op->values, row) + head * size, size, cache->is_float16);
     }
 }
 
-static void write_kv(const WriteKVOp *op, int rows) {
-    pool_run(write_kv_head, &(WriteKVJob){op, rows}, op->cache.heads);
+static void write_kv(const WriteKVOp *op, int num_rows) {
+    pool_run(write_kv_head, &(WriteKVJob){op, num_rows}, op->cache.num_heads);
 }

@@ -10,7 +10,7 @@ static float max_logit(const float *logits, int size) {
 /* Short runs are summed in float and the runs in double, which is accurate for any vocabulary. */
 #define RUN_LENGTH (32 * LANES)
 
-static float log_sum_exp(const float *logits, int size) {
+static float logsumexp(const float *logits, int size) {
     float top = max_logit(logits, size);
     double total = 0;
     for (int first = 0; first < size; first += RUN_LENGTH) {
@@ -74,7 +74,8 @@ static float find_gap_limit(const float *gaps, const float *weights, int size, f
 
 /* Applies top-k, top-p and min-p in that order, each as a limit on a logit's gap below the best,
  * so that ties stay together. Then inverts the cumulative distribution in token order. */
-static int sample(const float *logits, int size, const SamplingParams *params, float *scratch) {
+static int sample(const float *logits, int size, const RandomSamplingParams *params,
+                  float *scratch) {
     float top = max_logit(logits, size);
     if (!isfinite(top)) return -1;
     int padded = ceil_div(size, 4 * LANES) * 4 * LANES;

@@ -1,4 +1,5 @@
-/* Vector helpers built from an instruction set's primitives. */
+/* Vector helpers built from an instruction set's primitives. In their names, a half is a float16,
+ * a bfloat is a bfloat16, and a short is an int16. */
 
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 
@@ -10,7 +11,8 @@ INLINE Floats load(const float *source) {
 
 INLINE void store(float *target, Floats vector) { memcpy(target, &vector, sizeof vector); }
 
-/* For the end of a row. Lanes from `count` on are loaded as `filler`, and are not stored. */
+/* These two handle the end of a row. Lanes from `count` on are loaded as `filler`, and are not
+ * stored. */
 INLINE Floats load_partial(const float *source, int count, float filler) {
     if (count >= LANES) return load(source);
     float lanes[LANES];
@@ -128,15 +130,15 @@ typedef void (*RowFunction)(const void *context, int row);
 typedef struct {
     RowFunction function;
     const void *context;
-    int rows;
+    int num_rows;
 } RowJob;
 
 static void run_row_batch(const void *context, int batch) {
     const RowJob *job = context;
-    int end = min_int(job->rows, (batch + 1) * BATCH_ROWS);
+    int end = min_int(job->num_rows, (batch + 1) * BATCH_ROWS);
     for (int row = batch * BATCH_ROWS; row < end; row++) job->function(job->context, row);
 }
 
-static void for_each_row(RowFunction function, const void *context, int rows) {
-    pool_run(run_row_batch, &(RowJob){function, context, rows}, ceil_div(rows, BATCH_ROWS));
+static void for_each_row(RowFunction function, const void *context, int num_rows) {
+    pool_run(run_row_batch, &(RowJob){function, context, num_rows}, ceil_div(num_rows, BATCH_ROWS));
 }

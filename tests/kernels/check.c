@@ -4,19 +4,19 @@
 #include "../../csrc/kernels.h"
 #include "../../csrc/thread_pool.h"
 
-static float wrong_sum(const float *logits, int size) {
-    return portable_kernels.log_sum_exp(logits, size - 16);
+static float wrong_logsumexp(const float *logits, int size) {
+    return portable_kernels.logsumexp(logits, size - 16);
 }
 
 int main(void) {
     pool_resize(3);
-    for (const Kernels *const *kernels = all_kernels; *kernels; kernels++) {
+    for (const Kernels *const *kernels = instruction_sets; *kernels; kernels++) {
         const char *problem =
             (*kernels)->is_supported() ? find_faulty_kernel(*kernels) : "unsupported";
         printf("%s: %s\n", (*kernels)->name, problem ? problem : "agrees");
     }
     Kernels faulty = portable_kernels;
-    faulty.log_sum_exp = wrong_sum;
+    faulty.logsumexp = wrong_logsumexp;
     printf("faulty: %s\n", find_faulty_kernel(&faulty));
     return pool_resize(1);
 }

@@ -42,8 +42,8 @@ class Model(ABC):
 
 def build_vocabulary_layers(
     embedding_name: str, head_name: str, vocab_size: int, hidden_size: int, *, tied: bool
-) -> list[LinearSpec]:
+) -> tuple[LinearSpec, LinearSpec]:
     """Declare a token embedding and an LM head, in that order."""
-    pairs = ((embedding_name, head_name), (head_name, embedding_name))
     declare = partial(LinearSpec, in_features=hidden_size, min_bits=VOCABULARY_MIN_BITS)
-    return [declare({name: vocab_size}, tied_with=other if tied else None) for name, other in pairs]
+    embedding = declare({embedding_name: vocab_size}, tied_with=head_name if tied else None)
+    return embedding, declare({head_name: vocab_size}, tied_with=embedding_name if tied else None)

@@ -93,7 +93,10 @@ class GatedMLP:
 
 
 class DecoderLayer:
-    """A pre-norm transformer layer, in two halves so that tokens can be dropped between them."""
+    """A pre-norm transformer layer.
+
+    It has two halves, so that the last layer runs its MLP only on the rows that need logits.
+    """
 
     def __init__(
         self, config: DecoderConfig, index: int, self_attn: SelfAttention, mlp: FeedForward
@@ -140,10 +143,10 @@ class DecoderModel(Model):
         return GatedMLP(self.config, index)
 
     def forward(self, ops: Operations) -> Tensor:
-        hidden = ops.embed(self.embed_tokens)
+        hidden = ops.embed(self.embed_tokens)  # the executor supplies input ids and positions
         for layer in self.layers:
             attended = layer.attend(ops, hidden)
-            if layer is self.layers[-1]:  # no later layer needs the other tokens
+            if layer is self.layers[-1]:  # no later layer attends to the other rows
                 hidden, attended = ops.select_logits_rows(hidden), ops.select_logits_rows(attended)
             hidden = layer.feed_forward(ops, hidden, attended)
         return ops.linear(ops.norm(hidden, self.norm), self.lm_head)

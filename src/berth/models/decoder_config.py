@@ -51,8 +51,10 @@ class DecoderConfig(ModelConfig):
         """Apply the defaults, and gather the RoPE keys that transformers 4 kept apart."""
         content = normalize_config(content, {"rope_theta": cls.default_rope_theta})
         saved = content.get("rope_parameters") or {}
-        if isinstance(saved, dict) and "full_attention" in saved:  # a section for each layer type
-            content["sliding_rope"], saved = saved.get("sliding_attention"), saved["full_attention"]
+        # transformers 5 may save a section for each layer type.
+        if isinstance(saved, dict) and saved.keys() & {"full_attention", "sliding_attention"}:
+            content["sliding_rope"] = saved.get("sliding_attention") or None
+            saved = saved.get("full_attention") or {}
         scaling = content.get("rope_scaling") or saved
         if not isinstance(saved, dict) or not isinstance(scaling, dict):
             raise ValueError("rope_scaling and rope_parameters should each be an object or null")

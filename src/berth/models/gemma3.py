@@ -38,7 +38,7 @@ class Gemma3Config(DecoderConfig):
         return float(self.query_pre_attn_scalar**-0.5)
 
     def build_norm(self, name: str, size: int) -> NormSpec:
-        """Gemma stores each norm's weight less 1."""
+        """Declare a norm whose weight is 1 plus the stored value, as all of Gemma's are."""
         return NormSpec(name, size, self.rms_norm_eps, weight_offset=1)
 
     def layer_rope(self, index: int) -> RopeConfig:

@@ -70,7 +70,7 @@ class MoESpec:
 
 @dataclass(frozen=True, eq=False)
 class NormSpec:
-    """An RMSNorm or a LayerNorm over each run of `size` columns: a whole row, or each head."""
+    """An RMSNorm or a LayerNorm over each group of `size` columns: a whole row, or each head."""
 
     name: str
     size: int

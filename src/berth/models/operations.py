@@ -2,6 +2,7 @@
 
 An executor calls `Model.forward` once, at start-up, records the operations, and replays them for
 every batch. So a forward pass sees only opaque handles: it cannot read a value or the batch size.
+The executor supplies the input ids, the positions and the KV cache's block tables.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,10 @@ class Operations(Protocol):
     """What each executor implements. A `residual` is added to the result, after any activation."""
 
     def embed(self, spec: LinearSpec) -> Tensor:
-        """Look up the weight's row for each token in the batch."""
+        """Look up the weight's row for each of the batch's input ids, which the executor supplies.
+
+        A token embedding is a `LinearSpec`, since an LM head may share its weight.
+        """
 
     def add_embeddings(self, x: Tensor, spec: EmbeddingSpec) -> Tensor:
         """Add each token's position or token type embedding. This may overwrite `x`."""
@@ -30,7 +34,8 @@ class Operations(Protocol):
     ) -> Tensor:
         """Sum the outputs of each token's chosen experts, weighted by the router's softmax."""
 
-    def norm(self, x: Tensor, spec: NormSpec, residual: Tensor | None = None) -> Tensor: ...
+    def norm(self, x: Tensor, spec: NormSpec, residual: Tensor | None = None) -> Tensor:
+        """Apply an RMSNorm or a LayerNorm."""
 
     def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
         """Divide the leading columns of `x` into views of the given widths."""
@@ -51,7 +56,7 @@ class Operations(Protocol):
         """Write to a spec's cache, without attending to it."""
 
     def select_logits_rows(self, x: Tensor) -> Tensor:
-        """Keep only the tokens that need logits."""
+        """Keep only the rows of the tokens that need logits."""
 
     # An encoder-decoder model describes its encoder first, between begin_encoder and end_encoder.
 
@@ -64,4 +69,5 @@ class Operations(Protocol):
     def conv1d(self, x: Tensor, spec: LinearSpec, stride: int) -> Tensor:
         """Convolve the encoder's input, or another convolution's output, with a padding of 1."""
 
-    def end_encoder(self) -> None: ...
+    def end_encoder(self) -> None:
+        """Mark the end of the encoder. The operations after it run in every step."""

@@ -43,3 +43,17 @@ def test_gemma3_has_its_own_scale_and_a_rope_for_each_kind_of_layer(load_attenti
     layers = load_attention("gemma3_text", sliding_window_pattern=2, query_pre_attn_scalar=64)
     assert [layer.rope.config.rope_theta for layer in layers] == [1e4, 1e6, 1e4]
     assert {layer.spec.scale for layer in layers} == {1 / 8}
+
+
+@pytest.mark.parametrize(
+    ("sections", "thetas"),
+    [
+        ({"sliding_attention": {"rope_theta": 50}}, [50, 1e6, 50]),
+        ({"sliding_attention": {"rope_theta": 50}, "full_attention": None}, [50, 1e6, 50]),
+        ({"sliding_attention": {}, "full_attention": {"rope_theta": 70}}, [3e4, 70, 3e4]),
+    ],
+)
+def test_gemma3_takes_the_default_for_a_missing_rope_section(load_attention, sections, thetas):
+    settings = {"sliding_window_pattern": 2, "rope_local_base_freq": 3e4}
+    layers = load_attention("gemma3_text", rope_parameters=sections, **settings)
+    assert [layer.rope.config.rope_theta for layer in layers] == thetas

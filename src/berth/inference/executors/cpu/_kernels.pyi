@@ -22,7 +22,9 @@ def instruction_sets() -> list[str]:
 
 def set_threads(threads: int, /) -> None: ...
 def pack(packed: _Packed, weights: _F32, /) -> None: ...
-def top_k(instruction_set: str, log_sums: _F32, top_ids: list[_I32], logits: list[_F32], /) -> None:
+def top_k(
+    instruction_set: str, logsumexp: _F32, top_ids: list[_I32], logits: list[_F32], /
+) -> None:
     """Write each row's log-sum-exp, and as many of its best ids as its `top_ids` has room for."""
 
 def sample(
@@ -33,14 +35,15 @@ def sample(
 class Program:
     """A list of kernel calls on fixed arrays. Each method but `run` appends one.
 
-    `rows` has one element, which is read on every run, as are all arrays of indices.
+    `counter` has one element, the number of rows to compute. Every run reads it again, as it
+    does all arrays of indices. `Program.NAME` is `record_NAME` in csrc/program.c.
     """
 
     def __init__(self, instruction_set: str, /) -> None: ...
     def run(self) -> None: ...
     def linear(
         self,
-        rows: _I32,
+        counter: _I32,
         out: _F32,
         x: _F32,
         weight: _Packed,
@@ -50,11 +53,11 @@ class Program:
         /,
     ) -> None: ...
     def norm(
-        self, rows: _I32, out: _F32, x: _F32, weight: _F32, bias: _F32 | None, eps: float, /
+        self, counter: _I32, out: _F32, x: _F32, weight: _F32, bias: _F32 | None, eps: float, /
     ) -> None: ...
     def fused_moe(
         self,
-        rows: _I32,
+        counter: _I32,
         out: _F32,
         x: _F32,
         router_logits: _F32,
@@ -67,17 +70,17 @@ class Program:
         /,
     ) -> None: ...
     def rope_cos_sin(
-        self, rows: _I32, out: _F32, positions: _I32, frequencies: _F32, scale: float, /
+        self, counter: _I32, out: _F32, positions: _I32, frequencies: _F32, scale: float, /
     ) -> None: ...
     def apply_rope(
-        self, rows: _I32, out: _F32, x: _F32, cos_sin: _F32, head_size: int, /
+        self, counter: _I32, out: _F32, x: _F32, cos_sin: _F32, head_size: int, /
     ) -> None: ...
     def write_kv(
-        self, rows: _I32, cache: _Packed, head_size: int, keys: _F32, values: _F32, slots: _I32, /
+        self, counter: _I32, cache: _Packed, head_size: int, k: _F32, v: _F32, slots: _I32, /
     ) -> None: ...
     def paged_attention(
         self,
-        rows: _I32,
+        counter: _I32,
         out: _F32,
         queries: _F32,
         cache: _Packed,
@@ -91,9 +94,11 @@ class Program:
         /,
     ) -> None: ...
     def encoder_attention(
-        self, rows: _I32, out: _F32, q: _F32, k: _F32, v: _F32, head_size: int, scale: float, /
+        self, counter: _I32, out: _F32, q: _F32, k: _F32, v: _F32, head_size: int, scale: float, /
     ) -> None: ...
-    def embed(self, rows: _I32, out: _F32, tokens: _I32, weight: _Packed, /) -> None: ...
-    def gather(self, rows: _I32, out: _F32, indices: _I32, x: _F32, /) -> None: ...
-    def gather_add(self, rows: _I32, out: _F32, indices: _I32, x: _F32, /) -> None: ...
-    def copy_blocks(self, rows: _I32, cache: _Packed, head_size: int, pairs: _I32, /) -> None: ...
+    def embed(self, counter: _I32, out: _F32, tokens: _I32, weight: _Packed, /) -> None: ...
+    def gather(self, counter: _I32, out: _F32, indices: _I32, x: _F32, /) -> None: ...
+    def gather_add(self, counter: _I32, out: _F32, indices: _I32, x: _F32, /) -> None: ...
+    def copy_blocks(
+        self, counter: _I32, cache: _Packed, head_size: int, pairs: _I32, /
+    ) -> None: ...

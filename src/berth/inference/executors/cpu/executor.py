@@ -43,6 +43,7 @@ class CpuExecutor:
     def __init__(self, config: EngineConfig) -> None:
         self._graph = CpuGraphBuilder(config)
         self.description = f"{self._graph.instruction_set} kernels"
+        # Recording created one key for each kind of attention layer.
         self.kv_cache_specs = list(self._graph.inputs.kv)
         self.encoder_spec: EncoderSpec | None = None
         if encoder := self._graph.encoder:
@@ -50,7 +51,10 @@ class CpuExecutor:
             self.encoder_spec = EncoderSpec(len(encoder.stages), *sizes)
 
     def forward(self, batch: ForwardBatch) -> Floats:
-        """Return the logits for `batch.logits_indices`. The next call overwrites them."""
+        """Replay the recorded program, and return the logits for `batch.logits_indices`.
+
+        The model's own `forward` ran only once, at load time. The next call overwrites the logits.
+        """
         graph = self._graph
         if batch.encoder_stage:
             assert graph.encoder
@@ -62,14 +66,14 @@ class CpuExecutor:
         return graph.output[: len(batch.logits_indices)]
 
     def execute_model(
-        self, batch: ForwardBatch, queries: Sequence[tuple[int, SamplingMetadata]]
+        self, batch: ForwardBatch, sampling_rows: Sequence[tuple[int, SamplingMetadata]]
     ) -> list[SamplerOutput]:
         logits = self.forward(batch)
-        rows = [logits[index] for index, _ in queries]
-        outputs = sample_tokens(self._graph.instruction_set, rows, [q for _, q in queries])
-        for (index, query), output in zip(queries, outputs, strict=True):
-            if query.return_alignment:
-                row = batch.logits_indices[index]
+        rows = [logits[logits_row] for logits_row, _ in sampling_rows]
+        outputs = sample_tokens(self._graph.instruction_set, rows, [m for _, m in sampling_rows])
+        for (logits_row, metadata), output in zip(sampling_rows, outputs, strict=True):
+            if metadata.return_alignment:
+                row = batch.logits_indices[logits_row]
                 output.alignment = _compute_alignment_scores(self._graph, batch, row)
         return outputs
 

@@ -50,7 +50,7 @@ class Buffer:
     """The CPU's handle to an activation."""
 
     array: Floats  # [max_num_tokens, width]
-    num_rows: Ints  # one element: how many rows the present batch uses
+    counter: Ints  # its one element holds the number of rows in the present batch
     base: "Buffer | None" = None  # what this is a view of, which must not be reused meanwhile
 
     @property
@@ -72,8 +72,12 @@ class Encoder:
 class CpuGraphBuilder:
     """Loads a checkpoint, and records its model's forward pass.
 
-    To run a batch, fill `inputs`, call `program.run()` and read `output`. The methods are
-    documented in `berth.models.operations`.
+    The methods implement `berth.models.operations`, and compute nothing. For example,
+    `Program.linear` is `record_linear` in csrc/program.c, which appends an operation, and
+    `run_linear` runs that operation in each step.
+
+    The builder is kept after loading, since it owns what was recorded. To run a batch, fill
+    `inputs`, call `program.run()` and read `output`.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -90,79 +94,83 @@ class CpuGraphBuilder:
         self.encoder: Encoder | None = None
         self.program = _kernels.Program(self.instruction_set)
         self.inputs = BatchInputs(config.max_num_batched_tokens, config.max_model_len)
-        self._program, self._inputs = self.program, self.inputs  # an encoder has its own pair
+        # Operations are recorded on this pair. An encoder has programs and inputs of its own.
+        self._current_program, self._current_inputs = self.program, self.inputs
+        self._is_recording_encoder = False
         self.output: Floats = model.forward(self).array
 
     def embed(self, spec: LinearSpec) -> Buffer:
-        input_ids = self._inputs.input_ids
-        out = self._allocate(spec.in_features, input_ids.count)
-        self._program.embed(out.num_rows, out.array, input_ids.values, self._weights[spec])
+        input_ids, weight = self._current_inputs.input_ids, self._weights[spec]
+        out = self._allocate(spec.in_features, input_ids.counter)
+        self._current_program.embed(out.counter, out.array, input_ids.values, weight)
         return out
 
     def add_embeddings(self, x: Buffer, spec: EmbeddingSpec) -> Buffer:
-        positions = self._inputs.positions.values
+        positions = self._current_inputs.positions.values
         indices = positions if spec.index == "position" else np.zeros_like(positions)
-        self._program.gather_add(x.num_rows, x.array, indices, self._loader.read_embeddings(spec))
+        table = self._loader.read_embeddings(spec)
+        self._current_program.gather_add(x.counter, x.array, indices, table)
         return x
 
     def linear(self, x: Buffer, spec: LinearSpec, residual: Buffer | None = None) -> Buffer:
-        out = self._allocate(spec.output_width, x.num_rows)
-        self._record_linear(out, x.array, spec, residual.array if residual else None)
-        return out
+        out = self._allocate(spec.output_width, x.counter)
+        return self._record_linear(out, x.array, spec, None if residual is None else residual.array)
 
     def _record_linear(
         self, out: Buffer, x: Floats, spec: LinearSpec, residual: Floats | None
-    ) -> None:
+    ) -> Buffer:
         if (bias := self._loader.read_bias(spec)) is not None:
             bias = packing.pack_bias(bias, spec.activation)
         weight, activation = self._weights[spec], packing.KERNEL_ACTIVATIONS[spec.activation]
-        self._program.linear(out.num_rows, out.array, x, weight, bias, residual, activation)
+        self._current_program.linear(out.counter, out.array, x, weight, bias, residual, activation)
+        return out
 
     def fused_moe(
         self, x: Buffer, router_logits: Buffer, spec: MoESpec, residual: Buffer
     ) -> Buffer:
-        out = self._allocate(x.width, x.num_rows)
+        out = self._allocate(x.width, x.counter)
         arrays = (out.array, x.array, router_logits.array, residual.array)
         weights = (self._weights[spec.gate_up_proj], self._weights[spec.down_proj])
-        self._program.fused_moe(
-            x.num_rows, *arrays, *weights, spec.down_proj.in_features, spec.top_k, spec.renormalize
+        self._current_program.fused_moe(
+            x.counter, *arrays, *weights, spec.down_proj.in_features, spec.top_k, spec.renormalize
         )
         return out
 
     def norm(self, x: Buffer, spec: NormSpec, residual: Buffer | None = None) -> Buffer:
-        out = self._allocate(x.width, x.num_rows)
-        self._program.norm(x.num_rows, out.array, x.array, *self._loader.read_norm(spec), spec.eps)
-        if residual:
+        out = self._allocate(x.width, x.counter)
+        weight, bias = self._loader.read_norm(spec)
+        self._current_program.norm(x.counter, out.array, x.array, weight, bias, spec.eps)
+        if residual is not None:
             every_row = np.arange(len(out.array), dtype=np.int32)
-            self._program.gather_add(x.num_rows, out.array, every_row, residual.array)
+            self._current_program.gather_add(x.counter, out.array, every_row, residual.array)
         return out
 
     def split(self, x: Buffer, widths: Sequence[int]) -> list[Buffer]:
         return [
-            Buffer(x.array[:, end - width : end], x.num_rows, base=x)
+            Buffer(x.array[:, end - width : end], x.counter, base=x)
             for width, end in zip(widths, accumulate(widths), strict=True)
         ]
 
     def apply_rope(self, x: Buffer, spec: RopeSpec) -> Buffer:
-        if not (cos_sin := self._cos_sin.get(spec)):
+        if (cos_sin := self._cos_sin.get(spec)) is None:
             frequencies, scale = spec.compute_frequencies(self._config.max_model_len)
-            cos_sin = self._cos_sin[spec] = self._allocate(spec.rotary_size, x.num_rows)
-            positions = self._inputs.positions.values
-            self._program.rope_cos_sin(
-                x.num_rows, cos_sin.array, positions, np.array(frequencies, np.float32), scale
-            )
-        out = self._allocate(x.width, x.num_rows)
-        self._program.apply_rope(x.num_rows, out.array, x.array, cos_sin.array, spec.head_size)
+            cos_sin = self._cos_sin[spec] = self._allocate(spec.rotary_size, x.counter)
+            positions = self._current_inputs.positions.values
+            arrays = (cos_sin.array, positions, np.array(frequencies, np.float32))
+            self._current_program.rope_cos_sin(x.counter, *arrays, scale)
+        out, head_size = self._allocate(x.width, x.counter), spec.head_size
+        self._current_program.apply_rope(x.counter, out.array, x.array, cos_sin.array, head_size)
         return out
 
     def select_logits_rows(self, x: Buffer) -> Buffer:
-        indices = self._inputs.logits_indices
-        out = self._allocate(x.width, indices.count)
-        self._program.gather(out.num_rows, out.array, indices.values, x.array)
+        indices = self._current_inputs.logits_indices
+        out = self._allocate(x.width, indices.counter)
+        self._current_program.gather(out.counter, out.array, indices.values, x.array)
         return out
 
     def write_kv(self, spec: AttentionSpec, key: Buffer, value: Buffer) -> None:
-        config, size = self._config, spec.head_size
+        """Allocate the layer's KV cache, and record the write to it."""
+        config, inputs, size = self._config, self._current_inputs, spec.head_size
         allocate = partial(packing.allocate_kv_cache, spec.num_kv_heads, size)
         if spec.kind == "cross":
             assert self.encoder
@@ -170,29 +178,29 @@ class CpuGraphBuilder:
             cache, slots = allocate(num_blocks, config.precision), self.encoder.slot_mapping
         elif spec.kind == "bidirectional":
             if self._scratch_cache is None:
-                num_blocks = count_blocks(self._inputs.max_num_tokens) + MAX_EMBEDDING_SEQS
+                num_blocks = count_blocks(inputs.max_num_tokens) + MAX_EMBEDDING_SEQS
                 self._scratch_cache = allocate(num_blocks, "float32")
-            cache, slots = self._scratch_cache, self._inputs.scratch_kv.slot_mapping.values
+            cache, slots = self._scratch_cache, inputs.scratch_kv.slot_mapping.values
         else:
-            kv = self._inputs.kv[KVCacheSpec(spec.sliding_window)]
+            kv = inputs.kv[KVCacheSpec(spec.sliding_window)]
             cache, slots = allocate(config.num_blocks, config.precision), kv.slot_mapping.values
             copies = kv.blocks_to_copy
-            self._program.copy_blocks(copies.count, cache, size, copies.values)
-        self._program.write_kv(key.num_rows, cache, size, key.array, value.array, slots)
+            self._current_program.copy_blocks(copies.counter, cache, size, copies.values)
+        self._current_program.write_kv(key.counter, cache, size, key.array, value.array, slots)
         self.kv_caches[spec] = cache
 
     def attention(
         self, spec: AttentionSpec, query: Buffer, key: Any = None, value: Any = None
     ) -> Buffer:
-        inputs, out = self._inputs, self._allocate(query.width, query.num_rows)
+        inputs, out = self._current_inputs, self._allocate(query.width, query.counter)
         # The integer kernel takes one sequence, which is what an encoder's stages have. The
         # portable kernels emulate integer products with floats, at half the speed.
         use_integers = self._config.precision != "float32" and self.instruction_set != "portable"
-        if spec.kind == "bidirectional" and inputs is not self.inputs and use_integers:
-            arrays = (out.array, query.array, key.array, value.array)
-            self._program.encoder_attention(out.num_rows, *arrays, spec.head_size, spec.scale)
+        if spec.kind == "bidirectional" and self._is_recording_encoder and use_integers:
+            arrays = (out.counter, out.array, query.array, key.array, value.array)
+            self._current_program.encoder_attention(*arrays, spec.head_size, spec.scale)
             return out
-        if key:
+        if key is not None:
             self.write_kv(spec, key, value)
         # Each row attends to the cache from its entry in `positions` backwards.
         if spec.kind == "cross":
@@ -203,8 +211,8 @@ class CpuGraphBuilder:
             kv, positions = inputs.scratch_kv, inputs.last_positions.values
         else:
             kv, positions = inputs.kv[KVCacheSpec(spec.sliding_window)], inputs.positions.values
-        self._program.paged_attention(
-            out.num_rows,
+        self._current_program.paged_attention(
+            out.counter,
             out.array,
             query.array,
             self.kv_caches[spec],
@@ -223,43 +231,44 @@ class CpuGraphBuilder:
         cross_kv = KVCacheInputs(self.inputs.max_num_tokens, num_positions)
         slot_mapping = np.zeros(num_positions, np.int32)
         self.encoder = Encoder(num_positions, features.array, slot_mapping, cross_kv)
-        self._inputs = BatchInputs(num_positions, num_positions)
-        self._inputs.fill_sequences([num_positions])
+        self._current_inputs = BatchInputs(num_positions, num_positions)
+        self._current_inputs.fill_sequences([num_positions])
+        self._is_recording_encoder = True
         self.next_encoder_stage()
         return features
 
     def next_encoder_stage(self) -> None:
         assert self.encoder
-        self._program = _kernels.Program(self.instruction_set)
-        self.encoder.stages.append(self._program)
+        self._current_program = _kernels.Program(self.instruction_set)
+        self.encoder.stages.append(self._current_program)
 
     def conv1d(self, x: Buffer, spec: LinearSpec, stride: int) -> Buffer:
         """Run a linear layer over overlapping views of the padded frames, with no copy."""
         assert x.base
         windows = sliding_window_view(x.base.array.ravel(), spec.in_features)
         out = _allocate_padded(len(x.array) // stride, spec.output_width)
-        self._record_linear(out, windows[:: stride * x.width], spec, None)
-        return out
+        return self._record_linear(out, windows[:: stride * x.width], spec, None)
 
     def end_encoder(self) -> None:
-        self._program, self._inputs = self.program, self.inputs
+        self._current_program, self._current_inputs = self.program, self.inputs
+        self._is_recording_encoder = False
         self._free_arrays.clear()  # the decoder runs between stages, so it shares no buffer
 
-    def _allocate(self, width: int, num_rows: Ints) -> Buffer:
+    def _allocate(self, width: int, counter: Ints) -> Buffer:
         """Return a buffer for an operation's output, reusing a free array where there is one.
 
         Operations run in the order in which they are recorded, so an array is free for later ones
         as soon as the model drops its last handle to it.
         """
-        shape = (self._inputs.max_num_tokens, width)
+        shape = (self._current_inputs.max_num_tokens, width)
         free = self._free_arrays[shape]
-        buffer = Buffer(free.pop() if free else allocate_lazily(shape, np.float32), num_rows)
+        buffer = Buffer(free.pop() if free else allocate_lazily(shape, np.float32), counter)
         weakref.finalize(buffer, free.append, buffer.array)
         return buffer
 
 
 def _allocate_padded(num_frames: int, width: int) -> Buffer:
     """Allocate frames between two rows of zeros, which are a convolution's padding."""
-    num_rows = np.array([num_frames], np.int32)
-    padded = Buffer(allocate_lazily((num_frames + 2, width), np.float32), num_rows)
-    return Buffer(padded.array[1:-1], num_rows, base=padded)
+    counter = np.array([num_frames], np.int32)
+    padded = Buffer(allocate_lazily((num_frames + 2, width), np.float32), counter)
+    return Buffer(padded.array[1:-1], counter, base=padded)

@@ -15,16 +15,16 @@ _MAX_ARRAY_LENGTH = 2**26
 
 
 class IndexArray:
-    """An int32 array at a fixed address, and a one-element array with its present item count."""
+    """An int32 array at a fixed address, and a one-element array that counts its items."""
 
     def __init__(self, capacity: int, *, values_per_item: int = 1) -> None:
         self.values: NDArray[np.int32] = allocate_lazily((capacity * values_per_item,), np.int32)
-        self.count = np.zeros(1, np.int32)
+        self.counter = np.zeros(1, np.int32)
         self._values_per_item = values_per_item
 
     def fill(self, values: list[int]) -> None:
         self.values[: len(values)] = values
-        self.count[0] = len(values) // self._values_per_item
+        self.counter[0] = len(values) // self._values_per_item
 
 
 class KVCacheInputs:
@@ -45,7 +45,13 @@ class KVCacheInputs:
 
 
 class BatchInputs:
-    """The arrays for a `ForwardBatch`, or for a batch of whole sequences that an encoder reads."""
+    """The arrays for a `ForwardBatch`, or for a batch of whole sequences that an encoder reads.
+
+    Attributes:
+        kv: The arrays for each kind of attention layer. Recording a layer creates its entry.
+        scratch_kv: The arrays for bidirectional attention. That is paged attention over a scratch
+            cache, in which every token attends from its entry in `last_positions`.
+    """
 
     def __init__(self, max_num_tokens: int, max_seq_len: int) -> None:
         self.max_num_tokens = max_num_tokens
@@ -56,8 +62,6 @@ class BatchInputs:
         self.kv: defaultdict[KVCacheSpec, KVCacheInputs] = defaultdict(
             lambda: KVCacheInputs(max_num_tokens, max_seq_len)
         )
-        # Bidirectional attention is paged attention over a scratch cache, in which every token
-        # attends from its sequence's last position.
         self.scratch_kv = KVCacheInputs(max_num_tokens, max_seq_len)
         self.last_positions = IndexArray(max_num_tokens)
 
@@ -76,11 +80,10 @@ class BatchInputs:
         scratch = KVCacheMetadata()
         for length in lengths:
             first_block = len(scratch.block_tables)
+            first_slot = first_block * BLOCK_SIZE
             positions += range(length)
             last_positions += [length - 1] * length
-            scratch.slot_mapping += range(
-                first_block * BLOCK_SIZE, first_block * BLOCK_SIZE + length
-            )
+            scratch.slot_mapping += range(first_slot, first_slot + length)
             scratch.table_starts += [first_block] * length
             scratch.block_tables += range(first_block, first_block + count_blocks(length))
         self.positions.fill(positions)

@@ -17,52 +17,55 @@ from berth.inference.executors.loader import Floats
 
 
 def sample_tokens(
-    instruction_set: str, rows: list[Floats], queries: Sequence[SamplingMetadata]
+    instruction_set: str, rows: list[Floats], metadata: Sequence[SamplingMetadata]
 ) -> list[SamplerOutput]:
-    """Answer `queries[i]` from `rows[i]`. No row is modified, since queries may share one."""
-    rows = [_apply_mask(r, q.mask) if q.mask else r for r, q in zip(rows, queries, strict=True)]
-    # With no filters and no random sample, the pass that normalizes a row finds its candidates too.
-    counts = [
-        max(q.num_top_logprobs, 0 if q.filters or q.random_sample else q.num_candidates)
-        for q in queries
+    """Sample from each row as its metadata says. No row is modified, since one may appear twice."""
+    rows = [_apply_mask(r, m.mask) if m.mask else r for r, m in zip(rows, metadata, strict=True)]
+    # Greedy decoding is top-1 from this call, which also returns each row's log-sum-exp. A row with
+    # filters or random sampling gets its tokens from one of the later calls instead.
+    num_top_ids = [
+        max(m.num_top_logprobs, 0 if m.filters or m.random_sample else m.num_candidates)
+        for m in metadata
     ]
-    log_sums, top_ids = _top_k(instruction_set, rows, counts)
-    chosen = [ids[: query.num_candidates] for ids, query in zip(top_ids, queries, strict=True)]
+    logsumexp, top_ids = _top_k(instruction_set, rows, num_top_ids)
+    candidate_ids = [ids[: m.num_candidates] for ids, m in zip(top_ids, metadata, strict=True)]
 
     filtered = rows.copy()
-    for i, query in enumerate(queries):
-        if query.filters:
-            filtered[i] = rows[i] - (log_sums[i] if query.filter_logprobs else np.float32(0))
-            _apply_filters(filtered[i], query.filters)
+    for i, m in enumerate(metadata):
+        if m.filters:
+            filtered[i] = rows[i] - (logsumexp[i] if m.filter_logprobs else np.float32(0))
+            _apply_filters(filtered[i], m.filters)
 
-    if ranked := [i for i, q in enumerate(queries) if q.filters and not q.random_sample]:
-        counts = [queries[i].num_candidates for i in ranked]
-        _, filtered_top_ids = _top_k(instruction_set, [filtered[i] for i in ranked], counts)
-        for i, ids in zip(ranked, filtered_top_ids, strict=True):
-            chosen[i] = ids
+    filtered_greedy_rows = [i for i, m in enumerate(metadata) if m.filters and not m.random_sample]
+    if filtered_greedy_rows:
+        greedy_scores = [filtered[i] for i in filtered_greedy_rows]
+        num_top_ids = [metadata[i].num_candidates for i in filtered_greedy_rows]
+        _, best_ids = _top_k(instruction_set, greedy_scores, num_top_ids)
+        for i, ids in zip(filtered_greedy_rows, best_ids, strict=True):
+            candidate_ids[i] = ids
 
-    if sampled := [i for i, query in enumerate(queries) if query.random_sample]:
-        tokens = np.empty(len(sampled), np.int32)
-        settings = np.array([queries[i].random_sample for i in sampled], np.float64).ravel()
-        _kernels.sample(instruction_set, tokens, [filtered[i] for i in sampled], settings)
-        for slot, i in enumerate(sampled):
-            chosen[i] = tokens[slot : slot + 1]
+    if random_rows := [i for i, m in enumerate(metadata) if m.random_sample]:
+        sampled_ids = np.empty(len(random_rows), np.int32)
+        settings = np.array([metadata[i].random_sample for i in random_rows], np.float64).ravel()
+        _kernels.sample(instruction_set, sampled_ids, [filtered[i] for i in random_rows], settings)
+        for index, i in enumerate(random_rows):
+            candidate_ids[i] = sampled_ids[index : index + 1]
 
     outputs = []
-    for i, query in enumerate(queries):
-        row, log_sum = rows[i], log_sums[i]
-        if not math.isfinite(log_sum):
+    for i, m in enumerate(metadata):
+        row, row_lse = rows[i], logsumexp[i]
+        if not math.isfinite(row_lse):
             outputs.append(SamplerOutput([], [], [], []))
             continue
-        ids = _drop_padding(chosen[i])
-        logprobs = (row[ids] - log_sum).tolist()
-        scores = filtered[i][ids].tolist() if query.filters else logprobs
+        ids = _drop_padding(candidate_ids[i])
+        logprobs = (row[ids] - row_lse).tolist()
+        scores = filtered[i][ids].tolist() if m.filters else logprobs
         output = SamplerOutput(ids.tolist(), logprobs, scores, [])
-        if query.num_top_logprobs:
-            top = _drop_padding(top_ids[i][: query.num_top_logprobs])
-            output.top_logprobs += zip(top.tolist(), (row[top] - log_sum).tolist(), strict=True)
-        if query.logprob_token_ids:
-            output.requested_logprobs = (row[_as_ids(query.logprob_token_ids)] - log_sum).tolist()
+        if m.num_top_logprobs:
+            top = _drop_padding(top_ids[i][: m.num_top_logprobs])
+            output.top_logprobs += zip(top.tolist(), (row[top] - row_lse).tolist(), strict=True)
+        if m.logprob_token_ids:
+            output.requested_logprobs = (row[_as_ids(m.logprob_token_ids)] - row_lse).tolist()
         outputs.append(output)
     return outputs
 
@@ -73,8 +76,8 @@ def _apply_mask(logits: Floats, mask: SuppressionMask) -> Floats:
     for start, end in mask.banned_ranges:
         row[start:end] = -np.inf
     if (first := mask.favored_from) and (peak := row[first:].max()) > -np.inf:
-        favored_log_sum = peak + np.log(np.exp(row[first:] - peak).sum())
-        if favored_log_sum > row[:first].max():
+        favored_logsumexp = peak + np.log(np.exp(row[first:] - peak).sum())
+        if favored_logsumexp > row[:first].max():
             row[:first] = -np.inf
     return row
 
@@ -98,13 +101,13 @@ def _apply_filters(scores: Floats, filters: LogitsFilters) -> None:
 
 
 def _top_k(
-    instruction_set: str, rows: list[Floats], counts: list[int]
+    instruction_set: str, rows: list[Floats], num_top_ids: list[int]
 ) -> tuple[Floats, list[NDArray[np.int32]]]:
-    """Return each row's log-sum-exp, and the ids of its `counts[i]` highest scores."""
-    log_sums = np.empty(len(rows), np.float32)
-    top_ids = [np.empty(count, np.int32) for count in counts]
-    _kernels.top_k(instruction_set, log_sums, top_ids, rows)
-    return log_sums, top_ids
+    """Return each row's log-sum-exp, and the ids of its `num_top_ids[i]` highest scores."""
+    logsumexp = np.empty(len(rows), np.float32)
+    top_ids = [np.empty(k, np.int32) for k in num_top_ids]
+    _kernels.top_k(instruction_set, logsumexp, top_ids, rows)
+    return logsumexp, top_ids
 
 
 def _as_ids(token_ids: Sequence[int]) -> NDArray[np.int32]:

@@ -50,10 +50,10 @@ class PackRequest:
         return packing.choose_linear_method(self.precision, self.spec.min_bits)
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> tuple[int, ...]:
         spec = self.spec
-        panels, groups, elements = self.method.packed_shape(spec.out_features, spec.in_features)
-        return spec.num_experts * panels, groups, elements
+        num_panels, *panel_shape = self.method.packed_shape(spec.out_features, spec.in_features)
+        return spec.num_experts * num_panels, *panel_shape
 
     @property
     def label(self) -> str:
@@ -114,7 +114,7 @@ def _load_from_cache(
     cache_dir = Path(setting).expanduser() if setting else default_cache_dir(os.environ) / "weights"
     source = checkpoint.path.resolve()
     model_key = _digest(source, precision)
-    path = cache_dir / f"{model_key}-{_compute_stamp(checkpoint, precision)}.weights"
+    path = cache_dir / f"{model_key}-{_hash_content_sources(checkpoint, precision)}.weights"
     with contextlib.suppress(*_READ_ERRORS):
         return _map_file(path, requests)
     try:
@@ -185,8 +185,8 @@ def _remove_stale_files(cache_dir: Path, model_key: str) -> None:
             path.unlink()
 
 
-def _compute_stamp(checkpoint: Checkpoint, precision: str) -> str:
-    """Hash all that the file's content depends on. A packed sample stands for the C layout."""
+def _hash_content_sources(checkpoint: Checkpoint, precision: str) -> str:
+    """Hash all that the file depends on. A packed sample detects a change in the C layout."""
     sample = np.arange(-2500, 2500, dtype=np.float32).reshape(50, 100)
     layout = b"".join(piece.tobytes() for piece in packing.LINEAR_METHODS[precision].pack(sample))
     stats = [path.stat() for path in checkpoint.weight_files()]

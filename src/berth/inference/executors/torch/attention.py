@@ -1,4 +1,4 @@
-"""Attention in plain PyTorch. Queries are [rows, heads, head size]."""
+"""Attention in plain PyTorch. Queries are [rows, heads, head size], with a row for each token."""
 
 from collections.abc import Callable, Iterator
 
@@ -42,7 +42,7 @@ def bidirectional_attention(
     )
     mask = padding.is_token[:, None, None] if padding else None
     out = scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2).flatten(0, 1)
-    return out[padding.places] if padding else out
+    return out[padding.padded_indices] if padding else out
 
 
 def find_slots(
@@ -102,10 +102,8 @@ def _prefill_attention(
     if chunk not in metadata.cached_indices:
         start = max(0, first_position - window + 1) if window else 0
         positions = torch.arange(start, seq_len, device=queries.device)
-        metadata.cached_indices[chunk] = (
-            positions,
-            find_slots(metadata, chunk.table_start, positions),
-        )
+        slots = find_slots(metadata, chunk.table_start, positions)
+        metadata.cached_indices[chunk] = positions, slots
     key_positions, slots = metadata.cached_indices[chunk]
     keys, values = (x[slots].transpose(0, 1)[None] for x in (cache.keys, cache.values))
 

@@ -56,14 +56,14 @@ class AttentionMetadata:
 class SequencePadding(NamedTuple):
     """Converts between whole sequences laid end to end and a padded [sequences, longest] layout."""
 
-    rows: Tensor  # [sequences, longest]: the row that fills each place
+    rows: Tensor  # [sequences, longest]: the row that fills each entry
     is_token: Tensor  # [sequences, longest]: False for padding
-    places: Tensor  # each row's index in the flattened padded layout
+    padded_indices: Tensor  # each row's index in the flattened padded layout
 
 
 @dataclass
 class DeviceBatch:
-    """The tensors that the recorded operations read."""
+    """The tensors that the recorded operations read. Each token of the batch is one row."""
 
     input_ids: Tensor
     positions: Tensor
@@ -78,8 +78,8 @@ def pack_sequences(sequences: Sequence[Sequence[int]], device: torch.device) -> 
     lengths = np.array([len(sequence) for sequence in sequences])[:, None]
     is_token = np.arange(lengths.max()) < lengths
     rows = (is_token.cumsum() - 1).reshape(is_token.shape)
-    positions, places = is_token.nonzero()[1], np.flatnonzero(is_token)
-    arrays = (np.concatenate(sequences), positions, rows, is_token, places)
+    positions, padded_indices = is_token.nonzero()[1], np.flatnonzero(is_token)
+    arrays = (np.concatenate(sequences), positions, rows, is_token, padded_indices)
     tensors = [torch.from_numpy(array).to(device) for array in arrays]
     return DeviceBatch(tensors[0], tensors[1], padding=SequencePadding(*tensors[2:]))
 
@@ -154,7 +154,7 @@ class BatchPacker:
                 append(kv.slot_mapping, num_rows, self._padding_slot),
                 append(positions, num_rows),
                 append(starts, num_rows),
-                append(group_fields, padded_size and 3 * padded_size).view(-1, 3),
+                append(group_fields, 3 * (padded_size or len(groups))).view(-1, 3),
                 self._buffer,  # narrowed below, once the tables' place is known
                 decode_rows,
                 max((positions[row] + 1 for row in decode_rows), default=0),

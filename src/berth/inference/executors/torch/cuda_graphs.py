@@ -1,6 +1,5 @@
 """Captures decode steps as CUDA graphs, one for each of a few batch sizes."""
 
-import bisect
 from collections.abc import Callable
 
 import torch
@@ -11,12 +10,6 @@ Forward = Callable[[], Tensor]  # runs the model on the present batch, and retur
 Capture = Callable[[Forward], Forward]
 
 CAPTURE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192)
-
-
-def find_padded_size(num_rows: int) -> int | None:
-    """Find the smallest captured batch size that holds `num_rows`."""
-    index = bisect.bisect_left(CAPTURE_SIZES, num_rows)
-    return CAPTURE_SIZES[index] if index < len(CAPTURE_SIZES) else None
 
 
 class CudaGraphCapture:

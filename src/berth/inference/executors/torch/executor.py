@@ -63,17 +63,19 @@ class TorchExecutor:
         self._replays: dict[int, cuda_graphs.Forward] = {}  # by padded batch size
         self.kv_cache_specs = graph.kv_cache.specs
         self.encoder_spec: EncoderSpec | None = None
-        positions = graph.num_encoder_positions
-        if encoder := graph.encoder:
-            num_stages = len(encoder.stages) if config.device == "cpu" else _GPU_ENCODER_STAGES
-            sizes = (positions, config.max_encoder_outputs, config.max_model_len)
+        num_positions = graph.num_encoder_positions
+        if graph.encoder_stages:
+            num_stages = (
+                len(graph.encoder_stages) if config.device == "cpu" else _GPU_ENCODER_STAGES
+            )
+            sizes = (num_positions, config.max_encoder_outputs, config.max_model_len)
             self.encoder_spec = EncoderSpec(num_stages, *sizes)
         group_size = min(_MAX_GROUP_SIZE, _MAX_GROUP_QUERIES // graph.queries_per_kv)
         self._max_group_size = max(1, group_size)
         paged_blocks = len(self.kv_cache_specs) * count_blocks(config.max_model_len)
-        max_table_entries = MAX_NUM_SEQS * (paged_blocks + count_blocks(positions))
+        max_table_entries = MAX_NUM_SEQS * (paged_blocks + count_blocks(num_positions))
         limits = (config.max_num_batched_tokens, max_table_entries, self._max_group_size)
-        self._packer = BatchPacker(graph.device, graph.kv_cache, *limits, positions)
+        self._packer = BatchPacker(graph.device, graph.kv_cache, *limits, num_positions)
         has_triton = config.device in ("cuda", "xpu") and self.enable_triton_attention()
         if has_triton and config.device == "cuda" and graph.is_capturable:
             self.enable_graphs(cuda_graphs.CudaGraphCapture())
@@ -134,7 +136,10 @@ class TorchExecutor:
 
     @torch.inference_mode()
     def forward(self, batch: ForwardBatch) -> Tensor | None:
-        """Return the logits, or None for a batch with no tokens. The next call overwrites them."""
+        """Replay the recorded calls, and return the logits, or None for a batch with no tokens.
+
+        The model's own `forward` ran only once, at load time. The next call overwrites the logits.
+        """
         graph = self._graph
         if batch.encoder_stage:
             self._run_encoder_stage(batch.encoder_stage)
@@ -142,56 +147,58 @@ class TorchExecutor:
             return None
         # Graphs hold only decode steps, which have one row for each sequence.
         num_seqs = len(set(batch.kv_metadata[self.kv_cache_specs[0]].table_starts))
-        size = cuda_graphs.find_padded_size(num_rows) if num_seqs == num_rows else None
-        replay = self._replays.get(size or 0)
-        graph.batch = self._packer.pack(batch, size if replay else None)
+        sizes = self._replays.keys() if num_seqs == num_rows else ()
+        padded_size = min((size for size in sizes if size >= num_rows), default=None)
+        graph.batch = self._packer.pack(batch, padded_size)
         for spec, (sources, targets) in graph.batch.blocks_to_copy.items():
             graph.kv_cache.copy_blocks(spec, sources, targets)
-        return (replay or graph.run)()[: len(batch.logits_indices)]
+        logits = self._replays[padded_size]() if padded_size else graph.run()
+        return logits[: len(batch.logits_indices)]
 
     def _run_encoder_stage(self, stage: EncoderStage) -> None:
-        graph, encoder = self._graph, self._graph.encoder
-        assert encoder and self.encoder_spec
+        graph = self._graph
+        assert self.encoder_spec
         if stage.stage_index == 0:
             features = torch.from_numpy(np.ascontiguousarray(stage.features))
-            encoder.features.value = features.to(graph.device, graph.dtype)
+            graph.encoder_features.value = features.to(graph.device, graph.dtype)
             slots = np.add.outer(np.array(stage.block_ids) * BLOCK_SIZE, range(BLOCK_SIZE)).ravel()
-            encoder.slot_mapping = torch.from_numpy(slots[: encoder.num_positions]).to(graph.device)
+            slots = slots[: graph.num_encoder_positions]
+            graph.cross_slot_mapping = torch.from_numpy(slots).to(graph.device)
         # On a GPU, each of the scheduler's stages is several of the model's.
         index, num_stages = stage.stage_index, self.encoder_spec.num_stages
-        start, end = (len(encoder.stages) * i // num_stages for i in (index, index + 1))
-        for tape in encoder.stages[start:end]:
+        start, end = (len(graph.encoder_stages) * i // num_stages for i in (index, index + 1))
+        for tape in graph.encoder_stages[start:end]:
             tape.play()
 
     @torch.inference_mode()
     def execute_model(
-        self, batch: ForwardBatch, queries: Sequence[tuple[int, SamplingMetadata]]
+        self, batch: ForwardBatch, sampling_rows: Sequence[tuple[int, SamplingMetadata]]
     ) -> list[SamplerOutput]:
         try:
-            return self._forward_and_sample(batch, queries)
+            return self._forward_and_sample(batch, sampling_rows)
         except RuntimeError as error:
             if not _is_out_of_memory(error):
                 raise
         # Outside the handler, the traceback no longer keeps the step's tensors alive.
         graph = self._graph
         graph.tape.release()
-        if graph.encoder and batch.encoder_stage:
-            for tape in graph.encoder.stages:
+        if batch.encoder_stage:
+            for tape in graph.encoder_stages:
                 tape.release()
         _empty_cache(graph.device)
         raise DeviceOutOfMemory
 
     def _forward_and_sample(
-        self, batch: ForwardBatch, queries: Sequence[tuple[int, SamplingMetadata]]
+        self, batch: ForwardBatch, sampling_rows: Sequence[tuple[int, SamplingMetadata]]
     ) -> list[SamplerOutput]:
-        if (logits := self.forward(batch)) is None or not queries:
+        if (logits := self.forward(batch)) is None or not sampling_rows:
             return []
         alignments = {
-            i: self._compute_alignment_scores(batch, batch.logits_indices[index])
-            for i, (index, query) in enumerate(queries)
-            if query.return_alignment
+            i: self._compute_alignment_scores(batch, batch.logits_indices[logits_row])
+            for i, (logits_row, metadata) in enumerate(sampling_rows)
+            if metadata.return_alignment
         }
-        return sample_tokens(logits, queries, alignments)
+        return sample_tokens(logits, sampling_rows, alignments)
 
     def _compute_alignment_scores(self, batch: ForwardBatch, row: int) -> Tensor:
         """Compute [alignment heads, tokens, encoder positions] for the sequence ending at `row`."""

@@ -1,7 +1,6 @@
 """Implements a model's operations in PyTorch, by recording calls on a `Tape`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -25,25 +24,24 @@ from berth.models.registry import build_model_definition
 from berth.models.rope import RopeSpec
 
 
-@dataclass
-class Encoder:
-    """A recorded encoder. Its handles hold one input at a time, from stage to stage."""
-
-    num_positions: int
-    features: Handle = field(default_factory=Handle)  # the input, as [frames, channels]
-    # Where the output goes in the cross-attention caches.
-    slot_mapping: Tensor = field(default_factory=lambda: torch.empty(0))
-    stages: list[Tape] = field(default_factory=list)
-
-
 class TorchGraphBuilder:
     """Loads a checkpoint, and records its model's forward pass.
 
-    Allocate `kv_cache` first. To run a batch, set `batch` and call `run`. The other methods are
-    documented in `berth.models.operations`.
+    Most methods implement `berth.models.operations`, and only record a call. The builder is kept
+    after loading, since it owns what was recorded. Allocate `kv_cache` once. Then, to run a batch,
+    set `batch` and call `run`.
+
+    Attributes:
+        is_capturable: Whether a CUDA graph can hold a step. It cannot if the host must read a
+            value in the middle of one.
+        encoder_stages: The encoder's tapes, if the model has one. They work on one input at a time.
+        encoder_features: The encoder's input, as [frames, channels]. Set it before the first stage.
+        cross_slot_mapping: Where the encoder's output goes in the cross-attention caches. Set it
+            before the first stage too.
     """
 
     batch: DeviceBatch
+    cross_slot_mapping: Tensor
 
     def __init__(self, config: EngineConfig) -> None:
         self.device, self.dtype = torch.device(config.device), getattr(torch, config.precision)
@@ -53,16 +51,14 @@ class TorchGraphBuilder:
         self._cos_sin: dict[RopeSpec, Handle] = {}
         self.kv_cache = KVCache(config.num_blocks)
         self.layer_caches: dict[AttentionSpec, LayerKVCache] = {}
-        self.encoder: Encoder | None = None
+        self.encoder_stages: list[Tape] = []
+        self.encoder_features, self.num_encoder_positions = Handle(), 0
         self.decode_attention: attention.DecodeAttention = attention.reference_decode_attention
         self.queries_per_kv = 1
-        self.is_capturable = True  # False if the host must read a value in the middle of a step
-        self.tape = self._tape = Tape()  # `_tape` is being recorded: an encoder's stage, or `tape`
+        self.is_capturable = True
+        self.tape = self._current_tape = Tape()  # an encoder records on tapes of its own
+        self._is_recording_encoder = False
         self._output: Handle = build_model_definition(config.checkpoint).forward(self)
-
-    @property
-    def num_encoder_positions(self) -> int:
-        return self.encoder.num_positions if self.encoder else 0
 
     def run(self) -> Tensor:
         self.tape.play()
@@ -98,24 +94,27 @@ class TorchGraphBuilder:
         weight, activate = self._load_weight(spec, expert), ACTIVATIONS[spec.activation]
         return lambda x: activate(weight.apply(x, bias))
 
+    def _record(self, function: Callable[..., Tensor | None], *inputs: Handle) -> Handle:
+        return self._current_tape.record(function, *inputs)
+
     def _record_with_residual(
         self, function: Callable[[Tensor], Tensor], x: Handle, residual: Handle | None
     ) -> Handle:
         if residual is None:
-            return self._tape.record(function, x)
-        return self._tape.record(lambda x, residual: function(x).add_(residual), x, residual)
+            return self._record(function, x)
+        return self._record(lambda x, residual: function(x).add_(residual), x, residual)
 
     def embed(self, spec: LinearSpec) -> Handle:
         weight = self._load_weight(spec)
-        return self._tape.record(lambda: weight.embed(self.batch.input_ids))
+        return self._record(lambda: weight.embed(self.batch.input_ids))
 
     def add_embeddings(self, x: Handle, spec: EmbeddingSpec) -> Handle:
         table = self._to_device(self._loader.read_embeddings(spec), spec.name)
         if spec.index == "token_type":
-            return self._tape.record(lambda x: x.add_(table[0]), x)
-        if self._tape is not self.tape:  # an encoder has a row for every position
-            return self._tape.record(lambda x: x.add_(table), x)
-        return self._tape.record(lambda x: x.add_(table.index_select(0, self.batch.positions)), x)
+            return self._record(lambda x: x.add_(table[0]), x)
+        if self._is_recording_encoder:  # it has a row for every position
+            return self._record(lambda x: x.add_(table), x)
+        return self._record(lambda x: x.add_(table.index_select(0, self.batch.positions)), x)
 
     def linear(self, x: Handle, spec: LinearSpec, residual: Handle | None = None) -> Handle:
         return self._record_with_residual(self._load_linear(spec), x, residual)
@@ -143,7 +142,7 @@ class TorchGraphBuilder:
             return residual + weighted.sum(1).to(x.dtype)
 
         self.is_capturable = False  # because of `tolist`
-        return self._tape.record(fused_moe, x, router_logits, residual)
+        return self._record(fused_moe, x, router_logits, residual)
 
     def norm(self, x: Handle, spec: NormSpec, residual: Handle | None = None) -> Handle:
         stored_weight, stored_bias = self._loader.read_norm(spec)
@@ -151,16 +150,16 @@ class TorchGraphBuilder:
         bias = None if stored_bias is None else self._to_device(stored_bias, spec.name)
 
         def norm(x: Tensor) -> Tensor:
-            runs = x.unflatten(1, (x.shape[1] // spec.size, spec.size))
+            groups = x.unflatten(1, (x.shape[1] // spec.size, spec.size))
             if bias is None:
-                return functional.rms_norm(runs, weight.shape, weight, spec.eps).flatten(1)
-            return functional.layer_norm(runs, weight.shape, weight, bias, spec.eps).flatten(1)
+                return functional.rms_norm(groups, weight.shape, weight, spec.eps).flatten(1)
+            return functional.layer_norm(groups, weight.shape, weight, bias, spec.eps).flatten(1)
 
         return self._record_with_residual(norm, x, residual)
 
     def split(self, x: Handle, widths: Sequence[int]) -> list[Handle]:
         def select_columns(start: int, end: int) -> Handle:
-            return self._tape.record(lambda x: x[:, start:end], x)
+            return self._record(lambda x: x[:, start:end], x)
 
         ends = accumulate(widths)
         return [select_columns(end - width, end) for width, end in zip(widths, ends, strict=True)]
@@ -178,7 +177,7 @@ class TorchGraphBuilder:
 
         if spec not in self._cos_sin:
             self._cos_sin[spec] = self._record_cos_sin(spec)
-        return self._tape.record(apply_rope, x, self._cos_sin[spec])
+        return self._record(apply_rope, x, self._cos_sin[spec])
 
     def _record_cos_sin(self, spec: RopeSpec) -> Handle:
         frequencies, scale = spec.compute_frequencies(self._max_model_len)
@@ -190,25 +189,29 @@ class TorchGraphBuilder:
             angles = self.batch.positions[:, None, None] * signed
             return (torch.stack([angles.cos(), angles.sin()]) * scale).to(self.dtype)
 
-        return self._tape.record(compute_cos_sin)
+        return self._record(compute_cos_sin)
 
     def select_logits_rows(self, x: Handle) -> Handle:
-        return self._tape.record(lambda x: x.index_select(0, self.batch.logits_indices), x)
+        return self._record(lambda x: x.index_select(0, self.batch.logits_indices), x)
 
     def write_kv(self, spec: AttentionSpec, key: Handle, value: Handle) -> None:
+        """Add the layer to `kv_cache`, which allocates it later, and record the write to it."""
         pool: Pool = "cross" if spec.kind == "cross" else KVCacheSpec(spec.sliding_window)
-        cache = self.kv_cache.add_layer(CacheShape(pool, spec.num_kv_heads, spec.head_size))
-        self.layer_caches[spec], encoder = cache, self.encoder if pool == "cross" else None
+        shape = CacheShape(pool, spec.num_kv_heads, spec.head_size)
+        self.layer_caches[spec] = cache = self.kv_cache.add_layer(shape)
 
         def write(key: Tensor, value: Tensor) -> None:
-            cache.write((encoder or self.batch.attention_metadata[pool]).slot_mapping, key, value)
+            if pool == "cross":
+                cache.write(self.cross_slot_mapping, key, value)
+            else:
+                cache.write(self.batch.attention_metadata[pool].slot_mapping, key, value)
 
-        self._tape.record(write, key, value)
+        self._record(write, key, value)
 
     def attention(
         self, spec: AttentionSpec, query: Handle, key: Any = None, value: Any = None
     ) -> Handle:
-        is_one_sequence = self._tape is not self.tape  # as in an encoder's stages
+        is_one_sequence = self._is_recording_encoder
 
         def attend_bidirectionally(*qkv: Tensor) -> Tensor:
             q, k, v = (x.unflatten(1, (-1, spec.head_size)) for x in qkv)
@@ -221,21 +224,20 @@ class TorchGraphBuilder:
             return attention.paged_attention(heads, cache, metadata, spec.scale, kernel).flatten(1)
 
         if spec.kind == "bidirectional":
-            return self._tape.record(attend_bidirectionally, query, key, value)
-        if key:
+            return self._record(attend_bidirectionally, query, key, value)
+        if key is not None:
             self.write_kv(spec, key, value)
         cache, self.queries_per_kv = self.layer_caches[spec], spec.num_heads // spec.num_kv_heads
-        return self._tape.record(attend_to_cache, query)
+        return self._record(attend_to_cache, query)
 
     def begin_encoder(self, num_frames: int, num_channels: int, num_positions: int) -> Handle:
-        self.encoder = Encoder(num_positions)
+        self.num_encoder_positions, self._is_recording_encoder = num_positions, True
         self.next_encoder_stage()
-        return self.encoder.features
+        return self.encoder_features
 
     def next_encoder_stage(self) -> None:
-        assert self.encoder
-        self._tape = Tape()
-        self.encoder.stages.append(self._tape)
+        self._current_tape = Tape()
+        self.encoder_stages.append(self._current_tape)
 
     def conv1d(self, x: Handle, spec: LinearSpec, stride: int) -> Handle:
         """Run a matrix product over patches, which needs no convolution library on any device."""
@@ -244,7 +246,7 @@ class TorchGraphBuilder:
             patches = functional.pad(x, (0, 0, 1, 1)).unfold(0, spec.kernel_size, stride)
             return patches.transpose(1, 2).flatten(1)
 
-        return self.linear(self._tape.record(extract_patches, x), spec)
+        return self.linear(self._record(extract_patches, x), spec)
 
     def end_encoder(self) -> None:
-        self._tape = self.tape
+        self._current_tape, self._is_recording_encoder = self.tape, False

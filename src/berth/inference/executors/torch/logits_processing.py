@@ -1,4 +1,4 @@
-"""Applies masks and filters in place to a batch of scores, [queries, vocabulary].
+"""Applies masks and filters in place to a batch of scores, [rows, vocabulary].
 
 The indices are computed on the host, so nothing here waits for the device.
 """
@@ -40,8 +40,8 @@ def apply_masks(scores: Tensor, masks: Sequence[SuppressionMask | None]) -> None
 
     if any(favored_from := [(mask and mask.favored_from) or 0 for mask in masks]):
         is_other = token_ids < upload(favored_from, scores)[:, None]
-        favored_log_sum = scores.masked_fill(is_other, _BANNED).logsumexp(1)
-        favored_win = favored_log_sum > scores.masked_fill(~is_other, _BANNED).amax(1)
+        favored_logsumexp = scores.masked_fill(is_other, _BANNED).logsumexp(1)
+        favored_win = favored_logsumexp > scores.masked_fill(~is_other, _BANNED).amax(1)
         scores.masked_fill_(is_other & favored_win[:, None], _BANNED)
 
 
@@ -60,10 +60,8 @@ def apply_filters(scores: Tensor, filters: Sequence[LogitsFilters | None]) -> No
             generated[row], counts = np.unique(f.output_token_ids, return_counts=True)
             count_penalties.append(-f.presence_penalty - f.frequency_penalty * counts)
     if seen:
-        indices, penalty = (
-            _flatten_indices(scores, seen),
-            _concatenate(scores, repetition_penalties),
-        )
+        indices = _flatten_indices(scores, seen)
+        penalty = _concatenate(scores, repetition_penalties)
         values = flat[indices]
         flat.index_copy_(0, indices, torch.where(values < 0, values * penalty, values / penalty))
     if generated:
