@@ -14,8 +14,8 @@ from benchmarks.shapes import llama_3b
 from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS, Prompts, Workload, download_model
 from berth.checkpoints.store import open_checkpoint
 from berth.hardware.cpu import probe_cpu
-from berth.models.profile import profile_model
-from berth.models.registry import load_model
+from berth.models.registry import build_model_definition
+from berth.models.tracing import compute_model_sizes
 
 _ALLOWANCE_BYTES = 300e6
 
@@ -66,10 +66,13 @@ def compare(work: Workload, contenders: servers.Contenders, pairs: int) -> str:
 
 
 def measure_memory(contenders: servers.Contenders) -> str:
-    profile, work = profile_model(load_model(open_checkpoint(contenders.model))), WORKLOADS["batch"]
-    weights_bytes = profile.num_parameters  # their int8 scales count against the allowance
+    sizes, work = (
+        compute_model_sizes(build_model_definition(open_checkpoint(contenders.model))),
+        WORKLOADS["batch"],
+    )
+    weights_bytes = sizes.num_parameters  # their int8 scales count against the allowance
     # Each token has a key and a value, in float16.
-    token_bytes = sum(2 * 2 * cache.num_kv_heads * cache.head_size for cache in profile.kv_caches)
+    token_bytes = sum(2 * 2 * cache.num_kv_heads * cache.head_size for cache in sizes.kv_caches)
     cache_bytes = work.clients * (work.prompt_tokens + work.new_tokens) * token_bytes
 
     def line(when: str, pid: int, in_use_bytes: int) -> str:
