@@ -57,11 +57,11 @@ def test_samples_follow_the_distribution_that_transformers_uses(instruction_set,
     expected = scores.softmax(-1)[0].numpy()
 
     # Evenly spaced uniform values hit each token in proportion, to within one.
-    queries = [
+    metadata = [
         SamplingMetadata(random_sample=RandomSample(*settings, (i + 0.5) / num_samples))
         for i in range(num_samples)
     ]
-    outputs = sample_tokens(instruction_set, [row] * num_samples, queries)
+    outputs = sample_tokens(instruction_set, [row] * num_samples, metadata)
     token_ids = [output.token_ids[0] for output in outputs]
     assert np.abs(np.bincount(token_ids, minlength=len(row)) - expected * num_samples).max() < 1.01
     assert expected[token_ids].all()
@@ -97,7 +97,7 @@ def test_filters_change_the_choice_but_not_the_logprobs_or_the_row():
 @pytest.mark.parametrize("sample", [None, RandomSample(1, 5, 0.9, 0, 0.5)])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_non_finite_row_gives_no_token_and_affects_no_other(instruction_set, sample, value):
-    broken, queries = random_logits(100), [SamplingMetadata(random_sample=sample)] * 2
+    broken, metadata = random_logits(100), [SamplingMetadata(random_sample=sample)] * 2
     broken[37] = value
-    outputs = sample_tokens(instruction_set, [broken, random_logits(100)], queries)
+    outputs = sample_tokens(instruction_set, [broken, random_logits(100)], metadata)
     assert [len(output.token_ids) for output in outputs] == [0, 1]

@@ -21,8 +21,8 @@ from tests.support.engines import DEVICE
 VOCAB_SIZE = 3001
 
 
-def make_random_queries(count):
-    """Make queries for 8 rows of logits, with every feature in random combinations."""
+def make_random_sampling_rows(count):
+    """Make sampling metadata for 8 rows of logits, with every feature in random combinations."""
     rng = random.Random(0)
 
     def token_ids(limit):
@@ -63,10 +63,12 @@ def make_random_queries(count):
 
 def test_a_mixed_batch_matches_the_cpu_sampler():
     logits = np.random.default_rng(0).standard_normal((8, VOCAB_SIZE), np.float32) * 3
-    queries = make_random_queries(300)
-    rows = [logits[row] for row, _ in queries]
-    expected = cpu_sampler.sample_tokens("portable", rows, [query for _, query in queries])
-    actual = sampler.sample_tokens(torch.tensor(logits, device=DEVICE), queries, {})
+    sampling_rows = make_random_sampling_rows(300)
+    rows = [logits[row] for row, _ in sampling_rows]
+    expected = cpu_sampler.sample_tokens(
+        "portable", rows, [metadata for _, metadata in sampling_rows]
+    )
+    actual = sampler.sample_tokens(torch.tensor(logits, device=DEVICE), sampling_rows, {})
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.token_ids == theirs.token_ids
         for field in ("logprobs", "scores", "top_logprobs", "requested_logprobs"):
@@ -88,7 +90,7 @@ def test_sampling_waits_for_the_device_only_once():
     logits = torch.empty(8, VOCAB_SIZE, device="meta")
     alignments = {0: torch.empty(2, 3, 4, device="meta")}
     with TransferCounter() as transfers, mock.patch.object(sampler, "_build_outputs"):
-        sampler.sample_tokens(logits, make_random_queries(40), alignments)
+        sampler.sample_tokens(logits, make_random_sampling_rows(40), alignments)
     assert transfers.count == 1
 
 
@@ -97,5 +99,8 @@ def test_sampling_waits_for_the_device_only_once():
 def test_a_non_finite_row_gives_no_token_and_affects_no_other(sample, value):
     logits = torch.randn(2, 100, device=DEVICE)
     logits[0, 37] = value
-    queries = [(row, SamplingMetadata(random_sample=sample)) for row in (0, 1)]
-    assert [len(out.token_ids) for out in sampler.sample_tokens(logits, queries, {})] == [0, 1]
+    sampling_rows = [(row, SamplingMetadata(random_sample=sample)) for row in (0, 1)]
+    assert [len(out.token_ids) for out in sampler.sample_tokens(logits, sampling_rows, {})] == [
+        0,
+        1,
+    ]
