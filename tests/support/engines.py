@@ -9,9 +9,9 @@ from berth.checkpoints.store import open_checkpoint
 from berth.inference.config import EngineConfig
 from berth.inference.core.request import EngineRequest
 from berth.inference.executor_interface import ForwardBatch, KVCacheMetadata, KVCacheSpec
+from berth.inference.executors import factory
 from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.sampler import sample_tokens
-from berth.inference.executors.factory import load_model_runner
 from berth.inference.sampling.params import SamplingParams
 from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
@@ -23,7 +23,7 @@ def load_executor(folder, precision="float32", *, threads=2, blocks=512, kind="c
     device = DEVICE if kind == "torch" else "cpu"
     settings = {"executor": kind, "device": device, "precision": precision, "threads": threads}
     sizes = {"max_model_len": 1024, "kv_cache_tokens": blocks * BLOCK_SIZE}
-    return load_model_runner(make_config(folder, **settings, **sizes))
+    return factory.load_executor(make_config(folder, **settings, **sizes))
 
 
 def make_config(folder, **settings):
@@ -91,7 +91,7 @@ class FakeExecutor:
         self._compute_logits = compute_logits
         self._blocks = defaultdict(lambda: [None] * BLOCK_SIZE)
 
-    def execute_model(self, batch, queries):
+    def execute_model(self, batch, sampling_rows):
         metadata = batch.kv_metadata[KVCacheSpec()]
         copies = metadata.blocks_to_copy
         for source, target in zip(copies[::2], copies[1::2], strict=True):
@@ -99,10 +99,12 @@ class FakeExecutor:
         for slot, token_id in zip(metadata.slot_mapping, batch.input_ids, strict=True):
             self._blocks[slot // BLOCK_SIZE][slot % BLOCK_SIZE] = token_id
         rows = []
-        for row, _ in queries:
+        for row, _ in sampling_rows:
             index = batch.logits_indices[row]
             length = batch.positions[index] + 1
             table = metadata.block_tables[metadata.table_starts[index] :][: count_blocks(length)]
             token_ids = [token_id for block in table for token_id in self._blocks[block]][:length]
             rows.append(np.array(self._compute_logits(token_ids), np.float32))
-        return sample_tokens(_kernels.instruction_sets()[0], rows, [query for _, query in queries])
+        return sample_tokens(
+            _kernels.instruction_sets()[0], rows, [metadata for _, metadata in sampling_rows]
+        )

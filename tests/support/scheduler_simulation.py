@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from hypothesis import strategies as st
 
 from berth.inference.core.kv_cache_manager import KVCacheManager
-from berth.inference.core.scheduler import Request, Scheduler, max_new_tokens_in_cache
+from berth.inference.core.scheduler import Scheduler, SchedulerRequest, max_new_tokens_in_cache
 from berth.inference.executor_interface import NO_BLOCK, KVCacheSpec
 from berth.inference.sampling.strategy import Branch
 from berth.protocol.engine_limits import BLOCK_SIZE
@@ -46,7 +46,7 @@ class Simulation:
         if room := max_new_tokens_in_cache(self.cache.num_blocks, len(prompt), num_seqs):
             self.events["added"] += 1
             max_tokens, salt = min(room, rng.choice([1, 5, 40, 90])), rng.choice([b"", b"x"])
-            request = Request(self.events["added"], prompt, max_tokens, num_seqs, salt)
+            request = SchedulerRequest(self.events["added"], prompt, max_tokens, num_seqs, salt)
             if rng.random() < 0.2:
                 request.num_encoder_stages = rng.randint(1, 3)
                 request.num_cross_blocks = rng.randint(1, 6)
@@ -76,7 +76,7 @@ class Simulation:
             request = scheduled.request
             self.events["preempted"] += request.num_preemptions > 0
             self.events["cached"] += request.num_cached_tokens > 0
-            self.scheduler.complete(
+            self.scheduler.update_from_output(
                 scheduled, self._branch(request) if scheduled.needs_logits else []
             )
 
@@ -147,7 +147,7 @@ class Simulation:
     def _check_ref_counts(self):
         sequences = [sequence for request in self.expected for sequence in request.sequences]
         cross_blocks = [block for request in self.expected for block in request.cross_blocks]
-        references = {self.scheduler.cross_pool: Counter(cross_blocks)}
+        references = {self.scheduler.cross_attention_pool: Counter(cross_blocks)}
         for spec, pool in self.cache.pools.items():
             blocks = (block for sequence in sequences for block in sequence.block_tables[spec])
             references[pool] = Counter(block for block in blocks if block != NO_BLOCK)

@@ -16,7 +16,7 @@ class EngineConfig:
         kv_cache_tokens: The capacity of the KV cache. An embedding model has no cache, and takes
             this as the most tokens in one batch.
         executor: "cpu" for Berth's C kernels, or "torch" for PyTorch.
-        device: The device's name in PyTorch, such as "cuda:0".
+        device: The device's type in PyTorch, such as "cuda".
         max_encoder_outputs: How many audio windows a speech model decodes at once.
         split_reasoning: Whether a chat response separates reasoning from content.
         speculation: Whether to use n-gram speculative decoding, where the executor allows it.

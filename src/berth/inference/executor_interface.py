@@ -68,9 +68,10 @@ class ForwardBatch:
         positions: For each token, its position in its sequence.
         request_starts: For each token, the index of its request's first token in the batch. The
             sequences of one request may share blocks, which attention can then read only once.
+            Unlike vLLM's `query_start_loc`, it is only compared, to tell requests apart.
         logits_indices: The indices of the tokens that need logits.
         cross_kv_metadata: The cross-attention block tables. The decoder only reads these blocks,
-            so there are no slots or copies.
+            so there are no slots or copies. The tables are empty for a decoder-only model.
         encoder_stage: The encoder work to do in this step, if there is any.
     """
 
@@ -116,7 +117,7 @@ class SuppressionMask:
     favored_from: int | None = None
 
 
-class RandomSample(NamedTuple):
+class RandomSamplingParams(NamedTuple):
     """The settings and the random number for sampling one token. Executors hold no random state."""
 
     temperature: float
@@ -140,13 +141,17 @@ class SamplingMetadata:
     """
 
     num_candidates: int = 1
-    random_sample: RandomSample | None = None
+    random_sample: RandomSamplingParams | None = None
     filters: LogitsFilters | None = None
     filter_logprobs: bool = False
     num_top_logprobs: int = 0
     mask: SuppressionMask | None = None
     logprob_token_ids: Sequence[int] = ()
     return_alignment: bool = False
+
+
+# An index into `ForwardBatch.logits_indices`, and what to take from it. An index may be repeated.
+SamplingRow = tuple[int, SamplingMetadata]
 
 
 @dataclass(slots=True)
@@ -171,6 +176,8 @@ class DeviceOutOfMemory(Exception):
 class Executor(Protocol):
     """Runs batches through a model, and owns the memory of the KV cache."""
 
+    encoder_spec: EncoderSpec | None  # None for a decoder-only model.
+
     @property
     def description(self) -> str:
         """The kernels or the device in use, for the start-up message."""
@@ -179,20 +186,13 @@ class Executor(Protocol):
     def kv_cache_specs(self) -> Sequence[KVCacheSpec]: ...
 
     def execute_model(
-        self, batch: ForwardBatch, queries: Sequence[tuple[int, SamplingMetadata]]
+        self, batch: ForwardBatch, sampling_rows: Sequence[SamplingRow], /
     ) -> list[SamplerOutput]:
-        """Run the batch, and return one output for each query.
-
-        A query here is a request to sample, and not an attention query. It pairs a row of logits,
-        as an index into `batch.logits_indices`, with what to take from that row. Several queries
-        may read the same row.
-        """
+        """Run the batch, and return one output for each sampling row."""
 
 
-class ModelRunner(Executor, Protocol):
-    """An executor that has loaded a checkpoint, which may have an encoder."""
-
-    encoder_spec: EncoderSpec | None
+ModelRunner = Executor
+RandomSample = RandomSamplingParams
 
 
 class Embedder(Protocol):

@@ -5,7 +5,7 @@ from berth.inference.core.engine import EngineCore
 from berth.inference.core.request import RequestOutput, SchedulerStats
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.text.input_processor import InputProcessor, Prompt
-from berth.models.registry import load_model
+from berth.models.registry import build_model_definition
 
 
 class LLMEngine:
@@ -24,7 +24,7 @@ class LLMEngine:
 
     def __init__(self, config: EngineConfig) -> None:
         """Load the tokenizer, the chat template and the weights."""
-        vocab_size = load_model(config.checkpoint).config.vocab_size
+        vocab_size = build_model_definition(config.checkpoint).config.vocab_size
         self.input_processor = InputProcessor(config, vocab_size)
         self.core = EngineCore.from_config(config)
 

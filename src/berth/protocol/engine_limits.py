@@ -1,4 +1,7 @@
-"""The built-in engine's fixed sizes, which the engine and its memory estimator must agree on."""
+"""The built-in engine's fixed sizes, which the engine and its memory estimator must agree on.
+
+They are in this package because `engines/` may not import `inference/`.
+"""
 
 BLOCK_SIZE = 16  # Tokens in one KV cache block. The C kernels are compiled for this size.
 MAX_NUM_SEQS = 192  # Sequences in one step of a generative model. Each beam is a sequence.

@@ -1,4 +1,4 @@
-"""The engine's inner loop: schedule a batch, execute it, and advance each request's search."""
+"""The engine's inner loop: schedule a batch, execute it, and give each request its new tokens."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,18 +11,19 @@ from berth.inference.core.request import (
     EngineRequest,
     RequestOutput,
 )
-from berth.inference.core.scheduler import Request, ScheduledRequest, Scheduler
+from berth.inference.core.scheduler import ScheduledRequest, Scheduler, SchedulerRequest
 from berth.inference.executor_interface import (
     DeviceOutOfMemory,
     EncoderSpec,
     Executor,
     SamplerOutput,
-    SamplingMetadata,
+    SamplingRow,
 )
-from berth.inference.executors.factory import load_model_runner
+from berth.inference.executors.factory import load_executor
 from berth.inference.sampling.beam_search import BeamSearch
-from berth.inference.sampling.policy import DecodingPolicy, GrammarError
-from berth.inference.sampling.sampler import Sampler, SpeculativeSampler
+from berth.inference.sampling.grammar_state import GrammarError
+from berth.inference.sampling.policy import DecodingPolicy
+from berth.inference.sampling.sampler import SamplingStrategy, SpeculativeStrategy
 from berth.inference.sampling.strategy import SearchStrategy
 from berth.protocol.engine_limits import CPU_MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, count_blocks
 
@@ -36,11 +37,11 @@ _OUT_OF_MEMORY_MESSAGE = (
 
 @dataclass(slots=True)
 class _RequestState:
-    """An unfinished request: the scheduler's record of it, and the search that is under way."""
+    """An unfinished request: the scheduler's record of it, and the strategy that decodes it."""
 
-    request: Request
+    request: SchedulerRequest
     strategy: SearchStrategy
-    passes: DecoderPasses | None = None  # Only with an encoder.
+    decoder_passes: DecoderPasses | None = None  # It is None for a decoder-only model.
     error: str | None = None
 
 
@@ -70,11 +71,11 @@ class EngineCore:
     @classmethod
     def from_config(cls, config: EngineConfig) -> Self:
         """Load the model's weights and allocate its KV cache."""
-        runner, token_budget = load_model_runner(config), config.max_num_batched_tokens
+        executor, token_budget = load_executor(config), config.max_num_batched_tokens
         # Speculation must not change the output. That needs the batch-invariant CPU executor.
         speculates = config.speculation and config.executor == "cpu"
         draft_limit = MAX_SPECULATIVE_BATCH_TOKENS if speculates else 0
-        return cls(runner, config.num_blocks, token_budget, runner.encoder_spec, draft_limit)
+        return cls(executor, config.num_blocks, token_budget, executor.encoder_spec, draft_limit)
 
     @property
     def has_unfinished_requests(self) -> bool:
@@ -98,16 +99,16 @@ class EngineCore:
         """Run one batch, and return an output for each request that has new text or finished."""
         self._propose_drafts()
         batch, scheduled_requests = self.scheduler.schedule()
-        queries: list[tuple[int, SamplingMetadata]] = []
-        spans = []  # Each scheduled request's slice of the queries, and so of the sampler outputs.
+        sampling_rows: list[SamplingRow] = []
+        spans = []  # Each scheduled request's slice of the rows, and so of the sampler outputs.
         for scheduled in scheduled_requests:
-            start = len(queries)
+            start = len(sampling_rows)
             if scheduled.needs_logits:
-                queries += self._make_queries(scheduled)
-            spans.append(slice(start, len(queries)))
+                sampling_rows += self._make_sampling_rows(scheduled)
+            spans.append(slice(start, len(sampling_rows)))
 
         try:
-            sampler_outputs = self.executor.execute_model(batch, queries)
+            sampler_outputs = self.executor.execute_model(batch, sampling_rows)
         except DeviceOutOfMemory:
             failed_ids = [scheduled.request.id for scheduled in scheduled_requests]
             if batch.encoder_stage:
@@ -118,25 +119,31 @@ class EngineCore:
 
         outputs = []
         for scheduled, span in zip(scheduled_requests, spans, strict=True):
-            if not scheduled.needs_logits:
-                self.scheduler.complete(scheduled, [])
+            if not scheduled.needs_logits:  # A partial prefill only commits its blocks.
+                self.scheduler.update_from_output(scheduled, [])
             elif output := self._advance(scheduled, sampler_outputs[span]):
                 outputs.append(output)
         return outputs
 
-    def _add_decoder_request(self, request_id: int, given: EngineRequest) -> _RequestState:
-        prompt, params = given.prompt_token_ids, given.params
-        policy = DecodingPolicy(params, prompt, given.detokenize, given.grammar)
-        request = Request(request_id, prompt, policy.max_tokens, params.num_seqs, given.cache_salt)
+    def _add_decoder_request(self, request_id: int, engine_request: EngineRequest) -> _RequestState:
+        prompt, params = engine_request.prompt_token_ids, engine_request.params
+        policy = DecodingPolicy(params, prompt, engine_request.detokenize, engine_request.grammar)
+        request = SchedulerRequest(
+            request_id, prompt, policy.max_tokens, params.num_seqs, engine_request.cache_salt
+        )
         self.scheduler.add_request(request)
         if params.is_beam_search:
             return _RequestState(request, BeamSearch(policy))
-        if self._max_speculative_batch_tokens and params.num_seqs == 1 and not given.grammar:
-            return _RequestState(request, SpeculativeSampler(policy, prompt))
-        return _RequestState(request, Sampler(policy))
+        if (
+            self._max_speculative_batch_tokens
+            and params.num_seqs == 1
+            and not engine_request.grammar
+        ):
+            return _RequestState(request, SpeculativeStrategy(policy, prompt))
+        return _RequestState(request, SamplingStrategy(policy))
 
     def _add_encoder_decoder_request(
-        self, request_id: int, given: EncoderDecoderRequest
+        self, request_id: int, engine_request: EncoderDecoderRequest
     ) -> _RequestState:
         """Queue a request's encoder and its first decoder pass.
 
@@ -145,41 +152,43 @@ class EngineCore:
         it stays out of the prefix cache.
         """
         assert self._encoder_spec, "This model has no encoder."
-        prompt, strategy = next(given.passes)
-        request = Request(
+        prompt, strategy = next(engine_request.passes)
+        request = SchedulerRequest(
             request_id,
             prompt[:1],
             self._encoder_spec.max_decoder_len,
-            given.num_seqs,
+            engine_request.num_seqs,
             cache_salt=None,
             num_encoder_stages=self._encoder_spec.num_stages,
             num_cross_blocks=count_blocks(self._encoder_spec.num_positions),
-            encoder_features=given.features,
+            encoder_features=engine_request.features,
         )
         self.scheduler.add_request(request)
         request.sequences[0].token_ids = list(prompt)
-        return _RequestState(request, strategy, given.passes)
+        return _RequestState(request, strategy, engine_request.passes)
 
     def _propose_drafts(self) -> None:
         """Fill a small batch with draft tokens. A large batch has no spare compute for them."""
         running, limit = self.scheduler.running, self._max_speculative_batch_tokens
+        # Each request needs room for one real token and one draft token.
         if not running or len(running) > limit // 2:
             return
         num_tokens = sum(seq.num_uncomputed for request in running for seq in request.sequences)
         max_drafts = (limit - num_tokens) // len(running)
         for request in running:
             strategy = self._states[request.id].strategy
-            if isinstance(strategy, SpeculativeSampler):
+            if isinstance(strategy, SpeculativeStrategy):
                 drafts = strategy.proposer.propose(max_drafts) if max_drafts > 0 else []
                 request.draft_token_ids = drafts
 
-    def _make_queries(self, scheduled: ScheduledRequest) -> list[tuple[int, SamplingMetadata]]:
+    def _make_sampling_rows(self, scheduled: ScheduledRequest) -> list[SamplingRow]:
         """Return a request's sampling metadata, each with its row in the batch's logits."""
         state, first_row = self._states[scheduled.request.id], scheduled.first_logits_row
-        if isinstance(state.strategy, SpeculativeSampler):
+        if isinstance(state.strategy, SpeculativeStrategy):
+            # The scheduler may have shortened the draft.
             state.strategy.draft_token_ids = state.request.draft_token_ids
         try:
-            return [(first_row + row, metadata) for row, metadata in state.strategy.make_queries()]
+            return [(first_row + row, each) for row, each in state.strategy.make_sampling_rows()]
         except GrammarError as error:
             state.error = f"Generation cannot continue under the request's schema: {error}."
             return []
@@ -187,25 +196,25 @@ class EngineCore:
     def _advance(
         self, scheduled: ScheduledRequest, sampler_outputs: list[SamplerOutput]
     ) -> RequestOutput | None:
-        """Give a request's search its new tokens, and tell the scheduler what continues."""
+        """Give a request's strategy its new tokens, and tell the scheduler what continues."""
         request, state = scheduled.request, self._states[scheduled.request.id]
         error, result = state.error, None
         if not all(output.token_ids for output in sampler_outputs):
             error = "The model produced no allowed token with a finite score."
         branches, completions = ([], []) if error else state.strategy.advance(sampler_outputs)
 
-        if state.passes is None:
+        if state.decoder_passes is None:  # This is a text request, which has only one pass.
             request.num_seqs = state.strategy.num_seqs
         elif not branches and not error:
             try:
-                prompt, state.strategy = next(state.passes)
+                prompt, state.strategy = next(state.decoder_passes)
             except StopIteration as last_pass:
                 result = last_pass.value
             else:
                 self.scheduler.restart(scheduled, prompt)
                 return None
 
-        self.scheduler.complete(scheduled, branches)
+        self.scheduler.update_from_output(scheduled, branches)
         finished = not branches
         if finished:
             del self._states[request.id]

@@ -57,6 +57,7 @@ class KVCacheManager:
     """Assigns blocks to sequences, from one `BlockPool` for each kind of attention layer.
 
     In each step, the scheduler calls `allocate_slots` before the forward pass and `commit` after.
+    Unlike vLLM's, `allocate_slots` also writes the batch's slot mapping and block tables.
     """
 
     def __init__(self, num_blocks: Mapping[KVCacheSpec, int]) -> None:
@@ -86,22 +87,22 @@ class KVCacheManager:
         """Release a sequence's blocks. It keeps its tokens, so it can be recomputed."""
         self._replace_tables(sequence, {spec: [] for spec in self.pools}, 0)
 
-    def reuse_prefix(self, sequence: Sequence, limit: int) -> int:
-        """Skip the longest cached prefix of at most `limit` tokens. Returns the tokens skipped."""
+    def reuse_prefix(self, sequence: Sequence, max_tokens: int) -> int:
+        """Skip the longest cached prefix of at most `max_tokens`, and return the tokens skipped."""
         if sequence.cache_salt is None:
             return 0
         num_hits = num_own_blocks = sequence.num_computed // BLOCK_SIZE
-        # For each pool, the index after its latest miss. A miss is harmless in a sliding window's
-        # pool if the block is outside the window of the first token that will be computed.
-        hit_starts = dict.fromkeys(self.pools, 0)
-        for index in range(num_own_blocks, limit // BLOCK_SIZE):
+        # A miss is harmless in a sliding window's pool if the block is outside the window of the
+        # first token that will be computed.
+        first_block_after_miss = dict.fromkeys(self.pools, 0)
+        for index in range(num_own_blocks, max_tokens // BLOCK_SIZE):
             for spec, pool in self.pools.items():
                 if pool.get_cached_block(sequence.hash_block(index)) is None:
-                    hit_starts[spec] = index + 1
-            end = (index + 1) * BLOCK_SIZE
-            if all(start <= _find_window_start(spec, end) for spec, start in hit_starts.items()):
+                    first_block_after_miss[spec] = index + 1
+            end, misses = (index + 1) * BLOCK_SIZE, first_block_after_miss.items()
+            if all(start <= _find_window_start(spec, end) for spec, start in misses):
                 num_hits = index + 1
-            elif any(start > _find_window_start(spec, limit) for spec, start in hit_starts.items()):
+            elif any(start > _find_window_start(spec, max_tokens) for spec, start in misses):
                 break
         if num_hits == num_own_blocks:
             return 0

@@ -4,8 +4,9 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from berth.inference.sampling.grammar_state import GrammarState
 from berth.inference.sampling.params import SamplingParams
-from berth.inference.sampling.policy import Detokenizer, GrammarState
+from berth.inference.sampling.policy import Detokenizer
 from berth.inference.sampling.strategy import CompletionOutput, SearchStrategy
 from berth.protocol.tool_calls.base import ParserFactory
 

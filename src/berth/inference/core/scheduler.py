@@ -21,11 +21,13 @@ _LONG_PROMPT_SHARE = 1 / 8  # The part of a step that long prompts get while oth
 
 
 @dataclass(eq=False)
-class Request:
+class SchedulerRequest:
     """The scheduler's record of one request.
 
     Attributes:
         num_seqs: The most sequences that it can still have at once. The engine may lower this.
+        num_cross_blocks: How many blocks of the cross-attention cache its encoder fills. It is 0
+            for a decoder-only model, and then `cross_blocks` stays empty.
         num_encoder_stages: How many encoder stages must run before the prompt.
         draft_token_ids: Proposed next tokens, for a request with one sequence. The scheduler cuts
             the list to what the next step has room to verify.
@@ -62,7 +64,7 @@ class ScheduledRequest:
         first_logits_row: The index of the first of those rows in the batch's logits.
     """
 
-    request: Request
+    request: SchedulerRequest
     chunks: list[Chunk]
     needs_logits: bool
     first_logits_row: int = 0
@@ -88,8 +90,8 @@ def max_new_tokens_in_cache(num_blocks: int, prompt_len: int, num_seqs: int) -> 
 class Scheduler:
     """Chooses the tokens of each step and allocates their KV cache slots.
 
-    A step is one call of `schedule`, a forward pass, and then one call of `complete` or `restart`
-    for each scheduled request.
+    A step is one call of `schedule`, a forward pass, and then one call of `update_from_output` or
+    `restart` for each scheduled request.
     """
 
     def __init__(
@@ -101,15 +103,15 @@ class Scheduler:
     ) -> None:
         assert max_num_seqs < max_num_batched_tokens, "Decoding must leave room for a prefill."
         self.kv_cache = kv_cache
-        self.cross_pool = BlockPool(num_cross_blocks)
+        self.cross_attention_pool = BlockPool(num_cross_blocks)
         self._max_num_batched_tokens = max_num_batched_tokens
         self._max_num_seqs = max_num_seqs
         # Both are oldest first, and every running request is older than every waiting one.
-        self.running: list[Request] = []
-        self.waiting: deque[Request] = deque()
+        self.running: list[SchedulerRequest] = []
+        self.waiting: deque[SchedulerRequest] = deque()
         self._num_preemptions = self._num_draft_tokens = self._num_accepted_tokens = 0
 
-    def add_request(self, request: Request) -> None:
+    def add_request(self, request: SchedulerRequest) -> None:
         """Queue a request. Raises `ValueError` if it could not run even on its own."""
         prompt, num_blocks = request.prompt_token_ids, self.kv_cache.num_blocks
         if (
@@ -117,13 +119,13 @@ class Scheduler:
             or request.num_seqs > self._max_num_seqs
             or request.max_tokens
             > max_new_tokens_in_cache(num_blocks, len(prompt), request.num_seqs)
-            or request.num_cross_blocks > self.cross_pool.num_blocks
+            or request.num_cross_blocks > self.cross_attention_pool.num_blocks
         ):
             raise ValueError(f"Request {request.id} is empty, or too large ever to be scheduled.")
         request.sequences = [self.kv_cache.create_sequence(prompt, request.cache_salt)]
         self.waiting.append(request)
 
-    def remove_request(self, request: Request) -> None:
+    def remove_request(self, request: SchedulerRequest) -> None:
         """Remove a request, finished or not, and free its blocks."""
         (self.running if request in self.running else self.waiting).remove(request)
         self._free_blocks(request)
@@ -149,8 +151,11 @@ class Scheduler:
                 break
         return batch, scheduled_requests
 
-    def complete(self, scheduled: ScheduledRequest, branches: list[Branch]) -> None:
-        """Record a step's result. If the request got logits and has no branches, it is finished."""
+    def update_from_output(self, scheduled: ScheduledRequest, branches: list[Branch]) -> None:
+        """Record a step's result, and fork or free sequences to match the branches.
+
+        A partial prefill has no branches. A request that got logits and has none is finished.
+        """
         request, kv_cache = scheduled.request, self.kv_cache
         accepted: list[int] = []
         if request.draft_token_ids and branches:
@@ -200,7 +205,7 @@ class Scheduler:
 
     def make_stats(self) -> SchedulerStats:
         """Take a snapshot of the statistics. Any thread may call this."""
-        pools = (*self.kv_cache.pools.values(), self.cross_pool)
+        pools = (*self.kv_cache.pools.values(), self.cross_attention_pool)
         return SchedulerStats(
             num_running_requests=len(self.running),
             num_waiting_requests=len(self.waiting),
@@ -221,7 +226,10 @@ class Scheduler:
             request = self.waiting[0]
             num_seqs += request.num_seqs
             num_cross_blocks = request.num_cross_blocks
-            if num_seqs > self._max_num_seqs or num_cross_blocks > self.cross_pool.num_free_blocks:
+            if (
+                num_seqs > self._max_num_seqs
+                or num_cross_blocks > self.cross_attention_pool.num_free_blocks
+            ):
                 return
             num_cached_tokens = request.num_cached_tokens
             self._skip_cached_tokens(request)
@@ -230,10 +238,12 @@ class Scheduler:
                 self._free_blocks(request)
                 request.num_cached_tokens = num_cached_tokens
                 return
-            request.cross_blocks = [self.cross_pool.allocate() for _ in range(num_cross_blocks)]
+            request.cross_blocks = [
+                self.cross_attention_pool.allocate() for _ in range(num_cross_blocks)
+            ]
             self.running.append(self.waiting.popleft())
 
-    def _count_needed_blocks(self, request: Request) -> int:
+    def _count_needed_blocks(self, request: SchedulerRequest) -> int:
         """Count the new blocks for a request's existing tokens, plus one for each sequence."""
         seqs = request.sequences
         if request.shared_prefix_len is None:
@@ -243,7 +253,7 @@ class Scheduler:
             num_held = count_blocks(seqs[0].num_computed) + num_shared * (len(seqs) - 1)
         return sum(count_blocks(len(seq.token_ids)) for seq in seqs) - num_held + request.num_seqs
 
-    def _skip_cached_tokens(self, request: Request) -> None:
+    def _skip_cached_tokens(self, request: SchedulerRequest) -> None:
         """Advance a request over the tokens that are already in the KV cache.
 
         This runs at admission and again before each prefill chunk, because requests that arrived
@@ -263,13 +273,14 @@ class Scheduler:
             if not request.num_preemptions:
                 request.num_cached_tokens += num_skipped
 
-    def _divide_token_budget(self) -> dict[Request, ScheduledRequest]:
+    def _divide_token_budget(self) -> dict[SchedulerRequest, ScheduledRequest]:
         """Divide a step's tokens among decodes, then prefills, and then draft tokens.
 
         Half of the prefill budget is reserved for the oldest prompt, and the rest goes to the
         shortest ones. A long prompt then neither starves nor blocks the others.
         """
-        planned, prefills = {}, {}
+        planned = {}
+        prefills = {}  # Maps each request in prefill to the number of tokens that it has left.
         for request in self.running:
             if request.next_encoder_stage < request.num_encoder_stages:
                 continue
@@ -298,12 +309,15 @@ class Scheduler:
             if draft := request.draft_token_ids:
                 (seq,) = request.sequences
                 room = len(request.prompt_token_ids) + request.max_tokens - len(seq.token_ids) - 1
-                del draft[min(budget, room) if scheduled.needs_logits else 0 :]
+                max_drafts = min(budget, room) if scheduled.needs_logits else 0
+                del draft[max_drafts:]
                 scheduled.chunks = [(seq, scheduled.num_tokens + len(draft))]
                 budget -= len(draft)
         return planned
 
-    def _limit_prefill_tokens(self, prefills: dict[Request, int], num_decode_tokens: int) -> int:
+    def _limit_prefill_tokens(
+        self, prefills: dict[SchedulerRequest, int], num_decode_tokens: int
+    ) -> int:
         """Return the most prefill tokens for this step, given how many each prefill has left.
 
         A step's time grows with its tokens, and a long prompt would fill many steps in a row. So
@@ -320,7 +334,7 @@ class Scheduler:
             return full_step
         return num_short_tokens + max(num_decode_tokens, int(_LONG_PROMPT_SHARE * full_step), 1)
 
-    def _chunk_prefill(self, request: Request, budget: int) -> ScheduledRequest:
+    def _chunk_prefill(self, request: SchedulerRequest, budget: int) -> ScheduledRequest:
         """Schedule as much of a request's prefill as fits in `budget` tokens."""
         seqs = request.sequences
         if request.shared_prefix_len is not None:
@@ -351,24 +365,24 @@ class Scheduler:
                 return False
         return True
 
-    def _free_blocks(self, request: Request) -> None:
+    def _free_blocks(self, request: SchedulerRequest) -> None:
         """Free all of a request's blocks, and leave it ready to be recomputed."""
         for seq in request.sequences:
             self.kv_cache.free(seq)
         while request.cross_blocks:
-            self.cross_pool.release(request.cross_blocks.pop())
+            self.cross_attention_pool.release(request.cross_blocks.pop())
         request.next_encoder_stage = 0
         if len(request.sequences) > 1:
             prefix = os.path.commonprefix([seq.token_ids[:-1] for seq in request.sequences])
             request.shared_prefix_len = len(prefix)
 
     def _add_to_batch(self, scheduled: ScheduledRequest, batch: ForwardBatch) -> None:
-        request, cross, total = scheduled.request, batch.cross_kv_metadata, scheduled.num_tokens
-        draft = request.draft_token_ids
+        request, total = scheduled.request, scheduled.num_tokens
+        draft, cross_attention = request.draft_token_ids, batch.cross_kv_metadata
         scheduled.first_logits_row = len(batch.logits_indices)
         batch.request_starts += [len(batch.input_ids)] * total
-        cross.table_starts += [len(cross.block_tables)] * total
-        cross.block_tables += request.cross_blocks
+        cross_attention.table_starts += [len(cross_attention.block_tables)] * total
+        cross_attention.block_tables += request.cross_blocks
         for seq, num_tokens in scheduled.chunks:
             start = seq.num_computed
             self.kv_cache.allocate_slots(seq, num_tokens, batch.kv_metadata)

@@ -38,11 +38,11 @@ class ResponseWriter(ABC):
     def __init__(
         self,
         request: GenerationRequest,
-        prompts: list[EngineRequest],
+        engine_requests: list[EngineRequest],
         model: str,
         tokenizer: Tokenizer,
     ) -> None:
-        self._request, self._prompts, self._tokenizer = request, prompts, tokenizer
+        self._request, self._engine_requests, self._tokenizer = request, engine_requests, tokenizer
         self._common_fields = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if request.stream else self.body_object,
@@ -74,7 +74,7 @@ class ResponseWriter(ABC):
             else:
                 all_choices += choices
 
-        num_prompt_tokens = sum(len(prompt.prompt_token_ids) for prompt in self._prompts)
+        num_prompt_tokens = sum(len(each.prompt_token_ids) for each in self._engine_requests)
         usage = {
             "prompt_tokens": num_prompt_tokens,
             "completion_tokens": self._num_completion_tokens,
@@ -163,7 +163,7 @@ class ChatWriter(ResponseWriter):
     def _format_text(self, prompt_index: int, output: CompletionOutput, is_first: bool) -> Json:
         field, text = "delta" if self._request.stream else "message", output.text
         role = {"role": "assistant"} if is_first else {}
-        if not (make_parser := self._prompts[prompt_index].make_parser):
+        if not (make_parser := self._engine_requests[prompt_index].make_parser):
             return {field: {**role, "content": text}}
         if is_first:
             self._parsers[output.choice_index] = make_parser()

@@ -55,7 +55,10 @@ class EngineFrontend(Frontend):
 
     @ApiRoute("GET", "/health", public=True)
     async def health(self, request: Request) -> Response:
-        """Report the executor in use, and the step count that the watchdog follows."""
+        """Report the executor in use, and the step count that the watchdog follows.
+
+        `held_blocks` is the number of KV cache blocks in use, which reveals a leak.
+        """
         engine = self.engine
         health = {"status": "ok", "executor": engine.description, "steps": engine.num_steps}
         if isinstance(engine, AsyncEngine):
@@ -88,17 +91,21 @@ class GenerationFrontend(EngineFrontend):
         Each prompt is processed in a separate call on a worker thread. Other requests can use the
         thread in between, and a client that disconnects stops the remaining calls.
         """
-        unprocessed, by_index = make_engine_requests(request, self._processor), {}
-        while item := await asyncio.to_thread(lambda: next(unprocessed, None)):
-            by_index[item[0]] = item[1]
-        requests = [by_index[index] for index in sorted(by_index)]
+        tokenizing = make_engine_requests(request, self._processor)
+        by_index = {}  # The prompts are yielded out of order.
+        while item := await asyncio.to_thread(lambda: next(tokenizing, None)):
+            index, engine_request = item
+            by_index[index] = engine_request
+        engine_requests = [by_index[index] for index in sorted(by_index)]
 
         model = request.model or self._model_name
         is_chat = isinstance(request, ChatRequest)
         writer_class = responses.ChatWriter if is_chat else responses.CompletionWriter
-        writer = writer_class(request, requests, model, self._processor.tokenizer)
-        max_in_flight = max(1, _MAX_SEQS_IN_FLIGHT // requests[0].params.num_seqs)
-        async with contextlib.aclosing(self.engine.generate(requests, max_in_flight)) as outputs:
+        writer = writer_class(request, engine_requests, model, self._processor.tokenizer)
+        max_in_flight = max(1, _MAX_SEQS_IN_FLIGHT // engine_requests[0].params.num_seqs)
+        # This generator is lazy: the requests reach the core only once `pieces` is iterated.
+        outputs = self.engine.generate(engine_requests, max_in_flight)
+        async with contextlib.aclosing(outputs):
             pieces = writer.write(outputs)
             yield Reply(pieces if request.stream else b"".join([piece async for piece in pieces]))
 

@@ -18,7 +18,7 @@ from berth.http.app import create_app
 from berth.http.server import listen, serve_app
 from berth.inference.config import EngineConfig
 from berth.inference.entrypoints import routes
-from berth.models.registry import load_model
+from berth.models.registry import build_model_definition
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def _parse_arguments() -> dict[str, Any]:
     add("folder", type=Path, help="The folder that holds the checkpoint.")
     add("--precision", required=True, help="The weights' type, such as int8 or float32.")
     add("--executor", choices=["cpu", "torch"], default="cpu", help="What runs the model.")
-    add("--device", default="cpu", help="The device's name in PyTorch, such as cuda:0.")
+    add("--device", default="cpu", help="The device's type in PyTorch, such as cuda.")
     add("--port", type=int, required=True, help="The port to listen on, at 127.0.0.1.")
     add_size("--threads", help="The number of CPU threads.")
     add_size("--context", dest="max_model_len", help="The most tokens in one sequence.")
@@ -51,7 +51,7 @@ async def _serve(folder: Path, port: int, **settings: Any) -> None:
     # Bind before the slow load, so that no other process can take the port in the meantime.
     listener = listen("127.0.0.1", port)
     config = EngineConfig(open_checkpoint(folder), **settings)
-    frontend = _FRONTENDS[load_model(config.checkpoint).task](config)
+    frontend = _FRONTENDS[build_model_definition(config.checkpoint).task](config)
     gc.freeze()  # Everything loaded so far is permanent, so the collector need not scan it.
     access = AccessPolicy([key] if (key := os.environ.get("BERTH_ENGINE_KEY")) else [])
     async with serve_app(create_app([frontend], access), listener):
@@ -60,7 +60,7 @@ async def _serve(folder: Path, port: int, **settings: Any) -> None:
 
 def main() -> None:
     """Serve one model until the process is killed or the engine fails."""
-    # The supervisor reads standard error, and reports its last line if the engine exits.
+    # The controller collects this process's output, and reports its last line if it exits.
     logging.basicConfig(format="%(message)s")
     logging.getLogger("berth").setLevel((os.environ.get("BERTH_LOG_LEVEL") or "info").upper())
     try:

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterator
 from itertools import islice
 
-from berth.inference.executor_interface import SamplerOutput, SamplingMetadata
+from berth.inference.executor_interface import SamplerOutput, SamplingRow
 from berth.inference.sampling.policy import DecodingPolicy, Hypothesis, add_float32
 from berth.inference.sampling.strategy import Branch, SearchStep
 from berth.inference.sampling.stream_buffer import StreamBuffer
@@ -30,7 +30,7 @@ class BeamSearch:
         needed = self.num_seqs * (4 if params.stop else 1) + len(params.stop_token_ids)
         self._num_candidates = min(needed, self._max_continuations)
 
-    def make_queries(self) -> list[tuple[int, SamplingMetadata]]:
+    def make_sampling_rows(self) -> list[SamplingRow]:
         policy, count = self._policy, self._num_candidates
         return [(i, policy.make_metadata(beam, count, None)) for i, beam in enumerate(self._beams)]
 

@@ -6,56 +6,18 @@ from collections.abc import Callable, Sequence
 from ctypes import c_float
 from typing import Literal, NamedTuple
 
-from llguidance import LLMatcher
-
 from berth.inference.executor_interface import (
     LogitsFilters,
-    RandomSample,
+    RandomSamplingParams,
     SamplerOutput,
     SamplingMetadata,
 )
+from berth.inference.sampling.grammar_state import GrammarState
 from berth.inference.sampling.params import SamplingParams
 
 FinishReason = Literal["stop", "length"]
 # Takes a token id and whether it is the output's first token, and returns the bytes that it adds.
 Detokenizer = Callable[[int, bool], bytes]
-
-
-class GrammarError(Exception):
-    """The grammar has exceeded llguidance's limits, or allows no next token."""
-
-
-class GrammarState:
-    """A grammar's state after some tokens. It acts as an immutable value, so beams can share it.
-
-    Advancing is lazy: the parent's matcher is copied only when the new state is first used. A beam
-    that is discarded before then costs nothing.
-    """
-
-    __slots__ = ("_matcher", "_pending_token_id")
-
-    def __init__(self, matcher: LLMatcher, pending_token_id: int | None = None) -> None:
-        self._matcher = matcher  # While a token is pending, this is the parent's matcher.
-        self._pending_token_id = pending_token_id
-
-    def advance(self, token_id: int) -> "GrammarState":
-        """Return the state after one more token."""
-        return GrammarState(self._get_own_matcher(), token_id)
-
-    def compute_bitmask(self) -> bytes:
-        """Return a bit for each token, lowest first, that is set if the token may come next."""
-        matcher = self._get_own_matcher()
-        bitmask = matcher.compute_bitmask()
-        if matcher.is_error():
-            raise GrammarError(matcher.get_error().partition("\n")[0])
-        return bitmask
-
-    def _get_own_matcher(self) -> LLMatcher:
-        if self._pending_token_id is not None:
-            self._matcher = self._matcher.deep_copy()
-            self._matcher.consume_token(self._pending_token_id)
-            self._pending_token_id = None
-        return self._matcher
 
 
 class TokenLogprob(NamedTuple):
@@ -111,7 +73,10 @@ class DecodingPolicy:
         )
 
     def make_metadata(
-        self, hypothesis: Hypothesis, num_candidates: int, random_sample: RandomSample | None
+        self,
+        hypothesis: Hypothesis,
+        num_candidates: int,
+        random_sample: RandomSamplingParams | None,
     ) -> SamplingMetadata:
         """Describe how the executor should choose the candidates for a hypothesis's next token."""
         params, grammar, filters = self.params, hypothesis.grammar, None
@@ -128,7 +93,11 @@ class DecodingPolicy:
                 grammar.compute_bitmask() if grammar else None,
             )
         return SamplingMetadata(
-            num_candidates, random_sample, filters, self._is_beam_search, params.top_logprobs or 0
+            num_candidates,
+            random_sample,
+            filters,
+            filter_logprobs=self._is_beam_search,
+            num_top_logprobs=params.top_logprobs or 0,
         )
 
     def extend(self, parent: Hypothesis, output: SamplerOutput, rank: int = 0) -> Hypothesis:

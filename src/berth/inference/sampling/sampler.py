@@ -1,4 +1,7 @@
-"""Greedy decoding and random sampling, with or without speculation."""
+"""The strategies for greedy decoding and random sampling, with or without speculation.
+
+They decide what to sample and what continues. The executor's sampler picks the tokens.
+"""
 
 import hashlib
 import secrets
@@ -6,7 +9,12 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from berth.inference.executor_interface import RandomSample, SamplerOutput, SamplingMetadata
+from berth.inference.executor_interface import (
+    RandomSamplingParams,
+    SamplerOutput,
+    SamplingMetadata,
+    SamplingRow,
+)
 from berth.inference.sampling.ngram_proposer import NgramProposer
 from berth.inference.sampling.policy import DecodingPolicy, Hypothesis
 from berth.inference.sampling.strategy import Branch, SearchStep
@@ -29,7 +37,7 @@ class _Choice:
     sequence_index: int = 0  # Every choice starts from the prompt's one sequence.
 
 
-class Sampler:
+class SamplingStrategy:
     """The `SearchStrategy` that generates `n` independent completions.
 
     Attributes:
@@ -47,7 +55,7 @@ class Sampler:
     def num_seqs(self) -> int:
         return len(self._choices)
 
-    def make_queries(self) -> list[tuple[int, SamplingMetadata]]:
+    def make_sampling_rows(self) -> list[SamplingRow]:
         return [(c.sequence_index, self._make_metadata(c, c.hypothesis)) for c in self._choices]
 
     def advance(self, outputs: list[SamplerOutput]) -> SearchStep:
@@ -69,13 +77,13 @@ class Sampler:
         params, sample = self._policy.params, None
         if params.temperature:
             uniform = _draw_uniform(self._seed, choice.index, len(hypothesis.token_ids))
-            sample = RandomSample(
+            sample = RandomSamplingParams(
                 params.temperature, params.top_k, params.top_p, params.min_p, uniform
             )
-        return self._policy.make_metadata(hypothesis, 1, sample)
+        return self._policy.make_metadata(hypothesis, num_candidates=1, random_sample=sample)
 
 
-class SpeculativeSampler(Sampler):
+class SpeculativeStrategy(SamplingStrategy):
     """Generates one completion, and verifies draft tokens in the same step.
 
     Each draft position is sampled exactly as it would be in a step of its own, with the same random
@@ -88,7 +96,7 @@ class SpeculativeSampler(Sampler):
         self.proposer = NgramProposer(prompt_token_ids)
         self.draft_token_ids: Sequence[int] = ()  # The engine sets these to what was scheduled.
 
-    def make_queries(self) -> list[tuple[int, SamplingMetadata]]:
+    def make_sampling_rows(self) -> list[SamplingRow]:
         (choice,) = self._choices
         hypotheses = [choice.hypothesis]
         for token_id in self.draft_token_ids:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from berth.inference.executor_interface import SamplerOutput, SamplingMetadata
+from berth.inference.executor_interface import SamplerOutput, SamplingRow
 from berth.inference.sampling.policy import FinishReason, TokenLogprob
 
 
@@ -41,8 +41,8 @@ class SearchStrategy(Protocol):
     def num_seqs(self) -> int:
         """The most sequences that it can still have at once."""
 
-    def make_queries(self) -> list[tuple[int, SamplingMetadata]]:
+    def make_sampling_rows(self) -> list[SamplingRow]:
         """Return what to sample in this step, each with its row among the request's logits."""
 
     def advance(self, outputs: list[SamplerOutput]) -> SearchStep:
-        """Consume one sampler output for each query."""
+        """Consume one sampler output for each sampling row."""

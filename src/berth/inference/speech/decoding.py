@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from berth.inference.executor_interface import (
-    RandomSample,
+    RandomSamplingParams,
     SamplerOutput,
     SamplingMetadata,
+    SamplingRow,
     SuppressionMask,
 )
 from berth.inference.sampling.beam_search import BeamSearch
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.sampling.policy import DecodingPolicy, Hypothesis
-from berth.inference.sampling.sampler import Sampler
+from berth.inference.sampling.sampler import SamplingStrategy
 from berth.inference.sampling.strategy import SearchStep
 from berth.inference.speech.vocabulary import WhisperVocabulary
 
@@ -60,14 +61,17 @@ class WhisperPolicy(DecodingPolicy):
         super().__init__(params, (), lambda token_id, is_first: b"")
         self._options, self._vocab = options, vocab
 
-    def make_search(self) -> BeamSearch | Sampler:
+    def make_search(self) -> BeamSearch | SamplingStrategy:
         """Return a beam search at temperature 0, and otherwise `num_beams` independent samples."""
         if self.params.is_beam_search:
             return WhisperBeamSearch(self, self._options.patience)
-        return Sampler(self)
+        return SamplingStrategy(self)
 
     def make_metadata(
-        self, hypothesis: Hypothesis, num_candidates: int, random_sample: RandomSample | None
+        self,
+        hypothesis: Hypothesis,
+        num_candidates: int,
+        random_sample: RandomSamplingParams | None,
     ) -> SamplingMetadata:
         mask = self._make_mask(hypothesis.token_ids)
         return SamplingMetadata(num_candidates, random_sample, mask=mask)
@@ -136,7 +140,7 @@ class LogitsProbe:
     def __init__(self, metadata: SamplingMetadata) -> None:
         self._metadata = metadata
 
-    def make_queries(self) -> list[tuple[int, SamplingMetadata]]:
+    def make_sampling_rows(self) -> list[SamplingRow]:
         return [(0, self._metadata)]
 
     def advance(self, outputs: list[SamplerOutput]) -> SearchStep:

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from berth.inference.sampling.policy import GrammarState
+from berth.inference.sampling.grammar_state import GrammarState
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.errors import FieldError
 from berth.protocol.tool_calls.base import THINK_END, THINK_START, ToolCallFormat

@@ -106,12 +106,12 @@ class InputProcessor:
         tokenizer, schema = self.tokenizer, params.json_schema
         if isinstance(prompt, ChatPrompt):
             text, constraint, make_parser = self._render_chat(prompt, schema)
-            token_ids = self._tokenize(text, "messages")
+            token_ids = self._tokenize(text, "messages", add_bos=False)  # The template wrote it.
             eos_ids, detokenize = self._chat_eos_ids, tokenizer.detokenize_message
             default_max_tokens = self._config.max_model_len
         else:
             constraint, make_parser = None if schema is None else OutputConstraint(schema), None
-            token_ids = self._tokenize(prompt, "prompt")
+            token_ids = self._tokenize(prompt, "prompt", add_bos=True)
             eos_ids, detokenize = self._eos_ids, tokenizer.detokenize_continuation
             default_max_tokens = max(_DEFAULT_COMPLETION_TOKENS, params.min_tokens)
         if constraint or make_parser:
@@ -161,11 +161,10 @@ class InputProcessor:
             return self.tokenizer.token_to_bytes(token_id)
         return self.tokenizer.detokenize_message(token_id, is_first)
 
-    def _tokenize(self, prompt: str | list[int], field: str) -> list[int]:
+    def _tokenize(self, prompt: str | list[int], field: str, *, add_bos: bool) -> list[int]:
         max_model_len = self._config.max_model_len
         if isinstance(prompt, str) and not self.tokenizer.is_surely_longer(prompt, max_model_len):
-            # A chat template writes its own BOS token.
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=field == "prompt")
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_bos)
         if isinstance(prompt, str) or len(prompt) >= max_model_len:
             unit = "characters" if isinstance(prompt, str) else "tokens"
             raise FieldError(

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 
 from berth.inference.core.kv_cache_manager import KVCacheManager
-from berth.inference.core.scheduler import Request, Scheduler, max_new_tokens_in_cache
+from berth.inference.core.scheduler import Scheduler, SchedulerRequest, max_new_tokens_in_cache
 from berth.inference.executor_interface import KVCacheSpec
 from berth.inference.sampling.strategy import Branch
 from tests.support.scheduler_simulation import SIMULATIONS, Simulation
@@ -36,24 +36,26 @@ def run_step(scheduler):
     _, scheduled_requests = scheduler.schedule()
     for scheduled in scheduled_requests:
         branches = [Branch(0, [1])] * scheduled.request.num_seqs if scheduled.needs_logits else []
-        scheduler.complete(scheduled, branches)
+        scheduler.update_from_output(scheduled, branches)
     return {scheduled.request.id: scheduled.num_tokens for scheduled in scheduled_requests}
 
 
 def test_a_long_prefill_shares_steps_with_short_prefills_and_decodes():
-    scheduler = make_scheduler(Request(0, [2] * 250, 9), Request(1, [3] * 20, 9, num_seqs=4))
+    scheduler = make_scheduler(
+        SchedulerRequest(0, [2] * 250, 9), SchedulerRequest(1, [3] * 20, 9, num_seqs=4)
+    )
     assert run_step(scheduler) == {0: 44, 1: 20}
     assert run_step(scheduler) == {0: 60, 1: 4}
 
 
 def test_a_huge_prefill_gets_small_chunks_only_while_other_requests_run():
-    huge, small = Request(0, [2] * 1000, 9), Request(1, [3] * 6, 9, num_seqs=2)
+    huge, small = SchedulerRequest(0, [2] * 1000, 9), SchedulerRequest(1, [3] * 6, 9, num_seqs=2)
     scheduler = make_scheduler(huge)
     assert run_step(scheduler) == {0: 64}
     scheduler.add_request(small)
     assert run_step(scheduler) == {0: 8, 1: 6}
     assert run_step(scheduler) == {0: 8, 1: 2}
-    scheduler.add_request(wide := Request(2, [4], 9, num_seqs=20))
+    scheduler.add_request(wide := SchedulerRequest(2, [4], 9, num_seqs=20))
     run_step(scheduler)
     assert run_step(scheduler) == {0: 22, 1: 2, 2: 20}
     scheduler.remove_request(small)
@@ -62,7 +64,7 @@ def test_a_huge_prefill_gets_small_chunks_only_while_other_requests_run():
 
 
 def test_beams_share_their_prompt_and_each_fork_copies_one_block():
-    scheduler = make_scheduler(Request(0, [2] * 40, 9, num_seqs=5))
+    scheduler = make_scheduler(SchedulerRequest(0, [2] * 40, 9, num_seqs=5))
     run_step(scheduler)
     batch, _ = scheduler.schedule()
     assert len(batch.kv_metadata[FULL].blocks_to_copy) == 2 * 4
@@ -71,7 +73,7 @@ def test_beams_share_their_prompt_and_each_fork_copies_one_block():
 
 def test_requests_that_arrive_together_share_a_prefix_unless_their_salts_differ():
     salts = [b"", b"", b"other"]
-    requests = [Request(i, [2] * 300, 99, cache_salt=salt) for i, salt in enumerate(salts)]
+    requests = [SchedulerRequest(i, [2] * 300, 99, cache_salt=salt) for i, salt in enumerate(salts)]
     scheduler = make_scheduler(*requests)
     for _ in range(20):
         run_step(scheduler)
@@ -80,7 +82,7 @@ def test_requests_that_arrive_together_share_a_prefix_unless_their_salts_differ(
 
 
 def test_a_sliding_window_frees_the_blocks_that_it_has_passed():
-    scheduler = make_scheduler(Request(0, list(range(640)), 9), spec=KVCacheSpec(32))
+    scheduler = make_scheduler(SchedulerRequest(0, list(range(640)), 9), spec=KVCacheSpec(32))
     for _ in range(10):
         run_step(scheduler)
     assert scheduler.kv_cache.num_free_blocks == 100 - 2
@@ -88,7 +90,7 @@ def test_a_sliding_window_frees_the_blocks_that_it_has_passed():
 
 @pytest.mark.parametrize(("prompt", "num_tokens"), [([2, 3, 4, 5], 2), ([2, 3], 2), ([3, 3, 4], 3)])
 def test_a_restart_keeps_the_cache_only_for_a_prompt_that_extends_it(prompt, num_tokens):
-    scheduler = make_scheduler(Request(0, [2, 3], 9, cache_salt=None))
+    scheduler = make_scheduler(SchedulerRequest(0, [2, 3], 9, cache_salt=None))
     _, (scheduled,) = scheduler.schedule()
     scheduler.restart(scheduled, prompt)
     assert scheduler.schedule()[0].input_ids == prompt[-num_tokens:]
@@ -96,6 +98,6 @@ def test_a_restart_keeps_the_cache_only_for_a_prompt_that_extends_it(prompt, num
 
 def test_a_request_that_could_never_fit_is_refused():
     assert max_new_tokens_in_cache(10, 40, 4) == 25
-    make_scheduler(Request(0, [2] * 40, 25, num_seqs=4), num_blocks=10)
+    make_scheduler(SchedulerRequest(0, [2] * 40, 25, num_seqs=4), num_blocks=10)
     with pytest.raises(ValueError):
-        make_scheduler(Request(0, [2] * 40, 26, num_seqs=4), num_blocks=10)
+        make_scheduler(SchedulerRequest(0, [2] * 40, 26, num_seqs=4), num_blocks=10)

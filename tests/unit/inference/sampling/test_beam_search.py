@@ -50,7 +50,9 @@ def run_search(make_search, max_tokens=9, **params):
     for step in itertools.count():
         logprobs = {1: -0.25, EOS: -1.5 if step < 2 else -0.1, 2: -8.0}
         token_ids, scores = zip(*sorted(logprobs.items(), key=lambda item: -item[1]), strict=True)
-        outputs = [SamplerOutput(token_ids, scores, scores, []) for _ in search.make_queries()]
+        outputs = [
+            SamplerOutput(token_ids, scores, scores, []) for _ in search.make_sampling_rows()
+        ]
         branches, _ = search.advance(outputs)
         if not branches:
             break
