@@ -56,6 +56,3 @@ def build_model_definition(checkpoint: Checkpoint) -> Model:
         raise InputError(message, code="unsupported_model")
     model_class = get_model_class(checkpoint.config["model_type"])
     return model_class(checkpoint.parse_config(model_class.config_class))
-
-
-load_model = build_model_definition

@@ -1,10 +1,10 @@
 """Creates executors. Each is imported only when chosen, as PyTorch and the kernels are optional."""
 
 from berth.inference.config import EngineConfig
-from berth.inference.executor_interface import Embedder, ModelRunner
+from berth.inference.executor_interface import Embedder, Executor
 
 
-def load_executor(config: EngineConfig) -> ModelRunner:
+def load_executor(config: EngineConfig) -> Executor:
     """Load a model that generates tokens: a language model or a speech model."""
     if config.executor == "torch":
         from berth.inference.executors.torch.executor import TorchExecutor
@@ -24,6 +24,3 @@ def load_embedder(config: EngineConfig) -> Embedder:
     from berth.inference.executors.cpu.executor import CpuEmbedder
 
     return CpuEmbedder(config)
-
-
-load_model_runner = load_executor

@@ -39,9 +39,9 @@ class WeightLoader:
                 for name in sorted(names)
                 if self.checkpoint.has_tensor(f"{name}.weight")
             ]
-            if len(stored) == 2 and not np.array_equal(*map(self.read_weight, stored)):
-                stored = []
-            self._tied_specs[names] = stored[0] if stored else None
+            weights = map(self.read_weight, stored)  # these are read only if both are stored
+            are_different = len(stored) == 2 and not np.array_equal(next(weights), next(weights))
+            self._tied_specs[names] = stored[0] if stored and not are_different else None
         return self._tied_specs[names] or spec
 
     def read_weight(self, spec: LinearSpec, expert: int = 0) -> NDArray[Any]:

@@ -11,7 +11,7 @@ from berth.inference.executor_interface import (
     ForwardBatch,
     KVCacheSpec,
     SamplerOutput,
-    SamplingMetadata,
+    SamplingRow,
 )
 from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.graph_builder import CpuGraphBuilder, Encoder
@@ -66,7 +66,7 @@ class CpuExecutor:
         return graph.output[: len(batch.logits_indices)]
 
     def execute_model(
-        self, batch: ForwardBatch, sampling_rows: Sequence[tuple[int, SamplingMetadata]]
+        self, batch: ForwardBatch, sampling_rows: Sequence[SamplingRow]
     ) -> list[SamplerOutput]:
         logits = self.forward(batch)
         rows = [logits[logits_row] for logits_row, _ in sampling_rows]

@@ -18,7 +18,7 @@ from berth.inference.executor_interface import (
     KVCacheMetadata,
     KVCacheSpec,
     SamplerOutput,
-    SamplingMetadata,
+    SamplingRow,
 )
 from berth.inference.executors.loader import Floats
 from berth.inference.executors.torch import cuda_graphs, self_check
@@ -172,7 +172,7 @@ class TorchExecutor:
 
     @torch.inference_mode()
     def execute_model(
-        self, batch: ForwardBatch, sampling_rows: Sequence[tuple[int, SamplingMetadata]]
+        self, batch: ForwardBatch, sampling_rows: Sequence[SamplingRow]
     ) -> list[SamplerOutput]:
         try:
             return self._forward_and_sample(batch, sampling_rows)
@@ -189,7 +189,7 @@ class TorchExecutor:
         raise DeviceOutOfMemory
 
     def _forward_and_sample(
-        self, batch: ForwardBatch, sampling_rows: Sequence[tuple[int, SamplingMetadata]]
+        self, batch: ForwardBatch, sampling_rows: Sequence[SamplingRow]
     ) -> list[SamplerOutput]:
         if (logits := self.forward(batch)) is None or not sampling_rows:
             return []

@@ -9,16 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from berth.inference.executor_interface import RandomSample, SamplerOutput, SamplingMetadata
+from berth.inference.executor_interface import (
+    RandomSamplingParams,
+    SamplerOutput,
+    SamplingMetadata,
+    SamplingRow,
+)
 from berth.inference.executors.torch.logits_processing import apply_filters, apply_masks, upload
 
 _MIN_TEMPERATURE = 1e-30  # float32 can still divide by this
 
 
 def sample_tokens(
-    logits: Tensor,
-    sampling_rows: Sequence[tuple[int, SamplingMetadata]],
-    alignments: Mapping[int, Tensor],
+    logits: Tensor, sampling_rows: Sequence[SamplingRow], alignments: Mapping[int, Tensor]
 ) -> list[SamplerOutput]:
     """Return one output for each entry of `sampling_rows`, from its row of `logits`.
 
@@ -40,9 +43,7 @@ def sample_tokens(
         indices = upload(list(params), rows)
         token_ids[:, 0].index_copy_(0, indices, _sample(filtered[indices], list(params.values())))
     top = rows.topk(min(vocab_size, max(m.num_top_logprobs for m in metadata)))
-    requested = [
-        i * vocab_size + id_ for i, m in enumerate(metadata) for id_ in m.logprob_token_ids
-    ]
+    requested = [i * vocab_size + t for i, m in enumerate(metadata) for t in m.logprob_token_ids]
     results = (
         logsumexp,
         token_ids,
@@ -59,7 +60,7 @@ def sample_tokens(
     return outputs
 
 
-def _sample(scores: Tensor, params: Sequence[RandomSample]) -> Tensor:
+def _sample(scores: Tensor, params: Sequence[RandomSamplingParams]) -> Tensor:
     """Sample a token from each row, by the same method as the C kernel.
 
     Top-k, top-p and min-p each limit a score's gap below the best, so that ties stay together.

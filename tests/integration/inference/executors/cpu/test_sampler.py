@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from berth.inference.executor_interface import LogitsFilters, RandomSample, SamplingMetadata
+from berth.inference.executor_interface import LogitsFilters, RandomSamplingParams, SamplingMetadata
 from berth.inference.executors.cpu.sampler import sample_tokens
 from tests.support.numpy_kernels import softmax
 
@@ -58,7 +58,7 @@ def test_samples_follow_the_distribution_that_transformers_uses(instruction_set,
 
     # Evenly spaced uniform values hit each token in proportion, to within one.
     metadata = [
-        SamplingMetadata(random_sample=RandomSample(*settings, (i + 0.5) / num_samples))
+        SamplingMetadata(random_sample=RandomSamplingParams(*settings, (i + 0.5) / num_samples))
         for i in range(num_samples)
     ]
     outputs = sample_tokens(instruction_set, [row] * num_samples, metadata)
@@ -71,7 +71,9 @@ def test_samples_follow_the_distribution_that_transformers_uses(instruction_set,
 @pytest.mark.parametrize("settings", [(1e-300, 0, 1, 0), (1, 0, 0, 0), (2, 0, 1, 1)])
 def test_extreme_settings_choose_the_best_token(instruction_set, settings, uniform):
     row = random_logits(3001)
-    output = sample_row(instruction_set, row, random_sample=RandomSample(*settings, uniform))
+    output = sample_row(
+        instruction_set, row, random_sample=RandomSamplingParams(*settings, uniform)
+    )
     assert output.token_ids == [row.argmax()]
 
 
@@ -94,7 +96,7 @@ def test_filters_change_the_choice_but_not_the_logprobs_or_the_row():
     assert row.tolist() == [4, -2, 3, 1, 9]
 
 
-@pytest.mark.parametrize("sample", [None, RandomSample(1, 5, 0.9, 0, 0.5)])
+@pytest.mark.parametrize("sample", [None, RandomSamplingParams(1, 5, 0.9, 0, 0.5)])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_non_finite_row_gives_no_token_and_affects_no_other(instruction_set, sample, value):
     broken, metadata = random_logits(100), [SamplingMetadata(random_sample=sample)] * 2

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from berth.inference.executor_interface import (
     LogitsFilters,
-    RandomSample,
+    RandomSamplingParams,
     SamplingMetadata,
     SuppressionMask,
 )
@@ -40,7 +40,7 @@ def make_random_sampling_rows(count):
 
     def make_sample():
         choices = ([1e-300, 0.7, 2], [0, 1, 40], [1, 0.8, 0], [0, 0.1, 1])
-        return RandomSample(*map(rng.choice, choices), rng.random())
+        return RandomSamplingParams(*map(rng.choice, choices), rng.random())
 
     def make_mask():
         ranges = rng.sample([(0, 700), (900, 901), (2990, None)], rng.randrange(3))
@@ -94,7 +94,7 @@ def test_sampling_waits_for_the_device_only_once():
     assert transfers.count == 1
 
 
-@pytest.mark.parametrize("sample", [None, RandomSample(1, 5, 0.9, 0, 1 - 2**-53)])
+@pytest.mark.parametrize("sample", [None, RandomSamplingParams(1, 5, 0.9, 0, 1 - 2**-53)])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_non_finite_row_gives_no_token_and_affects_no_other(sample, value):
     logits = torch.randn(2, 100, device=DEVICE)
