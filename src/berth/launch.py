@@ -19,7 +19,7 @@ from berth.ray import require_ray
 if TYPE_CHECKING:
     from berth.controller.prepare import PreparedPlan
     from berth.planner.cluster.nodes import Node
-    from berth.server.runners import Server, ServerBackend
+    from berth.server.runners import Server, ServerRuntime
 
 # A program that embeds Berth sees its log only if it configures logging.
 logging.getLogger("berth").addHandler(logging.NullHandler())
@@ -29,21 +29,21 @@ def serve_until_signal(config: ServeConfig) -> None:
     """Run `berth serve`."""
     from berth.server.runners import run_until_signal
 
-    run_until_signal(_create_backend(config))
+    run_until_signal(_create_runtime(config))
 
 
 def run_command(config: ServeConfig, command: Sequence[str]) -> int:
     """Run `berth run`, and return the command's exit status."""
     from berth.server.runners import run_for_command
 
-    return run_for_command(_create_backend(config), config, command)
+    return run_for_command(_create_runtime(config), config, command)
 
 
 def start_server(config: ServeConfig) -> "AbstractContextManager[Server]":
     """Return a context manager that serves on a background thread."""
     from berth.server.runners import run_in_background
 
-    return run_in_background(_create_backend(config))
+    return run_in_background(_create_runtime(config))
 
 
 def make_plan(
@@ -93,7 +93,7 @@ def list_engines(engine_paths: Sequence[str] | None) -> dict[str, Any]:
     return describe_engines(*discover_machine(paths, os.environ))
 
 
-def _create_backend(config: ServeConfig) -> "ServerBackend":
+def _create_runtime(config: ServeConfig) -> "ServerRuntime":
     if config.server.ray:
         require_ray()
         from berth.ray.driver import ClusterServer

@@ -13,28 +13,26 @@ _MAX_REMEMBERED_PROMPTS = 2**16
 
 @dataclass(frozen=True)
 class Candidate:
-    """A replica that has a free slot."""
+    """A replica that has room for another request."""
 
     number: int
-    sequences: int  # in flight, counting each beam and each choice
+    num_seqs: int  # in flight, counting each beam and each choice
     kv_tokens: int
     last_chosen: int  # A higher number is more recent.
 
 
 def choose_replica(
-    candidates: Sequence[Candidate], preferred_replica: int | None, sequences: int
+    candidates: Sequence[Candidate], preferred_replica: int | None, num_seqs: int
 ) -> int:
     """Return the preferred replica unless it is overloaded, or else the least loaded one.
 
     Load is measured in sequences per token of KV cache, so a larger replica takes more.
     """
-    lightest = min(
-        candidates, key=lambda c: ((c.sequences + sequences) / c.kv_tokens, c.last_chosen)
-    )
+    lightest = min(candidates, key=lambda c: ((c.num_seqs + num_seqs) / c.kv_tokens, c.last_chosen))
     for candidate in candidates:
         if candidate.number == preferred_replica:
-            fair_share = lightest.sequences * candidate.kv_tokens / lightest.kv_tokens
-            if candidate.sequences < _OVERLOAD_RATIO * fair_share + _OVERLOAD_SEQUENCES:
+            fair_share = lightest.num_seqs * candidate.kv_tokens / lightest.kv_tokens
+            if candidate.num_seqs < _OVERLOAD_RATIO * fair_share + _OVERLOAD_SEQUENCES:
                 return candidate.number
     return lightest.number
 

@@ -42,15 +42,19 @@ class ProbeResponse(NamedTuple):
 
 
 class EngineClient(ReplicaClient):
-    """Talks to an engine directly, and counts its activity, for the watchdog."""
+    """Talks to an engine directly, and counts its activity, for the watchdog.
+
+    `translator` is not the model's translator, which wrote the request. It knows only the engine,
+    and is used for errors and progress probes.
+    """
 
     def __init__(self, translator: RequestTranslator, endpoint: Endpoint) -> None:
         super().__init__()
         self.translator = translator
         self.endpoint = endpoint
-        # A request whose own client is slow to read does not count as waiting for the engine.
+        # A request whose HTTP caller is slow to read does not count as waiting for the engine.
         self.num_waiting = 0
-        self.num_responses = 0  # whole responses and stream chunks
+        self.num_progress_events = 0  # whole responses and stream chunks
         self.has_work = asyncio.Event()
         self._authorization = {"Authorization": f"Bearer {endpoint.key}"}
         host = f"[{endpoint.host}]" if ":" in endpoint.host else endpoint.host
@@ -92,15 +96,15 @@ class EngineClient(ReplicaClient):
     ) -> AsyncIterator[Reply]:
         body = to_json(translated.body)
         payload = body if translated.audio is None else encode_recording(body, translated.audio)
-        async with self.forward(request.route, payload) as reply:
+        async with self.post_payload(request.route, payload) as reply:
             yield rewrite_reply(reply, request, translated)
 
     @contextlib.asynccontextmanager
-    async def forward(self, route: str, payload: Payload) -> AsyncIterator[Reply]:
+    async def post_payload(self, route: str, payload: Payload) -> AsyncIterator[Reply]:
         """Send a payload in the engine's own format, and yield the response unparsed.
 
         A stream is yielded only once its first event has arrived. So if entering the context
-        raises `EngineUnavailable`, the client has been sent nothing, and a retry is safe.
+        raises `EngineUnavailable`, the caller has been sent nothing, and a retry is safe.
         """
         response = await self._post(route, payload)
         if response.status == 400 and isinstance(payload, bytes):
@@ -153,7 +157,7 @@ class EngineClient(ReplicaClient):
             response.close()
             raise
         if response.ok:
-            self.num_responses += 1
+            self.num_progress_events += 1
         return content
 
     async def _read_events(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
@@ -166,7 +170,7 @@ class EngineClient(ReplicaClient):
                 break
             # A comment only keeps the connection open, and is no sign of progress.
             if b"data:" in (events := parser.take_complete_events(chunk)):
-                self.num_responses += 1
+                self.num_progress_events += 1
                 last = events
                 yield events
         if parser.pending.strip() == DONE_EVENT.strip():
@@ -194,7 +198,7 @@ def _to_reply(status: int, content: bytes) -> Reply:
     if status < 300:
         return Reply(content)
     error = parse_json_object(content) or {}
-    if status < 400 or status == 401:  # A redirect or the engine's key is not the client's concern.
+    if status < 400 or status == 401:  # A redirect or the engine's key is not the caller's concern.
         status = 502
     elif isinstance(error.get("error"), dict):
         return Reply(content, status)

@@ -17,7 +17,7 @@ ReplicaState = Literal["starting", "ready", "restarting", "failed", "stopped"]
 
 @dataclass(frozen=True)
 class ReplicaFailure:
-    """How one run of an engine ended. `str()` gives a sentence that lacks only its subject."""
+    """How an engine process ended. `str()` gives a sentence that lacks only its subject."""
 
     summary: str  # such as "exited with status 1"
     cause: str | None = None
@@ -30,16 +30,19 @@ class ReplicaFailure:
 
 
 class ReplicaClient(ABC):
-    """Sends requests to one run of an engine. A restarted engine has a new client."""
+    """Sends requests to one engine process. A restarted engine has a new client.
+
+    `EngineClient` implements this for a local replica, and `RemoteClient` for one on Ray.
+    """
 
     def __init__(self) -> None:
-        self.closed = asyncio.Event()  # set once this run of the engine is known to have ended
+        self.closed = asyncio.Event()  # set once the engine process is known to have ended
 
     @abstractmethod
     def generate(
         self, request: AnyRequest, translated: TranslatedRequest
     ) -> contextlib.AbstractAsyncContextManager[Reply]:
-        """Send a request. Leaving the context cancels whatever work remains."""
+        """Send a request for any task. Leaving the context cancels whatever work remains."""
 
     async def wait_closed(self, seconds: float) -> None:
         """Wait for `closed`, but for no longer than `seconds`."""
@@ -62,7 +65,7 @@ class ReplicaStatus:
 
 @dataclass(eq=False)
 class ReplicaHandle(ReplicaStatus):
-    """What a replica pool and the status routes know about a replica."""
+    """What a pool and the status routes know about a `LocalReplica` or a `RemoteReplica`."""
 
     name: str
     plan: ReplicaPlan

@@ -40,10 +40,11 @@ class _Abandoned(Exception):
 class ModelInstance:
     """One load of a model, from the first request for it until its processes have exited.
 
-    Only `task` changes `state`. Other code says what it wants, through `use`, `unload` and
-    `abort`, and the task acts on that. An instance is never restarted: the next load is a new one.
+    Only `task` changes `state`. Other code says what it wants, through `use`, `unload`,
+    `supersede` and `abort`, and the task acts on that. An instance is never restarted: the next
+    load is a new one.
 
-    A preloaded instance is part of the server's initial plan, which has set its memory aside.
+    With `loads_at_startup`, it is part of the server's initial plan, which has reserved its memory.
     """
 
     def __init__(
@@ -55,16 +56,17 @@ class ModelInstance:
         *,
         replica_prefix: str,
         idle_timeout_seconds: float | None,
-        is_preloaded: bool = False,
+        loads_at_startup: bool = False,
     ) -> None:
         self.spec = spec
         self.name = spec.plan.name
         self.max_queue = spec.config.max_queue(context.config)
-        self.is_preloaded = is_preloaded
-        self.state = InstanceState.STARTING if is_preloaded else InstanceState.PENDING
+        self.loads_at_startup = loads_at_startup
+        self.state = InstanceState.STARTING if loads_at_startup else InstanceState.PENDING
         self.model: ManagedModel | None = None  # set once the instance has memory
         self.error: Exception | None = None  # why it did not load
         self.unload_reason: str | None = None  # once this is set, it gets no new requests
+        self.is_superseded = False  # Its waiting requests must move to a newer instance.
         self.num_requests = 0  # including those that wait for it to load
         self._loop = asyncio.get_running_loop()
         self.last_used = self._loop.time()
@@ -76,7 +78,7 @@ class ModelInstance:
         self._is_aborted = False
         self._changed = asyncio.Event()
         self._replica_tasks: list[asyncio.Task[None]] = []
-        if is_preloaded:
+        if loads_at_startup:
             allocator.reservations[self] = spec.plan
             self._launch_replicas(spec.plan)
         self.task = asyncio.create_task(self._run())
@@ -108,10 +110,20 @@ class ModelInstance:
         self.unload_reason = self.unload_reason or reason
         self._notify()
 
+    def supersede(self) -> None:
+        """Ask the requests that wait for the instance to leave, so that it stops loading."""
+        self.is_superseded = True
+        self.unload("because a newer load has replaced it")
+
     def abort(self) -> None:
         """Ask the instance to stop without waiting for its requests."""
         self._is_aborted = True
         self._notify()
+
+    async def wait_for_load(self) -> None:
+        """Wait until the instance has loaded, has failed or has been superseded."""
+        while self.is_loading and not self.is_superseded:
+            await self._changed.wait()
 
     async def wait_for_state(self, state: InstanceState) -> None:
         """Wait until the instance has reached `state`, or has skipped it."""
@@ -143,8 +155,8 @@ class ModelInstance:
             self._set_state(InstanceState.STARTING)
         pool = model.pool
         await self._wait_until(lambda: pool.has_been_ready or pool.has_failed)
-        # A preloaded model stays listed with its failed replicas, so that /status shows their logs.
-        if not pool.has_been_ready and not self.is_preloaded:
+        # A model that loads at start-up keeps its failed replicas, so that /status has their logs.
+        if not pool.has_been_ready and not self.loads_at_startup:
             raise startup_error(self.name, pool.replicas[-1].replica)
         return model
 
@@ -173,7 +185,7 @@ class ModelInstance:
         ]
         pool = ReplicaPool(self.name, replicas, self.max_queue)
         self._replica_tasks = [asyncio.create_task(replica.run()) for replica in replicas]
-        self.model = ManagedModel(plan, self.spec.config, pool, not self.is_preloaded)
+        self.model = ManagedModel(plan, self.spec.config, pool, not self.loads_at_startup)
         return self.model
 
     async def _serve(self, model: ManagedModel) -> None:
@@ -182,7 +194,7 @@ class ModelInstance:
         while not (self.unload_reason or self._is_aborted):
             # Requests do not wake this loop. It sleeps until the earliest possible idle timeout.
             idle_seconds = min(self.idle_seconds, self._loop.time() - started)
-            if model.pool.has_failed and not self.is_preloaded:
+            if model.pool.has_failed and not self.loads_at_startup:
                 self.unload("because its replicas have failed")  # The next request loads it again.
             elif timeout and idle_seconds >= timeout:
                 self.unload(f"after {timeout:g} s idle")
@@ -196,7 +208,9 @@ class ModelInstance:
             task.cancel()
         for outcome in await asyncio.gather(*self._replica_tasks, return_exceptions=True):
             if isinstance(outcome, Exception):
-                logger.error("Supervising a replica of %s failed.", self.name, exc_info=outcome)
+                logger.error(
+                    "The task that runs a replica of %s failed.", self.name, exc_info=outcome
+                )
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
         """Wait for `condition`, or raise `_Abandoned` as soon as nothing needs the instance."""

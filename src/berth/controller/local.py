@@ -1,4 +1,10 @@
-"""The model manager for a single machine."""
+"""The model manager for a single machine.
+
+A `ModelEntry` is a model's name. It has a `ModelSpec`, which says how to load the model, and a
+`ModelInstance` for each load. An instance that has memory has a `ManagedModel`, which is what the
+gateway sees: the `ReplicaPool`, the `ModelPlan` (where the replicas run) and the
+`ServedModelConfig` (the checkpoint and its settings).
+"""
 
 import asyncio
 import contextlib
@@ -83,7 +89,7 @@ class LocalModelManager:
             self._entries[spec.plan.name] = entry
         for entry in self._entries.values():
             if not entry.spec.plan.on_demand:
-                self._create_instance(entry, entry.spec, is_preloaded=True)
+                self._create_instance(entry, entry.spec, loads_at_startup=True)
 
     async def close(self) -> None:
         """Stop every model without waiting for requests, and return once no engine is left."""
@@ -105,19 +111,22 @@ class LocalModelManager:
 
     @contextlib.asynccontextmanager
     async def acquire(self, name: str) -> AsyncIterator[ManagedModel]:
-        while True:
+        for num_retries in itertools.count():
             entry = self._get_entry(name)
             instance = entry.current or self._start_loading(entry)
-            # While a preloaded model starts, its pool answers 503, and requests do not wait.
-            must_wait = instance.is_loading and not instance.is_preloaded
-            if must_wait and instance.num_requests >= max(1, instance.max_queue):
+            # Requests do not wait for a model that loads at start-up. Its pool answers 503.
+            must_wait = instance.is_loading and not instance.loads_at_startup
+            is_full = instance.num_requests >= max(1, instance.max_queue)
+            if must_wait and is_full and not num_retries:  # A retry has already been admitted.
                 message = f"Model {name!r} is loading, and its queue is full (--max-queue)."
                 raise ApiError(message, status=429, code="overloaded", retry_after_seconds=5)
             with instance.use():
                 if must_wait:
-                    await instance.wait_for_state(InstanceState.RUNNING)
+                    await instance.wait_for_load()
+                if instance.is_superseded:
+                    continue
                 if instance.error and instance.spec is not entry.spec:
-                    continue  # A reload has failed, so try again with the settings that stand.
+                    continue  # A reload has failed, so use the entry's previous settings.
                 yield self._get_loaded_model(instance)
                 return
 
@@ -129,7 +138,7 @@ class LocalModelManager:
         task = asyncio.create_task(work)
         self._load_tasks.add(task)
         task.add_done_callback(self._on_load_done)
-        await asyncio.wait([task])  # The load goes on even if its client disconnects.
+        await asyncio.wait([task])  # The load goes on even if its caller disconnects.
         self._check_open()
         try:
             return task.result()
@@ -214,9 +223,14 @@ class LocalModelManager:
         return self._create_instance(entry, entry.spec)
 
     def _create_instance(
-        self, entry: ModelEntry, spec: ModelSpec, *, is_preloaded: bool = False
+        self, entry: ModelEntry, spec: ModelSpec, *, loads_at_startup: bool = False
     ) -> ModelInstance:
+        """Start a load. Older loads of the model that have no memory yet pass it their requests."""
         self._check_open()
+        for older in self._instances:
+            # Left to finish its download, it could evict the new instance.
+            if older.name == spec.plan.name and older not in self._allocator.reservations:
+                older.supersede()
         idle_seconds = spec.config.idle_seconds or entry.default_idle_seconds
         instance = ModelInstance(
             spec,
@@ -225,7 +239,7 @@ class LocalModelManager:
             partial(self._on_state_change, entry),
             replica_prefix=f"{entry.number}." if len(self._entries) > 1 else "",
             idle_timeout_seconds=None if spec.config.is_pinned else idle_seconds,
-            is_preloaded=is_preloaded,
+            loads_at_startup=loads_at_startup,
         )
         entry.instances.append(instance)
         self._instances.add(instance)
@@ -248,7 +262,7 @@ class LocalModelManager:
     def _on_load_done(self, task: "asyncio.Task[str]") -> None:
         self._load_tasks.remove(task)
         if not task.cancelled():
-            task.exception()  # Otherwise asyncio prints a traceback if the client has gone.
+            task.exception()  # Otherwise asyncio prints a traceback if the caller has gone.
 
     def _get_entry(self, name: str) -> ModelEntry:
         if not (entry := self._entries.get(name)):

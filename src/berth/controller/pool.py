@@ -1,4 +1,4 @@
-"""One model's replicas, and the queue of requests that wait for a slot on one."""
+"""One model's replicas, and the queue of requests that wait until one has room."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from berth.controller.balancing import Candidate, PrefixAffinity, choose_replica
 from berth.controller.handle import ReplicaClient, ReplicaHandle
 from berth.protocol.errors import ApiError
 
-# A replica that drops a request has probably died, which its supervisor takes a moment to report.
+# A replica that drops a request has probably died, which `LocalReplica` takes a moment to detect.
 SUSPECT_SECONDS = 4
 DEFAULT_READY_TIMEOUT_SECONDS = 30
 _POLL_SECONDS = 3
@@ -19,15 +19,21 @@ _POLL_SECONDS = 3
 
 @dataclass(eq=False)
 class ReplicaStats:
-    """A replica in a pool, with its load."""
+    """A pool's entry for one replica, with the load that the pool has given it.
+
+    Attributes:
+        sequences: The sequences in the requests in flight, counting each beam and each choice.
+        recently_failed_client: The replica's client, for a few seconds after it drops a request.
+            A restarted engine has a new client, and so is not avoided.
+    """
 
     replica: ReplicaHandle
     number: int
     in_flight: int = 0  # requests
-    sequences: int = 0  # in those requests, counting each beam and each choice
+    sequences: int = 0
     served: int = 0
     last_chosen: int = 0
-    suspect: ReplicaClient | None = None  # the run of its engine that has just dropped a request
+    recently_failed_client: ReplicaClient | None = None
 
 
 @dataclass(eq=False)
@@ -41,7 +47,11 @@ class PendingRequest:
 
 
 class ReplicaPool:
-    """Gives requests slots on replicas in order of arrival, up to each replica's `max_num_seqs`."""
+    """Assigns requests to replicas in order of arrival, and queues them while all are full.
+
+    A replica is full at `max_num_seqs` requests, however many sequences they have. The engine's
+    scheduler limits the sequences.
+    """
 
     def __init__(self, name: str, replicas: Sequence[ReplicaHandle], max_queue: int) -> None:
         self.name = name
@@ -54,7 +64,7 @@ class ReplicaPool:
         self._replica_numbers = itertools.count(1)
         self._grant_numbers = itertools.count(1)
         self._has_been_ready = False
-        self._was_ready = False  # at the last dispatch
+        self._ready_at_last_dispatch = False
         self._last_ready_time = 0.0
         for replica in replicas:
             self.add(replica)
@@ -64,15 +74,15 @@ class ReplicaPool:
 
     def remove(self, replica: ReplicaHandle) -> None:
         """Stop sending requests to a replica. Those in flight continue."""
-        self.replicas = [stats for stats in self.replicas if stats.replica is not replica]
+        self.replicas = [entry for entry in self.replicas if entry.replica is not replica]
 
     @property
     def is_ready(self) -> bool:
-        return any(stats.replica.client for stats in self.replicas)
+        return any(entry.replica.client for entry in self.replicas)
 
     @property
     def is_available(self) -> bool:
-        """Whether a request would be served."""
+        """Whether a request would be served. On Ray, that includes a pool scaled to zero."""
         return self.is_ready
 
     @property
@@ -82,11 +92,11 @@ class ReplicaPool:
     @property
     def has_failed(self) -> bool:
         """Whether no replica is running or will be restarted."""
-        return all(stats.replica.state in ("failed", "stopped") for stats in self.replicas)
+        return all(entry.replica.state in ("failed", "stopped") for entry in self.replicas)
 
     def has_other_replica(self, client: ReplicaClient) -> bool:
         """Whether a replica is ready other than the one that `client` talks to."""
-        return any(stats.replica.client not in (None, client) for stats in self.replicas)
+        return any(entry.replica.client not in (None, client) for entry in self.replicas)
 
     def unavailable_error(self) -> ApiError:
         if self.has_failed:
@@ -99,7 +109,7 @@ class ReplicaPool:
     async def acquire(
         self, request: PendingRequest
     ) -> AsyncIterator[tuple[ReplicaStats, ReplicaClient]]:
-        """Wait for a slot, and hold it until the context exits. A retry jumps the queue."""
+        """Wait for room on a replica, and hold it until the context exits. A retry goes first."""
         if not self.has_been_ready:
             raise self.unavailable_error()
         granted = request.granted = asyncio.get_running_loop().create_future()
@@ -113,9 +123,9 @@ class ReplicaPool:
             if not granted.done():
                 self.queue.remove(request)
             elif not granted.exception():
-                stats, _ = granted.result()
-                stats.in_flight -= 1
-                stats.sequences -= request.sequences
+                entry, _ = granted.result()
+                entry.in_flight -= 1
+                entry.sequences -= request.sequences
                 self.dispatch()
 
     async def _wait_in_queue(self, request: PendingRequest) -> None:
@@ -134,23 +144,23 @@ class ReplicaPool:
             if not self.is_ready and unready_seconds > self.ready_timeout_seconds:
                 raise self.unavailable_error()
 
-    def mark_suspect(self, stats: ReplicaStats) -> None:
+    def mark_suspect(self, entry: ReplicaStats) -> None:
         """Avoid a replica for a few seconds, because it has dropped a request."""
 
         def clear() -> None:
-            stats.suspect = None
+            entry.recently_failed_client = None
             self.dispatch()
 
-        if stats.suspect is None:
-            stats.suspect = stats.replica.client
+        if entry.recently_failed_client is None:
+            entry.recently_failed_client = entry.replica.client
             asyncio.get_running_loop().call_later(SUSPECT_SECONDS, clear)
 
     def dispatch(self) -> None:
-        """Grant free slots to queued requests. Call this whenever a replica's state changes."""
-        if self._was_ready:
+        """Assign queued requests to replicas. Call this whenever a replica's state changes."""
+        if self._ready_at_last_dispatch:
             self._last_ready_time = time.monotonic()
-        self._was_ready = self.is_ready
-        self._has_been_ready |= self._was_ready
+        self._ready_at_last_dispatch = self.is_ready
+        self._has_been_ready |= self._ready_at_last_dispatch
         if self.queue and self.has_failed:
             for request in self.queue:
                 request.granted.set_exception(self.unavailable_error())
@@ -160,21 +170,22 @@ class ReplicaPool:
             preferred_replica = self._affinity.find(request.prefix_keys)
             number = choose_replica(candidates, preferred_replica, request.sequences)
             self._affinity.record(request.prefix_keys, number)
-            stats = next(stats for stats in self.replicas if stats.number == number)
-            stats.in_flight += 1
-            stats.sequences += request.sequences
-            stats.last_chosen = next(self._grant_numbers)
-            assert stats.replica.client
-            request.granted.set_result((stats, stats.replica.client))
+            entry = next(entry for entry in self.replicas if entry.number == number)
+            entry.in_flight += 1
+            entry.sequences += request.sequences
+            entry.last_chosen = next(self._grant_numbers)
+            assert entry.replica.client
+            request.granted.set_result((entry, entry.replica.client))
 
     def _find_candidates(self, request: PendingRequest) -> list[Candidate]:
-        ready = [stats for stats in self.replicas if stats.replica.client]
-        # Skip each kind of suspect replica, unless that would leave none.
-        ready = [s for s in ready if s.replica.client is not request.failed_on] or ready
-        ready = [s for s in ready if s.replica.client is not s.suspect] or ready
-        ready = [s for s in ready if s.replica.responsive] or ready
+        ready = [e for e in self.replicas if e.replica.client]
+        # Avoid the replica that this request failed on, then those that have recently failed, then
+        # unresponsive ones. A filter that would leave no replica is skipped.
+        ready = [e for e in ready if e.replica.client is not request.failed_on] or ready
+        ready = [e for e in ready if e.replica.client is not e.recently_failed_client] or ready
+        ready = [e for e in ready if e.replica.responsive] or ready
         return [
-            Candidate(s.number, s.sequences, max(1, s.replica.plan.kv_tokens), s.last_chosen)
-            for s in ready
-            if s.in_flight < s.replica.plan.max_num_seqs
+            Candidate(e.number, e.sequences, max(1, e.replica.plan.kv_tokens), e.last_chosen)
+            for e in ready
+            if e.in_flight < e.replica.plan.max_num_seqs  # This limits requests, not sequences.
         ]

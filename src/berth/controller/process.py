@@ -168,7 +168,7 @@ def _read_tree_id(process: psutil.Process) -> str | None:
 
 
 class EngineLog:
-    """Logs the output of one run of an engine, and keeps its end for diagnosing a failure.
+    """Logs the output of one engine process, and keeps its end for diagnosing a failure.
 
     One thread writes it, and the event loop reads it.
     """

@@ -23,14 +23,14 @@ logger = logging.getLogger(__name__)
 
 _MIN_BACKOFF_SECONDS = 0.25
 _MAX_BACKOFF_SECONDS = 30
-_STABLE_SECONDS = 60  # A run that stays ready for this long resets the failure counts.
+_STABLE_SECONDS = 60  # An engine that stays ready for this long resets the failure counts.
 _MAX_INITIAL_ATTEMPTS = 3  # for a replica that has never been ready
-_MAX_RUNS_WITHOUT_RESPONSE = 6
+_MAX_STARTS_WITHOUT_RESPONSE = 6
 _MAX_PORT_CONFLICTS = 5
 _PROGRESS_LOG_SECONDS = 15
 _PROBE_SECONDS = 5
 _LOG_TAIL_LINES = 20
-_NO_PROGRESS_STALL_FACTOR = 10  # If the engine reports no progress, only responses show any.
+_NO_PROGRESS_STALL_FACTOR = 10  # An engine with no progress counter gets this many times as long.
 
 _reserved_ports: set[int] = set()
 
@@ -46,7 +46,9 @@ class ReplicaContext:
     gpu_locks: Mapping[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
 
 
-class _RunResult(NamedTuple):
+class _EngineOutcome(NamedTuple):
+    """How one engine process ended, and what it did before that."""
+
     failure: ReplicaFailure
     ready_seconds: float = 0
     has_responded: bool = False
@@ -59,13 +61,14 @@ class LocalReplica(ReplicaHandle):
         super().__init__(name, plan)
         self._adapter = ADAPTERS[plan.engine]
         self._context = context
+        self.has_been_ready = False
 
     async def run(self) -> None:
         """Keep the engine running, with exponential backoff, until it has failed for good.
 
         To stop the replica, cancel this. It returns only when every process has exited.
         """
-        consecutive_failures = runs_without_response = port_conflicts = 0
+        consecutive_failures = starts_without_response = port_conflicts = 0
         try:
             while True:
                 failure, ready_seconds, has_responded = await self._run_engine()
@@ -79,9 +82,9 @@ class LocalReplica(ReplicaHandle):
                 was_stable = ready_seconds > _STABLE_SECONDS
                 consecutive_failures = 0 if was_stable else consecutive_failures + 1
                 was_useful = was_stable or has_responded
-                runs_without_response = 0 if was_useful else runs_without_response + 1
+                starts_without_response = 0 if was_useful else starts_without_response + 1
                 port_conflicts = 0 if ready_seconds else port_conflicts
-                if self._should_give_up(failure, runs_without_response):
+                if self._should_give_up(failure, starts_without_response):
                     self._set_state("failed")
                     return
                 backoff = _MIN_BACKOFF_SECONDS * 2 ** min(consecutive_failures, 16)
@@ -94,12 +97,12 @@ class LocalReplica(ReplicaHandle):
             if self.state != "failed":
                 self._set_state("stopped")
 
-    def _should_give_up(self, failure: ReplicaFailure, runs_without_response: int) -> bool:
-        if self.description:  # It has been ready, so its settings are known to work.
-            return runs_without_response >= _MAX_RUNS_WITHOUT_RESPONSE
-        return failure.is_bad_input or runs_without_response >= _MAX_INITIAL_ATTEMPTS
+    def _should_give_up(self, failure: ReplicaFailure, starts_without_response: int) -> bool:
+        if self.has_been_ready:  # Its settings are known to work.
+            return starts_without_response >= _MAX_STARTS_WITHOUT_RESPONSE
+        return failure.is_bad_input or starts_without_response >= _MAX_INITIAL_ATTEMPTS
 
-    async def _run_engine(self) -> _RunResult:
+    async def _run_engine(self) -> _EngineOutcome:
         """Start the engine once, and return when it has exited or has had to be stopped."""
         plan, ready_seconds = self.plan, 0.0
         async with contextlib.AsyncExitStack() as locks, contextlib.AsyncExitStack() as running:
@@ -117,13 +120,13 @@ class LocalReplica(ReplicaHandle):
             try:
                 tree = await running.enter_async_context(supervised)
             except OSError as error:
-                return _RunResult(ReplicaFailure(f"could not be started ({error.strerror})"))
+                return _EngineOutcome(ReplicaFailure(f"could not be started ({error.strerror})"))
             client = EngineClient(self._adapter.translator(), endpoint)
             # The client closes before the processes stop, so its requests are retried at once.
             running.push_async_callback(client.close)
             try:
                 problem = await self._wait_until_ready(client, tree, log)
-                if self.client:
+                if self.state == "ready":
                     await locks.aclose()
                     ready_time = time.monotonic()
                     problem = await self._watch(client, tree)
@@ -142,19 +145,20 @@ class LocalReplica(ReplicaHandle):
             is_bad_input=diagnosis.is_bad_input and not is_port_conflict,
             is_port_conflict=is_port_conflict,
         )
-        return _RunResult(failure, ready_seconds, client.num_responses > 0)
+        return _EngineOutcome(failure, ready_seconds, client.num_progress_events > 0)
 
     async def _wait_until_ready(
         self, client: EngineClient, tree: ProcessTree, log: EngineLog
     ) -> str | None:
-        """Poll until the engine is ready or has exited. If it goes silent instead, say so."""
+        """Poll until the engine is ready or has exited. Return a reason only if it went silent."""
         started = last_report = time.monotonic()
         while not tree.exited.done():
             health = await client.probe("/health", _PROBE_SECONDS, with_key=False)
             self.pid = self.pid or tree.command_pid()
             if health and health.status == 200 and await _is_our_engine(client, tree):
                 self.description = self._adapter.describe(self.plan, health.body)
-                self.client, self.responsive = client, True
+                self.client = client
+                self.responsive = self.has_been_ready = True
                 logger.info("%s is ready, after %.1f s.", self.name, time.monotonic() - started)
                 self._set_state("ready")
                 return None
@@ -169,7 +173,7 @@ class LocalReplica(ReplicaHandle):
         return None
 
     async def _watch(self, client: EngineClient, tree: ProcessTree) -> str | None:
-        """Wait until the engine has exited. If it stalls instead, say so."""
+        """Wait until the engine has exited. If it stalls instead, return the reason."""
         stall_seconds = self._context.config.stall_seconds
         if not self._adapter.reports_progress(self.plan):
             stall_seconds *= _NO_PROGRESS_STALL_FACTOR

@@ -26,11 +26,11 @@ async def wait_until_stalled(
     progress: object = None
     while True:
         await client.has_work.wait()
-        since, num_responses = time.monotonic(), client.num_responses
+        since, num_events = time.monotonic(), client.num_progress_events
         start_cpu_seconds, responsive = None, True
         await asyncio.sleep(poll_seconds)
-        # Keep watching an unresponsive engine even after its clients disconnect.
-        while client.num_responses == num_responses and (client.num_waiting or not responsive):
+        # Keep watching an unresponsive engine even after the callers disconnect.
+        while client.num_progress_events == num_events and (client.num_waiting or not responsive):
             if start_cpu_seconds is None:
                 start_cpu_seconds = tree.cpu_seconds()
             report = await client.probe(client.translator.progress_route, poll_seconds)

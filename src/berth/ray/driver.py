@@ -41,7 +41,7 @@ class _DriverSentinel:
 
 
 class ClusterServer:
-    """A `ServerBackend` whose gateway and replicas are a Ray Serve application."""
+    """A `ServerRuntime` whose gateway and replicas are a Ray Serve application."""
 
     def __init__(self, config: ServeConfig) -> None:
         self._config = config

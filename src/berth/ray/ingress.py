@@ -64,7 +64,7 @@ class GatewayActor:
         for model in models:
             # A model that can scale to zero may have done so before the first poll.
             fallback = "starts on demand" if is_deployed and model.is_available else ""
-            descriptions = (stats.replica.description for stats in model.pool.replicas)
+            descriptions = (entry.replica.description for entry in model.pool.replicas)
             if description := max(descriptions, default=fallback):
                 http.announce(model, description)
         is_ready = len(http.announced) == len(models)

@@ -74,4 +74,4 @@ class ReplicaProxy:
         payload = await receive_payload(route, request.stream())
         if not isinstance(client := self._replica.client, EngineClient):
             raise EngineUnavailable
-        return client.forward(route, payload)
+        return client.post_payload(route, payload)

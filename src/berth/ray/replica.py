@@ -53,7 +53,7 @@ class ReplicaActor:
         task = asyncio.create_task(replica.run())
         self._resources.push_async_callback(asyncio.wait, [task])
         self._resources.callback(task.cancel)
-        while not replica.description:
+        while not replica.has_been_ready:
             if replica.state in ("failed", "stopped"):
                 raise startup_error(self._model_name, replica)
             changed.clear()

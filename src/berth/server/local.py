@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 class LocalServer:
-    """A `ServerBackend` that joins an `HttpServer` to a `LocalModelManager`."""
+    """A `ServerRuntime` that joins an `HttpServer` to a `LocalModelManager`."""
 
     def __init__(self, config: ServeConfig) -> None:
         self._planner = IncrementalPlanner(config)
@@ -47,7 +47,7 @@ class LocalServer:
         return Server(http.url, http.ports, plan, http.grpc_port)
 
     async def monitor(self) -> None:
-        await asyncio.Event().wait()  # Each replica supervises itself.
+        await asyncio.Event().wait()  # Each `LocalReplica.run` task restarts its own engine.
 
     async def drain(self) -> None:
         await self._http.drain()
@@ -68,7 +68,7 @@ class LocalServer:
         # If every model has failed to start, `start` raises the last failure instead.
         can_continue = any(model.pool.has_been_ready or not model.has_failed for model in models)
         for model in models:
-            for replica in (stats.replica for stats in model.pool.replicas):
+            for replica in (entry.replica for entry in model.pool.replicas):
                 if replica.state == "ready" and not model.load_on_demand:
                     self._http.announce(model, replica.description)
                 if replica.state == "failed" and replica not in self._reported_failures:

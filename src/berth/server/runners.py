@@ -22,7 +22,7 @@ from berth.errors import InputError
 
 @dataclass(frozen=True)
 class Server:
-    """A running server, as `berth.serve` gives it to its `with` block."""
+    """The addresses and plan of a running server, which `berth.serve` gives to its block."""
 
     url: str  # of the first port, with no path
     ports: Sequence[int]
@@ -30,7 +30,7 @@ class Server:
     grpc_port: int | None
 
 
-class ServerBackend(Protocol):
+class ServerRuntime(Protocol):
     """A gateway and its replicas, on this machine or on a Ray cluster."""
 
     async def start(self, *, require_all: bool) -> Server:
@@ -56,11 +56,11 @@ class _SignalRunner:
         self.on_signal: Callable[[int], bool] = lambda _: False  # True if it handled the signal
         self.last_signal = 0
 
-    def run(self, backend: ServerBackend, main: Callable[[], Awaitable[int]]) -> int | None:
+    def run(self, runtime: ServerRuntime, main: Callable[[], Awaitable[int]]) -> int | None:
         """Return the exit status from `main`, or None if a signal cancelled it."""
 
         async def run_and_close() -> int:
-            async with contextlib.aclosing(backend):
+            async with contextlib.aclosing(runtime):
                 status = await main()
                 self.on_signal = lambda _: True  # Nothing may interrupt the clean-up.
                 return status
@@ -85,13 +85,13 @@ class _SignalRunner:
             task.cancel()
 
 
-def run_until_signal(backend: ServerBackend) -> None:
+def run_until_signal(runtime: ServerRuntime) -> None:
     """Serve until a signal. SIGTERM drains first. Any other signal, or a second one, does not."""
     runner = _SignalRunner()
 
     async def serve() -> None:
-        await backend.start(require_all=False)
-        await backend.monitor()
+        await runtime.start(require_all=False)
+        await runtime.monitor()
 
     async def main() -> int:
         terminated: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -103,21 +103,21 @@ def run_until_signal(backend: ServerBackend) -> None:
 
         runner.on_signal = on_signal
         await _run_until(serve(), terminated)
-        await backend.drain()
+        await runtime.drain()
         return 0
 
-    runner.run(backend, main)
+    runner.run(runtime, main)
     _exit_if_threads_remain(0)
 
 
-def run_for_command(backend: ServerBackend, config: ServeConfig, command: Sequence[str]) -> int:
+def run_for_command(runtime: ServerRuntime, config: ServeConfig, command: Sequence[str]) -> int:
     """Serve while a command runs with the server's address, and return the command's status."""
     if not shutil.which(command[0], path=config.environ.get("PATH")):
         raise InputError(f"There is no program {command[0]!r} to run. Check its name and PATH.")
     runner = _SignalRunner()
 
     async def main() -> int:
-        server = await backend.start(require_all=True)
+        server = await runtime.start(require_all=True)
         environ = {**config.environ, "OPENAI_BASE_URL": f"{server.url}/v1"}
         if config.server.api_key:
             environ["OPENAI_API_KEY"] = environ["BERTH_API_KEY"] = config.server.api_key[0]
@@ -129,26 +129,26 @@ def run_for_command(backend: ServerBackend, config: ServeConfig, command: Sequen
             runner.on_signal = lambda _: True
             return status
 
-    if (status := runner.run(backend, main)) is None:
+    if (status := runner.run(runtime, main)) is None:
         status = 128 + runner.last_signal
     _exit_if_threads_remain(status)
     return status
 
 
 @contextlib.contextmanager
-def run_in_background(backend: ServerBackend) -> Iterator[Server]:
+def run_in_background(runtime: ServerRuntime) -> Iterator[Server]:
     """Serve on another thread for the length of the context, which begins once all is ready."""
     ready: concurrent.futures.Future[Server] = concurrent.futures.Future()
     exiting: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     async def start() -> None:
-        ready.set_result(await backend.start(require_all=True))
+        ready.set_result(await runtime.start(require_all=True))
         await asyncio.Event().wait()
 
     async def main() -> None:
-        async with contextlib.aclosing(backend):
+        async with contextlib.aclosing(runtime):
             await _run_until(start(), asyncio.wrap_future(exiting))
-            await backend.drain()
+            await runtime.drain()
 
     def run() -> None:
         try:

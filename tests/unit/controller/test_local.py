@@ -54,7 +54,7 @@ async def test_requests_beyond_the_queue_limit_get_429_during_a_load():
 
 
 @in_virtual_time
-async def test_a_preloaded_model_answers_503_until_it_is_ready():
+async def test_a_startup_model_answers_503_until_it_is_ready():
     async with run_machine(FakeRecipe("a", on_demand=False)) as machine:
         assert machine.manager.list()[0].is_starting
         assert await error_of(machine.request("a")) == (503, "not_ready")
@@ -146,7 +146,7 @@ async def test_a_model_whose_replicas_crash_is_loaded_again_by_the_next_request(
 
 
 @in_virtual_time
-async def test_a_preloaded_model_that_crashes_stays_failed_until_it_is_loaded():
+async def test_a_startup_model_that_crashes_stays_failed_until_it_is_loaded():
     async with run_machine(FakeRecipe("a", on_demand=False)) as machine:
         await asyncio.sleep(5)
         machine.crash("a")
@@ -177,6 +177,37 @@ async def test_a_failed_reload_keeps_the_old_settings_and_fails_no_request(capac
         assert await machine.request("a") == A
         assert (await error_of(reload))[0] == 500
         assert machine.manager.status().models["a"].last_error is None
+
+
+@pytest.mark.parametrize("reload_at_seconds", [1, 13.5])  # The download ends after, or during, it.
+@in_virtual_time
+async def test_a_load_that_is_still_downloading_does_not_evict_its_replacement(reload_at_seconds):
+    async with run_machine(A, capacity=1, max_queue=1) as machine:
+        machine.faults["a"].append("slow download")
+        waiting = await start(machine.request("a"), reload_at_seconds)
+        await machine.manager.load("a", None, {"num_replicas": 2})
+        await asyncio.sleep(30)
+        assert machine.state_of("a") == "loaded" and machine.starts == {"a": 2}
+        assert waiting.result().num_replicas == 2
+
+
+@in_virtual_time
+async def test_an_unloaded_model_that_is_still_downloading_does_not_evict_its_next_load():
+    async with run_machine(A, capacity=1) as machine:
+        machine.faults["a"].append("slow download")
+        waiting = await start(machine.request("a"), 1)
+        unloading = await start(machine.manager.unload("a"), 1)
+        await asyncio.gather(machine.request("a"), waiting, unloading)
+        assert machine.state_of("a") == "loaded" and machine.starts == {"a": 1}
+
+
+@in_virtual_time
+async def test_a_request_that_waits_for_a_download_survives_a_failed_reload():
+    async with run_machine(A, capacity=1) as machine:
+        machine.faults["a"] += ["slow download", "start"]
+        waiting = await start(machine.request("a"), 1)
+        assert (await error_of(machine.manager.load("a", None, {"idle_seconds": 9})))[0] == 500
+        assert await waiting == A
 
 
 @in_virtual_time

@@ -117,13 +117,13 @@ async def check_at_rest(machine):
     """Once nothing is happening, what the manager reports is exactly what is running."""
     await asyncio.sleep(200)  # A load goes on after its caller has been cancelled.
     status, models = machine.manager.status(), machine.manager.list()
-    listed = [stats.replica for model in models for stats in model.pool.replicas]
+    listed = [entry.replica for model in models for entry in model.pool.replicas]
     assert set(machine.running) == {replica for replica in listed if replica.state == "ready"}
     assert {each.state for each in status.models.values()} <= {"loaded", "unloaded"}
     loaded = [name for name, each in status.models.items() if each.state == "loaded"]
     assert sorted(model.name for model in status.resident) == sorted(loaded)
     assert set(CONFIGURED) <= {model.name for model in models}
-    assert not any(stats.in_flight for model in models for stats in model.pool.replicas)
+    assert not any(entry.in_flight for model in models for entry in model.pool.replicas)
 
 
 @given(machines(), scripts(any_actions))
@@ -148,7 +148,7 @@ def test_without_a_fault_no_call_for_a_configured_model_fails(setup, script):
     async def scenario():
         recipes, limits = setup
         async with run_machine(*recipes, **limits) as machine:
-            await asyncio.sleep(5)  # Until a preloaded model is ready, its requests get 503.
+            await asyncio.sleep(5)  # Until a start-up model is ready, its requests get 503.
             errors = await collect_errors(await play(machine, script))
             assert [error for error in errors if error[1] in CONFIGURED] == []
             assert {error.status for *_, error in errors} <= {400, 404}
