@@ -191,10 +191,6 @@ class Executor(Protocol):
         """Run the batch, and return one output for each sampling row."""
 
 
-ModelRunner = Executor
-RandomSample = RandomSamplingParams
-
-
 class Embedder(Protocol):
     """Runs an encoder-only model, which needs no KV cache."""
 
