@@ -8,6 +8,7 @@ from berth.config.options import OPTIONS
 from berth.protocol.requests import ChatRequest
 from berth.utils.validation import Json
 
+_DIALECT = "https://json-schema.org/draft/2020-12/schema"
 _STRING = {"type": "string"}
 _STRINGS = {"type": ["string", "array"], "items": _STRING}
 _BOUND_KEYWORDS = {"ge": "minimum", "le": "maximum", "lt": "exclusiveMaximum"}
@@ -17,28 +18,23 @@ _FILE_PROPERTIES: dict[str, Json] = {
     "version": {"const": recipes.FORMAT_VERSION},
     "source": _STRING | {"description": "A hub id, org/repo:QUANT, a folder or a .gguf file."},
     "recipe": _STRING | {"description": "The path of a Berth or Lemonade recipe."},
-    "mmproj": _STRING
-    | {"description": "A GGUF model's vision projector: a path or org/repo:file."},
+    "mmproj": _STRING | {"description": "A GGUF vision projector: a path or org/repo:file."},
     "name": _STRINGS | {"description": "The name or names that clients use for the model."},
     "description": _STRING,
 }
 
 
 def recipe_schema() -> Json:
-    return _document_schema("Berth recipe", _object_schema(recipes.RECIPE_KEYS), required="source")
+    header = {"$schema": _DIALECT, "title": "Berth recipe", "required": ["source"]}
+    return header | _object_schema(recipes.RECIPE_KEYS)
 
 
 def deployment_schema() -> Json:
     entry = _object_schema(recipes.ENTRY_KEYS)
     entry["oneOf"] = [{"required": ["source"]}, {"required": ["recipe"]}]
     models = {"type": "array", "minItems": 1, "items": {"anyOf": [_STRING, entry]}}
-    body = _object_schema(recipes.DEPLOYMENT_KEYS, models=models)
-    return _document_schema("Berth deployment", body, required="models")
-
-
-def _document_schema(title: str, body: Json, required: str) -> Json:
-    dialect = "https://json-schema.org/draft/2020-12/schema"
-    return {"$schema": dialect, "title": title, "required": [required], **body}
+    header = {"$schema": _DIALECT, "title": "Berth deployment", "required": ["models"]}
+    return header | _object_schema(recipes.DEPLOYMENT_KEYS, models=models)
 
 
 def _object_schema(keys: Iterable[str], **overrides: Json) -> Json:

@@ -56,17 +56,13 @@ def read_serve_config(
     trusts_files = "trust_files" in operator_settings and operator_settings["trust_files"].value
     parsed = [_read_model(m) if isinstance(m, str) else _parse_document(m) for m in models]
     recipes = _apply_names([recipe for model in parsed for recipe in model.recipes], names)
-    file_settings = {
-        key: setting
-        for model in parsed
-        for key, setting in model.server_settings.items()
-        if key not in operator_settings
-    }
+    file_settings = {key: s for model in parsed for key, s in model.server_settings.items()}
     if not trusts_files:
         for recipe in recipes:
             for source in recipe.config_sources:
                 _check_untrusted_settings(source.settings)
-        _check_untrusted_settings(file_settings)
+        in_effect = {key: s for key, s in file_settings.items() if key not in operator_settings}
+        _check_untrusted_settings(in_effect)
 
     server = precedence.to_server_config(file_settings | operator_settings)
     environ = {name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES}

@@ -136,7 +136,7 @@ def read_llm_config(document: DocumentNode, application_env: DocumentNode | None
     pipeline_parallel = flags.count("--pipeline-parallel-size") or 1
     world_size = tensor_parallel * pipeline_parallel
     actor_options = deployment.get("ray_actor_options")
-    resources = read_resources(config, actor_options, min(world_size, _MAX_WORLD_SIZE))
+    resources = read_resources(config, actor_options, min(world_size, _MAX_WORLD_SIZE), warnings)
     resources_node = config.get("placement_group_config", node or document)
     if resources.num_gpus:
         if resources.num_gpus != world_size:
@@ -167,7 +167,7 @@ def read_llm_config(document: DocumentNode, application_env: DocumentNode | None
     settings |= replica_settings
     settings["device"] = Setting(devices, document.location)
     settings["ray_options"] = Setting(ray_options, env_node.location)
-    recipe = Recipe(source, (name,), warnings=(*warnings, *resources.warnings))
+    recipe = Recipe(source, (name,), warnings=tuple(warnings))
     return recipe.with_sources(ConfigSource(Priority.DEPLOYMENT, settings, flags))
 
 
@@ -196,10 +196,8 @@ def _read_model_loading_config(node: DocumentNode) -> tuple[str, str]:
         )
     tokenizer = section.get("tokenizer_source")
     if tokenizer and tokenizer.as_text("tokenizer_source") != source.as_text("model_source"):
-        raise tokenizer.error(
-            "Berth does not support tokenizer_source. Save the tokenizer in the model's folder.",
-            "unsupported_setting",
-        )
+        problem = "Berth does not support tokenizer_source. Put the tokenizer with the model."
+        raise tokenizer.error(problem, "unsupported_setting")
     return name, source.as_path("model_source")
 
 

@@ -36,17 +36,16 @@ class ReplicaResources:
     num_gpus: int
     custom: Mapping[str, float]
     single_node: bool
-    warnings: tuple[str, ...]
 
 
 def read_resources(
-    config: Section, actor_options: DocumentNode | None, world_size: int
+    config: Section, actor_options: DocumentNode | None, world_size: int, warnings: list[str]
 ) -> ReplicaResources:
     """Read a replica's resources. `world_size` is the tensor times the pipeline parallel size."""
     requirements = _read_device_fields(config)
-    totals, strategy, warnings = Counter[str](), "PACK", list[str]()
+    totals, single_node = Counter[str](), False
     if group := config.get("placement_group_config"):
-        totals, strategy, warnings = _read_placement_group(group, world_size)
+        totals, single_node = _read_placement_group(group, world_size, warnings)
         # A bundle selects a type of GPU with a tiny amount of a resource that is named for it.
         type_keys = [k for k in list(totals) if k.startswith(ACCELERATOR_PREFIX) and totals.pop(k)]
         if totals["GPU"]:
@@ -63,14 +62,8 @@ def read_resources(
     if group and num_gpus != int(num_gpus):
         problem = "placement_group_config asks to share a GPU. Berth needs whole GPUs."
         raise group.error(problem, "unsupported_setting")
-    return ReplicaResources(
-        device=device,
-        num_cpus=math.ceil(num_cpus),
-        num_gpus=int(num_gpus),
-        custom={name: amount for name, amount in totals.items() if amount},
-        single_node=strategy == "STRICT_PACK",
-        warnings=tuple(warnings),
-    )
+    custom = {name: amount for name, amount in totals.items() if amount}
+    return ReplicaResources(device, math.ceil(num_cpus), int(num_gpus), custom, single_node)
 
 
 def read_amount(node: DocumentNode, key: str) -> float:
@@ -107,24 +100,18 @@ def _choose_requirement(requirements: list[DeviceRequirement]) -> DeviceRequirem
     gpu = [requirement for requirement in requirements if not requirement.is_cpu]
     typed = [requirement for requirement in gpu if requirement.accelerator_type]
     if cpu and gpu:
-        raise gpu[0].node.error(
-            f"{cpu[0].description} asks for a CPU, but {gpu[0].description} asks for an "
-            "accelerator. Remove one of them.",
-            "conflicting_options",
-        )
+        problem = f"{cpu[0].description} asks for a CPU, but {gpu[0].description} asks for a GPU."
+        raise gpu[0].node.error(f"{problem} Remove one of them.", "conflicting_options")
     if len({requirement.accelerator_type for requirement in typed}) > 1:
-        raise typed[1].node.error(
-            f"{typed[0].description} and {typed[1].description} name different accelerators. "
-            "Remove one of them.",
-            "conflicting_options",
-        )
+        problem = f"{typed[0].description} and {typed[1].description} name different accelerators."
+        raise typed[1].node.error(f"{problem} Remove one of them.", "conflicting_options")
     return next(iter(typed or requirements), None)
 
 
 def _read_placement_group(
-    node: DocumentNode, world_size: int
-) -> tuple[Counter[str], str, list[str]]:
-    """Return the sum of the bundles, the placement strategy, and warnings."""
+    node: DocumentNode, world_size: int, warnings: list[str]
+) -> tuple[Counter[str], bool]:
+    """Return the sum of the bundles, and whether they must all be on one node."""
     keys = ("bundles", "bundle_per_worker", "strategy")
     section = node.as_section("placement_group_config", keys)
     if "bundles" in section and "bundle_per_worker" in section:
@@ -140,16 +127,16 @@ def _read_placement_group(
         totals.update(_read_amounts(bundle, "A bundle"))
 
     if not (strategy_node := section.get("strategy")):
-        return totals, "PACK", []
+        return totals, False
     if (strategy := strategy_node.as_text("strategy").upper()) not in _STRATEGIES:
         problem = f"strategy must be one of {', '.join(_STRATEGIES)}."
         raise strategy_node.error(problem, "invalid_value")
-    if "SPREAD" not in strategy or len(bundles) <= 1:
-        return totals, strategy, []
-    problem = f"strategy is {strategy}, but Berth packs a replica onto as few nodes as possible."
-    if strategy == "STRICT_SPREAD":
-        raise strategy_node.error(f"{problem} Use PACK.", "unsupported_setting")
-    return totals, strategy, [f"{strategy_node.location}: {problem}"]
+    if "SPREAD" in strategy and len(bundles) > 1:
+        problem = f"strategy is {strategy}, but Berth packs a replica onto as few nodes as it can."
+        if strategy == "STRICT_SPREAD":
+            raise strategy_node.error(f"{problem} Use PACK.", "unsupported_setting")
+        warnings.append(f"{strategy_node.location}: {problem}")
+    return totals, strategy == "STRICT_PACK"
 
 
 def _read_amounts(node: DocumentNode, name: str) -> dict[str, float]:
