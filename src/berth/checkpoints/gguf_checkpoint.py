@@ -103,15 +103,15 @@ class GgufCheckpoint(Checkpoint):
     def weight_files(self) -> list[Path]:
         return [file.path for file in self.files]
 
-    def _refuse_content(self, *args: object, **kwargs: object) -> NoReturn:
+    def _raise_unsupported(self, *args: object, **kwargs: object) -> NoReturn:
         raise InputError(
             f"{self.path} is a GGUF file, of which Berth itself reads only the header. Serve it "
             "with an engine that reads GGUF, or use the model's safetensors checkpoint.",
             code="unsupported_format",
         )
 
-    tokenizer = has_tensor = tensor = _refuse_content
-    generation_defaults = special_tokens = property(_refuse_content)
+    tokenizer = has_tensor = tensor = _raise_unsupported
+    generation_defaults = special_tokens = property(_raise_unsupported)
 
 
 def _find_projector(projector: str, repository: HubRepository | None) -> _GgufFile:

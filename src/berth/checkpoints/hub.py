@@ -1,7 +1,8 @@
 """One repository on the Hugging Face hub, and its files in the hub's usual cache.
 
-Only this module and `transfer` use huggingface_hub or know the layout of its cache. The library is
-imported late, because an engine process opens checkpoints but never downloads them.
+Only this module and its helpers (`download`, `remote` and `progress`) use huggingface_hub or know
+the layout of its cache. They import it late, because an engine process opens checkpoints but
+never downloads them.
 """
 
 import contextlib
@@ -11,7 +12,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import IO, TypeVar
 
+from berth.checkpoints.download import download_blob
 from berth.checkpoints.gguf_files import is_gguf
+from berth.checkpoints.remote import open_remote
 from berth.errors import BerthError, InputError
 
 Header = TypeVar("Header")
@@ -70,8 +73,6 @@ class HubRepository:
         """Call `parse` with a stream of the file and its size. Only what it reads is fetched."""
         from huggingface_hub import hf_hub_url
 
-        from berth.checkpoints.transfer import open_remote
-
         try:
             return parse(*open_remote(hf_hub_url(self.name, file, revision=self._listed_commit)))
         except Exception as error:
@@ -86,7 +87,7 @@ class HubRepository:
         """Download a file unless it is cached. Return its path, or None if it does not exist."""
         from huggingface_hub import hf_hub_download, hf_hub_url
 
-        from berth.checkpoints.transfer import choose_progress_class, download_blob
+        from berth.checkpoints.progress import choose_progress_class
 
         if not self.offline_reason and file not in self.files:
             return None

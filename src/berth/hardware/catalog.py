@@ -126,7 +126,7 @@ def make_default_cpu(device_bytes: list[int]) -> Cpu:
 
 def _make_devices(gpus: list[GpuSpec], cpu: Cpu) -> tuple[Device, ...]:
     devices = []
-    last_index: dict[str | GpuSpec, int] = {}  # It counts within each back end and each model.
+    last_index: dict[str | GpuSpec, int] = {}  # It counts within each backend and each model.
     for gpu in gpus:
         index = last_index[gpu.backend] = last_index.get(gpu.backend, -1) + 1
         position = last_index[gpu] = last_index.get(gpu, -1) + 1

@@ -1,4 +1,4 @@
-"""The devices that llama.cpp's ggml back ends can reach, from `llama-server --list-devices`.
+"""The devices that llama.cpp's ggml backends can reach, from `llama-server --list-devices`.
 
 This is the only probe for Vulkan, and it gives the names that llama.cpp's `--device` takes.
 """
@@ -28,7 +28,7 @@ def list_ggml_devices(
     try:
         output = run_command(command, {**host.environ, **env}, host.timeout_seconds)
     except BerthError as error:
-        return [], [f"{server} --list-devices {error}, so Berth gives that build no accelerator."]
+        return [], [f"{server} --list-devices {error}, so that build will not be used on a GPU."]
     failures = re.findall(r"failed to initialize (\w+: [^\r\n]*)", output)
     return parse_listing(output), [f"{server} could not start {text}." for text in failures]
 

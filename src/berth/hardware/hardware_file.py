@@ -33,7 +33,7 @@ def _check_is_bytes(size_bytes: int) -> int:
 def _check_device_id(text: str) -> str:
     backend, index = parse_device_name(text)
     if backend in ("", "cpu") or (index is None and backend != "metal"):
-        raise ValueError("should be a back end and a number, such as cuda:0 or Vulkan0")
+        raise ValueError("should be a backend and a number, such as cuda:0 or Vulkan0")
     return text
 
 

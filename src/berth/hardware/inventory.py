@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from berth.utils.units import format_ranges
@@ -23,19 +23,20 @@ _DEVICE_NAME = re.compile(r"([a-z]+):?([0-9]{1,6})?(\.[0-9]{1,3})?", re.IGNORECA
 
 
 def normalize_backend(name: str) -> str:
-    """Return Berth's name for a back end, such as `rocm` for `HIP`."""
+    """Return Berth's name for a backend, such as `rocm` for `HIP`."""
     return _BACKEND_ALIASES.get(name.lower(), name.lower())
 
 
+@lru_cache(maxsize=2**15)  # Selectors parse the names of every device for each model.
 def parse_device_name(name: str) -> tuple[str, int | None]:
-    """Return the back end and index in `cuda:1`, `cuda:1.0` or `ROCm1`, or else `("", None)`."""
+    """Return the backend and index in `cuda:1`, `cuda:1.0` or `ROCm1`, or else `("", None)`."""
     if not (match := _DEVICE_NAME.fullmatch(name)):
         return "", None
     return normalize_backend(match[1]), int(match[2]) if match[2] else None
 
 
 def infer_vendor(backend: str, product: str) -> str:
-    """Return the vendor that a back end or a product name implies, or "" for an unknown GPU."""
+    """Return the vendor that a backend or a product name implies, or "" for an unknown GPU."""
     by_backend = (vendor for vendor, native in VENDOR_BACKENDS.items() if native == backend)
     by_name = (vendor for vendor, pattern in _VENDOR_PATTERNS.items() if pattern.search(product))
     return next(by_backend, "") or next(by_name, "")

@@ -25,7 +25,7 @@ def merge_devices(
     devices = {device.id: device for device in probed}
     listings: dict[Path, dict[str, str]] = {path: {} for path in listed}
     vulkan_ids: dict[Path, set[str]] = {}
-    # Native back ends go first, so that a GPU that only llama.cpp found takes its id from one.
+    # Native backends go first, so that a GPU that only llama.cpp found takes its id from one.
     groups = dict.fromkeys((path, entry.backend) for path in listed for entry in listed[path])
     for path, backend in sorted(groups, key=lambda group: group[1] not in VENDOR_BACKENDS.values()):
         entries = [entry for entry in listed[path] if entry.backend == backend]
@@ -120,7 +120,7 @@ def _add_names(device: Device, entry: Device) -> Device:
 def _apply_all_masks(
     device: Device, vulkan_ids: Mapping[Path, set[str]], environ: Mapping[str, str]
 ) -> Device:
-    """Hide a GPU from every back end if the mask of any one back end hides it."""
+    """Hide a GPU from every backend if the mask of any one backend hides it."""
     reason = device.hidden_by
     if device.backend not in VENDOR_BACKENDS.values():
         # The GPU has no index in its vendor's stack, so no mask can be shown to include it.

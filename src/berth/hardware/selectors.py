@@ -28,8 +28,8 @@ class DeviceSelection:
     Attributes:
         devices: The selected accelerators, in the order in which they were named.
         cpu_allowed: Whether the model may run on the CPU.
-        backend: The only back end that may be used, or None for any.
-        named_backends: The back ends to prefer. `--device Vulkan0`, for example, names Vulkan.
+        backend: The only backend that may be used, or None for any.
+        named_backends: The backends to prefer. `--device Vulkan0`, for example, names Vulkan.
         excluded: For the id of every other device, a clause that says why it is not selected.
     """
 
@@ -80,7 +80,7 @@ def select_devices(
 
 
 def device_backends(device: Device) -> set[str]:
-    """Return the back ends that are known to reach a device."""
+    """Return the backends that are known to reach a device."""
     return {parse_device_name(name)[0] for name in (device.id, *device.aliases)}
 
 
@@ -112,7 +112,7 @@ def _match_included(selector: str, inventory: Inventory, backend: str | None) ->
 
 
 def _parse_indexes(selector: str) -> tuple[str, range] | None:
-    """Return the back end, if any, and the indexes in `2`, `0-3`, `cuda:2` or `cuda:0-3`."""
+    """Return the backend, if any, and the indexes in `2`, `0-3`, `cuda:2` or `cuda:0-3`."""
     match = re.fullmatch(r"(?:([a-z]+):)?([0-9]{1,6})(?:-([0-9]{1,6}))?", selector.lower())
     if not match:
         return None
@@ -165,7 +165,7 @@ def _match_selector(
 def _match_index(
     index: int, prefix: str, known: Sequence[Device], backend: str | None
 ) -> list[Device]:
-    """Match by id, or by alias for a back end that no id carries, such as Vulkan."""
+    """Match by id, or by alias for a backend that no id carries, such as Vulkan."""
     backend = prefix or backend or ""
     by_id = [device for device in known if parse_device_name(device.id)[1] == index]
     by_alias = [d for d in known if (backend, index) in map(parse_device_name, d.aliases)]

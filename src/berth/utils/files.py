@@ -38,6 +38,7 @@ def is_present(path: Path) -> bool:
 
 
 def file_starts_with(path: Path, prefix: bytes) -> bool:
+    """Whether the file begins with `prefix`. Raise InputError if it cannot be read."""
     try:
         if path.exists() and not path.is_file():  # Opening a pipe would block forever.
             raise InputError(f"{path} is not a regular file.", code="file_unreadable")

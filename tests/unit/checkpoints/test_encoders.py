@@ -59,8 +59,7 @@ def test_a_damaged_pipeline_rules_out_only_the_built_in_engine(tmp_path, files, 
         (tmp_path / name).write_text(text)
     checkpoint = open_checkpoint(tmp_path)
     ModelStore().pull(checkpoint, engine_downloads=True)
-    assert culprit in checkpoint.parse_config(BertDimensions).sentence.pipeline_error
-    assert unsupported_reason(checkpoint)
+    assert culprit in unsupported_reason(checkpoint)
 
 
 @pytest.mark.parametrize("engine_downloads", [False, True])

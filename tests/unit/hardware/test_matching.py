@@ -32,7 +32,7 @@ def names(inventory):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_back_ends_that_list_in_different_orders_are_matched(discover_with, apu_with_egpu, newline):
+def test_backends_that_list_in_different_orders_are_matched(discover_with, apu_with_egpu, newline):
     inventory = discover_with(vulkan(APU, EGPU, newline=newline), ROCM)
     assert names(inventory) == {"rocm:0": {"ROCm0", "Vulkan1"}, "rocm:1": {"ROCm1", "Vulkan0"}}
     assert "8060S" in " ".join([inventory.devices[1].name, *inventory.devices[1].other_names])

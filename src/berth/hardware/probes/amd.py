@@ -86,7 +86,7 @@ def _make_device(device_id: str, card: drm.DrmCard, host: Host) -> Device:
 
 
 def _is_apu(folder: Path) -> bool:
-    """From Linux 6.7, board_info marks a discrete GPU. Older kernels need other signs."""
+    """Whether the GPU is integrated. From Linux 6.7, only a discrete GPU has board_info."""
     if (folder / "board_info").exists():
         return False
     try:

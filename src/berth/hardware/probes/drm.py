@@ -72,5 +72,5 @@ def inaccessible_reason(root: Path, node: Path) -> str | None:
     if not node.exists():
         return f"{path} is missing; a container needs it passed in"
     if not os.access(node, os.R_OK | os.W_OK):
-        return f"{path} may not be opened; join the group that owns it"
+        return f"{path} cannot be opened; join the group that owns it"
     return None

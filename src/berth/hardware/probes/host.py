@@ -25,7 +25,7 @@ class Host:
 ProbeResult = Device | str | None
 """A device, which replaces any earlier one with its id; a warning; or None, to show progress."""
 Probe = Callable[[Host], Iterator[ProbeResult]]
-"""Yields devices in the order in which their back end numbers them under the inherited mask."""
+"""Yields devices in the order in which their backend numbers them under the inherited mask."""
 
 
 def run_command(command: Sequence[str], environ: Mapping[str, str], seconds: float) -> str:

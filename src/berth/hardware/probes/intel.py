@@ -67,7 +67,7 @@ def _query_memory(node: Path, driver: str) -> tuple[int, int]:
 
 
 def _query_xe(descriptor: int) -> bytes:
-    """The driver needs the exact size of its reply, and reports that for a size of 0."""
+    """Ask xe for its memory regions. A first query, with a size of 0, gives the reply's size."""
     query = struct.Struct("<8xIIQ16x")
     answer = fcntl.ioctl(descriptor, _XE_QUERY, query.pack(_XE_MEMORY_REGIONS, 0, 0))
     reply = ctypes.create_string_buffer(query.unpack(answer)[1])
@@ -77,7 +77,7 @@ def _query_xe(descriptor: int) -> bytes:
 
 
 def _query_i915(descriptor: int) -> bytes:
-    """A kernel too old for this query leaves the reply empty, and supports no discrete GPU."""
+    """Ask i915 for its memory regions. A kernel too old for discrete GPUs returns none."""
     reply = ctypes.create_string_buffer(_REPLY_BYTES)
     fields = struct.pack("<Qi4xQ", _I915_MEMORY_REGIONS, len(reply), ctypes.addressof(reply))
     item = ctypes.create_string_buffer(fields, len(fields))
