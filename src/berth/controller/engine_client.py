@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from typing import NamedTuple
 
 import aiohttp
@@ -90,18 +90,20 @@ class EngineClient(ReplicaClient):
                 return ProbeResponse(response.status, await response.read())
         return None
 
-    @contextlib.asynccontextmanager
-    async def generate(
+    def generate(
         self, request: AnyRequest, translated: TranslatedRequest
-    ) -> AsyncIterator[Reply]:
+    ) -> contextlib.AbstractAsyncContextManager[Reply]:
         body = to_json(translated.body)
         payload = body if translated.audio is None else encode_recording(body, translated.audio)
-        async with self.post_payload(request.route, payload) as reply:
-            yield rewrite_reply(reply, request, translated)
+        return self.post_payload(
+            request.route, payload, lambda reply: rewrite_reply(reply, request, translated)
+        )
 
     @contextlib.asynccontextmanager
-    async def post_payload(self, route: str, payload: Payload) -> AsyncIterator[Reply]:
-        """Send a payload in the engine's own format, and yield the response unparsed.
+    async def post_payload(
+        self, route: str, payload: Payload, rewrite: Callable[[Reply], Reply] = lambda reply: reply
+    ) -> AsyncIterator[Reply]:
+        """Send a payload in the engine's own format, and yield `rewrite` of the unparsed response.
 
         A stream is yielded only once its first event has arrived. So if entering the context
         raises `EngineUnavailable`, the caller has been sent nothing, and a retry is safe.
@@ -117,12 +119,12 @@ class EngineClient(ReplicaClient):
         async with response:
             if response.content_type == SSE_MEDIA_TYPE and response.ok:
                 events = self._read_events(response)
-                yield Reply(_prepend(await anext(events), events))
+                yield rewrite(Reply(_prepend(await anext(events), events)))
                 return
             content = await self._read(response)
             if response.status == 500 and (error := self.translator.client_error(content)):
                 raise error
-            yield _to_reply(response.status, content)
+            yield rewrite(_to_reply(response.status, content))
 
     @contextlib.contextmanager
     def _waiting_for_engine(self) -> Iterator[None]:
