@@ -134,7 +134,7 @@ def test_logits_match_transformers(random_checkpoint, variant, instruction_set):
 
 
 @pytest.mark.parametrize("variant", checkpoints.VARIANTS)
-def test_the_profile_counts_as_many_parameters_as_transformers(random_checkpoint, variant):
+def test_tracing_counts_as_many_parameters_as_transformers(random_checkpoint, variant):
     sizes = compute_model_sizes(build_model_definition(open_checkpoint(random_checkpoint(variant))))
     reference = checkpoints.load_reference(random_checkpoint(variant))
     assert sizes.num_parameters == reference.num_parameters()
