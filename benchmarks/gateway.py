@@ -60,7 +60,7 @@ async def _replicas(session):
 
 
 def _round_robin(candidates, preferred, sequences):
-    return min(candidates, key=lambda candidate: candidate.last_chosen).index
+    return min(candidates, key=lambda candidate: candidate.last_chosen).number
 
 
 def measure_routing():

@@ -121,11 +121,11 @@ typedef struct {
 
 /* Paged attention. Row r attends to the positions (positions[r] - sliding_window, positions[r]]
  * of the block table that begins at block_tables[table_starts[r]]. Adjacent rows with the same
- * `request_starts` read the blocks that they share only once. */
+ * `request_start_per_token` read the blocks that they share only once. */
 typedef struct {
     Rows out, queries;
     KVCache cache;
-    const int32_t *positions, *request_starts, *table_starts, *block_tables;
+    const int32_t *positions, *request_start_per_token, *table_starts, *block_tables;
     int num_table_entries;
     int sliding_window; /* 0 for no limit */
     float scale;

@@ -257,12 +257,12 @@ static const char *run_paged_attention(const Program *self, const Operation *op,
 }
 
 static PyObject *record_paged_attention(Program *self, PyObject *args) {
-    PyObject *counter, *out, *queries, *cache, *positions, *request_starts, *table_starts,
+    PyObject *counter, *out, *queries, *cache, *positions, *request_start_per_token, *table_starts,
         *block_tables;
     int head_size, sliding_window;
     float scale;
     if (!PyArg_ParseTuple(args, "OOOOiOOOOif", &counter, &out, &queries, &cache, &head_size,
-                          &positions, &request_starts, &table_starts, &block_tables,
+                          &positions, &request_start_per_token, &table_starts, &block_tables,
                           &sliding_window, &scale))
         return NULL;
     Operation op = begin_operation(self, counter);
@@ -277,7 +277,8 @@ static PyObject *record_paged_attention(Program *self, PyObject *args) {
     attention->queries = rows_argument(self, &op, queries, "queries", READ);
     attention->cache = acquire_cache(&self->buffers, cache, head_size);
     attention->positions = indices_argument(self, &op, positions, "positions");
-    attention->request_starts = indices_argument(self, &op, request_starts, "request_starts");
+    attention->request_start_per_token =
+        indices_argument(self, &op, request_start_per_token, "request_start_per_token");
     attention->table_starts = indices_argument(self, &op, table_starts, "table_starts");
     int64_t kv_width = (int64_t)attention->cache.num_heads * head_size;
     if (!require(sliding_window >= 0, "sliding_window must not be negative") ||

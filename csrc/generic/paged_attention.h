@@ -324,7 +324,8 @@ static void paged_attention(const AttentionOp *op, int num_rows, void *scratch) 
     int *span_starts = (int *)((char *)scratch + PARTIALS_BYTES), num_spans = 0, last_position = 0;
     for (int row = 0, end; row < num_rows; row = end) {
         end = row + 1;
-        while (end < num_rows && op->request_starts[end] == op->request_starts[row]) end++;
+        const int32_t *starts = op->request_start_per_token;
+        while (end < num_rows && starts[end] == starts[row]) end++;
         for (int query = row * queries_per_kv; query < end * queries_per_kv; query += SPAN_QUERIES)
             span_starts[num_spans++] = query;
     }

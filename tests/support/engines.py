@@ -70,7 +70,7 @@ def compute_all_logits(executor, token_ids, chunk=256):
             dict.fromkeys(executor.kv_cache_specs, metadata),
             input_ids=token_ids[start : start + chunk],
             positions=positions,
-            request_starts=zeros,
+            request_start_per_token=zeros,
             logits_indices=list(range(len(positions))),
         )
         rows.append(as_array(executor.forward(batch)))

@@ -136,8 +136,8 @@ def format_routes():
 def format_metrics():
     # A metric shows its labels only in a sample, so this records one of each.
     replica = SimpleNamespace(state="ready", restarts=0)
-    stats = SimpleNamespace(number=0, in_flight=0, served=0, replica=replica)
-    model = SimpleNamespace(name="m", pool=SimpleNamespace(queue=[], replicas=[stats]))
+    entry = SimpleNamespace(number=0, num_requests=0, served=0, replica=replica)
+    model = SimpleNamespace(name="m", pool=SimpleNamespace(queue=[], replicas=[entry]))
     metrics = Metrics(SimpleNamespace(list=lambda: [model]))
     metrics.observe_request("m", 200, 0)
     metrics.observe_body("m", b'"usage": {"prompt_tokens": 1}', 0)

@@ -19,7 +19,7 @@ class ScriptedClient:
         self.requests = []
 
     @contextlib.asynccontextmanager
-    async def generate(self, request, translated):
+    async def send(self, request, translated):
         self.requests.append(request)
         if isinstance(reply := self.replies.pop(0), Exception):
             raise reply

@@ -90,7 +90,7 @@ class EngineClient(ReplicaClient):
                 return ProbeResponse(response.status, await response.read())
         return None
 
-    def generate(
+    def send(
         self, request: AnyRequest, translated: TranslatedRequest
     ) -> contextlib.AbstractAsyncContextManager[Reply]:
         body = to_json(translated.body)

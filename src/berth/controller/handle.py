@@ -39,7 +39,7 @@ class ReplicaClient(ABC):
         self.closed = asyncio.Event()  # set once the engine process is known to have ended
 
     @abstractmethod
-    def generate(
+    def send(
         self, request: AnyRequest, translated: TranslatedRequest
     ) -> contextlib.AbstractAsyncContextManager[Reply]:
         """Send a request for any task. Leaving the context cancels whatever work remains."""

@@ -18,19 +18,19 @@ _POLL_SECONDS = 3
 
 
 @dataclass(eq=False)
-class ReplicaStats:
+class PoolEntry:
     """A pool's entry for one replica, with the load that the pool has given it.
 
     Attributes:
-        sequences: The sequences in the requests in flight, counting each beam and each choice.
+        num_seqs: The sequences in the requests in flight, counting each beam and each choice.
         recently_failed_client: The replica's client, for a few seconds after it drops a request.
             A restarted engine has a new client, and so is not avoided.
     """
 
     replica: ReplicaHandle
     number: int
-    in_flight: int = 0  # requests
-    sequences: int = 0
+    num_requests: int = 0  # in flight
+    num_seqs: int = 0
     served: int = 0
     last_chosen: int = 0
     recently_failed_client: ReplicaClient | None = None
@@ -41,9 +41,9 @@ class PendingRequest:
     """What the pool needs to know about a request in order to choose its replica."""
 
     prefix_keys: list[int]
-    sequences: int
+    num_seqs: int
     failed_on: ReplicaClient | None = None  # where the first attempt failed, if this is a retry
-    granted: "asyncio.Future[tuple[ReplicaStats, ReplicaClient]]" = field(init=False)
+    granted: "asyncio.Future[tuple[PoolEntry, ReplicaClient]]" = field(init=False)
 
 
 class ReplicaPool:
@@ -55,7 +55,7 @@ class ReplicaPool:
 
     def __init__(self, name: str, replicas: Sequence[ReplicaHandle], max_queue: int) -> None:
         self.name = name
-        self.replicas: list[ReplicaStats] = []
+        self.replicas: list[PoolEntry] = []
         self.queue: list[PendingRequest] = []
         # How long a request waits while no replica is ready, as during a restart.
         self.ready_timeout_seconds: float = DEFAULT_READY_TIMEOUT_SECONDS
@@ -70,7 +70,7 @@ class ReplicaPool:
             self.add(replica)
 
     def add(self, replica: ReplicaHandle) -> None:
-        self.replicas.append(ReplicaStats(replica, next(self._replica_numbers)))
+        self.replicas.append(PoolEntry(replica, next(self._replica_numbers)))
 
     def remove(self, replica: ReplicaHandle) -> None:
         """Stop sending requests to a replica. Those in flight continue."""
@@ -108,7 +108,7 @@ class ReplicaPool:
     @contextlib.asynccontextmanager
     async def acquire(
         self, request: PendingRequest
-    ) -> AsyncIterator[tuple[ReplicaStats, ReplicaClient]]:
+    ) -> AsyncIterator[tuple[PoolEntry, ReplicaClient]]:
         """Wait for room on a replica, and hold it until the context exits. A retry goes first."""
         if not self.has_been_ready:
             raise self.unavailable_error()
@@ -124,8 +124,8 @@ class ReplicaPool:
                 self.queue.remove(request)
             elif not granted.exception():
                 entry, _ = granted.result()
-                entry.in_flight -= 1
-                entry.sequences -= request.sequences
+                entry.num_requests -= 1
+                entry.num_seqs -= request.num_seqs
                 self.dispatch()
 
     async def _wait_in_queue(self, request: PendingRequest) -> None:
@@ -144,7 +144,7 @@ class ReplicaPool:
             if not self.is_ready and unready_seconds > self.ready_timeout_seconds:
                 raise self.unavailable_error()
 
-    def mark_suspect(self, entry: ReplicaStats) -> None:
+    def mark_suspect(self, entry: PoolEntry) -> None:
         """Avoid a replica for a few seconds, because it has dropped a request."""
 
         def clear() -> None:
@@ -168,11 +168,11 @@ class ReplicaPool:
         while self.queue and (candidates := self._find_candidates(self.queue[0])):
             request = self.queue.pop(0)
             preferred_replica = self._affinity.find(request.prefix_keys)
-            number = choose_replica(candidates, preferred_replica, request.sequences)
+            number = choose_replica(candidates, preferred_replica, request.num_seqs)
             self._affinity.record(request.prefix_keys, number)
             entry = next(entry for entry in self.replicas if entry.number == number)
-            entry.in_flight += 1
-            entry.sequences += request.sequences
+            entry.num_requests += 1
+            entry.num_seqs += request.num_seqs
             entry.last_chosen = next(self._grant_numbers)
             assert entry.replica.client
             request.granted.set_result((entry, entry.replica.client))
@@ -185,7 +185,7 @@ class ReplicaPool:
         ready = [e for e in ready if e.replica.client is not e.recently_failed_client] or ready
         ready = [e for e in ready if e.replica.responsive] or ready
         return [
-            Candidate(e.number, e.sequences, max(1, e.replica.plan.kv_tokens), e.last_chosen)
+            Candidate(e.number, e.num_seqs, max(1, e.replica.plan.kv_tokens), e.last_chosen)
             for e in ready
-            if e.in_flight < e.replica.plan.max_num_seqs  # This limits requests, not sequences.
+            if e.num_requests < e.replica.plan.max_num_seqs  # This limits requests, not sequences.
         ]

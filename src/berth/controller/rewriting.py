@@ -21,7 +21,7 @@ def rewrite_reply(reply: Reply, request: AnyRequest, translated: TranslatedReque
     if not (response := parse_json_object(reply.body)):
         return reply
     response = translated.rewrite(response)
-    if translated.restream and isinstance(request, GenerationRequest):
+    if translated.emulate_stream and isinstance(request, GenerationRequest):
         return Reply(_to_stream(response, request.stream_options.include_usage))
     return Reply(to_json(response))
 

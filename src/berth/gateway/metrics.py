@@ -109,10 +109,10 @@ class Metrics(Collector):
         restarts = counter("berth_replica_restarts", "Times that the replica's engine restarted.")
         for model in self._manager.list():
             queued.add_metric([model.name], len(model.pool.queue))
-            for stats in model.pool.replicas:
-                labels = [model.name, str(stats.number)]
-                ready.add_metric(labels, stats.replica.state == "ready")
-                in_flight.add_metric(labels, stats.in_flight)
-                served.add_metric(labels, stats.served)
-                restarts.add_metric(labels, stats.replica.restarts)
+            for entry in model.pool.replicas:
+                labels = [model.name, str(entry.number)]
+                ready.add_metric(labels, entry.replica.state == "ready")
+                in_flight.add_metric(labels, entry.num_requests)
+                served.add_metric(labels, entry.served)
+                restarts.add_metric(labels, entry.replica.restarts)
         yield from (queued, ready, in_flight, served, restarts)

@@ -171,9 +171,9 @@ async def _forward(pool: ReplicaPool, upstream: _UpstreamRequest) -> AsyncIterat
             replica, engine = await stack.enter_async_context(pool.acquire(pending))
             queued_seconds = time.monotonic() - arrival_time
             # Prepare the retry, in case this attempt fails.
-            pending = PendingRequest(pending.prefix_keys, pending.sequences, failed_on=engine)
+            pending = PendingRequest(pending.prefix_keys, pending.num_seqs, failed_on=engine)
             try:
-                reply = await stack.enter_async_context(engine.generate(request, translated))
+                reply = await stack.enter_async_context(engine.send(request, translated))
             except EngineUnavailable:
                 pool.mark_suspect(replica)
                 if is_last_attempt:

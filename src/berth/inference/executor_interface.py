@@ -66,9 +66,9 @@ class ForwardBatch:
         kv_metadata: The slots and block tables for each of the executor's KV cache specs.
         input_ids: The tokens. Those of one request are adjacent.
         positions: For each token, its position in its sequence.
-        request_starts: For each token, the index of its request's first token in the batch. The
-            sequences of one request may share blocks, which attention can then read only once.
-            Unlike vLLM's `query_start_loc`, it is only compared, to tell requests apart.
+        request_start_per_token: For each token, the index of its request's first token in the
+            batch. The sequences of one request may share blocks, which attention can then read only
+            once. Unlike vLLM's `query_start_loc`, it is only compared, to tell requests apart.
         logits_indices: The indices of the tokens that need logits.
         cross_kv_metadata: The cross-attention block tables. The decoder only reads these blocks,
             so there are no slots or copies. The tables are empty for a decoder-only model.
@@ -78,7 +78,7 @@ class ForwardBatch:
     kv_metadata: Mapping[KVCacheSpec, KVCacheMetadata]
     input_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    request_starts: list[int] = field(default_factory=list)
+    request_start_per_token: list[int] = field(default_factory=list)
     logits_indices: list[int] = field(default_factory=list)
     cross_kv_metadata: KVCacheMetadata = field(default_factory=KVCacheMetadata)
     encoder_stage: EncoderStage | None = None
@@ -133,8 +133,8 @@ class SamplingMetadata:
 
     Attributes:
         num_candidates: How many of the best tokens to return, unless `random_sample` is set.
-        filter_logprobs: Whether `filters` apply to log probabilities instead of logits, as they do
-            in transformers' beam search.
+        apply_filters_to_logprobs: Whether `filters` apply to log probabilities instead of logits,
+            as they do in transformers' beam search.
         num_top_logprobs: How many of the best unfiltered tokens to report as well.
         logprob_token_ids: Specific tokens whose log probabilities to report as well.
         return_alignment: Whether to return the whole sequence's cross-attention scores.
@@ -143,7 +143,7 @@ class SamplingMetadata:
     num_candidates: int = 1
     random_sample: RandomSamplingParams | None = None
     filters: LogitsFilters | None = None
-    filter_logprobs: bool = False
+    apply_filters_to_logprobs: bool = False
     num_top_logprobs: int = 0
     mask: SuppressionMask | None = None
     logprob_token_ids: Sequence[int] = ()

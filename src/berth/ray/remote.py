@@ -47,7 +47,7 @@ class RemoteClient(ReplicaClient):
         self._node_watches: set[asyncio.Task[None]] = set()
 
     @contextlib.asynccontextmanager
-    async def generate(
+    async def send(
         self, request: AnyRequest, translated: TranslatedRequest
     ) -> AsyncIterator[Reply]:
         call: Any = self._handle.remote(replica_id=self._replica_id)
@@ -65,7 +65,7 @@ class RemoteClient(ReplicaClient):
         self._node_watches.add(watch)
         watch.add_done_callback(self._node_watches.discard)
         try:
-            async with client.generate(request, translated) as reply:
+            async with client.send(request, translated) as reply:
                 if reply.status == 502:  # The proxy has lost its engine.
                     raise EngineUnavailable
                 yield reply

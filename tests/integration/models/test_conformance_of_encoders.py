@@ -75,7 +75,7 @@ def test_whisper_logits_and_alignment_match_transformers(
         {pool: KVCacheMetadata(rows, zeros, [0])},
         input_ids=token_ids,
         positions=rows,
-        request_starts=zeros,
+        request_start_per_token=zeros,
         logits_indices=rows,
         cross_kv_metadata=KVCacheMetadata([], zeros, cross_blocks),
     )

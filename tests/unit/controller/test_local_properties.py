@@ -123,7 +123,7 @@ async def check_at_rest(machine):
     loaded = [name for name, each in status.models.items() if each.state == "loaded"]
     assert sorted(model.name for model in status.resident) == sorted(loaded)
     assert set(CONFIGURED) <= {model.name for model in models}
-    assert not any(entry.in_flight for model in models for entry in model.pool.replicas)
+    assert not any(entry.num_requests for model in models for entry in model.pool.replicas)
 
 
 @given(machines(), scripts(any_actions))

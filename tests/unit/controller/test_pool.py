@@ -36,8 +36,8 @@ class Holder:
 
     async def _hold(self, pool, request):
         try:
-            async with pool.acquire(request) as (stats, _):
-                self.replica_number = stats.number
+            async with pool.acquire(request) as (entry, _):
+                self.replica_number = entry.number
                 await asyncio.Event().wait()
         except ApiError as error:
             self.error_code = error.code
@@ -201,12 +201,12 @@ async def test_slots_are_never_oversubscribed_left_idle_or_leaked(actions):
             replica = replicas[number % 2]
             await set_state(pool, replica, "restarting" if replica.client else "ready")
         assert len(pool.queue) <= 3
-        for stats in pool.replicas:
-            free_slots = stats.replica.plan.max_num_seqs - stats.in_flight
-            assert stats.in_flight == sum(h.replica_number == stats.number for h in holders)
+        for entry in pool.replicas:
+            free_slots = entry.replica.plan.max_num_seqs - entry.num_requests
+            assert entry.num_requests == sum(h.replica_number == entry.number for h in holders)
             assert free_slots >= 0
-            assert not (pool.queue and stats.replica.client and free_slots)
+            assert not (pool.queue and entry.replica.client and free_slots)
     for holder in holders:
         await holder.cancel()
     assert not pool.queue
-    assert [(stats.in_flight, stats.sequences) for stats in pool.replicas] == [(0, 0)] * 2
+    assert [(entry.num_requests, entry.num_seqs) for entry in pool.replicas] == [(0, 0)] * 2

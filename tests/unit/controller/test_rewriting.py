@@ -46,7 +46,7 @@ def test_every_event_of_a_stream_but_the_last_is_rewritten():
 def test_a_whole_chat_response_becomes_a_stream_if_the_client_asked_for_one():
     request = ChatRequest(messages=MESSAGES, stream=True, stream_options={"include_usage": True})
     whole = {"object": "chat.completion", "choices": [{"message": {"content": "a"}}], "usage": {}}
-    translated = TranslatedRequest({}, mark, restream=True)
+    translated = TranslatedRequest({}, mark, emulate_stream=True)
     *events, last = read_events(
         rewrite_reply(Reply(json.dumps(whole).encode()), request, translated)
     )

@@ -44,7 +44,7 @@ def test_vllm_gets_the_beam_width_as_n_and_only_the_best_beams_return():
     )
     search = {"use_beam_search": True, "n": 3, "temperature": 0, "length_penalty": 0.5}
     assert translated.body == {"prompt": ["a", "b"], "max_tokens": 16, **search}
-    assert translated.restream
+    assert translated.emulate_stream
     response = translated.rewrite(
         {"choices": [{"index": i, "text": "abcdef"[i]} for i in range(6)]}
     )

@@ -47,7 +47,7 @@ def test_an_error_in_mid_stream_is_the_last_event():
 def test_a_failed_request_is_retried_on_another_replica(failure):
     model = make_model(make_replica(failure), make_replica(OK))
     assert complete(make_gateway(model)).status_code == 200
-    assert [(stats.served, stats.in_flight) for stats in model.pool.replicas] == [(0, 0), (1, 0)]
+    assert [(entry.served, entry.num_requests) for entry in model.pool.replicas] == [(0, 0), (1, 0)]
 
 
 def test_a_request_is_retried_only_once():

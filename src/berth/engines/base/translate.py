@@ -24,7 +24,9 @@ class TranslatedRequest:
 
     body: Json
     rewrite: ResponseRewriter | None = None  # Without one, the response's bytes pass through.
-    restream: bool = False  # The client asked for a stream, but the engine will answer at once.
+    emulate_stream: bool = (
+        False  # The client asked for a stream, but the engine will answer at once.
+    )
     audio: Recording | None = None  # Sent after the body and a newline.
 
     def with_rewrite(self, rewrite: ResponseRewriter) -> Self:

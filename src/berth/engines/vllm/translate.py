@@ -56,7 +56,7 @@ class VllmTranslator(RequestTranslator):
             if request.length_penalty is not None:
                 body["length_penalty"] = request.length_penalty
             keep_best = partial(_keep_best_beams, beam_width, request.n)
-            translated = TranslatedRequest(body, keep_best, restream=request.stream)
+            translated = TranslatedRequest(body, keep_best, emulate_stream=request.stream)
         if self.splits_reasoning and isinstance(request, ChatRequest):
             return translated.with_rewrite(_rename_reasoning)
         return translated

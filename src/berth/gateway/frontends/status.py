@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from berth.controller.manager import ManagedModel, ManagerStatus, ModelStatus
-from berth.controller.pool import ReplicaStats
+from berth.controller.pool import PoolEntry
 from berth.gateway.frontends.base import GatewayFrontend, get_version
 from berth.gateway.page import build_page_response
 from berth.http.frontend import ApiRoute
@@ -70,19 +70,19 @@ class StatusFrontend(GatewayFrontend):
             "queued": len(model.pool.queue) + status.waiting,
             "totals": self.router.metrics.get_totals(model.name),
             "reasons": model.plan.reasons,
-            "replicas": [_describe_replica(stats) for stats in model.pool.replicas],
+            "replicas": [_describe_replica(entry) for entry in model.pool.replicas],
         }
 
 
-def _describe_replica(stats: ReplicaStats) -> Json:
-    replica, failure = stats.replica, stats.replica.failure
+def _describe_replica(entry: PoolEntry) -> Json:
+    replica, failure = entry.replica, entry.replica.failure
     return {
         "state": replica.state,
         "pid": replica.pid,
         "devices": replica.plan.device_ids,
         **replica.node_info,
-        "in_flight": stats.in_flight,
-        "served": stats.served,
+        "in_flight": entry.num_requests,
+        "served": entry.served,
         "restarts": replica.restarts,
         "last_error": failure and f"It {failure}",
         "log_tail": failure.log_tail if failure else [],
@@ -95,9 +95,9 @@ def _describe_devices(status: ManagerStatus) -> list[Json]:
     devices = {(_LOCAL_NODE, device.id): (device, _LOCAL_NODE) for device in status.devices}
     replicas = defaultdict[tuple[str | None, str], list[Json]](list)
     for model in status.resident:
-        for number, stats in enumerate(model.pool.replicas, 1):
-            plan, node = stats.replica.plan, stats.replica.node_info
-            summary = {"model": model.name, "replica": number, "state": stats.replica.state}
+        for number, entry in enumerate(model.pool.replicas, 1):
+            plan, node = entry.replica.plan, entry.replica.node_info
+            summary = {"model": model.name, "replica": number, "state": entry.replica.state}
             usages = zip(plan.device_ids, plan.devices, plan.device_memory, strict=True)
             for device_id, device, memory in usages:
                 key = node.get("node_id"), device_id

@@ -380,7 +380,7 @@ class Scheduler:
         request, total = scheduled.request, scheduled.num_tokens
         draft, cross_attention = request.draft_token_ids, batch.cross_kv_metadata
         scheduled.first_logits_row = len(batch.logits_indices)
-        batch.request_starts += [len(batch.input_ids)] * total
+        batch.request_start_per_token += [len(batch.input_ids)] * total
         cross_attention.table_starts += [len(cross_attention.block_tables)] * total
         cross_attention.block_tables += request.cross_blocks
         for seq, num_tokens in scheduled.chunks:

@@ -96,7 +96,7 @@ class DecodingPolicy:
             num_candidates,
             random_sample,
             filters,
-            filter_logprobs=self._is_beam_search,
+            apply_filters_to_logprobs=self._is_beam_search,
             num_top_logprobs=params.top_logprobs or 0,
         )
 

@@ -86,7 +86,7 @@ class Program:
         cache: _Packed,
         head_size: int,
         positions: _I32,
-        request_starts: _I32,
+        request_start_per_token: _I32,
         table_starts: _I32,
         block_tables: _I32,
         sliding_window: int,

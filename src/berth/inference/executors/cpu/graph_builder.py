@@ -218,7 +218,7 @@ class CpuGraphBuilder:
             self.kv_caches[spec],
             spec.head_size,
             positions,
-            inputs.request_starts.values,
+            inputs.request_start_per_token.values,
             kv.table_starts.values,
             kv.block_tables.values,
             spec.sliding_window or 0,

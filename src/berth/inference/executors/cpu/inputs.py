@@ -57,7 +57,7 @@ class BatchInputs:
         self.max_num_tokens = max_num_tokens
         self.input_ids = IndexArray(max_num_tokens)
         self.positions = IndexArray(max_num_tokens)
-        self.request_starts = IndexArray(max_num_tokens)
+        self.request_start_per_token = IndexArray(max_num_tokens)
         self.logits_indices = IndexArray(max_num_tokens)
         self.kv: defaultdict[KVCacheSpec, KVCacheInputs] = defaultdict(
             lambda: KVCacheInputs(max_num_tokens, max_seq_len)
@@ -68,7 +68,7 @@ class BatchInputs:
     def fill(self, batch: ForwardBatch) -> None:
         self.input_ids.fill(batch.input_ids)
         self.positions.fill(batch.positions)
-        self.request_starts.fill(batch.request_starts)
+        self.request_start_per_token.fill(batch.request_start_per_token)
         self.logits_indices.fill(batch.logits_indices)
         for spec, inputs in self.kv.items():
             inputs.fill(batch.kv_metadata[spec])
@@ -88,5 +88,7 @@ class BatchInputs:
             scratch.block_tables += range(first_block, first_block + count_blocks(length))
         self.positions.fill(positions)
         self.last_positions.fill(last_positions)
-        self.request_starts.fill(scratch.table_starts)  # any value that tells sequences apart
+        self.request_start_per_token.fill(
+            scratch.table_starts
+        )  # any value that tells sequences apart
         self.scratch_kv.fill(scratch)

@@ -33,7 +33,7 @@ def sample_tokens(
     filtered = rows.copy()
     for i, m in enumerate(metadata):
         if m.filters:
-            filtered[i] = rows[i] - (logsumexp[i] if m.filter_logprobs else np.float32(0))
+            filtered[i] = rows[i] - (logsumexp[i] if m.apply_filters_to_logprobs else np.float32(0))
             _apply_filters(filtered[i], m.filters)
 
     filtered_greedy_rows = [i for i, m in enumerate(metadata) if m.filters and not m.random_sample]

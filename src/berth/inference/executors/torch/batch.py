@@ -135,7 +135,7 @@ class BatchPacker:
         sequences = _find_sequences(next(iter(batch.kv_metadata.values())).table_starts)
         decode_rows = [first for first, count in sequences if count == 1]
         prefills = [(first, count) for first, count in sequences if count > 1]
-        groups = self._group_decode_rows(decode_rows, batch.request_starts)
+        groups = self._group_decode_rows(decode_rows, batch.request_start_per_token)
         # The pools' block tables vary in size, so they are joined and placed after everything else.
         tables = {pool: np.array(kv.block_tables, np.int64) for pool, kv in pools.items()}
         table_offset = 0
@@ -170,12 +170,17 @@ class BatchPacker:
         self._buffer[:num_used].copy_(torch.from_numpy(np.concatenate(host_arrays)))
         return packed
 
-    def _group_decode_rows(self, rows: list[int], request_starts: list[int]) -> list[list[int]]:
+    def _group_decode_rows(
+        self, rows: list[int], request_start_per_token: list[int]
+    ) -> list[list[int]]:
         """Return the first row and the number of rows of each decode group."""
         groups: list[list[int]] = []
         for row in rows:
             first, count = groups[-1] if groups else (0, self._max_group_size)
-            is_next_beam = first + count == row and request_starts[first] == request_starts[row]
+            is_next_beam = (
+                first + count == row
+                and request_start_per_token[first] == request_start_per_token[row]
+            )
             if is_next_beam and count < self._max_group_size:
                 groups[-1][1] += 1
             else:

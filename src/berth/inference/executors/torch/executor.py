@@ -129,7 +129,7 @@ class TorchExecutor:
             dict.fromkeys(self.kv_cache_specs, KVCacheMetadata(slots, rows, rows)),
             input_ids=[(row + seed) % 8 for row in rows],
             positions=positions,
-            request_starts=rows,
+            request_start_per_token=rows,
             logits_indices=rows,
             cross_kv_metadata=KVCacheMetadata([], [0] * len(rows), cross_blocks),
         )

@@ -34,7 +34,7 @@ def sample_tokens(
     logsumexp = rows.logsumexp(1, keepdim=True)
     filtered = rows
     if any(filters := [m.filters for m in metadata]):
-        is_log_softmax = [bool(m.filters and m.filter_logprobs) for m in metadata]
+        is_log_softmax = [bool(m.filters and m.apply_filters_to_logprobs) for m in metadata]
         filtered = rows - logsumexp * upload(is_log_softmax, rows, np.float32)[:, None]
         apply_filters(filtered, filters)
 

@@ -51,7 +51,7 @@ def make_decode_batch(
     for num_tokens, num_shared_tokens, num_beams in requests:
         shared = [free.pop() for _ in range(num_shared_tokens // BLOCK_SIZE)]
         num_expired = max(0, num_tokens - (spec.sliding_window or num_tokens)) // BLOCK_SIZE
-        batch.request_starts += [len(batch.input_ids)] * num_beams
+        batch.request_start_per_token += [len(batch.input_ids)] * num_beams
         batch.input_ids += [0] * num_beams
         batch.positions += [num_tokens - 1] * num_beams
         for _ in range(num_beams):

@@ -52,7 +52,7 @@ def make_random_sampling_rows(count):
             num_candidates=1 if sample else rng.randint(1, 30),
             random_sample=sample,
             filters=maybe(make_filters),
-            filter_logprobs=rng.random() < 0.5,
+            apply_filters_to_logprobs=rng.random() < 0.5,
             num_top_logprobs=rng.randrange(4),
             mask=maybe(make_mask),
             logprob_token_ids=token_ids(3),
