@@ -15,7 +15,7 @@ BODY = b'{"prompt":  "a", "only_the_engine_knows": 1}'
 @pytest.fixture
 def replica():
     client = mock.create_autospec(EngineClient, instance=True)
-    client.forward.side_effect = lambda *_: contextlib.nullcontext(Reply(b"{}"))
+    client.post_payload.side_effect = lambda *_: contextlib.nullcontext(Reply(b"{}"))
     return SimpleNamespace(client=client)
 
 
@@ -34,7 +34,7 @@ def test_a_token_admits_one_request_whose_body_is_forwarded_untouched(replica):
     with proxy.issue_token() as token:
         assert [post(proxy, key) for key in ("wrong", token.key, token.key)] == [401, 200, 401]
         assert token.finished.is_set()
-    replica.client.forward.assert_called_once_with("/v1/completions", BODY)
+    replica.client.post_payload.assert_called_once_with("/v1/completions", BODY)
 
 
 def test_an_unused_token_expires_with_its_context(replica):
@@ -48,7 +48,7 @@ def test_only_inference_routes_are_forwarded(replica):
     proxy = ReplicaProxy(replica)
     with proxy.issue_token() as token:
         assert post(proxy, token.key, "/metrics") == 404
-    replica.client.forward.assert_not_called()
+    replica.client.post_payload.assert_not_called()
 
 
 def test_a_replica_that_is_restarting_answers_502():
