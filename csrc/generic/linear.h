@@ -243,8 +243,8 @@ INLINE void multiply_panel(const LinearJob *job, int task, const WeightFormat fo
             tile.input_scales = job->scales + first_scale + row;
             tile.zero_point_terms = job->zero_point_terms + first_scale + row;
             int num_rows = min_int(tile_rows, height - row);
-            int tile_width = TILE_VECTORS(num_rows) * LANES;
-            for (tile.column = 0; tile.column < PANEL_WIDTH; tile.column += tile_width) {
+            for (tile.column = 0; tile.column < PANEL_WIDTH;
+                 tile.column += TILE_VECTORS(num_rows) * LANES) {
                 run_tile(&tile, num_rows, format);
                 tile.prefetch += num_prefetches * tile.prefetch_step;
             }
