@@ -20,7 +20,7 @@ from berth.cli import app
 from berth.config import recipes
 from berth.config.options import OPTIONS
 from berth.config.schemas import deployment_schema, recipe_schema
-from berth.config.settings import Usage
+from berth.config.settings import OptionScope
 from berth.gateway.frontends import FRONTENDS
 from berth.gateway.metrics import Metrics
 from berth.gateway.openapi import build_openapi_document
@@ -70,8 +70,8 @@ def format_options(*group_words):
     def format_row(option):
         flag = f"`{option.flag} {option.syntax.metavar or ''}".strip() + "`"
         files = {
-            "recipe": Usage.IN_RECIPE in option.usage,
-            "deployment": Usage.NOT_IN_FILES not in option.usage,
+            "recipe": OptionScope.IN_RECIPE in option.scope,
+            "deployment": OptionScope.NOT_IN_FILES not in option.scope,
         }
         in_files = ", ".join(name for name, is_allowed in files.items() if is_allowed)
         meaning = f"{option.help} Repeatable." if option.syntax.repeatable else option.help

@@ -12,7 +12,7 @@ import typer
 
 import berth
 from berth.config.options import Option
-from berth.config.settings import Usage
+from berth.config.settings import OptionScope
 from berth.utils.text import sanitize_line
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def _make_parameter(option: Option) -> inspect.Parameter:
         metavar=syntax.metavar,
         help=option.help,
         show_default=option.default_text,
-        rich_help_panel=None if Usage.COMMON in option.usage else option.group,
+        rich_help_panel=None if OptionScope.COMMON in option.scope else option.group,
         autocompletion=(lambda: syntax.choices) if syntax.choices else None,
     )
     kind: Any = str if syntax.metavar else bool

@@ -45,10 +45,10 @@ def transcribe(
         output_format: One of text (the default), json, verbose_json, srt or vtt.
         output_dir: Write each transcript to a file in this folder, instead of printing it.
     """
-    from berth.client.transcription import Transcriber
+    from berth.client.transcription import TranscriptionClient
 
     response_format = output_format or ("verbose_json" if words else "text")
-    transcriber = Transcriber(
+    transcriber = TranscriptionClient(
         translate=translate,
         word_timestamps=words,
         model=model if url else None,

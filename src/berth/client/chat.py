@@ -12,7 +12,7 @@ DeltaCallback = Callable[[str, bool], None]
 
 
 @dataclass
-class Beam:
+class StreamedBeam:
     """One of the ranked replies to a message. It has a score only under beam search."""
 
     text: str = ""
@@ -30,7 +30,7 @@ class ChatSession:
     max_tokens: int | None = None
     temperature: float | None = None
     messages: list[dict[str, str]] = field(default_factory=list)
-    last_beams: list[Beam] = field(default_factory=list)
+    last_beams: list[StreamedBeam] = field(default_factory=list)
 
     def send(self, text: str, on_delta: DeltaCallback) -> None:
         """Send a user message and stream the best reply. A failed exchange is not remembered."""
@@ -51,8 +51,8 @@ class ChatSession:
         }
         return {key: value for key, value in body.items() if value is not None}
 
-    async def _stream_reply(self, body: Json, on_delta: DeltaCallback) -> list[Beam]:
-        beams = [Beam() for _ in range(body["n"])]
+    async def _stream_reply(self, body: Json, on_delta: DeltaCallback) -> list[StreamedBeam]:
+        beams = [StreamedBeam() for _ in range(body["n"])]
         async with self.connection.request("/v1/chat/completions", body) as response:
             async for event in read_events(response):
                 for choice in event.get("choices") or ():

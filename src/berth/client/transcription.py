@@ -17,7 +17,7 @@ ProgressCallback = Callable[[float, float], None]
 """Receives the seconds of audio that are done, and the duration of the whole file."""
 
 
-class Transcriber:
+class TranscriptionClient:
     """Transcribes files with one set of request fields, and formats the transcripts."""
 
     def __init__(self, *, translate: bool, word_timestamps: bool, **fields: object) -> None:

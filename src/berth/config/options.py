@@ -10,7 +10,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from berth.config import settings
-from berth.config.settings import Alias, Usage
+from berth.config.settings import Alias, OptionScope
 from berth.config.syntax import SECONDS, SIZE, Syntax, count
 from berth.protocol.limits import RequestLimits
 from berth.utils.units import format_exact_size
@@ -33,7 +33,7 @@ class Option:
     """The default as help shows it. It is empty if the option is off or automatic by default."""
     json_schema: Json
     syntax: Syntax
-    usage: Usage
+    scope: OptionScope
     alias: Alias | None
 
 
@@ -57,7 +57,7 @@ def _derive_options(declaration: type, group: str) -> Iterator[Option]:
             default_text=_format_default(getattr(declaration, field.name, None), syntax),
             json_schema=syntax.json_schema | {"description": description},
             syntax=syntax,
-            usage=Usage(sum(m.value for m in info.metadata if isinstance(m, Usage))),
+            scope=OptionScope(sum(m.value for m in info.metadata if isinstance(m, OptionScope))),
             alias=markers.get(Alias),
         )
 
@@ -102,5 +102,7 @@ SERVER_OPTIONS = (
     *_derive_options(RequestLimits, "Limits"),
     *_derive_options(settings.LimitOptions, "Limits"),
 )
-LOAD_OPTIONS = tuple(option for option in MODEL_OPTIONS if Usage.STARTUP_ONLY not in option.usage)
+LOAD_OPTIONS = tuple(
+    option for option in MODEL_OPTIONS if OptionScope.STARTUP_ONLY not in option.scope
+)
 OPTIONS = {option.key: option for option in (*MODEL_OPTIONS, *SERVER_OPTIONS)}

@@ -12,7 +12,7 @@ from berth.config.documents import DocumentNode, Section
 from berth.config.flags import Flags
 from berth.config.options import MODEL_OPTIONS, OPTIONS, SERVER_OPTIONS
 from berth.config.precedence import ConfigSource, Priority, Setting, make_config_source
-from berth.config.settings import ENGINE_NAMES, Usage
+from berth.config.settings import ENGINE_NAMES, OptionScope
 from berth.config.syntax import ENGINE_FLAGS, PATHS, count
 from berth.errors import InputError
 from berth.protocol.errors import ApiError
@@ -23,9 +23,11 @@ FORMAT_VERSION = 1
 
 _HEADER_KEYS = ("version", "$schema")
 _MODEL_KEYS = ("source", "mmproj", "name", "description", "sampling")
-_RECIPE_OPTION_KEYS = tuple(o.key for o in MODEL_OPTIONS if Usage.IN_RECIPE in o.usage)
-_MODEL_OPTION_KEYS = tuple(o.key for o in MODEL_OPTIONS if Usage.NOT_IN_FILES not in o.usage)
-_SERVER_OPTION_KEYS = tuple(o.key for o in SERVER_OPTIONS if Usage.NOT_IN_FILES not in o.usage)
+_RECIPE_OPTION_KEYS = tuple(o.key for o in MODEL_OPTIONS if OptionScope.IN_RECIPE in o.scope)
+_MODEL_OPTION_KEYS = tuple(o.key for o in MODEL_OPTIONS if OptionScope.NOT_IN_FILES not in o.scope)
+_SERVER_OPTION_KEYS = tuple(
+    o.key for o in SERVER_OPTIONS if OptionScope.NOT_IN_FILES not in o.scope
+)
 RECIPE_KEYS = (*_HEADER_KEYS, *_MODEL_KEYS, *_RECIPE_OPTION_KEYS)
 DEPLOYMENT_KEYS = (*_HEADER_KEYS, "models", *_MODEL_OPTION_KEYS, *_SERVER_OPTION_KEYS)
 ENTRY_KEYS = ("recipe", *_MODEL_KEYS, *_MODEL_OPTION_KEYS)  # for each of a deployment's `models`

@@ -16,7 +16,7 @@ from berth.config.importers import lemonade, ray_configs
 from berth.config.options import OPTIONS
 from berth.config.precedence import ConfigSource, Priority, Setting, merge_settings
 from berth.config.recipes import ParsedModels, Recipe, is_deployment, read_deployment, read_recipe
-from berth.config.settings import DOCUMENT_SUFFIXES, ServerConfig, Usage
+from berth.config.settings import DOCUMENT_SUFFIXES, OptionScope, ServerConfig
 from berth.errors import InputError
 from berth.utils.files import file_starts_with, read_text
 
@@ -183,7 +183,7 @@ def _check_untrusted_settings(settings: Mapping[str, Setting]) -> None:
             )
     for key, setting in settings.items():
         is_public_host = key == "host" and not ServerConfig(host=setting.value).is_loopback
-        if is_public_host or (key in OPTIONS and Usage.NEEDS_TRUST in OPTIONS[key].usage):
+        if is_public_host or (key in OPTIONS and OptionScope.NEEDS_TRUST in OPTIONS[key].scope):
             raise InputError(
                 f"{setting.origin}: a file may not set {key}. Give {OPTIONS[key].flag} on the "
                 "command line instead, or add --trust-files if you trust the file.",

@@ -29,7 +29,7 @@ ENGINE_NAMES = ("builtin", "vllm", "llamacpp")
 DOCUMENT_SUFFIXES = (".yaml", ".yml", ".json")
 
 
-class Usage(enum.Flag):
+class OptionScope(enum.Flag):
     """Where an option may be given, if that differs from the usual.
 
     Usually an option is a flag, a variable and a deployment key, and a model's option is also a
@@ -64,14 +64,14 @@ class Alias:
 _Count = Annotated[int | None, count(maximum=16384)]
 _Devices = Annotated[tuple[str, ...], syntax.DEVICES]
 _Flags = Annotated[Flags, syntax.ENGINE_FLAGS]
-_Keys = Annotated[tuple[str, ...], syntax.KEYS, Usage.NOT_IN_FILES]
-_Key = Annotated[str | None, syntax.KEY, Usage.NOT_IN_FILES]
-_Paths = Annotated[tuple[str, ...], syntax.PATHS, Usage.NEEDS_TRUST]
+_Keys = Annotated[tuple[str, ...], syntax.KEYS, OptionScope.NOT_IN_FILES]
+_Key = Annotated[str | None, syntax.KEY, OptionScope.NOT_IN_FILES]
+_Paths = Annotated[tuple[str, ...], syntax.PATHS, OptionScope.NEEDS_TRUST]
 _Switch = Annotated[bool, syntax.SWITCH]
 _Seconds = Annotated[float, syntax.SECONDS]
 # Its JSON Schema lists no names, so that a version 1 file that writes `INT8` stays valid.
 _PRECISIONS = replace(choice("TYPE", "float32", "bfloat16", "float16", "int8", "int4"), schema=None)
-_COMMON_IN_RECIPE = Usage.COMMON | Usage.IN_RECIPE
+_COMMON_IN_RECIPE = OptionScope.COMMON | OptionScope.IN_RECIPE
 
 
 @dataclass(frozen=True)
@@ -84,21 +84,21 @@ class ModelOptions:
     """Devices that models must not run on."""
     engine: Annotated[str | None, choice("ENGINE", *ENGINE_NAMES), _COMMON_IN_RECIPE] = None
     """The inference engine that runs the model."""
-    engine_paths: Annotated[_Paths, Field(alias="engine_path"), Usage.STARTUP_ONLY] = ()
+    engine_paths: Annotated[_Paths, Field(alias="engine_path"), OptionScope.STARTUP_ONLY] = ()
     """A vllm or llama-server program, or its folder, to use instead of those that Berth finds."""
-    engine_args: Annotated[_Flags, Usage.IN_RECIPE] = field(default_factory=Flags)
+    engine_args: Annotated[_Flags, OptionScope.IN_RECIPE] = field(default_factory=Flags)
     """Extra command-line flags for vLLM or llama-server, in one quoted string."""
-    drop_flags: Annotated[tuple[str, ...], syntax.FLAG_NAMES, Usage.NOT_IN_FILES] = ()
+    drop_flags: Annotated[tuple[str, ...], syntax.FLAG_NAMES, OptionScope.NOT_IN_FILES] = ()
     """Engine flags to ignore when a recipe or deployment sets them."""
-    trust_files: Annotated[_Switch, Usage.NOT_IN_FILES, Usage.STARTUP_ONLY] = False
+    trust_files: Annotated[_Switch, OptionScope.NOT_IN_FILES, OptionScope.STARTUP_ONLY] = False
     """Let recipes and deployments set any engine flag, run programs and open addresses."""
-    backend: Annotated[str | None, syntax.BACKEND, Usage.IN_RECIPE] = None
+    backend: Annotated[str | None, syntax.BACKEND, OptionScope.IN_RECIPE] = None
     """The driver stack to run on: cpu, cuda, rocm, xpu, metal or vulkan."""
-    replicas: Annotated[_Count, Usage.COMMON] = None
+    replicas: Annotated[_Count, OptionScope.COMMON] = None
     """Number of copies of each model. By default, as many as fit."""
-    min_replicas: Annotated[int | None, count(0, 16384), Usage.STARTUP_ONLY] = None
+    min_replicas: Annotated[int | None, count(0, 16384), OptionScope.STARTUP_ONLY] = None
     """Minimum number of replicas when autoscaling with --ray."""
-    max_replicas: Annotated[_Count, Usage.STARTUP_ONLY] = None
+    max_replicas: Annotated[_Count, OptionScope.STARTUP_ONLY] = None
     """Maximum number of replicas when autoscaling with --ray."""
     tensor_parallel: _Count = None
     """Tensor parallel size: the number of GPUs that each layer is split across."""
@@ -118,9 +118,11 @@ class ModelOptions:
     """Size of the KV cache of each built-in engine replica, in tokens."""
     speculation: Annotated[str | None, choice("MODE", "off")] = None
     """Prompt-lookup speculative decoding, which the built-in engine uses on a CPU."""
-    splits_reasoning: Annotated[_Switch, Field(alias="split_reasoning"), Usage.IN_RECIPE] = False
+    splits_reasoning: Annotated[_Switch, Field(alias="split_reasoning"), OptionScope.IN_RECIPE] = (
+        False
+    )
     """Return the model's <think> text in reasoning_content instead of content."""
-    on_demand: Annotated[_Switch, Usage.STARTUP_ONLY] = False
+    on_demand: Annotated[_Switch, OptionScope.STARTUP_ONLY] = False
     """Load a model at its first request, and unload it when it is idle."""
     pinned: _Switch = False
     """Keep the model loaded until it is explicitly unloaded."""
@@ -175,21 +177,21 @@ class LimitOptions(RequestLimits):
 class ServerConfig(LimitOptions):
     """The options that apply to the whole server."""
 
-    host: Annotated[str, syntax.ADDRESS, Usage.COMMON] = "127.0.0.1"
+    host: Annotated[str, syntax.ADDRESS, OptionScope.COMMON] = "127.0.0.1"
     """The address to listen on."""
-    port: Annotated[tuple[int, ...], syntax.PORTS, Usage.COMMON] = (8000,)
+    port: Annotated[tuple[int, ...], syntax.PORTS, OptionScope.COMMON] = (8000,)
     """The port to listen on, a range such as 6001-6008, or 0 for any free port."""
     grpc_port: Annotated[int | Literal["off"] | None, syntax.PORT_OR_OFF] = None
     """The gRPC port, or off. The default is 8001 if a speech model is served and it is free."""
-    api_key: Annotated[_Keys, Usage.COMMON] = field(default=(), repr=False)
+    api_key: Annotated[_Keys, OptionScope.COMMON] = field(default=(), repr=False)
     """A key that clients must send on every route except the health checks."""
     admin_key: _Key = field(default=None, repr=False)
     """A key that clients must send to add a model or to change a model's options."""
-    allow_anonymous: Annotated[_Switch, Usage.NEEDS_TRUST] = False
+    allow_anonymous: Annotated[_Switch, OptionScope.NEEDS_TRUST] = False
     """Allow listening on an address other than loopback without an API key."""
-    allow_host: Annotated[tuple[str, ...], syntax.HOSTS, Usage.NEEDS_TRUST] = ()
+    allow_host: Annotated[tuple[str, ...], syntax.HOSTS, OptionScope.NEEDS_TRUST] = ()
     """A public host name that clients may use to reach this server."""
-    allow_origin: Annotated[tuple[str, ...], syntax.ORIGINS, Usage.NEEDS_TRUST] = ()
+    allow_origin: Annotated[tuple[str, ...], syntax.ORIGINS, OptionScope.NEEDS_TRUST] = ()
     """A web origin whose pages may call this server (CORS)."""
     max_loaded: _Count = None
     """Maximum number of models that are loaded at once."""
@@ -201,7 +203,7 @@ class ServerConfig(LimitOptions):
     """How long an engine with requests may produce nothing before it is restarted."""
     drain_seconds: _Seconds = 30
     """How long to wait for requests in flight after SIGTERM."""
-    ray: Annotated[str | None, syntax.ADDRESS, Usage.NOT_IN_FILES] = None
+    ray: Annotated[str | None, syntax.ADDRESS, OptionScope.NOT_IN_FILES] = None
     """Run the replicas on the Ray cluster at this address, or give auto to find the cluster."""
     ray_seconds: _Seconds = 60
     """How long to wait for Ray to respond, or to find resources for a replica."""

@@ -10,7 +10,7 @@ import pytest
 from berth.client.chat import ChatSession
 from berth.client.connection import Connection
 from berth.client.load_test import run_load
-from berth.client.transcription import Transcriber
+from berth.client.transcription import TranscriptionClient
 from berth.errors import BerthError
 
 DELTA = 'data: {"choices": [{"index": 0, "delta": {"content": "Hi"}}]}\n\n'
@@ -60,7 +60,7 @@ def respond_with(server):
 @pytest.fixture
 def transcribe(tmp_path):
     (tmp_path / "a.wav").write_bytes(b"the audio")
-    transcriber = Transcriber(
+    transcriber = TranscriptionClient(
         translate=False, word_timestamps=False, response_format="verbose_json"
     )
     return lambda connection: transcriber.transcribe(connection, tmp_path / "a.wav", print)

@@ -48,7 +48,7 @@ class NodeOption:
 
 
 @dataclass(frozen=True, eq=False)
-class ModelOptions:
+class ModelNodeOptions:
     """A model, and the places in the cluster where its replicas can run."""
 
     request: ModelRequest
@@ -71,7 +71,7 @@ def find_options(
     contexts: int,
     groups: Sequence[NodeGroup],
     adapters: Mapping[str, EngineAdapter],
-) -> ModelOptions:
+) -> ModelNodeOptions:
     """Plans one replica on each group of nodes, with a KV cache for `contexts` full contexts.
 
     Raises DoesNotFitError if the replica fits on no group.
@@ -109,7 +109,7 @@ def find_options(
         for node in group
     }
     warnings = tuple(warning for model in models.values() for warning in model.warnings)
-    return ModelOptions(request, tuple(options), rejected, warnings)
+    return ModelNodeOptions(request, tuple(options), rejected, warnings)
 
 
 def _find_candidates(

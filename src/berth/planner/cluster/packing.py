@@ -7,7 +7,7 @@ from itertools import islice
 
 from berth.hardware.inventory import Device
 from berth.planner.cluster.nodes import Node
-from berth.planner.cluster.options import ModelOptions, NodeOption
+from berth.planner.cluster.options import ModelNodeOptions, NodeOption
 from berth.planner.cores import MAX_GPU_REPLICA_THREADS
 from berth.planner.memory_pool import add_host_reserve
 from berth.utils.units import ceil_div
@@ -29,20 +29,22 @@ class ReplicaSlot:
 class Packing:
     """The slots that each model has so far, and the resources that they use on each node."""
 
-    slots: dict[ModelOptions, list[ReplicaSlot]] = field(default_factory=lambda: defaultdict(list))
+    slots: dict[ModelNodeOptions, list[ReplicaSlot]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
     used: Counter[tuple[Node, str]] = field(default_factory=Counter)  # by Ray's resource names
-    unplaced: ModelOptions | None = None  # the first model that did not get its minimum
+    unplaced: ModelNodeOptions | None = None  # the first model that did not get its minimum
 
     def copy(self) -> "Packing":
         slots = defaultdict(list, {model: list(slots) for model, slots in self.slots.items()})
         return replace(self, slots=slots, used=self.used.copy())
 
-    def initial_slots(self, model: ModelOptions) -> list[ReplicaSlot]:
+    def initial_slots(self, model: ModelNodeOptions) -> list[ReplicaSlot]:
         """The slots whose replicas start at once. Any others are room for autoscaling."""
         return self.slots[model][: model.min_replicas] if model.max_replicas else self.slots[model]
 
 
-def pack(models: Sequence[ModelOptions]) -> Packing:
+def pack(models: Sequence[ModelNodeOptions]) -> Packing:
     """Packs the GPU models, largest first, and then the CPU models on the cores that are left."""
     on_cpus = [model for model in models if not model.options[0].gpu_count]
     on_gpus = [model for model in models if model.options[0].gpu_count]
@@ -51,7 +53,7 @@ def pack(models: Sequence[ModelOptions]) -> Packing:
     return packing if packing.unplaced or not on_cpus else _pack_on_cpus(on_cpus, packing)
 
 
-def _pack_on_cpus(models: Sequence[ModelOptions], initial: Packing) -> Packing:
+def _pack_on_cpus(models: Sequence[ModelNodeOptions], initial: Packing) -> Packing:
     """Gives every CPU replica the same number of threads, so that Ray can put any of them anywhere.
 
     The number is the largest that leaves room for every replica and, if a model has no maximum,
@@ -94,7 +96,7 @@ class _Packer:
     shares_cores: bool = False
     full_nodes: Counter[NodeOption] = field(default_factory=Counter)
 
-    def pack(self, models: Sequence[ModelOptions]) -> Packing:
+    def pack(self, models: Sequence[ModelNodeOptions]) -> Packing:
         """Gives each model its minimum, then up to its maximum, then shares out what is left."""
         slots = self.packing.slots
         for model in models:
@@ -108,11 +110,11 @@ class _Packer:
                     growing.remove(model)
         return self.packing
 
-    def _count_devices(self, model: ModelOptions) -> int:
+    def _count_devices(self, model: ModelNodeOptions) -> int:
         slots = self.packing.slots[model]
         return len(slots) * (slots[0].option.gpu_count or 1)
 
-    def _add_slot(self, model: ModelOptions) -> bool:
+    def _add_slot(self, model: ModelNodeOptions) -> bool:
         options, slots = model.options, self.packing.slots[model]
         if model.request.config.max_replicas and options[0].gpu_count:
             # Each option becomes a Ray deployment that scales by its own load, so an empty one
@@ -125,7 +127,7 @@ class _Packer:
                 return True
         return False
 
-    def _reserve(self, model: ModelOptions, option: NodeOption) -> ReplicaSlot | None:
+    def _reserve(self, model: ModelNodeOptions, option: NodeOption) -> ReplicaSlot | None:
         """Sizes one replica's part of a node, and reserves it on the first nodes that have room."""
         config, sample, used = model.request.config, option.nodes[0], self.packing.used
         ray_cpus = int(sample.resources.get("CPU", 0))

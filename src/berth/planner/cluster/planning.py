@@ -7,7 +7,7 @@ from berth.config.ray_options import ACCELERATOR_PREFIX
 from berth.engines.base import EngineAdapter, PlacementGroupSpec
 from berth.errors import InputError
 from berth.planner.cluster.nodes import Node, group_nodes, limit_inventory
-from berth.planner.cluster.options import ModelOptions, find_options
+from berth.planner.cluster.options import ModelNodeOptions, find_options
 from berth.planner.cluster.packing import Packing, ReplicaSlot, pack
 from berth.planner.cluster.reasons import explain_replicas, explain_too_small, explain_unused_nodes
 from berth.planner.inputs import ModelRequest
@@ -65,7 +65,7 @@ def _contexts_per_replica(request: ModelRequest, replicas: int | None) -> int:
 
 
 def _plan_model(
-    model: ModelOptions, packing: Packing, nodes: Sequence[Node]
+    model: ModelNodeOptions, packing: Packing, nodes: Sequence[Node]
 ) -> tuple[ModelPlan, list[str]]:
     """Turns a model's slots into its plan and its warnings."""
     slots, config = packing.initial_slots(model), model.request.config
@@ -126,7 +126,7 @@ def _is_memory_bound(slot: ReplicaSlot) -> bool:
 
 
 def _make_placement_group(
-    model: ModelOptions, slot: ReplicaSlot, nodes: Sequence[Node]
+    model: ModelNodeOptions, slot: ReplicaSlot, nodes: Sequence[Node]
 ) -> PlacementGroupSpec:
     """Writes the bundles that one replica asks Ray for, and the nodes that Ray must avoid."""
     option, node = slot.option, slot.option.nodes[0]

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from berth.planner.cluster.nodes import Node
-from berth.planner.cluster.options import ModelOptions
+from berth.planner.cluster.options import ModelNodeOptions
 from berth.planner.cluster.packing import Packing
 from berth.planner.plan import DoesNotFitError, Message
 from berth.utils.units import pluralize
 
 
-def explain_replicas(model: ModelOptions, packing: Packing) -> Iterator[Message]:
+def explain_replicas(model: ModelNodeOptions, packing: Packing) -> Iterator[Message]:
     """Explains the number and the size of a model's replicas."""
     config, slots = model.request.config, packing.slots[model]
     count, option = pluralize(len(slots), "replica"), slots[0].option
@@ -37,7 +37,7 @@ def explain_replicas(model: ModelOptions, packing: Packing) -> Iterator[Message]
 
 
 def explain_unused_nodes(
-    models: Sequence[ModelOptions], packing: Packing, nodes: Sequence[Node]
+    models: Sequence[ModelNodeOptions], packing: Packing, nodes: Sequence[Node]
 ) -> dict[str, Message]:
     """Gives a clause for each unused GPU, and for each unused node that has no GPUs."""
     slots = [slot for model in models for slot in packing.initial_slots(model)]
