@@ -23,7 +23,9 @@ class Simulation:
         self.rng = rng = random.Random(seed)
         self.token_budget, specs = token_budget, [KVCacheSpec(window) for window in windows]
         self.cache = KVCacheManager(dict.fromkeys(specs, num_blocks))
-        self.scheduler = Scheduler(self.cache, token_budget, token_budget - 1, num_cross_blocks=6)
+        self.scheduler = Scheduler(
+            self.cache, token_budget, token_budget - 1, num_cross_attn_blocks=6
+        )
         self.memory = {spec: defaultdict(dict) for spec in specs}
         self.cross_memory = {}  # Maps a block to (request id, number of encoder stages run).
         self.expected = {}  # Maps an unfinished request to the tokens of each of its sequences.
@@ -49,7 +51,7 @@ class Simulation:
             request = SchedulerRequest(self.events["added"], prompt, max_tokens, num_seqs, salt)
             if rng.random() < 0.2:
                 request.num_encoder_stages = rng.randint(1, 3)
-                request.num_cross_blocks = rng.randint(1, 6)
+                request.num_cross_attn_blocks = rng.randint(1, 6)
             self.scheduler.add_request(request)
             self.expected[request] = [prompt]
 
@@ -117,7 +119,7 @@ class Simulation:
     def _check_cross_attention(self, batch, request_by_token):
         metadata = batch.cross_kv_metadata
         for start, request in zip(metadata.table_starts, request_by_token, strict=True):
-            for offset in range(request.num_cross_blocks):
+            for offset in range(request.num_cross_attn_blocks):
                 block = metadata.block_tables[start + offset]
                 assert self.cross_memory[block] == (request.id, request.num_encoder_stages)
         if batch.encoder_stage:
@@ -146,8 +148,10 @@ class Simulation:
 
     def _check_ref_counts(self):
         sequences = [sequence for request in self.expected for sequence in request.sequences]
-        cross_blocks = [block for request in self.expected for block in request.cross_blocks]
-        references = {self.scheduler.cross_attention_pool: Counter(cross_blocks)}
+        cross_attn_blocks = [
+            block for request in self.expected for block in request.cross_attn_blocks
+        ]
+        references = {self.scheduler.cross_attention_pool: Counter(cross_attn_blocks)}
         for spec, pool in self.cache.pools.items():
             blocks = (block for sequence in sequences for block in sequence.block_tables[spec])
             references[pool] = Counter(block for block in blocks if block != NO_BLOCK)

@@ -60,7 +60,7 @@ def test_whisper_logits_and_alignment_match_transformers(
     features, token_ids = torch.randn(1, num_mel_bins, 3000), [5, 6, 7]
     expected = model(features, decoder_input_ids=torch.tensor([token_ids]), output_attentions=True)
 
-    config, cross_blocks = make_config(tmp_path, **settings), list(range(200, 106, -1))
+    config, cross_attn_blocks = make_config(tmp_path, **settings), list(range(200, 106, -1))
     assert (
         compute_model_sizes(build_model_definition(config.checkpoint)).num_parameters
         == model.num_parameters()
@@ -68,7 +68,7 @@ def test_whisper_logits_and_alignment_match_transformers(
     executor = load_executor(config)
     (pool,) = executor.kv_cache_specs
     for index in range(executor.encoder_spec.num_stages):
-        stage = EncoderStage(0, index, cross_blocks, features[0].T.numpy())
+        stage = EncoderStage(0, index, cross_attn_blocks, features[0].T.numpy())
         executor.forward(ForwardBatch({pool: KVCacheMetadata()}, encoder_stage=stage))
     rows, zeros = [0, 1, 2], [0, 0, 0]
     batch = ForwardBatch(
@@ -77,7 +77,7 @@ def test_whisper_logits_and_alignment_match_transformers(
         positions=rows,
         request_start_per_token=zeros,
         logits_indices=rows,
-        cross_kv_metadata=KVCacheMetadata([], zeros, cross_blocks),
+        cross_kv_metadata=KVCacheMetadata([], zeros, cross_attn_blocks),
     )
     np.testing.assert_allclose(as_array(executor.forward(batch)), expected.logits[0], atol=2e-4)
 

@@ -64,8 +64,12 @@ class EngineCore:
         self._max_speculative_batch_tokens = max_speculative_batch_tokens
         kv_cache = KVCacheManager(dict.fromkeys(executor.kv_cache_specs, num_blocks))
         max_num_seqs = min(MAX_NUM_SEQS, max_num_batched_tokens - 1)
-        num_cross_blocks = spec.max_num_outputs * count_blocks(spec.num_positions) if spec else 0
-        self.scheduler = Scheduler(kv_cache, max_num_batched_tokens, max_num_seqs, num_cross_blocks)
+        num_cross_attn_blocks = (
+            spec.max_num_outputs * count_blocks(spec.num_positions) if spec else 0
+        )
+        self.scheduler = Scheduler(
+            kv_cache, max_num_batched_tokens, max_num_seqs, num_cross_attn_blocks
+        )
         self._states: dict[int, _RequestState] = {}
 
     @classmethod
@@ -160,7 +164,7 @@ class EngineCore:
             engine_request.num_seqs,
             cache_salt=None,
             num_encoder_stages=self._encoder_spec.num_stages,
-            num_cross_blocks=count_blocks(self._encoder_spec.num_positions),
+            num_cross_attn_blocks=count_blocks(self._encoder_spec.num_positions),
             encoder_features=engine_request.features,
         )
         self.scheduler.add_request(request)

@@ -26,8 +26,8 @@ class SchedulerRequest:
 
     Attributes:
         num_seqs: The most sequences that it can still have at once. The engine may lower this.
-        num_cross_blocks: How many blocks of the cross-attention cache its encoder fills. It is 0
-            for a decoder-only model, and then `cross_blocks` stays empty.
+        num_cross_attn_blocks: How many blocks of the cross-attention cache its encoder fills. It
+            is 0 for a decoder-only model, and then `cross_attn_blocks` stays empty.
         num_encoder_stages: How many encoder stages must run before the prompt.
         draft_token_ids: Proposed next tokens, for a request with one sequence. The scheduler cuts
             the list to what the next step has room to verify.
@@ -41,13 +41,13 @@ class SchedulerRequest:
     num_seqs: int = 1
     cache_salt: bytes | None = b""
     num_encoder_stages: int = 0
-    num_cross_blocks: int = 0
+    num_cross_attn_blocks: int = 0
     encoder_features: object = None
     draft_token_ids: list[int] = field(default_factory=list)
 
     # Only the scheduler changes the fields below.
     sequences: list[Sequence] = field(default_factory=list)
-    cross_blocks: list[int] = field(default_factory=list)
+    cross_attn_blocks: list[int] = field(default_factory=list)
     next_encoder_stage: int = 0
     shared_prefix_len: int | None = None
     num_cached_tokens: int = 0
@@ -99,11 +99,11 @@ class Scheduler:
         kv_cache: KVCacheManager,
         max_num_batched_tokens: int,
         max_num_seqs: int,
-        num_cross_blocks: int = 0,
+        num_cross_attn_blocks: int = 0,
     ) -> None:
         assert max_num_seqs < max_num_batched_tokens, "Decoding must leave room for a prefill."
         self.kv_cache = kv_cache
-        self.cross_attention_pool = BlockPool(num_cross_blocks)
+        self.cross_attention_pool = BlockPool(num_cross_attn_blocks)
         self._max_num_batched_tokens = max_num_batched_tokens
         self._max_num_seqs = max_num_seqs
         # Both are oldest first, and every running request is older than every waiting one.
@@ -119,7 +119,7 @@ class Scheduler:
             or request.num_seqs > self._max_num_seqs
             or request.max_tokens
             > max_new_tokens_in_cache(num_blocks, len(prompt), request.num_seqs)
-            or request.num_cross_blocks > self.cross_attention_pool.num_blocks
+            or request.num_cross_attn_blocks > self.cross_attention_pool.num_blocks
         ):
             raise ValueError(f"Request {request.id} is empty, or too large ever to be scheduled.")
         request.sequences = [self.kv_cache.create_sequence(prompt, request.cache_salt)]
@@ -145,7 +145,7 @@ class Scheduler:
         # A step runs one encoder stage, so that decoding never waits for a whole encoder.
         for request in self.running:
             if (stage := request.next_encoder_stage) < request.num_encoder_stages:
-                blocks, features = request.cross_blocks, request.encoder_features
+                blocks, features = request.cross_attn_blocks, request.encoder_features
                 batch.encoder_stage = EncoderStage(request.id, stage, blocks, features)
                 request.next_encoder_stage += 1
                 break
@@ -225,10 +225,10 @@ class Scheduler:
         while self.waiting:
             request = self.waiting[0]
             num_seqs += request.num_seqs
-            num_cross_blocks = request.num_cross_blocks
+            num_cross_attn_blocks = request.num_cross_attn_blocks
             if (
                 num_seqs > self._max_num_seqs
-                or num_cross_blocks > self.cross_attention_pool.num_free_blocks
+                or num_cross_attn_blocks > self.cross_attention_pool.num_free_blocks
             ):
                 return
             num_cached_tokens = request.num_cached_tokens
@@ -238,8 +238,8 @@ class Scheduler:
                 self._free_blocks(request)
                 request.num_cached_tokens = num_cached_tokens
                 return
-            request.cross_blocks = [
-                self.cross_attention_pool.allocate() for _ in range(num_cross_blocks)
+            request.cross_attn_blocks = [
+                self.cross_attention_pool.allocate() for _ in range(num_cross_attn_blocks)
             ]
             self.running.append(self.waiting.popleft())
 
@@ -369,8 +369,8 @@ class Scheduler:
         """Free all of a request's blocks, and leave it ready to be recomputed."""
         for seq in request.sequences:
             self.kv_cache.free(seq)
-        while request.cross_blocks:
-            self.cross_attention_pool.release(request.cross_blocks.pop())
+        while request.cross_attn_blocks:
+            self.cross_attention_pool.release(request.cross_attn_blocks.pop())
         request.next_encoder_stage = 0
         if len(request.sequences) > 1:
             prefix = os.path.commonprefix([seq.token_ids[:-1] for seq in request.sequences])
@@ -382,7 +382,7 @@ class Scheduler:
         scheduled.first_logits_row = len(batch.logits_indices)
         batch.request_start_per_token += [len(batch.input_ids)] * total
         cross_attention.table_starts += [len(cross_attention.block_tables)] * total
-        cross_attention.block_tables += request.cross_blocks
+        cross_attention.block_tables += request.cross_attn_blocks
         for seq, num_tokens in scheduled.chunks:
             start = seq.num_computed
             self.kv_cache.allocate_slots(seq, num_tokens, batch.kv_metadata)

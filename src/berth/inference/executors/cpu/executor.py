@@ -92,8 +92,8 @@ def _compute_alignment_scores(graph: CpuGraphBuilder, batch: ForwardBatch, row: 
     seq_len, num_positions = batch.positions[row] + 1, graph.encoder.num_positions
     paged, cross = batch.kv_metadata[KVCacheSpec()], batch.cross_kv_metadata
     blocks = paged.block_tables[paged.table_starts[row] :][: count_blocks(seq_len)]
-    num_cross_blocks = count_blocks(num_positions)
-    cross_blocks = cross.block_tables[cross.table_starts[row] :][:num_cross_blocks]
+    num_cross_attn_blocks = count_blocks(num_positions)
+    cross_attn_blocks = cross.block_tables[cross.table_starts[row] :][:num_cross_attn_blocks]
     scores = []
     for spec, cross_cache in graph.kv_caches.items():
         for head in spec.alignment_heads:
@@ -101,7 +101,9 @@ def _compute_alignment_scores(graph: CpuGraphBuilder, batch: ForwardBatch, row: 
             # A block holds its keys as [dimension][token], and its values as [token][dimension].
             queries = graph.kv_caches[spec.query_cache][head - spec.alignment_heads[0], blocks, 1]
             queries = queries.reshape(len(blocks) * BLOCK_SIZE, -1)[:seq_len, : spec.head_size]
-            keys = cross_cache[head, cross_blocks, 0].reshape(num_cross_blocks, -1, BLOCK_SIZE)
+            keys = cross_cache[head, cross_attn_blocks, 0].reshape(
+                num_cross_attn_blocks, -1, BLOCK_SIZE
+            )
             keys = np.hstack(list(keys))[: spec.head_size, :num_positions]
             scores.append(queries.astype(np.float32) @ keys.astype(np.float32) * spec.scale)
     return np.stack(scores)

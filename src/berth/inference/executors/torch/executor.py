@@ -124,14 +124,14 @@ class TorchExecutor:
         rows = list(range(min(size, self._graph.kv_cache.num_blocks)))
         positions = [(row + 5 * seed) % BLOCK_SIZE for row in rows]
         slots = [row * BLOCK_SIZE + position for row, position in enumerate(positions)]
-        cross_blocks = list(range(count_blocks(self._graph.num_encoder_positions)))
+        cross_attn_blocks = list(range(count_blocks(self._graph.num_encoder_positions)))
         return ForwardBatch(
             dict.fromkeys(self.kv_cache_specs, KVCacheMetadata(slots, rows, rows)),
             input_ids=[(row + seed) % 8 for row in rows],
             positions=positions,
             request_start_per_token=rows,
             logits_indices=rows,
-            cross_kv_metadata=KVCacheMetadata([], [0] * len(rows), cross_blocks),
+            cross_kv_metadata=KVCacheMetadata([], [0] * len(rows), cross_attn_blocks),
         )
 
     @torch.inference_mode()
@@ -232,8 +232,10 @@ def _load_graph(config: EngineConfig) -> TorchGraphBuilder:
     try:
         graph = TorchGraphBuilder(config)
         _empty_cache(graph.device)  # what loading has freed may be needed for the KV cache
-        num_cross_blocks = config.max_encoder_outputs * count_blocks(graph.num_encoder_positions)
-        graph.kv_cache.allocate(graph.dtype, graph.device, num_cross_blocks)
+        num_cross_attn_blocks = config.max_encoder_outputs * count_blocks(
+            graph.num_encoder_positions
+        )
+        graph.kv_cache.allocate(graph.dtype, graph.device, num_cross_attn_blocks)
     except RuntimeError as error:
         if not _is_out_of_memory(error):
             raise

@@ -62,9 +62,11 @@ class KVCache:
         self.layers.append(LayerKVCache(shape, torch.empty(0), torch.empty(0)))
         return self.layers[-1]
 
-    def allocate(self, dtype: torch.dtype, device: torch.device, num_cross_blocks: int = 0) -> None:
+    def allocate(
+        self, dtype: torch.dtype, device: torch.device, num_cross_attn_blocks: int = 0
+    ) -> None:
         for shape, num_layers in Counter(layer.shape for layer in self.layers).items():
-            num_blocks = num_cross_blocks if shape.pool == "cross" else self.num_blocks + 1
+            num_blocks = num_cross_attn_blocks if shape.pool == "cross" else self.num_blocks + 1
             size = (num_layers, 2, num_blocks, BLOCK_SIZE, shape.num_kv_heads, shape.head_size)
             self._tensors[shape] = tensor = torch.zeros(size, dtype=dtype, device=device)
             layers = (layer for layer in self.layers if layer.shape == shape)
