@@ -14,7 +14,13 @@ from pathlib import Path
 
 from benchmarks import proxies, servers
 from benchmarks.pairs import alternate, format_spread
-from benchmarks.workloads import WORKLOADS, Prompts, download_model
+from benchmarks.workloads import Prompts, Workload, download_model
+
+# Shared cores drift within seconds, so many short runs resolve a few percent better than long ones.
+_WORKLOADS = (
+    Workload("1 client, 16 in, 24 out", 1, 16, 24),
+    Workload("16 clients, 16 in, 16 out", 1, 16, 16, clients=16),
+)
 
 
 @contextlib.contextmanager
@@ -39,7 +45,7 @@ def compare_engines(pythons, folder, pairs):
     prompts = Prompts(model)
     arguments = ["-m", "berth", "serve", model, "--speculation", "off", "--port"]
     with _run_both([[python, *arguments] for python in pythons], folder) as urls:
-        for work in (WORKLOADS["single"], WORKLOADS["batch"]):
+        for work in _WORKLOADS:
             batches = [work.make_prompts(prompts) for _ in range(1 + pairs)]
             times = alternate(*(partial(work.run, url) for url in urls), batches)
             tokens = work.clients * work.new_tokens
@@ -61,7 +67,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.regression", description=__doc__)
     parser.add_argument("python", type=os.path.abspath)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--pairs", type=int, default=9)
+    parser.add_argument("--pairs", type=int, default=41)
     options = parser.parse_args()
     print("| Workload | This checkout | The other | Ratio (range) |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
