@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import checkpoints, llamacpp, speech
+from tests.support import checkpoints, llamacpp, scripted_model, speech
 from tests.support.servers import run_server
 
 if os.environ.get("BERTH_TEST_DEVICE", "cpu") == "cpu":
@@ -112,6 +112,28 @@ def server(smollm):
     names = ["--name", "smol", "--name", checkpoints.SMALL]
     with run_server(checkpoints.SMALL, *names, "--context", 512, "--kv-tokens", "4k") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def agent_server(tmp_path_factory):
+    """The scripted agent of `scripted_model`, as `builtin` and as `llamacpp` on those engines.
+
+    The server needs its `key`, and returns reasoning apart from the answer.
+    """
+    folder = scripted_model.write_scripted_model(tmp_path_factory.mktemp("agent"))
+    gguf = llamacpp.convert_smollm(folder, tmp_path_factory.mktemp("gguf") / "agent.gguf")
+    names, key = ["--name", "builtin", "--name", "llamacpp"], "agent-key"
+    options = ["--engine-path", llamacpp.real_server(), "--device", "cpu", "--threads", 1]
+    options += ["--replicas", 1, "--context", 4096, "--split-reasoning", "--api-key", key]
+    with run_server(folder, gguf, *names, *options, key=key) as running:
+        running.wait_for("(?s)Serving .*Serving ")
+        yield running
+
+
+@pytest.fixture(params=["builtin", "llamacpp"])
+def agent_model(request):
+    """Runs the test once for each model of `agent_server`."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ def listing_stand_in(folder, listing, status=0):
 
 
 def convert_smollm(folder, path):
-    """Convert a SmolLM2 checkpoint to a float16 GGUF."""
+    """Convert a SmolLM2 checkpoint, or a scripted model, to a float16 GGUF."""
     from safetensors.torch import load_file
 
     config, settings, tokenizer = (
@@ -47,13 +47,14 @@ def convert_smollm(folder, path):
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
-    vocabulary = tokenizer["model"]["vocab"]
-    control = {token["id"] for token in tokenizer["added_tokens"]}
+    added = tokenizer["added_tokens"]
+    vocabulary = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in added}
+    types = {token["id"]: 3 if token["special"] else 4 for token in added}  # control, user-defined
     merges = tokenizer["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
-    writer.add_token_types([3 if index in control else 1 for index in range(len(vocabulary))])
+    writer.add_token_types([types.get(index, 1) for index in range(len(vocabulary))])
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from berth.config.settings import ServerConfig
 from berth.controller.pool import ReplicaPool
+from berth.engines.base import RequestTranslator
 from berth.gateway.app import Gateway
 from berth.protocol.reply import Reply
 from berth.protocol.sse import DONE_EVENT, encode_event
@@ -54,11 +55,11 @@ def make_model(*replicas, name="m", task="text", sampling=None, **capabilities):
         task=task,
         is_speech=task == "speech",
         plan=SimpleNamespace(context=512),
-        config=SimpleNamespace(sampling=sampling or {}),
+        config=SimpleNamespace(sampling=sampling or {}, truncates_embeddings=False),
         capabilities=SimpleNamespace(
             **{"embeds_with_text_models": False, "beam_scores": False} | capabilities
         ),
-        translator=SimpleNamespace(translate=lambda _: None, translate_embedding=lambda _: None),
+        translator=RequestTranslator(),
         pool=make_pool(*replicas, name=name),
         is_available=True,
         is_starting=False,

@@ -35,6 +35,7 @@ SAMPLING_KEYS = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "stop"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("num_beams", "length_penalty", "early_stopping", "chat_template_kwargs"),
+    "continue_final_message",
 )
 
 

@@ -122,6 +122,8 @@ class ModelOptions:
         False
     )
     """Return the model's <think> text in reasoning_content instead of content."""
+    truncate_embeddings: Annotated[_Switch, OptionScope.IN_RECIPE] = False
+    """Cut a text that is too long to embed down to the context, instead of refusing it."""
     on_demand: Annotated[_Switch, OptionScope.STARTUP_ONLY] = False
     """Load a model at its first request, and unload it when it is idle."""
     pinned: _Switch = False
@@ -193,6 +195,8 @@ class ServerConfig(LimitOptions):
     """A public host name that clients may use to reach this server."""
     allow_origin: Annotated[tuple[str, ...], syntax.ORIGINS, OptionScope.NEEDS_TRUST] = ()
     """A web origin whose pages may call this server (CORS)."""
+    strict_requests: _Switch = False
+    """Refuse a request that has an unknown or unusable field, instead of ignoring the field."""
     max_loaded: _Count = None
     """Maximum number of models that are loaded at once."""
     env_file: _Paths = ()

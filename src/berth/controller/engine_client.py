@@ -95,8 +95,9 @@ class EngineClient(ReplicaClient):
     ) -> contextlib.AbstractAsyncContextManager[Reply]:
         body = to_json(translated.body)
         payload = body if translated.audio is None else encode_recording(body, translated.audio)
+        route = translated.route or request.route
         return self.post_payload(
-            request.route, payload, lambda reply: rewrite_reply(reply, request, translated)
+            route, payload, lambda reply: rewrite_reply(reply, request, translated)
         )
 
     @contextlib.asynccontextmanager
@@ -122,7 +123,7 @@ class EngineClient(ReplicaClient):
                 yield rewrite(Reply(_prepend(await anext(events), events)))
                 return
             content = await self._read(response)
-            if response.status == 500 and (error := self.translator.client_error(content)):
+            if response.status in (400, 500) and (error := self.translator.client_error(content)):
                 raise error
             yield rewrite(_to_reply(response.status, content))
 

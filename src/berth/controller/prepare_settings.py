@@ -79,6 +79,7 @@ def resolve_settings(
         sampling={key: setting.value for key, setting in recipe.sampling.items()},
         ray_options=config.ray_options,
         splits_reasoning=config.splits_reasoning,
+        truncates_embeddings=config.truncate_embeddings,
         is_pinned=config.pinned,
         idle_seconds=config.idle_seconds,
     )

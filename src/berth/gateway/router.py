@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import NamedTuple
+
+from pydantic_core import from_json
 
 from berth.audio.recording import Recording
 from berth.config.importers.lemonade import toggle_user_prefix
@@ -14,15 +16,20 @@ from berth.controller.manager import ManagedModel, ModelManager
 from berth.controller.pool import SUSPECT_SECONDS, PendingRequest, ReplicaPool
 from berth.engines.base import TranslatedRequest
 from berth.gateway.affinity import hash_prefixes
+from berth.gateway.ignored_fields import IgnoredFieldReporter
 from berth.gateway.metrics import CLIENT_CLOSED_STATUS, Metrics
 from berth.http.access import current_key_index
 from berth.http.frontend import ReplyContext
 from berth.protocol.errors import ApiError, FieldError, shorten
+from berth.protocol.events import read_body
 from berth.protocol.reply import AnyRequest, Reply
 from berth.protocol.requests import EmbeddingRequest, GenerationRequest
 from berth.protocol.speech import SpeechRequest
+from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
+from berth.utils.validation import Json
 
 _TASK_NAMES = {"text": "text generation", "speech": "transcription", "embedding": "embeddings"}
+_OPENAI_SPEECH_MODEL = "whisper-1"  # Many clients have this name built in.
 
 
 class _UpstreamRequest(NamedTuple):
@@ -36,15 +43,16 @@ class _UpstreamRequest(NamedTuple):
 class Router:
     """Takes a parsed request from any front end, and sends it to a replica of its model.
 
-    `generate`, `embed` and `transcribe` only look the model up, and return an async context
+    `generate` and the methods after it only look the model up, and return an async context
     manager. Entering it, which `CancellableEndpoint` does, loads the model if necessary, waits for
-    a replica, sends the request and gives the `Reply`.
+    a replica, sends the request and gives the `Reply`, whose headers name any ignored fields.
     """
 
     def __init__(self, config: ServerConfig, manager: ModelManager) -> None:
         self._config = config
         self.manager = manager
         self.metrics = Metrics(manager)
+        self.ignored_fields = IgnoredFieldReporter(config.strict_requests)
         self.draining = False  # the server sets this to refuse new requests
         self.idle = asyncio.Event()  # set while no request is in flight
         self.idle.set()
@@ -63,13 +71,10 @@ class Router:
         """Return a model and its served name. With no name, return the first model for `task`."""
         models = sorted(self._list_models(), key=lambda model: task not in (None, model.task))
         by_name = {served_name: model for model in models for served_name in model.names}
-        if name is None:
+        if not name:
             name = next(iter(by_name))
         elif name not in by_name:
-            # Lemonade's clients may add or omit `user.` at the start of a model's name.
-            if toggle_user_prefix(name) not in by_name:
-                raise model_not_found_error(name, list(by_name))
-            name = toggle_user_prefix(name)
+            name = _resolve_alias(name, by_name)
         model = by_name[name]
         if task and not _supports_task(model, task):
             message = (
@@ -96,11 +101,37 @@ class Router:
     def embed(self, request: EmbeddingRequest) -> ReplyContext:
         """Route an embedding request. The reply is in OpenAI's format."""
         model, name = self.find_model(request.model, "embedding")
+
+        def prepare(model: ManagedModel) -> _UpstreamRequest:
+            update: Json = {"model": name}
+            if model.config.truncates_embeddings and request.truncate_prompt_tokens is None:
+                update["truncate_prompt_tokens"] = -1
+            resolved = request.model_copy(update=update)
+            translated = model.translator.translate_embedding(resolved)
+            return _UpstreamRequest(resolved, translated, PendingRequest([], len(resolved.input)))
+
+        return self._serve(model, prepare)
+
+    def tokenize(self, request: TokenizeRequest) -> ReplyContext:
+        """Have a model's engine tokenize a text or a conversation. The reply is as vLLM's."""
+        model, name = self._find_tokenizer(request.model, is_chat=request.chat is not None)
+
+        def prepare(model: ManagedModel) -> _UpstreamRequest:
+            chat = request.chat and request.chat.with_defaults(name, model.config.sampling)
+            resolved = request.model_copy(update={"model": name, "chat": chat})
+            translated = model.translator.translate_tokenize(resolved)
+            return _UpstreamRequest(resolved, translated, PendingRequest([], 1))
+
+        return self._serve(model, prepare)
+
+    def detokenize(self, request: DetokenizeRequest) -> ReplyContext:
+        """Have a model's engine turn token ids into text. The reply is as vLLM's."""
+        model, name = self._find_tokenizer(request.model, is_chat=False)
         resolved = request.model_copy(update={"model": name})
 
         def prepare(model: ManagedModel) -> _UpstreamRequest:
-            translated = model.translator.translate_embedding(resolved)
-            return _UpstreamRequest(resolved, translated, PendingRequest([], len(resolved.input)))
+            translated = model.translator.translate_detokenize(resolved)
+            return _UpstreamRequest(resolved, translated, PendingRequest([], 1))
 
         return self._serve(model, prepare)
 
@@ -108,9 +139,17 @@ class Router:
         """Route a speech request. The reply is a `Transcript` as JSON, or a stream of events."""
         model, name = self.find_model(request.model, "speech")
         resolved = request.with_defaults(name, model.config.sampling)
-        translated = TranslatedRequest(resolved.model_dump(), audio=audio)
+        ignored = tuple(request.unknown_fields)
+        translated = TranslatedRequest(resolved.model_dump(), audio=audio, ignored_fields=ignored)
         upstream = _UpstreamRequest(resolved, translated, PendingRequest([], resolved.beam_width))
         return self._serve(model, lambda _: upstream)
+
+    def _find_tokenizer(self, name: str | None, *, is_chat: bool) -> tuple[ManagedModel, str]:
+        """Find a text model or, for plain text, an embedding model."""
+        task = self.find_model(name)[0].task if name else "text"
+        if not is_chat and not name and all(model.task != "text" for model in self._list_models()):
+            task = "embedding"
+        return self.find_model(name, "embedding" if task == "embedding" and not is_chat else "text")
 
     def _list_models(self) -> Sequence[ManagedModel]:
         if self.draining:
@@ -131,12 +170,16 @@ class Router:
         self.idle.clear()
         try:
             upstream = prepare(model)  # first, so that an invalid request never loads a model
+            headers = self.ignored_fields.report(upstream.translated.ignored_fields)
             async with self.manager.acquire(model.name) as loaded:
                 if loaded.translator is not model.translator:  # loading may change the engine
                     upstream = prepare(loaded)
+                    headers = self.ignored_fields.report(upstream.translated.ignored_fields)
+                if upstream.translated.prepare:
+                    upstream = await _finish_translation(loaded.pool, upstream)
                 async with _forward(loaded.pool, upstream) as reply:
                     body = self.metrics.observe_body(model.name, reply.body, start_time)
-                    yield reply._replace(body=body)
+                    yield reply._replace(body=body, headers=headers)
                     status = reply.status
         except ApiError as error:
             status = error.status
@@ -154,11 +197,36 @@ def model_not_found_error(name: str, served_names: Sequence[str]) -> ApiError:
     return FieldError("model", problem, status=404, code="model_not_found")
 
 
+def _resolve_alias(name: str, by_name: Mapping[str, ManagedModel]) -> str:
+    """Return the served name that a client means by a name that no model has."""
+    # Ollama's clients may add or omit `:latest`, and Lemonade's `user.`.
+    candidates = [name.removesuffix(":latest"), f"{name}:latest", toggle_user_prefix(name)]
+    if name == _OPENAI_SPEECH_MODEL:
+        candidates += [served_name for served_name, model in by_name.items() if model.is_speech]
+    for candidate in candidates:
+        if candidate in by_name:
+            return candidate
+    raise model_not_found_error(name, list(by_name))
+
+
 def _supports_task(model: ManagedModel, task: str) -> bool:
     if (task, model.task) == ("embedding", "text"):
         # Such an engine may pool a language model's hidden states, and refuses if it cannot.
         return model.capabilities.embeds_with_text_models
     return task == model.task
+
+
+async def _finish_translation(pool: ReplicaPool, upstream: _UpstreamRequest) -> _UpstreamRequest:
+    """Run a translation that must first ask the engine something. Each question is queued."""
+
+    async def post(route: str, body: Json) -> Json:
+        question = TranslatedRequest(body, route=route)
+        step = upstream._replace(translated=question, pending=PendingRequest([], 1))
+        async with _forward(pool, step) as reply:
+            answer: Json = from_json(read_body(reply))
+            return answer
+
+    return upstream._replace(translated=await upstream.translated.resolve(post))
 
 
 @contextlib.asynccontextmanager

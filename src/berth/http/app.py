@@ -24,7 +24,13 @@ def create_app(frontends: Sequence[Frontend], access: AccessPolicy) -> Starlette
     table = _RouteTable(frontends)
     middleware = [Middleware(_AccessMiddleware, access, table)]
     if access.origins:
-        cors = Middleware(CORSMiddleware, access.origins, allow_methods=["*"], allow_headers=["*"])
+        cors = Middleware(
+            CORSMiddleware,
+            access.origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
         middleware.insert(0, cors)
     error_types = (ApiError, HTTPException, Exception)
     return Starlette(

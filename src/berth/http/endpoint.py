@@ -54,7 +54,10 @@ class CancellableEndpoint:
                     await response(scope, receive, send)
                     return
                 is_streaming = True
-                headers = self._stream_headers
+                extra = (reply.headers or {}).items()
+                headers = self._stream_headers + [
+                    (k.lower().encode(), v.encode()) for k, v in extra
+                ]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 async for data in reply.body:
                     await send({"type": "http.response.body", "body": data, "more_body": True})

@@ -67,3 +67,15 @@ class ChatTemplateInfo:
     def inline_tools(self, messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
         """Apply the tool fallback, and return messages that any template can render."""
         return write_tools_as_text(messages, tools, use_system_role=self.supports_system_role)
+
+
+def adapt_to_template(request: ChatRequest, template: ChatTemplateInfo | None) -> ChatRequest:
+    """Turn a request's thinking fields into template variables, or mark them as ignored."""
+    fields = request.model_dump(include={"reasoning_effort", "enable_thinking"}, exclude_none=True)
+    if template and not template.supports_thinking:
+        return request.ignoring(*fields)
+    if not fields:
+        return request
+    return request.model_copy(
+        update={"chat_template_kwargs": fields | request.chat_template_kwargs}
+    )

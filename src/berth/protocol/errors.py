@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from pydantic_core import to_json
 
@@ -30,6 +30,7 @@ class ApiError(Exception):
         self.param = param
         self.status = status
         self.code = code
+        self.details: dict[str, object] = {}  # further keys of the JSON object
         self.headers = {"Retry-After": str(retry_after_seconds)} if retry_after_seconds else {}
 
     def to_json(self) -> bytes:
@@ -38,7 +39,14 @@ class ApiError(Exception):
         if self.status == 429:
             error_type = "rate_limit_error"
         error = {"message": str(self), "type": error_type, "param": self.param, "code": self.code}
-        return to_json({"error": error})
+        return to_json({"error": error | self.details})
+
+    def rename_field(self, client_names: Mapping[str, str]) -> None:
+        """Name the field at fault as the client spelled it."""
+        if self.param and (name := client_names.get(self.param)):
+            if str(self).startswith(f"{self.param}: "):
+                self.args = (name + str(self).removeprefix(self.param),)
+            self.param = name
 
 
 class FieldError(ApiError):
@@ -48,6 +56,28 @@ class FieldError(ApiError):
         self, param: str, problem: str, *, code: str | None = None, status: int = 400
     ) -> None:
         super().__init__(f"{param}: {problem}", param=param, status=status, code=code)
+
+
+class ContextLengthError(ApiError):
+    """A prompt does not fit in the model's context.
+
+    Agents shorten their history when they recognize this error, and many do so by its wording. The
+    message therefore begins as OpenAI's does, and other front ends write their own API's words.
+    `prompt_tokens` is a lower bound if the prompt was too long to be worth counting.
+    """
+
+    CODE = "context_length_exceeded"
+
+    def __init__(self, param: str, prompt_tokens: int, context_tokens: int) -> None:
+        subject = "messages" if param == "messages" else "prompt"
+        message = (
+            f"This model's maximum context length is {context_tokens} tokens. However, your "
+            f"{subject} resulted in {prompt_tokens} tokens. Please reduce the length of the "
+            f"{subject}, or serve the model with a larger --context."
+        )
+        super().__init__(message, param=param, code=self.CODE)
+        self.prompt_tokens, self.context_tokens = prompt_tokens, context_tokens
+        self.details = {"n_prompt_tokens": prompt_tokens, "n_ctx": context_tokens}  # as llama.cpp's
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from pydantic_core import from_json
 
-from berth.protocol.errors import ApiError
+from berth.protocol.errors import ApiError, ContextLengthError
 from berth.protocol.reply import Reply
 from berth.protocol.sse import parse_events
 from berth.utils.validation import Json
@@ -50,6 +50,7 @@ class Finish:
 
     index: int
     reason: str
+    stop_string: str | None = None  # the one that ended the choice, if the engine says which
 
 
 @dataclass
@@ -105,7 +106,8 @@ def _decode_chunk(chunk: Json) -> list[GenerationEvent]:
         elif choice["text"]:
             events.append(TextDelta(index, choice["text"]))
         if reason := choice.get("finish_reason"):
-            events.append(Finish(index, reason))
+            stop = choice.get("stop_reason")  # vLLM's field, which may also hold a token id
+            events.append(Finish(index, reason, stop if isinstance(stop, str) else None))
     if usage := chunk.get("usage"):
         counts = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
         details = usage.get("prompt_tokens_details") or {}
@@ -129,6 +131,8 @@ def _decode_chat_choice(index: int, choice: Json) -> Iterator[GenerationEvent]:
 
 
 def _decode_error(error: Json, status: int) -> ApiError:
+    if error.get("code") == ContextLengthError.CODE and "n_ctx" in error:
+        return ContextLengthError(error["param"], error["n_prompt_tokens"], error["n_ctx"])
     # vLLM and llama.cpp put the HTTP status in `code`, where OpenAI has a string.
     code = error["code"] if isinstance(error.get("code"), str) else None
     return ApiError(str(error.get("message")), param=error.get("param"), status=status, code=code)

@@ -1,10 +1,13 @@
 """The base class and the field types that request bodies share."""
 
-from typing import Annotated, Any
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BeforeValidator, PlainValidator
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
-from berth.utils.validation import JsonSection
+from berth.utils.validation import Json, JsonSection, drop_nulls
 
 
 def _accept_whole_float(value: object) -> object:
@@ -33,3 +36,84 @@ Prompts = Annotated[list[Any], PlainValidator(_validate_prompts, _Prompt | list[
 
 class RequestModel(JsonSection, strict=True, extra="forbid"):
     """A JSON request body. Types are strict, unknown fields are refused, and null means absent."""
+
+
+class TolerantModel(RequestModel, extra="ignore"):
+    """A request, or an object inside one, that may have fields which Berth does not know.
+
+    Clients add fields with each release, and their users cannot remove them. Such fields are set
+    aside in `unknown_fields`, which `model_dump` leaves out, so none reaches an engine by accident.
+
+    Attributes:
+        unknown_fields: The fields that this type does not declare, with their values.
+        ignored_fields: Known fields that will have no effect, as the client spelled them.
+        client_names: The client's spelling of each field that it sent under another name.
+    """
+
+    unknown_fields: SkipJsonSchema[Json] = Field(default={}, exclude=True)
+    ignored_fields: SkipJsonSchema[tuple[str, ...]] = Field(default=(), exclude=True)
+    client_names: SkipJsonSchema[dict[str, str]] = Field(default={}, exclude=True)
+
+    @classmethod
+    def respell(cls, content: Json) -> tuple[Json, dict[str, str]]:
+        """Rewrite other servers' spellings as this type's. Also return the `client_names`."""
+        return content, {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, content: object) -> object:
+        """Drop the nulls as the base class does, and then set the unknown fields aside."""
+        if not isinstance(content := drop_nulls(content), dict):
+            return content
+        content, client_names = cls.respell(content)
+        known_keys = _list_known_keys(cls)
+        if not client_names and content.keys() <= known_keys:
+            return content
+        known = {key: value for key, value in content.items() if key in known_keys}
+        unknown = {key: value for key, value in content.items() if key not in known_keys}
+        return known | {"unknown_fields": unknown, "client_names": client_names}
+
+    def get_client_name(self, field: str) -> str:
+        return self.client_names.get(field, field)
+
+    def ignoring(self, *fields: str) -> Self:
+        """Return a copy in which these fields count as ignored."""
+        names = (*self.ignored_fields, *map(self.get_client_name, fields))
+        return self.model_copy(update={"ignored_fields": names}) if fields else self
+
+    def converted_from(self, original: "TolerantModel", names: Mapping[str, str]) -> Self:
+        """Return a copy that reports its fields as those of another API's request.
+
+        `names` maps this request's fields to those of `original`. Whatever `original` left unknown
+        or ignored, at any depth, counts as ignored.
+        """
+        ignored = (*self.ignored_fields, *original.list_ignored_fields())
+        return self.model_copy(update={"ignored_fields": ignored, "client_names": dict(names)})
+
+    def list_ignored_fields(self) -> list[str]:
+        """Name each unknown or ignored field once. A nested one looks like `tools[].strict`."""
+        return list(dict.fromkeys(_find_ignored_fields(self, "")))
+
+
+TolerantT = TypeVar("TolerantT", bound=TolerantModel)
+
+
+@cache
+def _list_known_keys(model: type[BaseModel]) -> frozenset[str]:
+    fields = model.model_fields
+    return frozenset(fields[name].alias or name for name in fields.keys() - _BOOKKEEPING_FIELDS)
+
+
+_BOOKKEEPING_FIELDS = frozenset(TolerantModel.model_fields)
+
+
+def _find_ignored_fields(model: TolerantModel, prefix: str) -> Iterator[str]:
+    yield from (prefix + model.get_client_name(name) for name in model.unknown_fields)
+    yield from (prefix + name for name in model.ignored_fields)
+    for name in sorted(model.model_fields_set):
+        value = getattr(model, name)
+        if isinstance(value, TolerantModel):
+            yield from _find_ignored_fields(value, f"{prefix}{name}.")
+        elif isinstance(value, list) and value and isinstance(value[0], TolerantModel):
+            for item in value:
+                yield from _find_ignored_fields(item, f"{prefix}{name}[].")

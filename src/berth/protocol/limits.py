@@ -67,7 +67,8 @@ class RequestLimits:
     def check_token_budget(self, request: GenerationRequest, context: int) -> None:
         """Refuse a request whose sequences together could generate too many tokens."""
         assumed = _ASSUMED_CHAT_TOKENS if isinstance(request, ChatRequest) else request.min_tokens
-        tokens = max(min(request.token_limit or assumed, context), _MIN_TOKENS_PER_SEQUENCE)
+        limit_tokens = assumed if request.token_limit is None else request.token_limit
+        tokens = max(min(limit_tokens, context), _MIN_TOKENS_PER_SEQUENCE)
         if request.num_sequences * tokens > self.max_request_tokens:
             is_batch = isinstance(request, CompletionRequest) and len(request.prompt) > 1
             raise FieldError(

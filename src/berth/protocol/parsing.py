@@ -9,13 +9,14 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from berth.protocol.errors import ApiError, FieldError, shorten
+from berth.protocol.fields import TolerantModel
 from berth.protocol.limits import NO_LIMITS, RequestLimits
 from berth.utils.validation import Json, describe_error
 
 RequestT = TypeVar("RequestT", bound=BaseModel)
 
-# No request type has this many fields, and pydantic builds an error object for each unknown one.
-_MAX_FIELDS = 256
+# No client sends this many fields, and each unknown one is examined and reported.
+_MAX_FIELDS = 512
 _SCAN_BYTES = 2**18
 _NON_STRUCTURAL_BYTES = bytes(set(range(256)) - set(b'"[]{},:'))
 _BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
@@ -78,7 +79,12 @@ def validate_request(request_type: type[RequestT], content: Json) -> RequestT:
     try:
         return request_type.model_validate(content)
     except ValidationError as error:
-        raise _to_field_error(request_type, content, error) from error
+        client_names: dict[str, str] = {}
+        if issubclass(request_type, TolerantModel):
+            content, client_names = request_type.respell(content)
+        field_error = _to_field_error(request_type, content, error)
+        field_error.rename_field(client_names)
+        raise field_error from error
 
 
 def _to_field_error(

@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 from berth.protocol.requests import EmbeddingRequest, GenerationRequest
 from berth.protocol.speech import SpeechRequest
+from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
 
-AnyRequest = GenerationRequest | SpeechRequest | EmbeddingRequest
+AnyRequest = (
+    GenerationRequest | SpeechRequest | EmbeddingRequest | TokenizeRequest | DetokenizeRequest
+)
 
 
 class Reply(NamedTuple):

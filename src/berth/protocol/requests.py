@@ -2,19 +2,29 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from berth.protocol.errors import FieldError
-from berth.protocol.fields import Integer, Prompts, RequestModel
+from berth.protocol.fields import Integer, Prompts, TolerantModel
 from berth.protocol.messages import ChatMessage
-from berth.protocol.structured_output import MAX_TOOLS, ResponseFormat, Tool, ToolChoice
+from berth.protocol.spellings import CHAT_SPELLINGS, COMPLETION_SPELLINGS, apply_spellings
+from berth.protocol.structured_output import (
+    MAX_TOOLS,
+    ResponseFormat,
+    TextConstraint,
+    Tool,
+    ToolChoice,
+)
 from berth.utils.validation import Json
 
 MAX_BEAM_WIDTH = 64
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+UNLIMITED_TOKENS = 2**30  # Like any limit beyond the context, it is lowered to what fits.
+RANDOM_SEED = -1
 BEAM_WIDTH_FIELDS = ("num_beams", "beam_width", "beam_size")  # three names for one setting
 _API_KEY_SALT = re.compile("berth-key-[0-9]+:")
 
@@ -30,14 +40,21 @@ def resolve_beam_width(
     return requested or (None if temperature else default)
 
 
-def _wrap_string(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+def _list_stop_strings(value: object) -> object:
+    """Accept one string for a list, and drop empty ones, which come from blank form fields."""
+    items = [value] if isinstance(value, str) else value
+    return [item for item in items if item != ""] if isinstance(items, list) else items
 
 
 def _validate_early_stopping(value: object) -> object:
     if not isinstance(value, bool) and value != "never":
         raise ValueError('should be true, false or "never"')
     return value
+
+
+def _read_token_limit(value: object) -> object:
+    """Read llama.cpp's and Ollama's -1 and -2, which both ask for as many tokens as fit."""
+    return UNLIMITED_TOKENS if type(value) in (int, float) and value in (-1, -2) else value
 
 
 def _check_token_id(key: str) -> str:
@@ -47,26 +64,30 @@ def _check_token_id(key: str) -> str:
 
 
 BeamWidth = Annotated[Integer, Field(ge=1, le=MAX_BEAM_WIDTH)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
+# llama.cpp takes penalties and temperatures beyond OpenAI's ranges. Translators check those.
+Penalty = Annotated[float, Field(ge=-100, le=100)]
+Temperature = Annotated[float, Field(ge=0, le=100)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 EarlyStopping = Annotated[Any, PlainValidator(_validate_early_stopping, bool | Literal["never"])]
+TokenLimit = Annotated[Integer, Field(ge=0), BeforeValidator(_read_token_limit)]
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1024)]],
     Field(fail_fast=True),
-    BeforeValidator(_wrap_string, str | list[str]),
+    BeforeValidator(_list_stop_strings, str | list[str]),
 ]
 
 
-class StreamOptions(RequestModel):
+class StreamOptions(TolerantModel):
     """Options of a streamed response."""
 
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = Field(default=False, exclude=True)
+    """OpenAI pads events to hide their sizes. Berth never does, and reports `true` as ignored."""
     continuous_usage_stats: bool = False
     """Load testers send this vLLM option. The built-in engine accepts it, and ignores it."""
 
 
-class GenerationRequest(RequestModel):
+class GenerationRequest(TolerantModel):
     """The fields that completions and chat share. A setting of None uses the model's default."""
 
     route: ClassVar[str]
@@ -77,14 +98,16 @@ class GenerationRequest(RequestModel):
     n: Integer = Field(1, ge=1, le=MAX_CHOICES)
     best_of: Integer | None = Field(None, ge=1, le=MAX_CHOICES)
 
-    max_tokens: Integer | None = Field(None, ge=1)
-    max_completion_tokens: Integer | None = Field(None, ge=1)
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
     min_tokens: Integer = Field(0, ge=0)
     ignore_eos: bool = False
     stop: StopStrings = []
     stop_token_ids: list[Integer] = Field([], max_length=64, fail_fast=True)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
 
-    temperature: float | None = Field(None, ge=0, le=2)
+    temperature: Temperature | None = None
     top_p: Probability | None = None
     top_k: Integer | None = Field(None, ge=-1, le=2**31)
     min_p: Probability | None = None
@@ -105,6 +128,8 @@ class GenerationRequest(RequestModel):
     early_stopping: EarlyStopping = None
 
     response_format: ResponseFormat = {"type": "text"}
+    structured_outputs: TextConstraint | None = None
+    prompt_logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
     return_token_ids: bool = False
     cache_salt: str = ""
 
@@ -136,11 +161,17 @@ class GenerationRequest(RequestModel):
 
     @property
     def token_limit_field(self) -> str:
-        return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
 
     @property
     def token_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+        """The limit on new tokens. 0 only processes the prompt, and None leaves the default."""
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def num_prompt_logprobs(self) -> int | None:
+        """How many alternatives to report for each prompt token, or None to score no prompt."""
+        return self.prompt_logprobs
 
     @property
     def num_top_logprobs(self) -> int | None:
@@ -157,18 +188,25 @@ class GenerationRequest(RequestModel):
         return self.model_copy(update={"cache_salt": f"berth-key-{key_index}:{self.cache_salt}"})
 
     def with_defaults(self, model: str, defaults: Mapping[str, Any]) -> Self:
-        """Return a copy that names `model`, with a recipe's `defaults` in the unset fields."""
-        unset = type(self).model_fields.keys() - self.model_fields_set
+        """Return a copy that names `model`, with a recipe's `defaults` in the unset fields.
+
+        A seed of -1 becomes None, which every engine reads as a request for a random one.
+        """
+        unset = _list_fields(type(self)) - self.model_fields_set
         update = {key: value for key, value in defaults.items() if key in unset}
-        if self.token_limit:
+        if self.token_limit is not None:
             update.pop("max_tokens", None)
+        if update.get("seed", self.seed) == RANDOM_SEED:
+            update["seed"] = None
         default_width, requested_width = update.pop("num_beams", None), self.requested_beam_width
         width = resolve_beam_width(requested_width, default_width, self.temperature)
         if width != requested_width:
             update["num_beams"] = width
-        if isinstance(self, ChatRequest) and (variables := defaults.get("chat_template_kwargs")):
-            update["chat_template_kwargs"] = variables | self.chat_template_kwargs
+        self._adjust_defaults(update, defaults)
         return self.model_copy(update={**update, "model": model}).check_consistency()
+
+    def _adjust_defaults(self, update: Json, defaults: Mapping[str, Any]) -> None:
+        """Edit `update`, the fields that `with_defaults` is about to set."""
 
     @model_validator(mode="after")
     def _validate_consistency(self) -> Self:
@@ -186,16 +224,32 @@ class GenerationRequest(RequestModel):
             raise FieldError("n", f"asks for {self.n} beams, but {width_field} is only {width}.")
         if self.best_of not in (None, self.n, width):
             raise FieldError("best_of", "is not supported. Use num_beams for a beam search.")
-        if self.token_limit and self.min_tokens > self.token_limit:
+        if self.token_limit is not None and self.min_tokens > self.token_limit:
             raise FieldError("min_tokens", f"is greater than {self.token_limit_field}.")
         has_tools = isinstance(self, ChatRequest) and self.callable_tools
         is_constrained = has_tools or self.response_format["type"] != "text"
+        if self.structured_outputs and is_constrained:
+            problem = "cannot be combined with response_format or tools. Send only one of them."
+            raise FieldError(self.get_client_name("structured_outputs"), problem)
+        is_constrained = is_constrained or self.structured_outputs
         if is_constrained and (self.min_tokens or self.ignore_eos):
             raise FieldError(
                 "min_tokens" if self.min_tokens else "ignore_eos",
-                "cannot be used with response_format or tools, which decide where the output ends.",
+                "cannot be used with a format, a grammar or tools, which decide where to end.",
             )
         return self
+
+
+@cache
+def _list_fields(request_type: type[GenerationRequest]) -> frozenset[str]:
+    return frozenset(request_type.model_fields)
+
+
+class ContextFile(TolerantModel):
+    """Another file of the project, shown to the model before the file that it fills in."""
+
+    text: str
+    filename: str = "tmp"
 
 
 class CompletionRequest(GenerationRequest):
@@ -207,6 +261,23 @@ class CompletionRequest(GenerationRequest):
     logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
     suffix: str = ""
+    """The text after the completion, for a model with fill-in-the-middle tokens."""
+    fill_in_middle: bool = False
+    """Fill in the middle even though `suffix` is empty, as at the end of a file."""
+    input_extra: list[ContextFile] = Field([], max_length=1024, fail_fast=True)
+
+    @classmethod
+    def respell(cls, content: Json) -> tuple[Json, dict[str, str]]:
+        return apply_spellings(COMPLETION_SPELLINGS, content)
+
+    @property
+    def fills_in_middle(self) -> bool:
+        return self.fill_in_middle or bool(self.suffix)
+
+    @property
+    def num_prompt_logprobs(self) -> int | None:
+        counts = (self.prompt_logprobs, self.logprobs if self.echo else None)
+        return max((count for count in counts if count is not None), default=None)
 
     @property
     def num_sequences(self) -> int:
@@ -218,10 +289,12 @@ class CompletionRequest(GenerationRequest):
 
     @model_validator(mode="after")
     def _check_supported(self) -> Self:
-        if self.suffix:
-            raise FieldError("suffix", "is not supported. Put the FIM tokens in the prompt.")
-        if self.echo and self.logprobs is not None:
-            raise FieldError("echo", "cannot be used with logprobs: prompts are not scored.")
+        if self.fills_in_middle and not all(isinstance(each, str) for each in self.prompt):
+            raise FieldError("suffix", "needs a prompt that is text, and not token ids.")
+        if self.fills_in_middle and self.echo:
+            raise FieldError("echo", "cannot be used with suffix. Leave out one of the two.")
+        if self.input_extra and not self.fills_in_middle:
+            return self.model_copy(update={"input_extra": []}).ignoring("input_extra")
         return self
 
 
@@ -234,12 +307,54 @@ class ChatRequest(GenerationRequest):
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MAX_LOGPROBS)
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = Field(None, pattern=r"^[a-z_-]{1,32}$")
+    enable_thinking: bool | None = None
+    continue_final_message: bool | None = None
+    """Continue the last message instead of starting a new turn."""
+    add_generation_prompt: bool | None = None
 
     modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
-    functions: list[Any] = []
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+
+    @classmethod
+    def respell(cls, content: Json) -> tuple[Json, dict[str, str]]:
+        return apply_spellings(CHAT_SPELLINGS, content)
+
+    @property
+    def uses_legacy_functions(self) -> bool:
+        """Whether the client sent `functions`, and so expects a `function_call` in the reply."""
+        return self.client_names.get("tools") == "functions" and bool(self.tools)
+
+    @property
+    def ends_with_assistant_text(self) -> bool:
+        """Whether the last message is one that a default may have the model continue."""
+        last = self.messages[-1]
+        return last.role == "assistant" and not getattr(last, "tool_calls", None)
+
+    def _adjust_defaults(self, update: Json, defaults: Mapping[str, Any]) -> None:
+        """Merge the template's variables, and settle whether the last message is continued.
+
+        Afterwards `continue_final_message` is None only if the engine's own default applies.
+        """
+        if variables := defaults.get("chat_template_kwargs"):
+            # The request's own fields override a recipe's variables of the same name.
+            variables = {k: v for k, v in variables.items() if k not in self._thinking_fields}
+            update["chat_template_kwargs"] = variables | self.chat_template_kwargs
+        default = update.pop("continue_final_message", None)
+        if self.continue_final_message is not None:
+            return
+        if self.ends_with_assistant_text and getattr(self.messages[-1], "prefix", None) is True:
+            update["continue_final_message"] = True
+        elif self.add_generation_prompt:
+            update["continue_final_message"] = False
+        elif default is not None and self.ends_with_assistant_text:
+            update["continue_final_message"] = default
+
+    @property
+    def _thinking_fields(self) -> set[str]:
+        return {"reasoning_effort", "enable_thinking"} & self.model_fields_set
 
     @property
     def callable_tools(self) -> list[Json]:
@@ -268,8 +383,9 @@ class ChatRequest(GenerationRequest):
         for name in ("messages", "chat_template"):
             if name in self.chat_template_kwargs:
                 raise FieldError("chat_template_kwargs", f"cannot set {name}.")
-        if self.functions:
-            raise FieldError("functions", "is not supported. Send tools instead.")
+        if self.continue_final_message and self.add_generation_prompt:
+            problem = "cannot be true together with add_generation_prompt. Send only one of them."
+            raise FieldError("continue_final_message", problem)
         if len({tool["function"]["name"] for tool in self.tools}) < len(self.tools):
             raise FieldError("tools", "has two functions with the same name.")
         if self.requires_tool_call and not self.callable_tools:
@@ -284,7 +400,7 @@ class ChatRequest(GenerationRequest):
                 raise FieldError(f"messages[{index}].content", problem)
 
 
-class EmbeddingRequest(RequestModel):
+class EmbeddingRequest(TolerantModel):
     """The body of `/v1/embeddings`."""
 
     route: ClassVar[str] = "/v1/embeddings"

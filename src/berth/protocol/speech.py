@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from berth.protocol.errors import ApiError, FieldError, shorten
+from berth.protocol.fields import TolerantModel
 from berth.protocol.languages import find_language_code
 from berth.protocol.parsing import validate_request
 from berth.protocol.requests import BEAM_WIDTH_FIELDS, MAX_BEAM_WIDTH, resolve_beam_width
+from berth.utils.validation import Json
 
 DEFAULT_SPEECH_BEAM_WIDTH = 5
 
@@ -24,7 +26,7 @@ def _normalize_language(value: object) -> object:
     return code
 
 
-class SpeechRequest(BaseModel, extra="forbid", allow_inf_nan=False, frozen=True):
+class SpeechRequest(TolerantModel, strict=False):
     """The options of a transcription. Types are lax, since a form sends numbers as text."""
 
     route: ClassVar[str] = "/transcribe"  # the built-in engine's private route
@@ -34,7 +36,7 @@ class SpeechRequest(BaseModel, extra="forbid", allow_inf_nan=False, frozen=True)
     language: Annotated[str | None, BeforeValidator(_normalize_language)] = None
     prompt: str = Field("", max_length=2**16)
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
-    timestamp_granularities: list[Literal["segment", "word"]] = []
+    timestamp_granularities: list[Literal["segment", "word"]] = Field(default=[])
     return_beams: bool = False
     stream: bool = False
 
@@ -50,15 +52,14 @@ class SpeechRequest(BaseModel, extra="forbid", allow_inf_nan=False, frozen=True)
     user: str | None = None
     chunking_strategy: Literal["auto"] = "auto"
 
-    @model_validator(mode="before")
     @classmethod
-    def _merge_beam_width_fields(cls, content: Any) -> Any:
+    def respell(cls, content: Json) -> tuple[Json, dict[str, str]]:
         widths = {key: content[key] for key in BEAM_WIDTH_FIELDS if content.get(key) is not None}
         if len({str(width) for width in widths.values()}) > 1:
             first, *_, last = widths
             raise FieldError(last, f"disagrees with {first}. Send only one of them.")
         others = {key: value for key, value in content.items() if key not in BEAM_WIDTH_FIELDS}
-        return others | {"num_beams": next(iter(widths.values()))} if widths else others
+        return others | {"num_beams": next(iter(widths.values()))} if widths else others, {}
 
     @model_validator(mode="after")
     def _check_response_format(self) -> Self:
@@ -96,7 +97,7 @@ class SpeechRequest(BaseModel, extra="forbid", allow_inf_nan=False, frozen=True)
 def invalid_speech_defaults_reason(defaults: Mapping[str, Any]) -> str | None:
     """Return why a speech model's sampling defaults would fail every request, if they would."""
     try:
-        validate_request(SpeechRequest, dict(defaults))
+        unknown = validate_request(SpeechRequest, dict(defaults)).unknown_fields
     except ApiError as error:
         return str(error)
-    return None
+    return f"{next(iter(unknown))} does not apply to speech. Remove it." if unknown else None

@@ -1,13 +1,21 @@
-"""The request fields that constrain the output: `response_format`, `tools` and `tool_choice`.
+"""The request fields that constrain the output, such as `response_format` and `tools`.
 
 Pydantic models check these fields, but a request keeps them as plain JSON in the client's key
 order. Chat templates print tools as they are, so a different order would be a different prompt.
 """
 
 import re
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PlainValidator, TypeAdapter
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    model_validator,
+)
 from pydantic_core import to_json
 
 from berth.protocol.errors import shorten
@@ -44,9 +52,10 @@ def _require_object_type(schema: Json) -> Json:
 
 
 _JsonSchema = Annotated[Json, AfterValidator(_check_schema)]
+_Source = Annotated[str, Field(max_length=MAX_SCHEMA_BYTES)]
 
 
-class TextFormat(BaseModel, strict=True, extra="forbid"):
+class TextFormat(BaseModel, strict=True):
     """Asks for unconstrained text."""
 
     type: Literal["text"]
@@ -134,6 +143,26 @@ def _validate_tool_choice(value: object) -> object:
 ResponseFormat = Annotated[Json, PlainValidator(_validate_response_format, _AnyFormat)]
 Tool = Annotated[Json, PlainValidator(_validate_tool, FunctionTool)]
 ToolChoice = Annotated[Any, PlainValidator(_validate_tool_choice, _ToolMode | FunctionTool)]
+
+
+class TextConstraint(BaseModel, strict=True, extra="forbid", frozen=True):
+    """Constrains the output to a regular expression, one of some strings, or a grammar.
+
+    This is vLLM's `structured_outputs`, less its JSON forms, which become a `response_format`.
+    A grammar is in llama.cpp's GBNF or in Lark's syntax.
+    """
+
+    regex: _Source | None = None
+    choice: Annotated[list[_Source], Field(min_length=1, max_length=2**14)] | None = None
+    grammar: _Source | None = None
+
+    @model_validator(mode="after")
+    def _require_one(self) -> Self:
+        if sum(value is not None for value in (self.regex, self.choice, self.grammar)) != 1:
+            raise ValueError("should have exactly one of json, regex, choice and grammar")
+        if sum(map(len, self.choice or ())) > MAX_SCHEMA_BYTES:
+            raise ValueError(f"should have at most {MAX_SCHEMA_BYTES} characters in its choices")
+        return self
 
 
 def get_response_schema(response_format: Json) -> Json | None:

@@ -16,10 +16,6 @@ from berth.controller.replica import LocalReplica
 from berth.http.endpoint import CancellableEndpoint
 from berth.http.frontend import ReplyContext
 from berth.protocol.errors import ApiError
-from berth.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
-from berth.protocol.speech import SpeechRequest
-
-_ROUTES = {kind.route for kind in (ChatRequest, CompletionRequest, EmbeddingRequest, SpeechRequest)}
 
 
 @dataclass(frozen=True)
@@ -69,9 +65,10 @@ class ReplicaProxy:
                 token.finished.set()
 
     async def _forward(self, request: Request) -> ReplyContext:
-        if (route := request.scope["path"]) not in _ROUTES:
-            raise ApiError("This port forwards only inference requests.", status=404)
+        route = request.scope["path"]
         payload = await receive_payload(route, request.stream())
         if not isinstance(client := self._replica.client, EngineClient):
             raise EngineUnavailable
+        if route not in client.translator.routes:
+            raise ApiError("This port forwards only inference requests.", status=404)
         return client.post_payload(route, payload)

@@ -73,8 +73,8 @@ def test_tool_choice_selects_the_callable_tools(tool_choice, names):
         ({"tools": [tool(parameters={"$ref": "a.json"})]}, "tools", "tools[0].function.parameters"),
         ({"tool_choice": "always"}, "tool_choice", "tool_choice"),
         ({"tool_choice": {"function": {}}}, "tool_choice", "tool_choice.function.name"),
-        ({"response_format": {"type": "text", "a": 1}}, "response_format", "response_format"),
-        ({"stream_options": {"a": 1}}, "stream_options.a", "stream_options.a"),
+        ({"response_format": {"type": "yaml"}}, "response_format", "response_format"),
+        ({"stream_options": {"include_usage": 1}}, *["stream_options.include_usage"] * 2),
     ],
 )
 def test_an_error_has_openais_param_and_a_short_message_with_the_path(fields, param, path):
@@ -84,10 +84,10 @@ def test_an_error_has_openais_param_and_a_short_message_with_the_path(fields, pa
     assert str(raised.value).startswith(path) and len(str(raised.value)) < 300
 
 
-def test_a_misspelled_field_gets_a_suggestion():
-    with pytest.raises(ApiError, match="num_beams") as raised:
-        chat(num_beam=2)
-    assert (raised.value.param, raised.value.code) == ("num_beam", "unknown_parameter")
+def test_unknown_fields_are_set_aside_and_never_dumped():
+    request = chat(lora_path="/etc/passwd", client_names=1, stream_options={"a": 1})
+    assert request.list_ignored_fields() == ["lora_path", "client_names", "stream_options.a"]
+    assert b"passwd" not in request.model_dump_json().encode()
 
 
 @pytest.mark.parametrize(

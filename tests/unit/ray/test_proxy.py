@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 from berth.controller.engine_client import EngineClient
+from berth.engines.base import RequestTranslator
 from berth.protocol.reply import Reply
 from berth.ray.proxy import ReplicaProxy
 from tests.support.virtual_time import run_in_virtual_time
@@ -15,6 +16,7 @@ BODY = b'{"prompt":  "a", "only_the_engine_knows": 1}'
 @pytest.fixture
 def replica():
     client = mock.create_autospec(EngineClient, instance=True)
+    client.translator = RequestTranslator()
     client.post_payload.side_effect = lambda *_: contextlib.nullcontext(Reply(b"{}"))
     return SimpleNamespace(client=client)
 

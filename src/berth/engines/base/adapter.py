@@ -143,7 +143,7 @@ class EngineAdapter(ABC):
         source, template = served.checkpoint.chat_templates.tool_use, None
         if source and not plan.flags.find(*self.flag_table_class.template_flags):
             template = ChatTemplateInfo.from_source(source)
-        return self.translator_class(template, served.splits_reasoning)
+        return self.translator_class(template, served.splits_reasoning, plan.context)
 
     def reports_progress(self, plan: ReplicaPlan) -> bool:
         """Return whether the watchdog can see the replica's progress between its responses."""

@@ -123,6 +123,7 @@ class ServedModelConfig:
     sampling: Mapping[str, Any]  # Defaults for the fields that a request leaves out.
     ray_options: RayOptions
     splits_reasoning: bool = False
+    truncates_embeddings: bool = False
     is_pinned: bool = False
     idle_seconds: float | None = None
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from berth.protocol.chat_template import ChatTemplateInfo
 from berth.protocol.errors import FieldError
+from berth.protocol.messages import ChatMessage
 from berth.protocol.requests import ChatRequest
 from berth.protocol.structured_output import build_arguments_schema
 from berth.protocol.tool_calls.base import ToolCallParser
@@ -33,16 +34,16 @@ def apply_tool_fallback(
 
 def _inline_tools(request: ChatRequest, template: ChatTemplateInfo) -> ChatRequest:
     """Write the tools, calls and results into the messages, since the template ignores them."""
-    fields = request.model_dump(exclude_unset=True, exclude=TOOL_FIELDS)
     tools = request.tools if request.callable_tools else []
-    messages = [message.model_dump() for message in request.messages]
-    fields["messages"] = template.inline_tools(messages, tools)
+    messages = template.inline_tools([message.model_dump() for message in request.messages], tools)
+    fields: Json = {"tools": [], "tool_choice": "auto"}
+    fields["messages"] = [ChatMessage.model_validate(message) for message in messages]
     if request.requires_tool_call:
         fields["response_format"] = _single_call_format(request)
     elif tools and request.response_format["type"] != "text":
         problem = "This model and engine cannot combine it with tools. Leave out one of the two."
         raise FieldError("response_format", problem)
-    return ChatRequest.model_validate(fields)
+    return request.model_copy(update=fields)
 
 
 def _single_call_format(request: ChatRequest) -> Json:

@@ -1,33 +1,67 @@
 """Translates Berth's requests into those of an engine's HTTP API.
 
-No field is silently dropped: one that the engine would ignore is emulated or refused.
+No field is silently dropped. One that the engine would ignore is emulated, or refused if the answer
+would be wrong without it, or else reported to the client as ignored.
 """
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from berth.audio.recording import Recording
+from berth.engines.base.legacy_functions import rewrite_as_function_call
 from berth.engines.base.tool_fallback import TOOL_FIELDS, ResponseRewriter, apply_tool_fallback
-from berth.protocol.chat_template import ChatTemplateInfo
+from berth.protocol.chat_template import ChatTemplateInfo, adapt_to_template
 from berth.protocol.errors import ApiError, FieldError
-from berth.protocol.requests import ChatRequest, EmbeddingRequest, GenerationRequest
+from berth.protocol.fields import TolerantModel, TolerantT
+from berth.protocol.requests import (
+    UNLIMITED_TOKENS,
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    GenerationRequest,
+)
+from berth.protocol.speech import SpeechRequest
+from berth.protocol.spellings import TEXT_LOGIT_BIAS
+from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
 from berth.utils.validation import Json
 
-PostJson = Callable[[str, Json], Awaitable[Json]]  # Posts a body to a route of the same replica.
+PostJson = Callable[[str, Json], Awaitable[Json]]  # Posts a body to a route of the same model.
 _DEFAULT_COMPLETION_TOKENS = 16
+_REQUEST_TYPES = (
+    *(ChatRequest, CompletionRequest, EmbeddingRequest, SpeechRequest),
+    *(TokenizeRequest, DetokenizeRequest),
+)
+# OpenAI's ranges, to which an engine keeps unless it overrides `check_ranges`.
+_RANGES = {"temperature": (0, 2), "presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
+# Other servers' fields without which the answer would be wrong, and not merely sampled otherwise.
+_BINDING_FIELDS = (
+    *(TEXT_LOGIT_BIAS, "bad_words", "allowed_token_ids", "structural_tag", "prompt_embeds"),
+    *("structured_outputs.structural_tag", "audio"),
+)
 
 
 @dataclass(frozen=True)
 class TranslatedRequest:
-    """A request in the engine's terms, and what to do with its response."""
+    """A request in the engine's terms, and what to do with its response.
+
+    Attributes:
+        rewrite: Edits the response. Without it, the response's bytes pass through.
+        emulate_stream: The client asked for a stream, but the engine will answer at once.
+        audio: A recording to send after the body and a newline.
+        route: The engine's route, if that is not the request's own.
+        prepare: Finishes a translation that must first ask the engine something, such as a text's
+            tokens. If it is set, `body` is unused.
+        ignored_fields: The fields that will have no effect, as the client spelled them.
+    """
 
     body: Json
-    rewrite: ResponseRewriter | None = None  # Without one, the response's bytes pass through.
-    emulate_stream: bool = (
-        False  # The client asked for a stream, but the engine will answer at once.
-    )
-    audio: Recording | None = None  # Sent after the body and a newline.
+    rewrite: ResponseRewriter | None = None
+    emulate_stream: bool = False
+    audio: Recording | None = None
+    route: str | None = None
+    prepare: Callable[[PostJson], Awaitable["TranslatedRequest"]] | None = None
+    ignored_fields: tuple[str, ...] = ()
 
     def with_rewrite(self, rewrite: ResponseRewriter) -> Self:
         """Return a copy that also applies `rewrite`, after any rewrite that it already has."""
@@ -35,43 +69,112 @@ class TranslatedRequest:
             return replace(self, rewrite=lambda response: rewrite(first(response)))
         return replace(self, rewrite=rewrite)
 
+    def ignoring(self, fields: Sequence[str]) -> Self:
+        """Return a copy that also reports `fields` as ignored."""
+        return replace(self, ignored_fields=(*self.ignored_fields, *fields)) if fields else self
+
+    async def resolve(self, post: PostJson) -> "TranslatedRequest":
+        """Run `prepare`, and return the request to send, with this one's rewrite applied last."""
+        if not self.prepare:
+            return self
+        prepared = await (await self.prepare(post)).resolve(post)
+        return prepared.with_rewrite(self.rewrite) if self.rewrite else prepared
+
 
 @dataclass(frozen=True)
 class RequestTranslator:
     """Writes requests for one engine's HTTP API.
 
-    A subclass overrides `validate` and `build_engine_request`, which `translate` calls in turn.
-    `template` and `splits_reasoning` are set only by `EngineAdapter.model_translator`.
+    A subclass overrides `validate` and the `build_` methods, which the `translate` methods call.
+    The instance attributes are set only by `EngineAdapter.model_translator`.
 
     Attributes:
         progress_route: The route that the watchdog polls while requests are running.
+        routes: Every route that a translated request may go to. On Ray no other is forwarded.
+        passed_fields: Fields that Berth does not know but the engine does, and that are safe from
+            any client. None may name a file or an address, or affect another client's request.
         template: The model's chat template. It is None if the model has none, or if the user's
             flags replace it.
         splits_reasoning: The model's reasoning is returned apart from its answer.
+        context: The model's context length in tokens.
     """
 
     progress_route: ClassVar[str] = "/health"
+    routes: ClassVar[frozenset[str]] = frozenset(kind.route for kind in _REQUEST_TYPES)
+    passed_fields: ClassVar[frozenset[str]] = frozenset()
     template: ChatTemplateInfo | None = None
     splits_reasoning: bool = False
+    context: int = 0
 
     def translate(self, request: GenerationRequest) -> TranslatedRequest:
         """Translate a completion or chat request. Raise ApiError if the engine cannot honor it."""
+        self.check_ranges(request)
         self.validate(request)
-        if not isinstance(request, ChatRequest):
-            return self.build_engine_request(request)
-        request, parse_tool_calls = apply_tool_fallback(request, self.template)
-        translated = self.build_engine_request(request)
-        return translated.with_rewrite(parse_tool_calls) if parse_tool_calls else translated
+        request, passed = self._take_passed_fields(request)
+        if request.stream_options.include_obfuscation:
+            request = request.ignoring("stream_options.include_obfuscation")
+        rewrites: list[ResponseRewriter | None] = []
+        if isinstance(request, ChatRequest):
+            is_legacy = request.uses_legacy_functions
+            request, parse_tool_calls = self.adapt_chat(request)
+            rewrites = [parse_tool_calls, rewrite_as_function_call if is_legacy else None]
+        translated = self.build_engine_request(request, passed)
+        for rewrite in filter(None, rewrites):
+            translated = translated.with_rewrite(rewrite)
+        return translated.ignoring(request.list_ignored_fields())
+
+    def translate_embedding(self, request: EmbeddingRequest) -> TranslatedRequest:
+        request, passed = self._take_passed_fields(request)
+        return self.build_embedding_request(request, passed).ignoring(request.list_ignored_fields())
+
+    def translate_tokenize(self, request: TokenizeRequest) -> TranslatedRequest:
+        """Translate a request for tokens. A conversation is adapted as it is for generation."""
+        ignored = request.model_copy(update={"chat": None}).list_ignored_fields()
+        if request.chat:
+            self.validate(request.chat)
+            chat, _ = self.adapt_chat(request.chat)
+            request, ignored = request.model_copy(update={"chat": chat}), chat.list_ignored_fields()
+        return self.build_tokenize_request(request).ignoring(ignored)
+
+    def translate_detokenize(self, request: DetokenizeRequest) -> TranslatedRequest:
+        return self.build_detokenize_request(request).ignoring(request.list_ignored_fields())
+
+    def check_ranges(self, request: GenerationRequest) -> None:
+        """Raise FieldError for a sampling setting that is outside the engine's range."""
+        for field, (low, high) in _RANGES.items():
+            if not low <= (getattr(request, field) or 0) <= high:
+                raise FieldError(field, f"should be from {low} to {high} on this model's engine.")
 
     def validate(self, request: GenerationRequest) -> None:
         """Raise ApiError for a field that the engine would ignore or get wrong."""
 
-    def build_engine_request(self, request: GenerationRequest) -> TranslatedRequest:
-        """Write a valid request in the engine's fields."""
+    def adapt_chat(self, request: ChatRequest) -> tuple[ChatRequest, ResponseRewriter | None]:
+        """Fit a request to the chat template. Also return a parser, if calls will come as text."""
+        return apply_tool_fallback(adapt_to_template(request, self.template), self.template)
+
+    def build_engine_request(self, request: GenerationRequest, passed: Json) -> TranslatedRequest:
+        """Write a valid request in the engine's fields. `passed` has its `passed_fields`."""
+        return TranslatedRequest(passed | request.model_dump(exclude_unset=True))
+
+    def build_embedding_request(self, request: EmbeddingRequest, passed: Json) -> TranslatedRequest:
+        return TranslatedRequest(passed | request.model_dump(exclude_unset=True))
+
+    def build_tokenize_request(self, request: TokenizeRequest) -> TranslatedRequest:
         return TranslatedRequest(request.model_dump(exclude_unset=True))
 
-    def translate_embedding(self, request: EmbeddingRequest) -> TranslatedRequest:
+    def build_detokenize_request(self, request: DetokenizeRequest) -> TranslatedRequest:
         return TranslatedRequest(request.model_dump(exclude_unset=True))
+
+    def _take_passed_fields(self, request: TolerantT) -> tuple[TolerantT, Json]:
+        """Move the fields that the engine understands out of the request's unknown ones."""
+        if not request.unknown_fields:
+            return request, {}
+        passed = {k: v for k, v in request.unknown_fields.items() if k in self.passed_fields}
+        unknown = {k: v for k, v in request.unknown_fields.items() if k not in passed}
+        for field in filter(unknown.get, _BINDING_FIELDS):
+            problem = "This model's engine does not support this field or value. Leave it out."
+            raise FieldError(request.get_client_name(field), problem)
+        return request.model_copy(update={"unknown_fields": unknown}), passed
 
     async def retry_with_fewer_tokens(
         self, body: Json, error: bytes, post: PostJson
@@ -80,7 +183,10 @@ class RequestTranslator:
         return None
 
     def client_error(self, content: bytes) -> ApiError | None:
-        """Recognize a 500 response that is the request's fault, and so must not be retried."""
+        """Reword a 400 or 500 response that is the request's fault, and so is not retried.
+
+        A prompt that is too long must become a `ContextLengthError`.
+        """
         return None
 
     def progress(self, report: bytes) -> object:
@@ -90,37 +196,42 @@ class RequestTranslator:
     def unsupported_reason(self, sampling: Mapping[str, Any]) -> str | None:
         """Return why a model's sampling defaults would fail every request, or None."""
         try:
-            self.validate(ChatRequest.model_construct(messages=[], **sampling))
+            request = ChatRequest.model_construct(messages=[], **sampling)
+            self.check_ranges(request)
+            self.validate(request)
         except ApiError as error:
             return str(error)
         return None
 
 
-def reject_fields(request: object, fields: Iterable[str], problem: str) -> None:
+def reject_fields(request: TolerantModel, fields: Iterable[str], problem: str) -> None:
     """Raise ApiError for the first of the fields that the request sets."""
     for field in fields:
         if getattr(request, field, None):
             fix = "Leave it out, or serve the model with --engine builtin."
-            raise FieldError(field, f"{problem}. {fix}")
+            raise FieldError(request.get_client_name(field), f"{problem}. {fix}")
 
 
 def max_tokens_for(request: GenerationRequest) -> int | None:
     """Return the limit to send: OpenAI's default for a completion, and never an overflowing one."""
-    if isinstance(request, ChatRequest) and not request.token_limit:
-        return None
-    return min(request.token_limit or _DEFAULT_COMPLETION_TOKENS, 2**30)
+    if request.token_limit is None:
+        return None if isinstance(request, ChatRequest) else _DEFAULT_COMPLETION_TOKENS
+    return min(request.token_limit, UNLIMITED_TOKENS)
 
 
 def build_openai_body(request: GenerationRequest) -> Json:
     """Write a request in the fields that OpenAI-compatible servers share, without beam search."""
     omitted = {"num_beams", "beam_width", "beam_size", "use_beam_search", "best_of", "suffix"}
     omitted |= {"length_penalty", "early_stopping", "max_completion_tokens"}
+    omitted |= {"fill_in_middle", "input_extra"}
     if not request.stream:
         omitted.add("stream_options")
     if isinstance(request, ChatRequest) and not request.tools:
         omitted |= TOOL_FIELDS  # An engine may refuse `tool_choice` without `tools`.
     body = request.model_dump(exclude_unset=True, exclude=omitted)
-    if max_tokens := max_tokens_for(request):
+    if request.seed is None:
+        body.pop("seed", None)
+    if (max_tokens := max_tokens_for(request)) is not None:
         body["max_tokens"] = max_tokens
     if request.requested_beam_width == 1:  # A search with one beam is greedy decoding.
         body.setdefault("temperature", 0)

@@ -18,6 +18,7 @@ from berth.engines.vllm.flags import VllmFlagTable, read_dtype
 from berth.errors import InputError
 from berth.hardware.inventory import Device
 from berth.models import registry
+from berth.protocol.chat_template import adapt_to_template
 from berth.protocol.requests import ChatRequest, GenerationRequest
 from berth.utils.units import pluralize
 
@@ -32,10 +33,12 @@ class BuiltinTranslator(base.RequestTranslator):
     The engine itself describes tools in the prompt when the chat template cannot.
     """
 
-    def translate(self, request: GenerationRequest) -> base.TranslatedRequest:
+    def validate(self, request: GenerationRequest) -> None:
         if isinstance(request, ChatRequest):
             request.check_text_only()
-        return self.build_engine_request(request)
+
+    def adapt_chat(self, request: ChatRequest) -> tuple[ChatRequest, None]:
+        return adapt_to_template(request, self.template), None
 
 
 class BuiltinAdapter(base.EngineAdapter):

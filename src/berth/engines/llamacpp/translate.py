@@ -37,8 +37,8 @@ class LlamaCppTranslator(RequestTranslator):
                 condition = "unless it equals max_tokens and the request has no stop strings"
                 raise FieldError("min_tokens", f"{_UNSUPPORTED}, {condition}.")
 
-    def build_engine_request(self, request: GenerationRequest) -> TranslatedRequest:
-        body = build_openai_body(request)
+    def build_engine_request(self, request: GenerationRequest, passed: Json) -> TranslatedRequest:
+        body = passed | build_openai_body(request)
         if request.has_only_api_key_salt:
             # llama-server has no salt, so its prompt cache is turned off to keep API keys apart.
             del body["cache_salt"]
@@ -62,9 +62,9 @@ class LlamaCppTranslator(RequestTranslator):
         body["top_logprobs" if is_chat else "logprobs"] = max(1, num_top_logprobs)
         return TranslatedRequest(body, _LogprobsRewriter(num_top_logprobs, is_chat))
 
-    def translate_embedding(self, request: EmbeddingRequest) -> TranslatedRequest:
+    def build_embedding_request(self, request: EmbeddingRequest, passed: Json) -> TranslatedRequest:
         reject_fields(request, ("dimensions", "truncate_prompt_tokens"), _UNSUPPORTED)
-        return super().translate_embedding(request)
+        return super().build_embedding_request(request, passed)
 
     def client_error(self, content: bytes) -> ApiError | None:
         if b"image input is not supported" in content:

@@ -40,8 +40,8 @@ class VllmTranslator(RequestTranslator):
         if request.response_format.get("type", "text") != "text":
             reject_fields(request, ["response_format"], problem)
 
-    def build_engine_request(self, request: GenerationRequest) -> TranslatedRequest:
-        body, beam_width = build_openai_body(request), request.requested_beam_width or 1
+    def build_engine_request(self, request: GenerationRequest, passed: Json) -> TranslatedRequest:
+        body, beam_width = passed | build_openai_body(request), request.requested_beam_width or 1
         if beam_width == 1:
             if request.seed is not None:
                 body["seed"] = request.seed % 2**63

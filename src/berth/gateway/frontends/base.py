@@ -1,12 +1,19 @@
 """The base class of the gateway's front ends."""
 
+from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
 
 from berth.config.settings import ServerConfig
+from berth.gateway.frontends.writer import ResponseWriter, write_reply
 from berth.gateway.router import Router
 from berth.http.bodies import BodyReader
-from berth.http.frontend import Frontend
+from berth.http.frontend import Frontend, ReplyContext
+from berth.protocol.errors import ApiError
+from berth.protocol.fields import TolerantModel, TolerantT
+from berth.protocol.parsing import validate_request
+from berth.protocol.requests import GenerationRequest
+from berth.utils.validation import Json
 
 
 class GatewayFrontend(Frontend):
@@ -19,6 +26,36 @@ class GatewayFrontend(Frontend):
         self.router = router
         self.config = config
         self.bodies = bodies
+
+    def read_api_key(self, headers: Mapping[str, str]) -> str | None:
+        """Also accept Anthropic's header, which its clients send to shared routes as well."""
+        return super().read_api_key(headers) or headers.get("x-api-key")
+
+    def convert(
+        self,
+        original: TolerantModel,
+        request_type: type[TolerantT],
+        fields: Json,
+        client_names: Mapping[str, str],
+    ) -> TolerantT:
+        """Build the router's request from `fields`, which were made from this API's `original`.
+
+        `client_names` maps the router's field names to this API's, for errors and for the
+        `Berth-Ignored` header. A field whose value is None counts as absent.
+        """
+        try:
+            self.config.check_list_lengths(fields)
+            return validate_request(request_type, fields).converted_from(original, client_names)
+        except ApiError as error:
+            error.rename_field(client_names)
+            raise
+
+    def respond(self, request: GenerationRequest, writer: ResponseWriter) -> ReplyContext:
+        """Route a request, and have `writer` write the response, as a stream if it asks for one."""
+        if request.stream:
+            options = request.stream_options.model_copy(update={"include_usage": True})
+            request = request.model_copy(update={"stream_options": options})
+        return write_reply(self.router.generate(request), writer, request.client_names)
 
 
 @cache

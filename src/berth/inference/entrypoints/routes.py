@@ -43,7 +43,7 @@ _MAX_SEQS_IN_FLIGHT = 32
 _SAMPLING_FIELDS = (
     *("n", "min_tokens", "ignore_eos", "stream", "temperature", "top_k", "top_p", "min_p", "seed"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("length_penalty", "early_stopping"),
+    *("length_penalty", "early_stopping", "skip_special_tokens", "include_stop_str_in_output"),
 )
 
 
@@ -120,6 +120,8 @@ def make_engine_requests(
         stop=tuple(request.stop),
         stop_token_ids=frozenset(request.stop_token_ids),
         top_logprobs=request.num_top_logprobs,
+        prompt_logprobs=request.num_prompt_logprobs,
+        text_constraint=request.structured_outputs,
         logit_bias={int(token_id): bias for token_id, bias in request.logit_bias.items()},
         json_schema=get_response_schema(request.response_format),
         num_beams=request.requested_beam_width,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from berth.protocol.structured_output import TextConstraint
 from berth.utils.validation import Json
 
 
@@ -14,12 +15,15 @@ class SamplingParams:
     `InputProcessor.make_sampling_params` starts from the checkpoint's own defaults instead.
 
     Attributes:
-        max_tokens: None means 16 for a plain prompt, and as many as fit for a chat.
+        max_tokens: None means 16 for a plain prompt, and as many as fit for a chat. 0 only
+            runs the prompt.
         n: How many completions to return. A beam search returns its best `n` beams.
         stream: Whether to return text as soon as it is certain, instead of all at the end.
         top_logprobs: How many alternatives to report beside each token's log probability. None
             reports no log probabilities at all.
+        prompt_logprobs: The same, for the prompt's tokens.
         json_schema: A JSON Schema that the output must satisfy.
+        text_constraint: A regular expression, choice or grammar that the output must satisfy.
         temperature: 0 is greedy decoding. A beam search ignores it.
         top_k: 0 means no limit.
         seed: None draws a new seed for each prompt.
@@ -36,12 +40,16 @@ class SamplingParams:
     ignore_eos: bool = False
     stream: bool = False
     top_logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     repetition_penalty: float = 1
     presence_penalty: float = 0
     frequency_penalty: float = 0
     json_schema: Json | None = None
+    text_constraint: TextConstraint | None = None
 
     temperature: float = 0
     top_k: int = 0

@@ -193,7 +193,7 @@ class InputProcessor:
         """
         fits_context = self._config.max_model_len - prompt_len
         fits_cache = max_new_tokens_in_cache(self._config.num_blocks, prompt_len, params.num_seqs)
-        max_tokens = min(params.max_tokens or default, fits_context)
+        max_tokens = min(default if params.max_tokens is None else params.max_tokens, fits_context)
         is_exact = params.max_tokens is not None and params.max_tokens <= fits_context
         if max_tokens > fits_cache and (is_exact or fits_cache < max(params.min_tokens, 2)):
             raise FieldError(

@@ -25,7 +25,7 @@ from berth.utils.validation import Json
 _MAX_FORM_FIELDS = 64
 
 
-class SpeechForm(SpeechRequest, frozen=True):
+class SpeechForm(SpeechRequest):
     """An audio file, with the options for transcribing it."""
 
     file: bytes
@@ -89,5 +89,5 @@ async def _transcribe(
             transcript = Transcript.model_validate_json(reply.body)
             with_words = request.wants_word_timestamps
             body, media_type = transcript.render(request.response_format, with_words)
-            reply = Reply(body, media_type=media_type)
+            reply = reply._replace(body=body, media_type=media_type)
         yield reply

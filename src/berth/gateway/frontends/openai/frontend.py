@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from berth.gateway.frontends.base import GatewayFrontend
-from berth.gateway.frontends.openai import audio, responses
+from berth.gateway.frontends.openai import audio, schemas
 from berth.gateway.router import model_not_found_error
 from berth.http.frontend import ApiRoute, ReplyContext
 from berth.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
@@ -35,17 +35,17 @@ class OpenAIFrontend(GatewayFrontend):
 
     path_rewrites: ClassVar = {prefix: f"/v1{prefix}" for prefix in _PREFIXES_WITHOUT_V1}
 
-    @_stream_route("/v1/chat/completions", request=ChatRequest, response=responses.CHAT_COMPLETION)
+    @_stream_route("/v1/chat/completions", request=ChatRequest, response=schemas.CHAT_COMPLETION)
     async def create_chat_completion(self, request: Request) -> ReplyContext:
         """Generate the next message of a conversation."""
         return self.router.generate(await self.bodies.parse(ChatRequest, request))
 
-    @_stream_route("/v1/completions", request=CompletionRequest, response=responses.COMPLETION)
+    @_stream_route("/v1/completions", request=CompletionRequest, response=schemas.COMPLETION)
     async def create_completion(self, request: Request) -> ReplyContext:
         """Continue one or more prompts."""
         return self.router.generate(await self.bodies.parse(CompletionRequest, request))
 
-    @ApiRoute("POST", "/v1/embeddings", request=EmbeddingRequest, response=responses.EMBEDDINGS)
+    @ApiRoute("POST", "/v1/embeddings", request=EmbeddingRequest, response=schemas.EMBEDDINGS)
     async def create_embeddings(self, request: Request) -> ReplyContext:
         """Compute an embedding for each input."""
         return self.router.embed(await self.bodies.parse(EmbeddingRequest, request))
@@ -60,12 +60,12 @@ class OpenAIFrontend(GatewayFrontend):
         """Translate the speech in an audio file into English text."""
         return await audio.accept_upload(self, request, "translate")
 
-    @ApiRoute("GET", "/v1/models", response=responses.MODEL_LIST)
+    @ApiRoute("GET", "/v1/models", response=schemas.MODEL_LIST)
     async def list_models(self, request: Request) -> Response:
         """List the served models, once for each of their names."""
         return JSONResponse({"object": "list", "data": list(self._build_model_cards().values())})
 
-    @ApiRoute("GET", "/v1/models/{name:path}", response=responses.ModelCard)
+    @ApiRoute("GET", "/v1/models/{name:path}", response=schemas.ModelCard)
     async def get_model(self, request: Request) -> Response:
         """Describe one model."""
         cards, name = self._build_model_cards(), request.path_params["name"]

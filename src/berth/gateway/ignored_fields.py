@@ -1,0 +1,53 @@
+"""Tells clients and the operator about the request fields that have no effect."""
+
+import logging
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from berth.protocol.errors import FieldError, shorten
+
+logger = logging.getLogger(__name__)
+
+IGNORED_HEADER = "Berth-Ignored"
+_MAX_NAME_CHARS = 64
+_MAX_HEADER_CHARS = 2048  # Proxies refuse a response whose headers are larger than about 4 KiB.
+_MAX_LOGGED_NAMES = 1024
+
+
+class IgnoredFieldReporter:
+    """Names ignored fields in a response header, and logs each name once.
+
+    Under `--strict-requests` it refuses the request instead.
+    """
+
+    def __init__(self, is_strict: bool) -> None:
+        self._is_strict = is_strict
+        self._logged_names: set[str] = set()
+
+    def report(self, fields: Sequence[str]) -> dict[str, str]:
+        """Return the headers for the response to a request that has these ignored fields."""
+        if not fields:
+            return {}
+        if self._is_strict:
+            problem = (
+                "is not a known field, or this model cannot use it. Leave it out, or serve without "
+                "--strict-requests."
+            )
+            raise FieldError(shorten(fields[0]), problem, code="unknown_parameter")
+        names = _escape_names(fields)
+        for name in names:
+            if name not in self._logged_names and len(self._logged_names) < _MAX_LOGGED_NAMES:
+                self._logged_names.add(name)
+                logger.info("Ignoring the request field '%s', which is unknown or unusable.", name)
+        return {IGNORED_HEADER: ", ".join(names)}
+
+
+def _escape_names(fields: Sequence[str]) -> list[str]:
+    """Percent-encode as many names as fit in a header. A name may hold any text, even a newline."""
+    names, num_chars = list[str](), 0
+    for field in dict.fromkeys(fields):
+        name = quote(shorten(field, _MAX_NAME_CHARS), safe="[]:")
+        if (num_chars := num_chars + len(name) + 2) > _MAX_HEADER_CHARS:
+            return [*names, "..."]
+        names.append(name)
+    return names
