@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import queue
+import secrets
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from berth.checkpoints.templates import ChatTemplates
 from berth.protocol.chat_template import ChatTemplateInfo
 from berth.protocol.errors import FieldError, shorten
+from berth.protocol.tool_calls.base import THINK_END, THINK_START
 from berth.utils.validation import Json
 
 logger = logging.getLogger(__name__)
@@ -75,14 +77,58 @@ class ChatTemplate:
             logger.warning("Chat is disabled, because %s.", self._unusable_reason)
 
     def render(
-        self, messages: Sequence[Json], variables: Json | None = None, tools: Sequence[Json] = ()
+        self,
+        messages: Sequence[Json],
+        variables: Json | None = None,
+        tools: Sequence[Json] = (),
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> str:
-        """Return the prompt for the assistant's next turn. Raises `ApiError` if there is none."""
+        """Return the prompt for a conversation. Raises `ApiError` if there is none.
+
+        `continue_final_message` leaves the last message open, and overrides
+        `add_generation_prompt`, which starts a new turn of the assistant.
+        """
         if self._unusable_reason:
             raise FieldError("messages", f"{self._unusable_reason}. Use /v1/completions instead.")
+        if continue_final_message:
+            return self._render_unfinished(messages, variables or {}, tools)
+        variables = {"add_generation_prompt": add_generation_prompt, **(variables or {})}
+        return self._render(messages, variables, tools)
+
+    def _render_unfinished(
+        self, messages: Sequence[Json], variables: Json, tools: Sequence[Json]
+    ) -> str:
+        """Mark the end of the last message, and cut the prompt there, as transformers does."""
+        *earlier, last = messages
+        if last.get("tool_calls"):
+            problem = "cannot continue a message that has tool calls. Send their results instead."
+            raise FieldError("continue_final_message", problem)
+        text, marker = last.get("content") or "", f"END{secrets.token_hex(8)}"
+        marked = [*earlier, last | {"content": f"{text}{marker} "}]
+        rendered = self._render(marked, variables | {"add_generation_prompt": False}, tools)
+        prompt, found, rest = rendered.rpartition(marker)
+        is_answer = last["role"] == "assistant" and bool(earlier)
+        is_thinking = text.lstrip().startswith(THINK_START) and THINK_END not in text
+        if found and text.strip() in prompt and not (is_answer and is_thinking):
+            if rest.startswith(" "):
+                return prompt
+            # The template trims messages. The line breaks before an empty one belong to its header.
+            return prompt.rstrip() if text.strip() else prompt.rstrip(" ")
+        if not is_answer:
+            problem = "cannot continue the last message, because the chat template leaves it out."
+            raise FieldError("continue_final_message", problem)
+        # Templates remove the thoughts in a message, or put an empty block before unfinished ones.
+        prompt = self._render(earlier, variables | {"add_generation_prompt": True}, tools)
+        if text.lstrip().startswith(THINK_START) and prompt.rstrip().endswith(THINK_START):
+            prompt = prompt.rstrip().removesuffix(THINK_START)
+        return prompt + text
+
+    def _render(self, messages: Sequence[Json], variables: Json, tools: Sequence[Json]) -> str:
         messages, tools = self.info.prepare(messages, tools)
-        defaults = {"add_generation_prompt": True, "tools": tools or None, "documents": None}
-        context = {**defaults, **self._special_tokens, **(variables or {}), "messages": messages}
+        defaults = {"tools": tools or None, "documents": None}
+        context = {**defaults, **self._special_tokens, **variables, "messages": messages}
         source = self._templates.tool_use if tools else self._templates.default
         try:
             return self._run(source, context)

@@ -92,3 +92,41 @@ def test_an_endless_render_does_not_block_other_requests(folder):
         assert template.render(HELLO) == "done" and not endless.done()
     assert "takes too long" in str(endless.exception())
     assert template.render(HELLO) == "done"
+
+
+def chatml(content, turn_start=""):
+    return (
+        "{% for m in messages %}<|{{ m.role }}|>\n" + content + "<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>\n" + turn_start + "{% endif %}"
+    )
+
+
+VERBATIM = chatml("{{ m.content }}")
+TRIMMING = chatml("{{ m.content | trim }}")
+EMPTY_THOUGHTS = chatml("{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}")
+NO_THOUGHTS = chatml("{{ m.content.split('</think>')[-1] }}", turn_start="<think>\n")
+
+
+@pytest.mark.parametrize(
+    ("source", "start", "expected"),
+    [
+        (VERBATIM, "Hi ", "Hi "),
+        (VERBATIM, "end", "end"),
+        (VERBATIM, "", ""),
+        (TRIMMING, " Hi \n", "Hi"),
+        (TRIMMING, "", ""),
+        (EMPTY_THOUGHTS, "Hi", "<think></think>Hi"),
+        (EMPTY_THOUGHTS, "<think>First", "<think>First"),
+        (NO_THOUGHTS, "<think>First</think>Hi", "<think>First</think>Hi"),
+    ],
+)
+def test_a_final_message_can_be_continued(folder, source, start, expected):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": start}]
+    prompt = write_template(folder, source).render(messages, continue_final_message=True)
+    assert prompt == f"<|user|>\nHi<|end|><|assistant|>\n{expected}"
+
+
+def test_the_generation_prompt_can_be_left_out(folder):
+    assert (
+        write_template(folder, VERBATIM).render(HELLO, add_generation_prompt=False).endswith("d|>")
+    )
