@@ -4,6 +4,7 @@ import contextlib
 import json
 from types import SimpleNamespace
 
+from berth.checkpoints.encoders import EmbeddingPrompts
 from berth.config.settings import ServerConfig
 from berth.controller.pool import ReplicaPool
 from berth.engines.base import RequestTranslator
@@ -18,10 +19,12 @@ class ScriptedClient:
     def __init__(self, replies):
         self.replies = list(replies)
         self.requests = []
+        self.bodies = []  # as the translator wrote them
 
     @contextlib.asynccontextmanager
     async def send(self, request, translated):
         self.requests.append(request)
+        self.bodies.append(translated.body)
         if isinstance(reply := self.replies.pop(0), Exception):
             raise reply
         yield reply
@@ -54,13 +57,18 @@ def make_model(*replicas, name="m", task="text", sampling=None, **capabilities):
         names=(name,),
         task=task,
         is_speech=task == "speech",
-        plan=SimpleNamespace(context=512),
-        config=SimpleNamespace(sampling=sampling or {}, truncates_embeddings=False),
+        plan=SimpleNamespace(context=512, engine="builtin"),
+        config=SimpleNamespace(
+            sampling=sampling or {},
+            truncates_embeddings=False,
+            checkpoint=SimpleNamespace(embedding_prompts=EmbeddingPrompts(), projector=None),
+        ),
         capabilities=SimpleNamespace(
             **{"embeds_with_text_models": False, "beam_scores": False} | capabilities
         ),
         translator=RequestTranslator(),
         pool=make_pool(*replicas, name=name),
+        load_on_demand=False,
         is_available=True,
         is_starting=False,
         has_failed=False,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, field_validator
 
+from berth.checkpoints.encoders import EmbeddingPrompts
 from berth.checkpoints.hub import HubRepository
 from berth.checkpoints.shape import CheckpointFormat, ModelShape
 from berth.checkpoints.templates import ChatTemplates
@@ -63,6 +64,7 @@ class Checkpoint(ABC):
         shape: The sizes that memory estimates are made from.
         shape_source: A phrase that names what `shape` was read from.
         chat_templates: The source text of the model's chat templates.
+        embedding_prompts: The prompts of a sentence-transformers model.
         repository: The hub repository, or None for a local model.
         projector: The multimodal projector of a GGUF model, if it has one.
         warnings: A sentence for each assumption that was made while reading the checkpoint.
@@ -74,6 +76,7 @@ class Checkpoint(ABC):
     shape: ModelShape = field(repr=False)
     shape_source: str = CONFIG_FILE
     chat_templates: ChatTemplates = field(default=ChatTemplates(), repr=False)
+    embedding_prompts: EmbeddingPrompts = field(default_factory=EmbeddingPrompts, repr=False)
     repository: HubRepository | None = None
     projector: Path | None = None
     warnings: tuple[str, ...] = ()

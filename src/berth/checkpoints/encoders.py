@@ -19,7 +19,8 @@ BERT_FAMILIES = ("bert", "roberta", "xlm-roberta")
 MODULES_FILE = "modules.json"
 _POOLING_FILE = "1_Pooling/config.json"
 _SENTENCE_FILE = "sentence_bert_config.json"
-SENTENCE_FILES = (MODULES_FILE, _POOLING_FILE, _SENTENCE_FILE)
+_PROMPTS_FILE = "config_sentence_transformers.json"
+SENTENCE_FILES = (MODULES_FILE, _POOLING_FILE, _SENTENCE_FILE, _PROMPTS_FILE)
 _POOLING_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 _MIN_MULTILINGUAL_VOCAB_SIZE = 51865
 
@@ -33,6 +34,7 @@ class SentenceConfig(JsonSection):
     Attributes:
         modules: The class name of each stage of the pipeline in modules.json.
         pooling_mode: `cls`, `mean`, `max`, or the checkpoint's name for any other mode.
+        include_prompt: Whether the tokens of a prompt take part in pooling.
         pipeline_error: Why modules.json or the pooling file could not be read, or None.
     """
 
@@ -40,6 +42,7 @@ class SentenceConfig(JsonSection):
     do_lower_case: bool = False
     modules: tuple[str, ...] = ("Transformer", "Pooling")
     pooling_mode: str = "mean"
+    include_prompt: bool = True
     pipeline_error: str | None = None
 
     @property
@@ -60,7 +63,7 @@ def read_sentence_config(folder: Path) -> SentenceConfig:
 
 
 def _read_pipeline(folder: Path) -> Json:
-    """Return the `modules` and `pooling_mode` of a model that has a modules.json."""
+    """Return the modules and the pooling settings of a model that has a modules.json."""
     path = folder / MODULES_FILE
     try:
         modules = [module["type"].rpartition(".")[2] for module in json.loads(read_text(path))]
@@ -71,7 +74,26 @@ def _read_pipeline(folder: Path) -> Json:
     flags = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if on is True]
     modes = pooling.get("pooling_mode") or [flag for flag in flags if flag != "include_prompt"]
     mode = "+".join(map(str, modes)) if isinstance(modes, list) else str(modes)
-    return {"modules": modules, "pooling_mode": _POOLING_MODES.get(mode, mode)}
+    pipeline = {"modules": modules, "pooling_mode": _POOLING_MODES.get(mode, mode)}
+    return pipeline | {"include_prompt": pooling.get("include_prompt") is not False}
+
+
+class EmbeddingPrompts(JsonSection):
+    """The texts that a model expects before its inputs, such as `query: `, by name."""
+
+    prompts: dict[str, str | None] = Field(default={})
+    default_prompt_name: str | None = None
+
+    @model_validator(mode="after")
+    def _check_default(self) -> Self:
+        if self.default_prompt_name and self.default_prompt_name not in self.prompts:
+            raise ValueError("default_prompt_name should be one of the keys of prompts")
+        return self
+
+
+def read_embedding_prompts(folder: Path) -> EmbeddingPrompts:
+    path = folder / _PROMPTS_FILE
+    return validate_file(EmbeddingPrompts, read_json(path, optional=True), path)
 
 
 class BertDimensions(JsonSection):

@@ -74,6 +74,7 @@ class SafetensorsCheckpoint(Checkpoint):
             shape=shape,
             shape_source=shape_source,
             chat_templates=chat_templates,
+            embedding_prompts=encoders.read_embedding_prompts(folder),
             repository=repository,
             warnings=tuple(warnings),
             unservable_reason=_pickle_only_reason(folder, repository),

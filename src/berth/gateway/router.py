@@ -106,7 +106,9 @@ class Router:
             update: Json = {"model": name}
             if model.config.truncates_embeddings and request.truncate_prompt_tokens is None:
                 update["truncate_prompt_tokens"] = -1
-            resolved = request.model_copy(update=update)
+            known = model.config.checkpoint.embedding_prompts
+            resolved = request.with_prompt(known.prompts, known.default_prompt_name)
+            resolved = resolved.model_copy(update=update)
             translated = model.translator.translate_embedding(resolved)
             return _UpstreamRequest(resolved, translated, PendingRequest([], len(resolved.input)))
 
@@ -114,7 +116,7 @@ class Router:
 
     def tokenize(self, request: TokenizeRequest) -> ReplyContext:
         """Have a model's engine tokenize a text or a conversation. The reply is as vLLM's."""
-        model, name = self._find_tokenizer(request.model, is_chat=request.chat is not None)
+        model, name = self.find_tokenizer(request.model, is_chat=request.chat is not None)
 
         def prepare(model: ManagedModel) -> _UpstreamRequest:
             chat = request.chat and request.chat.with_defaults(name, model.config.sampling)
@@ -126,7 +128,7 @@ class Router:
 
     def detokenize(self, request: DetokenizeRequest) -> ReplyContext:
         """Have a model's engine turn token ids into text. The reply is as vLLM's."""
-        model, name = self._find_tokenizer(request.model, is_chat=False)
+        model, name = self.find_tokenizer(request.model, is_chat=False)
         resolved = request.model_copy(update={"model": name})
 
         def prepare(model: ManagedModel) -> _UpstreamRequest:
@@ -144,7 +146,7 @@ class Router:
         upstream = _UpstreamRequest(resolved, translated, PendingRequest([], resolved.beam_width))
         return self._serve(model, lambda _: upstream)
 
-    def _find_tokenizer(self, name: str | None, *, is_chat: bool) -> tuple[ManagedModel, str]:
+    def find_tokenizer(self, name: str | None, *, is_chat: bool) -> tuple[ManagedModel, str]:
         """Find a text model or, for plain text, an embedding model."""
         task = self.find_model(name)[0].task if name else "text"
         if not is_chat and not name and all(model.task != "text" for model in self._list_models()):

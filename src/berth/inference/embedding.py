@@ -17,12 +17,18 @@ from berth.inference.executor_interface import DeviceOutOfMemory, Embedder
 from berth.inference.text.tokenizer import Tokenizer
 from berth.models.bert import BertConfig
 from berth.protocol.engine_limits import MAX_EMBEDDING_SEQS
-from berth.protocol.errors import ApiError, FieldError
+from berth.protocol.errors import ApiError, ContextLengthError, FieldError
 
 Vector = NDArray[np.float32]
 # Each reduces [tokens, hidden size] to a new array, as the next step overwrites the hidden states.
 _POOLERS = {"cls": lambda x: x[0].copy(), "mean": lambda x: x.mean(0), "max": lambda x: x.max(0)}
 _OUT_OF_MEMORY_MESSAGE = "The device ran out of memory during this request. Try again."
+
+
+class TokenizedText(list[int]):
+    """An input's token ids. Pooling leaves out the first `num_unpooled`, which are its prompt's."""
+
+    num_unpooled = 0
 
 
 class EmbeddingProcessor:
@@ -32,8 +38,12 @@ class EmbeddingProcessor:
         self.model_config = config.checkpoint.parse_config(BertConfig)
         self._tokenizer = Tokenizer(config.checkpoint.tokenizer())
         self._max_model_len = config.max_model_len
+        # The prompts that pooling leaves out, longest first. The gateway has put one in the text.
+        prompts = filter(None, config.checkpoint.embedding_prompts.prompts.values())
+        is_pooled = self.model_config.sentence.include_prompt
+        self._unpooled_prompts = [] if is_pooled else sorted(prompts, key=len, reverse=True)
 
-    def tokenize(self, item: str | list[int], index: int, truncate_to: int | None) -> list[int]:
+    def tokenize(self, item: str | list[int], index: int, truncate_to: int | None) -> TokenizedText:
         """Return the token ids of the input at `index`. Raises `ApiError` if it is invalid.
 
         An input that is too long is refused unless `truncate_to` is set. A value of -1 truncates it
@@ -42,28 +52,28 @@ class EmbeddingProcessor:
         max_len = self._max_model_len
         if truncate_to and truncate_to > 0:
             max_len = min(truncate_to, max_len)
-        if isinstance(item, str):
-            # Text beyond this cannot fit, and cutting it bounds the tokenizer's work.
-            text = item.strip()[: (max_len + 1) * self._tokenizer.max_chars_per_word]
-            text = text.lower() if self.model_config.sentence.do_lower_case else text
-            token_ids = self._tokenizer.encode(text, add_special_tokens=True)
-        else:
-            token_ids = item
+        token_ids = self._encode(item, max_len) if isinstance(item, str) else item
         if len(token_ids) > max_len:
             if not truncate_to:
-                raise FieldError(
-                    "input",
-                    f"item {index} is longer than this model's limit of {max_len} tokens. Split "
-                    "it, or set truncate_prompt_tokens to -1 to embed only its start.",
-                    code="context_length_exceeded",
-                )
+                raise ContextLengthError("input", len(token_ids), max_len)
             # A truncated text keeps the special token that closes it.
             last_id = token_ids[-1 if isinstance(item, str) else max_len - 1]
             token_ids = [*token_ids[: max_len - 1], last_id]
         max_id = self.model_config.vocab_size - 1
         if not token_ids or min(token_ids) < 0 or max(token_ids) > max_id:
             raise FieldError("input", f"item {index} must be text or token ids 0 to {max_id}.")
-        return token_ids
+        tokenized = TokenizedText(token_ids)
+        for prompt in self._unpooled_prompts if isinstance(item, str) else ():
+            if str(item).startswith(prompt):  # The count leaves out the token that closes a text.
+                tokenized.num_unpooled = min(len(self._encode(prompt, max_len)), len(token_ids)) - 1
+                break
+        return tokenized
+
+    def _encode(self, text: str, max_len: int) -> list[int]:
+        # Text beyond this cannot fit, and cutting it bounds the tokenizer's work.
+        text = text.strip()[: (max_len + 1) * self._tokenizer.max_chars_per_word]
+        text = text.lower() if self.model_config.sentence.do_lower_case else text
+        return self._tokenizer.encode(text, add_special_tokens=True)
 
     def stack_vectors(self, vectors: list[Vector], dimensions: int | None) -> NDArray[np.float32]:
         """Return one row for each vector, cut to `dimensions`, and normalized as configured."""
@@ -79,7 +89,7 @@ class EmbeddingProcessor:
 class _Request:
     """One caller's tokenized texts, and the vectors computed for them so far."""
 
-    texts: Sequence[Sequence[int]]
+    texts: Sequence[TokenizedText]
     future: "asyncio.Future[list[Vector]]"
     num_scheduled: int = 0
     vectors: list[Vector] = field(default_factory=list)
@@ -102,7 +112,7 @@ class EmbeddingBatcher:
         self.num_steps = 0
         self.failure = asyncio.create_task(self._run_steps())
 
-    async def embed(self, texts: Sequence[Sequence[int]]) -> list[Vector]:
+    async def embed(self, texts: Sequence[TokenizedText]) -> list[Vector]:
         """Return one pooled vector for each tokenized text. Cancelling drops the texts left."""
         request = _Request(texts, asyncio.get_running_loop().create_future())
         self._waiting.append(request)
@@ -129,7 +139,7 @@ class EmbeddingBatcher:
                 if len(request.vectors) == len(request.texts) and not request.future.done():
                     request.future.set_result(request.vectors)
 
-    def _schedule(self) -> tuple[list[_Request], list[Sequence[int]]]:
+    def _schedule(self) -> tuple[list[_Request], list[TokenizedText]]:
         """Choose the next batch. Returns the request that owns each text, and the texts."""
         requests: list[_Request] = []
         texts, num_tokens = [], 0
@@ -147,6 +157,7 @@ class EmbeddingBatcher:
             self._waiting.rotate(-1)
         return requests, texts
 
-    def _step(self, texts: Sequence[Sequence[int]]) -> list[Vector]:
+    def _step(self, texts: Sequence[TokenizedText]) -> list[Vector]:
         boundaries = np.cumsum([len(text) for text in texts])[:-1]
-        return list(map(self._pool, np.split(self._embedder.hidden_states(texts), boundaries)))
+        states = np.split(self._embedder.hidden_states(texts), boundaries)
+        return [self._pool(rows[t.num_unpooled :]) for rows, t in zip(states, texts, strict=True)]

@@ -69,11 +69,12 @@ class ContextLengthError(ApiError):
     CODE = "context_length_exceeded"
 
     def __init__(self, param: str, prompt_tokens: int, context_tokens: int) -> None:
-        subject = "messages" if param == "messages" else "prompt"
+        subject = param if param in ("messages", "input") else "prompt"
+        fix = "--truncate-embeddings" if param == "input" else "a larger --context"
         message = (
             f"This model's maximum context length is {context_tokens} tokens. However, your "
             f"{subject} resulted in {prompt_tokens} tokens. Please reduce the length of the "
-            f"{subject}, or serve the model with a larger --context."
+            f"{subject}, or serve the model with {fix}."
         )
         super().__init__(message, param=param, code=self.CODE)
         self.prompt_tokens, self.context_tokens = prompt_tokens, context_tokens

@@ -7,6 +7,7 @@ Any other front end calls `decode_reply` and writes its own format from the even
 
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
+from itertools import starmap, zip_longest
 
 from pydantic_core import from_json
 
@@ -18,11 +19,15 @@ from berth.utils.validation import Json
 
 @dataclass
 class TextDelta:
-    """More of a choice's text, with its tokens' log-probabilities if they were requested."""
+    """More of a choice's text. If they were requested, it has its tokens' ids and `logprobs`.
+
+    An item of `logprobs` has the shape of a chat's: `token`, `logprob`, `bytes` and `top_logprobs`.
+    """
 
     index: int
     text: str
-    token_logprobs: list[float] | None = None
+    logprobs: list[Json] | None = None
+    token_ids: list[int] | None = None
 
 
 @dataclass
@@ -60,6 +65,8 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int = 0
+    reasoning_tokens: int = 0  # among the completion's, if the engine counts them
+    timings: Json | None = None  # llama-server's own, with `prompt_ms` and `predicted_ms`
 
 
 GenerationEvent = TextDelta | ReasoningDelta | ToolCallDelta | Finish | Usage
@@ -101,17 +108,21 @@ def _decode_chunk(chunk: Json) -> list[GenerationEvent]:
         index = choice.get("index", 0)
         if "text" not in choice:
             events += _decode_chat_choice(index, choice)
-        elif logprobs := choice.get("logprobs"):
-            events.append(TextDelta(index, choice["text"], logprobs["token_logprobs"]))
-        elif choice["text"]:
-            events.append(TextDelta(index, choice["text"]))
+        else:
+            events += _decode_text(index, choice["text"], choice)
         if reason := choice.get("finish_reason"):
             stop = choice.get("stop_reason")  # vLLM's field, which may also hold a token id
             events.append(Finish(index, reason, stop if isinstance(stop, str) else None))
     if usage := chunk.get("usage"):
-        counts = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
-        details = usage.get("prompt_tokens_details") or {}
-        events.append(Usage(*counts, details.get("cached_tokens") or 0))
+        events.append(
+            Usage(
+                usage.get("prompt_tokens", 0),
+                usage.get("completion_tokens", 0),
+                (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+                (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0,
+                chunk.get("timings"),
+            )
+        )
     return events
 
 
@@ -119,15 +130,33 @@ def _decode_chat_choice(index: int, choice: Json) -> Iterator[GenerationEvent]:
     message = choice.get("delta") or choice.get("message") or {}
     if reasoning := message.get("reasoning_content"):
         yield ReasoningDelta(index, reasoning)
-    text = message.get("content") or ""
-    if logprobs := choice.get("logprobs"):
-        yield TextDelta(index, text, [entry["logprob"] for entry in logprobs.get("content") or ()])
-    elif text:
-        yield TextDelta(index, text)
+    yield from _decode_text(index, message.get("content") or "", choice)
     for position, call in enumerate(message.get("tool_calls") or ()):
         function, call_index = call.get("function") or {}, call.get("index", position)
         arguments = function.get("arguments") or ""
         yield ToolCallDelta(index, call_index, arguments, call.get("id"), function.get("name"))
+
+
+def _decode_text(index: int, text: str, choice: Json) -> list[TextDelta]:
+    logprobs, token_ids = choice.get("logprobs"), choice.get("token_ids")
+    if not (text or logprobs or token_ids):
+        return []
+    return [TextDelta(index, text, _decode_logprobs(logprobs) if logprobs else None, token_ids)]
+
+
+def _decode_logprobs(logprobs: Json) -> list[Json]:
+    """Read a chat's list of objects, or a completion's parallel lists."""
+    if "token_logprobs" not in logprobs:
+        return logprobs.get("content") or []
+
+    def describe(token: str, logprob: float) -> Json:
+        return {"token": token, "logprob": logprob, "bytes": list(token.encode())}
+
+    columns = (logprobs.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs"))
+    return [
+        describe(token or "", logprob) | {"top_logprobs": [*starmap(describe, (top or {}).items())]}
+        for token, logprob, top in zip_longest(*columns)
+    ]
 
 
 def _decode_error(error: Json, status: int) -> ApiError:

@@ -88,7 +88,8 @@ class TolerantModel(RequestModel, extra="ignore"):
         or ignored, at any depth, counts as ignored.
         """
         ignored = (*self.ignored_fields, *original.list_ignored_fields())
-        return self.model_copy(update={"ignored_fields": ignored, "client_names": dict(names)})
+        client_names = {**names, **self.client_names}
+        return self.model_copy(update={"ignored_fields": ignored, "client_names": client_names})
 
     def list_ignored_fields(self) -> list[str]:
         """Name each unknown or ignored field once. A nested one looks like `tools[].strict`."""

@@ -10,7 +10,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 from berth.protocol.errors import FieldError
 from berth.protocol.fields import Integer, Prompts, TolerantModel
 from berth.protocol.messages import ChatMessage
-from berth.protocol.spellings import CHAT_SPELLINGS, COMPLETION_SPELLINGS, apply_spellings
+from berth.protocol.spellings import (
+    CHAT_SPELLINGS,
+    COMPLETION_SPELLINGS,
+    EMBEDDING_SPELLINGS,
+    apply_spellings,
+)
 from berth.protocol.structured_output import (
     MAX_TOOLS,
     ResponseFormat,
@@ -298,6 +303,14 @@ class CompletionRequest(GenerationRequest):
         return self
 
 
+class OpenEndedCompletionRequest(CompletionRequest):
+    """A completion that by default runs until the model stops, as in every API but OpenAI's."""
+
+    def _adjust_defaults(self, update: Json, defaults: Mapping[str, Any]) -> None:
+        if self.token_limit is None:
+            update.setdefault("max_tokens", UNLIMITED_TOKENS)
+
+
 class ChatRequest(GenerationRequest):
     """The body of `/v1/chat/completions`."""
 
@@ -309,6 +322,8 @@ class ChatRequest(GenerationRequest):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = Field(None, pattern=r"^[a-z_-]{1,32}$")
     enable_thinking: bool | None = None
+    split_reasoning: bool | None = None
+    """Return the model's reasoning in `reasoning_content`, as `--split-reasoning` always does."""
     continue_final_message: bool | None = None
     """Continue the last message instead of starting a new turn."""
     add_generation_prompt: bool | None = None
@@ -411,3 +426,21 @@ class EmbeddingRequest(TolerantModel):
     dimensions: Integer | None = Field(None, ge=1, le=2**20)
     truncate_prompt_tokens: Integer | None = Field(None, ge=-1, le=2**30)  # -1: the context length
     user: str | None = None
+    prompt_name: str | None = None
+    """Which of the model's prompts to put before each text. An empty name chooses none."""
+
+    @classmethod
+    def respell(cls, content: Json) -> tuple[Json, dict[str, str]]:
+        return apply_spellings(EMBEDDING_SPELLINGS, content)
+
+    def with_prompt(self, prompts: Mapping[str, str | None], default_name: str | None) -> Self:
+        """Put the chosen prompt before each text, as sentence-transformers does."""
+        name = default_name if self.prompt_name is None else self.prompt_name
+        if name and name not in prompts:
+            choices = f"Use one of {', '.join(prompts)}" if prompts else "It has none"
+            raise FieldError("prompt_name", f"is not one of this model's prompts. {choices}.")
+        prompt = name and prompts[name]
+        items = [prompt + i if prompt and isinstance(i, str) else i for i in self.input]
+        request = self.model_copy(update={"input": items})
+        request.model_fields_set.discard("prompt_name")  # so that it is not sent to the engine
+        return request

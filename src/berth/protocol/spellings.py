@@ -1,4 +1,4 @@
-"""Other servers' spellings of the fields of completion and chat requests.
+"""Other servers' spellings of the fields of requests.
 
 A value in the wrong form is passed along as it is, so that validation reports it.
 """
@@ -170,6 +170,11 @@ def _read_completion_logprobs(value: Any) -> Json:
     return {} if value is False else {"logprobs": 1 if value is True else value}
 
 
+def _read_truncate(value: Any) -> Json:
+    """Ollama's and Text Embeddings Inference's switch. A limit of 0 refuses a long input."""
+    return {"truncate_prompt_tokens": -value} if isinstance(value, bool) else {"truncate": value}
+
+
 _SHARED_SPELLINGS: dict[str, Spelling] = {
     **dict.fromkeys(
         ("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"), _rename("max_tokens")
@@ -196,3 +201,4 @@ CHAT_SPELLINGS = _SHARED_SPELLINGS | {
     "function_call": _read_function_call,
     "tool_choice": _read_tool_choice,
 }
+EMBEDDING_SPELLINGS: dict[str, Spelling] = {"content": _rename("input"), "truncate": _read_truncate}

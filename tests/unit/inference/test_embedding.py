@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from berth.inference.embedding import EmbeddingBatcher, EmbeddingProcessor
+from berth.inference.embedding import EmbeddingBatcher, EmbeddingProcessor, TokenizedText
 from berth.inference.executor_interface import DeviceOutOfMemory
 from berth.protocol.errors import ApiError
 from tests.support.checkpoints import write_byte_tokenizer
@@ -32,7 +32,8 @@ class FakeEmbedder:
 def embed_together(embedder, pooling_mode, *requests):
     async def main():
         batcher = EmbeddingBatcher(embedder, pooling_mode, max_num_batched_tokens=3)
-        return await asyncio.gather(*map(batcher.embed, requests), return_exceptions=True)
+        calls = [batcher.embed(list(map(TokenizedText, texts))) for texts in requests]
+        return await asyncio.gather(*calls, return_exceptions=True)
 
     return asyncio.run(main())
 

@@ -42,7 +42,7 @@ def test_a_whole_chat_completion_is_one_list_of_events():
     assert decode(Reply(json.dumps({"choices": [choice], "usage": usage}).encode())) == [
         [
             ReasoningDelta(1, "Hm."),
-            TextDelta(1, "Yes.", [-1.0]),
+            TextDelta(1, "Yes.", [{"logprob": -1.0}]),
             ToolCallDelta(1, 0, "{}", "f", "f"),
             ToolCallDelta(1, 1, "{}", "g", "g"),
             Finish(1, "tool_calls"),
@@ -67,7 +67,8 @@ def test_a_stream_has_a_list_of_events_for_each_chunk():
 
 def test_a_token_with_no_text_still_reports_its_logprob():
     choice = {"index": 0, "text": "", "logprobs": {"token_logprobs": [-2.0]}}
-    assert decode(stream({"choices": [choice]})) == [[TextDelta(0, "", [-2.0])]]
+    logprob = {"token": "", "logprob": -2.0, "bytes": [], "top_logprobs": []}
+    assert decode(stream({"choices": [choice]})) == [[TextDelta(0, "", [logprob])]]
 
 
 @pytest.mark.parametrize(("code", "expected"), [("context_length_exceeded",) * 2, (400, None)])

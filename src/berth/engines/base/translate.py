@@ -125,6 +125,8 @@ class RequestTranslator:
 
     def translate_embedding(self, request: EmbeddingRequest) -> TranslatedRequest:
         request, passed = self._take_passed_fields(request)
+        if request.truncate_prompt_tokens == 0:  # It only overrides --truncate-embeddings.
+            request = request.model_copy(update={"truncate_prompt_tokens": None})
         return self.build_embedding_request(request, passed).ignoring(request.list_ignored_fields())
 
     def translate_tokenize(self, request: TokenizeRequest) -> TranslatedRequest:
@@ -223,7 +225,7 @@ def build_openai_body(request: GenerationRequest) -> Json:
     """Write a request in the fields that OpenAI-compatible servers share, without beam search."""
     omitted = {"num_beams", "beam_width", "beam_size", "use_beam_search", "best_of", "suffix"}
     omitted |= {"length_penalty", "early_stopping", "max_completion_tokens"}
-    omitted |= {"fill_in_middle", "input_extra"}
+    omitted |= {"fill_in_middle", "input_extra", "split_reasoning"}
     if not request.stream:
         omitted.add("stream_options")
     if isinstance(request, ChatRequest) and not request.tools:

@@ -3,12 +3,18 @@
 from berth.gateway.frontends.base import GatewayFrontend
 from berth.gateway.frontends.kserve.frontend import KServeFrontend
 from berth.gateway.frontends.lemonade import LemonadeFrontend
+from berth.gateway.frontends.llama_server import LlamaServerFrontend
+from berth.gateway.frontends.mistral import MistralFrontend
 from berth.gateway.frontends.openai.frontend import OpenAIFrontend
 from berth.gateway.frontends.status import StatusFrontend
+from berth.gateway.frontends.tokenization import TokenizationFrontend
 
 # Routes are matched in this order. The first front end also answers for unknown paths.
 FRONTENDS: tuple[type[GatewayFrontend], ...] = (
     OpenAIFrontend,
+    LlamaServerFrontend,
+    MistralFrontend,
+    TokenizationFrontend,
     KServeFrontend,
     LemonadeFrontend,
     StatusFrontend,

@@ -12,7 +12,7 @@ from berth.http.frontend import Frontend, ReplyContext
 from berth.protocol.errors import ApiError
 from berth.protocol.fields import TolerantModel, TolerantT
 from berth.protocol.parsing import validate_request
-from berth.protocol.requests import GenerationRequest
+from berth.protocol.requests import ChatRequest, GenerationRequest
 from berth.utils.validation import Json
 
 
@@ -51,7 +51,12 @@ class GatewayFrontend(Frontend):
             raise
 
     def respond(self, request: GenerationRequest, writer: ResponseWriter) -> ReplyContext:
-        """Route a request, and have `writer` write the response, as a stream if it asks for one."""
+        """Route a request, and have `writer` write the response, as a stream if it asks for one.
+
+        The writer gets a model's reasoning apart from its answer, since each API has a place for it.
+        """
+        if isinstance(request, ChatRequest) and request.split_reasoning is None:
+            request = request.model_copy(update={"split_reasoning": True})
         if request.stream:
             options = request.stream_options.model_copy(update={"include_usage": True})
             request = request.model_copy(update={"stream_options": options})

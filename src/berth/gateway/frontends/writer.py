@@ -41,7 +41,7 @@ class ResponseWriter(ABC):
         """End a stream whose generation failed."""
 
     @abstractmethod
-    def build_body(self) -> Json:
+    def build_body(self) -> Json | list[Json]:
         """Return the whole response, after `finish`."""
 
     def keep_alive(self) -> bytes:

@@ -77,7 +77,7 @@ def build_outputs(events: Iterable[GenerationEvent], num_choices: int) -> dict[s
     for event in events:
         if isinstance(event, TextDelta):
             outputs["text_output"][event.index] = event.text
-            if event.token_logprobs is not None:
+            if event.logprobs is not None:
                 scores = outputs.setdefault("cum_log_probs", [0.0] * num_choices)
-                scores[event.index] = sum(event.token_logprobs)
+                scores[event.index] = sum(token["logprob"] for token in event.logprobs)
     return outputs

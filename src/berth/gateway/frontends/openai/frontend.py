@@ -1,6 +1,5 @@
 """The routes of OpenAI's API."""
 
-import time
 from functools import partial
 from typing import ClassVar
 
@@ -9,12 +8,12 @@ from starlette.responses import JSONResponse, Response
 
 from berth.gateway.frontends.base import GatewayFrontend
 from berth.gateway.frontends.openai import audio, schemas
+from berth.gateway.frontends.openai.model_cards import build_model_card
 from berth.gateway.router import model_not_found_error
 from berth.http.frontend import ApiRoute, ReplyContext
 from berth.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
 from berth.utils.validation import Json
 
-_START_TIME = int(time.time())  # reported as each model's creation time
 # A client's base URL works with or without `/v1`.
 _PREFIXES_WITHOUT_V1 = ("/chat/", "/completions", "/embeddings", "/audio/", "/models")
 _stream_route = partial(ApiRoute, "POST", streams=True)
@@ -63,7 +62,10 @@ class OpenAIFrontend(GatewayFrontend):
     @ApiRoute("GET", "/v1/models", response=schemas.MODEL_LIST)
     async def list_models(self, request: Request) -> Response:
         """List the served models, once for each of their names."""
-        return JSONResponse({"object": "list", "data": list(self._build_model_cards().values())})
+        cards = self._build_model_cards()
+        first, last = next(iter(cards), None), next(reversed(cards), None)
+        page = {"has_more": False, "first_id": first, "last_id": last}  # for Anthropic's clients
+        return JSONResponse({"object": "list", "data": list(cards.values()), **page})
 
     @ApiRoute("GET", "/v1/models/{name:path}", response=schemas.ModelCard)
     async def get_model(self, request: Request) -> Response:
@@ -77,6 +79,4 @@ class OpenAIFrontend(GatewayFrontend):
         """Return each name's card, or raise a 503 until the server is ready, as pollers expect."""
         self.router.check_ready()
         models = [model for model in self.router.manager.list() if not model.has_failed]
-        contexts = {name: model.plan.context for model in models for name in model.names}
-        common = {"object": "model", "created": _START_TIME, "owned_by": "berth"}
-        return {name: {"id": name, **common, "max_model_len": n} for name, n in contexts.items()}
+        return {name: build_model_card(model, name) for model in models for name in model.names}

@@ -4,13 +4,16 @@ from pydantic import BaseModel
 
 
 class ModelCard(BaseModel):
-    """A served model. `max_model_len` is its context length in tokens."""
+    """A served model. `max_model_len` is its context length. The last three are Lemonade's."""
 
     id: str
     object: str
     created: int
     owned_by: str
     max_model_len: int
+    downloaded: bool
+    labels: list[str]
+    recipe: str
 
 
 class TokenUsage(BaseModel):
