@@ -107,11 +107,20 @@ class ResponseWriter(ABC):
         self._started_choices.add(index)
         if output.finish_reason:
             self._num_completion_tokens += len(output.token_ids)
+            choice["stop_reason"] = self._name_stop_reason(output.stop_reason)
             if output.score is not None:
                 choice["score"] = output.score
             if self._request.return_token_ids:
                 choice["token_ids"] = list(output.token_ids)
         return choice
+
+    def _name_stop_reason(self, stop: str | int | None) -> str | int | None:
+        """Return what ended a choice as the request named it, or None for the model's end token."""
+        if not isinstance(stop, int) or stop in self._request.stop_token_ids:
+            return stop
+        # A stop string that names a special token is matched by that token's id.
+        special_ids = self._tokenizer.special_token_ids
+        return next((text for text in self._request.stop if special_ids.get(text) == stop), None)
 
     def _format_token(self, token_id: int) -> str:
         data = self._tokenizer.token_to_bytes(token_id)

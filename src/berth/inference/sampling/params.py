@@ -22,6 +22,7 @@ class SamplingParams:
         top_logprobs: How many alternatives to report beside each token's log probability. None
             reports no log probabilities at all.
         prompt_logprobs: The same, for the prompt's tokens.
+        include_stop_str_in_output: Whether the text keeps the stop string or token that ends it.
         json_schema: A JSON Schema that the output must satisfy.
         text_constraint: A regular expression, choice or grammar that the output must satisfy.
         temperature: 0 is greedy decoding. A beam search ignores it.

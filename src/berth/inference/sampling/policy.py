@@ -33,12 +33,13 @@ class Hypothesis(NamedTuple):
     """A partial or finished output. It is immutable, so several beams can extend the same one."""
 
     token_ids: "array[int]"
-    text: str = ""  # Whole characters only. A stop string and all that follows it are cut off.
+    text: str = ""  # Whole characters only, and nothing that follows a stop string.
     partial_utf8: bytes = b""  # The start of a character that the next token may complete.
     logprobs: tuple[TokenLogprob, ...] = ()  # Empty unless the request asks for them.
     cumulative_logprob: float = 0  # In a beam search, this includes biases and penalties.
     finish_reason: FinishReason | None = None
     grammar: GrammarState | None = None
+    stop_reason: str | int | None = None  # The stop string or the stop token's id that ended it.
 
 
 def add_float32(a: float, b: float) -> float:
@@ -103,28 +104,33 @@ class DecodingPolicy:
     def extend(self, parent: Hypothesis, output: SamplerOutput, rank: int = 0) -> Hypothesis:
         """Append the candidate of the given rank, detokenize it, and check the stop conditions."""
         params = self.params
-        token_ids, text, partial_utf8, logprobs, total, _, grammar = parent
+        token_ids, text, partial_utf8, logprobs, total, _, grammar, _ = parent
         token_id, logprob = output.token_ids[rank], output.logprobs[rank]
         token_ids = token_ids + array("i", (token_id,))
         if params.top_logprobs is not None:
             logprobs += (TokenLogprob(token_id, logprob, output.top_logprobs, len(text)),)
 
-        reason: FinishReason | None = "length" if len(token_ids) >= self.max_tokens else None
-        if token_id in params.stop_token_ids:
-            reason = "stop"
-        else:
+        stop_reason: str | int | None = token_id if token_id in params.stop_token_ids else None
+        if stop_reason is None or params.include_stop_str_in_output:
             data = partial_utf8 + self._detokenize(token_id, not parent.token_ids)
             new_text, num_decoded_bytes = codecs.utf_8_decode(data, "replace", False)
             text, partial_utf8 = text + new_text, data[num_decoded_bytes:]
-            if params.stop and len(token_ids) > params.min_tokens:
-                stop_offset = self._find_stop_string(text, len(parent.text))
-                if stop_offset is not None:
-                    text, reason = text[:stop_offset], "stop"
-                    logprobs = tuple(entry for entry in logprobs if entry.text_offset < stop_offset)
+        may_match = params.stop and stop_reason is None and len(token_ids) > params.min_tokens
+        if may_match and (match := self._find_stop_string(text, len(parent.text))):
+            end, stop_reason = match
+            if params.include_stop_str_in_output:
+                end += len(stop_reason)
+            text = text[:end]
+            logprobs = tuple(entry for entry in logprobs if entry.text_offset < end)
 
+        reason: FinishReason | None = "length" if len(token_ids) >= self.max_tokens else None
+        if stop_reason is not None:
+            reason = "stop"
         total = add_float32(total, output.scores[rank] if self._is_beam_search else logprob)
         grammar = grammar.advance(token_id) if grammar and not reason else None
-        return Hypothesis(token_ids, text, partial_utf8, logprobs, total, reason, grammar)
+        return Hypothesis(
+            token_ids, text, partial_utf8, logprobs, total, reason, grammar, stop_reason
+        )
 
     def score(self, hypothesis: Hypothesis, length: int | None = None) -> float:
         """Return the length-normalized log probability, as if it had `length` tokens if given."""
@@ -132,9 +138,9 @@ class DecodingPolicy:
         return hypothesis.cumulative_logprob / divisor
 
     def get_stable_text(self, hypothesis: Hypothesis) -> str:
-        """Return the hypothesis's text, without a suffix that could still become a stop string."""
+        """Return the hypothesis's text, without a suffix that a stop string may yet cut off."""
         text = hypothesis.text
-        if hypothesis.finish_reason:
+        if hypothesis.finish_reason or self.params.include_stop_str_in_output:
             return text
         end = len(text)
         for stop in self.params.stop:
@@ -145,7 +151,9 @@ class DecodingPolicy:
                 start += 1
         return text[:end]
 
-    def _find_stop_string(self, text: str, old_length: int) -> int | None:
-        """Return the offset of the earliest stop string that ends after `old_length`."""
-        offsets = (text.find(stop, max(0, old_length - len(stop) + 1)) for stop in self.params.stop)
-        return min((offset for offset in offsets if offset >= 0), default=None)
+    def _find_stop_string(self, text: str, old_length: int) -> tuple[int, str] | None:
+        """Find the earliest stop string that ends after `old_length`. Returns its offset and it."""
+        matches = (
+            (text.find(stop, max(0, old_length - len(stop) + 1)), stop) for stop in self.params.stop
+        )
+        return min((match for match in matches if match[0] >= 0), default=None)

@@ -24,6 +24,7 @@ class CompletionOutput(NamedTuple):
     finish_reason: FinishReason | None = None
     token_ids: Sequence[int] = ()
     score: float | None = None  # Set if the request gave a beam width.
+    stop_reason: str | int | None = None  # The stop string or the stop token's id that ended it.
 
 
 # The sequences of the next step (none if the search is over), and what the caller can be sent now.

@@ -41,6 +41,7 @@ class StreamBuffer:
             hypothesis.finish_reason,
             hypothesis.token_ids,
             self._policy.score(hypothesis) if self._policy.params.num_beams else None,
+            hypothesis.stop_reason,
         )
 
     def _find_stable_logprobs(self, hypotheses: list[Hypothesis]) -> list[TokenLogprob]:

@@ -34,14 +34,16 @@ def list_texts(outputs):
     stop=st.lists(st.text("ab é🙂", min_size=1, max_size=5), max_size=3),
     num_beams=st.sampled_from([None, 1, 2, 4]),
     n=st.integers(1, 2),
+    keeps_stop=st.booleans(),
 )
-def test_a_stream_adds_up_to_the_unstreamed_output(seed, stop, num_beams, n):
+def test_a_stream_adds_up_to_the_unstreamed_output(seed, stop, num_beams, n, keeps_stop):
     def compute_logits(token_ids):
         row = np.random.default_rng([seed, *token_ids]).standard_normal(len(VOCAB)) * 3
         return row - 3 * ONE_HOT[0]
 
     params = {"max_tokens": 20, "stop": tuple(stop), "top_logprobs": 1, "num_beams": num_beams}
     params |= {"n": min(n, num_beams or 2), "temperature": 0 if num_beams else 1}
+    params["include_stop_str_in_output"] = keeps_stop
     unstreamed = final_outputs(generate(compute_logits, **params))
     outputs = generate(compute_logits, stream=True, **params)
     stream = [completion for output in outputs for completion in output.outputs]
@@ -54,12 +56,15 @@ def test_a_stream_adds_up_to_the_unstreamed_output(seed, stop, num_beams, n):
         reasons = [delta.finish_reason for delta in deltas]
         assert reasons == [None] * (len(deltas) - 1) + [whole.finish_reason]
 
-        data = b"".join(VOCAB[i] for i in whole.token_ids if i not in STOP_IDS)
+        data = b"".join(VOCAB[i] for i in whole.token_ids if keeps_stop or i not in STOP_IDS)
         text = codecs.getincrementaldecoder("utf-8")("replace").decode(data)
-        stop_offset = min((text.index(each) for each in stop if each in text), default=None)
-        assert whole.text == text[:stop_offset]
-        has_stopped = stop_offset is not None or 0 in whole.token_ids
-        assert whole.finish_reason == ("stop" if has_stopped else "length")
+        if matches := [(text.index(each), each) for each in stop if each in text]:
+            offset, match = min(matches)
+            expected = text[:offset] + match * keeps_stop, "stop", match
+        else:
+            expected = (text, "stop", 0) if 0 in whole.token_ids else (text, "length", None)
+        assert (whole.text, whole.finish_reason, whole.stop_reason) == expected
+        assert deltas[-1].stop_reason == whole.stop_reason
 
 
 def test_a_character_is_held_until_its_last_byte():
@@ -74,6 +79,11 @@ def test_a_partial_character_at_max_tokens_is_dropped():
 def test_text_is_held_only_while_it_could_become_a_stop_string():
     outputs = generate(script(2, 1, 1, 2, 2), max_tokens=9, stream=True, stop=("abb",))
     assert list_texts(outputs) == ["b", "a", ""]
+
+
+def test_no_text_is_held_if_the_stop_string_is_kept():
+    params = {"stream": True, "stop": ("abb",), "include_stop_str_in_output": True}
+    assert list_texts(generate(script(1, 2, 4), max_tokens=9, **params)) == ["a", "b", "b"]
 
 
 def test_nothing_stops_before_min_tokens():
