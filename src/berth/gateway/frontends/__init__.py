@@ -1,5 +1,6 @@
 """The registry of API front ends. To add an API, subclass `GatewayFrontend` and list it here."""
 
+from berth.gateway.frontends.anthropic.frontend import AnthropicFrontend
 from berth.gateway.frontends.base import GatewayFrontend
 from berth.gateway.frontends.kserve.frontend import KServeFrontend
 from berth.gateway.frontends.lemonade import LemonadeFrontend
@@ -12,6 +13,7 @@ from berth.gateway.frontends.tokenization import TokenizationFrontend
 # Routes are matched in this order. The first front end also answers for unknown paths.
 FRONTENDS: tuple[type[GatewayFrontend], ...] = (
     OpenAIFrontend,
+    AnthropicFrontend,
     LlamaServerFrontend,
     MistralFrontend,
     TokenizationFrontend,
