@@ -11,8 +11,8 @@ class FimFormat:
     """The fill-in-the-middle (FIM) tokens of one model family.
 
     Attributes:
-        middle: The token after which the model writes. It is empty if `suffix_first`.
-        suffix_first: The suffix comes before the prefix, which the model then continues.
+        middle: The token after which the model writes. Without one, it continues the prefix.
+        suffix_first: The suffix comes before the prefix.
         file_separator: The token before each file of a repository, if the model has one.
         repository: The token before the repository's name, if the model has one.
         end_tokens: Tokens other than the model's usual ones that end the middle.
@@ -26,17 +26,32 @@ class FimFormat:
     repository: str = ""
     end_tokens: tuple[str, ...] = ()
 
-    def build_prompt(self, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = ()) -> str:
-        """Write the prompt. `files` are the names and texts of other files of the repository."""
-        context = ""
+    def list_sections(
+        self, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = ()
+    ) -> list[tuple[str, str]]:
+        """Return the prompt as pairs of a token and the text after it.
+
+        `files` are the names and texts of other files of the repository. On SentencePiece models,
+        the reference code encodes only the prefix with the usual space in front.
+        """
+        sections = []
         if files and self.file_separator:
-            context = f"{self.repository}project\n" if self.repository else ""
-            context += "".join(f"{self.file_separator}{name}\n{text}" for name, text in files)
-            context += f"{self.file_separator}file\n"
+            # StarCoder2 has no line break after the repository, and the file's name in the prefix.
+            is_starcoder = self.file_separator == "<file_sep>"
+            if self.repository:
+                sections.append((self.repository, "project" if is_starcoder else "project\n"))
+            sections += [(self.file_separator, f"{name}\n{text}") for name, text in files]
+            sections.append((self.file_separator, "" if is_starcoder else "file\n"))
+            prefix = f"file\n{prefix}" if is_starcoder else prefix
         else:  # A model without the tokens has seen other files only as part of the prefix.
             prefix = "".join(f"{text}\n\n" for _, text in files) + prefix
-        parts = [self.prefix + prefix, self.suffix + suffix]
-        return context + "".join(reversed(parts) if self.suffix_first else parts) + self.middle
+        parts = [(self.prefix, prefix), (self.suffix, suffix)]
+        sections += reversed(parts) if self.suffix_first else parts
+        return [*sections, (self.middle, "")] if self.middle else sections
+
+    def build_prompt(self, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = ()) -> str:
+        """Write the sections as one text, for an engine that takes nothing else."""
+        return "".join(token + text for token, text in self.list_sections(prefix, suffix, files))
 
 
 _DEEPSEEK = "<\uff5cfim\u2581{}\uff5c>"
@@ -48,6 +63,8 @@ FIM_FORMATS = (
     FimFormat("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>"),  # Code Llama
     FimFormat("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),  # GLM
     FimFormat("[PREFIX]", "[SUFFIX]", suffix_first=True),  # Codestral
+    FimFormat("<[fim-prefix]>", "<[fim-suffix]>", "<[fim-middle]>", suffix_first=True),  # Seed
+    FimFormat("<|prefix|>", "<|suffix|>", "<|middle|>"),  # Falcon-H1
 )
 _FILE_SEPARATORS = ("<|file_sep|>", "<file_sep>", "<|file_separator|>")
 _REPOSITORY_TOKENS = ("<|repo_name|>", "<repo_name>", "<reponame>")

@@ -18,12 +18,14 @@ from berth.inference.core.engine import EngineCore
 from berth.inference.core.request import EngineRequest
 from berth.inference.embedding import EmbeddingBatcher, EmbeddingProcessor
 from berth.inference.entrypoints import responses
+from berth.inference.entrypoints.tokenization import write_text, write_tokens
 from berth.inference.executors.factory import load_embedder
 from berth.inference.llm_engine import LLMEngine
 from berth.inference.speech.decoding import TranscriptionParams
 from berth.inference.speech.transcriber import Transcriber
 from berth.inference.speech.vocabulary import WhisperVocabulary
-from berth.inference.text.input_processor import ChatPrompt, InputProcessor, Prompt
+from berth.inference.text.input_processor import ChatPrompt, FimPrompt, InputProcessor, Prompt
+from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.engine_limits import count_blocks
 from berth.protocol.errors import FieldError, report_full_disk
 from berth.protocol.limits import NO_LIMITS
@@ -36,6 +38,7 @@ from berth.protocol.requests import (
 )
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.structured_output import get_response_schema
+from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
 
 # A request with many prompts queues only this many sequences, so other clients do not wait for all.
 _MAX_SEQS_IN_FLIGHT = 32
@@ -66,7 +69,35 @@ class EngineFrontend(Frontend):
         return JSONResponse(health)
 
 
-class GenerationFrontend(EngineFrontend):
+class TokenizingFrontend(EngineFrontend):
+    """Serves the tokenizer of a model that reads text."""
+
+    _tokenizer: Tokenizer
+    _vocab_size: int
+
+    @ApiRoute("POST", TokenizeRequest.route)
+    async def tokenize(self, request: Request) -> ReplyContext:
+        return self._tokenize(await self.bodies.parse(TokenizeRequest, request))
+
+    @ApiRoute("POST", DetokenizeRequest.route)
+    async def detokenize(self, request: Request) -> Response:
+        token_ids = (await self.bodies.parse(DetokenizeRequest, request)).tokens
+        body = await asyncio.to_thread(write_text, token_ids, self._tokenizer, self._vocab_size)
+        return Response(body, media_type="application/json")
+
+    @contextlib.asynccontextmanager
+    async def _tokenize(self, request: TokenizeRequest) -> AsyncIterator[Reply]:
+        if request.chat:
+            prompt = await asyncio.to_thread(self._render_chat, request.chat)
+            as_generated = {"prompt": prompt, "add_special_tokens": False, "parse_special": True}
+            request = request.model_copy(update=as_generated)
+        yield Reply(await write_tokens(request, self._tokenizer))
+
+    def _render_chat(self, request: ChatRequest) -> str:
+        raise FieldError("messages", "this model has no chat template. Send a prompt instead.")
+
+
+class GenerationFrontend(TokenizingFrontend):
     """Serves OpenAI's completions and chat completions from an `LLMEngine`."""
 
     engine: AsyncEngine
@@ -75,6 +106,7 @@ class GenerationFrontend(EngineFrontend):
         llm = LLMEngine(config)
         self._model_name = str(config.checkpoint.path)
         self._processor, self.engine = llm.input_processor, AsyncEngine(llm.core)
+        self._tokenizer, self._vocab_size = self._processor.tokenizer, self._processor.vocab_size
 
     @ApiRoute("POST", CompletionRequest.route)
     async def complete(self, request: Request) -> ReplyContext:
@@ -109,6 +141,9 @@ class GenerationFrontend(EngineFrontend):
             pieces = writer.write(outputs)
             yield Reply(pieces if request.stream else b"".join([piece async for piece in pieces]))
 
+    def _render_chat(self, request: ChatRequest) -> str:
+        return self._processor.render_chat(_make_chat_prompt(request))
+
 
 def make_engine_requests(
     request: GenerationRequest, processor: InputProcessor
@@ -138,17 +173,26 @@ def make_engine_requests(
 
 def _get_prompts(request: GenerationRequest) -> Sequence[Prompt]:
     if isinstance(request, CompletionRequest):
-        return request.prompt
+        if not request.fills_in_middle:
+            return request.prompt
+        files = [(file.filename, file.text) for file in request.input_extra]
+        return [FimPrompt(str(prefix), request.suffix, files) for prefix in request.prompt]
     assert isinstance(request, ChatRequest)
-    chat = ChatPrompt(
+    return [_make_chat_prompt(request)]
+
+
+def _make_chat_prompt(request: ChatRequest) -> ChatPrompt:
+    return ChatPrompt(
         [message.model_dump() for message in request.messages],
         request.tools,
         request.callable_tools,
         request.requires_tool_call,
         request.allows_parallel_calls,
         request.chat_template_kwargs,
+        add_generation_prompt=request.add_generation_prompt is not False,
+        continue_final_message=bool(request.continue_final_message),
+        split_reasoning=bool(request.split_reasoning),
     )
-    return [chat]
 
 
 class TranscriptionFrontend(EngineFrontend):
@@ -183,7 +227,7 @@ class TranscriptionFrontend(EngineFrontend):
             yield Reply(transcripts[-1].model_dump_json().encode())
 
 
-class EmbeddingFrontend(EngineFrontend):
+class EmbeddingFrontend(TokenizingFrontend):
     """Serves OpenAI's embeddings."""
 
     engine: EmbeddingBatcher
@@ -192,6 +236,8 @@ class EmbeddingFrontend(EngineFrontend):
         self._model_name, self._processor = str(config.checkpoint.path), EmbeddingProcessor(config)
         embedder, mode = load_embedder(config), self._processor.model_config.sentence.pooling_mode
         self.engine = EmbeddingBatcher(embedder, mode, config.max_num_batched_tokens)
+        self._tokenizer = self._processor._tokenizer
+        self._vocab_size = self._processor.model_config.vocab_size
 
     @ApiRoute("POST", EmbeddingRequest.route)
     async def embed(self, request: Request) -> ReplyContext:

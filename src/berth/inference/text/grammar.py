@@ -129,13 +129,23 @@ class GrammarCompiler:
         self._eos_ids, self._visible_ids = sorted(eos_ids), visible_ids
         self._get_matcher = lru_cache(_MAX_CACHED_GRAMMARS)(self._build_matcher)
 
-    def compile(self, constraint: OutputConstraint) -> GrammarState:
-        """Return the grammar's initial state. Raises `ApiError` if it cannot be enforced."""
+    def compile(self, constraint: OutputConstraint, written: str = "") -> GrammarState | None:
+        """Return the grammar's state after `written`, or None if no output can begin with that.
+
+        Raises `ApiError` if the constraint cannot be enforced.
+        """
+        matcher = self._find_matcher(constraint).deep_copy()
+        token_ids = self._llguidance_tokenizer.tokenize_str(written) if written else []
+        if token_ids and matcher.try_consume_tokens(token_ids) < len(token_ids):
+            return None
+        return GrammarState(matcher)
+
+    def _find_matcher(self, constraint: OutputConstraint) -> LLMatcher:
         if not self._eos_ids:
             field = "tools" if constraint.tools else "response_format"
             raise FieldError(field, "this model has no end token, which constrained output needs.")
         if not (matcher := self._get_matcher(_build_grammar(constraint))).is_error():
-            return GrammarState(matcher.deep_copy())
+            return matcher
 
         # Compile each schema on its own, so that the error can name the one at fault.
         parts = {f"tools[{i}]": OutputConstraint(tools=[t]) for i, t in enumerate(constraint.tools)}

@@ -2,18 +2,22 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from berth.inference.config import EngineConfig
 from berth.inference.core.request import EngineRequest
 from berth.inference.core.scheduler import max_new_tokens_in_cache
+from berth.inference.sampling.grammar_state import GrammarState
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.text.chat_template import ChatTemplate
 from berth.inference.text.grammar import GrammarCompiler, OutputConstraint
-from berth.inference.text.tokenizer import Tokenizer
-from berth.protocol.errors import FieldError
+from berth.inference.text.prefill import ContinuationParser, Prefill
+from berth.inference.text.tokenizer import Tokenizer, check_token_ids
+from berth.protocol.errors import ContextLengthError, FieldError
+from berth.protocol.fill_in_middle import find_fim_format, no_fim_tokens_error
 from berth.protocol.requests import resolve_beam_width
-from berth.protocol.tool_calls.base import THINK_START, ParserFactory
+from berth.protocol.tool_calls.base import ParserFactory
 from berth.protocol.tool_calls.formats import SPECIAL_TOKENS
 from berth.utils.validation import Json
 
@@ -28,6 +32,9 @@ class ChatPrompt:
         tools: The tools that the prompt describes.
         callable_tools: Those that the model may call in this turn. None means all of them.
         template_kwargs: Extra variables for the chat template.
+        add_generation_prompt: Whether the prompt ends by starting a turn of the assistant.
+        continue_final_message: Whether the last message is left open instead, and continued.
+        split_reasoning: Whether to separate reasoning from content, even if the engine would not.
     """
 
     messages: Sequence[Json]
@@ -36,9 +43,30 @@ class ChatPrompt:
     requires_tool_call: bool = False
     allows_parallel_calls: bool = True
     template_kwargs: Json | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    split_reasoning: bool = False
+
+    @property
+    def allowed_tools(self) -> Sequence[Json]:
+        return self.tools if self.callable_tools is None else self.callable_tools
+
+    @property
+    def continued_text(self) -> str:
+        """The text that the output continues, which is empty for a new turn."""
+        return (self.continue_final_message and self.messages[-1].get("content")) or ""
 
 
-Prompt = str | list[int] | ChatPrompt  # Text to continue, its token ids, or a conversation.
+@dataclass(frozen=True)
+class FimPrompt:
+    """The code on each side of a gap to fill in, and the names and texts of other files."""
+
+    prefix: str
+    suffix: str
+    files: Sequence[tuple[str, str]] = ()
+
+
+Prompt = str | list[int] | ChatPrompt | FimPrompt  # A string or token ids are continued.
 
 
 class InputProcessor:
@@ -49,17 +77,18 @@ class InputProcessor:
 
     def __init__(self, config: EngineConfig, vocab_size: int) -> None:
         checkpoint = config.checkpoint
-        self._config, self._vocab_size = config, vocab_size
+        self._config, self.vocab_size = config, vocab_size
         self.tokenizer = tokenizer = Tokenizer(checkpoint.tokenizer())
         self._template = ChatTemplate(checkpoint.chat_templates, checkpoint.special_tokens)
         self._defaults = checkpoint.generation_defaults
 
         self._eos_ids = {i for i in self._defaults.eos_token_id if 0 <= i < vocab_size}
         # A fine-tuned model often names its end-of-turn token only in the tokenizer's config.
-        self._chat_eos_ids = set(self._eos_ids)
-        end_of_turn_id = tokenizer.token_to_id(checkpoint.special_tokens.get("eos_token", ""))
-        if end_of_turn_id is not None and end_of_turn_id < vocab_size:
-            self._chat_eos_ids.add(end_of_turn_id)
+        end_of_turn = checkpoint.special_tokens.get("eos_token", "")
+        self._chat_eos_ids = self._eos_ids.union(self._find_ids([end_of_turn]))
+        self._fim_format = fim = find_fim_format(lambda token: bool(self._find_ids([token])))
+        self._fim_eos_ids = self._chat_eos_ids.union(self._find_ids(fim.end_tokens if fim else ()))
+        self._special_ids = set(tokenizer.special_token_ids.values())
         # Some models have special tokens for tool call and reasoning tags. Parsers need their text.
         self._tag_ids = {
             i for tag, i in tokenizer.special_token_ids.items() if tag in SPECIAL_TOKENS
@@ -88,102 +117,140 @@ class InputProcessor:
         Token ids come first and then the longest texts, so that an invalid prompt is found before
         much time is spent on the valid ones.
         """
-        self._check_token_ids(params.logit_bias, "logit_bias")
-        self._check_token_ids(params.stop_token_ids, "stop_token_ids")
+        check_token_ids(params.logit_bias, self.vocab_size, "logit_bias")
+        check_token_ids(params.stop_token_ids, self.vocab_size, "stop_token_ids")
         if params.num_beams and params.n > params.num_beams:
             problem = f"it is above the beam width of {params.num_beams}. Raise num_beams."
             raise FieldError("n", problem)
         # A special token has no text in the output, so a stop string that names one needs its id.
         named_ids = (self.tokenizer.special_token_ids.get(text) for text in params.stop)
         stop_ids = params.stop_token_ids.union(
-            i for i in named_ids if i is not None and i < self._vocab_size
+            i for i in named_ids if i is not None and i < self.vocab_size
         )
         params, salt = replace(params, stop_token_ids=stop_ids), cache_salt.encode()
         for index, prompt in sorted(enumerate(prompts), key=lambda each: _rank_prompt(each[1])):
             yield index, self._make_request(prompt, params, salt)
 
+    def render_chat(self, chat: ChatPrompt) -> str:
+        """Return a conversation's prompt. It has its special tokens, so none need be added."""
+        return self._template.render(
+            chat.messages,
+            chat.template_kwargs,
+            chat.tools if chat.allowed_tools else (),
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+        )
+
     def _make_request(self, prompt: Prompt, params: SamplingParams, salt: bytes) -> EngineRequest:
-        tokenizer, schema = self.tokenizer, params.json_schema
+        grammar, make_parser = None, None
         if isinstance(prompt, ChatPrompt):
-            text, constraint, make_parser = self._render_chat(prompt, schema)
-            token_ids = self._tokenize(text, "messages", add_bos=False)  # The template wrote it.
-            eos_ids, detokenize = self._chat_eos_ids, tokenizer.detokenize_message
-            default_max_tokens = self._config.max_model_len
+            text = self.render_chat(prompt)
+            pieces = self.tokenizer.encode_pieces(text, add_special_tokens=False)
+            token_ids = self._collect_tokens(pieces, "messages")
+            grammar, make_parser = self._prepare_reply(prompt, text, params)
+            eos_ids, default_max_tokens = self._chat_eos_ids, self._config.max_model_len
+            starts_text = not prompt.continued_text
         else:
-            constraint, make_parser = None if schema is None else OutputConstraint(schema), None
-            token_ids = self._tokenize(prompt, "prompt", add_bos=True)
-            eos_ids, detokenize = self._eos_ids, tokenizer.detokenize_continuation
+            token_ids = self._collect_tokens(self._encode_completion(prompt), "prompt")
+            if params.json_schema is not None:
+                grammar = self._grammars.compile(OutputConstraint(params.json_schema))
+            eos_ids, starts_text = self._chat_eos_ids if grammar else self._eos_ids, False
+            if isinstance(prompt, FimPrompt):
+                eos_ids = self._fim_eos_ids
             default_max_tokens = max(_DEFAULT_COMPLETION_TOKENS, params.min_tokens)
-        if constraint or make_parser:
-            eos_ids, detokenize = self._chat_eos_ids, self._detokenize_with_tags
 
         max_tokens = self._resolve_max_tokens(params, len(token_ids), default_max_tokens)
         stop_ids = params.stop_token_ids if params.ignore_eos else params.stop_token_ids | eos_ids
         params = replace(params, max_tokens=max_tokens, stop_token_ids=stop_ids)
-        grammar = self._grammars.compile(constraint) if constraint else None
+        shown_ids = self._tag_ids if grammar or make_parser else set()
+        if not params.skip_special_tokens:
+            shown_ids = self._special_ids
+        detokenize = partial(self._detokenize, shown_ids, starts_text)
         return EngineRequest(token_ids, params, detokenize, salt, grammar, make_parser)
 
-    def _render_chat(
-        self, chat: ChatPrompt, schema: Json | None
-    ) -> tuple[str, OutputConstraint | None, ParserFactory | None]:
-        """Render a conversation whose reply must satisfy `schema`, if one is given.
+    def _encode_completion(self, prompt: str | list[int] | FimPrompt) -> Iterator[list[int]]:
+        """Yield the tokens of a prompt that is not a conversation, a piece at a time."""
+        tokenizer = self.tokenizer
+        if isinstance(prompt, list):
+            yield prompt
+        elif isinstance(prompt, str):
+            yield from tokenizer.encode_pieces(prompt, add_special_tokens=True)
+        elif not (fim := self._fim_format):
+            raise no_fim_tokens_error()
+        else:
+            yield tokenizer.surrounding_ids[0]
+            for token, text in fim.list_sections(prompt.prefix, prompt.suffix, prompt.files):
+                yield self._find_ids([token])
+                yield from tokenizer.encode_plain_text(text, starts_text=token == fim.prefix)
 
-        Returns the prompt, the reply's constraint (None for free text), and a factory of parsers
-        for the reply (None if all of it is content).
-        """
-        template, split_reasoning = self._template, self._config.split_reasoning
-        tools = chat.tools if chat.callable_tools is None else chat.callable_tools
-        text = template.render(chat.messages, chat.template_kwargs, chat.tools if tools else ())
-        # Content that must be JSON cannot hold reasoning, unless the reasoning is split from it.
-        may_reason = split_reasoning or schema is None
+    def _find_ids(self, tokens: Iterable[str]) -> list[int]:
+        """Return the ids of those of the tokens that the model has."""
+        token_ids = map(self.tokenizer.token_to_id, tokens)
+        return [i for i in token_ids if i is not None and i < self.vocab_size]
+
+    def _prepare_reply(
+        self, chat: ChatPrompt, prompt: str, params: SamplingParams
+    ) -> tuple[GrammarState | None, ParserFactory | None]:
+        """Return a reply's grammar (None for free text) and parsers (None if it is all content)."""
+        info, always_splits = self._template.info, self._config.split_reasoning
+        split_reasoning = always_splits or chat.split_reasoning
+        tools, schema, is_new = chat.allowed_tools, params.json_schema, not chat.continued_text
+        prefill = Prefill.find(prompt, chat.continued_text)
+        is_formatted = schema is not None
+        # Formatted content cannot hold reasoning, unless the reasoning is split from it.
+        may_reason = split_reasoning or not is_formatted
         constraint = OutputConstraint(
             schema,
             tools,
-            template.info.output_format,
+            info.output_format,
             chat.requires_tool_call,
             chat.allows_parallel_calls,
-            allows_reasoning=may_reason and (split_reasoning or template.info.supports_thinking),
-            starts_in_reasoning=may_reason and text.rstrip().endswith(THINK_START),
-            allows_leading_space=self.tokenizer.adds_leading_space,
+            allows_reasoning=is_new and may_reason and (always_splits or info.supports_thinking),
+            starts_in_reasoning=prefill.in_reasoning and (may_reason or not is_new),
+            allows_leading_space=is_new and self.tokenizer.adds_leading_space,
         )
-        make_parser = None
-        if tools or split_reasoning:
-            make_parser = constraint.tool_call_format.parser_factory(
-                [tool["function"]["name"] for tool in tools],
-                split_reasoning=split_reasoning,
-                starts_in_reasoning=constraint.starts_in_reasoning,
-                allow_bare=constraint.allows_bare_calls,
-            )
-        return text, constraint if tools or schema is not None else None, make_parser
+        grammar, written = None, prefill.text
+        if tools or is_formatted:
+            grammar = self._grammars.compile(constraint, written.lstrip())
+            if not grammar and schema is not None and written.lstrip().startswith(("{", "[")):
+                problem = "its last message begins JSON that response_format does not allow."
+                raise FieldError("messages", f"{problem} Change the message or the schema.")
+            if not grammar:  # The prefill is an introduction, and the whole output comes after it.
+                grammar, written = self._grammars.compile(constraint), ""
+        if not (tools or split_reasoning):
+            return grammar, None
+        make_parser = constraint.tool_call_format.parser_factory(
+            [tool["function"]["name"] for tool in tools],
+            split_reasoning=split_reasoning,
+            starts_in_reasoning=constraint.starts_in_reasoning,
+            allow_bare=constraint.allows_bare_calls,
+        )
+        if written:
+            make_parser = partial(ContinuationParser, make_parser, written)
+        return grammar, make_parser
 
-    def _detokenize_with_tags(self, token_id: int, is_first: bool) -> bytes:
-        if token_id in self._tag_ids:
+    def _detokenize(
+        self, shown_ids: set[int], starts_text: bool, token_id: int, is_first: bool
+    ) -> bytes:
+        """Return a token's bytes. A special token has none, unless it is among `shown_ids`."""
+        if token_id in shown_ids:
             return self.tokenizer.token_to_bytes(token_id)
-        return self.tokenizer.detokenize_message(token_id, is_first)
+        return self.tokenizer.detokenize_message(token_id, is_first and starts_text)
 
-    def _tokenize(self, prompt: str | list[int], field: str, *, add_bos: bool) -> list[int]:
+    def _collect_tokens(self, pieces: Iterable[list[int]], field: str) -> list[int]:
+        """Join a prompt's tokens, and check them. A prompt that is far too long is not all read."""
         max_model_len = self._config.max_model_len
-        if isinstance(prompt, str) and not self.tokenizer.is_surely_longer(prompt, max_model_len):
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_bos)
-        if isinstance(prompt, str) or len(prompt) >= max_model_len:
-            unit = "characters" if isinstance(prompt, str) else "tokens"
-            raise FieldError(
-                field,
-                f"a prompt of {len(prompt)} {unit} is too long for this model's context of "
-                f"{max_model_len} tokens, which must also hold the output. Shorten the prompt.",
-                code="context_length_exceeded",
-            )
-        if not prompt:
+        token_ids: list[int] = []
+        for piece in pieces:
+            token_ids += piece
+            if len(token_ids) > 2 * max_model_len:
+                break
+        if len(token_ids) >= max_model_len:  # The context must also hold the output.
+            raise ContextLengthError(field, len(token_ids), max_model_len)
+        if not token_ids:
             raise FieldError(field, "the prompt is empty. The model needs at least one token.")
-        self._check_token_ids(prompt, field)
-        return prompt
-
-    def _check_token_ids(self, token_ids: Iterable[int], field: str) -> None:
-        for token_id in token_ids:
-            if not 0 <= token_id < self._vocab_size:
-                # Python refuses to format an integer with thousands of digits.
-                subject = f"token id {token_id}" if abs(token_id) < 2**63 else "a token id"
-                raise FieldError(field, f"{subject} is outside 0 to {self._vocab_size - 1}.")
+        check_token_ids(token_ids, self.vocab_size, field)
+        return token_ids
 
     def _resolve_max_tokens(self, params: SamplingParams, prompt_len: int, default: int) -> int:
         """Return the limit on new tokens, so that the request fits the context and the KV cache.
@@ -207,4 +274,4 @@ class InputProcessor:
 
 def _rank_prompt(prompt: Prompt) -> tuple[bool, int]:
     """Return a sort key that puts token ids before text, and long prompts before short ones."""
-    return isinstance(prompt, str), 0 if isinstance(prompt, ChatPrompt) else -len(prompt)
+    return isinstance(prompt, str), -len(prompt) if isinstance(prompt, str | list) else 0

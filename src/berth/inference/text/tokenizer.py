@@ -2,16 +2,21 @@
 
 import json
 import re
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property, partial
+from itertools import chain, islice
 from typing import Any
 
 import tokenizers
 
+from berth.protocol.errors import FieldError
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _MAX_COMPOSED_CHARS = 4  # Unicode normalization can merge this many characters into one.
-_COUNTING_PIECE_CHARS = 2**18
-_MAX_TOKENS_PER_CUT = 256  # Cutting a text in the middle of a word adds fewer tokens than this.
+# Encoding takes about a hundred times a text's size in memory, so a huge text is cut into pieces.
+_PIECE_CHARS = 2**18
+_CONTEXT_CHARS = 256  # The text on each side of a cut that is taken to affect the tokens there.
+_CUT_CANDIDATE = re.compile(r"(?<=\S)\s|(?<=\w)\W")
 
 
 @cache
@@ -28,6 +33,28 @@ def _build_byte_alphabet() -> dict[str, bytes]:
 
 def _list_decoder_types(state: dict[str, Any]) -> set[str]:
     return {state["type"]}.union(*map(_list_decoder_types, state.get("decoders", [])))
+
+
+def check_token_ids(token_ids: Iterable[int], vocab_size: int, field: str) -> None:
+    """Raise FieldError if a client has sent an id that is outside the vocabulary."""
+    for token_id in token_ids:
+        if not 0 <= token_id < vocab_size:
+            # Python refuses to format an integer with thousands of digits.
+            subject = f"token id {token_id}" if abs(token_id) < 2**63 else "a token id"
+            raise FieldError(field, f"{subject} is outside 0 to {vocab_size - 1}.")
+
+
+def _find_cut(text: str, limit: int, encode: Callable[[str], list[int]]) -> tuple[int, str]:
+    """Return an offset near `limit` that no token spans, and the text to encode before it."""
+    if limit >= len(text):
+        return len(text), ""
+    boundaries = (m.start() for m in _CUT_CANDIDATE.finditer(text, limit, limit + _PIECE_CHARS))
+    for cut in chain(islice(boundaries, 32), range(limit, limit + _CONTEXT_CHARS)):
+        context = text[cut - _CONTEXT_CHARS : cut]
+        before = encode(context)
+        if encode(context + text[cut : cut + _CONTEXT_CHARS])[: len(before)] == before:
+            return cut, context
+    return limit, ""
 
 
 class Tokenizer:
@@ -51,38 +78,66 @@ class Tokenizer:
             token.content: i for i, token in self._added_tokens.items() if token.special
         }
         self.token_to_id: Callable[[str], int | None] = backend.token_to_id
+        self.id_to_token: Callable[[int], str | None] = backend.id_to_token
         self.token_to_bytes: Callable[[int], bytes] = cache(self._compute_token_bytes)
         spaced_id = backend.token_to_id("\u2581a")
         self.adds_leading_space = spaced_id is not None and backend.decode([spaced_id]) == "a"
         longest = max(map(len, backend.get_vocab()), default=1)
-        self._max_chars_per_token = longest * (_MAX_COMPOSED_CHARS if backend.normalizer else 1)
-        self.max_chars_per_word = max(self._max_chars_per_token, 1024)
+        max_chars_per_token = longest * (_MAX_COMPOSED_CHARS if backend.normalizer else 1)
+        self.max_chars_per_word = max(max_chars_per_token, 1024)
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(
+        self, text: str, *, add_special_tokens: bool, parse_special: bool = True
+    ) -> list[int]:
+        """Return a text's tokens. Without `parse_special`, the name of a special token is text."""
+        backend = self._backend if parse_special else self._plain_backend
         # The batch call releases the GIL, and the backend's `encode` does not.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def decode(self, token_ids: list[int]) -> str:
-        return str(self._backend.decode(token_ids, skip_special_tokens=False))
+    def encode_pieces(
+        self, text: str, *, add_special_tokens: bool, parse_special: bool = True
+    ) -> Iterator[list[int]]:
+        """Yield the tokens of `encode` a piece at a time, in memory that the text does not affect.
 
-    def is_surely_longer(self, text: str, num_tokens: int) -> bool:
-        """Return True if `text` has more than `num_tokens` tokens. It may miss a close case.
-
-        Encoding takes about a hundred times a text's size in memory, so a huge text is counted in
-        pieces, and only until it has passed the limit.
+        Each piece is encoded after the end of the one before, so that it does not count as the
+        start of a text. The tokens can differ from `encode`'s only in a run of over `_PIECE_CHARS`
+        characters that has no word boundary.
         """
-        if len(text) > num_tokens * self._max_chars_per_token:
-            return True
-        if len(text) <= max(_COUNTING_PIECE_CHARS, num_tokens):
-            return False
-        count = 0
-        for start in range(0, len(text), _COUNTING_PIECE_CHARS):
-            piece = text[start : start + _COUNTING_PIECE_CHARS]
-            count += len(self.encode(piece, add_special_tokens=False)) - _MAX_TOKENS_PER_CUT
-            if count > num_tokens:
-                return True
-        return False
+        if len(text) <= _PIECE_CHARS:
+            yield self.encode(
+                text, add_special_tokens=add_special_tokens, parse_special=parse_special
+            )
+            return
+        encode = partial(self.encode, add_special_tokens=False, parse_special=parse_special)
+        opening, closing = self.surrounding_ids if add_special_tokens else ([], [])
+        yield opening
+        start, context = 0, ""
+        while start < len(text):
+            end, next_context = _find_cut(text, start + _PIECE_CHARS, encode)
+            yield encode(context + text[start:end])[len(encode(context)) :]
+            start, context = end, next_context
+        yield closing
+
+    def encode_plain_text(self, text: str, *, starts_text: bool) -> Iterator[list[int]]:
+        """Yield the pieces of a text that has no special tokens, and may be the rest of another."""
+        # Any space that the tokenizer adds goes before the lead, which merges with nothing.
+        lead = "\u263a" if self.adds_leading_space and not starts_text else ""
+        pieces = self.encode_pieces(lead + text, add_special_tokens=False, parse_special=False)
+        yield next(filter(None, pieces), [])[len(self.encode(lead, add_special_tokens=False)) :]
+        yield from pieces
+
+    @cached_property
+    def surrounding_ids(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the model puts before a text, and those that it puts after."""
+        encoding = self._backend.encode("a")
+        start = encoding.special_tokens_mask.index(0)
+        end = start + encoding.special_tokens_mask.count(0)
+        return encoding.ids[:start], encoding.ids[end:]
+
+    def decode(self, token_ids: list[int]) -> str:
+        (text,) = self._backend.decode_batch([token_ids], skip_special_tokens=False)
+        return str(text)
 
     def detokenize_continuation(self, token_id: int, is_first: bool) -> bytes:
         """Return the bytes that a token adds to text that continues a prompt."""
@@ -93,6 +148,16 @@ class Tokenizer:
         """Return the bytes that a token adds to a chat message, which has no leading space."""
         data = self.detokenize_continuation(token_id, is_first)
         return data.removeprefix(b" ") if is_first and self.adds_leading_space else data
+
+    @cached_property
+    def _plain_backend(self) -> tokenizers.Tokenizer:
+        """A backend that reads the names of special tokens as text. It shares the vocabulary."""
+        backend = tokenizers.Tokenizer(self._backend.model)
+        for step in ("normalizer", "pre_tokenizer", "post_processor"):
+            setattr(backend, step, getattr(self._backend, step))
+        backend.add_tokens([token for _, token in sorted(self._added_tokens.items())])
+        backend.encode_special_tokens = True
+        return backend
 
     def _compute_token_bytes(self, token_id: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token_id)

@@ -1,0 +1,66 @@
+"""Assistant prefill: where in its turn the model stands when the client has begun that turn."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from berth.protocol.tool_calls.base import THINK_END, THINK_START, ParserFactory, ToolCallParser
+from berth.utils.validation import Json
+
+_TEXT_FIELDS = ("reasoning_content", "content")
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """The part of the assistant's turn that the prompt already holds.
+
+    Attributes:
+        in_reasoning: Whether the prompt ends inside a reasoning block.
+        text: The open block's text so far, or else the answer's.
+    """
+
+    in_reasoning: bool = False
+    text: str = ""
+
+    @classmethod
+    def find(cls, prompt: str, content: str) -> Self:
+        """Inspect a prompt that ends with `content`, which is empty for a new turn."""
+        if THINK_END in content:
+            return cls(False, content.rpartition(THINK_END)[2].lstrip())
+        if content.lstrip().startswith(THINK_START):
+            return cls(True, content.partition(THINK_START)[2])
+        header = prompt.rstrip().removesuffix(content.strip()).rstrip()
+        return cls(header.endswith(THINK_START), content)
+
+
+class ContinuationParser(ToolCallParser):
+    """Parses an output that continues `prefill`, and reports only the new text.
+
+    A tool call that the prefill has begun is reported whole, since a part of one is of no use.
+    """
+
+    def __init__(self, make_parser: ParserFactory, prefill: str) -> None:
+        self._parser = make_parser()
+        released = self._parser.parse_delta(prefill, last=False)
+        self._calls: list[Json] = released.get("tool_calls", [])
+        # The parser holds back text that may begin a marker. The client has that text already.
+        whole = make_parser().parse_delta(prefill, last=True)
+        self._held = {f: whole.get(f, "")[len(released.get(f, "")) :] for f in _TEXT_FIELDS}
+
+    def parse_delta(self, text: str, *, last: bool) -> Json:
+        delta = self._parser.parse_delta(text, last=last)
+        for field in filter(delta.get, _TEXT_FIELDS):
+            text, held = delta.pop(field), self._held[field]
+            self._held[field] = held[len(text) :] if held.startswith(text) else ""
+            if new_text := "" if held.startswith(text) else text.removeprefix(held):
+                delta[field] = new_text
+        if calls := self._calls:
+            for call in delta.get("tool_calls", ()):
+                if call["index"] == calls[-1]["index"]:
+                    calls[-1]["function"]["arguments"] += call["function"]["arguments"]
+                else:
+                    calls.append(call)
+            delta["tool_calls"], self._calls = calls, []
+        return delta
+
+    def finish_reason(self, reason: str | None) -> str | None:
+        return self._parser.finish_reason(reason)
