@@ -34,7 +34,7 @@ test-ray: $(KERNELS) .venv/test.group
 
 test-vllm: $(KERNELS) .venv/test.group $(VLLM)
 	$(BIN)/python -m tests.support.prefetch
-	BERTH_TEST_VLLM=$(VLLM) tests/offline $(BIN)/pytest tests/vllm/test_real_vllm.py $(ARGS)
+	BERTH_TEST_VLLM=$(VLLM) tests/offline $(BIN)/pytest tests/vllm/test_*.py $(ARGS)
 
 test-kernels: $(KERNELS) .venv/test.group
 	$(BIN)/pytest tests/kernels/emulated.py $(ARGS)

@@ -19,12 +19,16 @@ class ScriptedClient:
     def __init__(self, replies):
         self.replies = list(replies)
         self.requests = []
-        self.bodies = []  # as the translator wrote them
+        self.translated = []
+
+    @property
+    def bodies(self):
+        return [translated.body for translated in self.translated]
 
     @contextlib.asynccontextmanager
     async def send(self, request, translated):
         self.requests.append(request)
-        self.bodies.append(translated.body)
+        self.translated.append(translated)
         if isinstance(reply := self.replies.pop(0), Exception):
             raise reply
         yield reply

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from berth.protocol.errors import FieldError, shorten
+from berth.protocol.parsing import suggest_field
+from berth.protocol.requests import ChatRequest
 
 logger = logging.getLogger(__name__)
 
@@ -12,6 +14,7 @@ IGNORED_HEADER = "Berth-Ignored"
 _MAX_NAME_CHARS = 64
 _MAX_HEADER_CHARS = 2048  # Proxies refuse a response whose headers are larger than about 4 KiB.
 _MAX_LOGGED_NAMES = 1024
+_COMMON_FIELDS = [name for name, field in ChatRequest.model_fields.items() if not field.exclude]
 
 
 class IgnoredFieldReporter:
@@ -29,16 +32,22 @@ class IgnoredFieldReporter:
         if not fields:
             return {}
         if self._is_strict:
+            field = shorten(fields[0])
             problem = (
-                "is not a known field, or this model cannot use it. Leave it out, or serve without "
-                "--strict-requests."
+                "is unknown, or this model cannot use it, and the server has --strict-requests. "
+                f"Leave it out{suggest_field(field, _COMMON_FIELDS)}."
             )
-            raise FieldError(shorten(fields[0]), problem, code="unknown_parameter")
+            raise FieldError(field, problem, code="unknown_parameter")
         names = _escape_names(fields)
         for name in names:
             if name not in self._logged_names and len(self._logged_names) < _MAX_LOGGED_NAMES:
                 self._logged_names.add(name)
-                logger.info("Ignoring the request field '%s', which is unknown or unusable.", name)
+                logger.info(
+                    "Ignoring the request field '%s', which is unknown or which the model cannot "
+                    "use. The client can leave it out%s.",
+                    name,
+                    suggest_field(name, _COMMON_FIELDS),
+                )
         return {IGNORED_HEADER: ", ".join(names)}
 
 

@@ -114,8 +114,11 @@ class Router:
 
         return self._serve(model, prepare)
 
-    def tokenize(self, request: TokenizeRequest) -> ReplyContext:
-        """Have a model's engine tokenize a text or a conversation. The reply is as vLLM's."""
+    def tokenize(self, request: TokenizeRequest, *, is_counted: bool = True) -> ReplyContext:
+        """Have a model's engine tokenize a text or a conversation. The reply is as vLLM's.
+
+        A call that is only one step of a client's request should not be counted in the metrics.
+        """
         model, name = self.find_tokenizer(request.model, is_chat=request.chat is not None)
 
         def prepare(model: ManagedModel) -> _UpstreamRequest:
@@ -124,9 +127,9 @@ class Router:
             translated = model.translator.translate_tokenize(resolved)
             return _UpstreamRequest(resolved, translated, PendingRequest([], 1))
 
-        return self._serve(model, prepare)
+        return self._serve(model, prepare, is_counted)
 
-    def detokenize(self, request: DetokenizeRequest) -> ReplyContext:
+    def detokenize(self, request: DetokenizeRequest, *, is_counted: bool = True) -> ReplyContext:
         """Have a model's engine turn token ids into text. The reply is as vLLM's."""
         model, name = self.find_tokenizer(request.model, is_chat=False)
         resolved = request.model_copy(update={"model": name})
@@ -135,7 +138,7 @@ class Router:
             translated = model.translator.translate_detokenize(resolved)
             return _UpstreamRequest(resolved, translated, PendingRequest([], 1))
 
-        return self._serve(model, prepare)
+        return self._serve(model, prepare, is_counted)
 
     def transcribe(self, request: SpeechRequest, audio: Recording) -> ReplyContext:
         """Route a speech request. The reply is a `Transcript` as JSON, or a stream of events."""
@@ -163,7 +166,10 @@ class Router:
 
     @contextlib.asynccontextmanager
     async def _serve(
-        self, model: ManagedModel, prepare: Callable[[ManagedModel], _UpstreamRequest]
+        self,
+        model: ManagedModel,
+        prepare: Callable[[ManagedModel], _UpstreamRequest],
+        is_counted: bool = True,
     ) -> AsyncIterator[Reply]:
         """Keep the model loaded while one request runs, and record the request's metrics."""
         # A disconnect cancels this task, which skips both assignments below and so counts as 499.
@@ -174,6 +180,7 @@ class Router:
             upstream = prepare(model)  # first, so that an invalid request never loads a model
             headers = self.ignored_fields.report(upstream.translated.ignored_fields)
             async with self.manager.acquire(model.name) as loaded:
+                load_seconds = time.monotonic() - start_time
                 if loaded.translator is not model.translator:  # loading may change the engine
                     upstream = prepare(loaded)
                     headers = self.ignored_fields.report(upstream.translated.ignored_fields)
@@ -181,13 +188,14 @@ class Router:
                     upstream = await _finish_translation(loaded.pool, upstream)
                 async with _forward(loaded.pool, upstream) as reply:
                     body = self.metrics.observe_body(model.name, reply.body, start_time)
-                    yield reply._replace(body=body, headers=headers)
+                    yield reply._replace(body=body, headers=headers, load_seconds=load_seconds)
                     status = reply.status
         except ApiError as error:
             status = error.status
             raise
         finally:
-            self.metrics.observe_request(model.name, status, start_time)
+            if is_counted:
+                self.metrics.observe_request(model.name, status, start_time)
             self._num_in_flight -= 1
             if not self._num_in_flight:
                 self.idle.set()

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import re
 from collections.abc import Iterator, Mapping
 
 from pydantic_core import to_json
@@ -44,8 +45,10 @@ class ApiError(Exception):
     def rename_field(self, client_names: Mapping[str, str]) -> None:
         """Name the field at fault as the client spelled it."""
         if self.param and (name := client_names.get(self.param)):
-            if str(self).startswith(f"{self.param}: "):
-                self.args = (name + str(self).removeprefix(self.param),)
+            # The path inside the field goes too, since the client's field may have another shape.
+            path = re.compile(rf"{re.escape(self.param)}(?:[.\[]\S*)?(?=: )")
+            if match := path.match(str(self)):
+                self.args = (name + str(self)[match.end() :],)
             self.param = name
 
 

@@ -128,7 +128,7 @@ def _decode_chunk(chunk: Json) -> list[GenerationEvent]:
 
 def _decode_chat_choice(index: int, choice: Json) -> Iterator[GenerationEvent]:
     message = choice.get("delta") or choice.get("message") or {}
-    if reasoning := message.get("reasoning_content"):
+    if reasoning := message.get("reasoning_content") or message.get("reasoning"):  # or vLLM's
         yield ReasoningDelta(index, reasoning)
     yield from _decode_text(index, message.get("content") or "", choice)
     for position, call in enumerate(message.get("tool_calls") or ()):

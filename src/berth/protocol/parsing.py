@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import re
+from collections.abc import Iterable
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -87,6 +88,20 @@ def validate_request(request_type: type[RequestT], content: Json) -> RequestT:
         raise field_error from error
 
 
+def refuse_unknown_fields(request: TolerantModel) -> None:
+    """Raise FieldError for an unknown field, where ignoring it could not be reported."""
+    for field in map(shorten, request.unknown_fields):
+        suggestion = suggest_field(field, type(request).model_fields)
+        problem = f"is not a known field. Leave it out{suggestion}."
+        raise FieldError(field, problem, code="unknown_parameter")
+
+
+def suggest_field(field: str, known_fields: Iterable[str]) -> str:
+    """Return the end of a sentence that offers a similar field, or nothing."""
+    similar = difflib.get_close_matches(field, set(known_fields) - {field}, n=1, cutoff=0.8)
+    return f", or use {similar[0]}" if similar else ""
+
+
 def _to_field_error(
     request_type: type[BaseModel], content: Json, error: ValidationError
 ) -> FieldError:
@@ -95,9 +110,8 @@ def _to_field_error(
     path, problem = describe_error(error, content)
     if first["type"] == "extra_forbidden":
         problem, code = "is not a known field. Leave it out", "unknown_parameter"
-        similar = difflib.get_close_matches(field, request_type.model_fields, n=1, cutoff=0.8)
-        if similar and len(first["loc"]) == 1:
-            problem += f", or use {similar[0]}"
+        if len(first["loc"]) == 1:
+            problem += suggest_field(field, request_type.model_fields)
     field_error = FieldError(shorten(path), f"{shorten(problem, 180)}.", code=code)
     nested = _NESTED_PARAM.match(shorten(path))
     field_error.param = nested[0] if nested else field

@@ -23,3 +23,4 @@ class Reply(NamedTuple):
     media_type: str = "application/json"  # of a whole body; a stream has its front end's
     headers: dict[str, str] | None = None
     queued_seconds: float = 0  # how long the request waited for a replica
+    load_seconds: float = 0  # how long it waited, before that, for its model to load

@@ -89,7 +89,7 @@ class StreamOptions(TolerantModel):
     include_obfuscation: bool = Field(default=False, exclude=True)
     """OpenAI pads events to hide their sizes. Berth never does, and reports `true` as ignored."""
     continuous_usage_stats: bool = False
-    """Load testers send this vLLM option. The built-in engine accepts it, and ignores it."""
+    """vLLM puts the usage in every chunk, and the built-in engine in a chat's opening chunks."""
 
 
 class GenerationRequest(TolerantModel):
@@ -354,8 +354,11 @@ class ChatRequest(GenerationRequest):
         Afterwards `continue_final_message` is None only if the engine's own default applies.
         """
         if variables := defaults.get("chat_template_kwargs"):
-            # The request's own fields override a recipe's variables of the same name.
-            variables = {k: v for k, v in variables.items() if k not in self._thinking_fields}
+            # A request that asks for thinking, or for none, overrides the recipe's choice.
+            overridden = {"reasoning_effort"} if self.reasoning_effort else set()
+            if self.reasoning_effort or self.enable_thinking is not None:
+                overridden |= {"enable_thinking", "thinking"}
+            variables = {k: v for k, v in variables.items() if k not in overridden}
             update["chat_template_kwargs"] = variables | self.chat_template_kwargs
         default = update.pop("continue_final_message", None)
         if self.continue_final_message is not None:
@@ -366,10 +369,6 @@ class ChatRequest(GenerationRequest):
             update["continue_final_message"] = False
         elif default is not None and self.ends_with_assistant_text:
             update["continue_final_message"] = default
-
-    @property
-    def _thinking_fields(self) -> set[str]:
-        return {"reasoning_effort", "enable_thinking"} & self.model_fields_set
 
     @property
     def callable_tools(self) -> list[Json]:

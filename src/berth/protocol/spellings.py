@@ -75,8 +75,8 @@ def _read_structured_outputs(value: Any) -> Json:
 
 
 def _read_response_format(value: Any) -> Json:
-    """llama-server reads an object with no type as plain text."""
-    return {} if value == {} else {"response_format": value}
+    """Plain text is the default, and gives way to a schema in another field."""
+    return {} if value in ({}, {"type": "text"}) else {"response_format": value}
 
 
 def _read_logit_bias(value: Any) -> Json:

@@ -18,6 +18,7 @@ from berth.controller.prepare import PreparedPlan
 from berth.controller.process import ProcessTree, run_supervised
 from berth.controller.threads import has_unfinished_threads
 from berth.errors import InputError
+from berth.server.client_environ import build_client_environ
 
 
 @dataclass(frozen=True)
@@ -118,11 +119,7 @@ def run_for_command(runtime: ServerRuntime, config: ServeConfig, command: Sequen
 
     async def main() -> int:
         server = await runtime.start(require_all=True)
-        environ = {**config.environ, "OPENAI_BASE_URL": f"{server.url}/v1"}
-        if config.server.api_key:
-            environ["OPENAI_API_KEY"] = environ["BERTH_API_KEY"] = config.server.api_key[0]
-        elif not environ.get("OPENAI_API_KEY"):
-            environ["OPENAI_API_KEY"] = "EMPTY"  # OpenAI's clients refuse to start without one.
+        environ = build_client_environ(config, server.url, server.plan)
         async with run_supervised(command, environ) as tree:
             runner.on_signal = lambda signal_number: _forward_signal(signal_number, tree)
             status = await asyncio.shield(tree.exited)

@@ -13,7 +13,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 COMMON_CASES = [
     ("max_tokens", {"max_tokens": "10"}),
     ("max_tokens", {"max_tokens": True}),
-    ("max_tokens", {"max_tokens": 0}),
+    ("max_tokens", {"max_tokens": -3}),
     ("max_tokens", {"max_tokens": 1.5}),
     ("min_tokens", {"min_tokens": 9, "max_tokens": 8}),
     ("temperature", {"temperature": math.nan}),
@@ -24,14 +24,17 @@ COMMON_CASES = [
     ("seed", {"seed": 2**64}),
     ("stream", {"stream": "yes"}),
     ("stream_options.include_usage", {"stream_options": {"include_usage": 1}}),
-    ("stop", {"stop": [""]}),
+    ("stop", {"stop": ["a" * 1025]}),
     ("stop", {"stop": 5}),
     ("num_beams", {"num_beams": 0}),
     ("num_beams", {"num_beams": 10_000}),
     ("num_beams", {"num_beams": 10_000, "stream": True}),
     ("beam_width", {"beam_width": -1}),
     ("beam_size", {"num_beams": 2, "beam_size": 3}),
-    ("num_beam", {"num_beam": 2}),
+    ("temperature", {"temperature": 2.5}),
+    ("repeat_penalty", {"repeat_penalty": "high"}),
+    ("guided_regex", {"guided_regex": 5}),
+    ("bad_words", {"bad_words": ["the"]}),
     ("n", {"num_beams": 2, "n": 3}),
     ("n", {"num_beams": 1, "n": 2}),
     ("n", {"use_beam_search": True, "n": 65}),
@@ -52,7 +55,7 @@ COMPLETION_CASES = [
     *(("prompt", {"prompt": bad}) for bad in ([49152], [-1], [[1], [2**70]], [1] * 512)),
     *(("prompt", {"prompt": "word " * count}) for count in (600, 2_000_000)),
     ("logprobs", {"logprobs": 21}),
-    ("echo", {"echo": True, "logprobs": 1}),
+    ("echo", {"echo": True, "suffix": "end"}),
     ("suffix", {"suffix": "end"}),
 ]
 CHAT_CASES = [
@@ -79,7 +82,9 @@ def check_refusal(server, route, param, body):
     error = answer["error"]
     assert status == (404 if error["code"] == "model_not_found" else 400)
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
-    assert error["message"].startswith(param or "The body") and len(error["message"]) < 300
+    is_too_long = error["code"] == "context_length_exceeded"
+    start = "This model's maximum context length is 512" if is_too_long else param or "The body"
+    assert error["message"].startswith(start) and len(error["message"]) < 300
 
 
 @pytest.mark.parametrize(("route", "param", "body"), CASES, ids=[f"{c[0]}-{c[1]}" for c in CASES])

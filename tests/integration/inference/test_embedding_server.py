@@ -10,6 +10,7 @@ import pytest
 
 import berth
 from berth.errors import InputError
+from tests.support.checkpoints import edit_json
 from tests.support.servers import fetch, run_server
 
 PROSE = " ".join((Path(__file__).parents[2] / "support/prose.txt").read_text().split())
@@ -94,3 +95,22 @@ def test_an_unsupported_sentence_transformers_module_is_refused(minilm, tmp_path
     (folder / "modules.json").write_text(json.dumps([*modules, {"type": "models.Dense"}]))
     with pytest.raises(InputError, match="Normalize, Dense"):
         berth.plan(folder)
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_a_default_prompt_is_applied_as_sentence_transformers_does(
+    minilm, tmp_path, include_prompt
+):
+    from sentence_transformers import SentenceTransformer
+
+    folder = shutil.copytree(minilm, tmp_path / "model")
+    prompts = {"query": "Find passages for: ", "document": "passage: "}
+    edit_json(
+        folder / "config_sentence_transformers.json", prompts=prompts, default_prompt_name="query"
+    )
+    edit_json(folder / "1_Pooling/config.json", include_prompt=include_prompt)
+    model, texts = SentenceTransformer(str(folder), device="cpu"), ["The cat sat.", PROSE]
+    with run_server(folder, "--name", "mini", "--truncate-embeddings") as server:
+        for name in (None, "document"):
+            found = embed(server, texts, extra_body={"prompt_name": name})
+            assert (found * model.encode(texts, prompt_name=name)).sum(1).min() > 0.9999

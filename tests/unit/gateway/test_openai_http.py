@@ -5,6 +5,7 @@ import errno
 import pytest
 from starlette.testclient import TestClient
 
+from berth.config.settings import ServerConfig
 from tests.support.scripted_gateway import json_reply, make_gateway, make_model, make_replica
 
 
@@ -32,3 +33,20 @@ def test_a_full_disk_during_an_upload_gives_507(writer, monkeypatch):
     client = TestClient(make_gateway(make_model(task="speech")).app)
     response = client.post("/v1/audio/transcriptions", files={"file": b"audio"})
     assert (response.status_code, response.json()["error"]["code"]) == (507, "disk_full")
+
+
+@pytest.mark.parametrize(
+    ("fields", "limit"), [({}, -1), ({"truncate_prompt_tokens": 9}, 9), ({"truncate": False}, None)]
+)
+def test_truncating_embeddings_can_be_a_models_default(fields, limit):
+    model = make_model(replica := make_replica(json_reply({})), task="embedding")
+    model.config.truncates_embeddings = True
+    TestClient(make_gateway(model).app).post("/v1/embeddings", json={"input": "a"} | fields)
+    assert replica.client.bodies[0]["truncate_prompt_tokens"] == limit
+
+
+def test_a_model_card_has_lemonades_fields_and_takes_anthropics_key_header():
+    gateway = make_gateway(make_model(task="embedding"), config=ServerConfig(api_key=("k",)))
+    response = TestClient(gateway.app).get("/api/v1/models", headers={"x-api-key": "k"})
+    (card,) = response.json()["data"]
+    assert (card["downloaded"], card["labels"], card["recipe"]) == (True, ["embeddings"], "builtin")

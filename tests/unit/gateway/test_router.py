@@ -117,3 +117,20 @@ def test_streamed_tokens_are_counted(last_chunks, prompt_tokens, completion_toke
         "completion_tokens": completion_tokens,
         "cached_tokens": 0,
     }
+
+
+@pytest.mark.parametrize(
+    ("asked", "found"),
+    [("a:latest", "a"), ("b", "b:latest"), ("whisper-1", "ears"), ("", "a")],
+)
+def test_the_names_that_other_servers_clients_use_find_a_model(asked, found):
+    models = [make_model(name="a"), make_model(name="b:latest")]
+    router = make_gateway(*models, make_model(name="ears", task="speech")).router
+    assert router.find_model(asked)[1] == found
+
+
+def test_a_model_that_is_named_whisper_1_keeps_its_name():
+    models = [make_model(name=name, task="speech") for name in ("ears", "whisper-1")]
+    assert make_gateway(*models).router.find_model("whisper-1")[1] == "whisper-1"
+    with pytest.raises(ApiError, match="not served"):
+        make_gateway(make_model()).router.find_model("whisper-1")

@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
 
+from starlette.requests import Request
+
 from berth.config.settings import ServerConfig
 from berth.gateway.frontends.writer import ResponseWriter, write_reply
 from berth.gateway.router import Router
+from berth.http.access import find_key
 from berth.http.bodies import BodyReader
 from berth.http.frontend import Frontend, ReplyContext
 from berth.protocol.errors import ApiError
@@ -14,6 +17,8 @@ from berth.protocol.fields import TolerantModel, TolerantT
 from berth.protocol.parsing import validate_request
 from berth.protocol.requests import ChatRequest, GenerationRequest
 from berth.utils.validation import Json
+
+_PROXY_HEADER_PREFIXES = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 
 
 class GatewayFrontend(Frontend):
@@ -53,7 +58,7 @@ class GatewayFrontend(Frontend):
     def respond(self, request: GenerationRequest, writer: ResponseWriter) -> ReplyContext:
         """Route a request, and have `writer` write the response, as a stream if it asks for one.
 
-        The writer gets a model's reasoning apart from its answer, since each API has a place for it.
+        The writer gets a model's reasoning apart from its answer, which each API keeps apart.
         """
         if isinstance(request, ChatRequest) and request.split_reasoning is None:
             request = request.model_copy(update={"split_reasoning": True})
@@ -61,6 +66,30 @@ class GatewayFrontend(Frontend):
             options = request.stream_options.model_copy(update={"include_usage": True})
             request = request.model_copy(update={"stream_options": options})
         return write_reply(self.router.generate(request), writer, request.client_names)
+
+    def is_admin(self, request: Request) -> bool:
+        """An admin has the admin key or, on a server with no keys at all, is on this machine."""
+        if self.config.admin_key:
+            return find_key(self.read_api_key(request.headers), [self.config.admin_key]) is not None
+        return not self.config.api_key and _is_local(request)
+
+    def may_unload(self, request: Request) -> bool:
+        """On a server with API keys and no admin key, any key may unload a model."""
+        return bool(self.config.api_key and not self.config.admin_key) or self.is_admin(request)
+
+    def admin_error(self, action: str) -> ApiError:
+        fix = "Send it" if self.config.admin_key else "Set one with --admin-key, and send it"
+        message = f"{action} requires the admin key. {fix} as {self.describe_key_header()}."
+        return ApiError(message, status=403, code="admin_key_required")
+
+
+def _is_local(request: Request) -> bool:
+    # Behind a proxy on this machine, every client would seem to be local.
+    is_proxied = any(name.startswith(_PROXY_HEADER_PREFIXES) for name in request.headers)
+    if is_proxied or not request.client:
+        return False
+    hosts = (request.client.host.removeprefix("::ffff:"), request.url.hostname or "")
+    return all(ServerConfig(host=host).is_loopback for host in hosts)
 
 
 @cache

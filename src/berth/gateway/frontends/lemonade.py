@@ -9,10 +9,8 @@ from starlette.responses import JSONResponse, Response
 
 from berth.config.importers.lemonade import parse_load_options
 from berth.config.options import LOAD_OPTIONS
-from berth.config.settings import ServerConfig
 from berth.controller.manager import ManagedModel
 from berth.gateway.frontends.base import GatewayFrontend, get_version
-from berth.http.access import find_key
 from berth.http.bodies import read_small_json
 from berth.http.frontend import ApiRoute
 from berth.protocol.errors import ApiError, FieldError, shorten
@@ -22,7 +20,6 @@ from berth.utils.validation import Json
 
 _OPTIONS = {option.key: option for option in LOAD_OPTIONS}
 _V1_ALIASES = dict.fromkeys(("/api/v1/", "/api/v0/", "/v0/"), "/v1/")  # for OpenAI's routes too
-_PROXY_HEADER_PREFIXES = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 _MODEL_TYPES = {"text": "llm", "speech": "transcription", "embedding": "embedding"}
 
 _Name = Annotated[str, Field(pattern=r"^[^\x00]*$")]  # it may be used as a path
@@ -67,8 +64,8 @@ class LemonadeFrontend(GatewayFrontend):
             problem = f"is not a load option. Use one of {', '.join(_OPTIONS)}."
             raise FieldError(shorten(min(unknown)), problem, code="unknown_parameter")
         served = self._find_served_model(source)
-        if (options or not served) and not self._is_admin(request):
-            raise self._admin_error("Adding a model or changing its options")
+        if (options or not served) and not self.is_admin(request):
+            raise self.admin_error("Adding a model or changing its options")
         if served and body.name and body.name not in served.names:
             raise FieldError("name", f"cannot be changed. Unload {served.name!r} first.")
         model = served.name if served else source
@@ -82,10 +79,8 @@ class LemonadeFrontend(GatewayFrontend):
         name = validate_request(UnloadRequest, await read_small_json(request)).get_model()
         manager = self.router.manager
         models = [self.router.find_model(name)[0]] if name else list(manager.list())
-        # On a server with API keys and no admin key, any key may unload.
-        any_key_suffices = self.config.api_key and not self.config.admin_key
-        if not (any_key_suffices or self._is_admin(request)):
-            raise self._admin_error("Unloading a model")
+        if not self.may_unload(request):
+            raise self.admin_error("Unloading a model")
         for model in models:
             await manager.unload(model.name)
         message = f"Unloaded {models[0].name if name else 'every model'}"
@@ -118,26 +113,6 @@ class LemonadeFrontend(GatewayFrontend):
             if error.code != "model_not_found":
                 raise
             return None
-
-    def _is_admin(self, request: Request) -> bool:
-        """An admin has the admin key or, on a server with no keys at all, is on this machine."""
-        if self.config.admin_key:
-            return find_key(self.read_api_key(request.headers), [self.config.admin_key]) is not None
-        return not self.config.api_key and _is_local(request)
-
-    def _admin_error(self, action: str) -> ApiError:
-        fix = "Send it" if self.config.admin_key else "Set one with --admin-key, and send it"
-        message = f"{action} requires the admin key. {fix} as {self.describe_key_header()}."
-        return ApiError(message, status=403, code="admin_key_required")
-
-
-def _is_local(request: Request) -> bool:
-    # Behind a proxy on this machine, every client would seem to be local.
-    is_proxied = any(name.startswith(_PROXY_HEADER_PREFIXES) for name in request.headers)
-    if is_proxied or not request.client:
-        return False
-    hosts = (request.client.host.removeprefix("::ffff:"), request.url.hostname or "")
-    return all(ServerConfig(host=host).is_loopback for host in hosts)
 
 
 def _describe_model(model: ManagedModel, idle_seconds: float) -> Json:

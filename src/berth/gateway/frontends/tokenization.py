@@ -106,7 +106,8 @@ class TokenizationFrontend(GatewayFrontend):
         _, name = self.router.find_model(chat.model, "text")
         async with self.router.tokenize(TokenizeRequest(model=name, chat=chat)) as tokenized:
             tokens = from_json(read_body(tokenized))["tokens"]
-        async with self.router.detokenize(DetokenizeRequest(model=name, tokens=tokens)) as reply:
+        second_step = DetokenizeRequest(model=name, tokens=tokens)
+        async with self.router.detokenize(second_step, is_counted=False) as reply:
             prompt = from_json(read_body(reply))["prompt"]
         yield Reply(to_json({"prompt": prompt}), headers=tokenized.headers)
 

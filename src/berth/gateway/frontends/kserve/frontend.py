@@ -243,12 +243,14 @@ class KServeFrontend(GatewayFrontend):
 
         # With `"stream": false`, the streaming route sends the whole text as one event.
         stream = fields.pop("stream", True) is not False and as_sse
-        async with self.service.generate(model, fields, stream=stream) as chunks:
+        async with self.service.generate(model, fields, stream=stream) as (chunks, headers):
             if as_sse:
-                yield Reply(encode_event(encode(outputs)) async for outputs in chunks)
+                events = (encode_event(encode(outputs)) async for outputs in chunks)
+                yield Reply(events, headers=headers)
                 return
             (content,) = [encode(outputs) async for outputs in chunks]
-        yield Reply(content)  # outside the block, so the statistics are recorded before it is sent
+        # This is outside the block, so that the statistics are recorded before the reply is sent.
+        yield Reply(content, headers=headers)
 
 
 def _get_model_id(request: Request) -> ModelId:

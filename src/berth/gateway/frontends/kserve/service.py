@@ -22,6 +22,7 @@ from berth.gateway.router import Router
 from berth.protocol.errors import ApiError, FieldError, report_full_disk, shorten
 from berth.protocol.events import decode_reply, read_body
 from berth.protocol.limits import RequestLimits
+from berth.protocol.parsing import refuse_unknown_fields
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.transcripts import Transcript
 from berth.utils.validation import Json
@@ -93,7 +94,7 @@ class KServeService:
             return
         fields = text.read_fields(request)
         stream = bool(fields.pop("stream", False)) and allow_stream
-        async with self.generate(request.model, fields, stream=stream) as chunks:
+        async with self.generate(request.model, fields, stream=stream, strict=True) as (chunks, _):
             async for outputs in chunks:
                 yield [
                     Tensor.from_values(name, specs[name].datatype, values)
@@ -103,17 +104,24 @@ class KServeService:
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, model_id: ModelId, fields: Mapping[str, Any], *, stream: bool
-    ) -> AsyncIterator[AsyncIterator[dict[str, list[Any]]]]:
-        """Run a completion. For each chunk, the iterator gives each output's value per choice."""
+        self, model_id: ModelId, fields: Mapping[str, Any], *, stream: bool, strict: bool = False
+    ) -> AsyncIterator[tuple[AsyncIterator[dict[str, list[Any]]], dict[str, str] | None]]:
+        """Run a completion, and yield its chunks and the headers for an HTTP response.
+
+        Each chunk has each output's value per choice. `strict` refuses an unknown field, as Triton
+        refuses an unknown tensor.
+        """
         model = self._find_model(model_id)
         with self._statistics[model.name].measure() as timer:
             with_scores = model.capabilities.beam_scores
             request = text.build_request(model_id.name, fields, stream, with_scores)
+            if strict:
+                refuse_unknown_fields(request)
             self._limits.check_list_lengths({"stop": request.stop})
             timer.end_phase("compute_input")
             async with self._router.generate(request) as reply:
-                yield (text.build_outputs(chunk, request.n) async for chunk in decode_reply(reply))
+                chunks = decode_reply(reply)
+                yield (text.build_outputs(each, request.n) async for each in chunks), reply.headers
             timer.end_phase("compute_infer", reply.queued_seconds)
 
     async def _transcribe(self, model: ManagedModel, request: InferenceRequest) -> Tensor:

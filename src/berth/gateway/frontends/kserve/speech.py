@@ -14,7 +14,7 @@ from berth.gateway.frontends.kserve.tensors import (
     TensorSpec,
 )
 from berth.protocol.errors import FieldError, shorten
-from berth.protocol.parsing import validate_request
+from berth.protocol.parsing import refuse_unknown_fields, validate_request
 from berth.protocol.requests import BEAM_WIDTH_FIELDS
 from berth.protocol.speech import SpeechRequest
 from berth.utils.validation import Json
@@ -64,6 +64,7 @@ def build_requests(
         if "NUM_BEAMS" in row:  # a row's own width overrides the request's, under any of its names
             fields |= dict.fromkeys(BEAM_WIDTH_FIELDS) | {"num_beams": row["NUM_BEAMS"]}
         speech = validate_request(SpeechRequest, fields | {"model": request.model.name})
+        refuse_unknown_fields(speech)
         rows.append((speech, _load_row(samples, row.get("WAV_LENS"), max_seconds)))
     return rows
 
