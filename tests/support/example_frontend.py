@@ -4,27 +4,26 @@
 on each line, and reports an error as `{"problem": ..., "status": ...}`.
 """
 
-import contextlib
-from collections.abc import AsyncIterator
-
 from pydantic import BaseModel
 from pydantic_core import to_json
 from starlette.requests import Request
 
 from berth.gateway.frontends.base import GatewayFrontend
+from berth.gateway.frontends.writer import ResponseWriter
 from berth.http.frontend import ApiRoute, ReplyContext
 from berth.protocol.errors import ApiError
-from berth.protocol.events import Finish, GenerationEvent, TextDelta, Usage, decode_reply
-from berth.protocol.parsing import validate_request
-from berth.protocol.reply import Reply
+from berth.protocol.events import Finish, GenerationEvent, TextDelta, Usage
+from berth.protocol.fields import TolerantModel
 from berth.protocol.requests import ChatRequest
+from berth.utils.validation import Json
 
 
-class Question(BaseModel):
+class Question(TolerantModel):
     """A question for a model."""
 
     question: str
     model: str | None = None
+    stream: bool = True
 
 
 class Problem(BaseModel):
@@ -52,28 +51,35 @@ class ExampleFrontend(GatewayFrontend):
     async def ask(self, request: Request) -> ReplyContext:
         """Answer a question."""
         body = await self.bodies.parse(Question, request)
-        fields = {
-            "model": body.model,
-            "messages": [{"role": "user", "content": body.question}],
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        return self._answer(validate_request(ChatRequest, fields))
+        messages = [{"role": "user", "content": body.question}]
+        fields = {"model": body.model, "messages": messages, "stream": body.stream}
+        chat = self.convert(body, ChatRequest, fields, client_names={"messages": "question"})
+        return self.respond(chat, AnswerWriter(self))
 
-    @contextlib.asynccontextmanager
-    async def _answer(self, request: ChatRequest) -> AsyncIterator[Reply]:
-        async with self.router.generate(request) as reply:
-            yield Reply(self._write_lines(decode_reply(reply)))
 
-    async def _write_lines(
-        self, chunks: AsyncIterator[list[GenerationEvent]]
-    ) -> AsyncIterator[bytes]:
-        async for events in chunks:
-            for event in events:
-                match event:
-                    case TextDelta():
-                        yield self.frame_event(to_json({"text": event.text}))
-                    case Finish():
-                        yield self.frame_event(to_json({"done": event.reason}))
-                    case Usage():
-                        yield self.frame_event(to_json({"tokens": event.completion_tokens}))
+class AnswerWriter(ResponseWriter):
+    """Writes a line for each event, or else the whole answer as one object."""
+
+    def __init__(self, frontend: ExampleFrontend) -> None:
+        self._frontend = frontend
+        self._pieces: list[str] = []
+
+    def add(self, event: GenerationEvent) -> bytes:
+        match event:
+            case TextDelta():
+                self._pieces.append(event.text)
+                return self._frontend.frame_event(to_json({"text": event.text}))
+            case Finish():
+                return self._frontend.frame_event(to_json({"done": event.reason}))
+            case Usage():
+                return self._frontend.frame_event(to_json({"tokens": event.completion_tokens}))
+        return b""
+
+    def finish(self) -> bytes:
+        return b""
+
+    def fail(self, error: ApiError) -> bytes:
+        return self._frontend.frame_event(self._frontend.format_error(error))
+
+    def build_body(self) -> Json:
+        return {"text": "".join(self._pieces)}

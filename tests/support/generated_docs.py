@@ -49,7 +49,7 @@ ERROR_CODES = {
     "not_ready": "The model is still starting. The response has `Retry-After`.",
     "origin_not_allowed": "The `Origin` header is not allowed. See `--allow-origin`.",
     "overloaded": "The queue or the memory for bodies is full. The response has `Retry-After`.",
-    "unknown_parameter": "The request has a field that Berth does not know.",
+    "unknown_parameter": "The request has an unknown field, on a server with `--strict-requests` or on a route that must refuse it.",
     "unsupported_task": "The model does not support this route, as with audio for a text model.",
 }
 

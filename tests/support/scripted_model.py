@@ -24,6 +24,7 @@ _CUE_SCORE = 30  # Each cue's attention score is this far above that of the cue 
 
 GREETING = ["Hello", " there", ", friend."]
 ANSWER = ["It is", " sunny", " in Oslo", " today."]
+CODE = ["    return", " a + b"]
 REASONING = ["<think>", "The user", " asks about", " the sky.", "</think>", "Blue", ", mostly."]
 # The template of the `agent_server` fixture. Like Qwen3's, it has tools and thinking.
 AGENT_TEMPLATE = CHATML_WITH_TOOLS.replace(
@@ -43,6 +44,7 @@ def call_script(name, arguments):
 
 
 AGENT_SCRIPTS = {
+    **dict.fromkeys(("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"), CODE),
     "Think first.": REASONING,
     "<think></think>": GREETING,
     "What is the weather?": call_script("weather", {"city": "Oslo"}),

@@ -30,7 +30,7 @@ LogLevel = Annotated[
 def serve(
     models: Models, name: Names = None, log_level: LogLevel = "info", **options: object
 ) -> None:
-    """Serve models over an OpenAI-compatible API until stopped."""
+    """Serve models over OpenAI's, Anthropic's and Ollama's APIs until stopped."""
     from berth.config.serve_config import read_serve_config
     from berth.launch import serve_until_signal
 
@@ -49,8 +49,8 @@ def run(
 ) -> None:
     """Serve models for as long as one command runs.
 
-    Give the command after `--`. It finds the server in OPENAI_BASE_URL, and Berth exits with the
-    command's status.
+    Give the command after `--`. It finds the server in OPENAI_BASE_URL, ANTHROPIC_BASE_URL or
+    OLLAMA_HOST, and Berth exits with the command's status.
     """
     from berth.config.serve_config import read_serve_config
     from berth.launch import run_command

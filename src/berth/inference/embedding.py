@@ -36,7 +36,7 @@ class EmbeddingProcessor:
 
     def __init__(self, config: EngineConfig) -> None:
         self.model_config = config.checkpoint.parse_config(BertConfig)
-        self._tokenizer = Tokenizer(config.checkpoint.tokenizer())
+        self.tokenizer = Tokenizer(config.checkpoint.tokenizer())
         self._max_model_len = config.max_model_len
         # The prompts that pooling leaves out, longest first. The gateway has put one in the text.
         prompts = filter(None, config.checkpoint.embedding_prompts.prompts.values())
@@ -71,9 +71,9 @@ class EmbeddingProcessor:
 
     def _encode(self, text: str, max_len: int) -> list[int]:
         # Text beyond this cannot fit, and cutting it bounds the tokenizer's work.
-        text = text.strip()[: (max_len + 1) * self._tokenizer.max_chars_per_word]
+        text = text.strip()[: (max_len + 1) * self.tokenizer.max_chars_per_word]
         text = text.lower() if self.model_config.sentence.do_lower_case else text
-        return self._tokenizer.encode(text, add_special_tokens=True)
+        return self.tokenizer.encode(text, add_special_tokens=True)
 
     def stack_vectors(self, vectors: list[Vector], dimensions: int | None) -> NDArray[np.float32]:
         """Return one row for each vector, cut to `dimensions`, and normalized as configured."""

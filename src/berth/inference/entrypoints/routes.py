@@ -236,7 +236,7 @@ class EmbeddingFrontend(TokenizingFrontend):
         self._model_name, self._processor = str(config.checkpoint.path), EmbeddingProcessor(config)
         embedder, mode = load_embedder(config), self._processor.model_config.sentence.pooling_mode
         self.engine = EmbeddingBatcher(embedder, mode, config.max_num_batched_tokens)
-        self._tokenizer = self._processor._tokenizer
+        self._tokenizer = self._processor.tokenizer
         self._vocab_size = self._processor.model_config.vocab_size
 
     @ApiRoute("POST", EmbeddingRequest.route)
