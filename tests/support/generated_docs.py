@@ -41,6 +41,7 @@ ERROR_CODES = {
     "disk_full": "The server has no disk space for an upload.",
     "draining": "The server is shutting down.",
     "host_not_allowed": "The `Host` header is not allowed. See `--allow-host`.",
+    "image_not_supported": "The request has an image, and the model reads only text.",
     "invalid_api_key": "The API key is missing or wrong.",
     "invalid_json": "The body is not a JSON object.",
     "limit_exceeded": "The request exceeds [a limit](request-limits.md).",
@@ -49,7 +50,7 @@ ERROR_CODES = {
     "not_ready": "The model is still starting. The response has `Retry-After`.",
     "origin_not_allowed": "The `Origin` header is not allowed. See `--allow-origin`.",
     "overloaded": "The queue or the memory for bodies is full. The response has `Retry-After`.",
-    "unknown_parameter": "The request has an unknown field, on a server with `--strict-requests` or on a route that must refuse it.",
+    "unknown_parameter": "A field is unknown, and the route or `--strict-requests` refuses it.",
     "unsupported_task": "The model does not support this route, as with audio for a text model.",
 }
 

@@ -113,6 +113,7 @@ def _build_tensors(tokenizer, words, cues, scripts):
             head[
                 tokenizer.token_to_id(piece), [dims.get(previous, 0), first_script_dim + number]
             ] = 8
+    head[:, [dims[cue] for cue in cues]] += head[:, :1]  # A prompt may also end with a cue.
     for number, script in enumerate(scripts):
         for previous in [None, *script]:
             scores = head[:, dims.get(previous, 0)] + head[:, first_script_dim + number]

@@ -411,7 +411,7 @@ class ChatRequest(GenerationRequest):
         for index, message in enumerate(self.messages):
             if not isinstance(message.content, str):
                 problem = "has an image, but this model supports only text."
-                raise FieldError(f"messages[{index}].content", problem)
+                raise FieldError(f"messages[{index}].content", problem, code="image_not_supported")
 
 
 class EmbeddingRequest(TolerantModel):
