@@ -4,7 +4,7 @@ No field is silently dropped. One that the engine would ignore is emulated, or r
 would be wrong without it, or else reported to the client as ignored.
 """
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -53,6 +53,8 @@ class TranslatedRequest:
         prepare: Finishes a translation that must first ask the engine something, such as a text's
             tokens. If it is set, `body` is unused.
         ignored_fields: The fields that will have no effect, as the client spelled them.
+        read_stream: Reads the engine's stream before `rewrite` does, to end it early or to join it
+            into a whole response.
     """
 
     body: Json
@@ -62,6 +64,9 @@ class TranslatedRequest:
     route: str | None = None
     prepare: Callable[[PostJson], Awaitable["TranslatedRequest"]] | None = None
     ignored_fields: tuple[str, ...] = ()
+    read_stream: (
+        Callable[[AsyncIterator[bytes]], Awaitable[bytes | AsyncIterator[bytes]]] | None
+    ) = None
 
     def with_rewrite(self, rewrite: ResponseRewriter) -> Self:
         """Return a copy that also applies `rewrite`, after any rewrite that it already has."""
@@ -185,11 +190,15 @@ class RequestTranslator:
         return None
 
     def client_error(self, content: bytes) -> ApiError | None:
-        """Reword a 400 or 500 response that is the request's fault, and so is not retried.
+        """Reword an error response that is the request's fault, and so is not retried.
 
         A prompt that is too long must become a `ContextLengthError`.
         """
         return None
+
+    def ends_stream(self, events: bytes) -> bool:
+        """Return whether these events complete a stream on a route that sends no `[DONE]`."""
+        return False
 
     def progress(self, report: bytes) -> object:
         """Reduce the response of `progress_route` to a value that changes when work is done."""
