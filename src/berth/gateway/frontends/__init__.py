@@ -7,12 +7,14 @@ from berth.gateway.frontends.lemonade import LemonadeFrontend
 from berth.gateway.frontends.llama_server import LlamaServerFrontend
 from berth.gateway.frontends.mistral import MistralFrontend
 from berth.gateway.frontends.openai.frontend import OpenAIFrontend
+from berth.gateway.frontends.responses.frontend import ResponsesFrontend
 from berth.gateway.frontends.status import StatusFrontend
 from berth.gateway.frontends.tokenization import TokenizationFrontend
 
 # Routes are matched in this order. The first front end also answers for unknown paths.
 FRONTENDS: tuple[type[GatewayFrontend], ...] = (
     OpenAIFrontend,
+    ResponsesFrontend,
     AnthropicFrontend,
     LlamaServerFrontend,
     MistralFrontend,
