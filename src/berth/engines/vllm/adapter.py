@@ -1,5 +1,7 @@
 """What vLLM can run, on which devices, and why it may fail."""
 
+from dataclasses import replace
+
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.checkpoints.shape import ModelShape
 from berth.config.settings import DeploymentConfig
@@ -66,6 +68,19 @@ class VllmAdapter(base.EngineAdapter):
         if config.executor and not config.engine:
             return "--executor is an option of the built-in engine"
         return super().unsupported_reason(checkpoint, config)
+
+    def model_translator(
+        self, served: base.ServedModelConfig, plan: base.ReplicaPlan
+    ) -> VllmTranslator:
+        translator = super().model_translator(served, plan)
+        assert isinstance(translator, VllmTranslator)
+        has_parser = served.splits_reasoning or bool(plan.flags.find("--reasoning-parser"))
+        return replace(
+            translator,
+            version=plan.install.version or versions.LATEST,
+            has_reasoning_parser=has_parser,
+            vocab_size=served.checkpoint.shape.vocab_size,
+        )
 
     def _supports_device(
         self, shape: ModelShape, config: DeploymentConfig, device: Device, install: EngineInstall

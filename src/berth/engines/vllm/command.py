@@ -12,6 +12,10 @@ from berth.protocol.requests import MAX_BEAM_WIDTH
 from berth.protocol.tool_calls.formats import detect_format
 from berth.utils.units import format_ranges
 
+# vLLM allows 4 stop strings by default, and editors send more. The gateway has limits of its own.
+_REQUEST_LIMITS = dict.fromkeys(("VLLM_MAX_STOP_STRINGS", "VLLM_MAX_COMPLETION_PROMPTS"), "1000000")
+_CACHED_TOKENS_FLAGS = ("--enable-prompt-tokens-details", "--no-enable-prompt-tokens-details")
+
 
 def build_command(
     served: ServedModelConfig, plan: ReplicaPlan, environ: Mapping[str, str]
@@ -35,6 +39,8 @@ def build_command(
         command += ["--max-logprobs", str(2 * MAX_BEAM_WIDTH)]
     if checkpoint.shape.task == "text":
         command += _parser_flags(served, plan.flags)
+        if not plan.flags.find(*_CACHED_TOKENS_FLAGS):
+            command.append(_CACHED_TOKENS_FLAGS[0])
     command += [*plan.flags.words(), "--host", "127.0.0.1"]
 
     interfaces = {} if plan.spans_nodes else _replace_missing_interfaces(environ)
@@ -44,6 +50,8 @@ def build_command(
     )
     env = {**plan.install.env, **_device_env(plan)}
     env["OMP_NUM_THREADS"] = str(max(1, plan.threads // parallel.size))
+    if (plan.install.version or versions.LATEST) >= versions.REQUEST_LIMITS:
+        env |= {name: limit for name, limit in _REQUEST_LIMITS.items() if name not in environ}
     env |= {**interfaces, **plan.tuning_env, "VLLM_NO_USAGE_STATS": "1"}
     return LaunchCommand(command, env, warnings=warnings)
 

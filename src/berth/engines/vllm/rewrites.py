@@ -1,0 +1,75 @@
+"""Edits to vLLM's responses. Each takes a whole response, and some take a stream's events too."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from berth.protocol.tool_calls.base import ToolCallParser
+from berth.protocol.tool_calls.formats import FALLBACK_FORMAT
+from berth.utils.validation import Json
+
+_LOGPROBS_KEYS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+
+def keep_best_beams(beam_width: int, num_choices: int, response: Json) -> Json:
+    """Keep each prompt's best choices. vLLM's `n` is both the width and the number returned."""
+    best = [c for c in response.get("choices", ()) if c["index"] % beam_width < num_choices]
+    return response | {"choices": [choice | {"index": index} for index, choice in enumerate(best)]}
+
+
+def drop_generated_token(is_echo: bool, response: Json) -> Json:
+    """Answer `max_tokens: 0`, for which vLLM must generate one token. An echo already omits it."""
+    for choice in response["choices"]:
+        choice |= {"finish_reason": "length", "stop_reason": None}
+        if choice.get("token_ids"):
+            choice["token_ids"] = []
+        if "message" in choice:
+            choice["message"] = {"role": "assistant", "content": ""}
+            choice["logprobs"] = choice.get("logprobs") and {"content": []}
+        elif not is_echo:
+            choice["text"] = ""
+            choice["logprobs"] = choice.get("logprobs") and {key: [] for key in _LOGPROBS_KEYS}
+    usage = response["usage"]
+    usage |= {"completion_tokens": 0, "total_tokens": usage["prompt_tokens"]}
+    usage.pop("completion_tokens_details", None)
+    return response
+
+
+def rename_reasoning(response: Json) -> Json:
+    """Rename `reasoning`, which later releases of vLLM write, to `reasoning_content`."""
+    for message in _list_messages(response):
+        if reasoning := message.pop("reasoning", None):
+            message["reasoning_content"] = reasoning
+    return response
+
+
+def restore_continuation(response: Json) -> Json:
+    """Undo vLLM's reasoning parser, which takes the rest of a prefilled answer for reasoning."""
+    for message in _list_messages(rename_reasoning(response)):
+        if text := message.pop("reasoning_content", None):
+            message["content"] = text + (message.get("content") or "")
+    return response
+
+
+def _list_messages(response: Json) -> Iterator[Json]:
+    for choice in response.get("choices") or ():
+        yield choice.get("message") or choice.get("delta") or {}
+
+
+class ReasoningSplitter:
+    """Moves `<think>` text into `reasoning_content`, for a vLLM that has no reasoning parser."""
+
+    def __init__(self, starts_in_reasoning: bool) -> None:
+        make_parser = FALLBACK_FORMAT.parser_factory(
+            [], split_reasoning=True, starts_in_reasoning=starts_in_reasoning
+        )
+        self._parsers: dict[int, ToolCallParser] = defaultdict(make_parser)
+
+    def __call__(self, response: Json) -> Json:
+        for choice in rename_reasoning(response).get("choices") or ():
+            message = choice.get("message") or choice.setdefault("delta", {})
+            is_last = bool(choice.get("finish_reason") or message.get("tool_calls"))
+            text = message.get("content") or ""
+            if text:
+                message["content"] = ""
+            message |= self._parsers[choice.get("index", 0)].parse_delta(text, last=is_last)
+        return response
