@@ -21,7 +21,9 @@ from tests.support.servers import BERTH, fetch, filter_alive, run_berth, wait_un
 from tests.support.shapes import QWEN3_30B, write_config
 
 CLIENT = """
-import openai, os, sys
+import anthropic, ollama, openai, os, sys
+assert anthropic.Anthropic().models.list().data[0].id == os.environ["ANTHROPIC_MODEL"]
+assert len(ollama.list().models) == 1
 print(openai.OpenAI().models.list().data[0].id, os.environ["NOTE"], sys.argv[1:])
 sys.exit(7)
 """
@@ -30,7 +32,10 @@ sys.exit(7)
 def test_run_passes_the_address_and_returns_the_commands_status(folder, tmp_path):
     (tmp_path / ".env").write_bytes(b'\xef\xbb\xbf# a\r\nA=1\r\nexport NOTE="$A ${A}x" # b\r\n')
     options = ["--name", "m", "--port", 0, "--api-key", "k", "--env-file", tmp_path / ".env"]
-    result = run_berth("run", folder, *options, "--", sys.executable, "-c", CLIENT, "--", "--port")
+    proxy = dict.fromkeys(("HTTP_PROXY", "http_proxy"), "http://127.0.0.1:1")  # It would refuse.
+    command = [sys.executable, "-c", CLIENT, "--", "--port"]
+    no_exceptions = {"NO_PROXY": "", "no_proxy": ""}
+    result = run_berth("run", folder, *options, "--", *command, env=proxy | no_exceptions)
     assert (result.returncode, result.stdout) == (7, "m 1 1x ['--', '--port']\n")
 
 
