@@ -105,10 +105,9 @@ class DocumentSource(TolerantModel):
     @classmethod
     def _require_text(cls, kind: object) -> object:
         if kind not in ("text", "content"):
-            raise ValueError(
-                "should be 'text' or 'content', because the server reads no PDF files and fetches "
-                "nothing. Send the document's text"
-            )
+            # Claude Code removes a PDF from its history when it sees these words.
+            cause = "the server does not support PDF input, and fetches nothing"
+            raise ValueError(f"should be 'text' or 'content', because {cause}")
         return kind
 
 

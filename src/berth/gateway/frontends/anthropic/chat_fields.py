@@ -36,12 +36,11 @@ class ChatFields(NamedTuple):
 
 def build_chat_fields(request: MessagesRequest) -> ChatFields:
     """Convert a request. Its extra fields are read as they would be on the chat route."""
-    conversation = Conversation(request)
-    if not conversation.messages:
+    if not (messages := Conversation(request).messages):
         raise FieldError("messages", "should have at least one message with content.")
-    last = conversation.messages[-1]
+    last = messages[-1]
     fields = request.model_dump(include=_SAME_FIELDS) | {
-        "messages": conversation.messages,
+        "messages": messages,
         "continue_final_message": last["role"] == "assistant" and "tool_calls" not in last,
         "stop": request.stop_sequences,
         # The first event of a stream reports the length of the prompt.
@@ -59,7 +58,7 @@ def build_chat_fields(request: MessagesRequest) -> ChatFields:
     unused = {name: value for name, value in request.unknown_fields.items() if name in taken}
     extra = {name: value for name, value in request.unknown_fields.items() if name not in taken}
     original = request.model_copy(update={"unknown_fields": unused})
-    return ChatFields(original, fields | extra, client_names | conversation.client_names)
+    return ChatFields(original, fields | extra, client_names)
 
 
 def _build_thinking_fields(request: MessagesRequest) -> Json:

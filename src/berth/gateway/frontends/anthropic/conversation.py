@@ -22,12 +22,10 @@ class Conversation:
 
     Attributes:
         messages: The chat messages. An assistant's content is a string, and any other is a list.
-        client_names: Where the client sent each image, by the chat message that now holds it.
     """
 
     def __init__(self, request: MessagesRequest) -> None:
         self.messages: list[Json] = []
-        self.client_names: dict[str, str] = {}
         self._field = "system"  # the part of the request that is being converted
         texts = (_BILLING_HEADER.sub("", block.text) for block in request.system)
         self._add_parts("system", _make_text_parts(*texts))
@@ -126,8 +124,6 @@ class Conversation:
         if not self.messages or self.messages[-1]["role"] != role:
             self.messages.append({"role": role, "content": []})
         self.messages[-1]["content"] += parts
-        if any(part["type"] != "text" for part in parts):
-            self.client_names[f"messages[{len(self.messages) - 1}].content"] = self._field
 
     def _misplaced_error(self, block: blocks.Block, kind: str) -> FieldError:
         problem = f"has a block of type {block.type!r}, which cannot be in {kind} message."

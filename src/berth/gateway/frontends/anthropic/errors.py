@@ -1,11 +1,15 @@
 """Anthropic's error shape, and the wording by which its clients recognize an error."""
 
+import contextlib
+from collections.abc import AsyncIterator
 from typing import Literal
 
 from pydantic import BaseModel
 from pydantic_core import to_json
 
+from berth.http.frontend import ReplyContext
 from berth.protocol.errors import ApiError, ContextLengthError
+from berth.protocol.reply import Reply
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -46,3 +50,15 @@ def format_error(error: ApiError) -> bytes:
         type=_ERROR_TYPES.get(error.status, default_type), message=message
     )
     return to_json(AnthropicError(type="error", error=detail))
+
+
+@contextlib.asynccontextmanager
+async def reword_image_error(context: ReplyContext, model: str) -> AsyncIterator[Reply]:
+    """Refuse an image in Anthropic's sentence, on which Claude Code retries without its images."""
+    try:
+        async with context as reply:
+            yield reply
+    except ApiError as error:
+        if error.code != "image_not_supported":
+            raise
+        raise ApiError(f"'{model}' does not support image input.", code=error.code) from error

@@ -55,7 +55,7 @@ class AnthropicFrontend(GatewayFrontend):
         _, name = self.router.find_model(chat.model, "text")
         omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
         writer = MessageWriter(name, chat.token_limit, omits_thinking=omits_thinking)
-        return self.respond(chat, writer)
+        return errors.reword_image_error(self.respond(chat, writer), name)
 
     @ApiRoute(
         "POST", f"{_PATH}/count_tokens", request=MessagesRequest, response={"input_tokens": int}
