@@ -214,14 +214,14 @@ FOUND = [{"type": "tool_reference", "tool_name": "Later"}]
     [
         ([], [], "Read"),
         ([message("assistant", CALL), message("user", result(FOUND))], [], "Read Later"),
-        ([], [{"type": "tool_search_tool_bm25_20251119", "name": "search"}], "Read Later"),
+        ([], [{"type": "tool_search_tool_bm25_20251119", "name": "search"}], "Later Read"),
         (change("addition", name="Later"), [], "Read Later"),
         (change("addition", definition=READ | {"name": "New"}), [], "Read New"),
         (change("removal", name="Read"), [], ""),
     ],
 )
 def test_the_conversation_decides_which_tools_are_offered(history, other_tools, names):
-    tools = [READ, READ | {"name": "Later", "defer_loading": True}, *other_tools]
+    tools = [READ | {"name": "Later", "defer_loading": True}, READ, *other_tools]
     request, _ = convert(message("user", "Go"), *history, tools=tools)
     assert [tool["function"]["name"] for tool in request.tools] == names.split()
 

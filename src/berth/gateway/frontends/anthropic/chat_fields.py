@@ -92,27 +92,29 @@ def _build_tool_fields(request: MessagesRequest) -> Json:
 
 
 def _select_tools(request: MessagesRequest) -> list[blocks.ToolDefinition]:
-    """Return the custom tools that are on offer at the end of the conversation."""
+    """Return the custom tools that are on offer at the end of the conversation.
+
+    They are in the order in which they were first offered, which keeps most of a cached prefix.
+    """
     tools = {tool.name: tool for tool in request.tools if tool.is_custom}
     if len(tools) < sum(tool.is_custom for tool in request.tools):
         raise FieldError("tools", "has two tools with the same name.")
-    offered = {name for name, tool in tools.items() if not tool.defer_loading}
+    is_offered = {name: True for name, tool in tools.items() if not tool.defer_loading}
     # Only a search that the client runs can load a deferred tool later.
-    if not offered or any(tool.type.startswith("tool_search_tool") for tool in request.tools):
-        offered = set(tools)
+    if not is_offered or any(tool.type.startswith("tool_search_tool") for tool in request.tools):
+        is_offered = dict.fromkeys(tools, True)
     for block in (block for message in request.messages for block in message.content):
-        match block:
-            case blocks.ToolResultBlock(content=parts):
-                offered |= {p.tool_name for p in parts if isinstance(p, blocks.ToolReferenceBlock)}
-            case blocks.ToolReferenceBlock(tool_name=name) | blocks.ToolUseBlock(name=name):
-                offered.add(name)
-            case blocks.ToolChangeBlock(type="tool_removal", tool=changed):
-                offered.discard(changed.name)
-            case blocks.ToolChangeBlock(tool=changed):
-                if (definition := changed.definition) and definition.is_custom:
-                    tools[definition.name] = definition
-                offered.add(definition.name if definition else changed.name)
-    return [t for name, t in tools.items() if name in offered or name == request.tool_choice.name]
+        for part in block.content if isinstance(block, blocks.ToolResultBlock) else [block]:
+            match part:
+                case blocks.ToolReferenceBlock(tool_name=name) | blocks.ToolUseBlock(name=name):
+                    is_offered[name] = True
+                case blocks.ToolChangeBlock(tool=changed):
+                    if (definition := changed.definition) and definition.is_custom:
+                        tools[definition.name] = definition
+                    is_offered[(definition or changed).name] = part.type == "tool_addition"
+    if request.tool_choice.name:
+        is_offered[request.tool_choice.name] = True
+    return [tools[name] for name in is_offered if is_offered[name] and name in tools]
 
 
 def _convert_tool(tool: blocks.ToolDefinition) -> Json:
