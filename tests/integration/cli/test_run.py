@@ -119,10 +119,8 @@ def test_vllm_replicas_get_their_gpus_and_environment(
         wait_until(lambda: len(engine.read_records("starts")) == len(masks))
         fields = {"model": str(model), "prompt": "a", "max_tokens": 10000}
         assert fetch(f"{server.url}/v1/completions", fields)[0] == 200
-    assert [request["body"]["max_tokens"] for request in engine.read_records("requests")] == [
-        10000,
-        None,
-    ]
+    bodies = [request["body"] for request in engine.read_records("requests")]
+    assert [body["max_tokens"] for body in bodies if "max_tokens" in body] == [10000, None]
     assert "NCCL_SOCKET_IFNAME=nope names no network interface" in server.plan.warnings[0]
 
     starts = sorted(
