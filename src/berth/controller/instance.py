@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import enum
 import logging
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -41,8 +42,8 @@ class ModelInstance:
     """One load of a model, from the first request for it until its processes have exited.
 
     Only `task` changes `state`. Other code says what it wants, through `use`, `unload`,
-    `supersede` and `abort`, and the task acts on that. An instance is never restarted: the next
-    load is a new one.
+    `set_idle_timeout`, `supersede` and `abort`, and the task acts on that. An instance is never
+    restarted: the next load is a new one.
 
     With `loads_at_startup`, it is part of the server's initial plan, which has reserved its memory.
     """
@@ -67,6 +68,7 @@ class ModelInstance:
         self.error: Exception | None = None  # why it did not load
         self.unload_reason: str | None = None  # once this is set, it gets no new requests
         self.is_superseded = False  # Its waiting requests must move to a newer instance.
+        self.idle_timeout_seconds = idle_timeout_seconds
         self.num_requests = 0  # including those that wait for it to load
         self._loop = asyncio.get_running_loop()
         self.last_used = self._loop.time()
@@ -74,7 +76,6 @@ class ModelInstance:
         self._context = context
         self._replica_prefix = replica_prefix  # tells models apart in the log
         self._on_state_change = on_state_change
-        self._idle_timeout_seconds = idle_timeout_seconds
         self._is_aborted = False
         self._changed = asyncio.Event()
         self._replica_tasks: list[asyncio.Task[None]] = []
@@ -102,8 +103,13 @@ class ModelInstance:
             self.last_used = self._loop.time()
             if not self.num_requests:
                 self._allocator.usage_changed.set()
-                if self.unload_reason:
+                if self.unload_reason or self.idle_timeout_seconds is not None:
                     self._notify()
+
+    def set_idle_timeout(self, seconds: float) -> None:
+        """Ask the instance to stop once it has had no request for this long."""
+        self.idle_timeout_seconds = seconds
+        self._notify()
 
     def unload(self, reason: str) -> None:
         """Ask the instance to stop once its requests have finished. `reason` is for the log."""
@@ -190,17 +196,18 @@ class ModelInstance:
 
     async def _serve(self, model: ManagedModel) -> None:
         """Return when there is a reason to unload."""
-        started, timeout = self._loop.time(), self._idle_timeout_seconds
+        started = self._loop.time()
         while not (self.unload_reason or self._is_aborted):
-            # Requests do not wake this loop. It sleeps until the earliest possible idle timeout.
-            idle_seconds = min(self.idle_seconds, self._loop.time() - started)
+            timeout, seconds_left = self.idle_timeout_seconds, math.inf
+            if timeout is not None and not self.num_requests:  # The last request wakes this loop.
+                seconds_left = timeout - min(self.idle_seconds, self._loop.time() - started)
             if model.pool.has_failed and not self.loads_at_startup:
                 self.unload("because its replicas have failed")  # The next request loads it again.
-            elif timeout and idle_seconds >= timeout:
-                self.unload(f"after {timeout:g} s idle")
+            elif seconds_left <= 0:
+                self.unload(f"after {timeout:g} s idle" if timeout else "as asked")
             else:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(timeout - idle_seconds if timeout else None):
+                    async with asyncio.timeout(None if seconds_left == math.inf else seconds_left):
                         await self._changed.wait()
 
     async def _stop_replicas(self) -> None:

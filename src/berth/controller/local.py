@@ -56,12 +56,25 @@ class ModelEntry:
 
     @property
     def status(self) -> ModelStatus:
-        if not (instance := self.current):
+        instance = self.current
+        timeout = instance.idle_timeout_seconds if instance else self.get_idle_timeout(self.spec)
+        status = ModelStatus(
+            last_error=self.load_error,
+            idle_timeout_seconds=timeout,
+            can_expire=not self.spec.config.is_pinned,
+        )
+        if not instance:
             has_memory = any(instance.model for instance in self.instances)
-            return ModelStatus("unloading" if has_memory else "unloaded", 0, 0, self.load_error)
+            return status._replace(state="unloading" if has_memory else "unloaded")
         if instance.is_loading:
-            return ModelStatus("loading", instance.num_requests, 0, self.load_error)
-        return ModelStatus("loaded", 0, instance.idle_seconds, self.load_error)
+            return status._replace(state="loading", waiting=instance.num_requests)
+        return status._replace(state="loaded", idle_seconds=instance.idle_seconds)
+
+    def get_idle_timeout(self, spec: ModelSpec) -> float | None:
+        """Return the idle timeout with which a new instance starts, or None if it is to stay."""
+        if spec.config.is_pinned:
+            return None
+        return spec.config.idle_seconds or self.default_idle_seconds
 
 
 class LocalModelManager:
@@ -153,6 +166,11 @@ class LocalModelManager:
                 self._forget(entry)
             await self._drain_and_unload(entry.instances, "as asked")
 
+    def set_idle_timeout(self, name: str, seconds: float) -> None:
+        entry = self._entries.get(name)
+        if entry and (instance := entry.current) and not instance.spec.config.is_pinned:
+            instance.set_idle_timeout(seconds)
+
     async def _add(self, source: str, name: str | None, options: Mapping[str, object]) -> str:
         """Load a model that is not listed. It stays listed only if it starts."""
         recipe = await self._planner.read_recipe(source, name, options)
@@ -231,14 +249,13 @@ class LocalModelManager:
             # Left to finish its download, it could evict the new instance.
             if older.name == spec.plan.name and older not in self._allocator.reservations:
                 older.supersede()
-        idle_seconds = spec.config.idle_seconds or entry.default_idle_seconds
         instance = ModelInstance(
             spec,
             self._allocator,
             self._context,
             partial(self._on_state_change, entry),
             replica_prefix=f"{entry.number}." if len(self._entries) > 1 else "",
-            idle_timeout_seconds=None if spec.config.is_pinned else idle_seconds,
+            idle_timeout_seconds=entry.get_idle_timeout(spec),
             loads_at_startup=loads_at_startup,
         )
         entry.instances.append(instance)

@@ -64,12 +64,20 @@ class ManagedModel:
 
 
 class ModelStatus(NamedTuple):
-    """Where one model is in its lifecycle."""
+    """Where one model is in its lifecycle.
+
+    Attributes:
+        idle_timeout_seconds: How long the model stays loaded without a request. It is None for a
+            model that the operator set up to stay, and infinite if a client has asked for that.
+        can_expire: Whether `ModelManager.set_idle_timeout` has any effect on the model.
+    """
 
     state: Literal["loaded", "loading", "unloading", "unloaded"] = "loaded"
     waiting: int = 0  # requests that wait for the model to load
     idle_seconds: float = 0
     last_error: str | None = None  # why the latest load failed
+    idle_timeout_seconds: float | None = None
+    can_expire: bool = False
 
 
 class ManagerStatus(NamedTuple):
@@ -98,6 +106,13 @@ class ModelManager(Protocol):
 
     async def unload(self, name: str) -> None:
         """Let the model finish its requests, and return once its memory is free."""
+
+    def set_idle_timeout(self, name: str, seconds: float) -> None:
+        """Set how long a model that `can_expire` stays loaded without a request.
+
+        This lasts until the model is unloaded, and does not protect it from eviction. The model
+        stays listed.
+        """
 
     def status(self) -> ManagerStatus:
         """Report on every model and device."""

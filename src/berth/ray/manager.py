@@ -47,6 +47,9 @@ class RayModelManager:
     async def unload(self, name: str) -> None:
         raise _fixed_models_error()
 
+    def set_idle_timeout(self, name: str, seconds: float) -> None:
+        """Do nothing: Ray's autoscaler decides when a replica stops, so no model `can_expire`."""
+
     def status(self) -> ManagerStatus:
         return ManagerStatus(dict.fromkeys(self._models, ModelStatus()), {}, self.list())
 
