@@ -6,6 +6,7 @@ from berth.gateway.frontends.kserve.frontend import KServeFrontend
 from berth.gateway.frontends.lemonade import LemonadeFrontend
 from berth.gateway.frontends.llama_server import LlamaServerFrontend
 from berth.gateway.frontends.mistral import MistralFrontend
+from berth.gateway.frontends.ollama import OLLAMA_FRONTENDS
 from berth.gateway.frontends.openai.frontend import OpenAIFrontend
 from berth.gateway.frontends.responses.frontend import ResponsesFrontend
 from berth.gateway.frontends.status import StatusFrontend
@@ -16,6 +17,7 @@ FRONTENDS: tuple[type[GatewayFrontend], ...] = (
     OpenAIFrontend,
     ResponsesFrontend,
     AnthropicFrontend,
+    *OLLAMA_FRONTENDS,
     LlamaServerFrontend,
     MistralFrontend,
     TokenizationFrontend,

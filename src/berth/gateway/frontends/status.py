@@ -1,11 +1,12 @@
 """Berth's own routes: health checks, `/status`, `/metrics` and the status page."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from berth.controller.manager import ManagedModel, ManagerStatus, ModelStatus
 from berth.controller.pool import PoolEntry
@@ -49,8 +50,11 @@ class StatusFrontend(GatewayFrontend):
 
     @ApiRoute("GET", "/", documented=False)
     async def get_page(self, request: Request) -> Response:
-        """Return the status page."""
-        return build_page_response(200)
+        """Return the status page, or the line with which Ollama's clients find their server."""
+        is_ollama = _expects_ollama_greeting(request.headers)
+        response = PlainTextResponse("Ollama is running") if is_ollama else build_page_response(200)
+        response.headers["Vary"] = "Accept, User-Agent"
+        return response
 
     def build_error_response(self, error: ApiError, path: str) -> Response:
         if path == "/" and error.status == 401:  # the page holds no data, and asks for the key
@@ -72,6 +76,15 @@ class StatusFrontend(GatewayFrontend):
             "reasons": model.plan.reasons,
             "replicas": [_describe_replica(entry) for entry in model.pool.replicas],
         }
+
+
+def _expects_ollama_greeting(headers: Mapping[str, str]) -> bool:
+    """Whether a client that does not ask for HTML names Ollama, or asks for JSON or plain text."""
+    accepted = headers.get("accept", "").lower()
+    if "text/html" in accepted:
+        return False
+    names_ollama = "ollama" in headers.get("user-agent", "").lower()
+    return names_ollama or "json" in accepted or "text/plain" in accepted
 
 
 def _describe_replica(entry: PoolEntry) -> Json:

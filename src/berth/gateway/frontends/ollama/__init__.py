@@ -1,0 +1,7 @@
+"""The front ends of Ollama's API."""
+
+from berth.gateway.frontends.ollama.embedding import OllamaEmbeddingFrontend
+from berth.gateway.frontends.ollama.generation import OllamaGenerationFrontend
+from berth.gateway.frontends.ollama.models import OllamaModelsFrontend
+
+OLLAMA_FRONTENDS = (OllamaGenerationFrontend, OllamaEmbeddingFrontend, OllamaModelsFrontend)
