@@ -6,6 +6,11 @@ from typing import Literal
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.protocol import engine_limits
 
+# Prompt tokens that one step scores, each of which takes a row of logits. The memory estimate
+# allows PyTorch 12 copies of a row for each of MAX_NUM_SEQS sequences, and scoring needs far fewer.
+CPU_MAX_NUM_SCORED_TOKENS = 64
+GPU_MAX_NUM_SCORED_TOKENS = 4 * engine_limits.MAX_NUM_SEQS
+
 
 @dataclass(frozen=True)
 class EngineConfig:
@@ -44,3 +49,7 @@ class EngineConfig:
         if self.device == "cpu":
             return engine_limits.CPU_MAX_NUM_BATCHED_TOKENS
         return engine_limits.GPU_MAX_NUM_BATCHED_TOKENS
+
+    @property
+    def max_num_scored_tokens(self) -> int:
+        return CPU_MAX_NUM_SCORED_TOKENS if self.device == "cpu" else GPU_MAX_NUM_SCORED_TOKENS

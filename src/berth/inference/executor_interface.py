@@ -129,7 +129,7 @@ class RandomSamplingParams(NamedTuple):
 
 @dataclass(slots=True)
 class SamplingMetadata:
-    """What to take from one row of logits: the best few tokens, or one random sample.
+    """What to take from one row of logits: the best tokens, a random sample, or a given token.
 
     Attributes:
         num_candidates: How many of the best tokens to return, unless `random_sample` is set.
@@ -138,6 +138,8 @@ class SamplingMetadata:
         num_top_logprobs: How many of the best unfiltered tokens to report as well.
         logprob_token_ids: Specific tokens whose log probabilities to report as well.
         return_alignment: Whether to return the whole sequence's cross-attention scores.
+        scored_token_id: The prompt's next token, to return with its rank instead of choosing one.
+            Of the other fields, only `num_top_logprobs` may be set beside it.
     """
 
     num_candidates: int = 1
@@ -148,6 +150,7 @@ class SamplingMetadata:
     mask: SuppressionMask | None = None
     logprob_token_ids: Sequence[int] = ()
     return_alignment: bool = False
+    scored_token_id: int | None = None
 
 
 # An index into `ForwardBatch.logits_indices`, and what to take from it. An index may be repeated.
@@ -167,6 +170,7 @@ class SamplerOutput:
     top_logprobs: list[tuple[int, float]]
     requested_logprobs: Sequence[float] = ()  # One for each of `logprob_token_ids`.
     alignment: Any = None  # [alignment heads, positions, encoder positions], before the softmax.
+    rank: int = 0  # How many tokens are at least as likely as `scored_token_id`, itself included.
 
 
 class DeviceOutOfMemory(Exception):

@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 from typing import Self
 
-from berth.inference.config import EngineConfig
+from berth.inference.config import CPU_MAX_NUM_SCORED_TOKENS, EngineConfig
 from berth.inference.core.kv_cache_manager import KVCacheManager
+from berth.inference.core.prompt_scorer import PromptScorer, ScoreCache
 from berth.inference.core.request import (
     DecoderPasses,
     EncoderDecoderRequest,
     EngineRequest,
     RequestOutput,
 )
-from berth.inference.core.scheduler import ScheduledRequest, Scheduler, SchedulerRequest
+from berth.inference.core.scheduler import Scheduler
+from berth.inference.core.scheduler_request import ScheduledRequest, SchedulerRequest
 from berth.inference.executor_interface import (
     DeviceOutOfMemory,
     EncoderSpec,
@@ -24,7 +26,7 @@ from berth.inference.sampling.beam_search import BeamSearch
 from berth.inference.sampling.grammar_state import GrammarError
 from berth.inference.sampling.policy import DecodingPolicy
 from berth.inference.sampling.sampler import SamplingStrategy, SpeculativeStrategy
-from berth.inference.sampling.strategy import SearchStrategy
+from berth.inference.sampling.strategy import PromptOnlyStrategy, SearchStrategy
 from berth.protocol.engine_limits import CPU_MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, count_blocks
 
 # Up to about this many tokens, a CPU step is memory-bound, so draft tokens cost little.
@@ -42,7 +44,7 @@ class _RequestState:
     request: SchedulerRequest
     strategy: SearchStrategy
     decoder_passes: DecoderPasses | None = None  # It is None for a decoder-only model.
-    error: str | None = None
+    grammar_error: str | None = None
 
 
 class EngineCore:
@@ -58,6 +60,7 @@ class EngineCore:
         max_num_batched_tokens: int = CPU_MAX_NUM_BATCHED_TOKENS,
         encoder_spec: EncoderSpec | None = None,
         max_speculative_batch_tokens: int = 0,
+        max_num_scored_tokens: int = CPU_MAX_NUM_SCORED_TOKENS,
     ) -> None:
         self.executor = executor
         self._encoder_spec = spec = encoder_spec
@@ -68,9 +71,15 @@ class EngineCore:
             spec.max_num_outputs * count_blocks(spec.num_positions) if spec else 0
         )
         self.scheduler = Scheduler(
-            kv_cache, max_num_batched_tokens, max_num_seqs, num_cross_attn_blocks
+            kv_cache,
+            max_num_batched_tokens,
+            max_num_seqs,
+            num_cross_attn_blocks,
+            max_num_scored_tokens,
         )
         self._states: dict[int, _RequestState] = {}
+        self._scorers: dict[int, PromptScorer] = {}  # For the requests with `prompt_logprobs`.
+        self._score_cache = ScoreCache()
 
     @classmethod
     def from_config(cls, config: EngineConfig) -> Self:
@@ -79,7 +88,14 @@ class EngineCore:
         # Speculation must not change the output. That needs the batch-invariant CPU executor.
         speculates = config.speculation and config.executor == "cpu"
         draft_limit = MAX_SPECULATIVE_BATCH_TOKENS if speculates else 0
-        return cls(executor, config.num_blocks, token_budget, executor.encoder_spec, draft_limit)
+        return cls(
+            executor,
+            config.num_blocks,
+            token_budget,
+            executor.encoder_spec,
+            draft_limit,
+            config.max_num_scored_tokens,
+        )
 
     @property
     def has_unfinished_requests(self) -> bool:
@@ -96,17 +112,22 @@ class EngineCore:
 
     def abort(self, request_id: int) -> None:
         """Drop a request and free its blocks. A finished or unknown id is ignored."""
+        self._scorers.pop(request_id, None)
         if state := self._states.pop(request_id, None):
             self.scheduler.remove_request(state.request)
 
     def step(self) -> list[RequestOutput]:
         """Run one batch, and return an output for each request that has new text or finished."""
         self._propose_drafts()
+        for scorer in self._scorers.values():
+            scorer.reuse_cached_scores()
         batch, scheduled_requests = self.scheduler.schedule()
         sampling_rows: list[SamplingRow] = []
         spans = []  # Each scheduled request's slice of the rows, and so of the sampler outputs.
         for scheduled in scheduled_requests:
             start = len(sampling_rows)
+            if scheduled.num_scored_tokens:
+                sampling_rows += self._scorers[scheduled.request.id].make_sampling_rows(scheduled)
             if scheduled.needs_logits:
                 sampling_rows += self._make_sampling_rows(scheduled)
             spans.append(slice(start, len(sampling_rows)))
@@ -123,19 +144,22 @@ class EngineCore:
 
         outputs = []
         for scheduled, span in zip(scheduled_requests, spans, strict=True):
-            if not scheduled.needs_logits:  # A partial prefill only commits its blocks.
-                self.scheduler.update_from_output(scheduled, [])
-            elif output := self._advance(scheduled, sampler_outputs[span]):
+            if output := self._update_request(scheduled, sampler_outputs[span]):
                 outputs.append(output)
         return outputs
 
     def _add_decoder_request(self, request_id: int, engine_request: EngineRequest) -> _RequestState:
         prompt, params = engine_request.prompt_token_ids, engine_request.params
         policy = DecodingPolicy(params, prompt, engine_request.detokenize, engine_request.grammar)
+        num_seqs = params.num_seqs if policy.max_tokens else 1
         request = SchedulerRequest(
-            request_id, prompt, policy.max_tokens, params.num_seqs, engine_request.cache_salt
+            request_id, prompt, policy.max_tokens, num_seqs, engine_request.cache_salt
         )
         self.scheduler.add_request(request)
+        if (num_top_logprobs := params.prompt_logprobs) is not None:
+            self._scorers[request_id] = PromptScorer(request, num_top_logprobs, self._score_cache)
+        if not policy.max_tokens:
+            return _RequestState(request, PromptOnlyStrategy(params.n))
         if params.is_beam_search:
             return _RequestState(request, BeamSearch(policy))
         if (
@@ -194,15 +218,35 @@ class EngineCore:
         try:
             return [(first_row + row, each) for row, each in state.strategy.make_sampling_rows()]
         except GrammarError as error:
-            state.error = f"Generation cannot continue under the request's schema: {error}."
+            state.grammar_error = (
+                f"Generation cannot continue under the request's grammar or schema: {error}. "
+                "Simplify it."
+            )
             return []
+
+    def _update_request(
+        self, scheduled: ScheduledRequest, sampler_outputs: list[SamplerOutput]
+    ) -> RequestOutput | None:
+        """Record a request's part of a step. The outputs for its prompt's tokens come first."""
+        if num_scored := scheduled.num_scored_tokens:
+            request_id, scored = scheduled.request.id, sampler_outputs[:num_scored]
+            if not all(output.token_ids for output in scored):
+                self.abort(request_id)
+                error = "The model's logits for the prompt are not finite."
+                return RequestOutput(request_id, (), True, error=error)
+            self._scorers[request_id].advance(scored)
+            sampler_outputs = sampler_outputs[num_scored:]
+        if scheduled.needs_logits:
+            return self._advance(scheduled, sampler_outputs)
+        self.scheduler.update_from_output(scheduled, [])  # A partial prefill commits its blocks.
+        return None
 
     def _advance(
         self, scheduled: ScheduledRequest, sampler_outputs: list[SamplerOutput]
     ) -> RequestOutput | None:
         """Give a request's strategy its new tokens, and tell the scheduler what continues."""
         request, state = scheduled.request, self._states[scheduled.request.id]
-        error, result = state.error, None
+        error, result = state.grammar_error, None
         if not all(output.token_ids for output in sampler_outputs):
             error = "The model produced no allowed token with a finite score."
         branches, completions = ([], []) if error else state.strategy.advance(sampler_outputs)
@@ -219,10 +263,19 @@ class EngineCore:
                 return None
 
         self.scheduler.update_from_output(scheduled, branches)
-        finished = not branches
+        finished, scorer = not branches, self._scorers.get(request.id)
         if finished:
             del self._states[request.id]
+            self._scorers.pop(request.id, None)
         elif not completions:
             return None
-        num_cached_tokens = request.num_cached_tokens
-        return RequestOutput(request.id, completions, finished, num_cached_tokens, error, result)
+        return RequestOutput(
+            request.id,
+            completions,
+            finished,
+            request.num_cached_tokens,
+            error,
+            result,
+            is_client_error=state.grammar_error is not None,
+            prompt_logprobs=scorer.scores if scorer else (),
+        )

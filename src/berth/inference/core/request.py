@@ -50,6 +50,15 @@ class EncoderDecoderRequest:
     passes: DecoderPasses
 
 
+class PromptLogprob(NamedTuple):
+    """One prompt token's log probability given the tokens before it, and the best alternatives."""
+
+    token_id: int
+    logprob: float
+    rank: int  # How many tokens, itself included, are at least as likely.
+    top_logprobs: Sequence[tuple[int, float]]
+
+
 class RequestOutput(NamedTuple):
     """What one step produced for one request."""
 
@@ -59,6 +68,9 @@ class RequestOutput(NamedTuple):
     num_cached_tokens: int = 0  # The prompt tokens that were found in the prefix cache.
     error: str | None = None  # Why the request failed. A failed request is also finished.
     result: Any = None  # The return value of `EncoderDecoderRequest.passes`.
+    is_client_error: bool = False  # Whether the request itself is the cause of `error`.
+    # One for each token after the prompt's first, if they were requested. Every output has all.
+    prompt_logprobs: Sequence[PromptLogprob] = ()
 
 
 class SchedulerStats(NamedTuple):

@@ -7,71 +7,17 @@ oldest one always makes progress and none starves.
 
 import os
 from collections import deque
-from dataclasses import dataclass, field
 
 from berth.inference.core.block_pool import BlockPool
-from berth.inference.core.kv_cache_manager import Chunk, KVCacheManager, Sequence
+from berth.inference.core.kv_cache_manager import KVCacheManager
 from berth.inference.core.request import SchedulerStats
+from berth.inference.core.scheduler_request import ScheduledRequest, SchedulerRequest
 from berth.inference.executor_interface import EncoderStage, ForwardBatch, KVCacheMetadata
 from berth.inference.sampling.strategy import Branch
 from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
 _LONG_PROMPT_STEPS = 4  # A prompt is long if it would fill more steps than this.
 _LONG_PROMPT_SHARE = 1 / 8  # The part of a step that long prompts get while other requests run.
-
-
-@dataclass(eq=False)
-class SchedulerRequest:
-    """The scheduler's record of one request.
-
-    Attributes:
-        num_seqs: The most sequences that it can still have at once. The engine may lower this.
-        num_cross_attn_blocks: How many blocks of the cross-attention cache its encoder fills. It
-            is 0 for a decoder-only model, and then `cross_attn_blocks` stays empty.
-        num_encoder_stages: How many encoder stages must run before the prompt.
-        draft_token_ids: Proposed next tokens, for a request with one sequence. The scheduler cuts
-            the list to what the next step has room to verify.
-        shared_prefix_len: After a preemption, the number of leading tokens that all its sequences
-            have in common. Only the first sequence recomputes them, and the others share them.
-    """
-
-    id: int
-    prompt_token_ids: list[int]
-    max_tokens: int
-    num_seqs: int = 1
-    cache_salt: bytes | None = b""
-    num_encoder_stages: int = 0
-    num_cross_attn_blocks: int = 0
-    encoder_features: object = None
-    draft_token_ids: list[int] = field(default_factory=list)
-
-    # Only the scheduler changes the fields below.
-    sequences: list[Sequence] = field(default_factory=list)
-    cross_attn_blocks: list[int] = field(default_factory=list)
-    next_encoder_stage: int = 0
-    shared_prefix_len: int | None = None
-    num_cached_tokens: int = 0
-    num_preemptions: int = 0
-
-
-@dataclass
-class ScheduledRequest:
-    """One request's part of a step.
-
-    Attributes:
-        needs_logits: Whether the chunks reach the last token of every sequence. If so, the request
-            gets one row of logits for each sequence and for each draft token.
-        first_logits_row: The index of the first of those rows in the batch's logits.
-    """
-
-    request: SchedulerRequest
-    chunks: list[Chunk]
-    needs_logits: bool
-    first_logits_row: int = 0
-
-    @property
-    def num_tokens(self) -> int:
-        return sum(num_tokens for _, num_tokens in self.chunks)
 
 
 def max_new_tokens_in_cache(num_blocks: int, prompt_len: int, num_seqs: int) -> int:
@@ -100,12 +46,14 @@ class Scheduler:
         max_num_batched_tokens: int,
         max_num_seqs: int,
         num_cross_attn_blocks: int = 0,
+        max_num_scored_tokens: int = 1,
     ) -> None:
         assert max_num_seqs < max_num_batched_tokens, "Decoding must leave room for a prefill."
         self.kv_cache = kv_cache
         self.cross_attention_pool = BlockPool(num_cross_attn_blocks)
         self._max_num_batched_tokens = max_num_batched_tokens
         self._max_num_seqs = max_num_seqs
+        self._max_num_scored_tokens = max_num_scored_tokens
         # Both are oldest first, and every running request is older than every waiting one.
         self.running: list[SchedulerRequest] = []
         self.waiting: deque[SchedulerRequest] = deque()
@@ -117,7 +65,7 @@ class Scheduler:
         if (
             not prompt
             or request.num_seqs > self._max_num_seqs
-            or request.max_tokens
+            or max(request.max_tokens, 1)
             > max_new_tokens_in_cache(num_blocks, len(prompt), request.num_seqs)
             or request.num_cross_attn_blocks > self.cross_attention_pool.num_blocks
         ):
@@ -268,8 +216,10 @@ class Scheduler:
                 self.kv_cache.share_blocks(seq, first)
             request.shared_prefix_len = None
         for seq in request.sequences:
-            # The last token is always computed, because its logits are needed.
-            num_skipped = self.kv_cache.reuse_prefix(seq, len(seq.token_ids) - 1)
+            # A token whose logits are needed is always computed, as the last one is.
+            unscored = request.unscored_positions
+            max_tokens = unscored.start if unscored else len(seq.token_ids) - 1
+            num_skipped = self.kv_cache.reuse_prefix(seq, max_tokens)
             if not request.num_preemptions:
                 request.num_cached_tokens += num_skipped
 
@@ -277,7 +227,8 @@ class Scheduler:
         """Divide a step's tokens among decodes, then prefills, and then draft tokens.
 
         Half of the prefill budget is reserved for the oldest prompt, and the rest goes to the
-        shortest ones. A long prompt then neither starves nor blocks the others.
+        shortest ones. A long prompt then neither starves nor blocks the others. The rows of logits
+        that score prompts are divided in the same way.
         """
         planned = {}
         prefills = {}  # Maps each request in prefill to the number of tokens that it has left.
@@ -297,13 +248,21 @@ class Scheduler:
             budget = min(budget, self._limit_prefill_tokens(prefills, num_decode_tokens))
             oldest = next(iter(prefills))
             reserved = min(prefills[oldest], -(-budget // 2))
+            num_rows = self._limit_scored_tokens()
+            reserved_rows = min(len(oldest.unscored_positions), -(-num_rows // 2))
             for request in sorted(prefills, key=prefills.__getitem__):
                 if request is oldest:
-                    reserved = 0
-                scheduled = self._chunk_prefill(request, budget - reserved)
+                    reserved = reserved_rows = 0
+                if request.unscored_positions:
+                    scheduled = self._chunk_scoring(
+                        request, budget - reserved, num_rows - reserved_rows
+                    )
+                else:
+                    scheduled = self._chunk_prefill(request, budget - reserved)
                 if scheduled.chunks:
                     planned[request] = scheduled
                     budget -= scheduled.num_tokens
+                    num_rows -= scheduled.num_scored_tokens
 
         for request, scheduled in planned.items():
             if draft := request.draft_token_ids:
@@ -333,6 +292,28 @@ class Scheduler:
         if not num_decode_tokens and not num_short_tokens:
             return full_step
         return num_short_tokens + max(num_decode_tokens, int(_LONG_PROMPT_SHARE * full_step), 1)
+
+    def _limit_scored_tokens(self) -> int:
+        """Return the most prompt tokens to score in this step.
+
+        Memory is planned for the logits of `max_num_seqs` sequences. Scoring uses the share of it
+        that the running sequences leave, and always gets one row.
+        """
+        num_free_seqs = self._max_num_seqs - sum(request.num_seqs for request in self.running)
+        return max(1, -(-self._max_num_scored_tokens * num_free_seqs // self._max_num_seqs))
+
+    def _chunk_scoring(
+        self, request: SchedulerRequest, budget: int, max_rows: int
+    ) -> ScheduledRequest:
+        """Schedule a prefill chunk that reaches at most `max_rows` of the unscored positions."""
+        (seq,), unscored = request.sequences, request.unscored_positions
+        num_tokens_before = unscored.start - seq.num_computed
+        if len(unscored) > max_rows:
+            budget = min(budget, num_tokens_before + max_rows)
+        scheduled = self._chunk_prefill(request, budget)
+        num_reached = max(0, scheduled.num_tokens - num_tokens_before)
+        scheduled.num_scored_tokens = min(num_reached, len(unscored))
+        return scheduled
 
     def _chunk_prefill(self, request: SchedulerRequest, budget: int) -> ScheduledRequest:
         """Schedule as much of a request's prefill as fits in `budget` tokens."""
@@ -379,6 +360,10 @@ class Scheduler:
     def _add_to_batch(self, scheduled: ScheduledRequest, batch: ForwardBatch) -> None:
         request, total = scheduled.request, scheduled.num_tokens
         draft, cross_attention = request.draft_token_ids, batch.cross_kv_metadata
+        if scheduled.num_scored_tokens:
+            offset = request.unscored_positions.start - request.sequences[0].num_computed
+            first = len(batch.input_ids) + offset
+            batch.logits_indices += range(first, first + scheduled.num_scored_tokens)
         scheduled.first_logits_row = len(batch.logits_indices)
         batch.request_start_per_token += [len(batch.input_ids)] * total
         cross_attention.table_starts += [len(cross_attention.block_tables)] * total

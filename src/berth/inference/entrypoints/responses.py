@@ -1,20 +1,22 @@
 """Writes the engine's outputs as OpenAI response bodies and stream chunks."""
 
+import asyncio
 import base64
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import to_json
 
-from berth.inference.core.request import EngineRequest, RequestOutput
-from berth.inference.sampling.policy import TokenLogprob
+from berth.inference.core.request import EngineRequest, PromptLogprob, RequestOutput
+from berth.inference.entrypoints.logprobs import LogprobFormatter
 from berth.inference.sampling.strategy import CompletionOutput
 from berth.inference.text.tokenizer import Tokenizer
+from berth.protocol.errors import FieldError
 from berth.protocol.requests import (
     ChatRequest,
     CompletionRequest,
@@ -26,6 +28,18 @@ from berth.protocol.sse import DONE_EVENT, encode_event
 from berth.protocol.tool_calls.base import ToolCallParser
 from berth.protocol.transcripts import Transcript
 from berth.utils.validation import Json
+
+# A reply repeats its prompt's log probabilities in each choice, and may be built whole in memory.
+MAX_PROMPT_LOGPROBS = 2**22
+
+
+class _PromptFields(NamedTuple):
+    """What a response says about one prompt."""
+
+    body_fields: Json
+    choice_fields: Json  # Each of the prompt's choices has these, in its first chunk.
+    echo_text: str = ""
+    echo_logprobs: Json | None = None
 
 
 class ResponseWriter(ABC):
@@ -42,7 +56,10 @@ class ResponseWriter(ABC):
         model: str,
         tokenizer: Tokenizer,
     ) -> None:
+        """Raises `FieldError` if the response would be too large to build."""
+        _check_prompt_logprobs_size(request, engine_requests)
         self._request, self._engine_requests, self._tokenizer = request, engine_requests, tokenizer
+        self._formatter = LogprobFormatter(tokenizer)
         self._common_fields = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if request.stream else self.body_object,
@@ -51,6 +68,8 @@ class ResponseWriter(ABC):
         }
         self._started_choices: set[int] = set()
         self._parsers: dict[int, ToolCallParser] = {}  # One for each choice of a chat.
+        self._prompts: dict[int, _PromptFields] = {}  # For the prompts that have outputs.
+        self._once_fields: Json = {}  # These go in the body, or in the next chunk only.
         self._num_completion_tokens = 0
 
     async def write(
@@ -61,48 +80,65 @@ class ResponseWriter(ABC):
         Each output comes with the index of its prompt.
         """
         request, num_cached_tokens, all_choices = self._request, 0, []
+        options, scores_prompts = request.stream_options, request.num_prompt_logprobs is not None
         if request.stream and isinstance(request, ChatRequest):
+            if options.include_usage and options.continuous_usage_stats:
+                self._once_fields = {"usage": self._count_usage()}
             # Clients that accumulate a chat stream need every choice announced first, in order.
             empty_outputs = (CompletionOutput(index, "", ()) for index in range(request.n))
             yield self._encode_chunks([self._make_choice(0, each) for each in empty_outputs])
         async for prompt_index, output in outputs:
+            if prompt_index not in self._prompts:
+                arguments = prompt_index, output.prompt_logprobs
+                if scores_prompts:  # A long prompt takes long enough to delay other streams.
+                    prompt = await asyncio.to_thread(self._format_prompt, *arguments)
+                else:
+                    prompt = self._format_prompt(*arguments)
+                self._prompts[prompt_index], self._once_fields = prompt, prompt.body_fields
+            choices = [self._make_choice(prompt_index, each) for each in output.outputs]
             if output.finished:
                 num_cached_tokens += output.num_cached_tokens
-            choices = [self._make_choice(prompt_index, each) for each in output.outputs]
+                del self._prompts[prompt_index]
             if request.stream:
                 yield self._encode_chunks(choices)
             else:
                 all_choices += choices
 
-        num_prompt_tokens = sum(len(each.prompt_token_ids) for each in self._engine_requests)
-        usage = {
-            "prompt_tokens": num_prompt_tokens,
-            "completion_tokens": self._num_completion_tokens,
-            "total_tokens": num_prompt_tokens + self._num_completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": num_cached_tokens},
-        }
+        usage = self._count_usage()
+        usage["prompt_tokens_details"] = {"cached_tokens": num_cached_tokens}
         all_choices.sort(key=lambda choice: choice["index"])
-        body = to_json({**self._common_fields, "choices": all_choices, "usage": usage})
+        fields = {**self._common_fields, "choices": all_choices, "usage": usage}
+        body = to_json(fields | self._once_fields)
         if not request.stream:
             yield body
-        elif request.stream_options.include_usage:
+        elif options.include_usage:
             yield encode_event(body) + DONE_EVENT
         else:
             yield DONE_EVENT
 
+    def _count_usage(self) -> Json:
+        num_prompt_tokens = sum(len(each.prompt_token_ids) for each in self._engine_requests)
+        return {
+            "prompt_tokens": num_prompt_tokens,
+            "completion_tokens": self._num_completion_tokens,
+            "total_tokens": num_prompt_tokens + self._num_completion_tokens,
+        }
+
     def _encode_chunks(self, choices: list[Json]) -> bytes:
         usage = {"usage": None} if self._request.stream_options.include_usage else {}
-        chunks = ({**self._common_fields, "choices": [choice], **usage} for choice in choices)
+        chunks = [{**self._common_fields, "choices": [choice], **usage} for choice in choices]
+        if self._once_fields:
+            chunks[0] |= self._once_fields
+            self._once_fields = {}
         return b"".join(encode_event(to_json(chunk)) for chunk in chunks)
 
     def _make_choice(self, prompt_index: int, output: CompletionOutput) -> Json:
         index = prompt_index * self._request.n + output.choice_index
-        wants_logprobs = self._request.num_top_logprobs is not None
         choice = {
             "index": index,
-            "logprobs": self._format_logprobs(output.logprobs) if wants_logprobs else None,
+            "logprobs": None,
             "finish_reason": output.finish_reason,
-            **self._format_text(prompt_index, output, index not in self._started_choices),
+            **self._format_output(prompt_index, output, index not in self._started_choices),
         }
         self._started_choices.add(index)
         if output.finish_reason:
@@ -122,20 +158,34 @@ class ResponseWriter(ABC):
         special_ids = self._tokenizer.special_token_ids
         return next((text for text in self._request.stop if special_ids.get(text) == stop), None)
 
-    def _format_token(self, token_id: int) -> str:
-        data = self._tokenizer.token_to_bytes(token_id)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:  # This is OpenAI's notation for part of a character.
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+    def _format_prompt_logprobs(self, scores: Sequence[PromptLogprob]) -> Json:
+        if (count := self._request.prompt_logprobs) is None:
+            return {}
+        return {"prompt_logprobs": self._formatter.format_prompt(scores, count)}
 
     @abstractmethod
-    def _format_text(self, prompt_index: int, output: CompletionOutput, is_first: bool) -> Json:
-        """Return the fields of a choice that carry its text."""
+    def _format_prompt(self, prompt_index: int, scores: Sequence[PromptLogprob]) -> _PromptFields:
+        """Return what the response says about a prompt. It may run on a worker thread."""
 
     @abstractmethod
-    def _format_logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
-        """Return a choice's "logprobs" object."""
+    def _format_output(self, prompt_index: int, output: CompletionOutput, is_first: bool) -> Json:
+        """Return the fields of a choice that carry its text and log probabilities."""
+
+
+def _check_prompt_logprobs_size(
+    request: GenerationRequest, engine_requests: list[EngineRequest]
+) -> None:
+    if (num_top_logprobs := request.num_prompt_logprobs) is None:
+        return
+    num_copies = request.n if isinstance(request, CompletionRequest) else 1
+    num_tokens = sum(len(each.prompt_token_ids) for each in engine_requests)
+    if (count := num_copies * num_tokens * (1 + num_top_logprobs)) > MAX_PROMPT_LOGPROBS:
+        raise FieldError(
+            "logprobs" if request.prompt_logprobs is None else "prompt_logprobs",
+            f"the reply would have {count:,} log probabilities for prompt tokens, and the limit is "
+            f"{MAX_PROMPT_LOGPROBS:,}. Ask for fewer prompts, alternatives or choices.",
+            code="limit_exceeded",
+        )
 
 
 class CompletionWriter(ResponseWriter):
@@ -145,21 +195,28 @@ class CompletionWriter(ResponseWriter):
     body_object = chunk_object = "text_completion"
     _request: CompletionRequest
 
-    def _format_text(self, prompt_index: int, output: CompletionOutput, is_first: bool) -> Json:
-        text = output.text
-        if is_first and self._request.echo:
-            prompt = self._request.prompt[prompt_index]
-            text = (prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)) + text
-        return {"text": text}
+    def _format_prompt(self, prompt_index: int, scores: Sequence[PromptLogprob]) -> _PromptFields:
+        request, text, logprobs = self._request, "", None
+        if request.echo:
+            prompt = request.prompt[prompt_index]
+            text = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+            if request.logprobs is not None:
+                token_ids = self._engine_requests[prompt_index].prompt_token_ids
+                logprobs = self._formatter.format_echo(prompt, token_ids, scores, request.logprobs)
+        return _PromptFields({}, self._format_prompt_logprobs(scores), text, logprobs)
 
-    def _format_logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
-        # As in OpenAI's API, the chosen token is listed even if it is not among the best.
-        listed = ([*entry.top_logprobs, (entry.token_id, entry.logprob)] for entry in entries)
+    def _format_output(self, prompt_index: int, output: CompletionOutput, is_first: bool) -> Json:
+        prompt, logprobs = self._prompts[prompt_index], None
+        if self._request.logprobs is not None:
+            logprobs = self._formatter.format_completion(output.logprobs, len(prompt.echo_text))
+        if not is_first:
+            return {"text": output.text, "logprobs": logprobs}
+        if logprobs and prompt.echo_logprobs:
+            logprobs = {name: each + logprobs[name] for name, each in prompt.echo_logprobs.items()}
         return {
-            "tokens": [self._format_token(entry.token_id) for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{self._format_token(i): p for i, p in pairs} for pairs in listed],
-            "text_offset": [entry.text_offset for entry in entries],
+            "text": prompt.echo_text + output.text,
+            "logprobs": logprobs,
+            **prompt.choice_fields,
         }
 
 
@@ -169,7 +226,16 @@ class ChatWriter(ResponseWriter):
     id_prefix = "chatcmpl"
     body_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def _format_text(self, prompt_index: int, output: CompletionOutput, is_first: bool) -> Json:
+    def _format_prompt(self, prompt_index: int, scores: Sequence[PromptLogprob]) -> _PromptFields:
+        return _PromptFields(self._format_prompt_logprobs(scores), {})
+
+    def _format_output(self, prompt_index: int, output: CompletionOutput, is_first: bool) -> Json:
+        fields = self._format_message(prompt_index, output, is_first)
+        if self._request.num_top_logprobs is not None:
+            fields["logprobs"] = self._formatter.format_chat(output.logprobs)
+        return fields
+
+    def _format_message(self, prompt_index: int, output: CompletionOutput, is_first: bool) -> Json:
         field, text = "delta" if self._request.stream else "message", output.text
         role = {"role": "assistant"} if is_first else {}
         if not (make_parser := self._engine_requests[prompt_index].make_parser):
@@ -183,18 +249,6 @@ class ChatWriter(ResponseWriter):
         else:
             message = parser.parse_message(text)
         return {field: message, "finish_reason": parser.finish_reason(output.finish_reason)}
-
-    def _format_logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
-        content = [
-            self._format_logprob(entry.token_id, entry.logprob)
-            | {"top_logprobs": [self._format_logprob(*pair) for pair in entry.top_logprobs]}
-            for entry in entries
-        ]
-        return {"content": content}
-
-    def _format_logprob(self, token_id: int, logprob: float) -> Json:
-        data = list(self._tokenizer.detokenize_continuation(token_id, False))
-        return {"token": self._format_token(token_id), "logprob": logprob, "bytes": data}
 
 
 def write_embeddings(

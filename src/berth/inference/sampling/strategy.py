@@ -47,3 +47,18 @@ class SearchStrategy(Protocol):
 
     def advance(self, outputs: list[SamplerOutput]) -> SearchStep:
         """Consume one sampler output for each sampling row."""
+
+
+class PromptOnlyStrategy:
+    """The `SearchStrategy` for `max_tokens` of 0: the prompt runs, and every choice is empty."""
+
+    num_seqs = 1
+
+    def __init__(self, num_choices: int) -> None:
+        self._num_choices = num_choices
+
+    def make_sampling_rows(self) -> list[SamplingRow]:
+        return []
+
+    def advance(self, outputs: list[SamplerOutput]) -> SearchStep:
+        return [], [CompletionOutput(i, "", (), "length") for i in range(self._num_choices)]

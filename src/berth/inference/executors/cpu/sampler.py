@@ -57,10 +57,13 @@ def sample_tokens(
         if not math.isfinite(row_lse):
             outputs.append(SamplerOutput([], [], [], []))
             continue
-        ids = _drop_padding(candidate_ids[i])
+        is_scored = m.scored_token_id is not None
+        ids = np.array([m.scored_token_id]) if is_scored else _drop_padding(candidate_ids[i])
         logprobs = (row[ids] - row_lse).tolist()
         scores = filtered[i][ids].tolist() if m.filters else logprobs
         output = SamplerOutput(ids.tolist(), logprobs, scores, [])
+        if is_scored:
+            output.rank = int(np.count_nonzero(row >= row[ids[0]]))
         if m.num_top_logprobs:
             top = _drop_padding(top_ids[i][: m.num_top_logprobs])
             output.top_logprobs += zip(top.tolist(), (row[top] - row_lse).tolist(), strict=True)

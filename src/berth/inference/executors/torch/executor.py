@@ -26,7 +26,7 @@ from berth.inference.executors.torch.attention import find_slots
 from berth.inference.executors.torch.batch import BatchPacker, pack_sequences
 from berth.inference.executors.torch.graph_builder import TorchGraphBuilder
 from berth.inference.executors.torch.kv_cache import Pool
-from berth.inference.executors.torch.sampler import sample_tokens
+from berth.inference.executors.torch.sampler import sample_tokens, score_tokens
 from berth.protocol.engine_limits import BLOCK_SIZE, MAX_NUM_SEQS, count_blocks
 
 _GPU_ENCODER_STAGES = 2  # on a GPU, half an encoder takes about as long as one decode step
@@ -193,6 +193,19 @@ class TorchExecutor:
     ) -> list[SamplerOutput]:
         if (logits := self.forward(batch)) is None or not sampling_rows:
             return []
+        if not (
+            scored_rows := [row for row in sampling_rows if row[1].scored_token_id is not None]
+        ):
+            return self._sample(logits, batch, sampling_rows)
+        # Sampling copies all of its rows many times, so the many rows of a prompt stay out of it.
+        other_rows = [row for row in sampling_rows if row[1].scored_token_id is None]
+        scored = iter(score_tokens(logits, scored_rows))
+        sampled = iter(self._sample(logits, batch, other_rows) if other_rows else ())
+        return [next(sampled if m.scored_token_id is None else scored) for _, m in sampling_rows]
+
+    def _sample(
+        self, logits: Tensor, batch: ForwardBatch, sampling_rows: Sequence[SamplingRow]
+    ) -> list[SamplerOutput]:
         alignments = {
             i: self._compute_alignment_scores(batch, batch.logits_indices[logits_row])
             for i, (logits_row, metadata) in enumerate(sampling_rows)

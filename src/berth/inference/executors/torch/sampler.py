@@ -18,6 +18,7 @@ from berth.inference.executor_interface import (
 from berth.inference.executors.torch.logits_processing import apply_filters, apply_masks, upload
 
 _MIN_TEMPERATURE = 1e-30  # float32 can still divide by this
+_SCORING_PIECE_ROWS = 128  # Scoring makes float32 copies of only this many rows at once.
 
 
 def sample_tokens(
@@ -58,6 +59,40 @@ def sample_tokens(
     for index, alignment in zip(alignments, fetched[len(results) :], strict=True):
         outputs[index].alignment = alignment
     return outputs
+
+
+def score_tokens(logits: Tensor, sampling_rows: Sequence[SamplingRow]) -> list[SamplerOutput]:
+    """Return one output for each entry of `sampling_rows`, which all have a `scored_token_id`."""
+    metadata = [m for _, m in sampling_rows]
+    num_top = min(logits.shape[1], max(m.num_top_logprobs for m in metadata))
+    pairs = upload([(row, m.scored_token_id) for row, m in sampling_rows], logits)
+    pieces = [_score_rows(logits, each, num_top) for each in pairs.split(_SCORING_PIECE_ROWS)]
+    results = _copy_to_host(*map(torch.cat, zip(*pieces, strict=True)))
+    outputs = []
+    for m, row_lse, logprob, rank, top_ids, top_logprobs in zip(
+        metadata, *(each.tolist() for each in results), strict=True
+    ):
+        assert m.scored_token_id is not None
+        if not math.isfinite(row_lse):
+            outputs.append(SamplerOutput([], [], [], []))
+            continue
+        top = _pair_top_logprobs(top_ids[: m.num_top_logprobs], top_logprobs)
+        outputs.append(SamplerOutput([m.scored_token_id], logprob, logprob, top, rank=int(rank)))
+    return outputs
+
+
+def _score_rows(logits: Tensor, pairs: Tensor, num_top: int) -> tuple[Tensor, ...]:
+    """Score pairs of a row and a token id, with the same arithmetic as `sample_tokens`."""
+    rows = logits.index_select(0, pairs[:, 0]).float()
+    logsumexp = rows.logsumexp(1, keepdim=True)
+    scored, top = rows.gather(1, pairs[:, 1:]), rows.topk(num_top)
+    ranks = (rows >= scored).sum(1, dtype=torch.int32)
+    return logsumexp[:, 0], scored - logsumexp, ranks, top.indices, top.values - logsumexp
+
+
+def _pair_top_logprobs(token_ids: Any, logprobs: Any) -> list[tuple[int, float]]:
+    pairs = zip(token_ids, logprobs, strict=False)
+    return [(int(token), float(logprob)) for token, logprob in pairs if logprob > -math.inf]
 
 
 def _sample(scores: Tensor, params: Sequence[RandomSamplingParams]) -> Tensor:
@@ -105,13 +140,12 @@ def _build_outputs(metadata: Sequence[SamplingMetadata], *results: Any) -> list[
             outputs.append(SamplerOutput([], [], [], []))
             continue
         count = min(num_finite[i], 1 if m.random_sample else m.num_candidates)
-        top = zip(top_ids[i, : m.num_top_logprobs], top_logprobs[i], strict=False)
         outputs.append(
             SamplerOutput(
                 token_ids[i][:count],
                 logprobs[i][:count],
                 (scores if m.filters else logprobs)[i][:count],
-                [(int(token), float(logprob)) for token, logprob in top if logprob > -math.inf],
+                _pair_top_logprobs(top_ids[i, : m.num_top_logprobs], top_logprobs[i]),
                 (requested_logits[start:end] - row_lse).tolist() if end > start else (),
             )
         )
