@@ -53,7 +53,7 @@ class AsyncEngine:
                     num_submitted += 1
                 output = await outputs.get()
                 if output.error:
-                    raise ApiError(output.error, status=500)
+                    raise ApiError(output.error, status=400 if output.is_client_error else 500)
                 yield in_flight[output.request_id], output
                 if output.finished:
                     del in_flight[output.request_id], self._output_queues[output.request_id]

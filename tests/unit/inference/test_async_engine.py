@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from berth.inference.async_engine import AsyncEngine
 from berth.inference.core.engine import EngineCore
+from berth.inference.sampling.grammar_state import GrammarError
 from berth.protocol.errors import ApiError
 from tests.support.engines import FakeExecutor, make_request
 
@@ -50,6 +52,21 @@ def test_a_failed_request_raises_a_server_error_and_aborts_the_others():
             async for _ in engine.generate([ENDLESS, make_request([1], max_tokens=1)], 2):
                 pass
         assert caught.value.status == 500
+        await assert_engine_is_empty(engine)
+
+    asyncio.run(main())
+
+
+def test_a_grammar_that_cannot_continue_raises_a_client_error():
+    class ExhaustedGrammar:
+        def compute_bitmask(self):
+            raise GrammarError("too many items")
+
+    async def main():
+        engine = start_engine()
+        with pytest.raises(ApiError, match="too many items") as caught:
+            await anext(engine.generate([replace(ENDLESS, grammar=ExhaustedGrammar())]))
+        assert caught.value.status == 400
         await assert_engine_is_empty(engine)
 
     asyncio.run(main())

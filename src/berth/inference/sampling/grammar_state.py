@@ -1,10 +1,15 @@
 """A sequence's position in the grammar that constrains it."""
 
+import time
+
 from llguidance import LLMatcher
+
+# An ambiguous grammar can slow with each token, within llguidance's limits, and stall the batch.
+MAX_MASK_CPU_SECONDS = 0.25
 
 
 class GrammarError(Exception):
-    """The grammar has exceeded llguidance's limits, or allows no next token."""
+    """The grammar is too slow, has exceeded llguidance's limits, or allows no next token."""
 
 
 class GrammarState:
@@ -26,10 +31,13 @@ class GrammarState:
 
     def compute_bitmask(self) -> bytes:
         """Return a bit for each token, lowest first, that is set if the token may come next."""
+        deadline = time.thread_time() + MAX_MASK_CPU_SECONDS
         matcher = self._get_own_matcher()
         bitmask = matcher.compute_bitmask()
         if matcher.is_error():
             raise GrammarError(matcher.get_error().partition("\n")[0])
+        if time.thread_time() > deadline:
+            raise GrammarError("it takes too long to find the next tokens")
         return bitmask
 
     def _get_own_matcher(self) -> LLMatcher:
