@@ -129,7 +129,8 @@ def format_routes():
     parts = []
     for frontend in FRONTENDS:
         rows = [format_row(route) for route in frontend.list_routes() if route.documented]
-        parts.append(f"## {frontend.__name__.removesuffix('Frontend')} routes")
+        name = frontend.__name__.removesuffix("Frontend").replace("LlamaServer", "llama-server")
+        parts.append(f"## {name} routes")
         parts.append(format_table(("Route", "Needs the key", "Does"), rows))
     return "\n\n".join(parts)
 

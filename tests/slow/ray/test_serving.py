@@ -8,17 +8,22 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import anthropic
 import numpy as np
+import ollama
 import openai
 import psutil
 import pytest
 import tritonclient.grpc as triton
 import yaml
 
+from tests.support import llamacpp, scripted_model
 from tests.support.fake_engine import FakeEngine
 from tests.support.servers import fetch, filter_alive, run_berth, run_server, wait_until
 from tests.support.speech import SENTENCES, encode_audio, normalize_words, synthesize_speech
+from tests.support.tools import WEATHER
 
+TOOLS = [{"type": "function", **WEATHER["function"]}]  # as the Responses API writes them
 RAY_SERVE_LLM_PROGRAM = """
 import sys
 from ray import serve
@@ -217,9 +222,47 @@ def test_a_request_is_translated_for_the_engine_and_its_response_is_rewritten(
         # The fake engine refuses this many tokens, so the replica's proxy retries without a limit.
         assert fetch(f"{server.url}/v1/completions", fields | {"max_tokens": 2000})[0] == 200
         assert fetch(f"{server.url}/v1/unload", {"model": "m"})[0] == 409
-    beams, too_long, retried = (request["body"] for request in engine.read_records("requests"))
+    bodies = [request["body"] for request in engine.read_records("requests")]
+    beams, too_long, retried = (body for body in bodies if "max_tokens" in body)
     assert (beams["use_beam_search"], beams["n"], "stream" in beams) == (True, 3, False)
     assert (too_long["max_tokens"], retried["max_tokens"]) == (2000, None)
+
+
+def test_every_api_reaches_the_builtin_engine_and_llama_server(nodes, tmp_path):
+    nodes.add(2)
+    folder = scripted_model.write_scripted_model(tmp_path / "agent")
+    gguf = llamacpp.convert_smollm(folder, tmp_path / "agent.gguf")
+    options = ["--name", "builtin", "--name", "llamacpp", "--engine-path", llamacpp.real_server()]
+    options += ["--ray", nodes.address, "--replicas", 1, "--threads", 1, "--context", 1024]
+    greeting, code = "".join(scripted_model.GREETING), "".join(scripted_model.CODE)
+    with run_server(folder, gguf, *options) as server:
+        server.wait_for("(?s)Serving .*Serving ")
+        claude = anthropic.Anthropic(base_url=server.url, api_key="-", max_retries=0)
+        for model in ("builtin", "llamacpp"):
+            chat = {"model": model, "messages": [{"role": "user", "content": "Hi"}]}
+            with server.client.responses.stream(model=model, input="Hi") as stream:
+                first = stream.get_final_response()
+            later = server.client.responses.create(
+                model=model,
+                input="What is the weather?",
+                previous_response_id=first.id,
+                tools=TOOLS,
+            )
+            assert (first.output_text, later.output[0].name) == (greeting, "weather")
+            with claude.messages.stream(**chat, max_tokens=32000) as stream:
+                message = stream.get_final_message()
+            assert message.content[0].text == greeting
+            assert claude.messages.count_tokens(**chat).input_tokens == first.usage.input_tokens
+            with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+                long = [{"role": "user", "content": "a" * 2000}]
+                claude.messages.create(model=model, messages=long, max_tokens=1)
+            lines = ollama.Client(server.url).chat(**chat, stream=True, keep_alive=-1)
+            assert "".join(line.message.content for line in lines) == greeting
+            chunks = server.client.completions.create(
+                model=model, prompt="a", suffix="b", stream=True, extra_body={"unknown": 1}
+            )
+            assert chunks.response.headers["berth-ignored"] == "unknown"
+            assert "".join(chunk.choices[0].text for chunk in chunks) == code
 
 
 def test_devices_lists_each_node_with_its_declared_gpus(nodes):
