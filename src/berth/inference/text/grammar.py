@@ -2,20 +2,34 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+import subprocess
+import sys
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from berth.inference.sampling.grammar_state import GrammarState
+from berth.inference.text.gbnf import GbnfError
+from berth.inference.text.schemas import rewrite_schema
+from berth.inference.text.text_constraints import write_lark
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.errors import FieldError
+from berth.protocol.structured_output import MAX_TOOLS, TextConstraint
 from berth.protocol.tool_calls.base import THINK_END, THINK_START, ToolCallFormat
 from berth.protocol.tool_calls.formats import FALLBACK_FORMAT
 from berth.utils.validation import Json
 
 _MAX_CACHED_GRAMMARS = 16  # Caching pays because an agent sends the same tools in every turn.
+# A shorter grammar cannot nest deeply enough to crash llguidance, whose own limits bound the rest.
+_MAX_UNPROBED_CHARS = 2**13
+_UNSATISFIABLE = "no JSON value satisfies it"
+_TOO_COMPLEX = "it is too complex to compile. Make it smaller, or nest its parts less deeply"
+# The parser runs for each character of a recursive GBNF grammar, which needs more than the default.
+_LIMITS = LLParserLimits(step_max_items=2_000_000, verbose_errors=False)
+# Forcing allows only one tokenization of fixed text, and so bans tokens that a grammar accepts.
+_OPTIONS = '\n%llguidance {"no_forcing": true}'
 _ANY_TEXT = r"/(?s:.*)/"
 # This is enough white space to indent with. With no bound, a weak model writes nothing else.
 _JSON_WHITESPACE = r" |\n[ \t]{0,20}"
@@ -27,11 +41,15 @@ class OutputConstraint:
 
     Attributes:
         schema: A JSON Schema for the content. None allows any text.
+        strict_schema: Whether to refuse that schema if part of it cannot be enforced.
+        text: A regular expression, choice or grammar for the content, in place of a schema.
         starts_in_reasoning: Whether the prompt has already opened the reasoning tag.
         allows_leading_space: Whether the output may start with a space, which is then dropped.
     """
 
     schema: Json | None = None
+    strict_schema: bool = True
+    text: TextConstraint | None = None
     tools: Sequence[Json] = ()
     tool_call_format: ToolCallFormat = FALLBACK_FORMAT
     requires_tool_call: bool = False
@@ -47,8 +65,13 @@ class OutputConstraint:
         return self.tool_call_format.allows_bare_calls and is_unambiguous
 
 
-def _build_grammar(constraint: OutputConstraint) -> str:
-    """Return the Lark grammar of every output that satisfies the constraint."""
+def _build_grammar(
+    constraint: OutputConstraint, json_rule: Callable[[Json, bool], str], think_id: int | None
+) -> str:
+    """Return the Lark grammar of every output that satisfies the constraint.
+
+    The content of a `text` constraint is left to a second grammar, which is named `text`.
+    """
     after_think_tag = r"thought /[ \n]{1,2}/? body"
     starts = ['" "? body' if constraint.allows_leading_space else "body"]
     if constraint.allows_reasoning:
@@ -59,30 +82,37 @@ def _build_grammar(constraint: OutputConstraint) -> str:
         "think[lazy]": rf"/\s?/ {json.dumps(THINK_START)}",
         "thought[lazy]": f"{_ANY_TEXT} {json.dumps(THINK_END)}",
     }
+    if constraint.text and think_id is not None:
+        # As text, the tag could swallow the start of content that only begins as it does.
+        del rules["think[lazy]"]
+        rules["think"] = f"<[{think_id}]>"
     bodies, schema = [], constraint.schema
     if constraint.tools:
         rules |= constraint.tool_call_format.grammar_rules(
             constraint.tools,
-            _build_json_rule,
+            json_rule,
             after_text=not constraint.requires_tool_call and schema is None,
             allow_bare=constraint.allows_bare_calls,
             allow_parallel=constraint.allows_parallel_calls,
         )
         bodies.append("calls")
     if not constraint.requires_tool_call:
-        rules["content"] = _ANY_TEXT if schema is None else _build_json_rule(schema, strict=True)
+        rules["content"] = "@text" if constraint.text else _ANY_TEXT
+        if schema is not None:
+            rules["content"] = json_rule(schema, constraint.strict_schema)
         bodies.append("content")
     rules["body"] = " | ".join(bodies)
-    return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+    return "\n".join(f"{name}: {rule}" for name, rule in rules.items()) + _OPTIONS
 
 
-def _build_json_rule(schema: Json, strict: bool) -> str:
+def _build_json_rule(schema: Json, strict: bool, keep_patterns: bool = True) -> str:
     """Return a rule for a schema. Unless it is strict, unenforceable keywords are ignored."""
     options = {
         "whitespace_pattern": _JSON_WHITESPACE,
         "lenient": not strict,
         "coerce_one_of": not strict,
     }
+    schema = rewrite_schema(schema, strict=strict, keep_patterns=keep_patterns)
     return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
@@ -103,7 +133,7 @@ class _TokenizerAdapter:
         self._id_by_byte = {data[0]: i for i, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, data: bytes) -> list[int]:
-        """Tokenize bytes that a grammar forces. The tokens must decode to exactly those bytes."""
+        """Tokenize the bytes of a prefill. The tokens must decode to exactly those bytes."""
         # Some tokenizers put a space before every text. Encode after a newline, and then drop it.
         for prefix in ("", "\n"):
             encoded = self._tokenizer.encode(prefix + data.decode(), add_special_tokens=False)
@@ -127,37 +157,68 @@ class GrammarCompiler:
     ) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._eos_ids, self._visible_ids = sorted(eos_ids), visible_ids
+        self._think_id = tokenizer.token_to_id(THINK_START)
         self._get_matcher = lru_cache(_MAX_CACHED_GRAMMARS)(self._build_matcher)
+        self._get_error = lru_cache(MAX_TOOLS)(self._find_error)
 
     def compile(self, constraint: OutputConstraint, written: str = "") -> GrammarState | None:
         """Return the grammar's state after `written`, or None if no output can begin with that.
 
         Raises `ApiError` if the constraint cannot be enforced.
         """
-        matcher = self._find_matcher(constraint).deep_copy()
+        field = "tools" if constraint.tools else "response_format"
+        field = "structured_outputs" if constraint.text else field
+        if not self._eos_ids:
+            raise FieldError(field, "this model has no end token, which constrained output needs.")
+        if constraint.text:
+            matcher = self._compile_text(constraint, constraint.text)
+        else:
+            matcher = self._compile_schemas(constraint)
+        if isinstance(matcher, str):
+            raise FieldError(field, f"cannot be used: {matcher}.")
+        matcher = matcher.deep_copy()
         token_ids = self._llguidance_tokenizer.tokenize_str(written) if written else []
         if token_ids and matcher.try_consume_tokens(token_ids) < len(token_ids):
             return None
         return GrammarState(matcher)
 
-    def _find_matcher(self, constraint: OutputConstraint) -> LLMatcher:
-        if not self._eos_ids:
-            field = "tools" if constraint.tools else "response_format"
-            raise FieldError(field, "this model has no end token, which constrained output needs.")
-        if not (matcher := self._get_matcher(_build_grammar(constraint))).is_error():
-            return matcher
+    def _compile_text(self, constraint: OutputConstraint, text: TextConstraint) -> LLMatcher | str:
+        try:
+            lark = write_lark(text, self._tokenizer.token_to_id, self._eos_ids)
+        except GbnfError as error:
+            return f"it is not valid GBNF: {error}"
+        grammars = [{"name": "text", "lark_grammar": lark + _OPTIONS}]
+        if constraint.allows_reasoning or constraint.starts_in_reasoning:
+            outer = _build_grammar(constraint, _build_json_rule, self._think_id)
+            grammars.insert(0, {"lark_grammar": outer})
+        matcher = self._get_matcher(json.dumps({"grammars": grammars}))
+        return "no text satisfies it" if matcher == _UNSATISFIABLE else matcher
 
-        # Compile each schema on its own, so that the error can name the one at fault.
+    def _compile_schemas(self, constraint: OutputConstraint) -> LLMatcher | str:
+        matcher = self._get_matcher(_build_grammar(constraint, _build_json_rule, None))
+        if not isinstance(matcher, str) or matcher == _TOO_COMPLEX:
+            return matcher
+        # Compile each schema on its own, to loosen it, or else to name the one at fault.
         parts = {f"tools[{i}]": OutputConstraint(tools=[t]) for i, t in enumerate(constraint.tools)}
         if constraint.schema is not None:
-            parts["response_format"] = OutputConstraint(constraint.schema)
-        results = (
-            (path, self._build_matcher(_build_grammar(part))) for path, part in parts.items()
-        )
-        path, matcher = next((each for each in results if each[1].is_error()), ("tools", matcher))
-        error = FieldError(path, f"its schema cannot be used: {_describe_error(matcher)}.")
-        error.param = path.partition("[")[0]
-        raise error
+            parts["response_format"] = replace(constraint, tools=(), requires_tool_call=False)
+        without_patterns = partial(_build_json_rule, keep_patterns=False)
+        for path, part in parts.items():
+            json_rule = self._build_usable_rule if part.tools else without_patterns
+            if problem := self._get_error(_build_grammar(part, json_rule, None)):
+                fix = " Change it, or set strict to false." if part.strict_schema else ""
+                error = FieldError(path, f"its schema cannot be used: {problem}.{fix}")
+                error.param = path.partition("[")[0]
+                raise error
+        return self._get_matcher(_build_grammar(constraint, self._build_usable_rule, None))
+
+    def _build_usable_rule(self, schema: Json, strict: bool) -> str:
+        """Return a rule for as much of a schema as compiles, or for all of a strict one."""
+        for keep_patterns in (True, False):
+            rule = _build_json_rule(schema, strict, keep_patterns)
+            if strict or not self._get_error(f"start: {rule}"):
+                return rule
+        return _build_json_rule({"type": "object"}, strict)
 
     @cached_property
     def _llguidance_tokenizer(self) -> LLTokenizer:
@@ -166,17 +227,28 @@ class GrammarCompiler:
         adapter = _TokenizerAdapter(self._tokenizer, vocab_size, eos_ids[0], self._visible_ids)
         return LLTokenizer(TokenizerWrapper(adapter), eos_token=eos_ids)
 
-    def _build_matcher(self, grammar: str) -> LLMatcher:
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._llguidance_tokenizer, grammar, log_level=0, limits=limits)
+    def _build_matcher(self, grammar: str) -> LLMatcher | str:
+        """Return a grammar's matcher, or else the reason why there is none."""
+        if len(grammar) > _MAX_UNPROBED_CHARS:
+            command = [sys.executable, "-P", "-m", "berth.inference.text.grammar_probe"]
+            if subprocess.run(command, input=grammar.encode(), capture_output=True).returncode:
+                return _TOO_COMPLEX
+        matcher = LLMatcher(self._llguidance_tokenizer, grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # This detects a grammar that allows no first token.
-        return matcher
+        return _describe_error(matcher.get_error()) if matcher.is_error() else matcher
+
+    def _find_error(self, grammar: str) -> str | None:
+        return matcher if isinstance(matcher := self._build_matcher(grammar), str) else None
 
 
-def _describe_error(matcher: LLMatcher) -> str:
+def _describe_error(error: str) -> str:
     """Return llguidance's message without its listing of a grammar that the client never wrote."""
-    if (error := matcher.get_error()).startswith("NoExtension"):
-        return "no JSON value satisfies it"
+    if error.startswith("NoExtension"):
+        return _UNSATISFIABLE
+    if "Too many items" in error:
+        return "it has too many ways to match the same text. Make its alternatives overlap less"
     message = re.split(r"\n +[0-9]+ \| |\n<non-verbose", error)[0]
-    message = re.sub(r"^at [0-9]+\([0-9]+\): (failed to compile JSON schema: )?", "", message)
+    message = re.sub(r"^(at )?[0-9]+\([0-9]+\): (failed to compile JSON schema: )?", "", message)
+    if "regex parse error" in message:  # It quotes the expression before it names the problem.
+        message = "a regular expression is not valid: " + message.rpartition("error: ")[2]
     return " ".join(message.split())[:300]

@@ -14,6 +14,7 @@ from berth.inference.text.chat_template import ChatTemplate
 from berth.inference.text.grammar import GrammarCompiler, OutputConstraint
 from berth.inference.text.prefill import ContinuationParser, Prefill
 from berth.inference.text.tokenizer import Tokenizer, check_token_ids
+from berth.protocol.engine_limits import count_blocks
 from berth.protocol.errors import ContextLengthError, FieldError
 from berth.protocol.fill_in_middle import find_fim_format, no_fim_tokens_error
 from berth.protocol.requests import resolve_beam_width
@@ -146,14 +147,14 @@ class InputProcessor:
         if isinstance(prompt, ChatPrompt):
             text = self.render_chat(prompt)
             pieces = self.tokenizer.encode_pieces(text, add_special_tokens=False)
-            token_ids = self._collect_tokens(pieces, "messages")
+            token_ids = self._collect_tokens(pieces, params, "messages")
             grammar, make_parser = self._prepare_reply(prompt, text, params)
             eos_ids, default_max_tokens = self._chat_eos_ids, self._config.max_model_len
-            starts_text = not prompt.continued_text
+            starts_text = not (prompt.continued_text or params.text_constraint)
         else:
-            token_ids = self._collect_tokens(self._encode_completion(prompt), "prompt")
-            if params.json_schema is not None:
-                grammar = self._grammars.compile(OutputConstraint(params.json_schema))
+            token_ids = self._collect_tokens(self._encode_completion(prompt), params, "prompt")
+            if (content := _constrain_content(params)).schema is not None or content.text:
+                grammar = self._grammars.compile(content)
             eos_ids, starts_text = self._chat_eos_ids if grammar else self._eos_ids, False
             if isinstance(prompt, FimPrompt):
                 eos_ids = self._fim_eos_ids
@@ -196,21 +197,23 @@ class InputProcessor:
         split_reasoning = always_splits or chat.split_reasoning
         tools, schema, is_new = chat.allowed_tools, params.json_schema, not chat.continued_text
         prefill = Prefill.find(prompt, chat.continued_text)
-        is_formatted = schema is not None
+        is_formatted = schema is not None or params.text_constraint is not None
         # Formatted content cannot hold reasoning, unless the reasoning is split from it.
         may_reason = split_reasoning or not is_formatted
-        constraint = OutputConstraint(
-            schema,
-            tools,
-            info.output_format,
-            chat.requires_tool_call,
-            chat.allows_parallel_calls,
+        constraint = replace(
+            _constrain_content(params),
+            tools=tools,
+            tool_call_format=info.output_format,
+            requires_tool_call=chat.requires_tool_call,
+            allows_parallel_calls=chat.allows_parallel_calls,
             allows_reasoning=is_new and may_reason and (always_splits or info.supports_thinking),
             starts_in_reasoning=prefill.in_reasoning and (may_reason or not is_new),
             allows_leading_space=is_new and self.tokenizer.adds_leading_space,
         )
         grammar, written = None, prefill.text
-        if tools or is_formatted:
+        if constraint.text:  # As on other engines, it applies to the new text alone.
+            grammar = self._grammars.compile(replace(constraint, allows_leading_space=False))
+        elif tools or is_formatted:
             grammar = self._grammars.compile(constraint, written.lstrip())
             if not grammar and schema is not None and written.lstrip().startswith(("{", "[")):
                 problem = "its last message begins JSON that response_format does not allow."
@@ -237,7 +240,9 @@ class InputProcessor:
             return self.tokenizer.token_to_bytes(token_id)
         return self.tokenizer.detokenize_message(token_id, is_first and starts_text)
 
-    def _collect_tokens(self, pieces: Iterable[list[int]], field: str) -> list[int]:
+    def _collect_tokens(
+        self, pieces: Iterable[list[int]], params: SamplingParams, field: str
+    ) -> list[int]:
         """Join a prompt's tokens, and check them. A prompt that is far too long is not all read."""
         max_model_len = self._config.max_model_len
         token_ids: list[int] = []
@@ -245,7 +250,8 @@ class InputProcessor:
             token_ids += piece
             if len(token_ids) > 2 * max_model_len:
                 break
-        if len(token_ids) >= max_model_len:  # The context must also hold the output.
+        # The context must also hold the first new token, if there is to be one.
+        if len(token_ids) + (params.max_tokens != 0) > max_model_len:
             raise ContextLengthError(field, len(token_ids), max_model_len)
         if not token_ids:
             raise FieldError(field, "the prompt is empty. The model needs at least one token.")
@@ -258,6 +264,8 @@ class InputProcessor:
         A limit that is missing, or beyond the context, is lowered to as many tokens as fit. Any
         other limit is kept exactly, or the request is refused.
         """
+        if count_blocks(prompt_len) > self._config.num_blocks:
+            raise ContextLengthError("prompt", prompt_len, self._config.kv_cache_tokens)
         fits_context = self._config.max_model_len - prompt_len
         fits_cache = max_new_tokens_in_cache(self._config.num_blocks, prompt_len, params.num_seqs)
         max_tokens = min(default if params.max_tokens is None else params.max_tokens, fits_context)
@@ -270,6 +278,10 @@ class InputProcessor:
                 f"most {fits_cache} new tokens, or serve with a larger --kv-tokens.",
             )
         return min(max_tokens, fits_cache)
+
+
+def _constrain_content(params: SamplingParams) -> OutputConstraint:
+    return OutputConstraint(params.json_schema, params.strict_schema, params.text_constraint)
 
 
 def _rank_prompt(prompt: Prompt) -> tuple[bool, int]:

@@ -135,6 +135,11 @@ class Tokenizer:
         end = start + encoding.special_tokens_mask.count(0)
         return encoding.ids[:start], encoding.ids[end:]
 
+    def find_token_spans(self, text: str) -> list[tuple[int, int]]:
+        """Return the range of characters that each token of a plain prompt covers."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=True)
+        return list(encoding.offsets)
+
     def decode(self, token_ids: list[int]) -> str:
         (text,) = self._backend.decode_batch([token_ids], skip_special_tokens=False)
         return str(text)

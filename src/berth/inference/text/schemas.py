@@ -1,0 +1,192 @@
+"""Rewrites the JSON Schemas that clients generate into forms that llguidance can enforce.
+
+Whatever matches a rewritten schema is valid under the original, unless the schema is not strict.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from berth.utils.validation import Json
+
+_FORMATS = (
+    *("date-time", "time", "date", "duration", "email"),
+    *("hostname", "ipv4", "ipv6", "uuid", "uri"),
+)
+# These keywords assert nothing, but llguidance refuses some of them beside a recursive reference.
+_ANNOTATIONS = (
+    *("$schema", "$comment", "title", "description", "default", "examples"),
+    *("discriminator", "deprecated", "readOnly", "writeOnly"),
+)
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SUBSCHEMAS = (
+    *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
+    *("allOf", "anyOf", "oneOf"),
+)
+# Lookarounds, backreferences and word boundaries, where the backslash is not itself escaped.
+_IRREGULAR_PATTERN = re.compile(r"(?<!\\)(?:\\\\)*+(?:\(\?<?[=!]|\\[1-9kbB])")
+# Generators give the range of a type such as float64 or uint64, which is beyond llguidance's.
+_MAX_BOUND = 9 * 10**18
+_BOUND_SIGNS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_MAX_REFERENCES = 16
+_MAX_CASES = _MAX_KEYS = 256
+
+
+def rewrite_schema(schema: Json, *, strict: bool, keep_patterns: bool = True) -> Json:
+    """Return a copy of a schema. Unless it is strict, patterns that are not regular are dropped."""
+    root: Json = json.loads(text := json.dumps(schema))
+    refers_to_cases = "/oneOf/" in text
+    for node in list(_walk(root)):
+        _rewrite_keywords(node)
+        if not strict and (_has_irregular_pattern(node) or not keep_patterns):
+            node.pop("pattern", None)
+            if not keep_patterns and node.pop("patternProperties", None):
+                node.pop("additionalProperties", None)
+        if isinstance(cases := node.get("anyOf"), list):
+            # pydantic's Decimal is a string with a lookahead, or else a number, which will do.
+            unusable = [strict and _has_irregular_pattern(case) for case in cases]
+            if not all(unusable):  # A reference may count on each case keeping its place.
+                node["anyOf"] = [not bad and c for c, bad in zip(cases, unusable, strict=True)]
+        elif not refers_to_cases and _separate_cases(node.get("oneOf"), root):
+            node["anyOf"] = node.pop("oneOf")
+        if "propertyNames" in node:
+            _rewrite_property_names(node, root)
+    return root
+
+
+def _rewrite_keywords(node: Json) -> None:
+    for keyword in _ANNOTATIONS:
+        node.pop(keyword, None)
+    if node.get("format") not in _FORMATS:  # JSON Schema lets a validator ignore any format.
+        node.pop("format", None)
+    if node.get("uniqueItems") is False:
+        del node["uniqueItems"]
+    if node.get("not") == {}:  # This is how zod writes `never` and `undefined`.
+        del node["not"]
+        node["enum"] = []
+    for keyword, sign in _BOUND_SIGNS.items():
+        if isinstance(bound := node.get(keyword), int | float) and sign * bound > _MAX_BOUND:
+            node[keyword] = sign * _MAX_BOUND
+
+
+def _walk(root: Json) -> Iterator[Json]:
+    """Yield a schema and all its subschemas."""
+    nodes: list[Any] = [root]
+    while nodes:
+        if isinstance(node := nodes.pop(), list):
+            nodes += node
+        elif isinstance(node, dict):
+            yield node
+            for keyword, value in node.items():
+                if keyword in _SUBSCHEMAS:
+                    nodes.append(value)
+                elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
+                    nodes += value.values()
+
+
+def _has_irregular_pattern(node: object) -> bool:
+    pattern = node.get("pattern") if isinstance(node, dict) else None
+    return isinstance(pattern, str) and bool(_IRREGULAR_PATTERN.search(pattern))
+
+
+def _resolve(node: Any, root: Json) -> Json:
+    """Follow references to a schema. If there is none, return one that no rewrite applies to."""
+    for _ in range(_MAX_REFERENCES):
+        if not isinstance(node, dict):
+            break
+        if not isinstance(pointer := node.get("$ref"), str):
+            return node
+        node = root if pointer == "#" or pointer.startswith("#/") else None
+        for key in unquote(pointer).split("/")[1:]:
+            key = key.replace("~1", "/").replace("~0", "~")
+            node = node.get(key) if isinstance(node, dict) else None
+    return {"allOf": []}
+
+
+def _list_values(node: Json) -> list[Any] | None:
+    """Return the values to which a schema is limited by `const` or `enum`."""
+    values = [node["const"]] if "const" in node else node.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def _separate_cases(cases: object, root: Json) -> bool:
+    """Return whether no value can match two cases, because their types or their tags differ.
+
+    A tag is a property with other values in each case. It is made required, if it had a default.
+    """
+    if not isinstance(cases, list):
+        return False
+    groups = [_list_leaves(case, root) for case in cases[:_MAX_CASES]]
+    leaves = [leaf for group in groups for leaf in group]
+    objects = [leaf for leaf in leaves if leaf.get("type") == "object"]
+    types = [leaf.get("type") for leaf in leaves if leaf.get("type") != "object"]
+    types = ["number" if name == "integer" else name for name in types]
+    if max(len(leaves), len(cases)) >= _MAX_CASES or not all(isinstance(t, str) for t in types):
+        return False
+    if len(set(types)) < len(types):
+        return False
+    if len(objects) < 2:
+        return True
+    if not all(
+        isinstance(each.get("properties"), dict) and isinstance(each.get("required", []), list)
+        for each in objects
+    ):
+        return False
+    for tag in objects[0]["properties"]:
+        if _tells_apart(tag, groups, root):
+            for each in objects:
+                if tag not in each.setdefault("required", []):
+                    each["required"].append(tag)
+            return True
+    return False
+
+
+def _list_leaves(case: object, root: Json) -> list[Json]:
+    """Return the cases of a union inside a union, or else the case itself."""
+    node = _resolve(case, root)
+    inner = node.get("oneOf", node.get("anyOf"))
+    if "type" in node or not isinstance(inner, list):
+        return [node]
+    return [_resolve(each, root) for each in inner[:_MAX_CASES]]
+
+
+def _tells_apart(tag: str, groups: list[list[Json]], root: Json) -> bool:
+    """Whether each group's objects have values of the property `tag` that no other group has."""
+    seen: set[object] = set()
+    for group in groups:
+        own: set[object] = set()
+        for leaf in (each for each in group if each.get("type") == "object"):
+            values = _list_values(_resolve(leaf["properties"].get(tag), root))
+            if not values or any(isinstance(value, dict | list) for value in values):
+                return False
+            own.update(values)
+        if own & seen:
+            return False
+        seen |= own
+    return True
+
+
+def _rewrite_property_names(node: Json, root: Json) -> None:
+    """Express the keys of a map, as zod's `record` and pydantic's `dict` write them, otherwise."""
+    names = _resolve(node["propertyNames"], root)
+    keywords = names.keys() - {"type", *_ANNOTATIONS}
+    if "format" in keywords and names["format"] not in _FORMATS:
+        keywords.remove("format")
+    if not keywords:
+        del node["propertyNames"]
+    elif node.keys().isdisjoint(("properties", "patternProperties")):
+        value, keys = node.get("additionalProperties", True), _list_values(names)
+        is_short_list = keys and len(keys) < _MAX_KEYS and keywords <= {"const", "enum"}
+        if keys and is_short_list and isinstance(root.get("$defs", {}), dict):
+            # The keys share one definition, so that maps of maps do not multiply in size.
+            definitions = root.setdefault("$defs", {})
+            definitions[name := f"map-value-{len(definitions)}"] = value
+            node["properties"] = {str(key): {"$ref": f"#/$defs/{name}"} for key in keys}
+        elif keywords - {"format"} == {"pattern"} and not _has_irregular_pattern(names):
+            node["patternProperties"] = {str(names["pattern"]): value}
+        else:
+            return
+        del node["propertyNames"]
+        node["additionalProperties"] = False

@@ -1,0 +1,141 @@
+"""The schemas that real clients generate are enforced, or passed over where they are not strict."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Literal
+
+import jsonschema
+import pytest
+from pydantic import BaseModel, Field, TypeAdapter
+
+from berth.protocol.errors import ApiError
+from tests.support.tools import DIGIT, WEATHER, closed, tool
+
+CHAT = [{"role": "user", "content": "Hello"}]
+HOST = {"type": "string", "format": "hostname", "pattern": r"^(?=.{1,253}\.?$)[a-z.]+$"}
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(BaseModel):
+    kind: Literal["dog", "puppy"]
+    friend: "Pet | None" = None
+
+
+Pet = Annotated[Cat | Dog, Field(discriminator="kind")]
+Side = StrEnum("Side", ["left", "right"])
+
+
+def schema_of(annotation):
+    return TypeAdapter(annotation).json_schema()
+
+
+def with_format(schema, **options):
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema, **options}}
+    }
+
+
+def call(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {json.dumps(arguments)}}}\n</tool_call>'
+
+
+@pytest.fixture
+def model(make_replayer):
+    return make_replayer()
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (schema_of(Pet), {"kind": "dog", "friend": {"kind": "cat"}}, {"kind": "cow"}),
+        (
+            {"anyOf": [{"type": "number"}, {"type": "string", "pattern": "^(?![.]$)[0-9.]+$"}]},
+            1.5,
+            ".",
+        ),
+        ({"type": "number", "minimum": -1.79e308, "maximum": 1.79e308}, -1.5, "1"),
+        ({"type": "integer", "format": "uint64", "minimum": 0, "maximum": 2**64 - 1}, 2**62, -1),
+        (schema_of(Path), "a/b", 1),
+        (schema_of(dict[Side, int]), {"right": 1}, {"up": 1}),
+        (schema_of(Annotated[int, Field(gt=0)]), 1, 0),
+        ({"type": "object", "propertyNames": {"type": "string"}}, {"a": 1}, []),
+        ({"type": "object", "propertyNames": {"pattern": "^a+$"}}, {"aa": 1}, {"b": 1}),
+        ({"oneOf": [{"$ref": "#/$defs/a"}, {"type": "null"}], "$defs": {"a": DIGIT}}, None, 10),
+        (
+            closed(a={"anyOf": [{"not": {}}, DIGIT]}, b={"$ref": "#/properties/a/anyOf/1"}),
+            {"a": 1, "b": 2},
+            {"a": 1, "b": "2"},
+        ),
+        (
+            closed(title=DIGIT, default={"const": {"title": 1}}),
+            {"title": 1, "default": {"title": 1}},
+            {},
+        ),
+        ({"$schema": "http://json-schema.org/schema#", **DIGIT}, 9, 10),
+    ],
+)
+def test_a_generated_schema_is_enforced(model, schema, valid, invalid):
+    request = model.prepare(**with_format(schema, strict=True))
+    jsonschema.Draft202012Validator(schema).validate(valid)
+    assert model.allows(request, json.dumps(valid))
+    assert not model.allows(request, json.dumps(invalid))
+
+
+def test_a_tag_with_a_default_must_be_written(model):
+    assert not model.allows(model.prepare(**with_format(schema_of(Pet))), "{}")
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        HOST,
+        {"oneOf": [{"$ref": "#/$defs/a"}, {"type": "number"}], "$defs": {"a": DIGIT}},
+        {"oneOf": [closed(kind={"enum": [1, 2]}), closed(kind={"const": 2.0})]},
+    ],
+)
+def test_a_format_that_cannot_be_enforced_is_refused_unless_strict_is_false(model, schema):
+    with pytest.raises(ApiError) as caught:
+        model.prepare(**with_format(schema))
+    assert caught.value.param == "response_format"
+    assert not model.allows(model.prepare(**with_format(schema, strict=False)), "[]")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "allowed", "refused"),
+    [
+        (closed(host=HOST), {"host": "a.b"}, {"host": "a b"}),
+        (closed(a={"type": "string", "pattern": "[^]"}), {"a": "b"}, {"a": 1}),
+        (closed(a={"type": "int"}), {"a": 1}, []),
+        (closed(a={"$ref": "#/$defs/missing"}), {"a": 1}, []),
+    ],
+)
+def test_a_tool_that_is_not_strict_keeps_what_can_be_enforced(model, parameters, allowed, refused):
+    tools = [WEATHER, tool("send", parameters), tool("now")]
+    request = model.prepare(messages=CHAT, tools=tools)
+    assert model.allows(request, call("send", allowed)) and model.allows(request, call("now", {}))
+    assert not model.allows(request, call("send", refused))
+    assert not model.allows(request, call("weather", {"city": 1}))
+    with pytest.raises(ApiError, match=r"tools\[1\]"):
+        model.prepare(messages=CHAT, tools=[WEATHER, tool("send", parameters, strict=True)])
+
+
+def test_an_invalid_format_is_refused_even_if_it_is_not_strict(model):
+    with pytest.raises(ApiError, match="strin"):
+        model.prepare(**with_format({"type": "strin"}, strict=False))
+
+
+def test_a_token_may_span_the_text_that_all_calls_begin_with(make_replayer):
+    opening = '\n{"name": "weather", "arguments": '
+    model = make_replayer(words=["<tool_call>", opening])
+    request = model.prepare(messages=CHAT, tools=[WEATHER, tool("now")])
+    assert model.allows(request, call("weather", {"city": "Oslo"}))
+
+
+def test_a_chain_of_references_that_would_crash_the_compiler_is_refused(model):
+    chain = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)} | {"7000": DIGIT}
+    with pytest.raises(ApiError, match="too complex"):
+        model.prepare(**with_format({"$ref": "#/$defs/0", "$defs": chain}))

@@ -1,0 +1,110 @@
+"""Regular expressions, choices, and GBNF and Lark grammars allow exactly what they describe."""
+
+import itertools
+import re
+
+import pytest
+
+from berth.protocol.errors import ApiError
+from tests.support.replay import make_sentencepiece_backend
+
+CHAT = [{"role": "user", "content": "Hello"}]
+NESTED = '\nnested ::= "(" nested ")" | "!"'  # A grammar that uses this rule is not regular.
+
+
+@pytest.fixture
+def model(make_replayer):
+    return make_replayer(words=["<think>", "</think>"])
+
+
+@pytest.mark.parametrize(
+    ("constraint", "allowed", "refused"),
+    [
+        ({"regex": r"^\d{2}/[a-c]+?\n$"}, ["12/ab\n"], ["12/ab", "1/a\n", "٣٣/a\n"]),
+        ({"regex": ""}, [""], ["a"]),
+        ({"choice": ["yes", "yes, but", 'a"\\\n\x7f/é🙂', ""]}, None, ["ye", "yes,", " yes"]),
+        ({"grammar": 'start: WORD ("," WORD)*\nWORD: /[a-z]+/\n%ignore " "'}, ["a, b"], ["a,"]),
+        ({"grammar": 'start: "a ::= b"'}, ["a ::= b"], ["a"]),
+        (
+            {"grammar": '# é\nroot ::=\n "\\x41\\u00e9#" # no\n | [^\\]\\-a-c/]'},
+            ["Aé#", "🙂"],
+            "]-b/",
+        ),
+        ({"grammar": "root ::= [a-] . [\\x00-\\U0010FFFF]{0}"}, ["-\n", "aé"], ["bb", "aaa"]),
+        ({"grammar": 'root ::= "a" root | "b"?'}, ["a" * 3000, "aab"], ["ba"]),
+        ({"grammar": 'root ::= root "+" root | [0-9]'}, ["1+2+3"], ["1+", "12"]),
+        ({"grammar": "root ::= <s> !<end>* <end> [a]"}, ["<s>x<s><end>a"], ["<s></s><end>a", "a"]),
+    ],
+)
+def test_a_constraint_allows_its_own_texts_and_no_others(model, constraint, allowed, refused):
+    request = model.prepare(structured_outputs=constraint)
+    assert all(model.allows(request, text) for text in allowed or constraint["choice"])
+    assert not any(model.allows(request, text) for text in refused)
+
+
+@pytest.mark.parametrize("ending", ["", " | nested"])
+@pytest.mark.parametrize(
+    ("rules", "regex"),
+    [
+        ('[ab]+ "ab"', "[ab]+ab"),
+        ('("ab" | "a") "bb"?', "(ab|a)(bb)?"),
+        ('("aab" | "a") "aa"', "(aab|a)aa"),
+        ('"a"{1,2} "a"{2} ("b" | ){2,}', "a{3,4}b*"),
+        ('list "b"\nlist ::= [ab] ("a" list)?', "[ab](a[ab])*b"),
+        ('odd\nodd ::= "a" even\neven ::= | "a" odd | "b" even', "a(aa|b)*"),
+    ],
+)
+def test_gbnf_keeps_its_meaning_where_a_greedy_lexer_would_change_it(model, rules, regex, ending):
+    request = model.prepare(grammar=f"root ::= body{ending}\nbody ::= {rules}{NESTED}")
+    for length in range(6):
+        for text in map("".join, itertools.product("ab", repeat=length)):
+            assert model.allows(request, text) == bool(re.fullmatch(regex, text)), text
+
+
+@pytest.mark.parametrize(
+    ("constraint", "problem"),
+    [
+        ({"regex": "a("}, "unclosed group"),
+        ({"regex": "(?=a)b"}, "look-around"),
+        ({"regex": r"[^\s\S]"}, "no text satisfies"),
+        ({"grammar": 'a ::= "a"'}, "'root' is not defined"),
+        ({"grammar": 'root ::= "a"\nb ::= ("b"'}, "parenthesis, near line 2"),
+        ({"grammar": 'root ::= "\\q"'}, "escape"),
+        ({"grammar": 'root ::= "a"{3,2}'}, "wrong order"),
+        ({"grammar": 'root ::= "a" root'}, "never end"),
+        ({"grammar": "root ::= <none>"}, "not a token"),
+        ({"grammar": "root ::= " + "(" * 9999}, "nested"),
+        ({"grammar": "start: other"}, "other"),
+        (
+            {"grammar": "start: a0\n" + "".join(f"a{i}: a{i + 1}?\n" for i in range(15000))},
+            "too complex",
+        ),
+    ],
+)
+def test_a_bad_constraint_is_refused_with_the_reason(model, constraint, problem):
+    with pytest.raises(ApiError, match=problem) as caught:
+        model.prepare(structured_outputs=constraint)
+    assert (caught.value.status, caught.value.param) == (400, "structured_outputs")
+
+
+def test_split_reasoning_may_come_before_constrained_content(model):
+    grammar = f'root ::= "<ta>" | nested{NESTED}'
+    request = model.prepare(messages=CHAT, grammar=grammar, split_reasoning=True)
+    assert model.reply(request, "<ta>") == {"content": "<ta>"}
+    message = model.reply(request, "<think>Hm.</think>\n\n(!)")
+    assert message == {"reasoning_content": "Hm.", "content": "(!)"}
+    assert not model.allows(request, "<think>Hm.</think>(!")
+    assert not model.allows(model.prepare(messages=CHAT, grammar=grammar), "<think></think>!")
+
+
+def test_a_constraint_applies_to_the_text_after_a_prefill(model):
+    messages = [*CHAT, {"role": "assistant", "content": "yes or"}]
+    request = model.prepare(messages=messages, continue_final_message=True, guided_choice=[" no"])
+    assert model.reply(request, " no") == {"content": " no"}
+
+
+@pytest.mark.parametrize("fields", [{}, {"messages": CHAT}])
+def test_a_constrained_output_keeps_its_leading_space_on_sentencepiece(make_replayer, fields):
+    model = make_replayer(backend=make_sentencepiece_backend())
+    request = model.prepare(guided_regex=" ?[ab]", **fields)
+    assert model.reply(request, ["▁a"]) == {"content": " a"}
