@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from typing import NamedTuple
 
 import aiohttp
@@ -13,16 +13,18 @@ from berth.audio.framing import decode_recording, encode_recording
 from berth.controller.handle import ReplicaClient
 from berth.controller.rewriting import parse_json_object, rewrite_reply
 from berth.engines.base import Endpoint, RequestTranslator, TranslatedRequest
-from berth.protocol.errors import ApiError, report_full_disk
+from berth.protocol.errors import ApiError, ContextLengthError, report_full_disk
 from berth.protocol.reply import AnyRequest, Reply
+from berth.protocol.requests import ChatRequest, EmbeddingRequest
 from berth.protocol.speech import SpeechRequest
-from berth.protocol.sse import DONE_EVENT, SSE_MEDIA_TYPE, SSEParser
+from berth.protocol.sse import DONE_EVENT, SSE_MEDIA_TYPE, SSEParser, parse_events
 from berth.utils.validation import Json
 
 # This is below every engine's own timeout, so an engine never closes a connection as it is reused.
 _KEEP_ALIVE_SECONDS = 3
 _CONNECT_SECONDS = 10
 _MAX_ERROR_EVENT_BYTES = 1024
+_PROMPT_FIELDS = {ChatRequest.route: "messages", EmbeddingRequest.route: "input"}
 
 Payload = bytes | AsyncIterable[bytes]  # JSON, or a recording after a line of JSON
 
@@ -90,21 +92,20 @@ class EngineClient(ReplicaClient):
                 return ProbeResponse(response.status, await response.read())
         return None
 
-    def send(
+    @contextlib.asynccontextmanager
+    async def send(
         self, request: AnyRequest, translated: TranslatedRequest
-    ) -> contextlib.AbstractAsyncContextManager[Reply]:
+    ) -> AsyncIterator[Reply]:
         body = to_json(translated.body)
         payload = body if translated.audio is None else encode_recording(body, translated.audio)
-        route = translated.route or request.route
-        return self.post_payload(
-            route, payload, lambda reply: rewrite_reply(reply, request, translated)
-        )
+        async with self.post_payload(translated.route or request.route, payload) as reply:
+            if translated.read_stream and not isinstance(reply.body, bytes):
+                reply = Reply(await translated.read_stream(reply.body))
+            yield rewrite_reply(reply, request, translated)
 
     @contextlib.asynccontextmanager
-    async def post_payload(
-        self, route: str, payload: Payload, rewrite: Callable[[Reply], Reply] = lambda reply: reply
-    ) -> AsyncIterator[Reply]:
-        """Send a payload in the engine's own format, and yield `rewrite` of the unparsed response.
+    async def post_payload(self, route: str, payload: Payload) -> AsyncIterator[Reply]:
+        """Send a payload in the engine's own format, and yield the unparsed response.
 
         A stream is yielded only once its first event has arrived. So if entering the context
         raises `EngineUnavailable`, the caller has been sent nothing, and a retry is safe.
@@ -120,12 +121,16 @@ class EngineClient(ReplicaClient):
         async with response:
             if response.content_type == SSE_MEDIA_TYPE and response.ok:
                 events = self._read_events(response)
-                yield rewrite(Reply(_prepend(await anext(events), events)))
-                return
-            content = await self._read(response)
-            if response.status in (400, 500) and (error := self.translator.client_error(content)):
-                raise error
-            yield rewrite(_to_reply(response.status, content))
+                first = await anext(events)
+                if not (refusal := _read_refusal(first)):
+                    yield Reply(_prepend(first, events))
+                    return
+                status, content = refusal
+            else:
+                status, content = response.status, await self._read(response)
+            if status in (400, 500, 501) and (error := self.translator.client_error(content)):
+                raise _name_prompt_field(error, route)
+            yield _to_reply(status, content)
 
     @contextlib.contextmanager
     def _waiting_for_engine(self) -> Iterator[None]:
@@ -176,7 +181,7 @@ class EngineClient(ReplicaClient):
                 self.num_progress_events += 1
                 last = events
                 yield events
-        if parser.pending.strip() == DONE_EVENT.strip():
+        if parser.pending.strip() == DONE_EVENT.strip() or self.translator.ends_stream(last):
             yield DONE_EVENT
         elif not (last.endswith(DONE_EVENT) or b'data: {"error"' in last[-_MAX_ERROR_EVENT_BYTES:]):
             raise EngineUnavailable
@@ -194,6 +199,24 @@ async def _prepend(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[by
     yield first
     async for events in rest:
         yield events
+
+
+def _read_refusal(events: bytes) -> tuple[int, bytes] | None:
+    """Return the status and body of an error that an engine sent as its stream's first event."""
+    if not events.startswith(b'data: {"error"'):
+        return None
+    content = parse_events(events)[0]
+    error = (parse_json_object(content) or {}).get("error")
+    code = error.get("code") if isinstance(error, dict) else None
+    # An error from Berth's own processes has no status here, and goes on in the stream.
+    return (code, content) if type(code) is int and 400 <= code < 600 else None
+
+
+def _name_prompt_field(error: ApiError, route: str) -> ApiError:
+    """An engine's words for a prompt that is too long may be the same on every route."""
+    if isinstance(error, ContextLengthError) and route in _PROMPT_FIELDS:
+        return ContextLengthError(_PROMPT_FIELDS[route], error.prompt_tokens, error.context_tokens)
+    return error
 
 
 def _to_reply(status: int, content: bytes) -> Reply:

@@ -13,14 +13,19 @@ from berth.utils.validation import Json
 
 
 def rewrite_reply(reply: Reply, request: AnyRequest, translated: TranslatedRequest) -> Reply:
-    """Turn the engine's reply to `translated` into the reply that `request` expects."""
-    if not translated.rewrite or reply.status != 200:
+    """Turn the engine's reply to `translated` into the reply that `request` expects.
+
+    A rewrite takes an object, so it gets a response that is an array as `{"results": [...]}`.
+    """
+    if not (translated.rewrite or translated.emulate_stream) or reply.status != 200:
         return reply
+    rewrite = translated.rewrite or (lambda response: response)
     if not isinstance(reply.body, bytes):
-        return Reply(_rewrite_stream(reply.body, translated.rewrite))
-    if not (response := parse_json_object(reply.body)):
+        return Reply(_rewrite_stream(reply.body, rewrite))
+    content = b'{"results":%b}' % reply.body if reply.body.startswith(b"[") else reply.body
+    if not (response := parse_json_object(content)):
         return reply
-    response = translated.rewrite(response)
+    response = rewrite(response)
     if translated.emulate_stream and isinstance(request, GenerationRequest):
         return Reply(_to_stream(response, request.stream_options.include_usage))
     return Reply(to_json(response))
@@ -52,6 +57,8 @@ async def _to_stream(response: Json, include_usage: bool) -> AsyncIterator[bytes
     for choice in choices:
         if "message" in choice:
             choice["delta"] = choice.pop("message")
+            for index, call in enumerate(choice["delta"].get("tool_calls") or ()):
+                call["index"] = index
         yield encode_event(to_json(response | {"choices": [choice]}))
     if include_usage:
         yield encode_event(to_json(response | {"choices": [], "usage": usage}))

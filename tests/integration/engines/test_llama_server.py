@@ -77,7 +77,7 @@ def test_request_fields_are_translated_or_refused(llama):
     cut = complete([504] * 240, max_tokens=10000, ignore_eos=True)
     assert (cut.choices[0].finish_reason, cut.usage.total_tokens) == ("length", 256)
     assert llama.replicas()[0]["restarts"] == 0
-    for field, value in [("num_beams", 2), ("min_tokens", 2), ("echo", True), ("cache_salt", "s")]:
+    for field, value in [("num_beams", 2), ("min_tokens", 2), ("cache_salt", "s")]:
         with pytest.raises(
             openai.BadRequestError,
         ) as error:
@@ -191,5 +191,14 @@ def test_embeddings_match_the_builtin_engines(minilm, tmp_path):
             return [item.embedding for item in response.data]
 
         np.testing.assert_allclose(embed("gguf"), embed("builtin"), atol=2e-3)
+        for truncate_to, length in [(8, 8), (-1, 512)]:
+            options = {"truncate_prompt_tokens": truncate_to}
+            texts = ["cat " * 600, "cat " * (length - 2), "a"]
+            cut = server.client.embeddings.create(model="gguf", input=texts, extra_body=options)
+            assert cut.usage.prompt_tokens == 2 * length + 3
+            np.testing.assert_allclose(cut.data[0].embedding, cut.data[1].embedding, atol=1e-4)
+        with pytest.raises(openai.BadRequestError, match="602 tokens") as error:
+            server.client.embeddings.create(model="gguf", input="cat " * 600)
+        assert (error.value.code, error.value.param) == ("context_length_exceeded", "input")
         with pytest.raises(openai.BadRequestError, match="dimensions"):
             server.client.embeddings.create(model="gguf", input="a", dimensions=8)

@@ -1,6 +1,5 @@
 """Translating requests for each engine, and rewriting its responses."""
 
-import asyncio
 import json
 from unittest import mock
 
@@ -60,7 +59,8 @@ def test_vllm_gets_the_beam_width_as_n_and_only_the_best_beams_return():
         ("vllm", {"early_stopping": True, "num_beams": 2}),
         ("vllm", {"response_format": {"type": "json_object"}, "num_beams": 2}),
         ("llamacpp", {"beam_width": 2}),
-        ("llamacpp", {"echo": True}),
+        ("llamacpp", {"echo": True, "logprobs": 1}),
+        ("llamacpp", {"prompt_logprobs": 0}),
         ("llamacpp", {"cache_salt": "s"}),
         ("llamacpp", {"min_tokens": 2}),
     ],
@@ -106,18 +106,6 @@ def test_llamacpps_500_for_a_bad_request_becomes_a_400():
     translator = ADAPTERS["llamacpp"].translator()
     assert translator.client_error(b'{"message": "Failed to parse tools: x"}').status == 400
     assert translator.client_error(b'{"message": "compute error"}') is None
-
-
-def test_vllm_retries_several_prompts_with_the_room_that_the_longest_leaves():
-    async def post(route, body):
-        return {"count": 5 if body["prompt"] == "a" else 30, "max_model_len": 100}
-
-    def retry(error):
-        body = translate("vllm", max_tokens=90).body
-        return asyncio.run(ADAPTERS["vllm"].translator().retry_with_fewer_tokens(body, error, post))
-
-    assert retry(b"maximum context length")["max_tokens"] == 70
-    assert retry(b"another problem") is None
 
 
 def test_default_beams_are_unsupported_only_on_llamacpp():

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from berth.engines import base
-from berth.engines.base import FailureDiagnosis, ReplicaPlan
+from berth.engines.base import FailureDiagnosis, ReplicaPlan, RequestTranslator, ServedModelConfig
 from berth.engines.base.errors import COMMON_CAUSES
 from berth.engines.llamacpp.command import build_command
 from berth.engines.llamacpp.flags import LlamaCppFlagTable
 from berth.engines.llamacpp.install import LlamaCppFinder
 from berth.engines.llamacpp.memory import LlamaCppMemoryEstimator
+from berth.engines.llamacpp.prefill import read_prefill_default
 from berth.engines.llamacpp.translate import LlamaCppTranslator
 
 _UNKNOWN_MODEL = "this build does not know the model's architecture. Update llama.cpp"
@@ -40,6 +41,17 @@ class LlamaCppAdapter(base.EngineAdapter):
     estimator_class = LlamaCppMemoryEstimator
     translator_class = LlamaCppTranslator
     build_command = staticmethod(build_command)
+
+    def model_translator(self, served: ServedModelConfig, plan: ReplicaPlan) -> RequestTranslator:
+        translator = super().model_translator(served, plan)
+        assert isinstance(translator, LlamaCppTranslator)
+        # llama-server keeps a position free for a decoder's next token, even when it only embeds.
+        max_tokens = plan.context if "bert" in served.checkpoint.shape.family else plan.context - 1
+        return replace(
+            translator,
+            prefill_default=read_prefill_default(plan),
+            max_embedding_tokens=min(max_tokens, plan.flags.count("-ub", "--ubatch-size") or 512),
+        )
 
     def diagnose(self, plan: ReplicaPlan, status: int, log: Sequence[str]) -> FailureDiagnosis:
         """Diagnose the log. A replica on several devices may also have met a driver's bug."""

@@ -1,11 +1,14 @@
 """Finds llama.cpp's installations, including Lemonade's, and says how to add one."""
 
+import contextlib
+import mmap
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from berth.engines.base.install import EngineInstall, InstallFinder
+from berth.engines.llamacpp.prefill import PREFILL_VARIABLE
 from berth.hardware.inventory import Inventory, parse_device_name
 
 # How llama.cpp names the devices of each backend, as in `CUDA0`.
@@ -36,7 +39,7 @@ class LlamaCppFinder(InstallFinder):
     ) -> tuple[list[EngineInstall], list[str]]:
         """Hardware discovery has run each program, and has warned of any that failed."""
         installs = [
-            _make_install(str(program), device_names, library_env(program, environ))
+            _make_install(str(program), device_names, _build_env(program, environ))
             for program, device_names in inventory.listings.items()
         ]
         return installs, []
@@ -85,6 +88,29 @@ def _assume_listings(inventory: Inventory) -> dict[str, dict[str, str]]:
                 next_index[backend] = index + 1
             names[f"{prefix}{index}"] = device.id
     return listings
+
+
+def _build_env(program: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """Also turn off llama-server's own prefill, if Berth can ask for it in each request."""
+    env = library_env(program, environ)
+    if PREFILL_VARIABLE in environ or _predates_continuation(program):
+        return env
+    return env | {PREFILL_VARIABLE: "0"}
+
+
+def _predates_continuation(program: Path) -> bool:
+    """Return whether the program is a llama-server that does not know `continue_final_message`.
+
+    Its help does not say, and many builds report their version as 1, so its strings are searched.
+    A launcher has neither string, and counts as recent.
+    """
+    with (
+        contextlib.suppress(OSError, ValueError),
+        program.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        return content.find(b"continue_final_message") < 0 <= content.find(b"/apply-template")
+    return False
 
 
 def library_env(program: Path, environ: Mapping[str, str]) -> dict[str, str]:
