@@ -2,13 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, field_validator, model_validator
 
 from berth.protocol.fields import TolerantModel
 from berth.protocol.structured_output import FunctionDefinition
 from berth.utils.validation import Json
 
-_BY_TYPE = Field(discriminator="type")
+_BY_TYPE = Discriminator(
+    "type",
+    custom_error_type="block_type",
+    custom_error_message="should be a block whose type is supported here, such as 'text'",
+)
 _FAIL_FAST = Field(fail_fast=True)
 
 

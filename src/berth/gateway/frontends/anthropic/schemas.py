@@ -37,9 +37,9 @@ class OutputConfig(EffortConfig):
 
 
 class ThinkingConfig(TolerantModel):
-    """Whether the model thinks. Every `type` but `disabled` lets it."""
+    """Whether the model thinks. Every `type` but `disabled`, such as `adaptive`, lets it."""
 
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    type: str
     budget_tokens: Annotated[Integer, Field(ge=0, lt=2**31)] | None = None
     display: str = "summarized"
     """With `omitted`, a thinking block has only its signature. Otherwise it has the whole text."""
