@@ -148,6 +148,8 @@ class _Parser:
             return Chars(tuple(ranges), bool(match[1]))
         if match := self._take(_TOKEN):
             return Token(match[2], match[3], bool(match[1]))
+        if match := self._take(r'["\[]'):
+            self._fail(f"a {match[0]} is not closed")
         if self._take("[.]"):
             return Chars((), is_negated=True)
         if self._take("[(]"):

@@ -168,6 +168,8 @@ class Tokenizer:
         piece: str | None = self._backend.id_to_token(token_id)
         if piece is None:
             return b""
+        if piece in self.special_token_ids:
+            return piece.encode()
         if "ByteLevel" in self._decoder_types:
             alphabet = _build_byte_alphabet()
             if token_id in self._added_tokens or not all(char in alphabet for char in piece):

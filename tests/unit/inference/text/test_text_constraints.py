@@ -69,6 +69,7 @@ def test_gbnf_keeps_its_meaning_where_a_greedy_lexer_would_change_it(model, rule
         ({"regex": r"[^\s\S]"}, "no text satisfies"),
         ({"grammar": 'a ::= "a"'}, "'root' is not defined"),
         ({"grammar": 'root ::= "a"\nb ::= ("b"'}, "parenthesis, near line 2"),
+        ({"grammar": 'root ::= "a'}, "not closed"),
         ({"grammar": 'root ::= "\\q"'}, "escape"),
         ({"grammar": 'root ::= "a"{3,2}'}, "wrong order"),
         ({"grammar": 'root ::= "a" root'}, "never end"),
