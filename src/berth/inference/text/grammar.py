@@ -25,6 +25,7 @@ _MAX_CACHED_GRAMMARS = 16  # Caching pays because an agent sends the same tools 
 # A shorter grammar cannot nest deeply enough to crash llguidance, whose own limits bound the rest.
 _MAX_UNPROBED_CHARS = 2**13
 _UNSATISFIABLE = "no JSON value satisfies it"
+_BAD_TYPE = re.compile("Invalid type|type must be")
 _TOO_COMPLEX = "it is too complex to compile. Make it smaller, or nest its parts less deeply"
 # The parser runs for each character of a recursive GBNF grammar, which needs more than the default.
 _LIMITS = LLParserLimits(step_max_items=2_000_000, verbose_errors=False)
@@ -206,7 +207,8 @@ class GrammarCompiler:
         for path, part in parts.items():
             json_rule = self._build_usable_rule if part.tools else without_patterns
             if problem := self._get_error(_build_grammar(part, json_rule, None)):
-                fix = " Change it, or set strict to false." if part.strict_schema else ""
+                is_keyword = problem.startswith(("Unimplemented", "oneOf", "a regular"))
+                fix = " Change it, or set strict to false." if is_keyword else ""
                 error = FieldError(path, f"its schema cannot be used: {problem}.{fix}")
                 error.param = path.partition("[")[0]
                 raise error
@@ -216,7 +218,8 @@ class GrammarCompiler:
         """Return a rule for as much of a schema as compiles, or for all of a strict one."""
         for keep_patterns in (True, False):
             rule = _build_json_rule(schema, strict, keep_patterns)
-            if strict or not self._get_error(f"start: {rule}"):
+            # As in OpenAI's API, a type that does not exist is refused in any tool.
+            if strict or not (error := self._get_error(f"start: {rule}")) or _BAD_TYPE.match(error):
                 return rule
         return _build_json_rule({"type": "object"}, strict)
 

@@ -200,13 +200,15 @@ class InputProcessor:
         is_formatted = schema is not None or params.text_constraint is not None
         # Formatted content cannot hold reasoning, unless the reasoning is split from it.
         may_reason = split_reasoning or not is_formatted
+        is_thinking_off = (chat.template_kwargs or {}).get("enable_thinking") is False
+        may_think = (always_splits or info.supports_thinking) and not is_thinking_off
         constraint = replace(
             _constrain_content(params),
             tools=tools,
             tool_call_format=info.output_format,
             requires_tool_call=chat.requires_tool_call,
             allows_parallel_calls=chat.allows_parallel_calls,
-            allows_reasoning=is_new and may_reason and (always_splits or info.supports_thinking),
+            allows_reasoning=is_new and may_reason and may_think,
             starts_in_reasoning=prefill.in_reasoning and (may_reason or not is_new),
             allows_leading_space=is_new and self.tokenizer.adds_leading_space,
         )

@@ -109,7 +109,7 @@ def test_a_format_that_cannot_be_enforced_is_refused_unless_strict_is_false(mode
     [
         (closed(host=HOST), {"host": "a.b"}, {"host": "a b"}),
         (closed(a={"type": "string", "pattern": "[^]"}), {"a": "b"}, {"a": 1}),
-        (closed(a={"type": "int"}), {"a": 1}, []),
+        (closed(a={"required": True}), {"a": 1}, []),
         (closed(a={"$ref": "#/$defs/missing"}), {"a": 1}, []),
     ],
 )
@@ -123,9 +123,19 @@ def test_a_tool_that_is_not_strict_keeps_what_can_be_enforced(model, parameters,
         model.prepare(messages=CHAT, tools=[WEATHER, tool("send", parameters, strict=True)])
 
 
-def test_an_invalid_format_is_refused_even_if_it_is_not_strict(model):
-    with pytest.raises(ApiError, match="strin"):
-        model.prepare(**with_format({"type": "strin"}, strict=False))
+@pytest.mark.parametrize("name", ["strin", 3])
+def test_an_unknown_type_is_refused_even_if_the_schema_is_not_strict(model, name):
+    schema = closed(a={"type": name})
+    for fields in (with_format(schema, strict=False), {"tools": [tool("send", schema)]}):
+        with pytest.raises(ApiError, match="type"):
+            model.prepare(messages=CHAT, **fields)
+
+
+@pytest.mark.parametrize("thinks", [True, False])
+def test_reasoning_may_come_before_a_format_only_if_thinking_is_on(model, thinks):
+    fields = {"split_reasoning": True, "chat_template_kwargs": {"enable_thinking": thinks}}
+    request = model.prepare(messages=CHAT, **with_format(DIGIT), **fields)
+    assert model.allows(request, "7") and model.allows(request, "<think></think>7") == thinks
 
 
 def test_a_token_may_span_the_text_that_all_calls_begin_with(make_replayer):
