@@ -54,9 +54,10 @@ def test_reasoning_is_an_item_and_can_be_switched_off(respond):
 
 
 def test_parse_returns_an_object_of_the_format(agent_server, agent_model):
-    response = agent_server.client.responses.parse(
-        model=agent_model, input="Hi", text_format=Verdict, extra_body={"seed": 1}
-    )
+    # The model has no script for JSON, and would think until the end of its context.
+    fields = {"reasoning": {"effort": "none"}, "temperature": 0, "max_output_tokens": 200}
+    responses = agent_server.client.responses
+    response = responses.parse(model=agent_model, input="Hi", text_format=Verdict, **fields)
     assert isinstance(response.output_parsed, Verdict)
 
 

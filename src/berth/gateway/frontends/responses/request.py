@@ -46,7 +46,7 @@ class TextFormatParam(TolerantModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "answer"
     description: str | None = None
-    json_schema: Json | None = Field(None, alias="schema")
+    json_schema: Json | None = Field(default=None, alias="schema")
     strict: bool = False  # A schema is always enforced.
 
     @model_validator(mode="after")
