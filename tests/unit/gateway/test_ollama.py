@@ -230,7 +230,7 @@ def test_errors_have_ollamas_shape_and_words():
     assert (missing.status_code, missing.json()) == (404, {"error": "model 'other' not found"})
     overflow = server.chat(stream=True)
     assert overflow.status_code == 400
-    assert overflow.json()["error"].startswith("the prompt is longer than the context length")
+    assert overflow.json()["error"].startswith("the input length exceeds the context length")
     assert isinstance(server.post("novel").json()["error"], str)
     assert isinstance(server.post("v1/novel").json()["error"], dict)  # Lemonade's prefix
 

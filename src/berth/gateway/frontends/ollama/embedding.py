@@ -16,7 +16,7 @@ from berth.gateway.frontends.ollama.schemas import (
     OllamaEmbedRequest,
     OllamaRunRequest,
 )
-from berth.gateway.frontends.ollama.writer import to_nanoseconds
+from berth.gateway.frontends.ollama.writer import INPUT_TOO_LONG, to_nanoseconds
 from berth.http.frontend import ApiRoute, ReplyContext
 from berth.protocol.errors import ApiError, ContextLengthError
 from berth.protocol.events import read_body
@@ -107,7 +107,7 @@ async def _write_embeddings(routed: ReplyContext, build: _ResponseBuilder) -> As
             yield reply._replace(body=await asyncio.to_thread(write, reply))
     except ApiError as error:
         if error.code == ContextLengthError.CODE:
-            error.args, error.param = ("the input length exceeds the context length",), "input"
+            error.args, error.param = (INPUT_TOO_LONG,), "input"
         raise
 
 

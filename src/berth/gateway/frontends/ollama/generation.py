@@ -46,8 +46,7 @@ class _Generation:
     start_time: float = field(default_factory=time.monotonic)
 
     def create_writer(self) -> OllamaWriter:
-        body, is_chat = self.body, isinstance(self.body, OllamaChatRequest)
-        return OllamaWriter(body.model_name, self.start_time, is_chat=is_chat, streams=body.stream)
+        return OllamaWriter(self.body, self.start_time)
 
     def ignoring(self, *fields: str) -> "_Generation":
         """Return a copy that reports those of the fields that the request sets."""
@@ -203,7 +202,7 @@ class OllamaGenerationFrontend(OllamaBaseFrontend):
                 )
                 lines = _write_lines(reply, stack, writer, build_context)
                 async with contextlib.aclosing(lines):
-                    if writer.streams:
+                    if generation.body.stream:
                         yield reply._replace(body=lines)
                         return
                     body = b"".join([line async for line in lines])

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from pydantic_core import from_json, to_json
 
+from berth.gateway.frontends.ollama.schemas import OllamaChatRequest, OllamaGenerationRequest
 from berth.gateway.frontends.writer import ResponseWriter
 from berth.protocol.errors import ApiError, ContextLengthError, shorten
 from berth.protocol.events import (
@@ -19,7 +20,9 @@ from berth.protocol.events import (
 from berth.protocol.tool_calls.base import generate_call_id
 from berth.utils.validation import Json
 
-_PROMPT_TOO_LONG = "the prompt is longer than the context length currently available to the model"
+INPUT_TOO_LONG = "the input length exceeds the context length"
+# Ollama has two wordings for an overflow, and a client may look for either.
+_PROMPT_TOO_LONG = f"{INPUT_TOO_LONG}: the prompt is longer than the context length"
 
 
 def format_error(error: ApiError) -> bytes:
@@ -46,7 +49,7 @@ class _Call:
 
 
 class OllamaWriter(ResponseWriter):
-    """Writes the response of `/api/chat` or, without `is_chat`, of `/api/generate`.
+    """Writes the response of `/api/chat` or of `/api/generate`.
 
     `finish` does not write the last line. The caller takes that from `build_end`, since it may have
     to add `context`, which needs the engine again.
@@ -57,12 +60,10 @@ class OllamaWriter(ResponseWriter):
         queued_seconds: How long it then waited for a replica.
     """
 
-    def __init__(self, model: str, start_time: float, *, is_chat: bool, streams: bool) -> None:
-        self.streams = streams
+    def __init__(self, body: OllamaGenerationRequest, start_time: float) -> None:
         self.error: ApiError | None = None
         self.load_seconds = self.queued_seconds = 0.0
-        self._model = model
-        self._is_chat = is_chat
+        self._body = body
         self._start_time = start_time
         self._sent_time = self._end_time = time.monotonic()
         self._first_output_time: float | None = None
@@ -79,10 +80,13 @@ class OllamaWriter(ResponseWriter):
         return "".join(self._texts)
 
     def add(self, event: GenerationEvent) -> bytes:
-        self._first_output_time = self._first_output_time or time.monotonic()
+        if not (self._first_output_time or isinstance(event, Usage)):
+            self._first_output_time = time.monotonic()
         match event:
             case TextDelta():
-                logprobs = [_convert_logprob(entry) for entry in event.logprobs or ()]
+                logprobs = [
+                    _convert_logprob(e, self._body.top_logprobs) for e in event.logprobs or ()
+                ]
                 self._texts.append(event.text)
                 self._logprobs += logprobs
                 return self._write_line(event.text, logprobs=logprobs)
@@ -105,12 +109,11 @@ class OllamaWriter(ResponseWriter):
         self._end_time = time.monotonic()
         for call in self._partial_calls.values():
             text = "".join(call.argument_parts)
-            if (arguments := _parse_arguments(text or "{}")) is not None and (
-                text or self._done_reason == "stop"
-            ):
+            has_ended = self._done_reason == "stop"
+            if (arguments := _parse_arguments(text or ("{}" if has_ended else ""))) is not None:
                 function = {"index": len(self._calls), "name": call.name, "arguments": arguments}
                 self._calls.append({"id": call.call_id, "function": function})
-            elif self._done_reason == "stop":  # Otherwise the token limit has cut the call short.
+            elif has_ended:  # Otherwise the token limit has cut the call short.
                 message = f"error parsing tool call: {shorten(text)!r} is not a JSON object."
                 raise ApiError(message, status=500, code="invalid_tool_call")
         return self._write_line("", calls=self._calls) if self._calls else b""
@@ -128,7 +131,9 @@ class OllamaWriter(ResponseWriter):
 
     def build_end(self) -> Json:
         """Return the last object of the response, which is its only one if it is not streamed."""
-        return self._build_part("") | self._build_totals() if self.streams else self.build_body()
+        return (
+            self._build_part("") | self._build_totals() if self._body.stream else self.build_body()
+        )
 
     def build_empty_response(self, done_reason: str) -> Json:
         """Return the response to a request that only loads or unloads its model."""
@@ -141,7 +146,7 @@ class OllamaWriter(ResponseWriter):
         calls: list[Json] | None = None,
         logprobs: list[Json] | None = None,
     ) -> bytes:
-        if not self.streams:
+        if not self._body.stream:
             return b""
         return to_json(self._build_part(text, thinking, calls, logprobs)) + b"\n"
 
@@ -152,9 +157,9 @@ class OllamaWriter(ResponseWriter):
         calls: list[Json] | None = None,
         logprobs: list[Json] | None = None,
     ) -> Json:
-        part: Json = {"model": self._model, "created_at": format_time(time.time())}
+        part: Json = {"model": self._body.model_name, "created_at": format_time(time.time())}
         optional = {k: v for k, v in (("thinking", thinking), ("tool_calls", calls)) if v}
-        if self._is_chat:
+        if isinstance(self._body, OllamaChatRequest):
             part["message"] = {"role": "assistant", "content": text, **optional}
         else:
             part |= {"response": text, **optional}
@@ -188,8 +193,10 @@ def _parse_arguments(text: str) -> Json | None:
     return arguments if isinstance(arguments, dict) else None
 
 
-def _convert_logprob(entry: Json) -> Json:
+def _convert_logprob(entry: Json, num_alternatives: int = 0) -> Json:
+    """Convert one token's entry. A completion lists the chosen token among its alternatives."""
     converted = {"token": entry["token"], "logprob": entry["logprob"]}
-    alternatives = [_convert_logprob(other) for other in entry.get("top_logprobs") or ()]
+    ranked = sorted(entry.get("top_logprobs") or (), key=lambda other: -other["logprob"])
+    alternatives = [_convert_logprob(other) for other in ranked[:num_alternatives]]
     optional = {"bytes": entry.get("bytes"), "top_logprobs": alternatives}
     return converted | {key: value for key, value in optional.items() if value}
