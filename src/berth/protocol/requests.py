@@ -240,7 +240,7 @@ class GenerationRequest(TolerantModel):
         if is_constrained and (self.min_tokens or self.ignore_eos):
             raise FieldError(
                 "min_tokens" if self.min_tokens else "ignore_eos",
-                "cannot be used with a format, a grammar or tools, which decide where to end.",
+                "cannot be used with response_format, a grammar or tools, which end the output.",
             )
         return self
 
