@@ -11,7 +11,9 @@ import pytest
 from berth.config.flags import Flag, Flags
 from berth.engines.base import EngineInstall
 from berth.engines.registry import ADAPTERS
+from tests.support.bare_llama import ask, open_client, run_bare_server
 from tests.support.fake_engine import FakeEngine
+from tests.support.llama_requests import EMBEDDINGS
 from tests.support.llamacpp import THREE_VULKAN_DEVICES, convert_minilm, real_server
 from tests.support.servers import fetch, run_berth, run_server
 from tests.support.shapes import write_dense_gguf
@@ -191,6 +193,14 @@ def test_embeddings_match_the_builtin_engines(minilm, tmp_path):
             return [item.embedding for item in response.data]
 
         np.testing.assert_allclose(embed("gguf"), embed("builtin"), atol=2e-3)
+        with run_bare_server(model, "--embeddings") as bare, open_client(server.url) as berth:
+            for body in EMBEDDINGS:
+                expected, answer = (
+                    ask(client, "/v1/embeddings", body | {"model": "gguf"})
+                    for client in (bare, berth)
+                )
+                assert answer["prompt_tokens"] == expected["prompt_tokens"]
+                np.testing.assert_allclose(answer["vectors"], expected["vectors"], atol=1e-4)
         for truncate_to, length in [(8, 8), (-1, 512)]:
             options = {"truncate_prompt_tokens": truncate_to}
             texts = ["cat " * 600, "cat " * (length - 2), "a"]

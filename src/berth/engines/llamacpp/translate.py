@@ -145,7 +145,10 @@ class LlamaCppTranslator(RequestTranslator):
         fields = prefill.build_prefill_fields(request, messages, self.prefill_default)
         if request.chat_template_kwargs:
             fields["chat_template_kwargs"] = request.chat_template_kwargs
-        if (schema := get_response_schema(request.response_format)) is not None:
+        schema = get_response_schema(request.response_format)
+        if (
+            schema is not None and not request.requires_tool_call
+        ):  # The schema would rule out calls.
             fields["response_format"] = {
                 "type": "json_object",
                 "schema": schema or {"type": "object"},
@@ -174,6 +177,8 @@ class LlamaCppTranslator(RequestTranslator):
             bool(request.stop) and can_cut and (reports_stop or request.include_stop_str_in_output)
         )
         translated = TranslatedRequest(body)
+        if request.callable_tools and "response_format" in body:  # Its grammar allows no call.
+            translated = translated.ignoring([request.get_client_name("tools")])
         if request.include_stop_str_in_output and request.stop and not cuts:
             translated = translated.ignoring(["include_stop_str_in_output"])
         if not cuts and (request.stream or not request.continue_final_message):
