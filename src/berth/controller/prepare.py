@@ -7,10 +7,11 @@ their own machines and their own call to the planner.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.checkpoints.store import ModelStore
+from berth.checkpoints.template_sandbox import TemplateSandbox
 from berth.config.flags import Flags
 from berth.config.recipes import Recipe
 from berth.config.serve_config import ServeConfig
@@ -18,6 +19,7 @@ from berth.controller import prepare_settings
 from berth.controller.prepare_settings import EngineContext, ResolvedModel, resolve_settings
 from berth.engines import discovery
 from berth.engines.base import EngineInstall, ServedModelConfig
+from berth.engines.base.templates import inspect_template
 from berth.engines.registry import ADAPTERS
 from berth.errors import InputError
 from berth.hardware.hardware_file import load_hardware
@@ -46,6 +48,14 @@ class PreparedPlan(Plan):
 
     def to_json(self) -> dict[str, Any]:
         return plan_to_json(self)
+
+    def with_templates(self) -> Self:
+        """Returns a copy that knows what each chat template can do. This runs the templates."""
+        sandbox, inspected = TemplateSandbox(), []
+        for model, served in zip(self.models, self.served, strict=True):
+            templates, flags = served.checkpoint.chat_templates, model.replicas[0].flags
+            inspected.append(replace(served, template=inspect_template(templates, flags, sandbox)))
+        return replace(self, served=tuple(inspected))
 
     def complete(self, *, remote: bool) -> None:
         """Downloads the hub's models if `remote` is true, and otherwise checks the local ones."""

@@ -130,7 +130,8 @@ def test_a_developer_message_becomes_system_unless_the_template_knows_it(source,
 def test_the_fallback_keeps_roles_alternating_for_a_template_with_no_system_role():
     messages = [USER, assistant_calls('{"city": "\\ud83d"}'), {"role": "tool", "content": "sun"}]
     messages.append({"role": "user", "content": "And now?"})
-    plain, tools = ChatTemplateInfo.from_source("{{ messages }}").prepare(messages, [TOOL])
+    info = ChatTemplateInfo.from_source("System role not supported")
+    plain, tools = info.prepare(messages, [TOOL])
     assert ([message["role"] for message in plain], tools) == (["user", "assistant", "user"], [])
     assert "Finds things." in plain[0]["content"]
     assert plain[1]["content"].encode()  # a lone surrogate would raise here

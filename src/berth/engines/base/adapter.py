@@ -14,6 +14,7 @@ from berth.engines.base.install import EngineInstall, InstallFinder
 from berth.engines.base.memory import MemoryEstimator
 from berth.engines.base.replica import LaunchCommand, ReplicaPlan, ServedModelConfig
 from berth.engines.base.support import EngineCapabilities, EnginePriority, Supported, Unsupported
+from berth.engines.base.templates import TEMPLATE_FLAGS
 from berth.engines.base.translate import RequestTranslator
 from berth.hardware.inventory import Device
 from berth.protocol.chat_template import ChatTemplateInfo
@@ -139,10 +140,13 @@ class EngineAdapter(ABC):
         return self.translator_class()
 
     def model_translator(self, served: ServedModelConfig, plan: ReplicaPlan) -> RequestTranslator:
-        """Return a translator that also describes tools in the prompt, if the template cannot."""
-        source, template = served.checkpoint.chat_templates.tool_use, None
-        if source and not plan.flags.find(*self.flag_table_class.template_flags):
+        """Return a translator that also fits requests to the model's chat template."""
+        source, template = served.checkpoint.chat_templates.tool_use, served.template
+        if not template and source and not plan.flags.find(*TEMPLATE_FLAGS):
             template = ChatTemplateInfo.from_source(source)
+        parser_flags = set(self.flag_table_class.template_flags).difference(TEMPLATE_FLAGS)
+        if template and plan.flags.find(*parser_flags):  # The user has ruled out the tool fallback.
+            template = replace(template, supports_tools=True, supports_tool_history=True)
         return self.translator_class(template, served.splits_reasoning, plan.context)
 
     def reports_progress(self, plan: ReplicaPlan) -> bool:

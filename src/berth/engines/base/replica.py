@@ -10,6 +10,7 @@ from berth.config.ray_options import RayOptions
 from berth.config.settings import ServerConfig
 from berth.engines.base.install import DeviceBackend, EngineInstall
 from berth.hardware.inventory import Device
+from berth.protocol.chat_template import ChatTemplateInfo
 
 
 @dataclass(frozen=True, order=True)
@@ -126,6 +127,7 @@ class ServedModelConfig:
     truncates_embeddings: bool = False
     is_pinned: bool = False
     idle_seconds: float | None = None
+    template: ChatTemplateInfo | None = None  # Planning leaves it to `PreparedPlan.with_templates`.
 
     def max_queue(self, server: ServerConfig) -> int:
         """Return how many requests may wait. A Ray config overrides the server's limit."""

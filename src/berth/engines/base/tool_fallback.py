@@ -35,7 +35,9 @@ def apply_tool_fallback(
 def _inline_tools(request: ChatRequest, template: ChatTemplateInfo) -> ChatRequest:
     """Write the tools, calls and results into the messages, since the template ignores them."""
     tools = request.tools if request.callable_tools else []
-    messages = template.inline_tools([message.model_dump() for message in request.messages], tools)
+    messages = [message.model_dump() for message in request.messages]
+    may_continue = request.continue_final_message is not False
+    messages = template.inline_tools(messages, tools, may_continue=may_continue)
     fields: Json = {"tools": [], "tool_choice": "auto"}
     fields["messages"] = [ChatMessage.model_validate(message) for message in messages]
     if request.requires_tool_call:

@@ -18,7 +18,7 @@ from berth.engines.vllm.flags import VllmFlagTable, read_dtype
 from berth.errors import InputError
 from berth.hardware.inventory import Device
 from berth.models import registry
-from berth.protocol.chat_template import adapt_to_template
+from berth.protocol.chat_template import adapt_thinking
 from berth.protocol.requests import ChatRequest, GenerationRequest
 from berth.utils.units import pluralize
 
@@ -30,7 +30,7 @@ _unsupported_model_reason = lru_cache(maxsize=64)(registry.unsupported_reason)
 class BuiltinTranslator(base.RequestTranslator):
     """Passes text requests through, since the engine accepts the gateway's requests unchanged.
 
-    The engine itself describes tools in the prompt when the chat template cannot.
+    The engine itself fits messages to the chat template, and describes tools if that cannot.
     """
 
     def validate(self, request: GenerationRequest) -> None:
@@ -38,7 +38,7 @@ class BuiltinTranslator(base.RequestTranslator):
             request.check_text_only()
 
     def adapt_chat(self, request: ChatRequest) -> tuple[ChatRequest, None]:
-        return adapt_to_template(request, self.template), None
+        return adapt_thinking(request, self.template), None
 
 
 class BuiltinAdapter(base.EngineAdapter):

@@ -35,10 +35,10 @@ def test_a_real_template_renders_as_in_transformers(smollm):
 
 def test_templates_can_use_the_helpers_that_transformers_provides(folder):
     source = (
-        "{{ bos_token }}{% for m in messages %}\n  {% generation %}{{ m.content | tojson }}"
+        "{{ bos_token }}{% for m in messages * 2 %}\n  {% generation %}{{ m.content | tojson }}"
         "{% endgeneration %}{% break %}{% endfor %}{{ strftime_now('%Y') | length }}"
     )
-    prompt = write_template(folder, source, bos_token={"content": "<s>"}).render(HELLO * 2)
+    prompt = write_template(folder, source, bos_token={"content": "<s>"}).render(HELLO)
     assert prompt == '<s>"<é> {{ 1 + 1 }}"4'
 
 
@@ -88,7 +88,7 @@ def test_an_endless_render_does_not_block_other_requests(folder):
     template = write_template(folder, "{% if spin %}" + ENDLESS_LOOP + "{% endif %}done")
     with ThreadPoolExecutor(1) as pool:
         endless = pool.submit(template.render, HELLO, {"spin": True})
-        wait_until(template._idle_worker.empty)
+        wait_until(template._sandbox._idle_worker.empty)
         assert template.render(HELLO) == "done" and not endless.done()
     assert "takes too long" in str(endless.exception())
     assert template.render(HELLO) == "done"

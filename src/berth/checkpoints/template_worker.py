@@ -3,7 +3,8 @@
 A template is an untrusted program. Jinja's sandbox keeps it away from Python's objects, but does
 not stop it from looping or allocating forever. Only a process can be limited in time and memory.
 
-Each input line is the JSON array `[source, variables]`, where null variables mean "only compile".
+Each input line is the JSON array `[source, variables, max_seconds]`. Null variables mean "only
+compile", and `max_seconds`, unless it is null, is a lower limit on the time for rendering.
 Each output line is a JSON object with either a "prompt" or an "error".
 """
 
@@ -50,7 +51,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 @cache
-def _compile(source: str) -> jinja2.Template:
+def compile_template(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
     )
@@ -71,8 +72,10 @@ def _render(line: bytes) -> dict[str, str]:
         hard_limit = resource.getrlimit(resource.RLIMIT_AS)[1]
         resource.setrlimit(resource.RLIMIT_AS, (int(max_memory_bytes), hard_limit))
     try:
-        source, variables = json.loads(line)
-        template = _compile(source)
+        source, variables, max_render_seconds = json.loads(line)
+        template = compile_template(source)
+        if max_render_seconds:
+            signal.setitimer(signal.ITIMER_PROF, max_render_seconds)
         prompt = "" if variables is None else template.render(variables)
         prompt.encode()  # This raises if the template wrote a lone surrogate.
     except MemoryError:

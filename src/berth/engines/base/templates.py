@@ -1,0 +1,42 @@
+"""Finds the chat template that an engine will use, and what that template can do."""
+
+import logging
+from pathlib import Path
+
+from berth.checkpoints.template_sandbox import TemplateError, TemplateSandbox
+from berth.checkpoints.templates import ChatTemplates
+from berth.config.flags import Flags
+from berth.errors import InputError
+from berth.protocol.chat_template import ChatTemplateInfo
+from berth.protocol.template_probe import probe_template
+from berth.utils.files import read_text
+
+logger = logging.getLogger(__name__)
+
+TEMPLATE_FLAGS = ("--chat-template", "--chat-template-file")  # Each replaces the model's template.
+
+
+def inspect_template(
+    templates: ChatTemplates, flags: Flags, sandbox: TemplateSandbox
+) -> ChatTemplateInfo | None:
+    """Probe the model's template, or the one that the flags name. None means that it is unknown."""
+    default, tool_use = templates.default, templates.tool_use
+    if flag := flags.find(*TEMPLATE_FLAGS):
+        default = tool_use = _read_template(" ".join(flag.values))
+    if not tool_use:
+        return None
+    try:
+        return probe_template(default, tool_use, sandbox.probe)
+    except TemplateError as error:
+        logger.warning("Berth cannot adapt conversations to a chat template, because %s.", error)
+        return None
+
+
+def _read_template(value: str) -> str:
+    """Read a flag's value, which is a template, a file, or the name of one of the engine's own."""
+    if "{%" in value or "{{" in value:
+        return value
+    try:
+        return read_text(Path(value))
+    except InputError:  # On Ray, only the workers may have the file.
+        return ""

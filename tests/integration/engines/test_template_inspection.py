@@ -1,0 +1,40 @@
+"""Probing, in the sandbox, the chat template that an engine will use."""
+
+import pytest
+
+from berth.checkpoints.template_sandbox import TemplateSandbox
+from berth.checkpoints.templates import ChatTemplates
+from berth.config.flags import Flags
+from berth.engines.base.templates import inspect_template
+from tests.support.conversations import STRICT_TEMPLATES
+
+LENIENT, STRICT = STRICT_TEMPLATES["lenient"], STRICT_TEMPLATES["system only first"]
+
+
+@pytest.fixture(scope="module")
+def inspect():
+    sandbox = TemplateSandbox()
+    return lambda source, *flags: inspect_template(
+        ChatTemplates(source, source), Flags.parse(flags), sandbox
+    )
+
+
+def test_a_template_that_a_flag_gives_is_probed_in_place_of_the_models(inspect, tmp_path):
+    (path := tmp_path / "strict.jinja").write_text(STRICT)
+    assert inspect(LENIENT).rules.allows_later_system
+    assert not inspect(LENIENT, "--chat-template-file", str(path)).rules.allows_later_system
+    assert not inspect(LENIENT, "--chat-template", STRICT).rules.allows_later_system
+
+
+@pytest.mark.parametrize("name", ["chatml", "x" * 5000], ids=["short", "long"])
+def test_a_template_that_a_flag_only_names_is_unknown(inspect, name):
+    assert inspect(STRICT, "--chat-template", name) is None
+
+
+def test_a_template_that_does_not_compile_is_assumed_to_take_any_order(inspect):
+    assert inspect("{% for %}").rules.allows_later_system
+
+
+def test_an_endless_template_is_given_up_on(inspect, caplog):
+    endless = "{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}"
+    assert inspect(endless) is None and "takes too long" in caplog.text
