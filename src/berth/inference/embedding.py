@@ -160,4 +160,5 @@ class EmbeddingBatcher:
     def _step(self, texts: Sequence[TokenizedText]) -> list[Vector]:
         boundaries = np.cumsum([len(text) for text in texts])[:-1]
         states = np.split(self._embedder.hidden_states(texts), boundaries)
-        return [self._pool(rows[t.num_unpooled :]) for rows, t in zip(states, texts, strict=True)]
+        pooled_rows = (rows[text.num_unpooled :] for rows, text in zip(states, texts, strict=True))
+        return list(map(self._pool, pooled_rows))
