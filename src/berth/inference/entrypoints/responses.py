@@ -25,7 +25,7 @@ from berth.protocol.requests import (
 )
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.sse import DONE_EVENT, encode_event
-from berth.protocol.tool_calls.base import ToolCallParser
+from berth.protocol.tool_calls.base import THINK_END, ToolCallParser
 from berth.protocol.transcripts import Transcript
 from berth.utils.validation import Json
 
@@ -70,7 +70,8 @@ class ResponseWriter(ABC):
         self._parsers: dict[int, ToolCallParser] = {}  # One for each choice of a chat.
         self._prompts: dict[int, _PromptFields] = {}  # For the prompts that have outputs.
         self._once_fields: Json = {}  # These go in the body, or in the next chunk only.
-        self._num_completion_tokens = 0
+        self._reasoning_choices: set[int] = set()  # Those that have had `reasoning_content`.
+        self._num_completion_tokens = self._num_reasoning_tokens = 0
 
     async def write(
         self, outputs: AsyncIterable[tuple[int, RequestOutput]]
@@ -106,6 +107,8 @@ class ResponseWriter(ABC):
 
         usage = self._count_usage()
         usage["prompt_tokens_details"] = {"cached_tokens": num_cached_tokens}
+        if self._num_reasoning_tokens:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self._num_reasoning_tokens}
         all_choices.sort(key=lambda choice: choice["index"])
         fields = {**self._common_fields, "choices": all_choices, "usage": usage}
         body = to_json(fields | self._once_fields)
@@ -248,7 +251,20 @@ class ChatWriter(ResponseWriter):
             message = opening | parser.parse_delta(text, last=bool(output.finish_reason))
         else:
             message = parser.parse_message(text)
+        if message.get("reasoning_content"):
+            self._reasoning_choices.add(output.choice_index)
+        if output.finish_reason and output.choice_index in self._reasoning_choices:
+            self._num_reasoning_tokens += self._count_reasoning_tokens(output.token_ids)
         return {field: message, "finish_reason": parser.finish_reason(output.finish_reason)}
+
+    def _count_reasoning_tokens(self, token_ids: Sequence[int]) -> int:
+        """Count the tokens through the tag that ends the reasoning, or all if it never ended."""
+        tag, recent = THINK_END.encode(), b""
+        for count, token_id in enumerate(token_ids, 1):
+            recent = recent[-len(tag) :] + self._tokenizer.token_to_bytes(token_id)
+            if tag in recent:
+                return count
+        return len(token_ids)
 
 
 def write_embeddings(
