@@ -146,11 +146,21 @@ class EngineClient(ReplicaClient):
     async def _post(self, route: str, payload: Payload) -> aiohttp.ClientResponse:
         if self._session.closed:
             raise EngineUnavailable
-        data = aiohttp.BytesPayload(payload) if isinstance(payload, bytes) else payload
-        with self._waiting_for_engine():
-            response = await self._session.post(
+
+        async def post() -> aiohttp.ClientResponse:
+            data = aiohttp.BytesPayload(payload) if isinstance(payload, bytes) else payload
+            return await self._session.post(
                 route, data=data, headers=self._authorization, allow_redirects=False
             )
+
+        with self._waiting_for_engine():
+            try:
+                response = await post()
+            except (aiohttp.ServerDisconnectedError, OSError):
+                may_be_stale = self.translator.closes_after_stream and not self._session.closed
+                if not (may_be_stale and isinstance(payload, bytes)):
+                    raise
+                response = await post()
         self._responses.add(response)
         return response
 

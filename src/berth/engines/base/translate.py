@@ -98,6 +98,8 @@ class RequestTranslator:
         routes: Every route that a translated request may go to. On Ray no other is forwarded.
         passed_fields: Fields that Berth does not know but the engine does, and that are safe from
             any client. None may name a file or an address, or affect another client's request.
+        closes_after_stream: The engine may close a connection after a stream without saying so. A
+            request that loses its connection is therefore sent again before it counts as a failure.
         template: The model's chat template. It is None if the model has none, or if the user's
             flags replace it.
         splits_reasoning: The model's reasoning is returned apart from its answer.
@@ -107,6 +109,7 @@ class RequestTranslator:
     progress_route: ClassVar[str] = "/health"
     routes: ClassVar[frozenset[str]] = frozenset(kind.route for kind in _REQUEST_TYPES)
     passed_fields: ClassVar[frozenset[str]] = frozenset()
+    closes_after_stream: ClassVar[bool] = False
     template: ChatTemplateInfo | None = None
     splits_reasoning: bool = False
     context: int = 0

@@ -42,6 +42,7 @@ class LlamaCppTranslator(RequestTranslator):
     progress_route = "/slots"
     routes = RequestTranslator.routes | {"/apply-template", "/completion", "/infill"}
     passed_fields = options.PASSED_FIELDS
+    closes_after_stream = True
     prefill_default: prefill.PrefillDefault = prefill.PrefillDefault.BERTH_CONTINUES
     max_embedding_tokens: int = 2**30
 

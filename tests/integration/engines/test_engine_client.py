@@ -1,0 +1,62 @@
+"""`EngineClient` against a server on loopback that sends fixed streams."""
+
+import asyncio
+import json
+
+import pytest
+
+from berth.controller.engine_client import EngineClient, EngineUnavailable
+from berth.engines.base import Endpoint
+from berth.engines.registry import ADAPTERS
+from berth.protocol.errors import ContextLengthError
+from berth.protocol.sse import DONE_EVENT, encode_event
+
+PARTIAL, FINAL = encode_event(b'{"stop":false}'), encode_event(b'{"stop":true}')
+
+
+def post(events, route="/infill", times=1):
+    """Return the last reply. Like llama-server, the server answers only once on a connection."""
+
+    async def answer(reader, writer):
+        await reader.readuntil(b"{}")
+        head = (
+            f"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Length: {len(events)}"
+        )
+        writer.write(f"{head}\r\n\r\n".encode() + events)
+        await reader.read(1)
+        writer.close()
+
+    async def run():
+        async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+            endpoint = Endpoint(server.sockets[0].getsockname()[1], "key")
+            client = EngineClient(ADAPTERS["llamacpp"].translator(), endpoint)
+            try:
+                for _ in range(times):
+                    async with client.post_payload(route, b"{}") as reply:
+                        body = reply.body
+                        if not isinstance(body, bytes):
+                            body = b"".join([chunk async for chunk in body])
+                return reply.status, body
+            finally:
+                await client.close()
+
+    return asyncio.run(run())
+
+
+def test_a_stream_with_no_done_event_gets_one_only_if_it_is_complete():
+    assert post(PARTIAL + FINAL) == (200, PARTIAL + FINAL + DONE_EVENT)
+    with pytest.raises(EngineUnavailable):
+        post(PARTIAL)
+
+
+def test_a_connection_that_closes_as_it_is_reused_is_no_failure():
+    assert post(FINAL, times=2)[0] == 200
+
+
+def test_an_error_in_the_first_event_becomes_the_response():
+    error = json.dumps({"error": {"code": 400, "message": "bad grammar"}}).encode()
+    assert post(encode_event(error)) == (400, error)
+    overflow = b'{"error":{"code":400,"n_prompt_tokens":9,"n_ctx":8}}'
+    with pytest.raises(ContextLengthError) as raised:
+        post(encode_event(overflow), "/v1/chat/completions")
+    assert raised.value.param == "messages"
