@@ -181,7 +181,7 @@ STRICT_TEMPLATES = {
     "drops what it does not expect": _SPLIT_SYSTEM
     + "{{ system or '' }}{% for t in tools or [] %}"
     + "{{ t.function.name + t.function.description }}"
-    + "{{ t.function.parameters | tojson }}{% endfor %}"
+    + "{{ t.function.parameters.properties | tojson }}{% endfor %}"
     + _loop(
         "{% if m.role in ['user', 'assistant'] %}"
         + _TURN.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")

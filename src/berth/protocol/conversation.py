@@ -54,15 +54,22 @@ class ConversationRules:
     requires_result_names: bool = False
     requires_tool_description: bool = False
     requires_tool_parameters: bool = False
+    requires_tool_properties: bool = False
 
 
 def fit_tools(tools: Sequence[Json], rules: ConversationRules) -> list[Json]:
     """Fill in the fields that are optional in OpenAI's API, but not in the template."""
-    defaults: Json = {"description": ""} if rules.requires_tool_description else {}
-    if rules.requires_tool_parameters:
-        defaults["parameters"] = {"type": "object", "properties": {}}
-    # The first operand keeps the client's order of keys, which the template may print.
-    return [t | {"function": t["function"] | defaults | t["function"]} for t in tools]
+    fitted = []
+    for tool in tools:
+        function = dict(tool["function"])
+        if rules.requires_tool_description:
+            function.setdefault("description", "")
+        if rules.requires_tool_parameters:
+            function.setdefault("parameters", {"type": "object", "properties": {}})
+        if rules.requires_tool_properties and "properties" not in function.get("parameters", ()):
+            function["parameters"] = function.get("parameters", {}) | {"properties": {}}
+        fitted.append(tool | {"function": function})
+    return fitted
 
 
 def fit_messages(

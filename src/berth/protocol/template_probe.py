@@ -33,9 +33,9 @@ def probe_template(default: str, tool_use: str, render: Render) -> ChatTemplateI
     """Inspect a model's templates. One that renders no plain chat is judged by its source."""
     info = ChatTemplateInfo.from_source(default or tool_use, tool_use)
     plain = _Prober(default, render, tools=None)
-    if not plain.shows("u"):
+    if not plain.shows("uau"):
         plain = _Prober(default, render, tools=[])
-    if plain.shows("u"):
+    if plain.shows("uau"):
         info = replace(
             info,
             rules=plain.find_rules(),
@@ -43,8 +43,10 @@ def probe_template(default: str, tool_use: str, render: Render) -> ChatTemplateI
             requires_tool_list=plain.tools is not None,
         )
     with_tools = _Prober(tool_use, render, _define_tool())
-    if with_tools.shows("u"):
-        describes_tools, renders_calls = with_tools.describes_tools, with_tools.shows("uct")
+    if with_tools.shows("uau"):
+        describes_tools = with_tools.describes_tools
+        # A template that refuses the probe's call may still take one as its engine writes it.
+        renders_calls = with_tools.shows("uct") or with_tools.render("uct") is None
         info = replace(
             info,
             tool_rules=with_tools.find_rules(),
@@ -102,8 +104,9 @@ class _Prober:
             allows_repeated_users=shows("uu"),
             allows_repeated_assistants=shows("uaau"),
             allows_empty_assistant=shows(self._edit("uau", 1, content="")),
-            requires_tool_description=self._requires_in_tool("description"),
-            requires_tool_parameters=self._requires_in_tool("parameters"),
+            requires_tool_description=self._refuses_tool(description=None),
+            requires_tool_parameters=self._refuses_tool(parameters=None),
+            requires_tool_properties=self._refuses_tool(parameters={}),
         )
         if not shows("uct"):
             return rules
@@ -113,7 +116,7 @@ class _Prober:
             allows_call_first=shows("ct") and self._keeps_tools("ct"),
             allows_text_before_call=shows("uact"),
             allows_user_after_result=shows("uctu"),
-            allows_lone_result=shows("ut"),
+            allows_lone_result=shows(self._edit("ut", 1, name=None)),
             allows_parallel_calls=shows("uptt"),
             requires_short_ids=not shows(self._write("uct", id_prefix="toolu_0123456789")),
             requires_result_names=self._requires_result_names(),
@@ -152,8 +155,8 @@ class _Prober:
         )
         return other or not plain
 
-    def _requires_in_tool(self, key: str) -> bool:
-        prompt = self.render("u", tools=_define_tool(without=key))
+    def _refuses_tool(self, **fields: object) -> bool:
+        prompt = self.render("u", tools=_define_tool(**fields))
         return self.describes_tools and _FUNCTION not in (prompt or "")
 
     def _keeps_tools(self, conversation: str) -> bool:
@@ -195,6 +198,7 @@ class _Prober:
         return {"id": call_id, "type": "function", "function": function}
 
 
-def _define_tool(without: str = "") -> list[Json]:
-    function = {key: value for key, value in _DEFINITION.items() if key != without}
+def _define_tool(**fields: object) -> list[Json]:
+    """Return a list of one tool, with these fields in place of its own. None removes a key."""
+    function = {key: value for key, value in (_DEFINITION | fields).items() if value is not None}
     return [{"type": "function", "function": function}]

@@ -1,12 +1,18 @@
 """Probing, in the sandbox, the chat template that an engine will use."""
 
+import pickle
+
 import pytest
 
+import berth
 from berth.checkpoints.template_sandbox import TemplateSandbox
 from berth.checkpoints.templates import ChatTemplates
 from berth.config.flags import Flags
 from berth.engines.base.templates import inspect_template
-from tests.support.conversations import STRICT_TEMPLATES
+from berth.engines.registry import ADAPTERS
+from berth.protocol.requests import ChatRequest
+from tests.support.conversations import STRICT_TEMPLATES, write_chat
+from tests.support.scripted_model import write_scripted_model
 
 LENIENT, STRICT = STRICT_TEMPLATES["lenient"], STRICT_TEMPLATES["system only first"]
 
@@ -38,3 +44,13 @@ def test_a_template_that_does_not_compile_is_assumed_to_take_any_order(inspect):
 def test_an_endless_template_is_given_up_on(inspect, caplog):
     endless = "{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}"
     assert inspect(endless) is None and "takes too long" in caplog.text
+
+
+def test_a_plan_carries_what_the_probes_found_to_another_process(tmp_path):
+    folder = write_scripted_model(tmp_path / "model", template=STRICT)
+    plan = berth.plan(folder, hardware="1xH100")
+    assert plan.served[0].template is None
+    (served,) = pickle.loads(pickle.dumps(plan.with_templates())).served
+    translator = ADAPTERS["llamacpp"].model_translator(served, plan.models[0].replicas[0])
+    body = translator.translate(ChatRequest.model_validate(write_chat("sus"))).body
+    assert [message["role"] for message in body["messages"]] == ["system", "user", "user"]
