@@ -137,8 +137,8 @@ def test_every_tool_that_the_client_runs_becomes_a_function():
     chat, _ = send(
         input=[added, user()], tools=[WEATHER_TOOL | {"strict": False}, PATCH_TOOL, search]
     )
-    assert list_names(chat) == ["crm__get", "crm__put", "weather", "apply_patch", "tool_search"]
-    get, put, weather, patch, _ = chat.tools
+    assert list_names(chat) == ["weather", "apply_patch", "tool_search", "crm__get", "crm__put"]
+    weather, patch, _, get, put = chat.tools
     assert [tool["function"]["description"] for tool in (get, put)] == ["Customers.\n\nget", "put"]
     assert weather == WEATHER
     argument = patch["function"]["parameters"]["properties"]["input"]

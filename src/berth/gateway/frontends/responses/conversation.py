@@ -61,7 +61,7 @@ class Conversation:
 
     def __init__(self, request: ResponsesRequest, items: Sequence[InputItem]) -> None:
         added_tools = (tool for item in items if isinstance(item, ToolsItem) for tool in item.tools)
-        self.tools = ToolSet([*added_tools, *request.tools])
+        self.tools = ToolSet([*request.tools, *added_tools])  # This order keeps a cached prefix.
         self._messages: list[Json] = []
         self._function_names: dict[str, str] = {}  # by call id
         if request.instructions:
