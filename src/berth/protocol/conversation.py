@@ -104,8 +104,8 @@ def _fit_system_messages(messages: Sequence[Json], rules: ConversationRules) -> 
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     start = _count_leading_systems(messages)
     leading, later = list(messages[:start]), messages[start:]
-    while leading[1:] and not rules.allows_repeated_systems:
-        leading[:2] = [_merge(*leading[:2])]
+    if leading and not rules.allows_repeated_systems:
+        leading = [_merge(leading)]
     if rules.allows_later_system or (rules.allows_system_as_reply and _alternates(later)):
         return [*leading, *later]
     return [*leading, *(m | {"role": "user"} if _is_system(m) else m for m in later)]
@@ -118,15 +118,18 @@ def _fit_turns(messages: list[Json], rules: ConversationRules) -> list[Json]:
     if _needs_first_user(turns, rules):
         turns = [_EMPTY_USER, *turns]
 
+    runs: list[list[Json]] = []
+    for message in turns:
+        if runs and _must_merge(runs[-1][-1], message, rules):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+
     fitted = messages[:start]
     last_speaker = None  # Templates that check for alternation pass over calls and results.
-    for message in turns:
-        role = message["role"]
-        if fitted and _must_merge(fitted[-1], message, rules):
-            fitted[-1] = _merge(fitted[-1], message)
-            last_speaker = "user" if message.get("tool_calls") else role
-            continue
+    for message in map(_merge, runs):
         if not _is_tool_step(message):
+            role = message["role"]
             follows_step = role == last_speaker and _is_tool_step(fitted[-1])
             if follows_step and not rules.allows_user_after_result:
                 fitted.append({"role": "assistant" if role == "user" else "user", "content": ""})
@@ -167,14 +170,17 @@ def _fold_system_message(messages: list[Json], rules: ConversationRules) -> list
         return [system | {"role": "user"}, *rest]
     # Mistral's templates join it to the last user message, and llama.cpp to the first one.
     index, separator = (users[-1], "\n\n") if rules.allows_system else (users[0], "\n")
-    rest[index] = _merge(system, rest[index], separator)
+    rest[index] = _merge([system, rest[index]], separator)
     return rest
 
 
-def _merge(first: Json, second: Json, separator: str = "\n\n") -> Json:
-    merged = first | second
+def _merge(messages: Sequence[Json], separator: str = "\n\n") -> Json:
+    """Join messages into one, which has the role of the last."""
+    if len(messages) == 1:
+        return messages[0]
+    merged = {key: value for message in messages for key, value in message.items()}
     for key in ("content", "reasoning_content"):
-        values = [message[key] for message in (first, second) if message.get(key)]
+        values = [message[key] for message in messages if message.get(key)]
         if values and all(isinstance(value, str) for value in values):
             merged[key] = separator.join(values)
         elif values and key == "content":

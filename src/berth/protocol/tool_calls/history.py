@@ -125,7 +125,7 @@ def write_tools_as_text(
     messages: Sequence[Json], tools: Sequence[Json], *, use_system_role: bool
 ) -> list[Json]:
     """Write tools, calls and results into the messages, for a template that has no tool support."""
-    plain: list[Json] = []
+    runs: list[list[Json]] = []
     follows_result = False
     for message in messages:
         role, content = message["role"], message.get("content", "")
@@ -136,9 +136,14 @@ def write_tools_as_text(
             message = {"role": role, "content": text}
         if follows_result and _is_text_from(message, "user"):
             # Merge the two user messages, since many templates require the roles to alternate.
-            message = message | {"content": f"{plain.pop()['content']}\n{message['content']}"}
-        plain.append(message)
-        follows_result = role == "tool"
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+        follows_result = role == "tool" and isinstance(content, str)
+    plain = [
+        run[-1] | {"content": "\n".join(each["content"] for each in run)} if run[1:] else run[0]
+        for run in runs
+    ]
     if not tools:
         return plain
 
