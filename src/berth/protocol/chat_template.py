@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Self
 
 from berth.protocol.conversation import ConversationRules, fit_messages, fit_tools
@@ -120,6 +121,8 @@ class ChatTemplateInfo:
 def adapt_to_template(request: ChatRequest, template: ChatTemplateInfo | None) -> ChatRequest:
     """Fit a request to the template, for an engine that renders whatever it is sent."""
     request = adapt_thinking(request, template)
+    if _is_plain(request, allows_system=not template or template.supports_system_role):
+        return request
     if template and template.needs_tool_fallback(request):
         return request  # The fallback changes the roles, and fits the messages afterwards.
     rules = ConversationRules()
@@ -134,6 +137,16 @@ def adapt_to_template(request: ChatRequest, template: ChatTemplateInfo | None) -
     if (tools := fit_tools(request.tools, rules)) != request.tools:
         update["tools"] = tools
     return request.model_copy(update=update) if update else request
+
+
+def _is_plain(request: ChatRequest, *, allows_system: bool) -> bool:
+    """Whether the user and the assistant simply take turns, which every template renders."""
+    messages = request.messages
+    turns = messages[1:] if allows_system and messages[0].role == "system" else messages
+    if request.tools or len(turns) % 2 == 0:
+        return False
+    pairs = zip(turns, cycle(("user", "assistant")))
+    return all(m.role == role and m.content and not m.model_extra for m, role in pairs)
 
 
 def adapt_thinking(request: ChatRequest, template: ChatTemplateInfo | None) -> ChatRequest:
