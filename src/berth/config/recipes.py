@@ -16,7 +16,7 @@ from berth.config.settings import ENGINE_NAMES, OptionScope
 from berth.config.syntax import ENGINE_FLAGS, PATHS, count
 from berth.errors import InputError
 from berth.protocol.errors import ApiError
-from berth.protocol.requests import ChatRequest
+from berth.protocol.requests import STANDARD_RANGES, ChatRequest
 from berth.utils.validation import describe_error
 
 FORMAT_VERSION = 1
@@ -212,9 +212,14 @@ def _read_sampling_default(key: str, node: DocumentNode) -> Setting:
         value = replace(node, content=node.as_text(key), quoted=False).to_python()
     body = {"messages": [{"role": "user", "content": ""}], key: value}
     try:
-        return Setting(getattr(ChatRequest.model_validate(body), key), node.location)
+        checked = getattr(ChatRequest.model_validate(body), key)
     except ValidationError as error:
         _, problem = describe_error(error, body)
         raise node.error(f"{key} {problem}.", "invalid_value") from error
     except ApiError as error:
         raise node.error(str(error), "invalid_value") from error
+    if checked is not None and key in STANDARD_RANGES:
+        low, high = STANDARD_RANGES[key]
+        if not low <= checked <= high:
+            raise node.error(f"{key} should be from {low} to {high}.", "invalid_value")
+    return Setting(checked, node.location)

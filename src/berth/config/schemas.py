@@ -5,7 +5,7 @@ from typing import Any
 
 from berth.config import recipes
 from berth.config.options import OPTIONS
-from berth.protocol.requests import ChatRequest
+from berth.protocol.requests import STANDARD_RANGES, ChatRequest
 from berth.utils.validation import Json
 
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"
@@ -54,6 +54,8 @@ def _sampling_schema() -> Json:
     for key in recipes.SAMPLING_KEYS:
         schema = request_fields[key].get("anyOf", [request_fields[key]])[0]
         properties[key] = {k: v for k, v in schema.items() if k not in ("title", "default")}
+        if key in STANDARD_RANGES:
+            properties[key] |= dict(zip(("minimum", "maximum"), STANDARD_RANGES[key], strict=True))
     properties["stop"] = _STRINGS
     properties["early_stopping"] = {"enum": [True, False, "never"]}
     properties["max_tokens"] = {"type": ["string", "number"]}  # A file may write `2k`.

@@ -28,10 +28,32 @@ def _validate_prompts(value: object) -> list[Any]:
     raise ValueError("should be a string, a list of token ids, or a list of either")
 
 
+def is_mixed_prompt(value: object) -> bool:
+    """Whether this is llama-server's form of one prompt that has both token ids and texts."""
+    return isinstance(value, list) and set(map(type, value)) == {int, str}
+
+
+def _validate_completion_prompts(value: object) -> list[Any]:
+    """Also accept llama-server's mixed prompts, and its `{"prompt_string": TEXT}`."""
+
+    def unwrap(prompt: Any) -> Any:
+        is_text = isinstance(prompt, dict) and not prompt.get("multimodal_data")
+        return prompt.get("prompt_string") if is_text else prompt
+
+    if not isinstance(value, list) or _is_token_list(value):
+        return _validate_prompts(unwrap(value))
+    prompts = [value] if is_mixed_prompt(value) else list(map(unwrap, value))
+    _validate_prompts(["" if is_mixed_prompt(prompt) else prompt for prompt in prompts])
+    return [prompts] if _is_token_list(prompts) else prompts
+
+
 _Prompt = str | list[int]
 Integer = Annotated[int, BeforeValidator(_accept_whole_float)]
 # After validation this is always a list, in which each prompt is a string or a list of token ids.
 Prompts = Annotated[list[Any], PlainValidator(_validate_prompts, _Prompt | list[_Prompt])]
+CompletionPrompts = Annotated[
+    list[Any], PlainValidator(_validate_completion_prompts, _Prompt | list[_Prompt])
+]
 
 
 class RequestModel(JsonSection, strict=True, extra="forbid"):

@@ -6,7 +6,10 @@ from pydantic import BaseModel, Field, PlainValidator, TypeAdapter, field_valida
 
 from berth.protocol.fields import RequestModel
 from berth.protocol.structured_output import FunctionReference
-from berth.utils.validation import Json
+from berth.utils.validation import Json, drop_nulls
+
+# Some chat templates have further roles, which only the external engines accept.
+STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class TextPart(BaseModel, strict=True):
@@ -67,8 +70,16 @@ class ChatMessage(RequestModel, extra="allow"):
     `tool_calls` and `reasoning_content`, and the chat template may need it.
     """
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: str = Field(pattern=r"^[A-Za-z][\w -]{0,63}$", examples=list(STANDARD_ROLES))
     content: Annotated[Any, PlainValidator(_validate_content, str | _Parts | None)] = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, content: object) -> object:
+        """Read a null content as empty. Clients send one for a tool that returned nothing."""
+        if isinstance(content, dict) and content.get("content", "") is None:
+            content = content if content.get("role") == "assistant" else content | {"content": ""}
+        return drop_nulls(content)
 
     @model_validator(mode="after")
     def _check_message(self) -> Self:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from berth.protocol.errors import FieldError
-from berth.protocol.fields import Integer, Prompts, TolerantModel
+from berth.protocol.fields import CompletionPrompts, Integer, Prompts, TolerantModel
 from berth.protocol.messages import ChatMessage
 from berth.protocol.spellings import (
     CHAT_SPELLINGS,
@@ -23,14 +23,23 @@ from berth.protocol.structured_output import (
     Tool,
     ToolChoice,
 )
+from berth.protocol.thinking import EFFORT_VARIABLES, SWITCHES
 from berth.utils.validation import Json
 
 MAX_BEAM_WIDTH = 64
 MAX_CHOICES = 128
-MAX_LOGPROBS = 20
+MAX_LOGPROBS = 128
 UNLIMITED_TOKENS = 2**30  # Like any limit beyond the context, it is lowered to what fits.
 RANDOM_SEED = -1
 BEAM_WIDTH_FIELDS = ("num_beams", "beam_width", "beam_size")  # three names for one setting
+# The lowest and highest values that OpenAI's API, recipes and most engines take.
+STANDARD_RANGES = {
+    "temperature": (0, 2),
+    "top_k": (-1, 2**31),
+    **dict.fromkeys(("top_p", "min_p"), (0, 1)),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), (-2, 2)),
+    **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"), (0, 20)),
+}
 _API_KEY_SALT = re.compile("berth-key-[0-9]+:")
 
 
@@ -69,10 +78,8 @@ def _check_token_id(key: str) -> str:
 
 
 BeamWidth = Annotated[Integer, Field(ge=1, le=MAX_BEAM_WIDTH)]
-# llama.cpp takes penalties and temperatures beyond OpenAI's ranges. Translators check those.
-Penalty = Annotated[float, Field(ge=-100, le=100)]
-Temperature = Annotated[float, Field(ge=0, le=100)]
-Probability = Annotated[float, Field(ge=0, le=1)]
+# Outside `STANDARD_RANGES`, llama.cpp reads a setting as off or as extreme, and others refuse it.
+SamplerSetting = Annotated[float, Field(ge=-100, le=100)]
 EarlyStopping = Annotated[Any, PlainValidator(_validate_early_stopping, bool | Literal["never"])]
 TokenLimit = Annotated[Integer, Field(ge=0), BeforeValidator(_read_token_limit)]
 StopStrings = Annotated[
@@ -112,14 +119,14 @@ class GenerationRequest(TolerantModel):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
 
-    temperature: Temperature | None = None
-    top_p: Probability | None = None
-    top_k: Integer | None = Field(None, ge=-1, le=2**31)
-    min_p: Probability | None = None
+    temperature: SamplerSetting | None = None
+    top_p: SamplerSetting | None = None
+    top_k: Integer | None = Field(None, ge=-(2**31), le=2**31)
+    min_p: SamplerSetting | None = None
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
 
-    presence_penalty: Penalty = 0
-    frequency_penalty: Penalty = 0
+    presence_penalty: SamplerSetting = 0
+    frequency_penalty: SamplerSetting = 0
     repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
     logit_bias: dict[
         Annotated[str, AfterValidator(_check_token_id)], Annotated[float, Field(ge=-100, le=100)]
@@ -139,7 +146,7 @@ class GenerationRequest(TolerantModel):
     cache_salt: str = ""
 
     # OpenAI's accounting fields, which are accepted and have no effect on the output.
-    user: str | None = None
+    user: Any = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
@@ -262,7 +269,7 @@ class CompletionRequest(GenerationRequest):
 
     route = "/v1/completions"
 
-    prompt: Prompts
+    prompt: CompletionPrompts
     logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
     suffix: str = ""
@@ -355,9 +362,9 @@ class ChatRequest(GenerationRequest):
         """
         if variables := defaults.get("chat_template_kwargs"):
             # A request that asks for thinking, or for none, overrides the recipe's choice.
-            overridden = {"reasoning_effort"} if self.reasoning_effort else set()
+            overridden = set(EFFORT_VARIABLES) if self.reasoning_effort else set()
             if self.reasoning_effort or self.enable_thinking is not None:
-                overridden |= {"enable_thinking", "thinking"}
+                overridden.update(SWITCHES)
             variables = {k: v for k, v in variables.items() if k not in overridden}
             update["chat_template_kwargs"] = variables | self.chat_template_kwargs
         default = update.pop("continue_final_message", None)
@@ -424,7 +431,7 @@ class EmbeddingRequest(TolerantModel):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Integer | None = Field(None, ge=1, le=2**20)
     truncate_prompt_tokens: Integer | None = Field(None, ge=-1, le=2**30)  # -1: the context length
-    user: str | None = None
+    user: Any = None
     prompt_name: str | None = None
     """Which of the model's prompts to put before each text. An empty name chooses none."""
 

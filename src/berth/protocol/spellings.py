@@ -75,8 +75,25 @@ def _read_structured_outputs(value: Any) -> Json:
 
 
 def _read_response_format(value: Any) -> Json:
-    """Plain text is the default, and gives way to a schema in another field."""
-    return {} if value in ({}, {"type": "text"}) else {"response_format": value}
+    """Plain text gives way to a schema in another field. A schema may come under either type."""
+    if value in ({}, {"type": "text"}):
+        return {}
+    if isinstance(value, dict) and value.get("type") in ("json_object", "json_schema"):
+        if value.get("json_schema") is not None:
+            value = value | {"type": "json_schema"}
+        elif value.get("schema") is not None:
+            value = value | {"type": "json_object"}
+    return {"response_format": value}
+
+
+def _read_repeat_penalty(name: str) -> Spelling:
+    """A slider that is turned off sends 0, which is no penalty and is reported as ignored."""
+    return lambda value: {name if value == 0 else "repetition_penalty": value}
+
+
+def _read_continuation(value: Any) -> Json:
+    """llama-server also takes the name of the part of the message to continue."""
+    return {"continue_final_message": value in ("content", "reasoning_content") or value}
 
 
 def _read_logit_bias(value: Any) -> Json:
@@ -179,7 +196,7 @@ _SHARED_SPELLINGS: dict[str, Spelling] = {
     **dict.fromkeys(
         ("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"), _rename("max_tokens")
     ),
-    **dict.fromkeys(("repeat_penalty", "rep_pen"), _rename("repetition_penalty")),
+    **{name: _read_repeat_penalty(name) for name in ("repeat_penalty", "rep_pen")},
     **dict.fromkeys(("stop_sequences", "stopping_strings"), _rename("stop")),
     "n_cmpl": _rename("n"),
     "random_seed": _rename("seed"),
@@ -194,6 +211,7 @@ COMPLETION_SPELLINGS = _SHARED_SPELLINGS | {"logprobs": _read_completion_logprob
 CHAT_SPELLINGS = _SHARED_SPELLINGS | {
     "messages": _read_messages,
     "logprobs": _read_chat_logprobs,
+    "continue_final_message": _read_continuation,
     "think": _read_think,
     "thinking": _read_thinking,
     "reasoning": _read_reasoning,

@@ -24,7 +24,8 @@ from berth.utils.validation import Json
 MAX_SCHEMA_BYTES = 256 * 2**10
 MAX_SCHEMA_DEPTH = 64
 MAX_TOOLS = 512
-_FUNCTION_NAME = re.compile(r"^[\w.:/@+-]{1,128}(?!\n)$")  # `$` alone would allow a final newline
+# A name may have spaces inside it. `$` alone would allow a final newline.
+_FUNCTION_NAME = re.compile(r"^(?! )[\w.:/@+ -]{1,128}(?<! )(?!\n)$")
 
 
 def _check_schema(schema: Json) -> Json:
@@ -61,7 +62,7 @@ class TextFormat(BaseModel, strict=True):
     type: Literal["text"]
 
 
-class JsonObjectFormat(BaseModel, strict=True, extra="forbid"):
+class JsonObjectFormat(BaseModel, strict=True):
     """Asks for any JSON object or, in llama.cpp's spelling, for one that matches `schema`."""
 
     type: Literal["json_object"]

@@ -4,12 +4,21 @@ Engines reply in vLLM's shapes: `{"tokens": [...], "count": N}` and `{"prompt": 
 the first also has `token_strs` or `pieces`, with an item for each token.
 """
 
-from typing import ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, PlainValidator
 
-from berth.protocol.fields import Integer, TolerantModel
+from berth.protocol.fields import Integer, TolerantModel, is_mixed_prompt
 from berth.protocol.requests import ChatRequest
+
+
+def _validate_text(value: object) -> object:
+    if not (isinstance(value, str) or is_mixed_prompt(value)):
+        raise ValueError("should be a string")
+    return value
+
+
+TextToTokenize = Annotated[Any, PlainValidator(_validate_text, str)]
 
 
 class TokenizeRequest(TolerantModel):
@@ -27,7 +36,7 @@ class TokenizeRequest(TolerantModel):
     route: ClassVar[str] = "/tokenize"
 
     model: str | None = None
-    prompt: str = ""
+    prompt: TextToTokenize = ""
     chat: ChatRequest | None = None
     add_special_tokens: bool = True
     parse_special: bool = True

@@ -67,7 +67,7 @@ def test_tool_choice_selects_the_callable_tools(tool_choice, names):
             "messages[0].content[0].image_url",
         ),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0]", "messages[0]"),
-        ({"tools": [tool(), tool(name="a b")]}, "tools", "tools[1].function.name"),
+        ({"tools": [tool(), tool(name='a"b')]}, "tools", "tools[1].function.name"),
         ({"tools": [tool(name="f\n")]}, "tools", "tools[0].function.name"),
         ({"tools": [tool(parameters={"type": "array"})]}, "tools", "tools[0].function.parameters"),
         ({"tools": [tool(parameters={"$ref": "a.json"})]}, "tools", "tools[0].function.parameters"),

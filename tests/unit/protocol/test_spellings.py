@@ -34,6 +34,9 @@ def chat(**fields):
         ({"max_tokens": -1}, {"max_tokens": UNLIMITED_TOKENS}),
         ({"max_tokens": None, "max_new_tokens": 5}, {"max_tokens": 5}),
         ({"stop": ["", "a"]}, {"stop_sequences": "a"}),
+        ({"continue_final_message": "content"}, {"continue_final_message": True}),
+        ({"response_format": {"type": "json_schema", "schema": SCHEMA}}, AS_SCHEMA),
+        ({"messages": [USER | {"content": None}]}, {"messages": [USER | {"content": ""}]}),
         ({"think": False}, {"enable_thinking": False}),
         ({"think": "high"}, {"reasoning_effort": "high"}),
         ({"thinking": {"type": "disabled"}}, {"enable_thinking": False}),
@@ -80,7 +83,7 @@ def test_what_a_spelling_cannot_carry_counts_as_ignored(fields, ignored):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"repeat_penalty": 0},
+        {"repeat_penalty": -1},
         {"n_predict": "many"},
         {"think": 1},
         {"functions": [{}]},

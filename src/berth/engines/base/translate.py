@@ -13,8 +13,9 @@ from berth.engines.base.legacy_functions import rewrite_as_function_call
 from berth.engines.base.tool_fallback import TOOL_FIELDS, ResponseRewriter, apply_tool_fallback
 from berth.protocol.chat_template import ChatTemplateInfo, adapt_to_template
 from berth.protocol.errors import ApiError, FieldError
-from berth.protocol.fields import TolerantModel, TolerantT
+from berth.protocol.fields import TolerantModel, TolerantT, is_mixed_prompt
 from berth.protocol.requests import (
+    STANDARD_RANGES,
     UNLIMITED_TOKENS,
     ChatRequest,
     CompletionRequest,
@@ -32,8 +33,6 @@ _REQUEST_TYPES = (
     *(ChatRequest, CompletionRequest, EmbeddingRequest, SpeechRequest),
     *(TokenizeRequest, DetokenizeRequest),
 )
-# OpenAI's ranges, to which an engine keeps unless it overrides `check_ranges`.
-_RANGES = {"temperature": (0, 2), "presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
 # Other servers' fields without which the answer would be wrong, and not merely sampled otherwise.
 _BINDING_FIELDS = (
     *(TEXT_LOGIT_BIAS, "bad_words", "allowed_token_ids", "structural_tag", "prompt_embeds"),
@@ -100,6 +99,7 @@ class RequestTranslator:
             any client. None may name a file or an address, or affect another client's request.
         closes_after_stream: The engine may close a connection after a stream without saying so. A
             request that loses its connection is therefore sent again before it counts as a failure.
+        takes_mixed_prompts: The engine reads a prompt that has both token ids and texts.
         template: The model's chat template. It is None if the model has none, or if the user's
             flags replace it.
         splits_reasoning: The model's reasoning is returned apart from its answer.
@@ -110,6 +110,7 @@ class RequestTranslator:
     routes: ClassVar[frozenset[str]] = frozenset(kind.route for kind in _REQUEST_TYPES)
     passed_fields: ClassVar[frozenset[str]] = frozenset()
     closes_after_stream: ClassVar[bool] = False
+    takes_mixed_prompts: ClassVar[bool] = False
     template: ChatTemplateInfo | None = None
     splits_reasoning: bool = False
     context: int = 0
@@ -117,6 +118,9 @@ class RequestTranslator:
     def translate(self, request: GenerationRequest) -> TranslatedRequest:
         """Translate a completion or chat request. Raise ApiError if the engine cannot honor it."""
         self.check_ranges(request)
+        self._check_prompts(
+            request, request.prompt if isinstance(request, CompletionRequest) else ()
+        )
         self.validate(request)
         request, passed = self._take_passed_fields(request)
         if request.stream_options.include_obfuscation:
@@ -140,6 +144,7 @@ class RequestTranslator:
     def translate_tokenize(self, request: TokenizeRequest) -> TranslatedRequest:
         """Translate a request for tokens. A conversation is adapted as it is for generation."""
         ignored = request.model_copy(update={"chat": None}).list_ignored_fields()
+        self._check_prompts(request, [request.prompt])
         if request.chat:
             self.validate(request.chat)
             chat, _ = self.adapt_chat(request.chat)
@@ -151,9 +156,10 @@ class RequestTranslator:
 
     def check_ranges(self, request: GenerationRequest) -> None:
         """Raise FieldError for a sampling setting that is outside the engine's range."""
-        for field, (low, high) in _RANGES.items():
-            if not low <= (getattr(request, field) or 0) <= high:
-                raise FieldError(field, f"should be from {low} to {high} on this model's engine.")
+        for field, (low, high) in STANDARD_RANGES.items():
+            if not low <= (getattr(request, field, None) or 0) <= high:
+                problem = f"should be from {low} to {high} on this model's engine."
+                raise FieldError(request.get_client_name(field), problem)
 
     def validate(self, request: GenerationRequest) -> None:
         """Raise ApiError for a field that the engine would ignore or get wrong."""
@@ -174,6 +180,13 @@ class RequestTranslator:
 
     def build_detokenize_request(self, request: DetokenizeRequest) -> TranslatedRequest:
         return TranslatedRequest(request.model_dump(exclude_unset=True))
+
+    def _check_prompts(self, request: TolerantModel, prompts: Sequence[object]) -> None:
+        if not self.takes_mixed_prompts and any(map(is_mixed_prompt, prompts)):
+            problem = (
+                "mixes token ids and text, which this model's engine cannot read. Send one kind."
+            )
+            raise FieldError(request.get_client_name("prompt"), problem)
 
     def _take_passed_fields(self, request: TolerantT) -> tuple[TolerantT, Json]:
         """Move the fields that the engine understands out of the request's unknown ones."""

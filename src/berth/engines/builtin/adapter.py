@@ -19,6 +19,8 @@ from berth.errors import InputError
 from berth.hardware.inventory import Device
 from berth.models import registry
 from berth.protocol.chat_template import adapt_thinking
+from berth.protocol.errors import FieldError
+from berth.protocol.messages import STANDARD_ROLES
 from berth.protocol.requests import ChatRequest, GenerationRequest
 from berth.utils.units import pluralize
 
@@ -36,6 +38,10 @@ class BuiltinTranslator(base.RequestTranslator):
     def validate(self, request: GenerationRequest) -> None:
         if isinstance(request, ChatRequest):
             request.check_text_only()
+            for index, message in enumerate(request.messages):
+                if message.role not in STANDARD_ROLES:
+                    problem = f"should be one of {', '.join(STANDARD_ROLES)}."
+                    raise FieldError(f"messages[{index}].role", problem)
 
     def adapt_chat(self, request: ChatRequest) -> tuple[ChatRequest, None]:
         return adapt_thinking(request, self.template), None

@@ -42,12 +42,13 @@ class LlamaCppTranslator(RequestTranslator):
     progress_route = "/slots"
     routes = RequestTranslator.routes | {"/apply-template", "/completion", "/infill"}
     passed_fields = options.PASSED_FIELDS
+    takes_mixed_prompts = True
     closes_after_stream = True
     prefill_default: prefill.PrefillDefault = prefill.PrefillDefault.BERTH_CONTINUES
     max_embedding_tokens: int = 2**30
 
     def check_ranges(self, request: GenerationRequest) -> None:
-        """llama-server takes any temperature and penalty that a request can hold."""
+        """llama-server takes any sampler setting that a request can hold."""
 
     def validate(self, request: GenerationRequest) -> None:
         if (request.requested_beam_width or 1) > 1:

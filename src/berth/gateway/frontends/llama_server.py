@@ -13,7 +13,7 @@ from berth.gateway.frontends.writer import ResponseWriter
 from berth.http.frontend import ApiRoute, ReplyContext
 from berth.protocol.errors import ApiError, ContextLengthError
 from berth.protocol.events import Finish, GenerationEvent, TextDelta, Usage
-from berth.protocol.fields import Integer, Prompts, TolerantModel
+from berth.protocol.fields import CompletionPrompts, Integer, TolerantModel
 from berth.protocol.requests import ContextFile, OpenEndedCompletionRequest
 from berth.protocol.sse import encode_event
 from berth.utils.validation import Json
@@ -33,7 +33,7 @@ class NativeBody(TolerantModel):
 class NativeCompletionBody(NativeBody):
     """The body of `/completion`."""
 
-    prompt: Prompts
+    prompt: CompletionPrompts
 
 
 class InfillBody(NativeBody):

@@ -16,7 +16,7 @@ from berth.protocol.fields import TolerantModel
 from berth.protocol.parsing import validate_request
 from berth.protocol.reply import Reply
 from berth.protocol.requests import ChatRequest
-from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
+from berth.protocol.tokenization import DetokenizeRequest, TextToTokenize, TokenizeRequest
 from berth.utils.validation import Json
 
 
@@ -29,7 +29,7 @@ class TokenizeBody(TolerantModel):
 
     model: str | None = None
     prompt: str | None = None
-    content: str | None = None
+    content: TextToTokenize = None
     messages: list[Any] | None = Field(default=None, min_length=1)
     add_special_tokens: bool | None = None
     add_special: bool | None = None

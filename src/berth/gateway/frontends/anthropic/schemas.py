@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 from berth.gateway.frontends.anthropic.blocks import Blocks, TextBlocks, ToolDefinition
 from berth.protocol.errors import FieldError
 from berth.protocol.fields import Integer, TolerantModel
-from berth.protocol.requests import BeamWidth, Probability, StopStrings, Temperature, TokenLimit
+from berth.protocol.requests import BeamWidth, SamplerSetting, StopStrings, TokenLimit
 from berth.protocol.structured_output import MAX_TOOLS, ResponseSchema
 from berth.utils.validation import Json
 
@@ -87,8 +87,8 @@ class MessagesRequest(TolerantModel):
 
     max_tokens: TokenLimit | None = None
     stop_sequences: StopStrings | None = None
-    temperature: Temperature | None = None
-    top_p: Probability | None = None
+    temperature: SamplerSetting | None = None
+    top_p: SamplerSetting | None = None
     top_k: Integer | None = None
     num_beams: BeamWidth | None = None
 

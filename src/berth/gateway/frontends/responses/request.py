@@ -11,10 +11,8 @@ from berth.protocol.fields import Integer, TolerantModel
 from berth.protocol.requests import (
     MAX_LOGPROBS,
     BeamWidth,
-    Penalty,
-    Probability,
+    SamplerSetting,
     StreamOptions,
-    Temperature,
     TokenLimit,
 )
 from berth.utils.validation import Json
@@ -99,10 +97,10 @@ class ResponsesRequest(TolerantModel):
     truncation: Literal["auto", "disabled"] = "disabled"
 
     max_output_tokens: TokenLimit | None = None
-    temperature: Temperature | None = None
-    top_p: Probability | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
+    temperature: SamplerSetting | None = None
+    top_p: SamplerSetting | None = None
+    presence_penalty: SamplerSetting | None = None
+    frequency_penalty: SamplerSetting | None = None
     top_logprobs: Integer = Field(0, ge=0, le=MAX_LOGPROBS)
     num_beams: BeamWidth | None = None
 
