@@ -291,7 +291,7 @@ def user_block(block):
         ({"max_tokens": "9"}, "max_tokens"),
         ({"stop_sequences": ["x"] * 65}, "stop_sequences"),
         ({"tools": [READ, READ]}, "tools"),
-        ({"tools": [WEB_SEARCH, READ | {"name": "a b"}]}, "tools[1].name"),
+        ({"tools": [WEB_SEARCH, READ | {"name": 'a"b'}]}, "tools[1].name"),
         ({"tools": [READ | {"input_schema": {"type": "array"}}]}, "tools[0].input_schema"),
         ({"tools": [READ], "tool_choice": {"type": "tool"}}, "tool_choice"),
         ({"tools": [WEB_SEARCH], "tool_choice": {"type": "any"}}, "tool_choice"),

@@ -211,7 +211,7 @@ def test_settings_with_no_effect_are_named_as_the_client_spelled_them():
         ("generate", {"raw": True, "images": ["AAAA"]}, "images: "),
         ("generate", {"template": "{{ if .System }}x{{ end }}"}, "template: "),
         ("generate", {"template": "{{ .Prompt }}" * 9}, "template: "),
-        ("generate", {"context": [1], "options": {"top_p": 2}}, "options.top_p: "),
+        ("generate", {"context": [1], "options": {"top_p": "high"}}, "options.top_p: "),
         ("embed", {"input": [1]}, "input[0]: "),
         ("create", {}, "Berth cannot create models"),
     ],
