@@ -40,17 +40,24 @@ ERROR_CODES = {
     "context_length_exceeded": "The prompt is longer than the model's context.",
     "disk_full": "The server has no disk space for an upload.",
     "draining": "The server is shutting down.",
+    "empty_summary": "The model wrote nothing for `/v1/responses/compact`.",
     "host_not_allowed": "The `Host` header is not allowed. See `--allow-host`.",
     "image_not_supported": "The request has an image, and the model reads only text.",
     "invalid_api_key": "The API key is missing or wrong.",
     "invalid_json": "The body is not a JSON object.",
+    "invalid_tool_call": "The model wrote a call that Ollama's format cannot hold.",
+    "item_not_found": "An `item_reference` names no stored item.",
     "limit_exceeded": "The request exceeds [a limit](request-limits.md).",
     "model_failed": "The model could not be loaded, or all of its replicas have failed.",
     "model_not_found": "No served model has that name.",
     "not_ready": "The model is still starting. The response has `Retry-After`.",
     "origin_not_allowed": "The `Origin` header is not allowed. See `--allow-origin`.",
     "overloaded": "The queue or the memory for bodies is full. The response has `Retry-After`.",
+    "previous_response_not_found": "`previous_response_id` names no stored response.",
+    "response_not_found": "No stored response has that id.",
     "unknown_parameter": "A field is unknown, and the route or `--strict-requests` refuses it.",
+    "unsupported_parameter": "The request asks for a part of the Responses API that Berth lacks.",
+    "unsupported_route": "The route is one of Ollama's that manage its store of models.",
     "unsupported_task": "The model does not support this route, as with audio for a text model.",
 }
 
@@ -130,6 +137,7 @@ def format_routes():
     for frontend in FRONTENDS:
         rows = [format_row(route) for route in frontend.list_routes() if route.documented]
         name = frontend.__name__.removesuffix("Frontend").replace("LlamaServer", "llama-server")
+        name = re.sub("(?<=Ollama).+", lambda match: f" {match[0].lower()}", name)
         parts.append(f"## {name} routes")
         parts.append(format_table(("Route", "Needs the key", "Does"), rows))
     return "\n\n".join(parts)
