@@ -24,6 +24,10 @@ from tests.support.speech import SENTENCES, encode_audio, normalize_words, synth
 from tests.support.tools import WEATHER
 
 TOOLS = [{"type": "function", **WEATHER["function"]}]  # as the Responses API writes them
+STRICT_TEMPLATE = scripted_model.AGENT_TEMPLATE + (
+    "{% for m in messages[1:] if m.role in ('system', 'developer') %}"
+    "{{ raise_exception('A system message must come first.') }}{% endfor %}"
+)
 RAY_SERVE_LLM_PROGRAM = """
 import sys
 from ray import serve
@@ -230,7 +234,7 @@ def test_a_request_is_translated_for_the_engine_and_its_response_is_rewritten(
 
 def test_every_api_reaches_the_builtin_engine_and_llama_server(nodes, tmp_path):
     nodes.add(2)
-    folder = scripted_model.write_scripted_model(tmp_path / "agent")
+    folder = scripted_model.write_scripted_model(tmp_path / "agent", template=STRICT_TEMPLATE)
     gguf = llamacpp.convert_smollm(folder, tmp_path / "agent.gguf")
     options = ["--name", "builtin", "--name", "llamacpp", "--engine-path", llamacpp.real_server()]
     options += ["--ray", nodes.address, "--replicas", 1, "--threads", 1, "--context", 1024]
@@ -242,9 +246,10 @@ def test_every_api_reaches_the_builtin_engine_and_llama_server(nodes, tmp_path):
             chat = {"model": model, "messages": [{"role": "user", "content": "Hi"}]}
             with server.client.responses.stream(model=model, input="Hi") as stream:
                 first = stream.get_final_response()
+            question = [{"role": "developer", "content": "What is the weather?"}]
             later = server.client.responses.create(
                 model=model,
-                input="What is the weather?",
+                input=question,
                 previous_response_id=first.id,
                 tools=TOOLS,
             )
