@@ -6,24 +6,6 @@ from tests.support.bare_llama import ask, open_client, run_bare_server
 from tests.support.client_samples import read_samples
 from tests.support.llama_requests import REQUESTS, SAMPLERS, WANDERING
 
-CHAT = "/v1/chat/completions"
-# The known exceptions, for which Berth may give a 400 that names the field.
-REFUSED = {
-    (CHAT, "top_p above one"),
-    (CHAT, "negative temperature"),
-    (CHAT, "penalty of zero"),
-    (CHAT, "top_k below minus one"),
-    (CHAT, "a number as a user"),
-    (CHAT, "many logprobs"),
-    (CHAT, "null content"),
-    (CHAT, "a role of the template's own"),
-    (CHAT, "asked to continue the content"),
-    (CHAT, "tool with a space in its name"),
-    (CHAT, "json_object with a name"),
-    ("/completion", "tokens and text in one prompt"),
-    ("/completion", "prompt as an object"),
-    ("/tokenize", "tokens and text"),
-}
 # The parts of an answer that are not compared.
 DIFFERENCES = {
     # Berth counts only the tokens of a whole request.
@@ -64,8 +46,6 @@ def test_an_answer_equals_llama_servers(bare, berth, route, name):
         body = body | {"temperature": 0}  # The script does not say what to write under a grammar.
     expected, answer = ask_both(bare, berth, route, body)
     assert "error" not in expected
-    if (route, name) in REFUSED and "invalid_request_error" in answer.get("error", ""):
-        return
     if prefix := DIFFERENCES.get((route, name)):
         expected, answer = (
             {key: value for key, value in each.items() if not key.startswith(prefix)}
