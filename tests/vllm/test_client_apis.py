@@ -1,5 +1,6 @@
 """The openai, anthropic and ollama packages, against a scripted model that thinks, on real vLLM."""
 
+import contextlib
 import json
 
 import anthropic
@@ -7,7 +8,7 @@ import ollama
 import openai
 import pytest
 
-from tests.support import client_samples
+from tests.support import client_samples, clusters
 from tests.support.client_samples import check_sample, read_samples
 from tests.support.scripted_model import (
     AGENT_SCRIPTS,
@@ -37,11 +38,17 @@ FUNCTION = WEATHER["function"]
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
-@pytest.fixture(scope="module", params=[[], ["--split-reasoning"]], ids=["no parser", "parser"])
+@pytest.fixture(scope="module", params=["no parser", "parser", "ray"])
 def agent(request, run_vllm, tmp_path_factory):
+    """The scripted model without vLLM's reasoning parser, with it, and on a Ray worker."""
     folder = write_scripted_model(tmp_path_factory.mktemp("agent"), SCRIPTS, REASONING)
-    with run_vllm(folder, "--context", 4096, *request.param) as server:
-        yield server
+    with contextlib.ExitStack() as stack:
+        more = ["--split-reasoning"] if request.param == "parser" else []
+        if request.param == "ray":
+            nodes = stack.enter_context(clusters.run_head_node())
+            nodes.add(2)
+            more = ["--ray", nodes.address, "--replicas", 1]
+        yield stack.enter_context(run_vllm(folder, "--context", 4096, *more))
 
 
 def post(server, path, **body):
@@ -72,7 +79,7 @@ def ask_ollama(server, stream, **fields):
     """Return the thinking, the text and the calls."""
     reply = ollama.Client(server.url).chat("m", stream=stream, **fields)
     messages = [chunk.message for chunk in (reply if stream else [reply])]
-    texts = ["".join(m[key] or "" for m in messages) for key in ("thinking", "content")]
+    texts = ["".join(m.get(key) or "" for m in messages) for key in ("thinking", "content")]
     return *texts, [call for message in messages for call in message.tool_calls or ()]
 
 
