@@ -4,13 +4,13 @@ import json
 
 import tokenizers
 
+from berth.checkpoints.template_sandbox import TemplateError, TemplateSandbox
 from berth.inference.entrypoints.routes import make_engine_requests
-from berth.inference.text import template_worker
-from berth.inference.text.chat_template import ChatTemplate
 from berth.inference.text.input_processor import InputProcessor
 from berth.protocol.parsing import validate_request
 from berth.protocol.requests import ChatRequest, CompletionRequest
 from tests.support.checkpoints import SHAPE, write_byte_tokenizer
+from tests.support.conversations import render_trusted
 from tests.support.engines import make_config
 from tests.support.scripted_model import AGENT_TEMPLATE
 
@@ -48,10 +48,12 @@ class Replayer:
     def __init__(
         self, folder, monkeypatch, *, backend=None, words=(), template=AGENT_TEMPLATE, **settings
     ):
-        def render(_, source, variables):
-            return template_worker._compile(source).render(variables) if variables else ""
+        def render(_, source, variables, max_seconds=None):
+            if (prompt := render_trusted(source, variables) if variables else "") is None:
+                raise TemplateError("it refuses the conversation")
+            return prompt
 
-        monkeypatch.setattr(ChatTemplate, "_run", render)
+        monkeypatch.setattr(TemplateSandbox, "_run", render)
         write_byte_tokenizer(folder)
         backend = backend or tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         backend.add_tokens([tokenizers.AddedToken(word, normalized=False) for word in words])
