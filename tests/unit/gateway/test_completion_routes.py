@@ -65,12 +65,13 @@ def test_several_prompts_get_a_list_of_results():
 
 
 def test_a_completion_returns_its_probabilities_and_tokens():
-    logprobs = {"tokens": ["a"], "token_logprobs": [-1], "top_logprobs": [{"b": -0.5}]}
+    logprobs = {"tokens": ["a"], "token_logprobs": [-1], "top_logprobs": [{"a": -1, "b": -0.5}]}
     reply = json_reply(chunk("a", logprobs=logprobs, token_ids=[7], finish_reason="stop"))
     body = {"prompt": "x", "n_probs": 1, "return_tokens": True}
     result = post("/completion", body, reply)[0].json()
     (token,) = result["completion_probabilities"]
-    assert (result["tokens"], token["logprob"], token["top_logprobs"][0]["token"]) == ([7], -1, "b")
+    assert (result["tokens"], token["logprob"]) == ([7], -1)
+    assert [other["token"] for other in token["top_logprobs"]] == ["b"]
 
 
 def test_infill_sends_both_sides_and_returns_the_fields_asked_for():

@@ -121,7 +121,8 @@ class _ResultWriter(ResponseWriter):
         elif isinstance(event, Finish):
             self._choices[event.index].finish = event
         elif isinstance(event, TextDelta):
-            probabilities = event.logprobs or []
+            count = self._request.logprobs
+            probabilities = [_keep_likeliest(entry, count) for entry in event.logprobs or ()]
             if self._request.stream:
                 self._first_token_time = self._first_token_time or time.monotonic()
                 result = _build_result(event.index, event.text, event.token_ids, probabilities)
@@ -179,6 +180,12 @@ class _ResultWriter(ResponseWriter):
             "tokens_cached": usage.prompt_tokens + max(usage.completion_tokens - 1, 0),
             "timings": usage.timings or timings,
         }
+
+
+def _keep_likeliest(entry: Json, count: int | None) -> Json:
+    """OpenAI's completions also list the sampled token, however unlikely. llama-server does not."""
+    ranked = sorted(entry.get("top_logprobs") or (), key=lambda other: -other["logprob"])
+    return entry | {"top_logprobs": ranked[:count]}
 
 
 def _build_result(
