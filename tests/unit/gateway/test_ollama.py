@@ -356,3 +356,8 @@ def test_the_root_is_the_page_unless_the_client_looks_like_ollamas(headers, is_p
     text = client.get("/", headers=headers).text
     assert "Ollama is running" in text and (text != "Ollama is running") == is_page
     assert client.head("/", headers=headers).status_code == 200
+
+
+def test_a_pull_names_the_fields_that_it_ignores():
+    response = Server().post("pull", insecure=True, username="")
+    assert (response.status_code, response.headers["berth-ignored"]) == (200, "insecure")

@@ -54,9 +54,8 @@ class OllamaModelsFrontend(OllamaBaseFrontend):
     async def show_ollama_model(self, request: Request) -> Response:
         """Describe one model, with its capabilities and the context that it is served with."""
         body = validate_request(OllamaShowRequest, await read_small_json(request))
-        # Go clients send every field, even if it is empty.
-        ignored = [name for name, value in body.unknown_fields.items() if value]
-        headers = self.router.ignored_fields.report(ignored + ["verbose"] * body.verbose)
+        ignored = _list_unknown_fields(body) + ["verbose"] * body.verbose
+        headers = self.router.ignored_fields.report(ignored)
         return JSONResponse(catalog.describe_in_full(self.find_model(body)), headers=headers)
 
     @ApiRoute("POST", "/api/pull", request=OllamaPullRequest, response={"status": str})
@@ -64,8 +63,9 @@ class OllamaModelsFrontend(OllamaBaseFrontend):
         """Succeed for a model that is served already, since many clients pull before they start."""
         body = validate_request(OllamaPullRequest, await read_small_json(request))
         self.find_model(body, not_found=_CANNOT_PULL)
+        headers = self.router.ignored_fields.report(_list_unknown_fields(body))
         media_type = self.stream_media_type if body.stream else "application/json"
-        return Response(b'{"status":"success"}\n', media_type=media_type)
+        return Response(b'{"status":"success"}\n', headers=headers, media_type=media_type)
 
     @ApiRoute("DELETE", "/api/delete", documented=False)
     async def delete_ollama_model(self, request: Request) -> Response:
@@ -86,6 +86,11 @@ class OllamaModelsFrontend(OllamaBaseFrontend):
     def _list_models(self) -> list[ManagedModel]:
         """Leave out speech models, which a client would offer for chat."""
         return [m for m in self.router.manager.list() if not (m.is_speech or m.has_failed)]
+
+
+def _list_unknown_fields(body: schemas.OllamaModelRequest) -> list[str]:
+    """Go clients send every field, even if it is empty."""
+    return [name for name, value in body.unknown_fields.items() if value]
 
 
 def _unsupported_error(action: str, fix: str) -> ApiError:
