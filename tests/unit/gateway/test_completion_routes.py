@@ -7,6 +7,7 @@ import json
 import pytest
 from starlette.testclient import TestClient
 
+from berth.checkpoints.templates import ChatTemplates
 from berth.gateway.frontends.writer import KEEP_ALIVE_SECONDS, ResponseWriter, write_reply
 from berth.protocol.errors import ApiError, ContextLengthError
 from berth.protocol.reply import Reply
@@ -93,6 +94,16 @@ def test_errors_use_llama_servers_names_and_wording():
     error = post("/completion", {"prompt": "x"}, too_long)[0].json()["error"]
     assert (error["type"], error["n_prompt_tokens"]) == ("exceed_context_size_error", 600)
     assert "exceeds the available context size" in error["message"]
+
+
+def test_props_has_a_text_models_context_and_template():
+    model = make_model(name="chat")
+    model.config.checkpoint.chat_templates = ChatTemplates("a template")
+    client = TestClient(make_gateway(make_model(task="embedding"), model).app)
+    props = client.get("/props").json()
+    assert props["default_generation_settings"]["n_ctx"] == 512
+    assert (props["model_alias"], props["chat_template"]) == ("chat", "a template")
+    assert client.get("/props?model=absent").status_code == 404
 
 
 def test_fim_replies_as_a_chat_completion():

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field
 from pydantic_core import to_json
 from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 
 from berth.gateway.frontends.base import GatewayFrontend
 from berth.gateway.frontends.writer import ResponseWriter
@@ -19,6 +20,7 @@ from berth.protocol.sse import encode_event
 from berth.utils.validation import Json
 
 _CLIENT_NAMES = {"logprobs": "n_probs", "return_token_ids": "return_tokens"}
+_PROPERTIES = {"model_alias": str, "chat_template": str, "default_generation_settings": Json}
 
 
 class NativeBody(TolerantModel):
@@ -46,7 +48,7 @@ class InfillBody(NativeBody):
 
 
 class LlamaServerFrontend(GatewayFrontend):
-    """Serves `/completion` and `/infill` from any engine."""
+    """Serves `/completion`, `/infill` and `/props` from any engine."""
 
     def format_error(self, error: ApiError) -> bytes:
         if not isinstance(error, ContextLengthError):
@@ -75,6 +77,19 @@ class LlamaServerFrontend(GatewayFrontend):
             "input_extra": [file.model_dump() for file in body.input_extra],
         }
         return self._respond(body, fields, {"prompt": "input_prefix", "suffix": "input_suffix"})
+
+    @ApiRoute("GET", "/props", response=_PROPERTIES)
+    async def get_properties(self, request: Request) -> Response:
+        """Give the context and the chat template of the first text model, or of `?model=NAME`."""
+        model, name = self.router.find_model(request.query_params.get("model"), "text")
+        checkpoint = model.config.checkpoint
+        properties = {
+            "model_alias": name,
+            "chat_template": checkpoint.chat_templates.default,
+            "default_generation_settings": {"n_ctx": model.plan.context},
+            "modalities": {"vision": bool(checkpoint.projector), "audio": False},
+        }
+        return JSONResponse(properties)
 
     def _respond(
         self, body: NativeBody, fields: Json, client_names: dict[str, str]
