@@ -5,6 +5,7 @@ Any other front end calls `decode_reply` and writes its own format from the even
 `index` is the index of the choice that it belongs to.
 """
 
+import re
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from itertools import starmap, zip_longest
@@ -15,6 +16,9 @@ from berth.protocol.errors import ApiError, ContextLengthError
 from berth.protocol.reply import Reply
 from berth.protocol.sse import parse_events
 from berth.utils.validation import Json
+
+# How OpenAI's completions write a token that is not valid UTF-8 by itself.
+_PARTIAL_CHARACTER = re.compile(r"bytes:(?:\\x[0-9a-f]{2})+")
 
 
 @dataclass
@@ -150,7 +154,10 @@ def _decode_logprobs(logprobs: Json) -> list[Json]:
         return logprobs.get("content") or []
 
     def describe(token: str, logprob: float) -> Json:
-        return {"token": token, "logprob": logprob, "bytes": list(token.encode())}
+        data = token.encode()
+        if _PARTIAL_CHARACTER.fullmatch(token):
+            data = bytes.fromhex(token.removeprefix("bytes:").replace("\\x", ""))
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
     columns = (logprobs.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs"))
     return [
