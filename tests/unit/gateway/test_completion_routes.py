@@ -9,7 +9,7 @@ from starlette.testclient import TestClient
 
 from berth.checkpoints.templates import ChatTemplates
 from berth.gateway.frontends.writer import KEEP_ALIVE_SECONDS, ResponseWriter, write_reply
-from berth.protocol.errors import ApiError, ContextLengthError
+from berth.protocol.errors import ApiError, ContextLengthError, FieldError
 from berth.protocol.reply import Reply
 from berth.protocol.requests import UNLIMITED_TOKENS
 from berth.protocol.sse import parse_events
@@ -73,6 +73,21 @@ def test_a_completion_returns_its_probabilities_and_tokens():
     (token,) = result["completion_probabilities"]
     assert (result["tokens"], token["logprob"]) == ([7], -1)
     assert [other["token"] for other in token["top_logprobs"]] == ["b"]
+
+
+def test_a_token_that_is_part_of_a_character_has_its_own_bytes():
+    logprobs = {"tokens": [r"bytes:\xe6\x97"], "token_logprobs": [-1], "top_logprobs": [{}]}
+    reply = json_reply(chunk("", logprobs=logprobs, finish_reason="length"))
+    result = post("/completion", {"prompt": "x", "n_probs": 1}, reply)[0].json()
+    assert result["completion_probabilities"][0]["bytes"] == [0xE6, 0x97]
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/completion"])
+def test_an_engines_error_names_a_field_as_the_client_spelled_it(path):
+    body = {"messages": [{"role": "user", "content": "x"}]} if "chat" in path else {"prompt": "x"}
+    refusal = Reply(FieldError("structured_outputs", "is not valid.").to_json(), 400)
+    error = post(path, body | {"guided_regex": "("}, refusal)[0].json()["error"]
+    assert (error["param"], error["message"]) == ("guided_regex", "guided_regex: is not valid.")
 
 
 def test_infill_sends_both_sides_and_returns_the_fields_asked_for():

@@ -1,6 +1,7 @@
 """The base class of the gateway's front ends."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import AsyncIterator, Mapping
 from functools import cache
 from importlib.metadata import version
 
@@ -13,8 +14,10 @@ from berth.http.access import find_key
 from berth.http.bodies import BodyReader
 from berth.http.frontend import Frontend, ReplyContext
 from berth.protocol.errors import ApiError
+from berth.protocol.events import read_body
 from berth.protocol.fields import TolerantModel, TolerantT
 from berth.protocol.parsing import validate_request
+from berth.protocol.reply import Reply
 from berth.protocol.requests import ChatRequest, GenerationRequest
 from berth.utils.validation import Json
 
@@ -81,6 +84,23 @@ class GatewayFrontend(Frontend):
         fix = "Send it" if self.config.admin_key else "Set one with --admin-key, and send it"
         message = f"{action} requires the admin key. {fix} as {self.describe_key_header()}."
         return ApiError(message, status=403, code="admin_key_required")
+
+
+def name_errors(context: ReplyContext, request: TolerantModel) -> ReplyContext:
+    """Make the errors of a routed request name its fields as the client spelled them."""
+    return _rename_errors(context, request.client_names) if request.client_names else context
+
+
+@contextlib.asynccontextmanager
+async def _rename_errors(context: ReplyContext, names: Mapping[str, str]) -> AsyncIterator[Reply]:
+    try:
+        async with context as reply:
+            if reply.status == 400:
+                read_body(reply)  # raises the engine's error
+            yield reply
+    except ApiError as error:
+        error.rename_field(names)
+        raise
 
 
 def _is_local(request: Request) -> bool:

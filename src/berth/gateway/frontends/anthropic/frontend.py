@@ -9,7 +9,7 @@ from berth.gateway.frontends.anthropic import errors
 from berth.gateway.frontends.anthropic.chat_fields import build_chat_fields
 from berth.gateway.frontends.anthropic.schemas import AnthropicMessage, MessagesRequest
 from berth.gateway.frontends.anthropic.writer import MessageWriter, frame_named_event
-from berth.gateway.frontends.base import GatewayFrontend
+from berth.gateway.frontends.base import GatewayFrontend, name_errors
 from berth.gateway.frontends.tokenization import edit_reply
 from berth.http.access import find_key
 from berth.http.frontend import ApiRoute, ReplyContext
@@ -65,7 +65,9 @@ class AnthropicFrontend(GatewayFrontend):
         body = await self.bodies.parse(MessagesRequest, request)
         chat = self._convert_to_chat(body.model_copy(update={"stream": False}))
         context = self.router.tokenize(TokenizeRequest(model=chat.model, chat=chat))
-        return edit_reply(context, lambda reply: {"input_tokens": reply["count"]})
+        return edit_reply(
+            name_errors(context, chat), lambda reply: {"input_tokens": reply["count"]}
+        )
 
     def _convert_to_chat(self, body: MessagesRequest) -> ChatRequest:
         original, fields, client_names = build_chat_fields(body)

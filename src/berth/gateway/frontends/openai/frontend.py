@@ -6,7 +6,7 @@ from typing import ClassVar
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from berth.gateway.frontends.base import GatewayFrontend
+from berth.gateway.frontends.base import GatewayFrontend, name_errors
 from berth.gateway.frontends.openai import audio, schemas
 from berth.gateway.frontends.openai.model_cards import build_model_card
 from berth.gateway.router import model_not_found_error
@@ -37,17 +37,20 @@ class OpenAIFrontend(GatewayFrontend):
     @_stream_route("/v1/chat/completions", request=ChatRequest, response=schemas.CHAT_COMPLETION)
     async def create_chat_completion(self, request: Request) -> ReplyContext:
         """Generate the next message of a conversation."""
-        return self.router.generate(await self.bodies.parse(ChatRequest, request))
+        body = await self.bodies.parse(ChatRequest, request)
+        return name_errors(self.router.generate(body), body)
 
     @_stream_route("/v1/completions", request=CompletionRequest, response=schemas.COMPLETION)
     async def create_completion(self, request: Request) -> ReplyContext:
         """Continue one or more prompts."""
-        return self.router.generate(await self.bodies.parse(CompletionRequest, request))
+        body = await self.bodies.parse(CompletionRequest, request)
+        return name_errors(self.router.generate(body), body)
 
     @ApiRoute("POST", "/v1/embeddings", request=EmbeddingRequest, response=schemas.EMBEDDINGS)
     async def create_embeddings(self, request: Request) -> ReplyContext:
         """Compute an embedding for each input."""
-        return self.router.embed(await self.bodies.parse(EmbeddingRequest, request))
+        body = await self.bodies.parse(EmbeddingRequest, request)
+        return name_errors(self.router.embed(body), body)
 
     @_audio_route("/v1/audio/transcriptions")
     async def create_transcription(self, request: Request) -> ReplyContext:
