@@ -35,7 +35,7 @@ class IgnoredFieldReporter:
             field = shorten(fields[0])
             problem = (
                 "is unknown, or this model cannot use it, and the server has --strict-requests. "
-                f"Leave it out{suggest_field(field, _COMMON_FIELDS)}."
+                f"Leave it out{_suggest(field)}."
             )
             raise FieldError(field, problem, code="unknown_parameter")
         names = _escape_names(fields)
@@ -46,9 +46,14 @@ class IgnoredFieldReporter:
                     "Ignoring the request field '%s', which is unknown or which the model cannot "
                     "use. The client can leave it out%s.",
                     name,
-                    suggest_field(name, _COMMON_FIELDS),
+                    _suggest(name),
                 )
         return {IGNORED_HEADER: ", ".join(names)}
+
+
+def _suggest(field: str) -> str:
+    """A nested field, such as `reasoning.effort`, is not a misspelling of a top-level one."""
+    return "" if "." in field else suggest_field(field, _COMMON_FIELDS)
 
 
 def _escape_names(fields: Sequence[str]) -> list[str]:

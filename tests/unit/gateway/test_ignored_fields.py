@@ -6,6 +6,8 @@ import pytest
 from starlette.testclient import TestClient
 
 from berth.config.settings import ServerConfig
+from berth.gateway.ignored_fields import IgnoredFieldReporter
+from berth.protocol.errors import FieldError
 from tests.support.scripted_gateway import (
     chat_chunk,
     json_reply,
@@ -59,6 +61,11 @@ def test_a_request_with_only_known_fields_has_no_header():
     fields = {"user": "a", "store": False, "repeat_penalty": 1.1, "unknown": None}
     response = client.post("/v1/chat/completions", json=CHAT | fields)
     assert response.status_code == 200 and "berth-ignored" not in response.headers
+
+
+def test_a_nested_field_is_not_taken_for_a_misspelling():
+    with pytest.raises(FieldError, match=r"Leave it out\.$"):
+        IgnoredFieldReporter(is_strict=True).report(["reasoning.effort"])
 
 
 def test_a_strict_server_suggests_the_field_that_was_meant():
