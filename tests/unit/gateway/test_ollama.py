@@ -358,6 +358,12 @@ def test_the_root_is_the_page_unless_the_client_looks_like_ollamas(headers, is_p
     assert client.head("/", headers=headers).status_code == 200
 
 
+def test_openais_model_card_is_found_by_a_tagged_name():
+    client = Server().client
+    assert client.get("/v1/models/m:latest").json()["id"] == "m"
+    assert client.get("/v1/models/m:other").status_code == 404
+
+
 def test_a_pull_names_the_fields_that_it_ignores():
     response = Server().post("pull", insecure=True, username="")
     assert (response.status_code, response.headers["berth-ignored"]) == (200, "insecure")

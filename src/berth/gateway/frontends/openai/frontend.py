@@ -74,6 +74,8 @@ class OpenAIFrontend(GatewayFrontend):
     async def get_model(self, request: Request) -> Response:
         """Describe one model."""
         cards, name = self._build_model_cards(), request.path_params["name"]
+        if name and name not in cards:
+            name = self.router.find_model(name)[1]  # It may be an alias, such as `NAME:latest`.
         if name not in cards:
             raise model_not_found_error(name, list(cards))
         return JSONResponse(cards[name])
