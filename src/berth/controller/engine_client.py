@@ -112,11 +112,11 @@ class EngineClient(ReplicaClient):
         """
         response = await self._post(route, payload)
         if response.status == 400 and isinstance(payload, bytes):
-            shorter = await self.translator.retry_with_fewer_tokens(
+            repaired = await self.translator.repair_request(
                 from_json(payload), await self._read(response), self._post_json
             )
-            if shorter:
-                response = await self._post(route, to_json(shorter))
+            if repaired:
+                response = await self._post(route, to_json(repaired))
         # Leaving early closes the connection, which tells the engine to abort the request.
         async with response:
             if response.content_type == SSE_MEDIA_TYPE and response.ok:

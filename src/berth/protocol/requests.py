@@ -103,6 +103,8 @@ class GenerationRequest(TolerantModel):
     """The fields that completions and chat share. A setting of None uses the model's default."""
 
     route: ClassVar[str]
+    # The reply must say which stop string ended a choice. On some engines that costs extra work.
+    reports_stop_string: ClassVar[bool] = False
 
     model: str | None = None
     stream: bool = False
@@ -312,6 +314,8 @@ class CompletionRequest(GenerationRequest):
 
 class OpenEndedCompletionRequest(CompletionRequest):
     """A completion that by default runs until the model stops, as in every API but OpenAI's."""
+
+    reports_stop_string = True
 
     def _adjust_defaults(self, update: Json, defaults: Mapping[str, Any]) -> None:
         if self.token_limit is None:

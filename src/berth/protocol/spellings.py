@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from berth.utils.validation import Json, drop_nulls
 
@@ -78,6 +78,8 @@ def _read_response_format(value: Any) -> Json:
     """Plain text gives way to a schema in another field. A schema may come under either type."""
     if value in ({}, {"type": "text"}):
         return {}
+    if isinstance(value, dict) and value.get("type") == "structural_tag":  # Only vLLM has this.
+        return {"structural_tag": to_json(value).decode()}
     if isinstance(value, dict) and value.get("type") in ("json_object", "json_schema"):
         if value.get("json_schema") is not None:
             value = value | {"type": "json_schema"}

@@ -21,8 +21,9 @@ def test_each_apps_request_is_answered(agent_server, agent_model, reference_data
     others = client_samples.NOT_SERVED | client_samples.NEEDS_SMOLLM | client_samples.NEEDS_EMBEDDER
     for name, sample in read_samples(reference_data).items():
         if name not in others:
-            # Under a schema, the scripted model may write white space at random before it ends.
-            fields = {"max_completion_tokens": 2000} if name == "pydanticai-union" else {}
+            # Under a schema the script does not apply, so the model would think without end.
+            unscripted = {"max_completion_tokens": 2000, "enable_thinking": False}
+            fields = unscripted if name == "pydanticai-union" else {}
             with subtests.test(name):
                 check_sample(agent_server, sample, agent_model, **fields)
 

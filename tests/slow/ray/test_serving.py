@@ -18,6 +18,7 @@ import tritonclient.grpc as triton
 import yaml
 
 from tests.support import llamacpp, scripted_model
+from tests.support.checkpoints import edit_json
 from tests.support.fake_engine import FakeEngine
 from tests.support.servers import fetch, filter_alive, run_berth, run_server, wait_until
 from tests.support.speech import SENTENCES, encode_audio, normalize_words, synthesize_speech
@@ -178,6 +179,7 @@ def test_no_request_fails_when_a_node_is_lost_under_load(nodes, folder):
 
 def test_load_adds_replicas_and_idleness_removes_them(nodes, folder, tmp_path):
     nodes.add(2)
+    edit_json(folder / "config.json", max_position_embeddings=4096)
     engine = FakeEngine(tmp_path / "bin", "vllm")
     short_delays = dict.fromkeys(["upscale_delay_s", "downscale_delay_s", "look_back_period_s"], 1)
     scaling = {"min_replicas": 0, "max_replicas": 2, "target_ongoing_requests": 4}

@@ -182,7 +182,7 @@ def test_prompt_logprobs_are_streamed_at_the_end():
 
 
 def retry(body, error=b"This model's maximum context length is 100 tokens."):
-    return asyncio.run(CURRENT.retry_with_fewer_tokens(body, error, FakeTokenizer()))
+    return asyncio.run(CURRENT.repair_request(body, error, FakeTokenizer()))
 
 
 def test_a_limit_is_lowered_to_the_room_that_the_longest_prompt_leaves():
@@ -317,3 +317,9 @@ def test_the_translator_and_command_follow_the_plan(llama):
     assert int(vllm.build_command(served, plan, {}).env["VLLM_MAX_STOP_STRINGS"]) > 64
     limited = vllm.build_command(served, plan, {"VLLM_MAX_STOP_STRINGS": "2"})
     assert "VLLM_MAX_STOP_STRINGS" not in limited.env
+
+
+def test_a_structural_tag_is_passed_on_as_a_response_format():
+    tag = {"type": "structural_tag", "format": {"type": "const_string", "value": "a"}}
+    body = CURRENT.translate(CompletionRequest(prompt="a", response_format=tag)).body
+    assert json.loads(body["structured_outputs"]["structural_tag"]) == tag

@@ -199,10 +199,11 @@ class RequestTranslator:
             raise FieldError(request.get_client_name(field), problem)
         return request.model_copy(update={"unknown_fields": unknown}), passed
 
-    async def retry_with_fewer_tokens(
-        self, body: Json, error: bytes, post: PostJson
-    ) -> Json | None:
-        """Return a body to send again, if the engine refused `max_tokens` for being too large."""
+    async def repair_request(self, body: Json, error: bytes, post: PostJson) -> Json | None:
+        """Return a body to send again, if Berth can remove the cause of the engine's 400.
+
+        One such cause is a `max_tokens` that is too large for the prompt.
+        """
         return None
 
     def client_error(self, content: bytes) -> ApiError | None:

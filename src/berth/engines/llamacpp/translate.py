@@ -16,7 +16,6 @@ from berth.protocol.requests import (
     CompletionRequest,
     EmbeddingRequest,
     GenerationRequest,
-    OpenEndedCompletionRequest,
 )
 from berth.protocol.spellings import TEXT_LOGIT_BIAS
 from berth.protocol.structured_output import get_response_schema
@@ -172,12 +171,11 @@ class LlamaCppTranslator(RequestTranslator):
         if request.logprobs:
             body |= {"logprobs": True, "top_logprobs": body.pop("n_probs")}
 
-        # Anthropic's API reports the stop string. Only the engine sees markers such as `</think>`.
-        reports_stop = request.get_client_name("stop") == "stop_sequences"
+        # llama-server does not say which stop string ended a chat, so Berth cuts the text itself
+        # where that matters. Only the engine sees markers such as `</think>`.
+        reports_stop = request.reports_stop_string or request.include_stop_str_in_output
         can_cut = request.n == 1 and not request.logprobs and "think>" not in "".join(request.stop)
-        cuts = (
-            bool(request.stop) and can_cut and (reports_stop or request.include_stop_str_in_output)
-        )
+        cuts = bool(request.stop) and can_cut and reports_stop
         translated = TranslatedRequest(body)
         if request.callable_tools and "response_format" in body:  # Its grammar allows no call.
             translated = translated.ignoring([request.get_client_name("tools")])
@@ -225,9 +223,7 @@ class LlamaCppTranslator(RequestTranslator):
     def build_detokenize_request(self, request: DetokenizeRequest) -> TranslatedRequest:
         return tokens.build_detokenize(request.tokens)
 
-    async def retry_with_fewer_tokens(
-        self, body: Json, error: bytes, post: PostJson
-    ) -> Json | None:
+    async def repair_request(self, body: Json, error: bytes, post: PostJson) -> Json | None:
         """Relax the tools only once llama-server fails on them, since the model reads them too."""
         if SCHEMA_ERROR not in error and b"failed to parse grammar" not in error:
             return None
@@ -249,10 +245,7 @@ def _build_completion(request: CompletionRequest, body: Json) -> TranslatedReque
     """Use llama-server's own routes for what its OpenAI route cannot take or does not report."""
     if (schema := get_response_schema(request.response_format)) is not None:
         body["json_schema"] = schema
-    # The APIs that are not OpenAI's say which stop string ended a completion.
-    reports_stop = (
-        isinstance(request, OpenEndedCompletionRequest) or request.include_stop_str_in_output
-    )
+    reports_stop = request.reports_stop_string or request.include_stop_str_in_output
     if not (request.fills_in_middle or request.return_token_ids or (request.stop and reports_stop)):
         return TranslatedRequest(body)
     body |= {"return_tokens": request.return_token_ids}

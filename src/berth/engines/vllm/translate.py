@@ -140,9 +140,7 @@ class VllmTranslator(RequestTranslator):
                 raise FieldError("tokens", problem)
         return TranslatedRequest(request.model_dump())
 
-    async def retry_with_fewer_tokens(
-        self, body: Json, error: bytes, post: PostJson
-    ) -> Json | None:
+    async def repair_request(self, body: Json, error: bytes, post: PostJson) -> Json | None:
         return await overflow.fit_to_context(body, error, post)
 
     def client_error(self, content: bytes) -> ApiError | None:

@@ -20,6 +20,10 @@ from berth.protocol.tokenization import TokenizeRequest
 _PATH = "/v1/messages"
 
 
+class _MessagesChat(ChatRequest):
+    reports_stop_string = True  # for a message's `stop_sequence`
+
+
 class AnthropicFrontend(GatewayFrontend):
     """The front end for Anthropic's Messages API. It accepts any version and any beta header."""
 
@@ -71,4 +75,4 @@ class AnthropicFrontend(GatewayFrontend):
 
     def _convert_to_chat(self, body: MessagesRequest) -> ChatRequest:
         original, fields, client_names = build_chat_fields(body)
-        return self.convert(original, ChatRequest, fields, client_names)
+        return self.convert(original, _MessagesChat, fields, client_names)
