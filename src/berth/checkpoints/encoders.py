@@ -91,9 +91,14 @@ class EmbeddingPrompts(JsonSection):
         return self
 
 
-def read_embedding_prompts(folder: Path) -> EmbeddingPrompts:
+def read_embedding_prompts(folder: Path, warnings: list[str]) -> EmbeddingPrompts:
+    """Read the prompts. The model runs without them, so a bad file only adds to `warnings`."""
     path = folder / _PROMPTS_FILE
-    return validate_file(EmbeddingPrompts, read_json(path, optional=True), path)
+    try:
+        return validate_file(EmbeddingPrompts, read_json(path, optional=True), path)
+    except InputError as error:
+        warnings.append(f"{error} Until the file is corrected, texts are embedded with no prompt.")
+        return EmbeddingPrompts()
 
 
 class BertDimensions(JsonSection):

@@ -68,13 +68,14 @@ class SafetensorsCheckpoint(Checkpoint):
             if repository:
                 repository.fetch_optional(templates.FILES)
             chat_templates = templates.read_templates(folder)
+        embedding_prompts = encoders.read_embedding_prompts(folder, warnings)
         return cls(
             path=folder,
             config=config,
             shape=shape,
             shape_source=shape_source,
             chat_templates=chat_templates,
-            embedding_prompts=encoders.read_embedding_prompts(folder),
+            embedding_prompts=embedding_prompts,
             repository=repository,
             warnings=tuple(warnings),
             unservable_reason=_pickle_only_reason(folder, repository),

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from berth.checkpoints.encoders import BertDimensions, WhisperDimensions
+from berth.checkpoints.encoders import BertDimensions, WhisperDimensions, read_embedding_prompts
 from berth.checkpoints.store import ModelStore, open_checkpoint
 from berth.models.registry import unsupported_reason
 from tests.support.errors import raises_code
@@ -90,3 +90,10 @@ def test_whispers_alignment_heads_come_from_its_generation_config(tmp_path, list
     (tmp_path / "generation_config.json").write_text(json.dumps({"alignment_heads": listed}))
     dims = open_checkpoint(write_config(tmp_path, WHISPER)).parse_config(WhisperDimensions)
     assert [dims.layer_alignment_heads(layer) for layer in range(2)] == expected
+
+
+@pytest.mark.parametrize("text", ["{", '{"prompts": {}, "default_prompt_name": "query"}'])
+def test_a_bad_file_of_prompts_is_named_in_a_warning(tmp_path, text):
+    (tmp_path / "config_sentence_transformers.json").write_text(text)
+    assert read_embedding_prompts(tmp_path, warnings := []).default_prompt_name is None
+    assert "config_sentence_transformers.json" in warnings[0]
