@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from berth.checkpoints.template_sandbox import TemplateSandbox
 from berth.inference.entrypoints.routes import make_engine_requests
-from berth.inference.text.chat_template import ChatTemplate
 from berth.inference.text.input_processor import InputProcessor
 from berth.protocol.errors import ApiError
 from berth.protocol.parsing import parse_request
@@ -19,7 +19,7 @@ CHAT = [{"role": "user", "content": "abc"}]
 @pytest.fixture
 def resolve(tmp_path, monkeypatch):
     """A function from generation defaults and request fields to `SamplingParams`."""
-    monkeypatch.setattr(ChatTemplate, "_run", lambda *_: "ten tokens")  # This starts no process.
+    monkeypatch.setattr(TemplateSandbox, "_run", lambda *_: "ten tokens")  # No process starts.
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **SHAPE}))
     write_byte_tokenizer(tmp_path)
 
