@@ -17,8 +17,8 @@ MESSAGES = [{"role": "user", "content": "What is the weather in Oslo?"}]
 TOPICS = ["a sailor", "a small town", "my cat", "the moon", "a train to Rome"]
 
 
-def schema_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+def schema_format(schema, **options):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, **options}}
 
 
 def test_200_generations_over_20_schemas_validate(server):
@@ -129,7 +129,11 @@ def make_nested_schema(depth):
         ({"response_format": schema_format({"type": "strin"})}, "response_format", "strin"),
         ({"response_format": schema_format({"enum": []})}, "response_format", "Unsatisfiable"),
         ({"response_format": schema_format({"$ref": "#"})}, "response_format", "no JSON value"),
-        ({"response_format": schema_format({"uniqueItems": True})}, "response_format", "uniqueI"),
+        (
+            {"response_format": schema_format({"uniqueItems": True}, strict=True)},
+            "response_format",
+            "uniqueI",
+        ),
         ({"response_format": schema_format({"$ref": "a.json"})}, "response_format", "fetched"),
         ({"response_format": schema_format(make_nested_schema(80))}, "response_format", "64 deep"),
         ({"response_format": schema_format({"title": "a" * 2**18})}, "response_format", "262144"),
@@ -140,7 +144,7 @@ def make_nested_schema(depth):
             "min_tokens",
             "response_format",
         ),
-        ({"tools": [tool("a b")]}, "tools", "function.name"),
+        ({"tools": [tool("a\nb")]}, "tools", "function.name"),
         ({"tools": [tool("f", closed(a={"type": 3}))]}, "tools", r"tools[0]"),
         ({"tools": [WEATHER, WEATHER]}, "tools", "same name"),
         ({"tools": [WEATHER], "tool_choice": tool("other")}, "tool_choice", "not among"),

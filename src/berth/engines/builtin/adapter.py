@@ -22,7 +22,9 @@ from berth.protocol.chat_template import adapt_thinking
 from berth.protocol.errors import FieldError
 from berth.protocol.messages import STANDARD_ROLES
 from berth.protocol.requests import ChatRequest, GenerationRequest
+from berth.protocol.schema_rewrites import relax_schema
 from berth.utils.units import pluralize
+from berth.utils.validation import Json
 
 _MAX_WEIGHTS_FRACTION = 0.75  # 16-bit weights above this share of a GPU leave beams no KV cache.
 # The planner asks once for each device, and the answer depends only on the checkpoint.
@@ -45,6 +47,20 @@ class BuiltinTranslator(base.RequestTranslator):
 
     def adapt_chat(self, request: ChatRequest) -> tuple[ChatRequest, None]:
         return adapt_thinking(request, self.template), None
+
+    def build_engine_request(
+        self, request: GenerationRequest, passed: Json
+    ) -> base.TranslatedRequest:
+        """Unless a schema is strict, leave out and report what the engine would refuse in it."""
+        options, keywords = request.response_format.get("json_schema"), list[str]()
+        if options and not options.get("strict"):
+            schema, keywords = relax_schema(options["schema"])
+            if keywords:
+                relaxed = request.response_format | {"json_schema": options | {"schema": schema}}
+                request = request.model_copy(update={"response_format": relaxed})
+        field = request.get_client_name("response_format")
+        ignored = [f"{field}.{keyword}" for keyword in keywords]
+        return super().build_engine_request(request, passed).ignoring(ignored)
 
 
 class BuiltinAdapter(base.EngineAdapter):

@@ -159,7 +159,6 @@ def make_engine_requests(
         text_constraint=request.structured_outputs,
         logit_bias={int(token_id): bias for token_id, bias in request.logit_bias.items()},
         json_schema=get_response_schema(request.response_format),
-        strict_schema=request.response_format.get("json_schema", {}).get("strict") is not False,
         num_beams=request.requested_beam_width,
     )
     try:

@@ -24,8 +24,6 @@ class SamplingParams:
         prompt_logprobs: The same, for the prompt's tokens.
         include_stop_str_in_output: Whether the text keeps the stop string or token that ends it.
         json_schema: A JSON Schema that the output must satisfy.
-        strict_schema: Whether a keyword of the schema that cannot be enforced is refused, and not
-            ignored.
         text_constraint: A regular expression, choice or grammar that the output must satisfy.
         temperature: 0 is greedy decoding. A beam search ignores it.
         top_k: 0 means no limit.
@@ -52,7 +50,6 @@ class SamplingParams:
     presence_penalty: float = 0
     frequency_penalty: float = 0
     json_schema: Json | None = None
-    strict_schema: bool = True
     text_constraint: TextConstraint | None = None
 
     temperature: float = 0

@@ -6,16 +6,16 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from berth.inference.sampling.grammar_state import GrammarState
 from berth.inference.text.gbnf import GbnfError
-from berth.inference.text.schemas import rewrite_schema
 from berth.inference.text.text_constraints import write_lark
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.errors import FieldError
+from berth.protocol.schema_rewrites import rewrite_schema
 from berth.protocol.structured_output import MAX_TOOLS, TextConstraint
 from berth.protocol.tool_calls.base import THINK_END, THINK_START, ToolCallFormat
 from berth.protocol.tool_calls.formats import FALLBACK_FORMAT
@@ -26,6 +26,7 @@ _MAX_CACHED_GRAMMARS = 16  # Caching pays because an agent sends the same tools 
 _MAX_UNPROBED_CHARS = 2**13
 _UNSATISFIABLE = "no JSON value satisfies it"
 _BAD_TYPE = re.compile("Invalid type|type must be")
+_BAD_KEYWORD = re.compile("^(Unimplemented|oneOf|min/maxProperties)|look-around|backreferences")
 _TOO_COMPLEX = "it is too complex to compile. Make it smaller, or nest its parts less deeply"
 # The parser runs for each character of a recursive GBNF grammar, which needs more than the default.
 _LIMITS = LLParserLimits(step_max_items=2_000_000, verbose_errors=False)
@@ -41,15 +42,13 @@ class OutputConstraint:
     """What an output may be: optional reasoning, and then either tool calls or content.
 
     Attributes:
-        schema: A JSON Schema for the content. None allows any text.
-        strict_schema: Whether to refuse that schema if part of it cannot be enforced.
+        schema: A JSON Schema for the content, which is enforced in full. None allows any text.
         text: A regular expression, choice or grammar for the content, in place of a schema.
         starts_in_reasoning: Whether the prompt has already opened the reasoning tag.
         allows_leading_space: Whether the output may start with a space, which is then dropped.
     """
 
     schema: Json | None = None
-    strict_schema: bool = True
     text: TextConstraint | None = None
     tools: Sequence[Json] = ()
     tool_call_format: ToolCallFormat = FALLBACK_FORMAT
@@ -67,7 +66,9 @@ class OutputConstraint:
 
 
 def _build_grammar(
-    constraint: OutputConstraint, json_rule: Callable[[Json, bool], str], think_id: int | None
+    constraint: OutputConstraint,
+    json_rule: Callable[[Json, bool], str],
+    think_id: int | None = None,
 ) -> str:
     """Return the Lark grammar of every output that satisfies the constraint.
 
@@ -100,7 +101,7 @@ def _build_grammar(
     if not constraint.requires_tool_call:
         rules["content"] = "@text" if constraint.text else _ANY_TEXT
         if schema is not None:
-            rules["content"] = json_rule(schema, constraint.strict_schema)
+            rules["content"] = json_rule(schema, True)
         bodies.append("content")
     rules["body"] = " | ".join(bodies)
     return "\n".join(f"{name}: {rule}" for name, rule in rules.items()) + _OPTIONS
@@ -110,6 +111,7 @@ def _build_json_rule(schema: Json, strict: bool, keep_patterns: bool = True) -> 
     """Return a rule for a schema. Unless it is strict, unenforceable keywords are ignored."""
     options = {
         "whitespace_pattern": _JSON_WHITESPACE,
+        "json_allow_general_unicode_escapes": True,  # It still refuses a lone surrogate.
         "lenient": not strict,
         "coerce_one_of": not strict,
     }
@@ -196,23 +198,20 @@ class GrammarCompiler:
         return "no text satisfies it" if matcher == _UNSATISFIABLE else matcher
 
     def _compile_schemas(self, constraint: OutputConstraint) -> LLMatcher | str:
-        matcher = self._get_matcher(_build_grammar(constraint, _build_json_rule, None))
+        matcher = self._get_matcher(_build_grammar(constraint, _build_json_rule))
         if not isinstance(matcher, str) or matcher == _TOO_COMPLEX:
             return matcher
         # Compile each schema on its own, to loosen it, or else to name the one at fault.
         parts = {f"tools[{i}]": OutputConstraint(tools=[t]) for i, t in enumerate(constraint.tools)}
         if constraint.schema is not None:
             parts["response_format"] = replace(constraint, tools=(), requires_tool_call=False)
-        without_patterns = partial(_build_json_rule, keep_patterns=False)
         for path, part in parts.items():
-            json_rule = self._build_usable_rule if part.tools else without_patterns
-            if problem := self._get_error(_build_grammar(part, json_rule, None)):
-                is_keyword = problem.startswith(("Unimplemented", "oneOf", "a regular"))
-                fix = " Change it, or set strict to false." if is_keyword else ""
+            if problem := self._get_error(_build_grammar(part, self._build_usable_rule)):
+                fix = " Change it, or set strict to false." if _BAD_KEYWORD.search(problem) else ""
                 error = FieldError(path, f"its schema cannot be used: {problem}.{fix}")
                 error.param = path.partition("[")[0]
                 raise error
-        return self._get_matcher(_build_grammar(constraint, self._build_usable_rule, None))
+        return self._get_matcher(_build_grammar(constraint, self._build_usable_rule))
 
     def _build_usable_rule(self, schema: Json, strict: bool) -> str:
         """Return a rule for as much of a schema as compiles, or for all of a strict one."""

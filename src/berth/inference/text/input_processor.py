@@ -1,5 +1,6 @@
 """Turns prompts and sampling parameters into requests that the engine core can run."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +24,7 @@ from berth.protocol.tool_calls.formats import SPECIAL_TOKENS
 from berth.utils.validation import Json
 
 _DEFAULT_COMPLETION_TOKENS = 16  # This is OpenAI's default for /v1/completions.
+_JSON_START = re.compile(r"[{\[]")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class ChatPrompt:
         template_kwargs: Extra variables for the chat template.
         add_generation_prompt: Whether the prompt ends by starting a turn of the assistant.
         continue_final_message: Whether the last message is left open instead, and continued.
-        split_reasoning: Whether to separate reasoning from content, even if the engine would not.
+        split_reasoning: Whether to separate reasoning from content, if the model can think.
     """
 
     messages: Sequence[Json]
@@ -153,8 +155,9 @@ class InputProcessor:
             starts_text = not (prompt.continued_text or params.text_constraint)
         else:
             token_ids = self._collect_tokens(self._encode_completion(prompt), params, "prompt")
-            if (content := _constrain_content(params)).schema is not None or content.text:
-                grammar = self._grammars.compile(content)
+            if params.json_schema is not None or params.text_constraint:
+                constraint = OutputConstraint(params.json_schema, params.text_constraint)
+                grammar = self._grammars.compile(constraint)
             eos_ids, starts_text = self._chat_eos_ids if grammar else self._eos_ids, False
             if isinstance(prompt, FimPrompt):
                 eos_ids = self._fim_eos_ids
@@ -194,21 +197,23 @@ class InputProcessor:
     ) -> tuple[GrammarState | None, ParserFactory | None]:
         """Return a reply's grammar (None for free text) and parsers (None if it is all content)."""
         info, always_splits = self._template.info, self._config.split_reasoning
-        split_reasoning = always_splits or chat.split_reasoning
         tools, schema, is_new = chat.allowed_tools, params.json_schema, not chat.continued_text
         prefill = Prefill.find(prompt, chat.continued_text)
+        # From a model that does not think, a tag that looks like reasoning is part of the answer.
+        can_think = always_splits or info.supports_thinking or prefill.in_reasoning
+        split_reasoning = always_splits or (chat.split_reasoning and can_think)
         is_formatted = schema is not None or params.text_constraint is not None
         # Formatted content cannot hold reasoning, unless the reasoning is split from it.
         may_reason = split_reasoning or not is_formatted
         is_thinking_off = (chat.template_kwargs or {}).get("enable_thinking") is False
-        may_think = (always_splits or info.supports_thinking) and not is_thinking_off
-        constraint = replace(
-            _constrain_content(params),
+        constraint = OutputConstraint(
+            schema,
+            params.text_constraint,
             tools=tools,
             tool_call_format=info.output_format,
             requires_tool_call=chat.requires_tool_call,
             allows_parallel_calls=chat.allows_parallel_calls,
-            allows_reasoning=is_new and may_reason and may_think,
+            allows_reasoning=is_new and may_reason and can_think and not is_thinking_off,
             starts_in_reasoning=prefill.in_reasoning and (may_reason or not is_new),
             allows_leading_space=is_new and self.tokenizer.adds_leading_space,
         )
@@ -216,12 +221,7 @@ class InputProcessor:
         if constraint.text:  # As on other engines, it applies to the new text alone.
             grammar = self._grammars.compile(replace(constraint, allows_leading_space=False))
         elif tools or is_formatted:
-            grammar = self._grammars.compile(constraint, written.lstrip())
-            if not grammar and schema is not None and written.lstrip().startswith(("{", "[")):
-                problem = "its last message begins JSON that response_format does not allow."
-                raise FieldError("messages", f"{problem} Change the message or the schema.")
-            if not grammar:  # The prefill is an introduction, and the whole output comes after it.
-                grammar, written = self._grammars.compile(constraint), ""
+            grammar, written = self._compile_after_prefill(constraint, written)
         if not (tools or split_reasoning):
             return grammar, None
         make_parser = constraint.tool_call_format.parser_factory(
@@ -233,6 +233,23 @@ class InputProcessor:
         if written:
             make_parser = partial(ContinuationParser, make_parser, written)
         return grammar, make_parser
+
+    def _compile_after_prefill(
+        self, constraint: OutputConstraint, prefill: str
+    ) -> tuple[GrammarState | None, str]:
+        """Return the grammar's state after a prefill, and the part of the prefill that it matched.
+
+        Any other part is an introduction, such as a sentence or the opening of a code block.
+        """
+        if grammar := self._grammars.compile(constraint, prefill.lstrip()):
+            return grammar, prefill
+        if constraint.schema is not None and (start := _JSON_START.search(prefill)):
+            if grammar := self._grammars.compile(constraint, begun := prefill[start.start() :]):
+                return grammar, begun
+            if begun == prefill.lstrip():
+                problem = "its last message begins JSON that response_format does not allow."
+                raise FieldError("messages", f"{problem} Change the message or the schema.")
+        return self._grammars.compile(constraint), ""
 
     def _detokenize(
         self, shown_ids: set[int], starts_text: bool, token_id: int, is_first: bool
@@ -280,10 +297,6 @@ class InputProcessor:
                 f"most {fits_cache} new tokens, or serve with a larger --kv-tokens.",
             )
         return min(max_tokens, fits_cache)
-
-
-def _constrain_content(params: SamplingParams) -> OutputConstraint:
-    return OutputConstraint(params.json_schema, params.strict_schema, params.text_constraint)
 
 
 def _rank_prompt(prompt: Prompt) -> tuple[bool, int]:

@@ -57,6 +57,13 @@ def test_reasoning_is_split_from_where_the_prefill_ends(make_replayer, prefill, 
     assert model.reply(model.prepare(**prefilled(prefill, split_reasoning=True)), output) == message
 
 
+@pytest.mark.parametrize("output", ["<think> opens a thought.", " \n a </think> b\n"])
+def test_a_request_splits_nothing_from_a_model_that_does_not_think(make_replayer, output):
+    model = make_replayer(template="{% for m in messages %}{{ m.content }}{% endfor %}")
+    request = model.prepare(messages=[USER], split_reasoning=True)
+    assert model.reply(request, output) == {"content": output}
+
+
 def test_a_template_that_opens_the_reasoning_itself_is_followed(make_replayer):
     template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}<think>\n"
     model = make_replayer(template=template, split_reasoning=True)
@@ -74,6 +81,8 @@ def test_a_template_that_opens_the_reasoning_itself_is_followed(make_replayer):
         ("<think>Hm.</think>\n{", '"a": 1}'),
         ("<think>Hm", '.</think>{"a": 1}'),
         ("Here it is:\n```json\n", '{"a": 1}'),
+        ("Here it is:\n```json\n{", '"a": 1}'),
+        ("As [1] says: ", '{"a": 1}'),
     ],
 )
 def test_a_json_format_goes_on_from_the_prefill(make_replayer, split_reasoning, prefill, output):

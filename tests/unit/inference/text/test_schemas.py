@@ -9,7 +9,9 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field, TypeAdapter
 
+from berth.engines.builtin.adapter import BuiltinTranslator
 from berth.protocol.errors import ApiError
+from berth.protocol.requests import CompletionRequest
 from tests.support.tools import DIGIT, WEATHER, closed, tool
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -39,6 +41,11 @@ def with_format(schema, **options):
     }
 
 
+def translate(schema, **options):
+    request = CompletionRequest.model_validate({"prompt": "a", **with_format(schema, **options)})
+    return BuiltinTranslator().translate(request)
+
+
 def call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {json.dumps(arguments)}}}\n</tool_call>'
 
@@ -60,6 +67,7 @@ def model(make_replayer):
         ({"type": "number", "minimum": -1.79e308, "maximum": 1.79e308}, -1.5, "1"),
         ({"type": "integer", "format": "uint64", "minimum": 0, "maximum": 2**64 - 1}, 2**62, -1),
         (schema_of(Path), "a/b", 1),
+        (closed(a=DIGIT, b=DIGIT) | {"required": [], "minProperties": 1}, {"b": 1}, {}),
         (schema_of(dict[Side, int]), {"right": 1}, {"up": 1}),
         (schema_of(Annotated[int, Field(gt=0)]), 1, 0),
         ({"type": "object", "propertyNames": {"type": "string"}}, {"a": 1}, []),
@@ -79,7 +87,8 @@ def model(make_replayer):
     ],
 )
 def test_a_generated_schema_is_enforced(model, schema, valid, invalid):
-    request = model.prepare(**with_format(schema, strict=True))
+    assert not translate(schema).ignored_fields
+    request = model.prepare(**with_format(schema))
     jsonschema.Draft202012Validator(schema).validate(valid)
     assert model.allows(request, json.dumps(valid))
     assert not model.allows(request, json.dumps(invalid))
@@ -90,18 +99,42 @@ def test_a_tag_with_a_default_must_be_written(model):
 
 
 @pytest.mark.parametrize(
-    "schema",
+    ("schema", "keyword", "valid"),
     [
-        HOST,
-        {"oneOf": [{"$ref": "#/$defs/a"}, {"type": "number"}], "$defs": {"a": DIGIT}},
-        {"oneOf": [closed(kind={"enum": [1, 2]}), closed(kind={"const": 2.0})]},
+        (HOST, "pattern", "a.b"),
+        ({"oneOf": [{"$ref": "#/$defs/a"}, {"type": "number"}], "$defs": {"a": DIGIT}}, "oneOf", 1),
+        ({"oneOf": [closed(k={"enum": [1, 2]}), closed(k={"const": 2.0})]}, "oneOf", {"k": 1}),
+        ({"oneOf": [DIGIT, closed(a={"$ref": "#/oneOf/0"}), DIGIT]}, "oneOf", {"a": 1}),
+        (closed(tags=schema_of(set[int])), "uniqueItems", {"tags": [1]}),
+        (DIGIT | {"not": {"const": 3}}, "not", 1),
+        (closed(a=DIGIT, b=DIGIT) | {"required": [], "minProperties": 2}, "minProperties", {}),
     ],
 )
-def test_a_format_that_cannot_be_enforced_is_refused_unless_strict_is_false(model, schema):
-    with pytest.raises(ApiError) as caught:
-        model.prepare(**with_format(schema))
+def test_a_keyword_that_cannot_be_enforced_is_reported_or_if_strict_refused(
+    model, schema, keyword, valid
+):
+    for options in ({}, {"strict": False}):
+        translated = translate(schema, **options)
+        assert translated.ignored_fields == (f"response_format.{keyword}",)
+        request = model.prepare(**translated.body)
+        assert model.allows(request, json.dumps(valid)) and not model.allows(request, "[]")
+    with pytest.raises(ApiError, match="set strict to false") as caught:
+        model.prepare(**translate(schema, strict=True).body)
     assert caught.value.param == "response_format"
-    assert not model.allows(model.prepare(**with_format(schema, strict=False)), "[]")
+
+
+def test_a_union_is_reported_once_references_make_it_too_large_to_check():
+    union = {"anyOf": [closed(kind={"const": i}) for i in range(200)]}
+    field = {"oneOf": [{"$ref": "#/$defs/union"}, {"type": "null"}]}
+    for count, ignored in ((2, ()), (200, ("response_format.oneOf",))):
+        schema = {"prefixItems": [field] * count, "$defs": {"union": union}}
+        assert translate(schema).ignored_fields == ignored
+
+
+def test_a_string_may_escape_any_character_but_not_half_of_one(model):
+    request = model.prepare(**with_format({"type": "string"}))
+    assert model.allows(request, json.dumps("\xe9\U0001f600"))
+    assert not model.allows(request, json.dumps("\ud83d"))
 
 
 @pytest.mark.parametrize(
