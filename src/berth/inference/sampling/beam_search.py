@@ -87,7 +87,13 @@ class BeamSearch:
         The running beams cannot continue if there are none, or if they have reached `max_tokens`.
         """
         policy, params = self._policy, self._policy.params
-        self.finished = sorted(self.finished, key=self._rank, reverse=True)[: self.num_seqs]
+        self.finished.sort(key=self._rank, reverse=True)
+        if params.text_constraint:  # Otherwise the best choice's tokenizations fill every place.
+            best_by_text: dict[str, Hypothesis] = {}
+            for beam in self.finished:
+                best_by_text.setdefault(beam.text, beam)
+            self.finished = list(best_by_text.values())
+        del self.finished[self.num_seqs :]
         if not can_continue:
             return True
         if len(self.finished) < self.num_seqs:

@@ -2,10 +2,14 @@
 
 import itertools
 import re
+from types import SimpleNamespace
 
 import pytest
 
+from berth.inference.core.engine import EngineCore
+from berth.inference.sampling import grammar_state
 from berth.protocol.errors import ApiError
+from tests.support.engines import FakeExecutor, final_outputs, run_requests
 from tests.support.replay import make_sentencepiece_backend
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -109,3 +113,27 @@ def test_a_constrained_output_keeps_its_leading_space_on_sentencepiece(make_repl
     model = make_replayer(backend=make_sentencepiece_backend())
     request = model.prepare(guided_regex=" ?[ab]", **fields)
     assert model.reply(request, ["▁a"]) == {"content": " a"}
+
+
+def run(model, **fields):
+    """Return the last output of a completion from a model to which all tokens are alike."""
+    engine = EngineCore(FakeExecutor(lambda _: [0.0] * model.processor.vocab_size), 256)
+    return run_requests(engine, [model.prepare(**fields)])[0]
+
+
+def test_beams_over_a_choice_give_different_texts(make_replayer):
+    model = make_replayer(words=["yes", "ye", "es"])
+    fields = {"guided_choice": ["yes", "maybe"], "num_beams": 8, "n": 2, "length_penalty": 0}
+    assert [each.text for each in final_outputs(run(model, **fields))] == ["yes", "maybe"]
+
+
+@pytest.mark.parametrize(
+    ("mask_seconds", "is_refused"), [([0.02], False), ([0.4, *[0] * 31], False), ([0.1], True)]
+)
+def test_slow_masks_are_counted_over_all_of_a_requests_sequences(
+    model, monkeypatch, mask_seconds, is_refused
+):
+    clock = itertools.cycle(time for seconds in mask_seconds for time in (0, seconds))
+    monkeypatch.setattr(grammar_state, "time", SimpleNamespace(thread_time=clock.__next__))
+    outputs = run(model, guided_regex="a+b", n=16, temperature=1, max_tokens=2)
+    assert outputs[-1].is_client_error == is_refused
