@@ -63,8 +63,9 @@ class EmbeddingProcessor:
         if not token_ids or min(token_ids) < 0 or max(token_ids) > max_id:
             raise FieldError("input", f"item {index} must be text or token ids 0 to {max_id}.")
         tokenized = TokenizedText(token_ids)
-        for prompt in self._unpooled_prompts if isinstance(item, str) else ():
-            if str(item).startswith(prompt):  # The count leaves out the token that closes a text.
+        for prompt in self._unpooled_prompts:
+            if isinstance(item, str) and item.startswith(prompt):
+                # The count leaves out the token that closes a text.
                 tokenized.num_unpooled = min(len(self._encode(prompt, max_len)), len(token_ids)) - 1
                 break
         return tokenized

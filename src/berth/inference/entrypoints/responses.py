@@ -29,8 +29,8 @@ from berth.protocol.tool_calls.base import THINK_END, ToolCallParser
 from berth.protocol.transcripts import Transcript
 from berth.utils.validation import Json
 
-# A reply repeats its prompt's log probabilities in each choice, and may be built whole in memory.
-MAX_PROMPT_LOGPROBS = 2**22
+# A reply may be built whole in memory, where each of these takes several hundred bytes.
+MAX_PROMPT_LOGPROBS = 2**20
 
 
 class _PromptFields(NamedTuple):
@@ -81,7 +81,7 @@ class ResponseWriter(ABC):
         Each output comes with the index of its prompt.
         """
         request, num_cached_tokens, all_choices = self._request, 0, []
-        options, scores_prompts = request.stream_options, request.num_prompt_logprobs is not None
+        options = request.stream_options
         if request.stream and isinstance(request, ChatRequest):
             if options.include_usage and options.continuous_usage_stats:
                 self._once_fields = {"usage": self._count_usage()}
@@ -90,11 +90,10 @@ class ResponseWriter(ABC):
             yield self._encode_chunks([self._make_choice(0, each) for each in empty_outputs])
         async for prompt_index, output in outputs:
             if prompt_index not in self._prompts:
-                arguments = prompt_index, output.prompt_logprobs
-                if scores_prompts:  # A long prompt takes long enough to delay other streams.
-                    prompt = await asyncio.to_thread(self._format_prompt, *arguments)
+                if scores := output.prompt_logprobs:  # Formatting them could delay other streams.
+                    prompt = await asyncio.to_thread(self._format_prompt, prompt_index, scores)
                 else:
-                    prompt = self._format_prompt(*arguments)
+                    prompt = self._format_prompt(prompt_index, scores)
                 self._prompts[prompt_index], self._once_fields = prompt, prompt.body_fields
             choices = [self._make_choice(prompt_index, each) for each in output.outputs]
             if output.finished:

@@ -28,8 +28,9 @@ async def write_tokens(request: TokenizeRequest, tokenizer: Tokenizer) -> bytes:
     )
 
     def write_piece() -> int:
-        token_ids = next(filter(None, pieces), [])
-        for key, write in writers.items() if token_ids else ():
+        if not (token_ids := next(filter(None, pieces), None)):
+            return 0
+        for key, write in writers.items():
             separator = b"," if items[key] else b""
             items[key].append(separator + to_json(list(map(write, token_ids)))[1:-1])
         return len(token_ids)

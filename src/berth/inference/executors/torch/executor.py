@@ -193,9 +193,8 @@ class TorchExecutor:
     ) -> list[SamplerOutput]:
         if (logits := self.forward(batch)) is None or not sampling_rows:
             return []
-        if not (
-            scored_rows := [row for row in sampling_rows if row[1].scored_token_id is not None]
-        ):
+        scored_rows = [row for row in sampling_rows if row[1].scored_token_id is not None]
+        if not scored_rows:
             return self._sample(logits, batch, sampling_rows)
         # Sampling copies all of its rows many times, so the many rows of a prompt stay out of it.
         other_rows = [row for row in sampling_rows if row[1].scored_token_id is None]
