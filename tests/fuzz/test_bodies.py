@@ -1,4 +1,4 @@
-"""Properties of the readers of tensors and of JSON bodies."""
+"""Properties of the readers of tensors and of JSON bodies, and of the routes that take them."""
 
 import json
 
@@ -7,13 +7,28 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from starlette.testclient import TestClient
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
+from berth.checkpoints.templates import ChatTemplates
+from berth.controller.manager import ManagerStatus, ModelStatus
+from berth.engines.builtin.adapter import BuiltinTranslator
+from berth.engines.llamacpp.translate import LlamaCppTranslator
+from berth.engines.vllm.translate import VllmTranslator
 from berth.gateway.frontends.kserve.tensors import read_tensor
+from berth.inference.entrypoints.routes import make_engine_requests
 from berth.protocol import parsing
 from berth.protocol.errors import ApiError
 from berth.protocol.limits import RequestLimits
-from tests.fuzz.strategies import json_values, mutated_bytes, numbers, spliced_text
+from berth.protocol.requests import ChatRequest, CompletionRequest
+from berth.protocol.template_probe import probe_template
+from tests.fuzz.api_bodies import BODIES, GBNF_PIECES, SCHEMAS
+from tests.fuzz.fake_engine import FIM_TOKENS, FakeEngineClient
+from tests.fuzz.strategies import json_values, mutated_bytes, mutated_json, numbers, spliced_text
+from tests.support.conversations import render_trusted
+from tests.support.replay import Replayer
+from tests.support.scripted_gateway import make_gateway, make_model, make_replica
+from tests.support.scripted_model import AGENT_TEMPLATE
 
 DTYPES = ["?", "<f2", "<f4", "<f8", "i1", "<i2", "<i4", "<i8", "u1", "<u2", "<u4", "<u8"]
 DATATYPES = [*(np_to_triton_dtype(np.dtype(dtype)) for dtype in DTYPES), "BYTES", "BF16"]
@@ -113,3 +128,59 @@ def test_a_body_is_refused_exactly_when_it_is_too_deep(value, max_depth, piece_b
             assert measure_depth(content) <= max_depth
         except ApiError as error:
             assert error.code == "limit_exceeded" and measure_depth(content) > max_depth
+
+
+@pytest.fixture(scope="module", params=[BuiltinTranslator, LlamaCppTranslator, VllmTranslator])
+def gateway(request, tmp_path_factory):
+    """A gateway with one engine's translator. The built-in engine also processes each prompt."""
+    with pytest.MonkeyPatch.context() as patch:
+        engine = Replayer(tmp_path_factory.mktemp("model"), patch, words=FIM_TOKENS)
+
+        def process_prompts(route, body):
+            if request.param is BuiltinTranslator and route.endswith("/completions"):
+                kind = ChatRequest if route == ChatRequest.route else CompletionRequest
+                list(make_engine_requests(parsing.validate_request(kind, body), engine.processor))
+
+        template = probe_template(AGENT_TEMPLATE, AGENT_TEMPLATE, render_trusted)
+        models = []
+        for name, task in (("m", "text"), ("e", "embedding")):
+            replica = make_replica()
+            replica.client = FakeEngineClient(process_prompts)
+            models.append(model := make_model(replica, name=name, task=task))
+            model.config.checkpoint.chat_templates = ChatTemplates(AGENT_TEMPLATE)
+            model.translator = request.param(template, context=model.plan.context)
+        gateway = make_gateway(*models)
+        statuses = dict.fromkeys("me", ModelStatus())
+        gateway.router.manager.status = lambda: ManagerStatus(statuses, {}, [])
+        with TestClient(gateway.app, "http://localhost") as client:
+            yield client
+
+
+def test_only_an_engines_own_limits_refuse_the_bodies_to_mutate(gateway):
+    for path, bodies in BODIES.items():
+        for body in bodies:
+            response = gateway.post(path, json=body)
+            assert response.is_success or "which runs this model" in response.text, response.text
+
+
+@given(
+    st.one_of(
+        st.tuples(st.just(path), mutated_json(bodies, list(BODIES.values())))
+        for path, bodies in BODIES.items()
+    )
+)
+def test_any_request_is_answered_or_refused(gateway, request_):
+    path, body = request_
+    response = gateway.post(path, content=json.dumps(body))
+    assert response.status_code in (200, 400, 404), response.text
+    assert "server_error" not in response.text and "api_error" not in response.text
+
+
+@given(
+    mutated_json(SCHEMAS, SCHEMAS).map(lambda schema: {"json_schema": schema})
+    | spliced_text(GBNF_PIECES).map(lambda rule: {"grammar": f"root ::= {rule}"})
+    | spliced_text([*"a()[]{}|*+?^$./-,\n", "\\d", "\\", "(?"]).map(lambda r: {"guided_regex": r})
+)
+def test_any_constraint_is_answered_or_refused(gateway, constraint):
+    response = gateway.post("/v1/completions", content=json.dumps({"prompt": "a", **constraint}))
+    assert response.status_code in (200, 400), response.text
