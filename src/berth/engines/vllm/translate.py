@@ -216,7 +216,8 @@ class VllmTranslator(RequestTranslator):
         is_thinking = prefill.rfind(THINK_START) > prefill.rfind(THINK_END)
         if self.has_reasoning_parser and prefill.strip() and not is_thinking:
             return translated.with_rewrite(rewrites.restore_continuation)
-        if not (self.splits_reasoning or request.split_reasoning):
+        can_think = not self.template or self.template.supports_thinking or is_thinking
+        if not (self.splits_reasoning or (request.split_reasoning and can_think)):
             return translated
         # Without a reasoning parser, vLLM constrains the output from its first token.
         is_constrained = request.structured_outputs or request.response_format["type"] != "text"

@@ -45,7 +45,7 @@ class TextFormatParam(TolerantModel):
     name: str = "answer"
     description: str | None = None
     json_schema: Json | None = Field(default=None, alias="schema")
-    strict: bool = False  # A schema is always enforced.
+    strict: bool = False
 
     @model_validator(mode="after")
     def _check_schema(self) -> Self:
