@@ -99,6 +99,9 @@ class StreamOptions(TolerantModel):
     """vLLM puts the usage in every chunk, and the built-in engine in a chat's opening chunks."""
 
 
+_NO_STREAM_OPTIONS = StreamOptions()
+
+
 class GenerationRequest(TolerantModel):
     """The fields that completions and chat share. A setting of None uses the model's default."""
 
@@ -108,7 +111,8 @@ class GenerationRequest(TolerantModel):
 
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    # pydantic would deep-copy these defaults for each request, which takes longer than a factory.
+    stream_options: StreamOptions = Field(default_factory=lambda: _NO_STREAM_OPTIONS)
     n: Integer = Field(1, ge=1, le=MAX_CHOICES)
     best_of: Integer | None = Field(None, ge=1, le=MAX_CHOICES)
 
@@ -141,7 +145,7 @@ class GenerationRequest(TolerantModel):
     length_penalty: float | None = Field(None, ge=-10, le=10)
     early_stopping: EarlyStopping = None
 
-    response_format: ResponseFormat = {"type": "text"}
+    response_format: ResponseFormat = Field(default_factory=lambda: {"type": "text"})
     structured_outputs: TextConstraint | None = None
     prompt_logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
     return_token_ids: bool = False
@@ -206,8 +210,8 @@ class GenerationRequest(TolerantModel):
 
         A seed of -1 becomes None, which every engine reads as a request for a random one.
         """
-        unset = _list_fields(type(self)) - self.model_fields_set
-        update = {key: value for key, value in defaults.items() if key in unset}
+        fields, given = _list_fields(type(self)), self.model_fields_set
+        update = {key: item for key, item in defaults.items() if key in fields and key not in given}
         if self.token_limit is not None:
             update.pop("max_tokens", None)
         if update.get("seed", self.seed) == RANDOM_SEED:
@@ -339,7 +343,7 @@ class ChatRequest(GenerationRequest):
     """Continue the last message instead of starting a new turn."""
     add_generation_prompt: bool | None = None
 
-    modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
+    modalities: list[Literal["text"]] = Field(default_factory=lambda: ["text"], fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -92,6 +93,8 @@ def run_until_signal(runtime: ServerRuntime) -> None:
 
     async def serve() -> None:
         await runtime.start(require_all=False)
+        gc.collect()
+        gc.freeze()  # What is left is permanent, so a busy gateway's collections need not scan it.
         await runtime.monitor()
 
     async def main() -> int:

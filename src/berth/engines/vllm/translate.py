@@ -161,6 +161,8 @@ class VllmTranslator(RequestTranslator):
         ignored = {n for n in later if self.version < later[n] and getattr(request, n)}
         if request.has_only_api_key_salt:
             ignored.discard("cache_salt")
+        if not passed:
+            return {}, _name_fields(request, ignored)
         own = fields.CHAT_FIELDS if is_chat else fields.COMPLETION_FIELDS
         supported = fields.list_supported(own, self.version)
         problem = "The release of vLLM that runs this model lacks this field. Update vLLM."
