@@ -61,8 +61,8 @@ def weight_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def live_server(smollm, weight_cache, files, tmp_path_factory):
-    """`berth serve` with a real model, configured only by environment variables."""
+def live_server(smollm, weight_cache, files, tmp_path_factory, request):
+    """`berth serve` with a real model, configured only by variables, including the module's own."""
     port, grpc_port = find_free_port(), find_free_port()
     env = {
         "BERTH_HOST": "127.0.0.1",
@@ -80,6 +80,7 @@ def live_server(smollm, weight_cache, files, tmp_path_factory):
         "BERTH_CONTEXT": "512",
         "BERTH_KV_TOKENS": "2k",
         "BERTH_WEIGHT_CACHE": os.fspath(weight_cache),
+        **getattr(request.module, "SERVER_VARIABLES", {}),
     }
     log_path = tmp_path_factory.mktemp("server") / "log"
     with run_server(smollm, "--name", "smol", "--name", "alias", env=env, log_path=log_path) as url:

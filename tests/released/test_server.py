@@ -19,6 +19,8 @@ from tests.released.harness import (
 ROUTES = load_data("routes")
 REQUEST_FIELDS = load_data("request_fields")
 COMPLETION = {"model": "smol", "prompt": "Hello", "max_tokens": 2}
+# Version 0.1 refused unknown fields, which later versions do only if they are told to.
+SERVER_VARIABLES = {"BERTH_STRICT_REQUESTS": "1"}
 
 
 @pytest.fixture

@@ -61,12 +61,14 @@ class TinyMemoryEstimator(base.MemoryEstimator):
 class TinyTranslator(base.RequestTranslator):
     """A field that the engine would ignore must be refused, so that no answer is silently wrong."""
 
+    passed_fields = frozenset({"typical_p"})  # Any other unknown field is reported as ignored.
+
     def validate(self, request):
         if (request.requested_beam_width or 1) > 1:
             reject_fields(request, [request.beam_width_field], "tinyserve has no beam search")
 
-    def build_engine_request(self, request):
-        return base.TranslatedRequest(build_openai_body(request))
+    def build_engine_request(self, request, passed):
+        return base.TranslatedRequest(passed | build_openai_body(request))
 
 
 class TinyAdapter(base.EngineAdapter):

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 
 import numpy as np
 import openai
@@ -165,11 +166,21 @@ def test_a_multi_device_failure_suggests_one_device(tmp_path):
     assert result.returncode == 1 and "Try one device" in result.stderr
 
 
+@pytest.fixture(scope="module")
+def quantized_gguf(smollm_gguf):
+    """A build without AVX runs Q8_0 several times as fast as float16."""
+    path = smollm_gguf.with_name("smollm-Q8_0.gguf")
+    command = [real_server().with_name("llama-quantize"), smollm_gguf, path, "Q8_0"]
+    subprocess.run(command, check=True, capture_output=True)
+    return path
+
+
 @pytest.mark.parametrize("template", [None, CHATML_WITH_TOOLS], ids=["plain", "with tools"])
-def test_tool_calls_and_schemas_work_with_any_template(smollm_gguf, template):
+def test_tool_calls_and_schemas_work_with_any_template(quantized_gguf, template):
     options = ["--llamacpp", "cpu", "--ctx-size", 1024, "--engine-path", real_server()]
+    options += ["--threads", 1, "--replicas", 1]
     options += ["--engine-args", shlex.join(["--chat-template", template])] if template else []
-    with run_server(smollm_gguf, "--name", "m", *options) as server:
+    with run_server(quantized_gguf, "--name", "m", *options) as server:
         check_agent_requests(server.client, "m")
 
 

@@ -86,7 +86,6 @@ def test_silence_gives_no_text(speech_server):
         ("num_beams", {"extra": {"beam_size": 10000}}),
         ("beam_size", {"extra": {"num_beams": 2, "beam_size": 3}}),
         ("temperature", {"extra": {"temperature": "nan"}}),
-        ("num_beam", {"extra": {"num_beam": 2}}),
         ("response_format", {"response_format": "xml"}),
         ("timestamp_granularities", {"timestamp_granularities": ["word"]}),
         ("model", {"model": "org/text"}),
@@ -97,6 +96,15 @@ def test_an_invalid_upload_or_field_is_named_in_param(speech_server, param, fiel
     with pytest.raises(openai.BadRequestError) as refusal:
         transcribe(speech_server, **fields)
     assert refusal.value.param == param
+
+
+def test_an_unknown_field_is_reported_and_whisper_1_names_the_speech_model(speech_server):
+    response = speech_server.client.audio.transcriptions.with_raw_response.create(
+        file=("a", encode_audio(np.zeros(RATE, np.float32))),
+        model="whisper-1",
+        extra_body={"num_beam": 2},
+    )
+    assert (response.status_code, response.headers["berth-ignored"]) == (200, "num_beam")
 
 
 def test_a_request_goes_to_a_model_that_supports_its_task(speech_server):

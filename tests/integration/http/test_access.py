@@ -145,15 +145,23 @@ def test_allowed_hosts_and_origins_are_accepted(folder):
         assert send(server, "GET", "/v1/models", {"Origin": "https://other.example"})[0] == 403
 
 
-def test_only_listed_routes_reach_an_engine(server_and_engine):
+def test_only_listed_routes_and_fields_reach_an_engine(server_and_engine):
     server, engine = server_and_engine
-    own = ("/invocations", "/slots/0", "/props", "/lora-adapters", "/v1/completions/../../props")
+    own = ("/invocations", "/slots/0", "/lora-adapters", "/v1/completions/../../props")
     for path in (*own, "/v1/load_lora_adapter", "/collective_rpc"):
         assert send(server, "POST", path, body=b'{"model": "m"}')[0] == 404
-    for fields in ({"model": "/etc/passwd"}, {"chat_template": "{{ 1 }}"}, {"lora": []}):
-        body = {"messages": [{"role": "user", "content": "Hi"}], **fields}
-        assert fetch(f"{server.url}/v1/chat/completions", body)[0] in (400, 404)
+    assert send(server, "POST", "/props", body=b'{"model": "m"}')[0] == 405  # It is read-only.
+    url, chat = (
+        f"{server.url}/v1/chat/completions",
+        {"messages": [{"role": "user", "content": "Hi"}]},
+    )
+    assert fetch(url, chat | {"model": "/etc/passwd"})[0] == 404
     assert engine.read_records("requests") == []
+
+    unsafe = {"chat_template": "{{ 1 }}", "id_slot": 0, "kv_transfer_params": {"remote_host": "a"}}
+    assert fetch(url, chat | unsafe)[0] == 200
+    (request,) = engine.read_records("requests")
+    assert request["body"].keys().isdisjoint(unsafe)
 
 
 def test_no_media_url_is_fetched_or_passed_on(server_and_engine):

@@ -238,7 +238,9 @@ def test_searches_match_on_smollm2(smollm):
     questions = ["What is 2 + 2?", "Say hello in French.", "Name a fruit.", "Is ice cold?", "Hi!"]
     texts = [template.render([{"role": "user", "content": text}]) for text in questions]
     prompts = [e.ids for e in checkpoint.tokenizer().encode_batch(texts, add_special_tokens=False)]
-    lengths = assert_searches_match_transformers(smollm, prompts, 16, [GREEDY] * 4 + SEARCHES)
+    # The random checkpoints run every search. These have each pair of a width and a penalty.
+    searches = [search for index, search in enumerate(SEARCHES[1:]) if index % 3 == index // 3 % 3]
+    lengths = assert_searches_match_transformers(smollm, prompts, 16, [GREEDY] * 5 + searches)
     assert len(lengths) > 5
 
 
