@@ -70,6 +70,7 @@ def test_a_strict_template_renders_every_message_in_place(template, render_chat)
     assert list_problems(STRICT_TEMPLATES[template], render_chat) == {}
 
 
+@pytest.mark.reference_data
 @ENGINES
 def test_real_templates_render_every_message_in_place(reference_data, render_chat):
     paths = sorted((reference_data / "templates").glob("*.jinja"))
