@@ -343,7 +343,7 @@ class ChatRequest(GenerationRequest):
     """Continue the last message instead of starting a new turn."""
     add_generation_prompt: bool | None = None
 
-    modalities: list[Literal["text"]] = Field(default_factory=lambda: ["text"], fail_fast=True)
+    modalities: list[Literal["text"]] = Field(default_factory=list, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True

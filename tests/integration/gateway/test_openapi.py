@@ -11,7 +11,19 @@ from tests.support.scripted_gateway import make_gateway
 from tests.support.servers import fetch, run_server
 
 CHECKS = [not_a_server_error, checks.content_type_conformance, checks.response_schema_conformance]
-schema = schemathesis.openapi.from_dict(build_openapi_document())
+
+
+def drop_long_limits(node):
+    """schemathesis would take minutes and gigabytes to build lists of the greatest lengths."""
+    if isinstance(node, list):
+        return list(map(drop_long_limits, node))
+    if not isinstance(node, dict):
+        return node
+    is_long = node.get("type") == "array" and node.get("maxItems", 0) > 64
+    return {k: drop_long_limits(v) for k, v in node.items() if not (is_long and k == "maxItems")}
+
+
+schema = schemathesis.openapi.from_dict(drop_long_limits(build_openapi_document()))
 
 
 @pytest.fixture(scope="module")

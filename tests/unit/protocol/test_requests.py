@@ -71,6 +71,8 @@ def test_tool_choice_selects_the_callable_tools(tool_choice, names):
         ({"tools": [tool(name="f\n")]}, "tools", "tools[0].function.name"),
         ({"tools": [tool(parameters={"type": "array"})]}, "tools", "tools[0].function.parameters"),
         ({"tools": [tool(parameters={"$ref": "a.json"})]}, "tools", "tools[0].function.parameters"),
+        ({"tools": [tool(name=f"f{n}") for n in range(513)]}, "tools", "tools"),
+        ({"guided_choice": ["a"] * (2**14 + 1)}, "guided_choice", "guided_choice"),
         ({"tool_choice": "always"}, "tool_choice", "tool_choice"),
         ({"tool_choice": {"function": {}}}, "tool_choice", "tool_choice.function.name"),
         ({"response_format": {"type": "yaml"}}, "response_format", "response_format"),
