@@ -38,8 +38,8 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    # The longest file goes first, so that one worker does not run it alone at the end.
-    items.sort(key=lambda item: item.path.name != "test_conformance.py")
+    # The longest files go first, so that one worker does not run them alone at the end.
+    items.sort(key=lambda item: item.path.name not in ("test_conformance.py", "test_install.py"))
     for item in items:
         if item.path.is_relative_to(UNIT_TESTS) and DOWNLOADS.intersection(item.fixturenames):
             raise pytest.UsageError(f"{item.nodeid} downloads a model. Move it to integration/.")
