@@ -225,13 +225,13 @@ def test_a_request_is_translated_for_the_engine_and_its_response_is_rewritten(
             **fields, stream=True, extra_body={"num_beams": 3}
         )
         assert [choice.index for chunk in chunks for choice in chunk.choices] == [0]
-        # The fake engine refuses this many tokens, so the replica's proxy retries without a limit.
+        # The fake engine refuses this many tokens, so Berth must lower the limit or remove it.
         assert fetch(f"{server.url}/v1/completions", fields | {"max_tokens": 2000})[0] == 200
         assert fetch(f"{server.url}/v1/unload", {"model": "m"})[0] == 409
     bodies = [request["body"] for request in engine.read_records("requests")]
-    beams, too_long, retried = (body for body in bodies if "max_tokens" in body)
+    beams, *_, accepted = (body for body in bodies if "max_tokens" in body)
     assert (beams["use_beam_search"], beams["n"], "stream" in beams) == (True, 3, False)
-    assert (too_long["max_tokens"], retried["max_tokens"]) == (2000, None)
+    assert (accepted["max_tokens"] or 0) <= 1000
 
 
 def test_every_api_reaches_the_builtin_engine_and_llama_server(nodes, tmp_path):
