@@ -4,7 +4,8 @@ from berth.inference.config import EngineConfig
 from berth.inference.core.engine import EngineCore
 from berth.inference.core.request import RequestOutput, SchedulerStats
 from berth.inference.sampling.params import SamplingParams
-from berth.inference.text.input_processor import InputProcessor, Prompt
+from berth.inference.text.input_processor import InputProcessor
+from berth.inference.text.prompts import Prompt
 from berth.models.registry import build_model_definition
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from berth.inference.llm_engine import LLMEngine
 from berth.inference.sampling.params import SamplingParams
-from berth.inference.text.input_processor import ChatPrompt
+from berth.inference.text.prompts import ChatPrompt
 from berth.protocol.errors import ApiError
 from tests.support.engines import make_config
 

@@ -24,7 +24,8 @@ from berth.inference.llm_engine import LLMEngine
 from berth.inference.speech.decoding import TranscriptionParams
 from berth.inference.speech.transcriber import Transcriber
 from berth.inference.speech.vocabulary import WhisperVocabulary
-from berth.inference.text.input_processor import ChatPrompt, FimPrompt, InputProcessor, Prompt
+from berth.inference.text.input_processor import InputProcessor
+from berth.inference.text.prompts import ChatPrompt, FimPrompt, Prompt
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.engine_limits import count_blocks
 from berth.protocol.errors import FieldError, report_full_disk

@@ -12,10 +12,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from berth.inference.sampling.grammar_state import GrammarState
 from berth.inference.text.gbnf import GbnfError
+from berth.inference.text.json_rules import build_json_rule
 from berth.inference.text.text_constraints import write_lark
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.errors import FieldError
-from berth.protocol.schema_rewrites import rewrite_schema
 from berth.protocol.structured_output import MAX_TOOLS, TextConstraint
 from berth.protocol.tool_calls.base import THINK_END, THINK_START, ToolCallFormat
 from berth.protocol.tool_calls.formats import FALLBACK_FORMAT
@@ -33,8 +33,6 @@ _LIMITS = LLParserLimits(step_max_items=2_000_000, verbose_errors=False)
 # Forcing allows only one tokenization of fixed text, and so bans tokens that a grammar accepts.
 _OPTIONS = '\n%llguidance {"no_forcing": true}'
 _ANY_TEXT = r"/(?s:.*)/"
-# This is enough white space to indent with. With no bound, a weak model writes nothing else.
-_JSON_WHITESPACE = r" |\n[ \t]{0,20}"
 
 
 @dataclass(frozen=True)
@@ -105,18 +103,6 @@ def _build_grammar(
         bodies.append("content")
     rules["body"] = " | ".join(bodies)
     return "\n".join(f"{name}: {rule}" for name, rule in rules.items()) + _OPTIONS
-
-
-def _build_json_rule(schema: Json, strict: bool, keep_patterns: bool = True) -> str:
-    """Return a rule for a schema. Unless it is strict, unenforceable keywords are ignored."""
-    options = {
-        "whitespace_pattern": _JSON_WHITESPACE,
-        "json_allow_general_unicode_escapes": True,  # It still refuses a lone surrogate.
-        "lenient": not strict,
-        "coerce_one_of": not strict,
-    }
-    schema = rewrite_schema(schema, strict=strict, keep_patterns=keep_patterns)
-    return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
 class _TokenizerAdapter:
@@ -192,13 +178,13 @@ class GrammarCompiler:
             return f"it is not valid GBNF: {error}"
         grammars = [{"name": "text", "lark_grammar": lark + _OPTIONS}]
         if constraint.allows_reasoning or constraint.starts_in_reasoning:
-            outer = _build_grammar(constraint, _build_json_rule, self._think_id)
+            outer = _build_grammar(constraint, build_json_rule, self._think_id)
             grammars.insert(0, {"lark_grammar": outer})
         matcher = self._get_matcher(json.dumps({"grammars": grammars}))
         return "no text satisfies it" if matcher == _UNSATISFIABLE else matcher
 
     def _compile_schemas(self, constraint: OutputConstraint) -> LLMatcher | str:
-        matcher = self._get_matcher(_build_grammar(constraint, _build_json_rule))
+        matcher = self._get_matcher(_build_grammar(constraint, build_json_rule))
         if not isinstance(matcher, str) or matcher == _TOO_COMPLEX:
             return matcher
         # Compile each schema on its own, to loosen it, or else to name the one at fault.
@@ -216,11 +202,11 @@ class GrammarCompiler:
     def _build_usable_rule(self, schema: Json, strict: bool) -> str:
         """Return a rule for as much of a schema as compiles, or for all of a strict one."""
         for keep_patterns in (True, False):
-            rule = _build_json_rule(schema, strict, keep_patterns)
+            rule = build_json_rule(schema, strict, keep_patterns)
             # As in OpenAI's API, a type that does not exist is refused in any tool.
             if strict or not (error := self._get_error(f"start: {rule}")) or _BAD_TYPE.match(error):
                 return rule
-        return _build_json_rule({"type": "object"}, strict)
+        return build_json_rule({"type": "object"}, strict)
 
     @cached_property
     def _llguidance_tokenizer(self) -> LLTokenizer:

@@ -1,75 +1,25 @@
 """Turns prompts and sampling parameters into requests that the engine core can run."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from berth.inference.config import EngineConfig
 from berth.inference.core.request import EngineRequest
 from berth.inference.core.scheduler import max_new_tokens_in_cache
-from berth.inference.sampling.grammar_state import GrammarState
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.text.chat_template import ChatTemplate
-from berth.inference.text.grammar import GrammarCompiler, OutputConstraint
-from berth.inference.text.prefill import ContinuationParser, Prefill
+from berth.inference.text.grammar import OutputConstraint
+from berth.inference.text.prompts import ChatPrompt, FimPrompt, Prompt
+from berth.inference.text.reply import ReplyProcessor
 from berth.inference.text.tokenizer import Tokenizer, check_token_ids
 from berth.protocol.engine_limits import count_blocks
 from berth.protocol.errors import ContextLengthError, FieldError
 from berth.protocol.fill_in_middle import find_fim_format, no_fim_tokens_error
 from berth.protocol.requests import resolve_beam_width
-from berth.protocol.tool_calls.base import ParserFactory
-from berth.protocol.tool_calls.formats import SPECIAL_TOKENS
-from berth.utils.validation import Json
 
 _DEFAULT_COMPLETION_TOKENS = 16  # This is OpenAI's default for /v1/completions.
-_JSON_START = re.compile(r"[{\[]")
-
-
-@dataclass(frozen=True)
-class ChatPrompt:
-    """A conversation. Its messages and tools are dictionaries in OpenAI's format.
-
-    Attributes:
-        tools: The tools that the prompt describes.
-        callable_tools: Those that the model may call in this turn. None means all of them.
-        template_kwargs: Extra variables for the chat template.
-        add_generation_prompt: Whether the prompt ends by starting a turn of the assistant.
-        continue_final_message: Whether the last message is left open instead, and continued.
-        split_reasoning: Whether to separate reasoning from content, if the model can think.
-    """
-
-    messages: Sequence[Json]
-    tools: Sequence[Json] = ()
-    callable_tools: Sequence[Json] | None = None
-    requires_tool_call: bool = False
-    allows_parallel_calls: bool = True
-    template_kwargs: Json | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    split_reasoning: bool = False
-
-    @property
-    def allowed_tools(self) -> Sequence[Json]:
-        return self.tools if self.callable_tools is None else self.callable_tools
-
-    @property
-    def continued_text(self) -> str:
-        """The text that the output continues, which is empty for a new turn."""
-        return (self.continue_final_message and self.messages[-1].get("content")) or ""
-
-
-@dataclass(frozen=True)
-class FimPrompt:
-    """The code on each side of a gap to fill in, and the names and texts of other files."""
-
-    prefix: str
-    suffix: str
-    files: Sequence[tuple[str, str]] = ()
-
-
-Prompt = str | list[int] | ChatPrompt | FimPrompt  # A string or token ids are continued.
 
 
 class InputProcessor:
@@ -88,15 +38,17 @@ class InputProcessor:
         self._eos_ids = {i for i in self._defaults.eos_token_id if 0 <= i < vocab_size}
         # A fine-tuned model often names its end-of-turn token only in the tokenizer's config.
         end_of_turn = checkpoint.special_tokens.get("eos_token", "")
-        self._chat_eos_ids = self._eos_ids.union(self._find_ids([end_of_turn]))
+        self._replies = ReplyProcessor(
+            tokenizer,
+            vocab_size,
+            self._template.info,
+            self._eos_ids.union(self._find_ids([end_of_turn])),
+            always_splits_reasoning=config.split_reasoning,
+        )
+        self._chat_eos_ids = self._replies.eos_ids
         self._fim_format = fim = find_fim_format(lambda token: bool(self._find_ids([token])))
         self._fim_eos_ids = self._chat_eos_ids.union(self._find_ids(fim.end_tokens if fim else ()))
         self._special_ids = set(tokenizer.special_token_ids.values())
-        # Some models have special tokens for tool call and reasoning tags. Parsers need their text.
-        self._tag_ids = {
-            i for tag, i in tokenizer.special_token_ids.items() if tag in SPECIAL_TOKENS
-        }
-        self._grammars = GrammarCompiler(tokenizer, vocab_size, self._chat_eos_ids, self._tag_ids)
 
     def make_sampling_params(self, **overrides: Any) -> SamplingParams:
         """Return the checkpoint's generation defaults, with the overrides that are not None."""
@@ -150,14 +102,14 @@ class InputProcessor:
             text = self.render_chat(prompt)
             pieces = self.tokenizer.encode_pieces(text, add_special_tokens=False)
             token_ids = self._collect_tokens(pieces, params, "messages")
-            grammar, make_parser = self._prepare_reply(prompt, text, params)
+            grammar, make_parser = self._replies.prepare(prompt, text, params)
             eos_ids, default_max_tokens = self._chat_eos_ids, self._config.max_model_len
             starts_text = not (prompt.continued_text or params.text_constraint)
         else:
             token_ids = self._collect_tokens(self._encode_completion(prompt), params, "prompt")
             if params.json_schema is not None or params.text_constraint:
                 constraint = OutputConstraint(params.json_schema, params.text_constraint)
-                grammar = self._grammars.compile(constraint)
+                grammar = self._replies.grammars.compile(constraint)
             eos_ids, starts_text = self._chat_eos_ids if grammar else self._eos_ids, False
             if isinstance(prompt, FimPrompt):
                 eos_ids = self._fim_eos_ids
@@ -166,7 +118,7 @@ class InputProcessor:
         max_tokens = self._resolve_max_tokens(params, len(token_ids), default_max_tokens)
         stop_ids = params.stop_token_ids if params.ignore_eos else params.stop_token_ids | eos_ids
         params = replace(params, max_tokens=max_tokens, stop_token_ids=stop_ids)
-        shown_ids = self._tag_ids if grammar or make_parser else set()
+        shown_ids = self._replies.marker_ids if grammar or make_parser else set()
         if not params.skip_special_tokens:
             shown_ids = self._special_ids
         detokenize = partial(self._detokenize, shown_ids, starts_text)
@@ -191,65 +143,6 @@ class InputProcessor:
         """Return the ids of those of the tokens that the model has."""
         token_ids = map(self.tokenizer.token_to_id, tokens)
         return [i for i in token_ids if i is not None and i < self.vocab_size]
-
-    def _prepare_reply(
-        self, chat: ChatPrompt, prompt: str, params: SamplingParams
-    ) -> tuple[GrammarState | None, ParserFactory | None]:
-        """Return a reply's grammar (None for free text) and parsers (None if it is all content)."""
-        info, always_splits = self._template.info, self._config.split_reasoning
-        tools, schema, is_new = chat.allowed_tools, params.json_schema, not chat.continued_text
-        prefill = Prefill.find(prompt, chat.continued_text)
-        # From a model that does not think, a tag that looks like reasoning is part of the answer.
-        can_think = always_splits or info.supports_thinking or prefill.in_reasoning
-        split_reasoning = always_splits or (chat.split_reasoning and can_think)
-        is_formatted = schema is not None or params.text_constraint is not None
-        # Formatted content cannot hold reasoning, unless the reasoning is split from it.
-        may_reason = split_reasoning or not is_formatted
-        is_thinking_off = (chat.template_kwargs or {}).get("enable_thinking") is False
-        constraint = OutputConstraint(
-            schema,
-            params.text_constraint,
-            tools=tools,
-            tool_call_format=info.output_format,
-            requires_tool_call=chat.requires_tool_call,
-            allows_parallel_calls=chat.allows_parallel_calls,
-            allows_reasoning=is_new and may_reason and can_think and not is_thinking_off,
-            starts_in_reasoning=prefill.in_reasoning and (may_reason or not is_new),
-            allows_leading_space=is_new and self.tokenizer.adds_leading_space,
-        )
-        grammar, written = None, prefill.text
-        if constraint.text:  # As on other engines, it applies to the new text alone.
-            grammar = self._grammars.compile(replace(constraint, allows_leading_space=False))
-        elif tools or is_formatted:
-            grammar, written = self._compile_after_prefill(constraint, written)
-        if not (tools or split_reasoning):
-            return grammar, None
-        make_parser = constraint.tool_call_format.parser_factory(
-            [tool["function"]["name"] for tool in tools],
-            split_reasoning=split_reasoning,
-            starts_in_reasoning=constraint.starts_in_reasoning,
-            allow_bare=constraint.allows_bare_calls,
-        )
-        if written:
-            make_parser = partial(ContinuationParser, make_parser, written)
-        return grammar, make_parser
-
-    def _compile_after_prefill(
-        self, constraint: OutputConstraint, prefill: str
-    ) -> tuple[GrammarState | None, str]:
-        """Return the grammar's state after a prefill, and the part of the prefill that it matched.
-
-        Any other part is an introduction, such as a sentence or the opening of a code block.
-        """
-        if grammar := self._grammars.compile(constraint, prefill.lstrip()):
-            return grammar, prefill
-        if constraint.schema is not None and (start := _JSON_START.search(prefill)):
-            if grammar := self._grammars.compile(constraint, begun := prefill[start.start() :]):
-                return grammar, begun
-            if begun == prefill.lstrip():
-                problem = "its last message begins JSON that response_format does not allow."
-                raise FieldError("messages", f"{problem} Change the message or the schema.")
-        return self._grammars.compile(constraint), ""
 
     def _detokenize(
         self, shown_ids: set[int], starts_text: bool, token_id: int, is_first: bool
