@@ -16,7 +16,8 @@ from berth.config.settings import ENGINE_NAMES, OptionScope
 from berth.config.syntax import ENGINE_FLAGS, PATHS, count
 from berth.errors import InputError
 from berth.protocol.errors import ApiError
-from berth.protocol.requests import STANDARD_RANGES, ChatRequest
+from berth.protocol.requests import ChatRequest
+from berth.protocol.sampling_fields import STANDARD_RANGES
 from berth.utils.validation import describe_error
 
 FORMAT_VERSION = 1

@@ -5,7 +5,8 @@ from typing import Any
 
 from berth.config import recipes
 from berth.config.options import OPTIONS
-from berth.protocol.requests import STANDARD_RANGES, ChatRequest
+from berth.protocol.requests import ChatRequest
+from berth.protocol.sampling_fields import STANDARD_RANGES
 from berth.utils.validation import Json
 
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"

@@ -13,9 +13,10 @@ from berth.audio.framing import decode_recording, encode_recording
 from berth.controller.handle import ReplicaClient
 from berth.controller.rewriting import parse_json_object, rewrite_reply
 from berth.engines.base import Endpoint, RequestTranslator, TranslatedRequest
+from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, ContextLengthError, report_full_disk
 from berth.protocol.reply import AnyRequest, Reply
-from berth.protocol.requests import ChatRequest, EmbeddingRequest
+from berth.protocol.requests import ChatRequest
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.sse import DONE_EVENT, SSE_MEDIA_TYPE, SSEParser, parse_events
 from berth.utils.validation import Json

@@ -20,10 +20,11 @@ from berth.gateway.ignored_fields import IgnoredFieldReporter
 from berth.gateway.metrics import CLIENT_CLOSED_STATUS, Metrics
 from berth.http.access import current_key_index
 from berth.http.frontend import ReplyContext
+from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError, shorten
 from berth.protocol.events import read_body
 from berth.protocol.reply import AnyRequest, Reply
-from berth.protocol.requests import EmbeddingRequest, GenerationRequest
+from berth.protocol.requests import GenerationRequest
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
 from berth.utils.validation import Json

@@ -3,7 +3,8 @@
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from berth.protocol.requests import EmbeddingRequest, GenerationRequest
+from berth.protocol.embedding_request import EmbeddingRequest
+from berth.protocol.requests import GenerationRequest
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
 

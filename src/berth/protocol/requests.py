@@ -1,19 +1,33 @@
-"""Completion, chat and embedding requests, with every check that does not depend on the model."""
+"""Completion and chat requests, with every check that does not depend on the model."""
 
 import re
 from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import Field, model_validator
 
 from berth.protocol.errors import FieldError
-from berth.protocol.fields import CompletionPrompts, Integer, Prompts, TolerantModel
+from berth.protocol.fields import CompletionPrompts, Integer, TolerantModel
 from berth.protocol.messages import ChatMessage
+from berth.protocol.sampling_fields import (
+    BEAM_WIDTH_FIELDS,
+    MAX_BEAM_WIDTH,
+    MAX_CHOICES,
+    MAX_LOGPROBS,
+    RANDOM_SEED,
+    UNLIMITED_TOKENS,
+    BeamWidth,
+    EarlyStopping,
+    SamplerSetting,
+    StopStrings,
+    TokenIdKey,
+    TokenLimit,
+    resolve_beam_width,
+)
 from berth.protocol.spellings import (
     CHAT_SPELLINGS,
     COMPLETION_SPELLINGS,
-    EMBEDDING_SPELLINGS,
     apply_spellings,
 )
 from berth.protocol.structured_output import (
@@ -26,67 +40,7 @@ from berth.protocol.structured_output import (
 from berth.protocol.thinking import EFFORT_VARIABLES, SWITCHES
 from berth.utils.validation import Json
 
-MAX_BEAM_WIDTH = 64
-MAX_CHOICES = 128
-MAX_LOGPROBS = 128
-UNLIMITED_TOKENS = 2**30  # Like any limit beyond the context, it is lowered to what fits.
-RANDOM_SEED = -1
-BEAM_WIDTH_FIELDS = ("num_beams", "beam_width", "beam_size")  # three names for one setting
-# The lowest and highest values that OpenAI's API, recipes and most engines take.
-STANDARD_RANGES = {
-    "temperature": (0, 2),
-    "top_k": (-1, 2**31),
-    **dict.fromkeys(("top_p", "min_p"), (0, 1)),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty"), (-2, 2)),
-    **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"), (0, 20)),
-}
 _API_KEY_SALT = re.compile("berth-key-[0-9]+:")
-
-
-def resolve_beam_width(
-    requested: int | None, default: int | None, temperature: float | None
-) -> int | None:
-    """Return the requested beam width, or else the default one.
-
-    A temperature above zero asks for sampling, so it overrides a default width. It never overrides
-    a width that the request gives.
-    """
-    return requested or (None if temperature else default)
-
-
-def _list_stop_strings(value: object) -> object:
-    """Accept one string for a list, and drop empty ones, which come from blank form fields."""
-    items = [value] if isinstance(value, str) else value
-    return [item for item in items if item != ""] if isinstance(items, list) else items
-
-
-def _validate_early_stopping(value: object) -> object:
-    if not isinstance(value, bool) and value != "never":
-        raise ValueError('should be true, false or "never"')
-    return value
-
-
-def _read_token_limit(value: object) -> object:
-    """Read llama.cpp's and Ollama's -1 and -2, which both ask for as many tokens as fit."""
-    return UNLIMITED_TOKENS if type(value) in (int, float) and value in (-1, -2) else value
-
-
-def _check_token_id(key: str) -> str:
-    if not (key.isascii() and key.isdigit() and len(key) <= 10):
-        raise ValueError("should have token ids as its keys")
-    return key
-
-
-BeamWidth = Annotated[Integer, Field(ge=1, le=MAX_BEAM_WIDTH)]
-# Outside `STANDARD_RANGES`, llama.cpp reads a setting as off or as extreme, and others refuse it.
-SamplerSetting = Annotated[float, Field(ge=-100, le=100)]
-EarlyStopping = Annotated[Any, PlainValidator(_validate_early_stopping, bool | Literal["never"])]
-TokenLimit = Annotated[Integer, Field(ge=0), BeforeValidator(_read_token_limit)]
-StopStrings = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=1024)]],
-    Field(fail_fast=True),
-    BeforeValidator(_list_stop_strings, str | list[str]),
-]
 
 
 class StreamOptions(TolerantModel):
@@ -134,9 +88,9 @@ class GenerationRequest(TolerantModel):
     presence_penalty: SamplerSetting = 0
     frequency_penalty: SamplerSetting = 0
     repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
-    logit_bias: dict[
-        Annotated[str, AfterValidator(_check_token_id)], Annotated[float, Field(ge=-100, le=100)]
-    ] = Field({}, max_length=2**18, fail_fast=True)
+    logit_bias: dict[TokenIdKey, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=2**18, fail_fast=True
+    )
 
     num_beams: BeamWidth | None = None
     beam_width: BeamWidth | None = None
@@ -427,34 +381,3 @@ class ChatRequest(GenerationRequest):
             if not isinstance(message.content, str):
                 problem = "has an image, but this model supports only text."
                 raise FieldError(f"messages[{index}].content", problem, code="image_not_supported")
-
-
-class EmbeddingRequest(TolerantModel):
-    """The body of `/v1/embeddings`."""
-
-    route: ClassVar[str] = "/v1/embeddings"
-
-    model: str | None = None
-    input: Prompts
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Integer | None = Field(None, ge=1, le=2**20)
-    truncate_prompt_tokens: Integer | None = Field(None, ge=-1, le=2**30)  # -1: the context length
-    user: Any = None
-    prompt_name: str | None = None
-    """Which of the model's prompts to put before each text. An empty name chooses none."""
-
-    @classmethod
-    def respell(cls, content: Json) -> tuple[Json, dict[str, str]]:
-        return apply_spellings(EMBEDDING_SPELLINGS, content)
-
-    def with_prompt(self, prompts: Mapping[str, str | None], default_name: str | None) -> Self:
-        """Put the chosen prompt before each text, as sentence-transformers does."""
-        name = default_name if self.prompt_name is None else self.prompt_name
-        if name and name not in prompts:
-            choices = f"Use one of {', '.join(prompts)}" if prompts else "It has none"
-            raise FieldError("prompt_name", f"is not one of this model's prompts. {choices}.")
-        prompt = name and prompts[name]
-        items = [prompt + i if prompt and isinstance(i, str) else i for i in self.input]
-        request = self.model_copy(update={"input": items})
-        request.model_fields_set.discard("prompt_name")  # so that it is not sent to the engine
-        return request

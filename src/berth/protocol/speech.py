@@ -10,7 +10,7 @@ from berth.protocol.errors import ApiError, FieldError, shorten
 from berth.protocol.fields import TolerantModel
 from berth.protocol.languages import find_language_code
 from berth.protocol.parsing import validate_request
-from berth.protocol.requests import BEAM_WIDTH_FIELDS, MAX_BEAM_WIDTH, resolve_beam_width
+from berth.protocol.sampling_fields import BEAM_WIDTH_FIELDS, MAX_BEAM_WIDTH, resolve_beam_width
 from berth.utils.validation import Json
 
 DEFAULT_SPEECH_BEAM_WIDTH = 5

@@ -12,8 +12,9 @@ from berth.engines.llamacpp.prefill import PREFILL_VARIABLE, PrefillDefault, rea
 from berth.engines.llamacpp.schemas import relax_schema
 from berth.engines.llamacpp.streams import ChatStreamReader
 from berth.engines.llamacpp.translate import LlamaCppTranslator
+from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError
-from berth.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
+from berth.protocol.requests import ChatRequest, CompletionRequest
 from berth.protocol.sse import encode_event
 from tests.support.adapters import make_install, make_plan
 from tests.support.tools import WEATHER

@@ -9,8 +9,9 @@ import pytest
 from berth.engines.registry import ADAPTERS
 from berth.engines.vllm.tokenizer import decode_pieces
 from berth.engines.vllm.translate import VllmTranslator
+from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, ContextLengthError
-from berth.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
+from berth.protocol.requests import ChatRequest, CompletionRequest
 from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
 from tests.support.adapters import make_install, make_plan, make_served
 from tests.support.tools import tool

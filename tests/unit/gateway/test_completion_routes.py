@@ -11,7 +11,7 @@ from berth.checkpoints.templates import ChatTemplates
 from berth.gateway.frontends.writer import KEEP_ALIVE_SECONDS, ResponseWriter, write_reply
 from berth.protocol.errors import ApiError, ContextLengthError, FieldError
 from berth.protocol.reply import Reply
-from berth.protocol.requests import UNLIMITED_TOKENS
+from berth.protocol.sampling_fields import UNLIMITED_TOKENS
 from berth.protocol.sse import parse_events
 from tests.support.scripted_gateway import (
     json_reply,

@@ -2,15 +2,11 @@
 
 import pytest
 
+from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError
 from berth.protocol.parsing import validate_request
-from berth.protocol.requests import (
-    UNLIMITED_TOKENS,
-    ChatRequest,
-    CompletionRequest,
-    EmbeddingRequest,
-    OpenEndedCompletionRequest,
-)
+from berth.protocol.requests import ChatRequest, CompletionRequest, OpenEndedCompletionRequest
+from berth.protocol.sampling_fields import UNLIMITED_TOKENS
 
 USER = {"role": "user", "content": "Hello"}
 ASSISTANT = {"role": "assistant", "content": "Well,"}

@@ -12,16 +12,11 @@ from berth.audio.recording import Recording
 from berth.engines.base.legacy_functions import rewrite_as_function_call
 from berth.engines.base.tool_fallback import TOOL_FIELDS, ResponseRewriter, apply_tool_fallback
 from berth.protocol.chat_template import ChatTemplateInfo, adapt_to_template
+from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError
 from berth.protocol.fields import TolerantModel, TolerantT, is_mixed_prompt
-from berth.protocol.requests import (
-    STANDARD_RANGES,
-    UNLIMITED_TOKENS,
-    ChatRequest,
-    CompletionRequest,
-    EmbeddingRequest,
-    GenerationRequest,
-)
+from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
+from berth.protocol.sampling_fields import STANDARD_RANGES, UNLIMITED_TOKENS
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.spellings import TEXT_LOGIT_BIAS
 from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest

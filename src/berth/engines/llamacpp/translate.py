@@ -10,13 +10,9 @@ from berth.engines.llamacpp.constraints import build_grammar, check_grammar_toke
 from berth.engines.llamacpp.errors import SCHEMA_ERROR, read_client_error
 from berth.engines.llamacpp.schemas import relax_schema, relax_tools
 from berth.engines.llamacpp.streams import ChatStreamReader
+from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError
-from berth.protocol.requests import (
-    ChatRequest,
-    CompletionRequest,
-    EmbeddingRequest,
-    GenerationRequest,
-)
+from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.protocol.spellings import TEXT_LOGIT_BIAS
 from berth.protocol.structured_output import get_response_schema
 from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest

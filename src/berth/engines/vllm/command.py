@@ -8,7 +8,7 @@ from berth.engines.base import LaunchCommand, ReplicaPlan, ServedModelConfig
 from berth.engines.vllm import versions
 from berth.errors import InputError
 from berth.hardware import masks
-from berth.protocol.requests import MAX_BEAM_WIDTH
+from berth.protocol.sampling_fields import MAX_BEAM_WIDTH
 from berth.protocol.tool_calls.formats import detect_format
 from berth.utils.units import format_ranges
 

@@ -11,14 +11,10 @@ from berth.engines.base.install import Version
 from berth.engines.base.translate import PostJson, build_openai_body, reject_fields
 from berth.engines.vllm import fields, overflow, rewrites, versions
 from berth.engines.vllm.tokenizer import RemoteTokenizer, decode_pieces
+from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError
 from berth.protocol.fields import TolerantModel
-from berth.protocol.requests import (
-    ChatRequest,
-    CompletionRequest,
-    EmbeddingRequest,
-    GenerationRequest,
-)
+from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
 from berth.protocol.tool_calls.base import THINK_END, THINK_START
 from berth.utils.validation import Json

@@ -16,13 +16,9 @@ from berth.inference.core.request import EngineRequest, PromptLogprob, RequestOu
 from berth.inference.entrypoints.logprobs import LogprobFormatter
 from berth.inference.sampling.strategy import CompletionOutput
 from berth.inference.text.tokenizer import Tokenizer
+from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import FieldError
-from berth.protocol.requests import (
-    ChatRequest,
-    CompletionRequest,
-    EmbeddingRequest,
-    GenerationRequest,
-)
+from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.sse import DONE_EVENT, encode_event
 from berth.protocol.tool_calls.base import THINK_END, ToolCallParser

@@ -27,16 +27,12 @@ from berth.inference.speech.vocabulary import WhisperVocabulary
 from berth.inference.text.input_processor import InputProcessor
 from berth.inference.text.prompts import ChatPrompt, FimPrompt, Prompt
 from berth.inference.text.tokenizer import Tokenizer
+from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.engine_limits import count_blocks
 from berth.protocol.errors import FieldError, report_full_disk
 from berth.protocol.limits import NO_LIMITS
 from berth.protocol.reply import Reply
-from berth.protocol.requests import (
-    ChatRequest,
-    CompletionRequest,
-    EmbeddingRequest,
-    GenerationRequest,
-)
+from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.structured_output import get_response_schema
 from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest

@@ -17,7 +17,7 @@ from berth.inference.text.tokenizer import Tokenizer, check_token_ids
 from berth.protocol.engine_limits import count_blocks
 from berth.protocol.errors import ContextLengthError, FieldError
 from berth.protocol.fill_in_middle import find_fim_format, no_fim_tokens_error
-from berth.protocol.requests import resolve_beam_width
+from berth.protocol.sampling_fields import resolve_beam_width
 
 _DEFAULT_COMPLETION_TOKENS = 16  # This is OpenAI's default for /v1/completions.
 

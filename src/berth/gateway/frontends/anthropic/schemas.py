@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 from berth.gateway.frontends.anthropic.blocks import Blocks, TextBlocks, ToolDefinition
 from berth.protocol.errors import FieldError
 from berth.protocol.fields import Integer, TolerantModel
-from berth.protocol.requests import BeamWidth, SamplerSetting, StopStrings, TokenLimit
+from berth.protocol.sampling_fields import BeamWidth, SamplerSetting, StopStrings, TokenLimit
 from berth.protocol.structured_output import MAX_TOOLS, ResponseSchema
 from berth.utils.validation import Json
 

@@ -15,7 +15,7 @@ from berth.gateway.frontends.kserve.tensors import (
 )
 from berth.protocol.errors import FieldError, shorten
 from berth.protocol.parsing import refuse_unknown_fields, validate_request
-from berth.protocol.requests import BEAM_WIDTH_FIELDS
+from berth.protocol.sampling_fields import BEAM_WIDTH_FIELDS
 from berth.protocol.speech import SpeechRequest
 from berth.utils.validation import Json
 

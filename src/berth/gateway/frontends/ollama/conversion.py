@@ -11,7 +11,8 @@ from berth.gateway.frontends.ollama.schemas import (
     OllamaMessage,
 )
 from berth.protocol.errors import FieldError
-from berth.protocol.requests import RANDOM_SEED, ChatRequest
+from berth.protocol.requests import ChatRequest
+from berth.protocol.sampling_fields import RANDOM_SEED
 from berth.utils.validation import Json, drop_nulls
 
 # Fields of the router's requests that would replace the prompt or change the reply's shape.

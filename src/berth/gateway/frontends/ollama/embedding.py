@@ -18,10 +18,10 @@ from berth.gateway.frontends.ollama.schemas import (
 )
 from berth.gateway.frontends.ollama.writer import INPUT_TOO_LONG, to_nanoseconds
 from berth.http.frontend import ApiRoute, ReplyContext
+from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, ContextLengthError
 from berth.protocol.events import read_body
 from berth.protocol.reply import Reply
-from berth.protocol.requests import EmbeddingRequest
 from berth.utils.validation import Json
 
 _NOT_FOUND = 'model "{}" not found, try pulling it first'

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PlainVal
 from pydantic_core import to_json
 
 from berth.protocol.fields import Integer, TolerantModel
-from berth.protocol.requests import MAX_LOGPROBS, BeamWidth
+from berth.protocol.sampling_fields import MAX_LOGPROBS, BeamWidth
 from berth.protocol.structured_output import MAX_TOOLS
 from berth.utils.validation import Json
 

@@ -11,7 +11,8 @@ from berth.gateway.frontends.openai import audio, schemas
 from berth.gateway.frontends.openai.model_cards import build_model_card
 from berth.gateway.router import model_not_found_error
 from berth.http.frontend import ApiRoute, ReplyContext
-from berth.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
+from berth.protocol.embedding_request import EmbeddingRequest
+from berth.protocol.requests import ChatRequest, CompletionRequest
 from berth.utils.validation import Json
 
 # A client's base URL works with or without `/v1`.

@@ -8,13 +8,8 @@ from berth.gateway.frontends.responses.items import InputItem
 from berth.gateway.frontends.responses.tools import AnyToolChoice, ToolList
 from berth.protocol.errors import FieldError
 from berth.protocol.fields import Integer, TolerantModel
-from berth.protocol.requests import (
-    MAX_LOGPROBS,
-    BeamWidth,
-    SamplerSetting,
-    StreamOptions,
-    TokenLimit,
-)
+from berth.protocol.requests import StreamOptions
+from berth.protocol.sampling_fields import MAX_LOGPROBS, BeamWidth, SamplerSetting, TokenLimit
 from berth.utils.validation import Json
 
 _LOGPROBS = "message.output_text.logprobs"
