@@ -17,6 +17,7 @@ from berth.engines.base import (
 from berth.engines.registry import ADAPTERS
 from berth.hardware.inventory import Device
 from berth.utils.units import GIB
+from tests.support.conversations import inspect
 
 CPU = Device("cpu", "CPU", 128 * GIB, 128 * GIB, shared_memory=True)
 
@@ -76,4 +77,4 @@ def make_served(checkpoint, template="", **fields):
     served = ServedModelConfig(
         ("m",), replace(checkpoint, chat_templates=templates), {}, RayOptions()
     )
-    return replace(served, **fields)
+    return replace(served, template=inspect(template) if template else None, **fields)

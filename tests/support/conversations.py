@@ -2,8 +2,10 @@
 
 import json
 import re
+from functools import cache
 
 from berth.checkpoints.template_worker import compile_template
+from berth.protocol.template_probe import probe_template
 
 MARKER = re.compile("text[0-9]+")
 TOOL = {
@@ -125,6 +127,12 @@ def render_trusted(source, variables):
         return compile_template(source).render({"add_generation_prompt": True} | variables)
     except Exception:
         return None
+
+
+@cache
+def inspect(source):
+    """Return what one of the tests' own templates can do."""
+    return probe_template(source, source, render_trusted)
 
 
 _TOOLS = "{% for t in tools or [] %}{{ t.function | tojson }}{% endfor %}"

@@ -57,7 +57,7 @@ class IncrementalPlanner:
     @in_daemon_thread
     def plan_startup(self) -> list[ModelSpec]:
         """Plan the configured models, and download those that load at start-up."""
-        plan = self.initial_plan = prepare.prepare_local(self._config).with_templates()
+        plan = self.initial_plan = prepare.prepare_local(self._config)
         prepare.check_local_models(plan)  # Refuse what cannot run before downloading any weights.
         logger.info("%s\n", plan)
         prepare.download_models(plan)
@@ -86,7 +86,7 @@ class IncrementalPlanner:
             same_count = _with_replica_count(request, previous.plan)
             request = same_count if fits([same_count], machine) else request
         plan = plan_on_demand(request, machine, beside_pinned=bool(pinned))
-        prepared = prepare.build_commands([model], plan, installs).with_templates()
+        prepared = prepare.build_commands([model], plan, installs)
         prepare.check_local_models(prepared)
         return ModelSpec(recipe, prepared.served[0], prepared.models[0], installs)
 

@@ -7,11 +7,10 @@ their own machines and their own call to the planner.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.checkpoints.store import ModelStore
-from berth.checkpoints.template_sandbox import TemplateSandbox
 from berth.config.flags import Flags
 from berth.config.recipes import Recipe
 from berth.config.serve_config import ServeConfig
@@ -48,14 +47,6 @@ class PreparedPlan(Plan):
 
     def to_json(self) -> dict[str, Any]:
         return plan_to_json(self)
-
-    def with_templates(self) -> Self:
-        """Returns a copy that knows what each chat template can do. This runs the templates."""
-        sandbox, inspected = TemplateSandbox(), []
-        for model, served in zip(self.models, self.served, strict=True):
-            templates, flags = served.checkpoint.chat_templates, model.replicas[0].flags
-            inspected.append(replace(served, template=inspect_template(templates, flags, sandbox)))
-        return replace(self, served=tuple(inspected))
 
     def complete(self, *, remote: bool) -> None:
         """Downloads the hub's models if `remote` is true, and otherwise checks the local ones."""
@@ -141,6 +132,7 @@ def build_commands(
 ) -> PreparedPlan:
     """Gives every replica its command and environment. `models` are in the order of the plan's."""
     model_plans, warnings = [], list(plan.warnings)
+    models = list(map(_add_template, models, plan.models))
     for model, model_plan in zip(models, plan.models, strict=True):
         model_plan, model_warnings = _add_commands(model, model_plan)
         model_plans.append(model_plan)
@@ -176,6 +168,12 @@ def _warn_of_ray_settings(requests: Sequence[ModelRequest]) -> Iterator[Message]
         for key in sorted(config.ray_options.runtime_env.keys() - {"env_vars"}):
             text = f"{model} has {key} in its runtime_env, which has no effect without --ray."
             yield Message("runtime_env_needs_ray", text)
+
+
+def _add_template(model: ResolvedModel, plan: ModelPlan) -> ResolvedModel:
+    """Probes the chat template, on which an engine's flags depend."""
+    template = inspect_template(model.served.checkpoint.chat_templates, plan.replicas[0].flags)
+    return replace(model, served=replace(model.served, template=template))
 
 
 def _add_commands(model: ResolvedModel, plan: ModelPlan) -> tuple[ModelPlan, list[str]]:

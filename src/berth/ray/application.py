@@ -31,7 +31,6 @@ def build_application(
     config: ServeConfig, plan: PreparedPlan, *, behind_proxy: bool
 ) -> serve.Application:
     """Build the application. Unless it is behind Ray's proxy, the gateway binds its own ports."""
-    plan = plan.with_templates()  # The gateway's node may lack a template's file.
     exported, used_names = export_config(config), {GATEWAY_DEPLOYMENT}
     deployments = []
     for index, (model, served) in enumerate(zip(plan.models, plan.served, strict=True)):

@@ -5,7 +5,6 @@ import pickle
 import pytest
 
 import berth
-from berth.checkpoints.template_sandbox import TemplateSandbox
 from berth.checkpoints.templates import ChatTemplates
 from berth.config.flags import Flags
 from berth.engines.base.templates import inspect_template
@@ -17,15 +16,11 @@ from tests.support.scripted_model import write_scripted_model
 LENIENT, STRICT = STRICT_TEMPLATES["lenient"], STRICT_TEMPLATES["system only first"]
 
 
-@pytest.fixture(scope="module")
-def inspect():
-    sandbox = TemplateSandbox()
-    return lambda source, *flags: inspect_template(
-        ChatTemplates(source, source), Flags.parse(flags), sandbox
-    )
+def inspect(source, *flags):
+    return inspect_template(ChatTemplates(source, source), Flags.parse(flags))
 
 
-def test_a_template_that_a_flag_gives_is_probed_in_place_of_the_models(inspect, tmp_path):
+def test_a_template_that_a_flag_gives_is_probed_in_place_of_the_models(tmp_path):
     (path := tmp_path / "strict.jinja").write_text(STRICT)
     assert inspect(LENIENT).rules.allows_later_system
     assert not inspect(LENIENT, "--chat-template-file", str(path)).rules.allows_later_system
@@ -33,15 +28,15 @@ def test_a_template_that_a_flag_gives_is_probed_in_place_of_the_models(inspect, 
 
 
 @pytest.mark.parametrize("name", ["chatml", "x" * 5000], ids=["short", "long"])
-def test_a_template_that_a_flag_only_names_is_unknown(inspect, name):
+def test_a_template_that_a_flag_only_names_is_unknown(name):
     assert inspect(STRICT, "--chat-template", name) is None
 
 
-def test_a_template_that_does_not_compile_is_assumed_to_take_any_order(inspect):
+def test_a_template_that_does_not_compile_is_assumed_to_take_any_order():
     assert inspect("{% for %}").rules.allows_later_system
 
 
-def test_an_endless_template_is_given_up_on(inspect, caplog):
+def test_an_endless_template_is_given_up_on(caplog):
     endless = "{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}"
     assert inspect(endless) is None and "takes too long" in caplog.text
 
@@ -49,8 +44,7 @@ def test_an_endless_template_is_given_up_on(inspect, caplog):
 def test_a_plan_carries_what_the_probes_found_to_another_process(tmp_path):
     folder = write_scripted_model(tmp_path / "model", template=STRICT)
     plan = berth.plan(folder, hardware="1xH100")
-    assert plan.served[0].template is None
-    (served,) = pickle.loads(pickle.dumps(plan.with_templates())).served
+    (served,) = pickle.loads(pickle.dumps(plan)).served
     translator = ADAPTERS["llamacpp"].model_translator(served, plan.models[0].replicas[0])
     body = translator.translate(ChatRequest.model_validate(write_chat("sus"))).body
     assert [message["role"] for message in body["messages"]] == ["system", "user", "user"]

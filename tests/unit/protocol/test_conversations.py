@@ -1,28 +1,22 @@
 """Fitting conversations to strict chat templates."""
 
 import json
-from functools import cache
 from itertools import pairwise
 
 import pytest
 
 from berth.engines.base import RequestTranslator
 from berth.protocol.requests import ChatRequest
-from berth.protocol.template_probe import probe_template
 from tests.support.conversations import (
     CHATS,
     STRICT_TEMPLATES,
     find_problem,
+    inspect,
     render_trusted,
     write_chat,
 )
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
-
-
-@cache
-def inspect(source):
-    return probe_template(source, source, render_trusted)
 
 
 def translate(source, chat):

@@ -17,7 +17,6 @@ from berth.engines.base.support import EngineCapabilities, EnginePriority, Suppo
 from berth.engines.base.templates import TEMPLATE_FLAGS
 from berth.engines.base.translate import RequestTranslator
 from berth.hardware.inventory import Device
-from berth.protocol.chat_template import ChatTemplateInfo
 
 FORMAT_TITLES = {"safetensors": "safetensors", "gguf": "GGUF"}  # As written in a sentence.
 
@@ -141,9 +140,7 @@ class EngineAdapter(ABC):
 
     def model_translator(self, served: ServedModelConfig, plan: ReplicaPlan) -> RequestTranslator:
         """Return a translator that also fits requests to the model's chat template."""
-        source, template = served.checkpoint.chat_templates.tool_use, served.template
-        if not template and source and not plan.flags.find(*TEMPLATE_FLAGS):
-            template = ChatTemplateInfo.from_source(source)
+        template = served.template
         parser_flags = set(self.flag_table_class.template_flags).difference(TEMPLATE_FLAGS)
         if template and plan.flags.find(*parser_flags):  # The user has ruled out the tool fallback.
             template = replace(template, supports_tools=True, supports_tool_history=True)

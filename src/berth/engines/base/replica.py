@@ -127,7 +127,7 @@ class ServedModelConfig:
     truncates_embeddings: bool = False
     is_pinned: bool = False
     idle_seconds: float | None = None
-    template: ChatTemplateInfo | None = None  # Planning leaves it to `PreparedPlan.with_templates`.
+    template: ChatTemplateInfo | None = None  # None if the chat template is missing or unknown.
 
     def max_queue(self, server: ServerConfig) -> int:
         """Return how many requests may wait. A Ray config overrides the server's limit."""

@@ -1,6 +1,7 @@
 """Finds the chat template that an engine will use, and what that template can do."""
 
 import logging
+from functools import lru_cache
 from pathlib import Path
 
 from berth.checkpoints.template_sandbox import TemplateError, TemplateSandbox
@@ -16,17 +17,19 @@ logger = logging.getLogger(__name__)
 TEMPLATE_FLAGS = ("--chat-template", "--chat-template-file")  # Each replaces the model's template.
 
 
-def inspect_template(
-    templates: ChatTemplates, flags: Flags, sandbox: TemplateSandbox
-) -> ChatTemplateInfo | None:
+def inspect_template(templates: ChatTemplates, flags: Flags) -> ChatTemplateInfo | None:
     """Probe the model's template, or the one that the flags name. None means that it is unknown."""
     default, tool_use = templates.default, templates.tool_use
     if flag := flags.find(*TEMPLATE_FLAGS):
         default = tool_use = _read_template(" ".join(flag.values))
-    if not tool_use:
-        return None
+    return _probe(default, tool_use) if tool_use else None
+
+
+@lru_cache(maxsize=64)
+def _probe(default: str, tool_use: str) -> ChatTemplateInfo | None:
+    """Probe each distinct template once, however many models and plans have it."""
     try:
-        return probe_template(default, tool_use, sandbox.probe)
+        return probe_template(default, tool_use, TemplateSandbox().probe)
     except TemplateError as error:
         logger.warning("Berth cannot adapt conversations to a chat template, because %s.", error)
         return None
