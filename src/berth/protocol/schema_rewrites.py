@@ -6,10 +6,9 @@ client which keywords that engine will not enforce.
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
+from berth.protocol.schema_references import resolve_reference, walk_schema
 from berth.utils.validation import Json
 
 _FORMATS = (
@@ -21,17 +20,11 @@ _ANNOTATIONS = (
     *("$schema", "$comment", "title", "description", "default", "examples"),
     *("discriminator", "deprecated", "readOnly", "writeOnly"),
 )
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_SUBSCHEMAS = (
-    *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
-    *("allOf", "anyOf", "oneOf"),
-)
 # Lookarounds, backreferences and word boundaries, where the backslash is not itself escaped.
 _IRREGULAR_PATTERN = re.compile(r"(?<!\\)(?:\\\\)*+(?:\(\?<?[=!]|\\[1-9kbB])")
 # Generators give the range of a type such as float64 or uint64, which is beyond llguidance's.
 _MAX_BOUND = 9 * 10**18
 _BOUND_SIGNS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-_MAX_REFERENCES = 16
 _MAX_KEYS = 256
 _MAX_UNION_STEPS = 2**14  # References let a small schema describe very many cases.
 _PROPERTY_COUNTS = ("minProperties", "maxProperties")
@@ -45,7 +38,7 @@ _UNENFORCEABLE = (
 def relax_schema(schema: Json) -> tuple[Json, list[str]]:
     """Return a copy of a schema without the keywords that cannot be enforced, and their names."""
     root, dropped = rewrite_schema(schema, strict=True), set()
-    for node in list(_walk(root)):
+    for node in list(walk_schema(root)):
         keywords = list(_UNENFORCEABLE)
         if _has_irregular_pattern(node):
             keywords.append("pattern")
@@ -72,7 +65,7 @@ def rewrite_schema(schema: Json, *, strict: bool, keep_patterns: bool = True) ->
     """
     root: Json = json.loads(text := json.dumps(schema))
     refers_to_cases, unions = "/oneOf/" in text, _UnionChecker(root)
-    for node in list(_walk(root)):
+    for node in list(walk_schema(root)):
         _rewrite_keywords(node)
         if not strict and (_has_irregular_pattern(node) or not keep_patterns):
             node.pop("pattern", None)
@@ -105,21 +98,6 @@ def _rewrite_keywords(node: Json) -> None:
             node[keyword] = sign * _MAX_BOUND
 
 
-def _walk(root: Json) -> Iterator[Json]:
-    """Yield a schema and all its subschemas."""
-    nodes: list[Any] = [root]
-    while nodes:
-        if isinstance(node := nodes.pop(), list):
-            nodes += node
-        elif isinstance(node, dict):
-            yield node
-            for keyword, value in node.items():
-                if keyword in _SUBSCHEMAS:
-                    nodes.append(value)
-                elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
-                    nodes += value.values()
-
-
 def _has_irregular_pattern(node: object) -> bool:
     pattern = node.get("pattern") if isinstance(node, dict) else None
     return isinstance(pattern, str) and bool(_IRREGULAR_PATTERN.search(pattern))
@@ -134,20 +112,6 @@ def _can_count_properties(node: Json) -> bool:
     counts_to_one = all(isinstance(bound, int) and bound <= len(required) + 1 for bound in bounds)
     is_closed = node.get("additionalProperties") is False
     return (is_closed and counts_to_one) or listed.keys() <= set(map(str, required))
-
-
-def _resolve(node: Any, root: Json) -> Json:
-    """Follow references to a schema. If there is none, return one that no rewrite applies to."""
-    for _ in range(_MAX_REFERENCES):
-        if not isinstance(node, dict):
-            break
-        if not isinstance(pointer := node.get("$ref"), str):
-            return node
-        node = root if pointer == "#" or pointer.startswith("#/") else None
-        for key in unquote(pointer).split("/")[1:]:
-            key = key.replace("~1", "/").replace("~0", "~")
-            node = node.get(key) if isinstance(node, dict) else None
-    return {"allOf": []}
 
 
 def _list_values(node: Json) -> list[Any] | None:
@@ -200,11 +164,11 @@ class _UnionChecker:
 
     def _list_leaves(self, case: object) -> list[Json]:
         """Return the cases of a union inside a union, or else the case itself."""
-        node = _resolve(case, self._root)
+        node = resolve_reference(case, self._root)
         inner = node.get("oneOf", node.get("anyOf"))
         if "type" in node or not isinstance(inner, list) or not self._take_steps(len(inner)):
             return [node]
-        return [_resolve(each, self._root) for each in inner]
+        return [resolve_reference(each, self._root) for each in inner]
 
     def _tells_apart(self, tag: str, groups: list[list[Json]]) -> bool:
         """Whether each group's objects have values of the property `tag` that no other has."""
@@ -212,7 +176,7 @@ class _UnionChecker:
         for group in groups:
             own: set[object] = set()
             for leaf in (each for each in group if each.get("type") == "object"):
-                values = _list_values(_resolve(leaf["properties"].get(tag), self._root))
+                values = _list_values(resolve_reference(leaf["properties"].get(tag), self._root))
                 if not values or not self._take_steps(len(values)):
                     return False
                 if any(isinstance(value, dict | list) for value in values):
@@ -226,7 +190,7 @@ class _UnionChecker:
 
 def _rewrite_property_names(node: Json, root: Json) -> None:
     """Express the keys of a map, as zod's `record` and pydantic's `dict` write them, otherwise."""
-    names = _resolve(node["propertyNames"], root)
+    names = resolve_reference(node["propertyNames"], root)
     keywords = names.keys() - {"type", *_ANNOTATIONS}
     if "format" in keywords and names["format"] not in _FORMATS:
         keywords.remove("format")
