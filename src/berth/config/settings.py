@@ -122,6 +122,8 @@ class ModelOptions:
         False
     )
     """Return the model's <think> text in reasoning_content instead of content."""
+    escape_special_tokens: Annotated[_Switch, OptionScope.IN_RECIPE] = False
+    """Read a special token's name in a message as plain text, on every API and for every client."""
     truncate_embeddings: Annotated[_Switch, OptionScope.IN_RECIPE] = False
     """Cut a text that is too long to embed down to the context, instead of refusing it."""
     on_demand: Annotated[_Switch, OptionScope.STARTUP_ONLY] = False

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from berth.audio.recording import Recording
+from berth.checkpoints.control_tokens import ControlTokens
 from berth.engines.base.legacy_functions import rewrite_as_function_call
 from berth.engines.base.tool_fallback import TOOL_FIELDS, ResponseRewriter, apply_tool_fallback
 from berth.protocol.chat_template import ChatTemplateInfo, adapt_to_template
@@ -99,6 +100,8 @@ class RequestTranslator:
             flags replace it.
         splits_reasoning: The model's reasoning is returned apart from its answer.
         context: The model's context length in tokens.
+        control_tokens: The tokens that a message must not spell, if its request is escaped.
+        escapes_special_tokens: Every chat is escaped, whatever its request says.
     """
 
     progress_route: ClassVar[str] = "/health"
@@ -109,6 +112,8 @@ class RequestTranslator:
     template: ChatTemplateInfo | None = None
     splits_reasoning: bool = False
     context: int = 0
+    control_tokens: ControlTokens = ControlTokens()
+    escapes_special_tokens: bool = False
 
     def translate(self, request: GenerationRequest) -> TranslatedRequest:
         """Translate a completion or chat request. Raise ApiError if the engine cannot honor it."""
