@@ -1,6 +1,7 @@
 """Translating requests for each engine, and rewriting its responses."""
 
 import json
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -24,6 +25,8 @@ def translate(engine, **fields):
 def translate_chat(llama):
     def translate(engine, template, engine_args="", splits_reasoning=False, **fields):
         served = make_served(llama, TEMPLATES[template], splits_reasoning=splits_reasoning)
+        if "--chat-template" in engine_args:  # Berth cannot read a template that a flag only names.
+            served = replace(served, template=None)
         plan = make_plan(make_install(engine), engine_args=engine_args)
         request = ChatRequest.model_validate({"messages": QUESTION, **fields})
         return ADAPTERS[engine].model_translator(served, plan).translate(request)
