@@ -85,6 +85,9 @@ class ControlTokens:
         return normalize
 
 
+NO_CONTROL_TOKENS = ControlTokens()
+
+
 def read_control_tokens(folder: Path, repository: HubRepository | None = None) -> ControlTokens:
     """Read a transformers checkpoint's control tokens, without downloading its vocabulary."""
     listed = read_json(folder / TOKENIZER_CONFIG_FILE, optional=True).get("added_tokens_decoder")

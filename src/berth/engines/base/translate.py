@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from berth.audio.recording import Recording
-from berth.checkpoints.control_tokens import ControlTokens
+from berth.checkpoints.control_tokens import NO_CONTROL_TOKENS, ControlTokens
 from berth.engines.base.legacy_functions import rewrite_as_function_call
 from berth.engines.base.tool_fallback import TOOL_FIELDS, ResponseRewriter, apply_tool_fallback
 from berth.protocol.chat_template import ChatTemplateInfo, adapt_to_template
@@ -112,7 +112,7 @@ class RequestTranslator:
     template: ChatTemplateInfo | None = None
     splits_reasoning: bool = False
     context: int = 0
-    control_tokens: ControlTokens = ControlTokens()
+    control_tokens: ControlTokens = NO_CONTROL_TOKENS
     escapes_special_tokens: bool = False
 
     def translate(self, request: GenerationRequest) -> TranslatedRequest:
