@@ -219,19 +219,21 @@ def test_a_request_is_translated_for_the_engine_and_its_response_is_rewritten(
     nodes.add(1)
     engine = FakeEngine(tmp_path / "bin", "vllm")
     options = ["--name", "m", "--engine", "vllm", "--engine-path", engine.program]
-    with run_server(folder, "--ray", nodes.address, *options) as server:
+    # A limit below the context is sent as it is, so the engine has the chance to refuse it.
+    edit_json(folder / "config.json", max_position_embeddings=4096)
+    with run_server(folder, "--ray", nodes.address, "--context", 4096, *options) as server:
         fields = {"model": "m", "prompt": "a"}
         chunks = server.client.completions.create(
             **fields, stream=True, extra_body={"num_beams": 3}
         )
         assert [choice.index for chunk in chunks for choice in chunk.choices] == [0]
-        # The fake engine refuses this many tokens, so Berth must lower the limit or remove it.
+        # The fake engine refuses this many tokens, so the replica's proxy retries without a limit.
         assert fetch(f"{server.url}/v1/completions", fields | {"max_tokens": 2000})[0] == 200
         assert fetch(f"{server.url}/v1/unload", {"model": "m"})[0] == 409
     bodies = [request["body"] for request in engine.read_records("requests")]
-    beams, *_, accepted = (body for body in bodies if "max_tokens" in body)
+    beams, too_long, retried = (body for body in bodies if "max_tokens" in body)
     assert (beams["use_beam_search"], beams["n"], "stream" in beams) == (True, 3, False)
-    assert (accepted["max_tokens"] or 0) <= 1000
+    assert (too_long["max_tokens"], retried["max_tokens"]) == (2000, None)
 
 
 def test_every_api_reaches_the_builtin_engine_and_llama_server(nodes, tmp_path):
