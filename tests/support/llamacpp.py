@@ -28,7 +28,7 @@ def listing_stand_in(folder, listing, status=0):
     return program
 
 
-def convert_smollm(folder, path):
+def convert_smollm(folder, path, is_control=lambda token: token["special"]):
     """Convert a SmolLM2 checkpoint, or a scripted model, to a float16 GGUF."""
     from safetensors.torch import load_file
 
@@ -49,7 +49,7 @@ def convert_smollm(folder, path):
 
     added = tokenizer["added_tokens"]
     vocabulary = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in added}
-    types = {token["id"]: 3 if token["special"] else 4 for token in added}  # control, user-defined
+    types = {token["id"]: 3 if is_control(token) else 4 for token in added}  # control, user-defined
     merges = tokenizer["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
@@ -57,7 +57,10 @@ def convert_smollm(folder, path):
     writer.add_token_types([types.get(index, 1) for index in range(len(vocabulary))])
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
     writer.add_bos_token_id(config["bos_token_id"])
-    writer.add_eos_token_id(config["eos_token_id"])
+    end_ids = ends if isinstance(ends := config["eos_token_id"], list) else [ends]
+    writer.add_eos_token_id(end_ids[0])
+    if end_ids[1:]:
+        writer.add_eom_token_id(end_ids[1])
     writer.add_chat_template(settings["chat_template"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
