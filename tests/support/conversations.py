@@ -124,7 +124,8 @@ def find_problem(chat, prompt):
 def render_trusted(source, variables):
     """Render one of the tests' own templates in this process. None means that it refused."""
     try:
-        return compile_template(source).render({"add_generation_prompt": True} | variables)
+        copied = json.loads(json.dumps(variables))  # A template may change its variables.
+        return compile_template(source).render({"add_generation_prompt": True} | copied)
     except Exception:
         return None
 

@@ -13,6 +13,7 @@ import json
 import resource
 import signal
 import sys
+from collections.abc import Iterator
 from datetime import datetime
 from functools import cache
 from typing import Any, NoReturn
@@ -21,7 +22,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from berth.utils.units import GIB, MIB
 
@@ -45,17 +46,26 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _list_items(value: object) -> list[object]:
+    """Let `tojson` follow a lazy filter such as `map`, as it may in llama.cpp's templates."""
+    if not isinstance(value, Iterator):
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+    return list(value)
+
+
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Replace Jinja's `tojson`, whose HTML escapes are not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=_list_items, **options)
 
 
 @cache
 def compile_template(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
+    # Unlike in transformers, a template may change lists, as Kimi's do. It has its own copies.
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json
+    environment.filters["from_json"] = json.loads
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(source)

@@ -59,7 +59,6 @@ def test_the_developer_role_becomes_system_in_a_template_that_lacks_it(folder):
     [
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
         (ENDLESS_LOOP, "takes too long"),
         ("{{ messages | length + 9 ** (9 ** 9) }}", "takes too long"),
         ("{{ messages[0].role * 10**9 }}", "too much memory"),
@@ -76,6 +75,16 @@ def test_a_template_that_fails_gives_a_400_with_the_cause(folder, source, cause)
     with pytest.raises(ApiError, match=cause) as caught:
         write_template(folder, source).render(HELLO)
     assert (caught.value.status, caught.value.param) == (400, "messages")
+
+
+def test_a_template_may_change_lists_but_no_change_outlives_its_render(folder):
+    source = (
+        "{% macro add(seen=[]) %}{{ seen.append(1) or seen }}{% endmacro %}{{ add() }}"
+        "{% set own = [] %}{{ own.append(messages.pop().role) or own }}"
+    )
+    template, messages = write_template(folder, source), list(HELLO)
+    assert [template.render(messages) for _ in range(2)] == ["[1]['user']"] * 2
+    assert messages == HELLO
 
 
 def test_a_requests_variables_reach_the_template(folder):
