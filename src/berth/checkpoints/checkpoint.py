@@ -10,6 +10,7 @@ from pydantic import Field, field_validator
 
 from berth.checkpoints.encoders import EmbeddingPrompts
 from berth.checkpoints.hub import HubRepository
+from berth.checkpoints.remote_code import RemoteCode
 from berth.checkpoints.shape import CheckpointFormat, ModelShape
 from berth.checkpoints.templates import ChatTemplates
 from berth.errors import InputError
@@ -67,6 +68,8 @@ class Checkpoint(ABC):
         embedding_prompts: The prompts of a sentence-transformers model.
         repository: The hub repository, or None for a local model.
         projector: The multimodal projector of a GGUF model, if it has one.
+        has_vision: The model has an image encoder, in its weights or in `projector`.
+        remote_code: The Python code that the checkpoint brings, if any. Berth never runs it.
         warnings: A sentence for each assumption that was made while reading the checkpoint.
         unservable_reason: Why the model can be planned but not served, or None.
     """
@@ -79,6 +82,8 @@ class Checkpoint(ABC):
     embedding_prompts: EmbeddingPrompts = field(default_factory=EmbeddingPrompts, repr=False)
     repository: HubRepository | None = None
     projector: Path | None = None
+    has_vision: bool = False
+    remote_code: RemoteCode | None = None
     warnings: tuple[str, ...] = ()
     unservable_reason: str | None = None
 

@@ -85,6 +85,7 @@ class GgufCheckpoint(Checkpoint):
             chat_templates=ChatTemplates.from_named(templates, path.name),
             repository=repository,
             projector=projector_file.path if projector_file else None,
+            has_vision=bool(projector_file) and _encodes_images(headers[-1]),
             warnings=tuple(unservable[:1]),
             unservable_reason=unservable[0] if unservable else None,
             files=files,
@@ -123,6 +124,11 @@ def _find_projector(projector: str, repository: HubRepository | None) -> _GgufFi
     if repository and projector in repository.files:
         return _GgufFile(projector, repository)
     return _GgufFile(str(Path(projector).absolute()))
+
+
+def _encodes_images(projector: GgufHeader) -> bool:
+    is_for_audio = projector.metadata.get("clip.has_audio_encoder")
+    return bool(projector.metadata.get("clip.has_vision_encoder", not is_for_audio))
 
 
 def _check_is_whole_model(path: Path, header: GgufHeader, num_shards: int) -> None:

@@ -14,8 +14,10 @@ from berth.checkpoints import safetensors_files as shards
 from berth.checkpoints.checkpoint import CONFIG_FILE, Checkpoint, DenseTensor, GenerationDefaults
 from berth.checkpoints.config_shape import refine_shape, shape_from_config
 from berth.checkpoints.hub import MAX_PARALLEL_READS, HubRepository
+from berth.checkpoints.remote_code import RemoteCode, find_remote_code
 from berth.errors import BerthError, InputError
 from berth.utils.files import damaged_file_error, read_json, read_text, validate_file
+from berth.utils.validation import Json
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -24,6 +26,13 @@ GENERATION_FILE = "generation_config.json"
 TOKENIZER_FILE = "tokenizer.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_VISION_KEYS = (
+    "vision_config",
+    "vision_tower_config",
+    "mm_vision_tower",
+    "img_processor",
+    "visual",
+)
 # These undo the names that tensors get inside a larger model, or from an older library.
 _TENSOR_RENAMES = (
     (r"^(language_model|bert|roberta)\.", ""),
@@ -77,6 +86,8 @@ class SafetensorsCheckpoint(Checkpoint):
             chat_templates=chat_templates,
             embedding_prompts=embedding_prompts,
             repository=repository,
+            has_vision=_has_vision(config),
+            remote_code=None if is_whisper else _read_remote_code(folder, repository, config),
             warnings=tuple(warnings),
             unservable_reason=_pickle_only_reason(folder, repository),
         )
@@ -195,6 +206,20 @@ def _read_headers(
         except BerthError as error:
             warnings.append(f"{error} The model's size is estimated from config.json alone.")
     return {}
+
+
+def _has_vision(config: Json) -> bool:
+    parts = (config, config.get("thinker_config"))  # Qwen's omni models nest their encoders.
+    return any(isinstance(part, dict) and part.get(key) for part in parts for key in _VISION_KEYS)
+
+
+def _read_remote_code(
+    folder: Path, repository: HubRepository | None, config: Json
+) -> RemoteCode | None:
+    tokenizer_config = read_json(folder / templates.TOKENIZER_CONFIG_FILE, optional=True)
+    is_listed = bool(repository and TOKENIZER_FILE in repository.files)
+    has_file = is_listed or (folder / TOKENIZER_FILE).exists()
+    return find_remote_code(config, tokenizer_config, has_tokenizer_file=has_file)
 
 
 def _pickle_only_reason(folder: Path, repository: HubRepository | None) -> str | None:

@@ -10,7 +10,9 @@ from berth.utils.files import is_present, read_json, read_text
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
-FILES = (TOKENIZER_CONFIG_FILE, CHAT_TEMPLATE_FILE, TOOL_TEMPLATE_FILE)
+# A multimodal checkpoint may keep its template only with its processor, in one of the last two.
+_JSON_FILES = (TOKENIZER_CONFIG_FILE, "chat_template.json", "processor_config.json")
+FILES = (*_JSON_FILES, CHAT_TEMPLATE_FILE, TOOL_TEMPLATE_FILE)
 
 
 @dataclass(frozen=True)
@@ -35,18 +37,22 @@ class ChatTemplates:
 
 
 def read_templates(folder: Path) -> ChatTemplates:
-    """Read the templates as transformers does: .jinja files override tokenizer_config.json."""
-    value = read_json(folder / TOKENIZER_CONFIG_FILE, optional=True).get("chat_template")
-    entries = value if isinstance(value, list) else [{"name": "default", "template": value}]
-    templates = {
-        str(entry.get("name")): entry["template"]
-        for entry in entries
-        if isinstance(entry, dict) and isinstance(entry.get("template"), str)
-    }
-    source_file = TOKENIZER_CONFIG_FILE
+    """Read the templates as transformers does: .jinja files override those in JSON files."""
     if is_present(folder / CHAT_TEMPLATE_FILE):
         source_file = CHAT_TEMPLATE_FILE
         templates = {"default": read_text(folder / CHAT_TEMPLATE_FILE)}
+    else:
+        found = ((file, named) for file in _JSON_FILES if (named := _read_named(folder / file)))
+        source_file, templates = next(found, (TOKENIZER_CONFIG_FILE, {}))
     if is_present(folder / TOOL_TEMPLATE_FILE):
         templates["tool_use"] = read_text(folder / TOOL_TEMPLATE_FILE)
     return ChatTemplates.from_named(templates, source_file)
+
+
+def _read_named(path: Path) -> dict[str, str]:
+    """Read `chat_template`, which is one template, or a list or an object of named ones."""
+    value = read_json(path, optional=True).get("chat_template")
+    if isinstance(value, list):
+        value = {str(e.get("name")): e.get("template") for e in value if isinstance(e, dict)}
+    named = value if isinstance(value, dict) else {"default": value}
+    return {name: text for name, text in named.items() if text and isinstance(text, str)}

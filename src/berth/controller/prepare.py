@@ -197,10 +197,30 @@ def _add_commands(model: ResolvedModel, plan: ModelPlan) -> tuple[ModelPlan, lis
     )
     notes = dict.fromkeys(Message("command", note) for launch in launches for note in launch.notes)
     size = f"The model's size was read from {served.checkpoint.shape_source}."
-    reasons = (*plan.reasons, *notes, Message("model_size", size))
+    code_notes, code_warnings = _explain_remote_code(served, plan)
+    reasons = (*plan.reasons, *notes, *code_notes, Message("model_size", size))
     plan = replace(plan, replicas=replicas, reasons=reasons, origins=model.origins)
     warnings = [warning for launch in launches for warning in launch.warnings]
-    return plan, [*warnings, *model.warnings, *_list_warnings(model, plan)]
+    return plan, [*warnings, *code_warnings, *model.warnings, *_list_warnings(model, plan)]
+
+
+def _explain_remote_code(
+    served: ServedModelConfig, plan: ModelPlan
+) -> tuple[list[Message], list[Message]]:
+    """Returns the reasons and warnings about a checkpoint's code that the engine may not run."""
+    code, flag = served.checkpoint.remote_code, ADAPTERS[plan.engine].remote_code_flag
+    if not code or not flag or plan.replicas[0].flags.find(flag):
+        return [], []
+    has_code = f"has Python code of its own (auto_map in {code.source_file})"
+    if not code.is_needed:
+        text = f"The model {has_code}, but a recent {plan.engine_title} loads it without {flag}."
+        return [Message("unused_remote_code", text)], []
+    text = (
+        f"Model {plan.name!r} {has_code}, which {plan.engine_title} needs to load it. Berth never "
+        f"allows that by itself. If you trust the code, add --engine-args={flag}, or put {flag} "
+        "among the --engine-args that you already give."
+    )
+    return [], [Message("needs_remote_code", text)]
 
 
 def _find_install_problem(plan: ModelPlan) -> str | None:

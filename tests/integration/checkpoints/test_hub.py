@@ -1,5 +1,6 @@
 """Planning and serving models from a fake hub that can refuse, stall and go offline."""
 
+import json
 import os
 import signal
 import socket
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import pytest
 
 from tests.support.checkpoints import edit_json
@@ -138,3 +140,25 @@ def test_an_interrupted_gguf_download_resumes(hub, folder, tmp_path):
     assert [path.read_bytes() for path in copies] == [path.read_bytes() for path in files]
     with run_server(*arguments, env=hub.env | {"HF_HUB_OFFLINE": "1"}):
         assert engine.read_records("starts")[1]["argv"][:-1] == argv[:-1]
+
+
+TEMPLATES_SCRIPT = """
+import json
+from berth.checkpoints.store import ModelStore
+found = [ModelStore().resolve(model).chat_templates for model in ("org/open", "org/open:m.gguf")]
+print(json.dumps([[each.default, each.tool_use] for each in found]))
+"""
+
+
+def test_planning_reads_whole_templates_and_no_weights(hub, folder):
+    default, tool_use = "é" * 200_000, "ü" * 200_000  # Each spans several of the requested ranges.
+    keys = {"tokenizer.chat_template": default, "tokenizer.chat_template.tool_use": tool_use}
+    write_dense_gguf(folder / "m.gguf", 0.001, layers=1, **keys)
+    with (folder / "m.gguf").open("r+b") as file:
+        file.truncate(gguf.GGUFReader(folder / "m.gguf").data_offset)
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    (folder / "chat_template.json").write_text('{"chat_template": "a"}')
+    command = [sys.executable, "-c", TEMPLATES_SCRIPT]
+    found = json.loads(subprocess.check_output(command, env=os.environ | hub.env))
+    assert found == [["a", "a"], [default, tool_use]]
+    assert not any(name.endswith((".gguf", ".safetensors")) for name in hub.requested)

@@ -188,3 +188,11 @@ def test_a_broken_link_to_an_optional_file_is_an_error(model_dir):
     path.symlink_to("gone")
     with raises_code("file_unreadable", match="generation_config"):
         _ = open_checkpoint(model_dir).generation_defaults
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_processors_template_is_used_if_the_tokenizer_has_none(model_dir, file):
+    write_json(model_dir / file, {"chat_template": "a"})
+    assert open_checkpoint(model_dir).chat_templates.default == "é"
+    write_json(model_dir / "tokenizer_config.json", {"chat_template": None})
+    assert open_checkpoint(model_dir).chat_templates == ChatTemplates("a", "a", file)

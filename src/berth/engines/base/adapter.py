@@ -35,6 +35,8 @@ class EngineAdapter(ABC):
         api_key_variable: The environment variable from which the engine reads its API key. A flag
             would show the key in the process list.
         no_progress_flags: Engine flags that turn off the translator's `progress_route`.
+        no_image_flags: Engine flags that turn off a model's image encoder.
+        remote_code_flag: The flag that lets the engine run a checkpoint's own code, if it can.
         failure_causes: Patterns in the engine's log, each with the cause that it suggests.
         bad_input_status: The exit status, if any, with which the engine rejects a model's files.
         capabilities: What the planner and the gateway may assume, in place of the engine's name.
@@ -50,6 +52,8 @@ class EngineAdapter(ABC):
     beams_summary: ClassVar[str]
     api_key_variable: ClassVar[str]
     no_progress_flags: ClassVar[tuple[str, ...]] = ()
+    no_image_flags: ClassVar[tuple[str, ...]] = ()
+    remote_code_flag: ClassVar[str | None] = None
     failure_causes: ClassVar[Mapping[str, str]] = COMMON_CAUSES
     bad_input_status: ClassVar[int | None] = None
     capabilities: ClassVar[EngineCapabilities]
@@ -145,6 +149,10 @@ class EngineAdapter(ABC):
         if template and plan.flags.find(*parser_flags):  # The user has ruled out the tool fallback.
             template = replace(template, supports_tools=True, supports_tool_history=True)
         return self.translator_class(template, served.splits_reasoning, plan.context)
+
+    def takes_images(self, checkpoint: Checkpoint, plan: ReplicaPlan) -> bool:
+        """Return whether the replica reads the images in a chat."""
+        return checkpoint.has_vision and not plan.flags.find(*self.no_image_flags)
 
     def reports_progress(self, plan: ReplicaPlan) -> bool:
         """Return whether the watchdog can see the replica's progress between its responses."""

@@ -132,6 +132,9 @@ class BuiltinAdapter(base.EngineAdapter):
     def describe_install(self, install: EngineInstall) -> str:
         return self.title if "cpu" in install.backends else f"{self.title} under PyTorch"
 
+    def takes_images(self, checkpoint: Checkpoint, plan: ReplicaPlan) -> bool:
+        return False
+
     def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         precision, threads = plan.flags.text("--precision"), pluralize(plan.threads, "thread")
         return f"built-in engine, {precision}, {json.loads(health)['executor']}, {threads}"

@@ -46,6 +46,8 @@ class VllmAdapter(base.EngineAdapter):
     beams_summary = "slow; streamed only at the end, with no stop strings, penalties or logprobs"
     api_key_variable = "VLLM_API_KEY"
     no_progress_flags = ("--disable-log-stats",)
+    no_image_flags = ("--language-model-only",)
+    remote_code_flag = "--trust-remote-code"
     capabilities = base.EngineCapabilities(
         formats=("safetensors",),
         tasks=("text", "embedding"),
