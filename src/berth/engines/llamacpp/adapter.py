@@ -27,6 +27,7 @@ class LlamaCppAdapter(base.EngineAdapter):
     beams_summary = "none"
     api_key_variable = "LLAMA_API_KEY"
     no_progress_flags = ("--no-slots",)
+    no_image_flags = ("--no-mmproj",)
     failure_causes = {"unknown model architecture": _UNKNOWN_MODEL} | COMMON_CAUSES
     capabilities = base.EngineCapabilities(
         formats=("gguf",),

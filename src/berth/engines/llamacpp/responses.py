@@ -39,19 +39,6 @@ def add_running_usage(chunk: Json) -> Json:
     return chunk
 
 
-def remove_output(response: Json) -> Json:
-    """Honor a `max_tokens` of 0, for which llama-server still writes one token."""
-    for choice in response.get("choices") or ():
-        for field in {"message", "delta"} & choice.keys():
-            choice[field] = {"role": "assistant", "content": ""}
-        empty: Json = {"text": "", "logprobs": None, "token_ids": [], "stop_reason": None}
-        choice |= {field: value for field, value in empty.items() if field in choice}
-        choice["finish_reason"] = choice.get("finish_reason") and "length"
-    if usage := response.get("usage"):
-        usage |= {"completion_tokens": 0, "total_tokens": usage["prompt_tokens"]}
-    return response
-
-
 class EchoRewriter:
     """Puts each prompt before the first text of each of its `n` choices."""
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from berth.engines.base import RequestTranslator, TranslatedRequest
+from berth.engines.base.rewrites import remove_output
 from berth.engines.base.tool_fallback import ResponseRewriter
 from berth.engines.base.translate import PostJson, build_openai_body, max_tokens_for, reject_fields
 from berth.engines.llamacpp import options, prefill, responses, tokens
@@ -100,7 +101,7 @@ class LlamaCppTranslator(RequestTranslator):
             else:
                 ignored.append("stream_options.continuous_usage_stats")
         if request.token_limit == 0:
-            translated = translated.with_rewrite(responses.remove_output)
+            translated = translated.with_rewrite(remove_output)
         translated = translated.ignoring([request.get_client_name(name) for name in ignored])
         return _finish_with_engine(request, translated)
 
