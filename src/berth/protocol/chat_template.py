@@ -7,6 +7,7 @@ from typing import Self
 
 from berth.protocol.conversation import ConversationRules, fit_messages, fit_tools
 from berth.protocol.messages import ChatMessage
+from berth.protocol.reasoning import ReasoningFormat
 from berth.protocol.requests import ChatRequest
 from berth.protocol.thinking import EFFORTS, ThinkingControls
 from berth.protocol.tool_calls import history
@@ -44,6 +45,7 @@ class ChatTemplateInfo:
     tool_rules: ConversationRules
     thinking: ThinkingControls
     requires_tool_list: bool = False
+    reasoning_format: ReasoningFormat | None = None
 
     @classmethod
     def from_source(cls, default: str, tool_use: str | None = None) -> Self:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from berth.protocol.chat_template import ChatTemplateInfo
 from berth.protocol.errors import FieldError
 from berth.protocol.messages import ChatMessage
+from berth.protocol.output_parser import OutputParser, OutputSyntax
+from berth.protocol.reasoning import THINK
 from berth.protocol.requests import ChatRequest
 from berth.protocol.structured_output import build_arguments_schema
-from berth.protocol.tool_calls.base import ToolCallParser
-from berth.protocol.tool_calls.formats import FALLBACK_FORMAT
 from berth.utils.validation import Json
 
 ResponseRewriter = Callable[[Json], Json]  # Edits a whole response, or each event of a stream.
@@ -89,9 +89,10 @@ class _ToolCallRewriter:
     """Turns the calls in a response's text into `tool_calls`, with a parser for each choice."""
 
     def __init__(self, request: ChatRequest) -> None:
-        names = [tool["function"]["name"] for tool in request.callable_tools]
-        make_parser = FALLBACK_FORMAT.parser_factory(names, allow_bare=True)
-        self._parsers: dict[int, ToolCallParser] = defaultdict(make_parser)
+        syntax = OutputSyntax(
+            tools=request.callable_tools, allows_bare_calls=True, reasoning_format=THINK
+        )
+        self._parsers: dict[int, OutputParser] = defaultdict(syntax.make_parser)
 
     def __call__(self, response: Json) -> Json:
         for choice in response.get("choices") or ():

@@ -72,7 +72,10 @@ def _parser_flags(served: ServedModelConfig, given: Flags) -> list[str]:
     template, words = served.checkpoint.chat_templates.tool_use, []
     if not given.find("--tool-call-parser"):
         if tool_call_format := detect_format(template):
-            words += ["--tool-call-parser", tool_call_format.name]
+            words += [
+                "--tool-call-parser",
+                tool_call_format.name.replace("mistral_json", "mistral"),
+            ]
         elif "<function=" in template:
             words += ["--tool-call-parser", "qwen3_coder"]
     has_parser = words or given.find("--tool-call-parser")

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from berth.protocol.tool_calls.base import ToolCallParser
-from berth.protocol.tool_calls.formats import FALLBACK_FORMAT
+from berth.protocol.output_parser import OutputParser, OutputSyntax
+from berth.protocol.reasoning import THINK
 from berth.utils.validation import Json
 
 _LOGPROBS_KEYS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -59,10 +59,10 @@ class ReasoningSplitter:
     """Moves `<think>` text into `reasoning_content`, for a vLLM that has no reasoning parser."""
 
     def __init__(self, starts_in_reasoning: bool) -> None:
-        make_parser = FALLBACK_FORMAT.parser_factory(
-            [], split_reasoning=True, starts_in_reasoning=starts_in_reasoning
+        syntax = OutputSyntax(
+            reasoning_format=THINK, split_reasoning=True, starts_in_reasoning=starts_in_reasoning
         )
-        self._parsers: dict[int, ToolCallParser] = defaultdict(make_parser)
+        self._parsers: dict[int, OutputParser] = defaultdict(syntax.make_parser)
 
     def __call__(self, response: Json) -> Json:
         for choice in rename_reasoning(response).get("choices") or ():

@@ -8,7 +8,7 @@ from berth.inference.sampling.grammar_state import GrammarState
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.sampling.policy import Detokenizer
 from berth.inference.sampling.strategy import CompletionOutput, SearchStrategy
-from berth.protocol.tool_calls.base import ParserFactory
+from berth.protocol.output_parser import ParserFactory
 
 # Yields a prompt, and the strategy that decodes from it, for each pass of a decoder.
 DecoderPasses = Generator[tuple[list[int], SearchStrategy], None, Any]

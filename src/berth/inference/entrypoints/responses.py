@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import codecs
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -18,10 +19,10 @@ from berth.inference.sampling.strategy import CompletionOutput
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import FieldError
+from berth.protocol.output_parser import OutputParser
 from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.sse import DONE_EVENT, encode_event
-from berth.protocol.tool_calls.base import THINK_END, ToolCallParser
 from berth.protocol.transcripts import Transcript
 from berth.utils.validation import Json
 
@@ -63,7 +64,7 @@ class ResponseWriter(ABC):
             "model": model,
         }
         self._started_choices: set[int] = set()
-        self._parsers: dict[int, ToolCallParser] = {}  # One for each choice of a chat.
+        self._parsers: dict[int, OutputParser] = {}  # One for each choice of a chat.
         self._prompts: dict[int, _PromptFields] = {}  # For the prompts that have outputs.
         self._once_fields: Json = {}  # These go in the body, or in the next chunk only.
         self._reasoning_choices: set[int] = set()  # Those that have had `reasoning_content`.
@@ -249,17 +250,17 @@ class ChatWriter(ResponseWriter):
         if message.get("reasoning_content"):
             self._reasoning_choices.add(output.choice_index)
         if output.finish_reason and output.choice_index in self._reasoning_choices:
-            self._num_reasoning_tokens += self._count_reasoning_tokens(output.token_ids)
+            self._num_reasoning_tokens += self._count_reasoning_tokens(make_parser(), output)
         return {field: message, "finish_reason": parser.finish_reason(output.finish_reason)}
 
-    def _count_reasoning_tokens(self, token_ids: Sequence[int]) -> int:
+    def _count_reasoning_tokens(self, parser: OutputParser, output: CompletionOutput) -> int:
         """Count the tokens through the tag that ends the reasoning, or all if it never ended."""
-        tag, recent = THINK_END.encode(), b""
-        for count, token_id in enumerate(token_ids, 1):
-            recent = recent[-len(tag) :] + self._tokenizer.token_to_bytes(token_id)
-            if tag in recent:
+        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        for count, token_id in enumerate(output.token_ids, 1):
+            parser.parse_delta(decode(self._tokenizer.token_to_bytes(token_id)), last=False)
+            if parser.has_finished_reasoning:
                 return count
-        return len(token_ids)
+        return len(output.token_ids)
 
 
 def write_embeddings(

@@ -10,9 +10,9 @@ from berth.inference.core.request import EngineRequest
 from berth.inference.core.scheduler import max_new_tokens_in_cache
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.text.chat_template import ChatTemplate
-from berth.inference.text.grammar import OutputConstraint
 from berth.inference.text.prompts import ChatPrompt, FimPrompt, Prompt
 from berth.inference.text.reply import ReplyProcessor
+from berth.inference.text.reply_rules import OutputConstraint
 from berth.inference.text.tokenizer import Tokenizer, check_token_ids
 from berth.protocol.engine_limits import count_blocks
 from berth.protocol.errors import ContextLengthError, FieldError

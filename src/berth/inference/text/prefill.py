@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from berth.protocol.tool_calls.base import THINK_END, THINK_START, ParserFactory, ToolCallParser
+from berth.protocol.output_parser import OutputParser, ParserFactory
+from berth.protocol.reasoning import ReasoningFormat
 from berth.utils.validation import Json
 
 _TEXT_FIELDS = ("reasoning_content", "content")
@@ -16,23 +17,27 @@ class Prefill:
     Attributes:
         in_reasoning: Whether the prompt ends inside a reasoning block.
         text: The open block's text so far, or else the answer's.
+        header: The markup before that answer, in a format whose replies are a series of messages.
     """
 
     in_reasoning: bool = False
     text: str = ""
+    header: str = ""
 
     @classmethod
-    def find(cls, prompt: str, content: str) -> Self:
+    def find(cls, prompt: str, content: str, reasoning: ReasoningFormat) -> Self:
         """Inspect a prompt that ends with `content`, which is empty for a new turn."""
-        if THINK_END in content:
-            return cls(False, content.rpartition(THINK_END)[2].lstrip())
-        if content.lstrip().startswith(THINK_START):
-            return cls(True, content.partition(THINK_START)[2])
-        header = prompt.rstrip().removesuffix(content.strip()).rstrip()
-        return cls(header.endswith(THINK_START), content)
+        start = reasoning.start.strip()
+        if reasoning.end in content and not reasoning.content_starts:
+            return cls(False, content.rpartition(reasoning.end)[2].lstrip())
+        if content.lstrip().startswith(start):
+            return cls(True, content.partition(start)[2])
+        before = prompt.rstrip().removesuffix(content.strip()).rstrip()
+        header = next(filter(before.endswith, reasoning.content_starts), "")
+        return cls(reasoning.is_open(before), content, header)
 
 
-class ContinuationParser(ToolCallParser):
+class ContinuationParser(OutputParser):
     """Parses an output that continues `prefill`, and reports only the new text.
 
     A tool call that the prefill has begun is reported whole, since a part of one is of no use.
@@ -61,6 +66,10 @@ class ContinuationParser(ToolCallParser):
                     calls.append(call)
             delta["tool_calls"], self._calls = calls, []
         return delta
+
+    @property
+    def has_finished_reasoning(self) -> bool:
+        return self._parser.has_finished_reasoning
 
     def finish_reason(self, reason: str | None) -> str | None:
         return self._parser.finish_reason(reason)

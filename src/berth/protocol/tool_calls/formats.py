@@ -1,59 +1,257 @@
-"""The registry of tool-call formats. To support another, define it and add it to `FORMATS`."""
+"""The registry of tool-call formats. To support another, add it to `TOOL_CALL_FORMATS`."""
 
-from berth.protocol.tool_calls.base import THINK_END, THINK_START, ToolCallFormat
-from berth.protocol.tool_calls.json_format import JsonToolCallFormat
+from berth.protocol.tool_calls.base import ToolCallFormat
+from berth.protocol.tool_calls.json_arguments import JsonArguments
+from berth.protocol.tool_calls.literal_arguments import LiteralArguments
+from berth.protocol.tool_calls.tagged_arguments import TaggedArguments
 
-HERMES = JsonToolCallFormat(
+_JSON = JsonArguments()
+_JSON_HEADER = '{"name": "$name", "arguments": '
+
+# These formats have arguments in JSON.
+HERMES = ToolCallFormat(
     name="hermes",
-    template_markers=("<tool_call>", '"arguments"'),
-    special_tokens=("<tool_call>", "</tool_call>"),
     start_marker="<tool_call>",
-    call_prefix='\n{"name": "NAME", "arguments": ',
-    call_suffix="}\n</tool_call>",
+    headers=(f"\n{_JSON_HEADER}",),
+    arguments=_JSON,
+    call_ends=("}\n</tool_call>",),
     separator="\n<tool_call>",
+    prompt_cues=('<tool_call>\n{"name"',),
 )
-LLAMA3_JSON = JsonToolCallFormat(
+LLAMA3_JSON = ToolCallFormat(
     name="llama3_json",
-    template_markers=("ipython", "tools"),
-    special_tokens=("<|python_tag|>",),
+    start_marker="<|python_tag|>",
+    headers=tuple(
+        f'{{{kind}"name": "$name", "{key}": '
+        for kind in ("", '"type": "function", ')
+        for key in ("parameters", "arguments")
+    ),
+    arguments=_JSON,
+    call_ends=("}",),
+    separator="; ",
+    end_tokens=("<|eom_id|>",),
     allows_bare_calls=True,
     one_call_per_message=True,
-    start_marker="<|python_tag|>",
-    call_prefix='{"name": "NAME", "parameters": ',
-    call_suffix="}",
-    separator="; ",
 )
-MISTRAL_JSON = JsonToolCallFormat(
-    name="mistral",
-    template_markers=("[TOOL_CALLS]",),
-    special_tokens=("[TOOL_CALLS]",),
-    requires_short_ids=True,
+MISTRAL_JSON = ToolCallFormat(
+    name="mistral_json",
     start_marker="[TOOL_CALLS]",
     list_start="[",
-    call_prefix='{"name": "NAME", "arguments": ',
-    call_suffix="}",
+    headers=(_JSON_HEADER,),
+    arguments=_JSON,
+    call_ends=("}", ', "id": "$id"}'),
     separator=", ",
     list_end="]",
-)
-MISTRAL_ARGS = JsonToolCallFormat(
-    name="mistral",
-    template_markers=("[TOOL_CALLS]", "[ARGS]"),
-    special_tokens=("[TOOL_CALLS]", "[ARGS]"),
     requires_short_ids=True,
+)
+MISTRAL = ToolCallFormat(
+    name="mistral",
     start_marker="[TOOL_CALLS]",
-    call_prefix="NAME[ARGS]",
+    headers=("$name[ARGS]", "$name[CALL_ID]$id[ARGS]"),
+    arguments=_JSON,
     separator="[TOOL_CALLS]",
+    requires_short_ids=True,
+)
+HARMONY = ToolCallFormat(
+    name="harmony",
+    headers=tuple(
+        f"{address}{kind}<|message|>"
+        for channel in ("<|channel|>commentary", "<|channel|>analysis")
+        for address in (f"{channel} to=functions.$name", f" to=functions.$name{channel}")
+        for kind in (" <|constrain|>json", " json", " code", "")
+    ),
+    arguments=_JSON,
+    separator="<|end|><|start|>assistant",
+    end_tokens=("<|call|>", "<|return|>"),
+)
+DEEPSEEK_V3 = ToolCallFormat(
+    name="deepseek_v3",
+    start_marker="<｜tool▁calls▁begin｜>",
+    headers=("<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n",),
+    arguments=_JSON,
+    call_ends=("\n```<｜tool▁call▁end｜>",),
+    separator="\n",
+    list_end="<｜tool▁calls▁end｜>",
+)
+DEEPSEEK_V31 = ToolCallFormat(
+    name="deepseek_v31",
+    start_marker="<｜tool▁calls▁begin｜>",
+    headers=("<｜tool▁call▁begin｜>$name<｜tool▁sep｜>",),
+    arguments=_JSON,
+    call_ends=("<｜tool▁call▁end｜>",),
+    list_end="<｜tool▁calls▁end｜>",
+)
+KIMI_K2 = ToolCallFormat(
+    name="kimi_k2",
+    start_marker="<|tool_calls_section_begin|>",
+    headers=("<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>",),
+    arguments=_JSON,
+    call_ends=("<|tool_call_end|>",),
+    list_end="<|tool_calls_section_end|>",
+    ends_reasoning=True,
+)
+GRANITE = ToolCallFormat(
+    name="granite",
+    start_marker="<|tool_call|>",
+    list_start="[",
+    headers=(_JSON_HEADER,),
+    arguments=_JSON,
+    call_ends=("}",),
+    separator=", ",
+    list_end="]",
+    prompt_cues=("<|tool_call|>",),
+)
+NEMOTRON_JSON = ToolCallFormat(
+    name="nemotron_json",
+    start_marker="<TOOLCALL>",
+    list_start="[",
+    headers=(_JSON_HEADER,),
+    arguments=_JSON,
+    call_ends=("}",),
+    separator=", ",
+    list_end="]</TOOLCALL>",
+)
+MINIMAX_M1 = ToolCallFormat(
+    name="minimax_m1",
+    start_marker="<tool_calls>",
+    headers=(f"\n{_JSON_HEADER}",),
+    arguments=_JSON,
+    call_ends=("}",),
+    list_end="\n</tool_calls>",
+)
+APERTUS = ToolCallFormat(
+    name="apertus",
+    start_marker="<|tools_prefix|>",
+    list_start="[",
+    headers=('{"$name": ',),
+    arguments=_JSON,
+    call_ends=("}",),
+    separator=", ",
+    list_end="]<|tools_suffix|>",
+)
+COHERE = ToolCallFormat(
+    name="cohere",
+    start_marker="<|START_ACTION|>",
+    list_start="[",
+    headers=('\n    {"tool_call_id": "$id", "tool_name": "$name", "parameters": ',),
+    arguments=_JSON,
+    call_ends=("}",),
+    separator=",",
+    list_end="\n]<|END_ACTION|>",
 )
 
-# The first format that matches a template wins, so the more specific ones come first.
-FORMATS: tuple[ToolCallFormat, ...] = (MISTRAL_ARGS, MISTRAL_JSON, HERMES, LLAMA3_JSON)
+# These formats have a tag for each argument.
+QWEN3_XML = ToolCallFormat(
+    name="qwen3_xml",
+    start_marker="<tool_call>",
+    headers=("\n<function=$name>",),
+    arguments=TaggedArguments(
+        start="<parameter=$key>", end="</parameter>", closing="</function>", padding="\n"
+    ),
+    call_ends=("\n</tool_call>",),
+    separator="\n<tool_call>",
+    may_omit_marker=True,
+    ends_reasoning=True,
+)
+SEED_OSS = ToolCallFormat(
+    name="seed_oss",
+    start_marker="<seed:tool_call>",
+    headers=("\n<function=$name>",),
+    arguments=TaggedArguments(start="<parameter=$key>", end="</parameter>", closing="</function>"),
+    call_ends=("\n</seed:tool_call>",),
+    separator="\n<seed:tool_call>",
+)
+GLM = ToolCallFormat(
+    name="glm",
+    start_marker="<tool_call>",
+    headers=("$name",),
+    arguments=TaggedArguments(
+        start="<arg_key>$key</arg_key><arg_value>",
+        end="</arg_value>",
+        closing="</tool_call>",
+        spacing="",
+    ),
+    separator="<tool_call>",
+    end_tokens=("<|observation|>",),
+)
+MINIMAX_M2 = ToolCallFormat(
+    name="minimax_m2",
+    start_marker="<minimax:tool_call>",
+    headers=('\n<invoke name="$name">',),
+    arguments=TaggedArguments(
+        start='<parameter name="$key">', end="</parameter>", closing="</invoke>"
+    ),
+    list_end="\n</minimax:tool_call>",
+)
+_DSML = TaggedArguments(
+    start='<｜DSML｜parameter name="$key" string="true">',
+    non_string_start='<｜DSML｜parameter name="$key" string="false">',
+    end="</｜DSML｜parameter>",
+    closing="</｜DSML｜invoke>",
+)
+DEEPSEEK_V32 = ToolCallFormat(
+    name="deepseek_v32",
+    start_marker="<｜DSML｜function_calls>",
+    headers=('\n<｜DSML｜invoke name="$name">',),
+    arguments=_DSML,
+    list_end="\n</｜DSML｜function_calls>",
+)
+DEEPSEEK_V4 = ToolCallFormat(
+    name="deepseek_v4",
+    start_marker="<｜DSML｜tool_calls>",
+    headers=('\n<｜DSML｜invoke name="$name">',),
+    arguments=_DSML,
+    list_end="\n</｜DSML｜tool_calls>",
+)
+MUSE = ToolCallFormat(
+    name="muse",
+    headers=(' to=$name<|message|><atem:function_calls>\n<atem:invoke name="$name">',),
+    arguments=TaggedArguments(
+        start='<atem:parameter name="$key">', end="</atem:parameter>", closing="</atem:invoke>"
+    ),
+    call_ends=("\n</atem:function_calls>",),
+    separator="<|eom|><|start|>assistant",
+)
+
+# These formats have literals of their own.
+GEMMA4 = ToolCallFormat(
+    name="gemma4",
+    start_marker="<|tool_call>",
+    headers=("call:$name",),
+    arguments=LiteralArguments(opening="{", assignment=":", closing="}", has_raw_strings=True),
+    call_ends=("<tool_call|>",),
+    separator="<|tool_call>",
+    end_tokens=("<|tool_response>",),
+    ends_reasoning=True,
+)
+LFM2 = ToolCallFormat(
+    name="lfm2",
+    start_marker="<|tool_call_start|>",
+    list_start="[",
+    headers=("$name",),
+    arguments=LiteralArguments(opening="(", assignment="=", closing=")"),
+    separator=", ",
+    list_end="]<|tool_call_end|>",
+    prompt_cues=("List of tools: ",),
+)
+
+TOOL_CALL_FORMATS: tuple[ToolCallFormat, ...] = (
+    *(HERMES, LLAMA3_JSON, MISTRAL_JSON, MISTRAL, HARMONY, DEEPSEEK_V3, DEEPSEEK_V31, KIMI_K2),
+    *(GRANITE, NEMOTRON_JSON, MINIMAX_M1, APERTUS, COHERE),
+    *(QWEN3_XML, SEED_OSS, GLM, MINIMAX_M2, DEEPSEEK_V32, DEEPSEEK_V4, MUSE),
+    *(GEMMA4, LFM2),
+)
 # The format that a model is asked to use when its template has none.
 FALLBACK_FORMAT = HERMES
-# Tokens that the parsers must see, even where a tokenizer would skip them as special.
-SPECIAL_TOKENS = sorted({THINK_START, THINK_END}.union(*(f.special_tokens for f in FORMATS)))
 
 
 def detect_format(template: str) -> ToolCallFormat | None:
     """Return the format of a chat template's tool calls, if it is a known one."""
     source = template.replace("\\", "")  # templates escape quotes inside Jinja strings
-    return next((f for f in FORMATS if all(text in source for text in f.template_markers)), None)
+    markers = {
+        MISTRAL: ("[TOOL_CALLS]", "[ARGS]"),
+        MISTRAL_JSON: ("[TOOL_CALLS]",),
+        HERMES: ("<tool_call>", '"arguments"'),
+        LLAMA3_JSON: ("ipython", "tools"),
+    }
+    return next((f for f, texts in markers.items() if all(t in source for t in texts)), None)

@@ -209,6 +209,4 @@ def _shorten_id(call_id: str) -> str:
 
 
 def _format_call(call: Json) -> str:
-    prefix = FALLBACK_FORMAT.start_marker + FALLBACK_FORMAT.format_prefix(call["function"]["name"])
-    arguments = json.dumps(_parse_arguments(call), ensure_ascii=False)
-    return prefix + arguments + FALLBACK_FORMAT.call_suffix
+    return FALLBACK_FORMAT.write_calls([(call["function"]["name"], _parse_arguments(call))])

@@ -15,11 +15,19 @@ from berth.inference.text.input_processor import InputProcessor
 from berth.protocol.errors import ApiError
 from berth.protocol.parsing import validate_request
 from berth.protocol.requests import ChatRequest
-from berth.protocol.tool_calls.formats import SPECIAL_TOKENS
 from tests.support import checkpoints
 from tests.support.engines import FakeExecutor, make_config, run_requests
 from tests.support.tools import TEMPLATES, TOOLS, WEATHER, closed, tool
 
+SPECIAL_TOKENS = (
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "<|python_tag|>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+)
 VOCAB_SIZE, EOS = 259 + len(SPECIAL_TOKENS), 257
 OSLO, ROME = '{"city": "Oslo"}', '{"city": "R}\\"]"}'
 TWO_CALLS = {
@@ -78,7 +86,7 @@ class ScriptedModel:
         def compute_logits(token_ids):
             generated = token_ids[len(prompt.prompt_token_ids) :]
             row = np.random.default_rng([seed, *generated]).normal(size=VOCAB_SIZE)
-            row[EOS] += 2
+            row[EOS] += 4  # Otherwise one call would follow another until the token limit.
             if script and generated == script_ids[: len(generated)]:
                 row[script_ids[len(generated)]] = 30
             return row
