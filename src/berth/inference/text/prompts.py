@@ -17,6 +17,7 @@ class ChatPrompt:
         add_generation_prompt: Whether the prompt ends by starting a turn of the assistant.
         continue_final_message: Whether the last message is left open instead, and continued.
         split_reasoning: Whether to separate reasoning from content, if the model can think.
+        escape_special_tokens: Whether a control token's name in the conversation is plain text.
     """
 
     messages: Sequence[Json]
@@ -28,6 +29,7 @@ class ChatPrompt:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     split_reasoning: bool = False
+    escape_special_tokens: bool = False
 
     @property
     def allowed_tools(self) -> Sequence[Json]:
