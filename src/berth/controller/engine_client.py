@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from typing import NamedTuple
 
 import aiohttp
@@ -27,6 +27,7 @@ _CONNECT_SECONDS = 10
 _MAX_ERROR_EVENT_BYTES = 1024
 _PROMPT_FIELDS = {ChatRequest.route: "messages", EmbeddingRequest.route: "input"}
 
+_ReplyContext = contextlib.AbstractAsyncContextManager[Reply]
 Payload = bytes | AsyncIterable[bytes]  # JSON, or a recording after a line of JSON
 
 
@@ -93,16 +94,8 @@ class EngineClient(ReplicaClient):
                 return ProbeResponse(response.status, await response.read())
         return None
 
-    @contextlib.asynccontextmanager
-    async def send(
-        self, request: AnyRequest, translated: TranslatedRequest
-    ) -> AsyncIterator[Reply]:
-        body = to_json(translated.body)
-        payload = body if translated.audio is None else encode_recording(body, translated.audio)
-        async with self.post_payload(translated.route or request.route, payload) as reply:
-            if translated.read_stream and not isinstance(reply.body, bytes):
-                reply = Reply(await translated.read_stream(reply.body))
-            yield rewrite_reply(reply, request, translated)
+    def send(self, request: AnyRequest, translated: TranslatedRequest) -> _ReplyContext:
+        return send_translated(self.post_payload, request, translated)
 
     @contextlib.asynccontextmanager
     async def post_payload(self, route: str, payload: Payload) -> AsyncIterator[Reply]:
@@ -196,6 +189,33 @@ class EngineClient(ReplicaClient):
             yield DONE_EVENT
         elif not (last.endswith(DONE_EVENT) or b'data: {"error"' in last[-_MAX_ERROR_EVENT_BYTES:]):
             raise EngineUnavailable
+
+
+@contextlib.asynccontextmanager
+async def send_translated(
+    post_payload: Callable[[str, Payload], _ReplyContext],
+    request: AnyRequest,
+    translated: TranslatedRequest,
+) -> AsyncIterator[Reply]:
+    """Send a translated request to one replica, and yield the reply that `request` expects."""
+    route, body = translated.route or request.route, to_json(translated.body)
+    payload = body if translated.audio is None else encode_recording(body, translated.audio)
+    async with contextlib.AsyncExitStack() as connection:
+
+        async def resend(other_body: Json, delay_seconds: float) -> AsyncIterator[bytes]:
+            await connection.aclose()
+            await asyncio.sleep(delay_seconds)
+            other = await connection.enter_async_context(post_payload(route, to_json(other_body)))
+            if isinstance(other.body, bytes):
+                error = (parse_json_object(other.body) or {}).get("error") or {}
+                status = other.status if other.status >= 400 else 502
+                raise ApiError(f"The engine says: {error.get('message')}", status=status)
+            return other.body
+
+        reply = await connection.enter_async_context(post_payload(route, payload))
+        if translated.read_stream and not isinstance(reply.body, bytes):
+            reply = Reply(await translated.read_stream(reply.body, resend))
+        yield rewrite_reply(reply, request, translated)
 
 
 async def receive_payload(route: str, chunks: AsyncIterable[bytes]) -> Payload:

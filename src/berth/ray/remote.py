@@ -10,7 +10,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from berth.controller.engine_client import EngineClient, EngineUnavailable
+from berth.controller.engine_client import EngineClient, EngineUnavailable, Payload, send_translated
 from berth.controller.handle import ReplicaClient, ReplicaFailure, ReplicaHandle, ReplicaStatus
 from berth.engines.base import ReplicaPlan, RequestTranslator, TranslatedRequest
 from berth.protocol.reply import AnyRequest, Reply
@@ -46,10 +46,13 @@ class RemoteClient(ReplicaClient):
         self._replica_id = replica_id
         self._node_watches: set[asyncio.Task[None]] = set()
 
-    @contextlib.asynccontextmanager
-    async def send(
+    def send(
         self, request: AnyRequest, translated: TranslatedRequest
-    ) -> AsyncIterator[Reply]:
+    ) -> contextlib.AbstractAsyncContextManager[Reply]:
+        return send_translated(self._post_payload, request, translated)
+
+    @contextlib.asynccontextmanager
+    async def _post_payload(self, route: str, payload: Payload) -> AsyncIterator[Reply]:
         call: Any = self._handle.remote(replica_id=self._replica_id)
         try:
             async with asyncio.timeout(_ADMIT_TIMEOUT_SECONDS):
@@ -65,7 +68,7 @@ class RemoteClient(ReplicaClient):
         self._node_watches.add(watch)
         watch.add_done_callback(self._node_watches.discard)
         try:
-            async with client.send(request, translated) as reply:
+            async with client.post_payload(route, payload) as reply:
                 if reply.status == 502:  # The proxy has lost its engine.
                     raise EngineUnavailable
                 yield reply

@@ -216,5 +216,5 @@ def test_a_stop_string_is_found_across_chunks_of_one_field(deltas, message):
             yield encode_event(json.dumps({"choices": [{"index": 0, "delta": delta}]}).encode())
 
     reader = ChatStreamReader(["<end>"], includes_stop=False, includes_usage=True, joins=True)
-    (choice,) = json.loads(asyncio.run(reader(stream())))["choices"]
+    (choice,) = json.loads(asyncio.run(reader(stream(), None)))["choices"]
     assert choice["message"] == {"role": "assistant"} | message

@@ -24,6 +24,8 @@ from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
 from berth.utils.validation import Json
 
 PostJson = Callable[[str, Json], Awaitable[Json]]  # Posts a body to a route of the same model.
+# Closes a request's stream, waits for some seconds, and returns the stream of another body.
+ResendJson = Callable[[Json, float], Awaitable[AsyncIterator[bytes]]]
 _DEFAULT_COMPLETION_TOKENS = 16
 _REQUEST_TYPES = (
     *(ChatRequest, CompletionRequest, EmbeddingRequest, SpeechRequest),
@@ -48,8 +50,8 @@ class TranslatedRequest:
         prepare: Finishes a translation that must first ask the engine something, such as a text's
             tokens. If it is set, `body` is unused.
         ignored_fields: The fields that will have no effect, as the client spelled them.
-        read_stream: Reads the engine's stream before `rewrite` does, to end it early or to join it
-            into a whole response.
+        read_stream: Reads the engine's stream before `rewrite` does, to end it early, to send
+            another request in its place, or to join it into a whole response.
     """
 
     body: Json
@@ -60,7 +62,7 @@ class TranslatedRequest:
     prepare: Callable[[PostJson], Awaitable["TranslatedRequest"]] | None = None
     ignored_fields: tuple[str, ...] = ()
     read_stream: (
-        Callable[[AsyncIterator[bytes]], Awaitable[bytes | AsyncIterator[bytes]]] | None
+        Callable[[AsyncIterator[bytes], ResendJson], Awaitable[bytes | AsyncIterator[bytes]]] | None
     ) = None
 
     def with_rewrite(self, rewrite: ResponseRewriter) -> Self:

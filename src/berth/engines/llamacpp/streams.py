@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from pydantic_core import from_json, to_json
 
+from berth.engines.base.translate import ResendJson
 from berth.engines.llamacpp.responses import build_usage
 from berth.protocol.errors import ApiError
 from berth.protocol.sse import DONE_EVENT, encode_event, parse_events
@@ -34,7 +35,9 @@ class ChatStreamReader:
     includes_usage: bool
     joins: bool
 
-    async def __call__(self, stream: AsyncIterator[bytes]) -> bytes | AsyncIterator[bytes]:
+    async def __call__(
+        self, stream: AsyncIterator[bytes], resend: ResendJson
+    ) -> bytes | AsyncIterator[bytes]:
         chunks = self._cut(_decode(stream)) if self.stop else _decode(stream)
         return to_json(await _join(chunks)) if self.joins else _encode(chunks)
 
