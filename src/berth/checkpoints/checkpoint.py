@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, field_validator
 
+from berth.checkpoints.control_tokens import NO_CONTROL_TOKENS, ControlTokens
 from berth.checkpoints.encoders import EmbeddingPrompts
 from berth.checkpoints.hub import HubRepository
 from berth.checkpoints.remote_code import RemoteCode
@@ -65,6 +66,7 @@ class Checkpoint(ABC):
         shape: The sizes that memory estimates are made from.
         shape_source: A phrase that names what `shape` was read from.
         chat_templates: The source text of the model's chat templates.
+        control_tokens: The tokens that give a chat's prompt its structure.
         embedding_prompts: The prompts of a sentence-transformers model.
         repository: The hub repository, or None for a local model.
         projector: The multimodal projector of a GGUF model, if it has one.
@@ -79,6 +81,7 @@ class Checkpoint(ABC):
     shape: ModelShape = field(repr=False)
     shape_source: str = CONFIG_FILE
     chat_templates: ChatTemplates = field(default=ChatTemplates(), repr=False)
+    control_tokens: ControlTokens = field(default=NO_CONTROL_TOKENS, repr=False)
     embedding_prompts: EmbeddingPrompts = field(default_factory=EmbeddingPrompts, repr=False)
     repository: HubRepository | None = None
     projector: Path | None = None

@@ -83,6 +83,7 @@ class GgufCheckpoint(Checkpoint):
             shape=shape,
             shape_source=f"the header of {path.name}",
             chat_templates=ChatTemplates.from_named(templates, path.name),
+            control_tokens=headers[0].control_tokens,
             repository=repository,
             projector=projector_file.path if projector_file else None,
             has_vision=bool(projector_file) and _encodes_images(headers[-1]),

@@ -9,6 +9,7 @@ import struct
 from dataclasses import dataclass
 from typing import IO, Any
 
+from berth.checkpoints.control_tokens import NO_CONTROL_TOKENS, ControlTokens
 from berth.utils.units import MIB, round_up
 
 # GGUF's value types. Each scalar type is mapped to its `struct` format.
@@ -17,6 +18,8 @@ _STRING, _ARRAY = 8, 9
 _MAX_HEADER_BYTES = 256 * MIB
 _MAX_KEPT_ITEMS = 4096  # An array with an item for each layer is kept, and a vocabulary is not.
 _MAX_ENTRIES = 2**18
+_MAX_VOCABULARY_ITEMS = 2**21
+_VOCABULARY_KEYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class GgufHeader:
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensorInfo]
     has_data: bool
+    control_tokens: ControlTokens = NO_CONTROL_TOKENS
 
 
 class _ValueReader:
@@ -69,9 +73,11 @@ class _ValueReader:
         return struct.unpack(f"<{code}", self.read_bytes(struct.calcsize(f"<{code}")))[0]
 
     def read_string(self) -> str:
-        return self.read_bytes(self.read_scalar("Q")).decode(errors="replace")
+        return self.read_bytes(int.from_bytes(self.read_bytes(8), "little")).decode(
+            errors="replace"
+        )
 
-    def read_value(self, value_type: int) -> Any:
+    def read_value(self, value_type: int, max_items: int = _MAX_KEPT_ITEMS) -> Any:
         if value_type == _STRING:
             return self.read_string()
         if value_type in _SCALAR_FORMATS:
@@ -83,8 +89,11 @@ class _ValueReader:
             raise ValueError(f"its header has an array of type {item_type}")
         item_bytes = struct.calcsize(f"<{_SCALAR_FORMATS.get(item_type, 'Q')}")
         self._check_available(count * item_bytes)
-        if count <= _MAX_KEPT_ITEMS:
-            return [self.read_value(item_type) for _ in range(count)]
+        if count <= max_items and item_type == _STRING:
+            return [self.read_string() for _ in range(count)]
+        if count <= max_items:
+            data = self.read_bytes(count * item_bytes)
+            return list(struct.unpack(f"<{count}{_SCALAR_FORMATS[item_type]}", data))
         if item_type == _STRING:
             for _ in range(count):
                 self.read_bytes(int.from_bytes(self.read_bytes(8), "little"))
@@ -103,9 +112,7 @@ def read_header(file: IO[bytes], file_bytes: int) -> GgufHeader:
     num_tensors, num_keys = reader.read_scalar("Q"), reader.read_scalar("Q")
     if max(num_tensors, num_keys) > _MAX_ENTRIES:
         raise ValueError(f"its header claims {num_tensors} tensors and {num_keys} keys")
-    metadata = {
-        reader.read_string(): reader.read_value(reader.read_scalar("I")) for _ in range(num_keys)
-    }
+    metadata, control_tokens = _read_metadata(reader, num_keys)
 
     entries = []
     for _ in range(num_tensors):
@@ -124,7 +131,21 @@ def read_header(file: IO[bytes], file_bytes: int) -> GgufHeader:
         raise ValueError(f"{needed_bytes - data_bytes:,} bytes of its weights are missing")
     if needed_bytes > 2**50:
         raise ValueError(f"its header claims {needed_bytes:,} bytes of weights")
-    return GgufHeader(metadata, tensors, has_data=data_bytes >= needed_bytes or not entries)
+    has_data = data_bytes >= needed_bytes or not entries
+    return GgufHeader(metadata, tensors, has_data, control_tokens)
+
+
+def _read_metadata(reader: _ValueReader, num_keys: int) -> tuple[dict[str, Any], ControlTokens]:
+    """Read the key-values. Of a large vocabulary, only the control tokens are kept."""
+    metadata, vocabulary = {}, {key: list[Any]() for key in _VOCABULARY_KEYS}
+    for _ in range(num_keys):
+        key = reader.read_string()
+        max_items = _MAX_VOCABULARY_ITEMS if key in vocabulary else _MAX_KEPT_ITEMS
+        value = metadata[key] = reader.read_value(reader.read_scalar("I"), max_items)
+        if key in vocabulary and isinstance(value, list):
+            vocabulary[key] = value
+            metadata[key] = value if len(value) <= _MAX_KEPT_ITEMS else range(len(value))
+    return metadata, ControlTokens.from_gguf(*vocabulary.values())
 
 
 def _measure_tensors(

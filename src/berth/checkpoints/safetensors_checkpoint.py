@@ -13,6 +13,7 @@ from berth.checkpoints import encoders, templates
 from berth.checkpoints import safetensors_files as shards
 from berth.checkpoints.checkpoint import CONFIG_FILE, Checkpoint, DenseTensor, GenerationDefaults
 from berth.checkpoints.config_shape import refine_shape, shape_from_config
+from berth.checkpoints.control_tokens import NO_CONTROL_TOKENS, TOKENIZER_FILE, read_control_tokens
 from berth.checkpoints.hub import MAX_PARALLEL_READS, HubRepository
 from berth.checkpoints.remote_code import RemoteCode, find_remote_code
 from berth.errors import BerthError, InputError
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 GENERATION_FILE = "generation_config.json"
-TOKENIZER_FILE = "tokenizer.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _VISION_KEYS = (
@@ -60,6 +60,7 @@ class SafetensorsCheckpoint(Checkpoint):
             repository.fetch_optional([GENERATION_FILE] if is_whisper else encoders.SENTENCE_FILES)
         has_modules = (folder / encoders.MODULES_FILE).exists()
         shape_source, chat_templates, warnings = CONFIG_FILE, templates.ChatTemplates(), []
+        control_tokens = NO_CONTROL_TOKENS
         if is_whisper:
             config["alignment_heads"] = encoders.read_alignment_heads(folder / GENERATION_FILE)
             dims = validate_file(encoders.WhisperDimensions, config, config_path)
@@ -77,6 +78,7 @@ class SafetensorsCheckpoint(Checkpoint):
             if repository:
                 repository.fetch_optional(templates.FILES)
             chat_templates = templates.read_templates(folder)
+            control_tokens = read_control_tokens(folder, repository)
         embedding_prompts = encoders.read_embedding_prompts(folder, warnings)
         return cls(
             path=folder,
@@ -84,6 +86,7 @@ class SafetensorsCheckpoint(Checkpoint):
             shape=shape,
             shape_source=shape_source,
             chat_templates=chat_templates,
+            control_tokens=control_tokens,
             embedding_prompts=embedding_prompts,
             repository=repository,
             has_vision=_has_vision(config),

@@ -80,6 +80,7 @@ def resolve_settings(
         ray_options=config.ray_options,
         splits_reasoning=config.splits_reasoning,
         truncates_embeddings=config.truncate_embeddings,
+        escapes_special_tokens=config.escape_special_tokens,
         is_pinned=config.pinned,
         idle_seconds=config.idle_seconds,
     )

@@ -148,7 +148,13 @@ class EngineAdapter(ABC):
         parser_flags = set(self.flag_table_class.template_flags).difference(TEMPLATE_FLAGS)
         if template and plan.flags.find(*parser_flags):  # The user has ruled out the tool fallback.
             template = replace(template, supports_tools=True, supports_tool_history=True)
-        return self.translator_class(template, served.splits_reasoning, plan.context)
+        return self.translator_class(
+            template,
+            served.splits_reasoning,
+            plan.context,
+            control_tokens=served.checkpoint.control_tokens,
+            escapes_special_tokens=served.escapes_special_tokens,
+        )
 
     def takes_images(self, checkpoint: Checkpoint, plan: ReplicaPlan) -> bool:
         """Return whether the replica reads the images in a chat."""

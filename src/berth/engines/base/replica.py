@@ -125,6 +125,7 @@ class ServedModelConfig:
     ray_options: RayOptions
     splits_reasoning: bool = False
     truncates_embeddings: bool = False
+    escapes_special_tokens: bool = False
     is_pinned: bool = False
     idle_seconds: float | None = None
     template: ChatTemplateInfo | None = None  # None if the chat template is missing or unknown.

@@ -37,6 +37,8 @@ class BuiltinTranslator(base.RequestTranslator):
     The engine itself fits messages to the chat template, and describes tools if that cannot.
     """
 
+    escapes_in_engine = True
+
     def validate(self, request: GenerationRequest) -> None:
         if isinstance(request, ChatRequest):
             request.check_text_only()
