@@ -10,6 +10,8 @@ from berth.protocol.output_parser import OutputParser, OutputSyntax
 from berth.protocol.reasoning import THINK
 from berth.protocol.requests import ChatRequest
 from berth.protocol.structured_output import build_arguments_schema
+from berth.protocol.tool_calls.base import ToolCallFormat
+from berth.protocol.tool_calls.formats import FALLBACK_FORMAT
 from berth.utils.validation import Json
 
 ResponseRewriter = Callable[[Json], Json]  # Edits a whole response, or each event of a stream.
@@ -21,15 +23,20 @@ def apply_tool_fallback(
 ) -> tuple[ChatRequest, ResponseRewriter | None]:
     """Return the request to send, and a parser if the engine will return calls as text."""
     if template and template.needs_tool_fallback(request):
-        parser = _ToolCallRewriter(request) if request.callable_tools else None
+        parser = ToolCallRewriter(request) if request.callable_tools else None
         return _inline_tools(request, template), parser
     if request.tools and not request.callable_tools:
         return request.model_copy(update={"tools": []}), None
     if request.requires_tool_call and not request.allows_parallel_calls:
         # Unconstrained, the engines let the model write any amount of text and never call.
-        update = {"tool_choice": "none", "response_format": _single_call_format(request)}
-        return request.model_copy(update=update), _ToolCallRewriter(request)
+        return force_call_by_schema(request)
     return request, None
+
+
+def force_call_by_schema(request: ChatRequest) -> tuple[ChatRequest, ResponseRewriter]:
+    """Ask for exactly one call as a JSON answer, and return the parser for that answer."""
+    update = {"tool_choice": "none", "response_format": _single_call_format(request)}
+    return request.model_copy(update=update), ToolCallRewriter(request)
 
 
 def _inline_tools(request: ChatRequest, template: ChatTemplateInfo) -> ChatRequest:
@@ -85,12 +92,15 @@ def _relocate_refs(schema: object, prefix: str) -> object:
     return relocated
 
 
-class _ToolCallRewriter:
+class ToolCallRewriter:
     """Turns the calls in a response's text into `tool_calls`, with a parser for each choice."""
 
-    def __init__(self, request: ChatRequest) -> None:
+    def __init__(self, request: ChatRequest, call_format: ToolCallFormat = FALLBACK_FORMAT) -> None:
         syntax = OutputSyntax(
-            tools=request.callable_tools, allows_bare_calls=True, reasoning_format=THINK
+            tool_call_format=call_format,
+            tools=request.callable_tools,
+            allows_bare_calls=True,
+            reasoning_format=THINK,
         )
         self._parsers: dict[int, OutputParser] = defaultdict(syntax.make_parser)
 
