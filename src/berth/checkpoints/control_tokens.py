@@ -18,10 +18,12 @@ from berth.utils.validation import Json
 TOKENIZER_FILE = "tokenizer.json"
 _GGUF_UNKNOWN, _GGUF_CONTROL, _GGUF_USER_DEFINED = 2, 3, 4
 _MAX_TOKEN_CHARS = 128
-_MARKUP = re.compile(r"[<\[\u25c1]\S*[^\s<>\[\]]\S*[>\]\u25b7]")
+# Markup has a bracket or a bar at each end, and some other character.
+_MARKUP = re.compile(r"[<>\[\]|\uff5c\u25c1](?=.*[^\s<>\[\]|]).*[<>\[\]|\uff5c\u25b7]")
+_CONTROL_BY_NAME = re.compile(r"<[|\uff5c]\S+>|<\w+\|>|<(/s|eos|EOT|end_of_\w+)>")
 # Gemma's vocabulary has these as added tokens, and they are part of ordinary text.
 _HTML_TAG = re.compile(
-    r"</?(a|b|i|u|s|p|em|strong|sub|sup|code|pre|br|hr|h[1-6]|div|span|img|ul|ol|li|blockquote"
+    r"</?(a|b|i|u|p|em|strong|sub|sup|code|pre|br|hr|h[1-6]|div|span|img|ul|ol|li|blockquote"
     r"|table|caption|thead|tbody|tfoot|tr|th|td|html|head|body)>"
 )
 _VOCABULARY_START = re.compile(rb'"model"\s*:\s*\{')
@@ -36,13 +38,11 @@ class ControlTokens:
     added token that is a word, a run of spaces or an HTML tag is not a control token.
 
     Attributes:
-        special: The tokens that are marked as special, which a reply's text never has.
-        markup: The others.
+        texts: The tokens, as a text would spell them.
         normalizer: The tokenizer's normalizer as JSON, if it runs before a control token is found.
     """
 
-    special: frozenset[str] = frozenset()
-    markup: frozenset[str] = frozenset()
+    texts: frozenset[str] = frozenset()
     normalizer: str | None = None
 
     @classmethod
@@ -51,24 +51,21 @@ class ControlTokens:
         added = [e for e in entries if isinstance(e, dict) and isinstance(e.get("content"), str)]
         added = [e for e in added if _is_control(e["content"], bool(e.get("special")))]
         is_normalized = _changes_letters(normalizer) and any(e.get("normalized") for e in added)
-        return cls(
-            frozenset(e["content"] for e in added if e.get("special")),
-            frozenset(e["content"] for e in added if not e.get("special")),
-            json.dumps(normalizer) if is_normalized else None,
-        )
+        texts = frozenset(e["content"] for e in added)
+        return cls(texts, json.dumps(normalizer) if is_normalized else None)
 
     @classmethod
     def from_gguf(cls, tokens: Sequence[Any], token_types: Sequence[Any]) -> Self:
-        """Read the arrays `tokenizer.ggml.tokens` and `tokenizer.ggml.token_type`."""
+        """Read the arrays `tokenizer.ggml.tokens` and `tokenizer.ggml.token_type`.
+
+        llama.cpp reads names such as `<|im_end|>` as control tokens even if the file does not.
+        """
         return cls.from_added_tokens(
             {"content": token, "special": kind != _GGUF_USER_DEFINED}
             for token, kind in zip(tokens, token_types, strict=False)
             if kind in (_GGUF_UNKNOWN, _GGUF_CONTROL, _GGUF_USER_DEFINED)
+            or (isinstance(token, str) and token[:1] == "<" and _CONTROL_BY_NAME.fullmatch(token))
         )
-
-    @property
-    def texts(self) -> frozenset[str]:
-        return self.special | self.markup
 
     def load_normalizer(self) -> Callable[[str], str] | None:
         """Return the function that the tokenizer applies before it looks for these tokens."""

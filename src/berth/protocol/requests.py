@@ -293,6 +293,8 @@ class ChatRequest(GenerationRequest):
     enable_thinking: bool | None = None
     split_reasoning: bool | None = None
     """Return the model's reasoning in `reasoning_content`, as `--split-reasoning` always does."""
+    escape_special_tokens: bool | None = None
+    """Read a special token's name in a message as plain text, and not as that token."""
     continue_final_message: bool | None = None
     """Continue the last message instead of starting a new turn."""
     add_generation_prompt: bool | None = None

@@ -6,15 +6,18 @@ would be wrong without it, or else reported to the client as ignored.
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from berth.audio.recording import Recording
 from berth.checkpoints.control_tokens import NO_CONTROL_TOKENS, ControlTokens
+from berth.engines.base.escaping import WORD_JOINER, JoinerRemover, escape_chat
 from berth.engines.base.legacy_functions import rewrite_as_function_call
 from berth.engines.base.tool_fallback import TOOL_FIELDS, ResponseRewriter, apply_tool_fallback
 from berth.protocol.chat_template import ChatTemplateInfo, adapt_to_template
 from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError
+from berth.protocol.escaping import TokenEscaper
 from berth.protocol.fields import TolerantModel, TolerantT, is_mixed_prompt
 from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.protocol.sampling_fields import STANDARD_RANGES, UNLIMITED_TOKENS
@@ -98,6 +101,7 @@ class RequestTranslator:
         closes_after_stream: The engine may close a connection after a stream without saying so. A
             request that loses its connection is therefore sent again before it counts as a failure.
         takes_mixed_prompts: The engine reads a prompt that has both token ids and texts.
+        escapes_in_engine: The engine honors `escape_special_tokens` itself.
         template: The model's chat template. It is None if the model has none, or if the user's
             flags replace it.
         splits_reasoning: The model's reasoning is returned apart from its answer.
@@ -111,6 +115,7 @@ class RequestTranslator:
     passed_fields: ClassVar[frozenset[str]] = frozenset()
     closes_after_stream: ClassVar[bool] = False
     takes_mixed_prompts: ClassVar[bool] = False
+    escapes_in_engine: ClassVar[bool] = False
     template: ChatTemplateInfo | None = None
     splits_reasoning: bool = False
     context: int = 0
@@ -124,6 +129,9 @@ class RequestTranslator:
             request, request.prompt if isinstance(request, CompletionRequest) else ()
         )
         self.validate(request)
+        remove_joiners = None
+        if isinstance(request, ChatRequest):
+            request, remove_joiners = self._escape_chat(request)
         request, passed = self._take_passed_fields(request)
         if request.stream_options.include_obfuscation:
             request = request.ignoring("stream_options.include_obfuscation")
@@ -131,7 +139,11 @@ class RequestTranslator:
         if isinstance(request, ChatRequest):
             is_legacy = request.uses_legacy_functions
             request, parse_tool_calls = self.adapt_chat(request)
-            rewrites = [parse_tool_calls, rewrite_as_function_call if is_legacy else None]
+            rewrites = [
+                parse_tool_calls,
+                remove_joiners,
+                rewrite_as_function_call if is_legacy else None,
+            ]
         translated = self.build_engine_request(request, passed)
         for rewrite in filter(None, rewrites):
             translated = translated.with_rewrite(rewrite)
@@ -149,7 +161,7 @@ class RequestTranslator:
         self._check_prompts(request, [request.prompt])
         if request.chat:
             self.validate(request.chat)
-            chat, _ = self.adapt_chat(request.chat)
+            chat, _ = self.adapt_chat(self._escape_chat(request.chat)[0])
             request, ignored = request.model_copy(update={"chat": chat}), chat.list_ignored_fields()
         return self.build_tokenize_request(request).ignoring(ignored)
 
@@ -182,6 +194,25 @@ class RequestTranslator:
 
     def build_detokenize_request(self, request: DetokenizeRequest) -> TranslatedRequest:
         return TranslatedRequest(request.model_dump(exclude_unset=True))
+
+    def _escape_chat(self, request: ChatRequest) -> tuple[ChatRequest, ResponseRewriter | None]:
+        """Escape a chat, if the operator or the client asks. Also return what its reply needs.
+
+        This comes before any other change, so that the markers that Berth adds stay intact.
+        """
+        if self.escapes_special_tokens and not request.escape_special_tokens:
+            if request.escape_special_tokens is False:
+                request = request.ignoring("escape_special_tokens")
+            request = request.model_copy(update={"escape_special_tokens": True})
+        if self.escapes_in_engine or not request.escape_special_tokens:
+            return request, None
+        escaped = escape_chat(request, self._escaper)
+        return escaped, None if escaped is request else JoinerRemover(self.control_tokens.texts)
+
+    @cached_property
+    def _escaper(self) -> TokenEscaper:
+        tokens = self.control_tokens
+        return TokenEscaper(tokens.texts, WORD_JOINER, tokens.load_normalizer())
 
     def _check_prompts(self, request: TolerantModel, prompts: Sequence[object]) -> None:
         if not self.takes_mixed_prompts and any(map(is_mixed_prompt, prompts)):
@@ -253,7 +284,7 @@ def build_openai_body(request: GenerationRequest) -> Json:
     """Write a request in the fields that OpenAI-compatible servers share, without beam search."""
     omitted = {"num_beams", "beam_width", "beam_size", "use_beam_search", "best_of", "suffix"}
     omitted |= {"length_penalty", "early_stopping", "max_completion_tokens"}
-    omitted |= {"fill_in_middle", "input_extra", "split_reasoning"}
+    omitted |= {"fill_in_middle", "input_extra", "split_reasoning", "escape_special_tokens"}
     if not request.stream:
         omitted.add("stream_options")
     if isinstance(request, ChatRequest) and not request.tools:

@@ -189,6 +189,7 @@ def _make_chat_prompt(request: ChatRequest) -> ChatPrompt:
         add_generation_prompt=request.add_generation_prompt is not False,
         continue_final_message=bool(request.continue_final_message),
         split_reasoning=bool(request.split_reasoning),
+        escape_special_tokens=bool(request.escape_special_tokens),
     )
 
 

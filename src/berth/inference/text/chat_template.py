@@ -9,8 +9,8 @@ from berth.checkpoints.template_sandbox import TemplateError, TemplateSandbox
 from berth.checkpoints.templates import ChatTemplates
 from berth.protocol.chat_template import ChatTemplateInfo
 from berth.protocol.errors import FieldError, shorten
+from berth.protocol.reasoning import THINK
 from berth.protocol.template_probe import probe_template
-from berth.protocol.tool_calls.base import THINK_END, THINK_START
 from berth.utils.validation import Json
 
 logger = logging.getLogger(__name__)
@@ -71,23 +71,28 @@ class ChatTemplate:
             problem = "cannot continue a message that has tool calls. Send their results instead."
             raise FieldError("continue_final_message", problem)
         text, marker = last.get("content") or "", f"END{secrets.token_hex(8)}"
-        marked = [*earlier, last | {"content": f"{text}{marker} "}]
-        rendered = self._render(marked, variables | {"add_generation_prompt": False}, tools)
-        prompt, found, rest = rendered.rpartition(marker)
+        reasoning = self.info.reasoning_format or THINK
+        start = reasoning.start.strip()
+        has_thought = text.lstrip().startswith(start)
         is_answer = last["role"] == "assistant" and bool(earlier)
-        is_thinking = text.lstrip().startswith(THINK_START) and THINK_END not in text
-        if found and text.strip() in prompt and not (is_answer and is_thinking):
-            if rest.startswith(" "):
-                return prompt
-            # The template trims messages. The line breaks before an empty one belong to its header.
-            return prompt.rstrip() if text.strip() else prompt.rstrip(" ")
+        # A template puts an empty block before an unfinished thought, or a header before any.
+        is_rewritten = has_thought and (reasoning.end not in text or reasoning.content_starts)
+        if not (is_answer and is_rewritten):
+            marked = [*earlier, last | {"content": f"{text}{marker} "}]
+            rendered = self._render(marked, variables | {"add_generation_prompt": False}, tools)
+            prompt, found, rest = rendered.rpartition(marker)
+            if found and text.strip() in prompt:
+                if rest.startswith(" "):
+                    return prompt
+                # The template trims messages. Line breaks before an empty one belong to its header.
+                return prompt.rstrip() if text.strip() else prompt.rstrip(" ")
         if not is_answer:
             problem = "cannot continue the last message, because the chat template leaves it out."
             raise FieldError("continue_final_message", problem)
-        # Templates remove the thoughts in a message, or put an empty block before unfinished ones.
+        # The template would change the text, so the text follows the start of a new turn.
         prompt = self._render(earlier, variables | {"add_generation_prompt": True}, tools)
-        if text.lstrip().startswith(THINK_START) and prompt.rstrip().endswith(THINK_START):
-            prompt = prompt.rstrip().removesuffix(THINK_START)
+        if has_thought and reasoning.is_open(prompt):
+            prompt = prompt.rstrip().removesuffix(start)
         return prompt + text
 
     def _render(self, messages: Sequence[Json], variables: Json, tools: Sequence[Json]) -> str:

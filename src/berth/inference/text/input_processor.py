@@ -13,9 +13,10 @@ from berth.inference.text.chat_template import ChatTemplate
 from berth.inference.text.prompts import ChatPrompt, FimPrompt, Prompt
 from berth.inference.text.reply import ReplyProcessor
 from berth.inference.text.reply_rules import OutputConstraint
-from berth.inference.text.tokenizer import Tokenizer, check_token_ids
+from berth.inference.text.tokenizer import ESCAPE_MARK, Tokenizer, check_token_ids
 from berth.protocol.engine_limits import count_blocks
 from berth.protocol.errors import ContextLengthError, FieldError
+from berth.protocol.escaping import TokenEscaper
 from berth.protocol.fill_in_middle import find_fim_format, no_fim_tokens_error
 from berth.protocol.sampling_fields import resolve_beam_width
 
@@ -33,6 +34,8 @@ class InputProcessor:
         self._config, self.vocab_size = config, vocab_size
         self.tokenizer = tokenizer = Tokenizer(checkpoint.tokenizer())
         self._template = ChatTemplate(checkpoint.chat_templates, checkpoint.special_tokens)
+        control = checkpoint.control_tokens
+        self._escaper = TokenEscaper(control.texts, ESCAPE_MARK, control.load_normalizer())
         self._defaults = checkpoint.generation_defaults
 
         self._eos_ids = {i for i in self._defaults.eos_token_id if 0 <= i < vocab_size}
@@ -87,11 +90,26 @@ class InputProcessor:
             yield index, self._make_request(prompt, params, salt)
 
     def render_chat(self, chat: ChatPrompt) -> str:
-        """Return a conversation's prompt. It has its special tokens, so none need be added."""
+        """Return a conversation's prompt. It has its special tokens, so none need be added.
+
+        The prompt of an escaped chat may have `ESCAPE_MARK`, which the tokenizer removes.
+        """
+        return self._render_escaped(self._escape_messages(chat))
+
+    def _escape_messages(self, chat: ChatPrompt) -> ChatPrompt:
+        if not chat.escape_special_tokens:
+            return chat
+        return replace(chat, messages=self._escaper.escape_messages(chat.messages))
+
+    def _render_escaped(self, chat: ChatPrompt) -> str:
+        """Tools are escaped only here, since the grammar and the parser need them as they are."""
+        variables, tools = chat.template_kwargs, list(chat.tools) if chat.allowed_tools else []
+        if chat.escape_special_tokens:
+            variables, tools = self._escaper.escape_value([variables, tools])
         return self._template.render(
             chat.messages,
-            chat.template_kwargs,
-            chat.tools if chat.allowed_tools else (),
+            variables,
+            tools,
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
         )
@@ -99,7 +117,8 @@ class InputProcessor:
     def _make_request(self, prompt: Prompt, params: SamplingParams, salt: bytes) -> EngineRequest:
         grammar, make_parser = None, None
         if isinstance(prompt, ChatPrompt):
-            text = self.render_chat(prompt)
+            prompt = self._escape_messages(prompt)
+            text = self._render_escaped(prompt)
             pieces = self.tokenizer.encode_pieces(text, add_special_tokens=False)
             token_ids = self._collect_tokens(pieces, params, "messages")
             grammar, make_parser = self._replies.prepare(prompt, text, params)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from berth.inference.text.tokenizer import remove_marks
 from berth.protocol.output_parser import OutputParser, ParserFactory
 from berth.protocol.reasoning import ReasoningFormat
 from berth.utils.validation import Json
@@ -26,15 +27,23 @@ class Prefill:
 
     @classmethod
     def find(cls, prompt: str, content: str, reasoning: ReasoningFormat) -> Self:
-        """Inspect a prompt that ends with `content`, which is empty for a new turn."""
+        """Inspect a prompt that ends with `content`, which is empty for a new turn.
+
+        Both may be escaped, and a marker that is escaped counts as text.
+        """
         start = reasoning.start.strip()
-        if reasoning.end in content and not reasoning.content_starts:
-            return cls(False, content.rpartition(reasoning.end)[2].lstrip())
-        if content.lstrip().startswith(start):
-            return cls(True, content.partition(start)[2])
-        before = prompt.rstrip().removesuffix(content.strip()).rstrip()
-        header = next(filter(before.endswith, reasoning.content_starts), "")
-        return cls(reasoning.is_open(before), content, header)
+        header = max(reasoning.content_starts, key=content.rfind, default="")
+        if header and content.rfind(header) > content.rfind(start):
+            in_reasoning, text = False, content.rpartition(header)[2]
+        elif reasoning.end in content and not reasoning.content_starts:
+            in_reasoning, text = False, content.rpartition(reasoning.end)[2].lstrip()
+        elif content.lstrip().startswith(start):
+            in_reasoning, text, header = True, content.partition(start)[2], ""
+        else:
+            before = prompt.rstrip().removesuffix(content.strip()).rstrip()
+            header = next(filter(before.endswith, reasoning.content_starts), "")
+            in_reasoning, text = reasoning.is_open(before), content
+        return cls(in_reasoning, remove_marks(text), header)
 
 
 class ContinuationParser(OutputParser):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property, partial
 from itertools import chain, islice
@@ -11,6 +12,9 @@ import tokenizers
 
 from berth.protocol.errors import FieldError
 
+# Keeps the control token that it stands in from being recognized, and is itself never encoded. It
+# is all digits, so that no filter of a chat template changes it.
+ESCAPE_MARK = str(10**23 + secrets.randbelow(10**23))
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _MAX_COMPOSED_CHARS = 4  # Unicode normalization can merge this many characters into one.
 # Encoding takes about a hundred times a text's size in memory, so a huge text is cut into pieces.
@@ -57,6 +61,18 @@ def _find_cut(text: str, limit: int, encode: Callable[[str], list[int]]) -> tupl
     return limit, ""
 
 
+def remove_marks(text: str) -> str:
+    """Return an escaped text as the client wrote it."""
+    return text.replace(ESCAPE_MARK, "")
+
+
+class _MarkRemover:
+    """A pre-tokenizer, in the form that the `tokenizers` library calls."""
+
+    def pre_tokenize(self, splits: tokenizers.PreTokenizedString) -> None:
+        splits.normalize(lambda text: text.replace(ESCAPE_MARK, ""))
+
+
 class Tokenizer:
     """Wraps a Hugging Face tokenizer, so that an output can be detokenized one token at a time.
 
@@ -90,6 +106,8 @@ class Tokenizer:
         self, text: str, *, add_special_tokens: bool, parse_special: bool = True
     ) -> list[int]:
         """Return a text's tokens. Without `parse_special`, the name of a special token is text."""
+        if ESCAPE_MARK in text:
+            return self._encode_escaped(text, add_special_tokens)
         backend = self._backend if parse_special else self._plain_backend
         # The batch call releases the GIL, and the backend's `encode` does not.
         (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -157,12 +175,36 @@ class Tokenizer:
     @cached_property
     def _plain_backend(self) -> tokenizers.Tokenizer:
         """A backend that reads the names of special tokens as text. It shares the vocabulary."""
+        backend = self._copy_backend()
+        backend.encode_special_tokens = True
+        return backend
+
+    @cached_property
+    def _escaping_backend(self) -> tokenizers.Tokenizer:
+        """A backend that removes `ESCAPE_MARK` after it has looked for the added tokens."""
+        backend, pre_tokenizers = self._copy_backend(), tokenizers.pre_tokenizers
+        steps = [pre_tokenizers.PreTokenizer.custom(_MarkRemover()), self._backend.pre_tokenizer]
+        backend.pre_tokenizer = pre_tokenizers.Sequence([s for s in steps if s is not None])
+        return backend
+
+    def _copy_backend(self) -> tokenizers.Tokenizer:
         backend = tokenizers.Tokenizer(self._backend.model)
         for step in ("normalizer", "pre_tokenizer", "post_processor"):
             setattr(backend, step, getattr(self._backend, step))
         backend.add_tokens([token for _, token in sorted(self._added_tokens.items())])
-        backend.encode_special_tokens = True
         return backend
+
+    def _encode_escaped(self, text: str, add_special_tokens: bool) -> list[int]:
+        backend, token_ids = self._escaping_backend, []
+        (encoding,) = backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            name = self._added_tokens[token_id].content if token_id in self._added_tokens else ""
+            if name and name not in (span := text[start:end]) and name in remove_marks(span):
+                # The model's own vocabulary has this token too, and has merged its characters.
+                token_ids += [each.id for char in name for each in backend.model.tokenize(char)]
+            else:
+                token_ids.append(token_id)
+        return token_ids
 
     def _compute_token_bytes(self, token_id: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token_id)

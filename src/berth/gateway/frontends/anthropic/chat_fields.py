@@ -8,7 +8,10 @@ from berth.gateway.frontends.anthropic.schemas import MessagesRequest
 from berth.protocol.errors import FieldError, shorten
 from berth.utils.validation import Json
 
-_SAME_FIELDS = {"model", "stream", "max_tokens", "temperature", "top_p", "top_k", "num_beams"}
+_SAME_FIELDS = {
+    *("model", "stream", "max_tokens", "temperature", "top_p", "top_k", "num_beams"),
+    "escape_special_tokens",
+}
 _CLIENT_NAMES = {
     "stop": "stop_sequences",
     "enable_thinking": "thinking",

@@ -91,6 +91,8 @@ class MessagesRequest(TolerantModel):
     top_p: SamplerSetting | None = None
     top_k: Integer | None = None
     num_beams: BeamWidth | None = None
+    escape_special_tokens: bool = True
+    """Read a special token's name in a message as plain text, and not as that token."""
 
     tools: list[ToolDefinition] = Field([], max_length=8 * MAX_TOOLS, fail_fast=True)
     tool_choice: AnthropicToolChoice = AnthropicToolChoice(type="auto")

@@ -89,6 +89,8 @@ class OllamaGenerationFrontend(OllamaBaseFrontend):
             if body.context:
                 return self._continue(generation, body.context, _build_tokenize_request(chat))
             return self._run(generation, chat, partial(self._tokenize_answered, chat))
+        if "escape_special_tokens" in body.model_fields_set:  # No chat template will be used.
+            generation = generation.ignoring("escape_special_tokens")
         if body.suffix and not body.template:
             fields = {"prompt": body.prompt, "suffix": body.suffix}
             generation = generation.ignoring("system", "context")
@@ -127,8 +129,10 @@ class OllamaGenerationFrontend(OllamaBaseFrontend):
         return contextlib.nullcontext(reply)
 
     def _convert_chat(self, generation: _Generation, fields: Json) -> ChatRequest:
-        if (body := generation.body).logprobs:
-            fields = fields | {"logprobs": True, "top_logprobs": body.top_logprobs}
+        body = generation.body
+        fields = fields | {"escape_special_tokens": body.escape_special_tokens}
+        if body.logprobs:
+            fields |= {"logprobs": True, "top_logprobs": body.top_logprobs}
         return self._convert(generation, ChatRequest, fields)
 
     def _convert_completion(self, generation: _Generation, fields: Json) -> GenerationRequest:

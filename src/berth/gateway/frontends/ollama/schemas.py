@@ -157,6 +157,8 @@ class OllamaGenerationRequest(OllamaRunRequest):
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MAX_LOGPROBS)
     num_beams: BeamWidth | None = None
+    escape_special_tokens: bool = True
+    """Read a special token's name in a message as plain text, and not as that token."""
     truncate: bool = False
     """Berth never shortens a prompt, and reports `true` as ignored."""
     shift: bool = False

@@ -31,7 +31,7 @@ from berth.utils.validation import Json
 
 _SHARED_FIELDS = {
     *("model", "stream", "temperature", "top_p", "presence_penalty", "frequency_penalty"),
-    *("num_beams", "parallel_tool_calls"),
+    *("num_beams", "parallel_tool_calls", "escape_special_tokens"),
 }
 _CLIENT_NAMES = {
     "messages": "input",

@@ -98,6 +98,8 @@ class ResponsesRequest(TolerantModel):
     frequency_penalty: SamplerSetting | None = None
     top_logprobs: Integer = Field(0, ge=0, le=MAX_LOGPROBS)
     num_beams: BeamWidth | None = None
+    escape_special_tokens: bool = True
+    """Read a special token's name in a message as plain text, and not as that token."""
 
     # Accounting fields, which have no effect on the output.
     metadata: Json = Field({})
