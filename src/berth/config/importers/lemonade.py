@@ -76,7 +76,9 @@ def read_recipe(
         warnings.append(f"{node.location}: Berth does not use the {role} checkpoint.")
 
     engine_setting = Setting(engine, section.get("recipe", main).location)
-    sources = [ConfigSource(Priority.RECIPE, {"engine": engine_setting})]
+    # Lemonade leaves llama-server's default, which returns reasoning in `reasoning_content`.
+    defaults = {"engine": engine_setting, "split_reasoning": replace(engine_setting, value=True)}
+    sources = [ConfigSource(Priority.RECIPE, defaults)]
     for options in filter(None, (section.get("recipe_options"), saved_options)):
         sources.append(_read_options(options, engine, warnings))
     names = (name or document.path.stem,)

@@ -23,7 +23,7 @@ def test_recipe_takes_the_options_of_its_own_engine(read_file, engine, own_value
     (recipe,) = read_file(content).recipes
     values = {key: s.value for key, s in merge_settings(recipe.config_sources)[0].items()}
     common = {"engine": engine, "context": 4096, "pinned": True, "idle_seconds": 300}
-    assert values == common | own_values
+    assert values == common | own_values | {"split_reasoning": True}
     assert [word for source in recipe.config_sources for word in source.flags.words()] == flags
 
 
