@@ -140,7 +140,7 @@ _TOOLS = "{% for t in tools or [] %}{{ t.function | tojson }}{% endfor %}"
 _CALLS = (
     "{% for c in m.tool_calls or [] %}"
     '<tool_call>{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}'
-    "{% endfor %}"
+    "</tool_call>{% endfor %}"
 )
 _TURN = "<{{ m.role }}>{{ m.content or '' }}" + _CALLS + "</>"
 _START = "{% if add_generation_prompt %}<assistant>{% endif %}"

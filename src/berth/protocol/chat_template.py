@@ -1,85 +1,68 @@
 """What a chat template can do, and how to adapt a request to it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle
-from typing import Self
 
 from berth.protocol.conversation import ConversationRules, fit_messages, fit_tools
+from berth.protocol.message_style import MessageStyle
 from berth.protocol.messages import ChatMessage
 from berth.protocol.reasoning import ReasoningFormat
 from berth.protocol.requests import ChatRequest
 from berth.protocol.thinking import EFFORTS, ThinkingControls
 from berth.protocol.tool_calls import history
-from berth.protocol.tool_calls.base import THINK_START, ToolCallFormat
-from berth.protocol.tool_calls.formats import FALLBACK_FORMAT, detect_format
+from berth.protocol.tool_calls.base import ToolCallFormat
+from berth.protocol.tool_calls.formats import FALLBACK_FORMAT
 from berth.utils.validation import Json
 
 # A template that Berth cannot read gets both variables under their usual names.
 _USUAL_THINKING = ThinkingControls(
     can_think=True, switch="enable_thinking", effort_variable="reasoning_effort", efforts=EFFORTS
 )
+_USUAL_RULES = ConversationRules(allows_developer=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatTemplateInfo:
     """The abilities of a chat template, as `template_probe.probe_template` finds them.
 
-    A template that cannot render tools gets the tool fallback: the tools, calls and results are
-    written into the messages as plain text, and the model is asked to call in `FALLBACK_FORMAT`.
+    If the format of its calls is known, Berth fills in what the template leaves out: it describes
+    the tools, or writes earlier calls as text. Otherwise the template may get the tool fallback:
+    tools, calls and results are all written as text, and the model calls in `FALLBACK_FORMAT`.
 
     Attributes:
         supports_tools: The template describes a request's tools.
-        supports_tool_history: It also renders earlier calls and their results.
+        supports_tool_history: It renders earlier calls and their results.
         tool_call_format: None if it has no tool calls, or has them in a format that Berth cannot
             parse.
+        tools_variable: The variable from which it reads the tools.
+        requires_tool_list: It fails if `tools` is null, and so needs an empty list.
+        reasoning_format: None if the model does not think, or does so in an unknown format.
+        opens_reasoning: By default, its prompt ends inside the reasoning.
+        renders_images: It writes a placeholder for an image in a message.
         rules: The conversations that it renders for a request without tools.
         tool_rules: The same, for a request with tools.
-        requires_tool_list: It fails if `tools` is null, and so needs an empty list.
+        style: The form in which it takes the messages of a request without tools.
+        tool_style: The same, for a request with tools.
     """
 
-    supports_tools: bool
-    supports_tool_history: bool
-    tool_call_format: ToolCallFormat | None
-    rules: ConversationRules
-    tool_rules: ConversationRules
-    thinking: ThinkingControls
+    supports_tools: bool = False
+    supports_tool_history: bool = False
+    tool_call_format: ToolCallFormat | None = None
+    tools_variable: str = "tools"
     requires_tool_list: bool = False
+    thinking: ThinkingControls = field(default_factory=ThinkingControls)
     reasoning_format: ReasoningFormat | None = None
-
-    @classmethod
-    def from_source(cls, default: str, tool_use: str | None = None) -> Self:
-        """Guess from a template's source. Some checkpoints have a second one for tools."""
-        tool_use = default if tool_use is None else tool_use
-        mentions_calls = "tool_call" in tool_use.lower() or "ipython" in tool_use
-        supports_tools = "tools" in tool_use and mentions_calls
-        rules = ConversationRules(
-            allows_system="System role not supported" not in default,
-            allows_developer="developer" in default,
-        )
-        switch = "enable_thinking" if "enable_thinking" in default else None
-        has_effort = "reasoning_effort" in default
-        return cls(
-            supports_tools=supports_tools,
-            supports_tool_history=supports_tools,
-            tool_call_format=detect_format(tool_use),
-            rules=rules,
-            tool_rules=rules,
-            thinking=ThinkingControls(
-                can_think=THINK_START in default or "[THINK]" in default or has_effort,
-                switch=switch,
-                effort_variable="reasoning_effort" if has_effort else None,
-                efforts=EFFORTS if has_effort else (),
-            ),
-        )
+    opens_reasoning: bool = False
+    renders_images: bool = False
+    rules: ConversationRules = _USUAL_RULES
+    tool_rules: ConversationRules = _USUAL_RULES
+    style: MessageStyle = field(default_factory=MessageStyle)
+    tool_style: MessageStyle = field(default_factory=MessageStyle)
 
     @property
     def supports_system_role(self) -> bool:
         return self.rules.allows_system
-
-    @property
-    def supports_developer_role(self) -> bool:
-        return self.rules.allows_developer
 
     @property
     def supports_thinking(self) -> bool:
@@ -95,15 +78,36 @@ class ChatTemplateInfo:
     ) -> tuple[list[Json], Sequence[Json]]:
         """Return the messages and tools to render, where Berth itself parses the output."""
         if not self.tool_call_format:
-            return self.inline_tools(messages, tools), []
+            return self.style.apply(self.inline_tools(messages, tools)), []
+        rules, style = (self.tool_rules, self.tool_style) if tools else (self.rules, self.style)
+        filled = self.fill_tool_gaps(history.complete_messages(messages), tools)
+        return style.apply(fit_messages(filled, rules)), fit_tools(tools, rules)
+
+    def write_tool_variables(self, tools: Sequence[Json]) -> Json:
+        """Return the variables that give the template the tools from `prepare`."""
+        if not tools:
+            return {"tools": [] if self.requires_tool_list else None}
+        return {"tools": tools, self.tools_variable: tools}
+
+    def fill_tool_gaps(self, messages: list[Json], tools: Sequence[Json]) -> list[Json]:
+        """Write what the template would leave out into the messages, in the model's own format."""
+        if not (call_format := self.tool_call_format):
+            return messages
         rules = self.tool_rules if tools else self.rules
-        adapted = history.adapt_tool_calls(
-            history.complete_messages(messages), self.tool_call_format
-        )
-        return fit_messages(adapted, rules), fit_tools(tools, rules)
+        if not rules.renders_calls:
+            messages = history.write_calls_as_text(messages, call_format)
+        if not rules.renders_results:
+            messages = history.write_results_as_text(messages)
+        if tools and not self.supports_tools:
+            messages = history.describe_tools(
+                messages, tools, call_format, use_system_role=rules.allows_system
+            )
+        return messages
 
     def needs_tool_fallback(self, request: ChatRequest) -> bool:
-        """Whether an engine that renders the template would drop the request's tools or calls."""
+        """Whether the request's tools or calls would be lost, with no known format for them."""
+        if self.tool_call_format:
+            return False
         if request.tools and not self.supports_tools:
             return True
         return not self.supports_tool_history and any(
@@ -114,9 +118,12 @@ class ChatTemplateInfo:
         self, messages: Sequence[Json], tools: Sequence[Json], *, may_continue: bool = False
     ) -> list[Json]:
         """Apply the tool fallback, and return messages that the template renders."""
-        plain = history.write_tools_as_text(
-            history.complete_messages(messages), tools, use_system_role=self.supports_system_role
-        )
+        plain = history.write_calls_as_text(history.complete_messages(messages), FALLBACK_FORMAT)
+        plain = history.write_results_as_text(plain)
+        if tools:
+            plain = history.describe_tools(
+                plain, tools, FALLBACK_FORMAT, use_system_role=self.supports_system_role
+            )
         return fit_messages(plain, self.rules, may_continue=may_continue)
 
 
@@ -127,13 +134,17 @@ def adapt_to_template(request: ChatRequest, template: ChatTemplateInfo | None) -
         return request
     if template and template.needs_tool_fallback(request):
         return request  # The fallback changes the roles, and fits the messages afterwards.
-    rules = ConversationRules()
-    if template:
-        rules = template.tool_rules if request.callable_tools else template.rules
     given = [message.model_dump(exclude_unset=True) for message in request.messages]
     messages = history.encode_arguments(history.complete_messages(given))
-    may_continue = request.continue_final_message is not False
+    rules, described = ConversationRules(), request.tools if request.callable_tools else []
     update: Json = {}
+    if template:
+        rules = template.tool_rules if described else template.rules
+        messages = template.fill_tool_gaps(messages, described)
+        if described and template.tools_variable != "tools":
+            variables = {template.tools_variable: fit_tools(described, rules)}
+            update["chat_template_kwargs"] = variables | request.chat_template_kwargs
+    may_continue = request.continue_final_message is not False
     if (messages := fit_messages(messages, rules, may_continue=may_continue)) != given:
         update["messages"] = [ChatMessage.model_validate(message) for message in messages]
     if (tools := fit_tools(request.tools, rules)) != request.tools:

@@ -25,6 +25,8 @@ class ConversationRules:
         allows_system_as_reply: A system message may stand where the roles require an assistant's.
         keeps_system_after_reply: The system message is rendered even if a user's is not the last.
         allows_system_alone: A system message gets a reply even if it is the only message.
+        renders_calls: A call is rendered, and its result too.
+        renders_results: A tool result is rendered, even if calls are not.
         allows_text_before_call: An assistant's text may be followed by a message with calls.
         allows_user_after_result: A user may speak before the assistant has answered a tool result.
         allows_lone_result: A tool result is rendered even if it does not follow a call.
@@ -45,6 +47,8 @@ class ConversationRules:
     allows_repeated_assistants: bool = True
     allows_empty_assistant: bool = True
 
+    renders_calls: bool = True
+    renders_results: bool = True
     allows_call_first: bool = True
     allows_text_before_call: bool = True
     allows_user_after_result: bool = True

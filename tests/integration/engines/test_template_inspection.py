@@ -32,8 +32,8 @@ def test_a_template_that_a_flag_only_names_is_unknown(name):
     assert inspect(STRICT, "--chat-template", name) is None
 
 
-def test_a_template_that_does_not_compile_is_assumed_to_take_any_order():
-    assert inspect("{% for %}").rules.allows_later_system
+def test_a_template_that_does_not_compile_is_unknown():
+    assert inspect("{% for %}") is None
 
 
 def test_an_endless_template_is_given_up_on(caplog):

@@ -23,7 +23,7 @@ class ChatTemplate:
     """
 
     def __init__(self, templates: ChatTemplates, special_tokens: Mapping[str, str]) -> None:
-        self.info = ChatTemplateInfo.from_source(templates.default, templates.tool_use)
+        self.info = ChatTemplateInfo()
         self._templates, self._special_tokens = templates, special_tokens
         self._sandbox = TemplateSandbox()
         self._unusable_reason = None if templates.default else "this model has no chat template"
@@ -37,9 +37,8 @@ class ChatTemplate:
             logger.warning("Chat is disabled, because %s.", self._unusable_reason)
         if not self._unusable_reason:
             with contextlib.suppress(TemplateError):  # Each request will report the same problem.
-                self.info = probe_template(
-                    templates.default, templates.tool_use, self._sandbox.probe
-                )
+                found = probe_template(templates.default, templates.tool_use, self._sandbox.probe)
+                self.info = found or self.info
 
     def render(
         self,
@@ -97,10 +96,7 @@ class ChatTemplate:
 
     def _render(self, messages: Sequence[Json], variables: Json, tools: Sequence[Json]) -> str:
         messages, tools = self.info.prepare(messages, tools)
-        defaults = {
-            "tools": tools if tools or self.info.requires_tool_list else None,
-            "documents": None,
-        }
+        defaults = self.info.write_tool_variables(tools) | {"documents": None}
         context = {**defaults, **self._special_tokens, **variables, "messages": messages}
         source = self._templates.tool_use if tools else self._templates.default
         try:

@@ -59,6 +59,7 @@ class ToolCallFormat:
             in a format whose calls are messages with a header, as `ReasoningFormat` describes.
         headers: The spellings of the text before a call's arguments. The first is the usual one.
         call_ends: Likewise, the spellings of the text after them.
+        call_id: The form of the ids that the family's models expect in a conversation, if any.
         end_tokens: Tokens that end a turn with calls, which a checkpoint may not list as its own.
         allows_bare_calls: Whether a call at the start of an answer needs no start marker.
         may_omit_marker: Whether the family's models leave out the start marker even after text.
@@ -74,13 +75,12 @@ class ToolCallFormat:
     call_ends: tuple[str, ...] = ("",)
     separator: str = ""
     list_end: str = ""
+    call_id: str = ""
     end_tokens: tuple[str, ...] = ()
     allows_bare_calls: bool = False
     may_omit_marker: bool = False
     ends_reasoning: bool = False
     prompt_cues: tuple[str, ...] = ()
-    one_call_per_message: bool = False  # the template refuses a message with several calls
-    requires_short_ids: bool = False  # the template wants ids of CALL_ID_LENGTH letters or digits
 
     @property
     def markup(self) -> tuple[str, ...]:

@@ -31,7 +31,6 @@ LLAMA3_JSON = ToolCallFormat(
     separator="; ",
     end_tokens=("<|eom_id|>",),
     allows_bare_calls=True,
-    one_call_per_message=True,
 )
 MISTRAL_JSON = ToolCallFormat(
     name="mistral_json",
@@ -42,7 +41,6 @@ MISTRAL_JSON = ToolCallFormat(
     call_ends=("}", ', "id": "$id"}'),
     separator=", ",
     list_end="]",
-    requires_short_ids=True,
 )
 MISTRAL = ToolCallFormat(
     name="mistral",
@@ -50,7 +48,6 @@ MISTRAL = ToolCallFormat(
     headers=("$name[ARGS]", "$name[CALL_ID]$id[ARGS]"),
     arguments=_JSON,
     separator="[TOOL_CALLS]",
-    requires_short_ids=True,
 )
 HARMONY = ToolCallFormat(
     name="harmony",
@@ -88,6 +85,7 @@ KIMI_K2 = ToolCallFormat(
     arguments=_JSON,
     call_ends=("<|tool_call_end|>",),
     list_end="<|tool_calls_section_end|>",
+    call_id="functions.$name:$id",
     ends_reasoning=True,
 )
 GRANITE = ToolCallFormat(

@@ -7,19 +7,17 @@ from collections.abc import Iterator, Sequence
 
 from pydantic_core import from_json
 
+from berth.protocol.markup import fill
 from berth.protocol.tool_calls.base import CALL_ID_LENGTH, ToolCallFormat
-from berth.protocol.tool_calls.formats import FALLBACK_FORMAT
 from berth.utils.validation import Json
 
 RESULT_START = "<tool_response>"
-_FALLBACK_INSTRUCTIONS = """You can use these functions:
+_TOOL_INSTRUCTIONS = """You can use these functions:
 <tools>
 {tools}
 </tools>
 To use one, answer in this form, and its result will follow:
-<tool_call>
-{{"name": "FUNCTION", "arguments": {{"KEY": "VALUE"}}}}
-</tool_call>"""
+{call}"""
 
 
 def complete_messages(messages: Sequence[Json]) -> list[Json]:
@@ -108,52 +106,75 @@ def write_lone_results_as_text(messages: Sequence[Json]) -> list[Json]:
     return written
 
 
-def adapt_tool_calls(messages: Sequence[Json], call_format: ToolCallFormat) -> list[Json]:
-    """Adapt messages for a template that renders tool calls itself.
+def number_ids(messages: Sequence[Json], form: str, counts_all_calls: bool) -> list[Json]:
+    """Give each call an id that is made of its name and its number, and its result the same id."""
+    numbered: list[Json] = []
+    new_ids: dict[str, str] = {}
+    num_earlier = 0
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            renamed = [
+                call | {"id": fill(form, name=call["function"]["name"], id=str(number))}
+                for number, call in enumerate(calls, num_earlier if counts_all_calls else 0)
+            ]
+            new_ids |= {old["id"]: new["id"] for old, new in zip(calls, renamed, strict=True)}
+            message, num_earlier = message | {"tool_calls": renamed}, num_earlier + len(calls)
+        elif message.get("tool_call_id") in new_ids:
+            message = message | {"tool_call_id": new_ids[message["tool_call_id"]]}
+        numbered.append(message)
+    return numbered
 
-    Templates expect a call's arguments as an object, where the API has a string of JSON.
-    """
-    adapted: list[Json] = []
-    for message in shorten_ids(messages) if call_format.requires_short_ids else messages:
-        calls = [_decode_call(call) for call in message.get("tool_calls", ())]
-        groups = [[call] for call in calls] if call_format.one_call_per_message else [calls]
-        adapted += [message | {"tool_calls": group} for group in groups] if calls else [message]
-    return adapted
+
+def write_calls_as_text(messages: Sequence[Json], call_format: ToolCallFormat) -> list[Json]:
+    """Move each message's calls into its content, as the model wrote them."""
+    written: list[Json] = []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            text = call_format.write_calls([(c["function"]["name"], _to_object(c)) for c in calls])
+            if isinstance(content := message.get("content") or "", str):
+                content = f"{content}\n{text}" if content else text
+            else:
+                content = [*content, {"type": "text", "text": text}]
+            message = {k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}
+        written.append(message)
+    return written
 
 
-def write_tools_as_text(
-    messages: Sequence[Json], tools: Sequence[Json], *, use_system_role: bool
-) -> list[Json]:
-    """Write tools, calls and results into the messages, for a template that has no tool support."""
+def write_results_as_text(messages: Sequence[Json]) -> list[Json]:
+    """Make a user's message of each run of tool results."""
     runs: list[list[Json]] = []
     follows_result = False
     for message in messages:
-        role, content = message["role"], message.get("content", "")
-        if role == "tool":
-            message = _write_result(message)
-        elif calls := message.get("tool_calls"):
-            text = "\n".join(filter(None, [str(content), *map(_format_call, calls)]))
-            message = {"role": role, "content": text}
+        is_result = message["role"] == "tool"
+        message = _write_result(message) if is_result else message
         if follows_result and _is_text_from(message, "user"):
             # Merge the two user messages, since many templates require the roles to alternate.
             runs[-1].append(message)
         else:
             runs.append([message])
-        follows_result = role == "tool" and isinstance(content, str)
-    plain = [
+        follows_result = is_result and _is_text_from(message, "user")
+    return [
         run[-1] | {"content": "\n".join(each["content"] for each in run)} if run[1:] else run[0]
         for run in runs
     ]
-    if not tools:
-        return plain
 
+
+def describe_tools(
+    messages: Sequence[Json],
+    tools: Sequence[Json],
+    call_format: ToolCallFormat,
+    *,
+    use_system_role: bool,
+) -> list[Json]:
+    """List the tools at the start of a conversation, with an example of a call."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    instructions = _FALLBACK_INSTRUCTIONS.format(tools=listed)
-    if _is_text_from(plain[0], "system", "developer"):
-        instructions = f"{plain.pop(0)['content']}\n\n{instructions}"
-    if not use_system_role and plain and _is_text_from(plain[0], "user"):
-        return [plain[0] | {"content": f"{instructions}\n\n{plain[0]['content']}"}, *plain[1:]]
-    return [{"role": "system", "content": instructions}, *plain]
+    example = call_format.write_calls([("FUNCTION", {"KEY": "VALUE"})])
+    instructions, rest = _TOOL_INSTRUCTIONS.format(tools=listed, call=example), list(messages)
+    if _is_text_from(rest[0], "system", "developer"):
+        instructions = f"{rest.pop(0)['content']}\n\n{instructions}"
+    if not use_system_role and rest and _is_text_from(rest[0], "user"):
+        return [rest[0] | {"content": f"{instructions}\n\n{rest[0]['content']}"}, *rest[1:]]
+    return [{"role": "system", "content": instructions}, *rest]
 
 
 def _group_results(messages: Sequence[Json]) -> Iterator[tuple[Json, Sequence[Json]]]:
@@ -187,26 +208,22 @@ def _complete_call(call: Json, default_id: str) -> Json:
     return call | {"id": str(call.get("id") or default_id), "type": "function"}
 
 
-def _decode_call(call: Json) -> Json:
-    function = {"name": call["function"]["name"], "arguments": _parse_arguments(call)}
-    return {"id": call["id"], "type": "function", "function": function}
+def _to_object(call: Json) -> Json:
+    """Arguments that are not an object, such as JSON that was cut short, become one's value."""
+    arguments = _parse_arguments(call)
+    return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
 def _encode_call(call: Json) -> Json:
-    """Arguments that are not an object, such as JSON that was cut short, become one's value."""
-    function, arguments = call["function"], _parse_arguments(call)
-    if not isinstance(arguments, dict):
-        arguments = {"arguments": arguments}
-    elif isinstance(text := function.get("arguments"), str) and text:
+    function = call["function"]
+    text = function.get("arguments")
+    if text and isinstance(text, str) and isinstance(_parse_arguments(call), dict):
         return call
-    return call | {"function": function | {"arguments": json.dumps(arguments, ensure_ascii=False)}}
+    text = json.dumps(_to_object(call), ensure_ascii=False)
+    return call | {"function": function | {"arguments": text}}
 
 
 def _shorten_id(call_id: str) -> str:
     if len(call_id) == CALL_ID_LENGTH and call_id.isalnum():
         return call_id
     return hashlib.sha256(call_id.encode()).hexdigest()[:CALL_ID_LENGTH]
-
-
-def _format_call(call: Json) -> str:
-    return FALLBACK_FORMAT.write_calls([(call["function"]["name"], _parse_arguments(call))])

@@ -188,7 +188,7 @@ def test_earlier_calls_and_results_reach_the_prompt(model):
 
 def test_tags_stay_in_the_content_unless_parsing_them_is_enabled(tmp_path):
     text = f"<think>\nhm <tool_call>\n</think>\n\n{TWO_CALLS['hermes']}"
-    model = ScriptedModel(tmp_path, "hermes", template_suffix="{# <think> #}")
+    model = ScriptedModel(tmp_path, "hermes", template_suffix="Think in <think> tags.")
     assert model.chat(text)["message"]["content"] == text
     assert model.chat(text, tools=TOOLS, tool_choice="none")["message"]["content"] == text
     _, content, calls = merge(model.chat(text, tools=TOOLS)["message"])
