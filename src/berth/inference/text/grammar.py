@@ -1,12 +1,13 @@
 """Structured output: compiles the grammar of a constraint with llguidance."""
 
 import contextlib
+import dataclasses
 import json
 import re
 import subprocess
 import sys
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -27,8 +28,22 @@ _MAX_UNPROBED_CHARS = 2**13
 _UNSATISFIABLE = "no JSON value satisfies it"
 _BAD_KEYWORD = re.compile("^(Unimplemented|oneOf|min/maxProperties)|look-around|backreferences")
 _TOO_COMPLEX = "it is too complex to compile. Make it smaller, or nest its parts less deeply"
-# The parser runs for each character of a recursive GBNF grammar, which needs more than the default.
-_LIMITS = LLParserLimits(step_max_items=2_000_000, verbose_errors=False)
+# The defaults are too low for a recursive GBNF grammar, whose parser runs for each character, and
+# for the names of a hundred tools. `GrammarState` limits the time that the masks take.
+_LIMITS = LLParserLimits(
+    step_max_items=2_000_000,
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=5_000_000,
+    verbose_errors=False,
+)
+
+
+@dataclass(frozen=True)
+class _CacheKey:
+    """Makes a constraint hashable. Its `repr` keeps the order of a schema's properties."""
+
+    text: str
+    constraint: OutputConstraint = dataclasses.field(compare=False)
 
 
 class _TokenizerAdapter:
@@ -72,7 +87,7 @@ class GrammarCompiler:
     ) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._eos_ids, self._visible_ids = sorted(eos_ids), visible_ids
-        self._get_matcher = lru_cache(_MAX_CACHED_GRAMMARS)(self._build_matcher)
+        self._get_matcher = lru_cache(_MAX_CACHED_GRAMMARS)(self._compile_constraint)
         self._get_error = lru_cache(MAX_TOOLS)(self._find_error)
 
     def compile(self, constraint: OutputConstraint, written: str = "") -> GrammarState | None:
@@ -84,10 +99,10 @@ class GrammarCompiler:
         field = "structured_outputs" if constraint.text else field
         if not self._eos_ids:
             raise FieldError(field, "this model has no end token, which constrained output needs.")
-        if constraint.text:
-            matcher = self._compile_text(constraint, constraint.text)
-        else:
-            matcher = self._compile_schemas(constraint)
+        key = _CacheKey(repr(constraint), constraint)
+        if _has_failed(matcher := self._get_matcher(key)):
+            self._get_matcher.cache_clear()
+            matcher = self._get_matcher(key)
         if isinstance(matcher, str):
             raise FieldError(field, f"cannot be used: {matcher}.")
         matcher = matcher.deep_copy()
@@ -95,6 +110,11 @@ class GrammarCompiler:
         if token_ids and matcher.try_consume_tokens(token_ids) < len(token_ids):
             return None
         return GrammarState(matcher)
+
+    def _compile_constraint(self, key: _CacheKey) -> LLMatcher | str:
+        if text := key.constraint.text:
+            return self._compile_text(key.constraint, text)
+        return self._compile_schemas(key.constraint)
 
     def _compile_text(self, constraint: OutputConstraint, text: TextConstraint) -> LLMatcher | str:
         try:
@@ -105,13 +125,13 @@ class GrammarCompiler:
         if reasoning := constraint.reasoning_format:
             start_id = self._tokenizer.token_to_id(reasoning.start)
             grammars.insert(0, {"lark_grammar": write_reply_grammar(constraint, (), start_id)})
-        matcher = self._get_matcher(json.dumps({"grammars": grammars}))
+        matcher = self._build_matcher(json.dumps({"grammars": grammars}))
         return "no text satisfies it" if matcher == _UNSATISFIABLE else matcher
 
     def _compile_schemas(self, constraint: OutputConstraint) -> LLMatcher | str:
         schemas = [ToolSchema.from_tool(tool) for tool in constraint.tools]
         with contextlib.suppress(ComplexSchemaError):
-            matcher = self._get_matcher(write_reply_grammar(constraint, schemas))
+            matcher = self._build_matcher(write_reply_grammar(constraint, schemas))
             if not isinstance(matcher, str) or matcher == _TOO_COMPLEX:
                 return matcher
         # Compile each schema on its own, to loosen it, or else to name the one at fault.
@@ -120,7 +140,7 @@ class GrammarCompiler:
             if problem := self._get_error(alone):
                 raise _refuse_schema("response_format", problem)
         schemas = [self._find_usable_schema(constraint, index) for index in range(len(schemas))]
-        return self._get_matcher(write_reply_grammar(constraint, schemas))
+        return self._build_matcher(write_reply_grammar(constraint, schemas))
 
     def _find_usable_schema(self, constraint: OutputConstraint, index: int) -> ToolSchema:
         """Return as much of a tool's schema as compiles, or all of a strict one."""
@@ -156,6 +176,14 @@ class GrammarCompiler:
 
     def _find_error(self, grammar: str) -> str | None:
         return matcher if isinstance(matcher := self._build_matcher(grammar), str) else None
+
+
+def _has_failed(matcher: LLMatcher | str) -> bool:
+    """Whether an earlier request exceeded a limit of the lexer, which a matcher's copies share."""
+    if isinstance(matcher, str):
+        return False
+    (copy := matcher.deep_copy()).compute_bitmask()
+    return copy.is_error()
 
 
 def _refuse_schema(path: str, problem: str) -> FieldError:

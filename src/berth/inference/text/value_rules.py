@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 
 from berth.inference.text.json_rules import build_json_rule
 from berth.inference.text.lark import ANY_TEXT, SPACE, Member, Rules
@@ -61,6 +62,10 @@ class KeySyntax:
     spell: Callable[[str], str]
     any_key: str
     plain_key: str
+
+    def write_key(self, name: str) -> str:
+        """Return the terminal for a key that the schema lists."""
+        return f"/{self.before}{self.spell(name)}{self.after}/"
 
 
 def bare_keys(assignment: str) -> KeySyntax:
@@ -160,7 +165,7 @@ class ValueRules:
         members = []
         for name in order:
             if self._is_possible(listed[name]):
-                rule = write(lambda k, n=name: f"/{k.before}{k.spell(n)}{k.after}/", listed[name])  # type: ignore[misc]
+                rule = write(partial(KeySyntax.write_key, name=name), listed[name])
                 members.append(Member(self._rules.add(rule), name in required))
             elif name in required:
                 raise ComplexSchemaError

@@ -13,9 +13,14 @@ from berth.protocol.structured_output import build_arguments_schema
 from berth.utils.validation import Json
 
 JSON_TYPES = ("string", "number", "boolean", "null", "array", "object")
-_TYPE_NAMES = {
-    **{str: "string", int: "integer", float: "number", bool: "boolean"},
-    **{type(None): "null", list: "array", dict: "object"},
+_TYPE_NAMES: dict[type, str] = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
 }
 _MAX_STEPS = 1024  # References let a small schema describe very many cases.
 _MAX_DEPTH = 32
