@@ -252,9 +252,12 @@ def test_generate_returns_its_conversations_tokens_and_counts_as_one_request():
 
 
 def test_generate_continues_the_tokens_of_its_context():
-    server = Server(tokens(3), completion(), tokens(4))
+    server = Server(tokens(3), completion(), tokens(3, 4))
     body = server.post("generate", prompt="Hi", context=[1, 2], stream=False).json()
     assert server.bodies[1]["prompt"] == [[1, 2, 3]] and body["context"] == [1, 2, 3, 4]
+    answered = server.bodies[2]["chat"]
+    assert [message["content"] for message in answered["messages"]] == ["Hi", "Hello"]
+    assert answered["escape_special_tokens"]
 
 
 @pytest.mark.parametrize(("given", "suffix"), [({"raw": True}, None), ({"suffix": "!"}, "!")])

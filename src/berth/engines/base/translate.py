@@ -168,6 +168,12 @@ class RequestTranslator:
     def translate_detokenize(self, request: DetokenizeRequest) -> TranslatedRequest:
         return self.build_detokenize_request(request).ignoring(request.list_ignored_fields())
 
+    def keep_special_tokens(
+        self, request: GenerationRequest, tokens: Sequence[str]
+    ) -> GenerationRequest:
+        """Return a request whose output has the text of at least these special tokens."""
+        return request.model_copy(update={"skip_special_tokens": False})
+
     def check_ranges(self, request: GenerationRequest) -> None:
         """Raise FieldError for a sampling setting that is outside the engine's range."""
         for field, (low, high) in STANDARD_RANGES.items():

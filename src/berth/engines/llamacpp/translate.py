@@ -1,5 +1,6 @@
 """Translates requests for llama-server, which silently ignores any field that it does not know."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from berth.engines.base import RequestTranslator, TranslatedRequest
@@ -42,6 +43,12 @@ class LlamaCppTranslator(RequestTranslator):
     closes_after_stream = True
     prefill_default: prefill.PrefillDefault = prefill.PrefillDefault.BERTH_CONTINUES
     max_embedding_tokens: int = 2**30
+
+    def keep_special_tokens(
+        self, request: GenerationRequest, tokens: Sequence[str]
+    ) -> GenerationRequest:
+        fields = request.unknown_fields | {"preserved_tokens": list(tokens)}
+        return request.model_copy(update={"unknown_fields": fields})
 
     def check_ranges(self, request: GenerationRequest) -> None:
         """llama-server takes any sampler setting that a request can hold."""

@@ -51,6 +51,8 @@ class GatewayFrontend(Frontend):
         `client_names` maps the router's field names to this API's, for errors and for the
         `Berth-Ignored` header. A field whose value is None counts as absent.
         """
+        if issubclass(request_type, ChatRequest):
+            fields = fields | {"messages": list(map(_trim_reasoning, fields["messages"]))}
         try:
             self.config.check_list_lengths(fields)
             return validate_request(request_type, fields).converted_from(original, client_names)
@@ -101,6 +103,14 @@ async def _rename_errors(context: ReplyContext, names: Mapping[str, str]) -> Asy
     except ApiError as error:
         error.rename_field(names)
         raise
+
+
+def _trim_reasoning(message: Json) -> Json:
+    """An engine may return the line break that ends a thought, which the template writes again."""
+    reasoning = message.get("reasoning_content")
+    if reasoning and (message["content"] or message.get("tool_calls")):
+        return message | {"reasoning_content": reasoning.rstrip("\n")}
+    return message
 
 
 def _is_local(request: Request) -> bool:

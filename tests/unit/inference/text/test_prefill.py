@@ -3,6 +3,7 @@
 import pytest
 
 from berth.protocol.errors import ApiError
+from tests.support.families import FAMILIES
 from tests.support.replay import make_sentencepiece_backend
 from tests.support.scripted_model import AGENT_TEMPLATE
 from tests.support.tools import DIGIT, TEMPLATES, WEATHER, closed
@@ -117,3 +118,40 @@ def test_a_prefill_that_looks_like_the_start_of_a_call_is_not_repeated(make_repl
     for prefill in ("{", "a <"):
         request = model.prepare(**prefilled(prefill, tools=[WEATHER]))
         assert model.reply(request, '"b": 1}') == {"content": '"b": 1}'}
+
+
+# A family, what its prompt has before a reply, the opening of a thought, and what closes one.
+THINKERS = [
+    ("qwen3", "<|im_start|>assistant\n", "<think>\n", "\n</think>\n\n"),
+    ("qwen3.5", "<|im_start|>assistant\n", "<think>\n", "\n</think>\n\n"),
+    ("ministral", "[/INST]", "[THINK]", "[/THINK]"),
+    ("gemma4", "<|turn>model\n", "<|channel>thought\n", "\n<channel|>"),
+    (
+        "gpt-oss",
+        "<|end|><|start|>assistant",
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant<|channel|>final<|message|>",
+    ),
+]
+
+
+@pytest.mark.reference_data
+@pytest.mark.parametrize(("name", "header", "start", "end"), THINKERS)
+def test_a_prefill_is_continued_in_the_familys_own_reasoning_format(
+    make_replayer, reference_data, name, header, start, end
+):
+    family = FAMILIES[name]
+    template = (reference_data / "templates" / family.template).read_text()
+    model = make_replayer(template=template, words=f"{family.control} {family.markers}".split())
+    fields = {"split_reasoning": True, "chat_template_kwargs": {"enable_thinking": True}}
+    for prefill, output, more, message in [
+        (f"{start}Two", f" and two.{end}4", {}, {"reasoning_content": " and two.", "content": "4"}),
+        (f"{start}Hm.{end}It is", " 4", {}, {"content": " 4"}),
+        (f"{start}Hm.{end}{{", '"a": 1}', {"response_format": FORMAT}, {"content": '"a": 1}'}),
+        (f"{start}Hm.{end}It is", " 4", {"guided_choice": [" 4"]}, {"content": " 4"}),
+    ]:
+        request = model.prepare(**prefilled(prefill, **fields, **more))
+        assert model.tokenizer.decode(request.prompt_token_ids).endswith(header + prefill)
+        assert model.reply(request, output) == message
+    request = model.prepare(**prefilled("It is", **fields))
+    assert model.reply(request, " 4") == {"content": " 4"}

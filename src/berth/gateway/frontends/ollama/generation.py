@@ -22,14 +22,16 @@ from berth.http.frontend import ApiRoute, ReplyContext
 from berth.protocol.errors import ApiError, FieldError
 from berth.protocol.events import read_body
 from berth.protocol.fields import TolerantT
+from berth.protocol.output_parser import OutputSyntax
 from berth.protocol.reply import Reply
 from berth.protocol.requests import ChatRequest, GenerationRequest, OpenEndedCompletionRequest
-from berth.protocol.tokenization import TokenizeRequest
+from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
 from berth.utils.validation import Json
 
 _stream_route = partial(ApiRoute, "POST", streams=True)
 _GENERATE_NAMES = {"messages": "prompt", "messages[0].content": "images"}
 _GENERATE_NAMES["messages[1].content"] = "images"
+_PROMPT_END_TOKENS = 32  # These hold the markup with which a prompt opens the reasoning.
 
 # Takes a response's text, and returns the tokens of the conversation that ends with it.
 _ContextBuilder = Callable[[str], Awaitable[list[int]]]
@@ -43,10 +45,11 @@ class _Generation:
     model: ManagedModel
     idle_seconds: float | None
     ignored: list[str]
+    syntax: OutputSyntax | None = None  # for reasoning that the engine leaves in the text
     start_time: float = field(default_factory=time.monotonic)
 
     def create_writer(self) -> OllamaWriter:
-        return OllamaWriter(self.body, self.start_time)
+        return OllamaWriter(self.body, self.start_time, self.syntax and self.syntax.make_parser())
 
     def ignoring(self, *fields: str) -> "_Generation":
         """Return a copy that reports those of the fields that the request sets."""
@@ -162,12 +165,24 @@ class OllamaGenerationFrontend(OllamaBaseFrontend):
         name = generation.model.name
         tokens = context + await self._tokenize(turn.model_copy(update={"model": name}))
         completion = completion.model_copy(update={"prompt": [tokens]})
-        template = generation.model.translator.template
+        translator = generation.model.translator
+        template = translator.template
         if turn.chat and template and template.supports_thinking:  # It has had `think` already.
             unknown = {k: v for k, v in completion.unknown_fields.items() if k != "think"}
             completion = completion.model_copy(update={"unknown_fields": unknown})
+        if turn.chat and template and (reasoning := template.reasoning_format):
+            syntax = OutputSyntax(
+                reasoning_format=reasoning,
+                split_reasoning=True,
+                starts_in_reasoning=reasoning.is_open(await self._read_end(name, tokens)),
+            )
+            generation, markup = replace(generation, syntax=syntax), "\0".join(reasoning.markup)
+            markers = sorted(token for token in translator.control_tokens.texts if token in markup)
+            completion = translator.keep_special_tokens(completion, markers)
 
         async def build_context(text: str) -> list[int]:
+            if turn.chat:
+                return context + await self._tokenize_answered(turn.chat, text)
             answer = TokenizeRequest(model=name, prompt=text, add_special_tokens=False)
             return tokens + await self._tokenize(answer)
 
@@ -185,6 +200,11 @@ class OllamaGenerationFrontend(OllamaBaseFrontend):
         async with self.router.tokenize(request, is_counted=False) as reply:
             tokens: list[int] = from_json(read_body(reply))["tokens"]
             return tokens
+
+    async def _read_end(self, name: str, tokens: list[int]) -> str:
+        request = DetokenizeRequest(model=name, tokens=tokens[-_PROMPT_END_TOKENS:])
+        async with self.router.detokenize(request, is_counted=False) as reply:
+            return str(from_json(read_body(reply))["prompt"])
 
     @contextlib.asynccontextmanager
     async def _run(

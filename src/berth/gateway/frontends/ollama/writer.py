@@ -17,6 +17,7 @@ from berth.protocol.events import (
     ToolCallDelta,
     Usage,
 )
+from berth.protocol.output_parser import OutputParser
 from berth.protocol.tool_calls.base import generate_call_id
 from berth.utils.validation import Json
 
@@ -52,7 +53,8 @@ class OllamaWriter(ResponseWriter):
     """Writes the response of `/api/chat` or of `/api/generate`.
 
     `finish` does not write the last line. The caller takes that from `build_end`, since it may have
-    to add `context`, which needs the engine again.
+    to add `context`, which needs the engine again. `parser` separates the reasoning of a turn that
+    the engine runs as a completion.
 
     Attributes:
         error: Why the generation failed after it had begun, if it did.
@@ -60,10 +62,13 @@ class OllamaWriter(ResponseWriter):
         queued_seconds: How long it then waited for a replica.
     """
 
-    def __init__(self, body: OllamaGenerationRequest, start_time: float) -> None:
+    def __init__(
+        self, body: OllamaGenerationRequest, start_time: float, parser: OutputParser | None = None
+    ) -> None:
         self.error: ApiError | None = None
         self.load_seconds = self.queued_seconds = 0.0
         self._body = body
+        self._parser = parser
         self._start_time = start_time
         self._sent_time = self._end_time = time.monotonic()
         self._first_output_time: float | None = None
@@ -87,9 +92,8 @@ class OllamaWriter(ResponseWriter):
                 logprobs = [
                     _convert_logprob(e, self._body.top_logprobs) for e in event.logprobs or ()
                 ]
-                self._texts.append(event.text)
                 self._logprobs += logprobs
-                return self._write_line(event.text, logprobs=logprobs)
+                return self._add_text(event.text, logprobs)
             case ReasoningDelta():
                 self._thoughts.append(event.text)
                 return self._write_line("", thinking=event.text)
@@ -100,6 +104,7 @@ class OllamaWriter(ResponseWriter):
                 self._partial_calls[event.call_index].argument_parts.append(event.arguments)
             case Finish():
                 self._done_reason = "length" if event.reason == "length" else "stop"
+                return self._add_text("", [], last=True) if self._parser else b""
             case Usage():
                 self._usage = event
         return b""
@@ -138,6 +143,13 @@ class OllamaWriter(ResponseWriter):
     def build_empty_response(self, done_reason: str) -> Json:
         """Return the response to a request that only loads or unloads its model."""
         return self._build_part("") | {"done": True, "done_reason": done_reason}
+
+    def _add_text(self, text: str, logprobs: list[Json], *, last: bool = False) -> bytes:
+        delta = self._parser.parse_delta(text, last=last) if self._parser else {"content": text}
+        text, thinking = delta.get("content", ""), delta.get("reasoning_content", "")
+        self._texts.append(text)
+        self._thoughts.append(thinking)
+        return self._write_line(text, thinking, logprobs=logprobs) if delta or logprobs else b""
 
     def _write_line(
         self,

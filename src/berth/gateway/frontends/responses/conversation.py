@@ -31,7 +31,7 @@ from berth.utils.validation import Json
 
 _SHARED_FIELDS = {
     *("model", "stream", "temperature", "top_p", "presence_penalty", "frequency_penalty"),
-    *("num_beams", "parallel_tool_calls", "escape_special_tokens"),
+    *("num_beams", "parallel_tool_calls"),
 }
 _CLIENT_NAMES = {
     "messages": "input",
@@ -90,6 +90,7 @@ class Conversation:
     def _build_fields(self, request: ResponsesRequest) -> Json:
         fields = request.model_dump(include=_SHARED_FIELDS, exclude_unset=True) | {
             "messages": self._messages,
+            "escape_special_tokens": request.escape_special_tokens,
             "max_completion_tokens": request.max_output_tokens,
             "reasoning_effort": request.reasoning.effort,
             "response_format": request.text.format.to_response_format(),
