@@ -4,6 +4,7 @@ from llguidance import regex_to_lark
 
 from berth.inference.text.lark import ANY_TEXT
 from berth.protocol.markup import any_of, escape
+from berth.protocol.tool_calls.schema_cases import list_patterns
 from berth.utils.validation import Json
 
 _DATE = (
@@ -54,7 +55,7 @@ def write_string_constraint(case: Json, excluded: str) -> str | None:
         patterns.append(f"(?s:.{{{case.get('minLength', 0)},{case.get('maxLength', '')}}})")
     if isinstance(name := case.get("format"), str) and name in _FORMATS:
         patterns.append(_FORMATS[name])
-    if pattern := case.get("pattern"):
+    for pattern in list_patterns(case):
         # A schema's pattern may match anywhere in the string, and a terminal's matches all of it.
         before = "" if pattern.startswith("^") else ANY_TEXT
         after = "" if pattern.endswith("$") and not pattern.endswith(r"\$") else ANY_TEXT

@@ -37,8 +37,9 @@ class ComplexSchemaError(Exception):
 class ToolSchema:
     """The schema of a tool's arguments.
 
-    A *case* is a schema with one `type`, and with no `$ref`, `const`, `allOf`, `anyOf` or `oneOf`
-    at its top. A value matches a schema if it matches one of the schema's cases.
+    A *case* is a schema with one `type`, and with no `$ref`, `const`, `anyOf` or `oneOf` at its
+    top. Its `allOf` holds only further patterns. A value matches a schema if it matches one of the
+    schema's cases.
     """
 
     source: Json
@@ -79,6 +80,11 @@ class ToolSchema:
             return bool(validator.is_valid(value))
         except ValueError:
             return _has_type(value, case["type"])
+
+
+def list_patterns(case: Json) -> list[str]:
+    """Return the regular expressions that each of a case's strings must match."""
+    return [each["pattern"] for each in (case, *case.get("allOf", ())) if each.get("pattern")]
 
 
 def _refuse_retrieval(uri: str) -> Json:
@@ -170,8 +176,11 @@ def _intersect(first: Json, second: Json) -> Json:
             both["required"] = list(dict.fromkeys(a + b))
         elif keyword in ("additionalProperties", "items"):
             both[keyword] = _both(a, b)
-        elif a != b:
+        elif a != b and keyword not in ("pattern", "allOf"):
             raise ComplexSchemaError
+    if patterns := list(dict.fromkeys(list_patterns(first) + list_patterns(second))):
+        both["pattern"] = patterns[0]
+        both |= {"allOf": [{"pattern": each} for each in patterns[1:]]} if patterns[1:] else {}
     if keys := first.get("properties", {}) | second.get("properties", {}):
         both["properties"] = {
             key: _both(_get_property(first, key), _get_property(second, key)) for key in keys

@@ -147,6 +147,15 @@ def test_a_strings_format_is_enforced_outside_json(name, valid, invalid):
 
 
 @every_syntax
+def test_a_string_matches_all_of_its_patterns(call_format):
+    # This is how zod writes `z.string().startsWith("a.b").endsWith("/z")`.
+    string = STRING | {"allOf": [{"pattern": r"^a\.b"}, {"pattern": r"\/z$"}]}
+    constraint = constrain(call_format, tool("f", closed(v=string)), requires_tool_call=True)
+    values = ("a.b-/z", "a.b-", "-/z", 7)
+    assert [v for v in values if accepts(constraint, ("f", {"v": v}))] == ["a.b-/z"]
+
+
+@every_syntax
 def test_only_a_strict_tool_is_refused_for_a_keyword(call_format):
     schema = closed(a=STRING | {"pattern": "^(?!x).*$"}, b={"type": "array", "uniqueItems": True})
     assert accepts(constrain(call_format, tool("f", schema)), ("f", {"a": "y", "b": []}))
