@@ -24,6 +24,8 @@ from berth.config.settings import OptionScope
 from berth.gateway.frontends import FRONTENDS
 from berth.gateway.metrics import Metrics
 from berth.gateway.openapi import build_openapi_document
+from berth.protocol.reasoning import REASONING_FORMATS
+from berth.protocol.tool_calls.formats import TOOL_CALL_FORMATS
 
 ROOT = Path(__file__).parents[2]
 RESULTS = tomllib.loads((ROOT / "benchmarks/results.toml").read_text())
@@ -217,6 +219,23 @@ def format_headline():
     return format_table(("Workload", "Berth", "Peer at its best", "Speed-up (range)"), rows)
 
 
+def format_call_formats():
+    rows = (
+        (each.name, each.write_calls([("f", {"k": "v"})]).replace("\n", "").strip())
+        for each in TOOL_CALL_FORMATS
+    )
+    return _format_listing(rows)
+
+
+def format_reasoning_formats():
+    return _format_listing((f.name, f"{f.start.strip()}...{f.end}") for f in REASONING_FORMATS)
+
+
+def _format_listing(rows):
+    """Markup has too many backticks and bars for a table."""
+    return "\n".join(["````text", *(f"{name:16}{text}" for name, text in rows), "````"])
+
+
 def include_source(path):
     return f"```py\n{(ROOT / path).read_text()}```"
 
@@ -226,6 +245,7 @@ def format_schema(name):
 
 
 GENERATORS = {
+    "call-formats": format_call_formats,
     "commands": format_commands,
     "error-codes": format_error_codes,
     "file-keys": format_file_keys,
@@ -233,6 +253,7 @@ GENERATORS = {
     "metrics": format_metrics,
     "options": format_options,
     "python-api": format_python_api,
+    "reasoning-formats": format_reasoning_formats,
     "results": format_results,
     "routes": format_routes,
     "source": include_source,

@@ -1,6 +1,6 @@
 """The operations that a model's forward pass may use.
 
-An executor calls `Model.forward` once, at start-up, records the operations, and replays them for
+An executor calls `Model.forward` only at start-up, records the operations, and replays them for
 every batch. So a forward pass sees only opaque handles: it cannot read a value or the batch size.
 The executor supplies the input ids, the positions and the KV cache's block tables.
 """

@@ -25,7 +25,7 @@ from berth.inference.executors.factory import load_executor
 from berth.inference.sampling.beam_search import BeamSearch
 from berth.inference.sampling.grammar_state import GrammarError
 from berth.inference.sampling.policy import DecodingPolicy
-from berth.inference.sampling.sampler import SamplingStrategy, SpeculativeStrategy
+from berth.inference.sampling.sampling_strategy import SamplingStrategy, SpeculativeStrategy
 from berth.inference.sampling.strategy import PromptOnlyStrategy, SearchStrategy
 from berth.protocol.engine_limits import CPU_MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, count_blocks
 

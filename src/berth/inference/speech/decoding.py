@@ -14,7 +14,7 @@ from berth.inference.executor_interface import (
 from berth.inference.sampling.beam_search import BeamSearch
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.sampling.policy import DecodingPolicy, Hypothesis
-from berth.inference.sampling.sampler import SamplingStrategy
+from berth.inference.sampling.sampling_strategy import SamplingStrategy
 from berth.inference.sampling.strategy import SearchStep
 from berth.inference.speech.vocabulary import WhisperVocabulary
 

@@ -53,7 +53,7 @@ class CpuExecutor:
     def forward(self, batch: ForwardBatch) -> Floats:
         """Replay the recorded program, and return the logits for `batch.logits_indices`.
 
-        The model's own `forward` ran only once, at load time. The next call overwrites the logits.
+        The model's own `forward` ran only at load time. The next call overwrites the logits.
         """
         graph = self._graph
         if batch.encoder_stage:
