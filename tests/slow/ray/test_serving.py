@@ -272,6 +272,8 @@ def test_every_api_reaches_the_builtin_engine_and_llama_server(nodes, tmp_path):
             )
             assert chunks.response.headers["berth-ignored"] == "unknown"
             assert "".join(chunk.choices[0].text for chunk in chunks) == code
+            cue = "<tool_response>"  # As a token, it would change the answer.
+            assert server.client.responses.create(model=model, input=cue).output_text == greeting
 
 
 def test_devices_lists_each_node_with_its_declared_gpus(nodes):
