@@ -1,7 +1,5 @@
 """What each model family writes, spelled out from its chat template and not by Berth's formats."""
 
-# ruff: noqa: RUF001
-
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace

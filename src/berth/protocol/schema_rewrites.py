@@ -1,106 +1,193 @@
-"""Rewrites the JSON Schemas that clients generate into forms that llguidance can enforce.
+"""Rewrites the JSON Schemas that clients generate into forms that a grammar can enforce.
 
-The built-in engine compiles schemas with llguidance. The gateway uses the same rules to tell a
-client which keywords that engine will not enforce.
+The gateway sends the result to an engine, and tells the client which keywords it has lost.
 """
 
-import json
-import re
 from typing import Any
 
-from berth.protocol.schema_references import resolve_reference, walk_schema
+from berth.protocol.schema_objects import OPENERS, close_objects, merge_intersections
+from berth.protocol.schema_patterns import is_regular
+from berth.protocol.schema_references import (
+    ASSERTIONS,
+    BOUNDS,
+    extract_subschema,
+    find_target,
+    resolve_reference,
+    walk_schema,
+)
+from berth.protocol.schema_repairs import repair_schema
 from berth.utils.validation import Json
 
-_FORMATS = (
-    *("date-time", "time", "date", "duration", "email"),
-    *("hostname", "ipv4", "ipv6", "uuid", "uri"),
-)
-# These keywords assert nothing, but llguidance refuses some of them beside a recursive reference.
-_ANNOTATIONS = (
-    *("$schema", "$comment", "title", "description", "default", "examples"),
-    *("discriminator", "deprecated", "readOnly", "writeOnly"),
-)
-# Lookarounds, backreferences and word boundaries, where the backslash is not itself escaped.
-_IRREGULAR_PATTERN = re.compile(r"(?<!\\)(?:\\\\)*+(?:\(\?<?[=!]|\\[1-9kbB])")
-# Generators give the range of a type such as float64 or uint64, which is beyond llguidance's.
-_MAX_BOUND = 9 * 10**18
-_BOUND_SIGNS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-_MAX_KEYS = 256
-_MAX_UNION_STEPS = 2**14  # References let a small schema describe very many cases.
-_PROPERTY_COUNTS = ("minProperties", "maxProperties")
-_UNENFORCEABLE = (
+UNENFORCEABLE = (
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
     *("dependentRequired", "dependentSchemas", "dependencies", "unevaluatedProperties"),
     *("propertyNames", "not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
 )
+_FORMATS = (
+    *("date-time", "time", "date", "duration", "email"),
+    *("hostname", "ipv4", "ipv6", "uuid", "uri"),
+)
+_UUID = (
+    "^[0-9a-fA-F]{{8}}-[0-9a-fA-F]{{4}}-{}[0-9a-fA-F]{{3}}-{}[0-9a-fA-F]{{3}}-[0-9a-fA-F]{{12}}$"
+)
+# pydantic names a UUID's version in its format, and refuses any other.
+_VERSIONED_UUIDS = {f"uuid{version}": _UUID.format(version, "[89abAB]") for version in range(1, 9)}
+_KEY_FORMATS = {
+    "uuid": _UUID.format("[0-9a-fA-F]", "[0-9a-fA-F]"),
+    "date": "^[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])$",
+}
+# Generators give the range of a type such as float64 or uint64, which no library compiles.
+_MAX_BOUND = 9 * 10**18
+_ZOD_ANY_TYPES = ["string", "number", "integer", "boolean", "array", "null"]
+_MAX_KEYS = 256
+_MAX_UNION_STEPS = 2**14  # References let a small schema describe very many cases.
+_PROPERTY_COUNTS = ("minProperties", "maxProperties")
 
 
 def relax_schema(schema: Json) -> tuple[Json, list[str]]:
-    """Return a copy of a schema without the keywords that cannot be enforced, and their names."""
-    root, dropped = rewrite_schema(schema, strict=True), set()
-    for node in list(walk_schema(root)):
-        keywords = list(_UNENFORCEABLE)
-        if _has_irregular_pattern(node):
-            keywords.append("pattern")
-        if not _can_count_properties(node):
-            keywords += _PROPERTY_COUNTS
-        for keyword in node.keys() & keywords:
-            del node[keyword]
-            dropped.add(keyword)
-        if isinstance(pointer := node.get("$ref"), str):
-            node["$ref"] = pointer.replace("/oneOf/", "/anyOf/")
-        # A value must still match one of the cases, but may match several.
-        if "oneOf" in node:
-            cases = node.pop("oneOf")
-            node.setdefault("anyOf", cases)
-            dropped.add("oneOf")
-    return root, sorted(dropped)
+    """Return a copy of a schema without the keywords that cannot be enforced, and their names.
+
+    Its annotations are kept, since some chat templates show the schema to the model.
+    """
+    return _rewrite(schema, drops=True)
 
 
 def rewrite_schema(schema: Json, *, strict: bool, keep_patterns: bool = True) -> Json:
-    """Return a copy of a schema in forms that llguidance compiles.
+    """Return a copy of a schema, with no annotations, in forms that llguidance compiles.
 
-    If it is strict, whatever matches the copy is valid under the original. Otherwise patterns that
-    are not regular are dropped.
+    If it is strict, whatever matches the copy is valid under the original. Otherwise its mistakes
+    are repaired, and the keywords that cannot be enforced are dropped.
     """
-    root: Json = json.loads(text := json.dumps(schema))
-    refers_to_cases, unions = "/oneOf/" in text, _UnionChecker(root)
-    for node in list(walk_schema(root)):
-        _rewrite_keywords(node)
-        if not strict and (_has_irregular_pattern(node) or not keep_patterns):
+    root, _ = _rewrite(schema if strict else repair_schema(schema), drops=not strict)
+    for node in walk_schema(root):
+        for keyword in node.keys() - ASSERTIONS - {"$defs"}:
+            del node[keyword]  # llguidance refuses some annotations beside a recursive reference.
+        if not keep_patterns:
             node.pop("pattern", None)
-            if not keep_patterns and node.pop("patternProperties", None):
-                node.pop("additionalProperties", None)
-        if isinstance(cases := node.get("anyOf"), list):
-            # pydantic's Decimal is a string with a lookahead, or else a number, which will do.
-            unusable = [strict and _has_irregular_pattern(case) for case in cases]
-            if not all(unusable):  # A reference may count on each case keeping its place.
-                node["anyOf"] = [not bad and c for c, bad in zip(cases, unusable, strict=True)]
-        elif not refers_to_cases and unions.separate_cases(node.get("oneOf")):
-            node["anyOf"] = node.pop("oneOf")
-        if "propertyNames" in node:
-            _rewrite_property_names(node, root)
+            if node.pop("patternProperties", None):
+                node["additionalProperties"] = True
     return root
 
 
-def _rewrite_keywords(node: Json) -> None:
-    for keyword in _ANNOTATIONS:
-        node.pop(keyword, None)
+def clamp_bounds(root: Json) -> None:
+    """Narrow the bounds of a schema's numbers, in place, to those that libraries can compile."""
+    for node in walk_schema(root):
+        for keyword in node.keys() & BOUNDS:
+            sign = -1 if keyword.endswith("inimum") else 1
+            if isinstance(bound := node[keyword], int | float) and sign * bound > _MAX_BOUND:
+                node[keyword] = sign * _MAX_BOUND
+
+
+def is_impossible(node: object) -> bool:
+    """Return whether a schema says outright that no value matches it."""
+    return node is False or (isinstance(node, dict) and node.get("enum") == [])
+
+
+def _rewrite(schema: Json, drops: bool) -> tuple[Json, list[str]]:
+    root = extract_subschema(schema, schema)  # References no longer point into what may move.
+    nodes, unions = list(walk_schema(root)), _UnionChecker(root)
+    for node in nodes:
+        _rewrite_keywords(node, root)
+    for node in nodes:
+        if isinstance(cases := node.get("anyOf"), list):
+            # pydantic's Decimal is a string with a lookahead, or else a number, which will do.
+            if any(isinstance(case, dict) and case.get("type") == "number" for case in cases):
+                node["anyOf"] = [
+                    case for case in cases if not _has_irregular_pattern(case)
+                ] or cases
+        elif unions.separate_cases(node.get("oneOf")):
+            node["anyOf"] = node.pop("oneOf")
+        if "propertyNames" in node:
+            _rewrite_property_names(node, root)
+    dropped = _drop_unenforceable(root) if drops else set()
+    merge_intersections(root)
+    close_objects(root)
+    for node in reversed(nodes := list(walk_schema(root))):
+        _remove_impossible_parts(node, root)
+    for node in nodes if drops else ():
+        if not _can_count_properties(node):
+            dropped |= {key for key in _PROPERTY_COUNTS if node.pop(key, None) is not None}
+    return root, sorted(dropped)
+
+
+def _has_irregular_pattern(node: object) -> bool:
+    return isinstance(node, dict) and not is_regular(node.get("pattern"))
+
+
+def _remove_impossible_parts(node: Json, root: Json) -> None:
+    """Remove the cases, properties and items that no value matches, which most libraries refuse."""
+
+    def is_possible(part: object) -> bool:
+        target = find_target(part.get("$ref"), root) if isinstance(part, dict) else None
+        return not (is_impossible(part) or is_impossible(target))
+
+    if isinstance(cases := node.get("anyOf"), list) and any(map(is_possible, cases)):
+        node["anyOf"] = list(filter(is_possible, cases))
+    listed, required = node.get("properties"), node.get("required", [])
+    if not is_possible(node.get("additionalProperties")):
+        node["additionalProperties"] = False
+        if (
+            isinstance(listed, dict)
+            and isinstance(required, list)
+            and "patternProperties" not in node
+        ):
+            for key in [key for key, part in listed.items() if not is_possible(part)]:
+                if key not in required:
+                    del listed[key]
+    if not is_possible(node.get("items")):
+        node["items"] = False
+
+
+def _rewrite_keywords(node: Json, root: Json) -> None:
+    node.pop("$schema", None)  # Its draft would change what the rewritten keywords mean.
+    if pattern := _VERSIONED_UUIDS.get(str(node.get("format"))):
+        node.setdefault("pattern", pattern)
     if node.get("format") not in _FORMATS:  # JSON Schema lets a validator ignore any format.
         node.pop("format", None)
     if node.get("uniqueItems") is False:
         del node["uniqueItems"]
-    if node.get("not") == {}:  # This is how zod writes `never` and `undefined`.
-        del node["not"]
+    if "not" in node and _allows_any_value(resolve_reference(node["not"], root)):
+        del node["not"]  # This is how zod writes `never` and `undefined`.
         node["enum"] = []
-    for keyword, sign in _BOUND_SIGNS.items():
-        if isinstance(bound := node.get(keyword), int | float) and sign * bound > _MAX_BOUND:
-            node[keyword] = sign * _MAX_BOUND
+    if isinstance(node.get("items"), list):  # This is a tuple, as drafts before 2020 wrote it.
+        node["prefixItems"] = node["items"]
+        node["items"] = node.get("additionalItems", True)
+    node.pop("additionalItems", None)
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        # Draft 4 and OpenAPI make a bound exclusive with a flag.
+        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
+            node[exclusive] = node.pop(bound)
 
 
-def _has_irregular_pattern(node: object) -> bool:
-    pattern = node.get("pattern") if isinstance(node, dict) else None
-    return isinstance(pattern, str) and bool(_IRREGULAR_PATTERN.search(pattern))
+def _allows_any_value(node: Json) -> bool:
+    """zod spells this as `{}`, or for OpenAI as a list of all the types."""
+    return node.keys().isdisjoint(ASSERTIONS) or (
+        node.keys() == {"type", "items"} and node["type"] == _ZOD_ANY_TYPES
+    )
+
+
+def _drop_unenforceable(root: Json) -> set[str]:
+    """Remove the keywords that cannot be enforced, and return their names."""
+    dropped = set()
+    for node in walk_schema(root):
+        keywords = node.keys() & UNENFORCEABLE
+        if _has_irregular_pattern(node):
+            keywords.add("pattern")
+        patterns = node.get("patternProperties")
+        if isinstance(patterns, dict) and not all(map(is_regular, patterns)):
+            keywords.add("patternProperties")
+            node["additionalProperties"] = True
+        openers = keywords.intersection(OPENERS)  # They may have allowed keys that are not listed.
+        if any(node[keyword] is not False for keyword in openers):
+            node.setdefault("additionalProperties", True)
+        for keyword in keywords:
+            del node[keyword]
+        dropped |= keywords
+        # A value must still match one of the cases, but may match several.
+        if "oneOf" in node:
+            node.setdefault("anyOf", node.pop("oneOf"))
+            dropped.add("oneOf")
+    return dropped
 
 
 def _can_count_properties(node: Json) -> bool:
@@ -191,22 +278,37 @@ class _UnionChecker:
 def _rewrite_property_names(node: Json, root: Json) -> None:
     """Express the keys of a map, as zod's `record` and pydantic's `dict` write them, otherwise."""
     names = resolve_reference(node["propertyNames"], root)
-    keywords = names.keys() - {"type", *_ANNOTATIONS}
-    if "format" in keywords and names["format"] not in _FORMATS:
-        keywords.remove("format")
-    if not keywords:
+    keywords = (names.keys() & ASSERTIONS) - {"type", "format"}
+    if not keywords and names.get("format") not in _KEY_FORMATS:
         del node["propertyNames"]
     elif node.keys().isdisjoint(("properties", "patternProperties")):
-        value, keys = node.get("additionalProperties", True), _list_values(names)
-        is_short_list = keys and len(keys) < _MAX_KEYS and keywords <= {"const", "enum"}
-        if keys and is_short_list and isinstance(root.get("$defs", {}), dict):
+        value = node.get("additionalProperties", True)
+        if (keys := _list_keys(names, root)) and len(keys) < _MAX_KEYS:
             # The keys share one definition, so that maps of maps do not multiply in size.
             definitions = root.setdefault("$defs", {})
             definitions[name := f"map-value-{len(definitions)}"] = value
             node["properties"] = {str(key): {"$ref": f"#/$defs/{name}"} for key in keys}
-        elif keywords - {"format"} == {"pattern"} and not _has_irregular_pattern(names):
+        elif not keywords:
+            node["patternProperties"] = {_KEY_FORMATS[names["format"]]: value}
+        elif keywords == {"pattern"} and not _has_irregular_pattern(names):
             node["patternProperties"] = {str(names["pattern"]): value}
+        elif keywords <= {"minLength", "maxLength"}:
+            lengths = f"{names.get('minLength', 0)},{names.get('maxLength', '')}"
+            node["patternProperties"] = {rf"^[\s\S]{{{lengths}}}$": value}
         else:
             return
         del node["propertyNames"]
         node["additionalProperties"] = False
+
+
+def _list_keys(names: Json, root: Json) -> list[Any]:
+    """Return the keys that a `propertyNames` lists, itself or in the cases of a union."""
+    cases = names["anyOf"] if (names.keys() & ASSERTIONS) - {"type"} == {"anyOf"} else [names]
+    keys = []
+    for case in cases[:_MAX_KEYS] if isinstance(cases, list) else ():
+        node = resolve_reference(case, root)
+        values = _list_values(node)
+        if not values or not node.keys() & ASSERTIONS <= {"type", "const", "enum"}:
+            return []
+        keys += values[:_MAX_KEYS]
+    return keys

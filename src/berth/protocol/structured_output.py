@@ -14,11 +14,20 @@ from pydantic import (
     Field,
     PlainValidator,
     TypeAdapter,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 from pydantic_core import to_json
 
 from berth.protocol.errors import shorten
+from berth.protocol.schema_references import (
+    extract_subschema,
+    resolve_reference,
+    walk_schema,
+)
+from berth.protocol.schema_repairs import repair_schema
+from berth.protocol.schema_rewrites import is_impossible, relax_schema, rewrite_schema
 from berth.utils.validation import Json
 
 MAX_SCHEMA_BYTES = 256 * 2**10
@@ -28,27 +37,26 @@ MAX_TOOLS = 512
 _FUNCTION_NAME = re.compile(r"^(?! )[\w.:/@+ -]{1,128}(?<! )(?!\n)$")
 
 
-def _check_schema(schema: Json) -> Json:
-    """Check a JSON Schema's size, depth and references. Its keywords are left to the engine."""
+def _find_excess(schema: Json) -> str | None:
+    """Say how a JSON Schema is too large or too deep to compile, if it is."""
     if (size_bytes := len(to_json(schema))) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"is {size_bytes} bytes, and the limit is {MAX_SCHEMA_BYTES}")
+        return f"is {size_bytes} bytes, and the limit is {MAX_SCHEMA_BYTES}"
     level: list[Any] = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):
-        children: list[Any] = []
-        for node in level:
-            target = node.get("$ref") if isinstance(node, dict) else None
-            if isinstance(target, str) and not target.startswith("#"):
-                raise ValueError(f"refers to {shorten(target)!r}. Nothing is fetched; use #/$defs")
-            children += node.values() if isinstance(node, dict) else node
-        level = [child for child in children if isinstance(child, dict | list)]
+        groups = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for group in groups for child in group if isinstance(child, dict | list)]
         if not level:
-            return schema
-    raise ValueError(f"is nested more than {MAX_SCHEMA_DEPTH} deep")
+            return None
+    return f"is nested more than {MAX_SCHEMA_DEPTH} deep"
 
 
-def _require_object_type(schema: Json) -> Json:
-    if schema.get("type", "object") != "object":
-        raise ValueError('should have the type "object"')
+def _check_schema(schema: Json) -> Json:
+    """Check a JSON Schema's size, depth and references. Its keywords are left to the engine."""
+    if excess := _find_excess(schema):
+        raise ValueError(excess)
+    for node in walk_schema(schema):
+        if isinstance(target := node.get("$ref"), str) and not target.startswith("#"):
+            raise ValueError(f"refers to {shorten(target)!r}. Nothing is fetched; use #/$defs")
     return schema
 
 
@@ -87,7 +95,18 @@ class FunctionDefinition(BaseModel, strict=True):
 
     name: str = Field(pattern=_FUNCTION_NAME)
     description: Annotated[str | None, BeforeValidator(lambda value: value or None)] = None
-    parameters: Annotated[_JsonSchema, AfterValidator(_require_object_type)] | None = None
+    strict: bool | None = Field(None, strict=False)
+    parameters: Json | None = None
+
+    @field_validator("parameters")
+    @classmethod
+    def _check_strict_schema(cls, schema: Json | None, info: ValidationInfo) -> Json | None:
+        """Agents pass on the schemas of other people's tools, so only a strict one is checked."""
+        if not (schema and info.data.get("strict")):
+            return schema
+        if _check_schema(schema).get("type", "object") != "object":
+            raise ValueError('should have the type "object"')
+        return schema
 
 
 class FunctionTool(BaseModel, strict=True):
@@ -175,10 +194,31 @@ def get_response_schema(response_format: Json) -> Json | None:
 
 
 def build_arguments_schema(tool: Json) -> Json:
-    """Return the schema of a tool's arguments, closed to unlisted ones where that is safe."""
-    schema = {**tool["function"].get("parameters", {"properties": {}}), "type": "object"}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    is_simple = schema.keys().isdisjoint(("patternProperties", "allOf", "anyOf", "oneOf", "$ref"))
-    if is_simple and isinstance(listed, dict) and isinstance(required, list):
-        schema.setdefault("additionalProperties", any(str(key) not in listed for key in required))
-    return schema
+    """Return the schema of a tool's arguments, which is an object's, with its objects closed.
+
+    Unless the tool is strict, its mistakes are repaired and unenforceable keywords are dropped.
+    """
+    function = tool["function"]
+    given = function.get("parameters", {"properties": {}})
+    if function.get("strict"):
+        schema = rewrite_schema(extract_subschema(given, given) | {"type": "object"}, strict=True)
+    elif _find_excess(given):
+        return {"type": "object"}
+    else:
+        schema = repair_schema(given) | {"type": "object"}
+        for node in walk_schema(schema):
+            # Many tools describe a free-form argument so. Closed, it could only be empty.
+            if node is not schema and node.get("properties") == {} and "allOf" not in node:
+                node.setdefault("additionalProperties", True)
+        schema, _ = relax_schema(schema)
+        for node in walk_schema(schema):  # No call could satisfy a demand for the impossible.
+            if is_impossible(node):
+                del node["enum"]
+            listed, other = node.get("properties", {}), node.get("additionalProperties")
+            if "required" in node and "patternProperties" not in node:
+                node["required"] = [
+                    k for k in node["required"] if listed.get(k, other) is not False
+                ]
+    if "$ref" in schema and "type" not in schema:  # pydantic writes a recursive model so.
+        schema = extract_subschema(resolve_reference(schema, schema), schema)
+    return schema if "anyOf" in schema else schema | {"type": "object"}

@@ -9,7 +9,6 @@ import pytest
 from berth.engines.llamacpp.errors import read_client_error
 from berth.engines.llamacpp.install import _build_env
 from berth.engines.llamacpp.prefill import PREFILL_VARIABLE, PrefillDefault, read_prefill_default
-from berth.engines.llamacpp.schemas import relax_schema
 from berth.engines.llamacpp.streams import ChatStreamReader
 from berth.engines.llamacpp.translate import LlamaCppTranslator
 from berth.protocol.embedding_request import EmbeddingRequest
@@ -121,13 +120,6 @@ def test_a_grammar_that_llama_server_would_drop_or_die_of_is_refused(grammar, re
 )
 def test_a_regex_that_gbnf_cannot_express_is_refused(pattern):
     assert refusal(guided_regex=pattern).param == "guided_regex"
-
-
-def test_a_schema_loses_only_what_cannot_be_compiled():
-    kept = {"pattern": {"type": "string", "pattern": r"^[a-z]+\.py$"}, "b": {"$ref": "#/$defs/b"}}
-    host = {"type": "string", "pattern": r"^(?=.{1,9}$)\w+$", "maxLength": 9999}
-    schema = {"properties": kept | {"host": host}, "$defs": {"b": {"type": "null"}}}
-    assert relax_schema(schema) == schema | {"properties": kept | {"host": {"type": "string"}}}
 
 
 def test_tools_under_a_response_format_are_reported_unless_a_call_is_required():

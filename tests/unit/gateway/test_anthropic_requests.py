@@ -292,7 +292,10 @@ def user_block(block):
         ({"stop_sequences": ["x"] * 65}, "stop_sequences"),
         ({"tools": [READ, READ]}, "tools"),
         ({"tools": [WEB_SEARCH, READ | {"name": 'a"b'}]}, "tools[1].name"),
-        ({"tools": [READ | {"input_schema": {"type": "array"}}]}, "tools[0].input_schema"),
+        (
+            {"tools": [READ | {"input_schema": {"type": "array"}, "strict": True}]},
+            "tools[0].input_schema",
+        ),
         ({"tools": [READ], "tool_choice": {"type": "tool"}}, "tool_choice"),
         ({"tools": [WEB_SEARCH], "tool_choice": {"type": "any"}}, "tool_choice"),
         ({"tools": [READ], "tool_choice": {"type": "tool", "name": "Write"}}, "tool_choice"),

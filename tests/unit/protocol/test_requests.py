@@ -69,8 +69,16 @@ def test_tool_choice_selects_the_callable_tools(tool_choice, names):
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0]", "messages[0]"),
         ({"tools": [tool(), tool(name='a"b')]}, "tools", "tools[1].function.name"),
         ({"tools": [tool(name="f\n")]}, "tools", "tools[0].function.name"),
-        ({"tools": [tool(parameters={"type": "array"})]}, "tools", "tools[0].function.parameters"),
-        ({"tools": [tool(parameters={"$ref": "a.json"})]}, "tools", "tools[0].function.parameters"),
+        (
+            {"tools": [tool(parameters={"type": "array"}, strict=True)]},
+            "tools",
+            "tools[0].function.parameters",
+        ),
+        (
+            {"tools": [tool(parameters={"$ref": "a.json"}, strict=True)]},
+            "tools",
+            "tools[0].function.parameters",
+        ),
         ({"tools": [tool(name=f"f{n}") for n in range(513)]}, "tools", "tools"),
         ({"guided_choice": ["a"] * (2**14 + 1)}, "guided_choice", "guided_choice"),
         ({"tool_choice": "always"}, "tool_choice", "tool_choice"),

@@ -21,6 +21,7 @@ from berth.protocol.escaping import TokenEscaper
 from berth.protocol.fields import TolerantModel, TolerantT, is_mixed_prompt
 from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.protocol.sampling_fields import STANDARD_RANGES, UNLIMITED_TOKENS
+from berth.protocol.schema_rewrites import clamp_bounds, relax_schema
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.spellings import TEXT_LOGIT_BIAS
 from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
@@ -132,7 +133,7 @@ class RequestTranslator:
         remove_joiners = None
         if isinstance(request, ChatRequest):
             request, remove_joiners = self._escape_chat(request)
-        request, passed = self._take_passed_fields(request)
+        request, passed = self._take_passed_fields(self._fit_response_format(request))
         if request.stream_options.include_obfuscation:
             request = request.ignoring("stream_options.include_obfuscation")
         rewrites: list[ResponseRewriter | None] = []
@@ -183,6 +184,20 @@ class RequestTranslator:
 
     def validate(self, request: GenerationRequest) -> None:
         """Raise ApiError for a field that the engine would ignore or get wrong."""
+
+    def fit_schema(self, schema: Json, is_strict: bool) -> tuple[Json, list[str]]:
+        """Return the schema to send for a `response_format`, and the keywords that it has lost."""
+        schema, lost = relax_schema(schema)
+        clamp_bounds(schema)
+        return schema, lost
+
+    def _fit_response_format(self, request: GenerationRequest) -> GenerationRequest:
+        if not (options := request.response_format.get("json_schema")):
+            return request
+        schema, lost = self.fit_schema(options["schema"], bool(options.get("strict")))
+        fitted = request.response_format | {"json_schema": options | {"schema": schema}}
+        names = [f"{request.get_client_name('response_format')}.{keyword}" for keyword in lost]
+        return request.model_copy(update={"response_format": fitted}).ignoring(*names)
 
     def adapt_chat(self, request: ChatRequest) -> tuple[ChatRequest, ResponseRewriter | None]:
         """Fit a request to the chat template. Also return a parser, if calls will come as text."""

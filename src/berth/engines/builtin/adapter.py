@@ -50,19 +50,10 @@ class BuiltinTranslator(base.RequestTranslator):
     def adapt_chat(self, request: ChatRequest) -> tuple[ChatRequest, None]:
         return adapt_thinking(request, self.template), None
 
-    def build_engine_request(
-        self, request: GenerationRequest, passed: Json
-    ) -> base.TranslatedRequest:
-        """Unless a schema is strict, leave out and report what the engine would refuse in it."""
-        options, keywords = request.response_format.get("json_schema"), list[str]()
-        if options and not options.get("strict"):
-            schema, keywords = relax_schema(options["schema"])
-            if keywords:
-                relaxed = request.response_format | {"json_schema": options | {"schema": schema}}
-                request = request.model_copy(update={"response_format": relaxed})
-        field = request.get_client_name("response_format")
-        ignored = [f"{field}.{keyword}" for keyword in keywords]
-        return super().build_engine_request(request, passed).ignoring(ignored)
+    def fit_schema(self, schema: Json, is_strict: bool) -> tuple[Json, list[str]]:
+        """Unless a schema is strict, leave out what the engine would refuse in it."""
+        relaxed, lost = (schema, []) if is_strict else relax_schema(schema)
+        return relaxed if lost else schema, lost
 
 
 class BuiltinAdapter(base.EngineAdapter):

@@ -1,64 +1,157 @@
-"""Removes from a tool's JSON Schema the keywords that llama-server cannot compile.
+"""Rewrites a JSON Schema in the subset that every build of llama-server enforces correctly.
 
-One such keyword makes it refuse the whole request or, on older builds, drop every constraint.
+One keyword outside that subset makes it refuse the whole request or, on older builds, drop every
+constraint. It ignores other keywords without saying so.
 """
 
-import re
+import math
 from typing import Any
 
-from berth.engines.llamacpp.gbnf import MAX_REPETITIONS
+from berth.engines.llamacpp.gbnf import MAX_REPETITIONS, GrammarError, check_grammar
+from berth.protocol import schema_rewrites
+from berth.protocol.schema_objects import is_intersection
+from berth.protocol.schema_patterns import UnsupportedError, write_pattern
+from berth.protocol.schema_references import ASSERTIONS, BOUNDS, copy_schema, walk_schema
+from berth.protocol.schema_repairs import is_well_formed, list_types
+from berth.protocol.schema_rewrites import clamp_bounds, is_impossible
+from berth.protocol.schema_tools import simplify_tools
 from berth.utils.validation import Json
 
-_ANY_VALUE = {"description": "Any value"}  # llama-server reads `{}` as any object.
-_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
-_SCHEMA_MAPS = ("properties", "$defs", "definitions")
-_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_BOUNDS = ("minLength", "maxLength", "minItems", "maxItems")
-# Every build compiles an anchored pattern without `(?`, class escapes or long repetitions.
-_SIMPLE_PATTERN = re.compile(r"\^(?!.*(\(\?|\\[^.\\]|\d{3}|[*+?}]\?|[^\[]\^|\$.)).*\$")
+_ANY_VALUE = {"description": "Any value"}  # Older builds read `{}` as any object.
+_FORMATS = ("date", "time", "date-time", "uuid")
+_LENGTHS = ("minLength", "maxLength")
+_MAX_ITEMS = MAX_REPETITIONS // 2  # Each item takes two rules.
+_MAX_PATTERN_CHARS = 2**15
 
 
-def relax_schema(schema: Json) -> Json:
-    """Return a schema that llama-server can compile, and that allows all that `schema` does."""
+def fit_schema(schema: Json) -> tuple[Json, list[str]]:
+    """Return a schema for llama-server, and the keywords that it will not enforce.
 
-    def relax(node: Any) -> Json:
-        if not isinstance(node, dict):
-            return _ANY_VALUE
-        relaxed = {key: value for key, value in node.items() if _compiles(key, value, schema)}
-        for key, value in relaxed.items():
-            if key in _SCHEMA_MAPS and isinstance(value, dict):
-                relaxed[key] = {name: relax(item) for name, item in value.items()}
-            elif key in _SCHEMA_LISTS and isinstance(value, list):
-                relaxed[key] = [relax(item) for item in value]
-            elif key == "items" or (key == "additionalProperties" and isinstance(value, dict)):
-                relaxed[key] = relax(value)
-        return relaxed or _ANY_VALUE
-
-    return relax(schema)
+    Its patterns describe JSON text, so the result must not be rewritten again.
+    """
+    root, dropped = schema_rewrites.relax_schema(schema)
+    lost = _Rewriter(root, translates_patterns=True).rewrite()
+    if "patternProperties" in lost and any("propertyNames" in n for n in walk_schema(schema)):
+        lost = lost - {"patternProperties"} | {"propertyNames"}
+    return root, sorted(lost.union(dropped))
 
 
 def relax_tools(tools: list[Json]) -> list[Json]:
-    """Relax the parameters of each tool that is not `strict`."""
-    return [
-        tool
-        if (function := tool["function"]).get("strict")
-        else tool | {"function": function | {"parameters": relax_schema(function["parameters"])}}
-        for tool in tools
-    ]
+    """Simplify the parameters of each tool that is not `strict`."""
+
+    def finish(schema: Json) -> Json:
+        _Rewriter(schema, translates_patterns=False).rewrite()
+        return schema
+
+    return simplify_tools(tools, finish)
 
 
-def _compiles(keyword: str, value: Any, root: Json) -> bool:
-    if keyword == "pattern":
-        return (
-            isinstance(value, str) and len(value) < 1024 and bool(_SIMPLE_PATTERN.fullmatch(value))
-        )
-    if keyword == "type":
-        return all(name in _TYPES for name in (value if isinstance(value, list) else [value]))
-    if keyword == "$ref":
-        target: Any = root
-        for key in str(value).split("/")[1:]:
-            target = target.get(key) if isinstance(target, dict) else None
-        return str(value).startswith("#/") and isinstance(target, dict)
-    if keyword in _BOUNDS:
-        return type(value) is int and value < MAX_REPETITIONS
-    return value != [] or keyword not in (*_SCHEMA_LISTS, "enum")
+class _Rewriter:
+    """Edits one relaxed schema in place. A tool's patterns stay as they are, for the model."""
+
+    def __init__(self, root: Json, translates_patterns: bool) -> None:
+        self._root, self._translates_patterns = root, translates_patterns
+        self._lost: set[str] = set()
+
+    def rewrite(self) -> set[str]:
+        """Return the keywords that were lost. A malformed part is left for the engine to judge."""
+        clamp_bounds(self._root)
+        for node in walk_schema(self._root):
+            if all(is_well_formed(*item, self._root) for item in node.items()):
+                self._rewrite_node(node)
+        return self._lost
+
+    def _drop(self, node: Json, *keywords: str) -> None:
+        for keyword in node.keys() & keywords:
+            del node[keyword]
+            self._lost.add(keyword)
+
+    def _rewrite_node(self, node: Json) -> None:
+        if "allOf" in node:  # It would be read as an object with only required properties.
+            first = node["allOf"][0]
+            self._drop(node, "allOf")
+            node |= (first if isinstance(first, dict) else {}) | node
+            self._drop(node, "allOf")
+        if is_intersection(node):  # Only the reference or the union would be read.
+            self._drop(node, *(node.keys() & ASSERTIONS - {"$ref", "anyOf"}))
+        if node.keys().isdisjoint(("const", "enum")):
+            self._rewrite_string(node)
+            self._rewrite_number(node)
+            self._rewrite_array(node)
+            self._rewrite_object(node)
+        if "anyOf" in node:
+            node["anyOf"] = list(map(_as_object, node["anyOf"]))
+        if not node:
+            node |= _ANY_VALUE
+
+    def _rewrite_string(self, node: Json) -> None:
+        if "pattern" in node and self._translates_patterns:
+            if translated := _translate_pattern(node["pattern"]):
+                node["pattern"] = translated
+            else:
+                self._drop(node, "pattern")
+        if "pattern" in node:
+            node.pop("format", None)
+        elif node.get("format") not in _FORMATS:
+            self._drop(node, "format")
+        if "pattern" in node or "format" in node:
+            self._drop(node, *_LENGTHS)
+        self._drop(node, *(key for key in _LENGTHS if node.get(key, 0) >= MAX_REPETITIONS))
+
+    def _rewrite_number(self, node: Json) -> None:
+        self._drop(node, "multipleOf")
+        if "number" in list_types(node.get("type", "number")):
+            self._drop(node, *BOUNDS)
+        for key in node.keys() & BOUNDS:  # Older builds round towards zero.
+            rounds_up = key in ("minimum", "exclusiveMaximum")
+            node[key] = math.ceil(node[key]) if rounds_up else math.floor(node[key])
+
+    def _rewrite_array(self, node: Json) -> None:
+        self._drop(node, *(k for k in ("minItems", "maxItems") if node.get(k, 0) >= _MAX_ITEMS))
+        if prefix := node.get("prefixItems"):  # A tuple can have only one length.
+            rest, min_items = node.pop("items", True), node.get("minItems", 0)
+            prefix = prefix[: node.get("maxItems")] + [rest] * min(min_items - len(prefix), 1)
+            if min_items > len(prefix):
+                self._drop(node, "minItems")
+            length = next((i for i, item in enumerate(prefix) if is_impossible(item)), None)
+            node["prefixItems"] = list(map(_as_object, prefix[:length]))
+        elif node.get("items") is False:
+            node |= {"items": {}, "maxItems": 0}
+        elif "array" in list_types(node.get("type")):
+            node["items"] = _as_object(node.get("items", True))
+
+    def _rewrite_object(self, node: Json) -> None:
+        self._drop(node, "minProperties", "maxProperties")
+        if patterns := node.get("patternProperties"):
+            self._drop(node, "patternProperties")
+            node["additionalProperties"] = {"anyOf": list(patterns.values())}
+        other = node.get("additionalProperties", True)
+        if missing := [
+            key for key in node.get("required", ()) if key not in node.get("properties", ())
+        ]:
+            copies = {key: copy_schema(_as_object(other)) for key in missing}
+            node |= {
+                "properties": node.get("properties", {}) | copies,
+                "additionalProperties": other,
+            }
+        for key, value in list(node.get("properties", {}).items()):
+            node["properties"][key] = _as_object(value)
+            if is_impossible(value) and key not in node.get("required", ()):
+                del node["properties"][key]
+                node["additionalProperties"] = False
+
+
+def _as_object(schema: Any) -> Json:
+    """llama-server does not read `true` or `false` as a schema."""
+    return schema if isinstance(schema, dict) else {} if schema else {"enum": []}
+
+
+def _translate_pattern(pattern: str) -> str | None:
+    """llama-server matches a pattern against JSON text, in which `.` could match a bare quote."""
+    try:
+        if len(expression := write_pattern(pattern)) > _MAX_PATTERN_CHARS:
+            return None
+        check_grammar(f"root ::= {expression}")
+    except (UnsupportedError, GrammarError):
+        return None
+    return f"^{expression}$"

@@ -10,7 +10,7 @@ from berth.engines.base.translate import PostJson, build_openai_body, max_tokens
 from berth.engines.llamacpp import options, prefill, responses, tokens
 from berth.engines.llamacpp.constraints import build_grammar, check_grammar_tokens
 from berth.engines.llamacpp.errors import SCHEMA_ERROR, read_client_error
-from berth.engines.llamacpp.schemas import relax_schema, relax_tools
+from berth.engines.llamacpp.schemas import fit_schema, relax_tools
 from berth.engines.llamacpp.streams import ChatStreamReader
 from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError
@@ -75,12 +75,14 @@ class LlamaCppTranslator(RequestTranslator):
         if request.structured_outputs and request.unknown_fields.get("grammar_lazy"):
             raise FieldError("grammar_lazy", "is not supported. Put the free text in the grammar.")
 
+    def fit_schema(self, schema: Json, is_strict: bool) -> tuple[Json, list[str]]:
+        return fit_schema(schema)
+
     def adapt_chat(self, request: ChatRequest) -> tuple[ChatRequest, ResponseRewriter | None]:
-        """Also relax the schema that forces a call, unless one of the tools is strict."""
+        """Also fit the schema that forces a call."""
         chat, parser = super().adapt_chat(request)
-        is_strict = any(tool["function"].get("strict") for tool in request.callable_tools)
-        if chat.response_format != request.response_format and not is_strict:
-            schema = relax_schema(get_response_schema(chat.response_format) or {})
+        if chat.response_format != request.response_format:
+            schema, _ = fit_schema(get_response_schema(chat.response_format) or {})
             response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
             chat = chat.model_copy(update={"response_format": response_format})
         return chat, parser

@@ -56,7 +56,8 @@ class GrammarState:
         matcher = self._get_own_matcher()
         bitmask = matcher.compute_bitmask()
         if matcher.is_error():
-            raise GrammarError(matcher.get_error().partition("\n")[0])
+            is_stuck = matcher.get_error().startswith("NoExtension")
+            raise GrammarError("it allows no next token" if is_stuck else "it is too complex")
         self._budget.charge(time.thread_time() - start_time)
         return bitmask
 

@@ -1,6 +1,5 @@
 """Structured output: compiles the grammar of a constraint with llguidance."""
 
-import contextlib
 import dataclasses
 import json
 import re
@@ -19,18 +18,23 @@ from berth.inference.text.reply_rules import TEXT_GRAMMAR, OutputConstraint, wri
 from berth.inference.text.text_constraints import write_lark
 from berth.inference.text.tokenizer import Tokenizer
 from berth.protocol.errors import FieldError
+from berth.protocol.schema_repairs import find_mistake
+from berth.protocol.schema_rewrites import relax_schema
 from berth.protocol.structured_output import MAX_TOOLS, TextConstraint
 from berth.protocol.tool_calls.schema_cases import ComplexSchemaError, ToolSchema
+from berth.utils.validation import Json
 
 _MAX_CACHED_GRAMMARS = 16  # Caching pays because an agent sends the same tools in every turn.
 # A shorter grammar cannot nest deeply enough to crash llguidance, whose own limits bound the rest.
 _MAX_UNPROBED_CHARS = 2**13
 _UNSATISFIABLE = "no JSON value satisfies it"
-_BAD_KEYWORD = re.compile("^(Unimplemented|oneOf|min/maxProperties)|look-around|backreferences")
+_LIMIT_ERROR = re.compile("(?i)too (big|large|many|complex)|fuel|limit|max is|failed to generate")
 _TOO_COMPLEX = "it is too complex to compile. Make it smaller, or nest its parts less deeply"
+_ANY_ARGUMENTS = ToolSchema({"type": "object"})
 # The defaults are too low for a recursive GBNF grammar, whose parser runs for each character, and
-# for the names of a hundred tools. `GrammarState` limits the time that the masks take.
+# for a hundred tools or thousands of cases. `GrammarState` limits the time that the masks take.
 _LIMITS = LLParserLimits(
+    max_items_in_row=50_000,
     step_max_items=2_000_000,
     initial_lexer_fuel=10_000_000,
     step_lexer_fuel=5_000_000,
@@ -130,32 +134,45 @@ class GrammarCompiler:
 
     def _compile_schemas(self, constraint: OutputConstraint) -> LLMatcher | str:
         schemas = [ToolSchema.from_tool(tool) for tool in constraint.tools]
-        with contextlib.suppress(ComplexSchemaError):
-            matcher = self._build_matcher(write_reply_grammar(constraint, schemas))
-            if not isinstance(matcher, str) or matcher == _TOO_COMPLEX:
-                return matcher
-        # Compile each schema on its own, to loosen it, or else to name the one at fault.
-        if constraint.schema is not None:
-            alone = write_reply_grammar(OutputConstraint(constraint.schema), ())
-            if problem := self._get_error(alone):
-                raise _refuse_schema("response_format", problem)
-        schemas = [self._find_usable_schema(constraint, index) for index in range(len(schemas))]
-        return self._build_matcher(write_reply_grammar(constraint, schemas))
+        if not isinstance(matcher := self._try_schemas(constraint, schemas), str):
+            return matcher
+        if matcher != _TOO_COMPLEX:  # Otherwise each attempt might take the probe's whole time.
+            # Compile each schema on its own, to loosen it, or else to name the one at fault.
+            alone = OutputConstraint(constraint.schema)
+            if alone.schema is not None and (problem := self._find_problem(alone, [])):
+                raise _refuse_schema("response_format", alone.schema, problem)
+            schemas = [self._find_usable_schema(constraint, index) for index in range(len(schemas))]
+            matcher = self._try_schemas(constraint, schemas)
+        loosest = [schema if schema.is_strict else _ANY_ARGUMENTS for schema in schemas]
+        if isinstance(matcher, str) and loosest != schemas:
+            return self._try_schemas(constraint, loosest)
+        return matcher
+
+    def _try_schemas(
+        self, constraint: OutputConstraint, schemas: list[ToolSchema]
+    ) -> LLMatcher | str:
+        try:
+            return self._build_matcher(write_reply_grammar(constraint, schemas))
+        except ComplexSchemaError as error:
+            return str(error)
+
+    def _find_problem(self, constraint: OutputConstraint, schemas: list[ToolSchema]) -> str | None:
+        try:
+            return self._get_error(write_reply_grammar(constraint, schemas))
+        except ComplexSchemaError as error:
+            return str(error)
 
     def _find_usable_schema(self, constraint: OutputConstraint, index: int) -> ToolSchema:
         """Return as much of a tool's schema as compiles, or all of a strict one."""
         tool = constraint.tools[index]
         alone = OutputConstraint(tools=[tool], tool_call_format=constraint.tool_call_format)
         whole = ToolSchema.from_tool(tool)
-        looser = [replace(whole, keeps_patterns=False), ToolSchema({"type": "object"})]
-        for schema in [whole] if whole.is_strict else [whole, *looser]:
-            try:
-                problem = self._get_error(write_reply_grammar(alone, [schema]))
-            except ComplexSchemaError as error:
-                problem = str(error)
-            if not problem:
-                return schema
-        raise _refuse_schema(f"tools[{index}]", str(problem))
+        if not (problem := self._find_problem(alone, [whole])):
+            return whole
+        if whole.is_strict:
+            raise _refuse_schema(f"tools[{index}]", tool["function"].get("parameters", {}), problem)
+        looser = replace(whole, keeps_patterns=False)
+        return _ANY_ARGUMENTS if self._find_problem(alone, [looser]) else looser
 
     @cached_property
     def _llguidance_tokenizer(self) -> LLTokenizer:
@@ -186,9 +203,13 @@ def _has_failed(matcher: LLMatcher | str) -> bool:
     return copy.is_error()
 
 
-def _refuse_schema(path: str, problem: str) -> FieldError:
-    fix = " Change it, or set strict to false." if _BAD_KEYWORD.search(problem) else ""
-    error = FieldError(path, f"its schema cannot be used: {problem}.{fix}")
+def _refuse_schema(path: str, schema: Json, problem: str) -> FieldError:
+    """Name the keyword at fault, if there is one, in place of llguidance's `problem`."""
+    if mistake := find_mistake(schema):
+        problem = mistake
+    elif keywords := ", ".join(relax_schema(schema)[1]):
+        problem = f"a grammar cannot enforce its {keywords}. Change it, or set strict to false"
+    error = FieldError(path, f"its schema cannot be used: {problem}.")
     error.param = path.partition("[")[0]
     return error
 
@@ -201,6 +222,10 @@ def _describe_error(error: str) -> str:
         return "it has too many ways to match the same text. Make its alternatives overlap less"
     message = re.split(r"\n +[0-9]+ \| |\n<non-verbose", error)[0]
     message = re.sub(r"^(at )?[0-9]+\([0-9]+\): (failed to compile JSON schema: )?", "", message)
+    if message.startswith("Unsatisfiable schema"):
+        return f"{_UNSATISFIABLE} ({message.partition(': ')[2].splitlines()[0][:200]})"
     if "regex parse error" in message:  # It quotes the expression before it names the problem.
         message = "a regular expression is not valid: " + message.rpartition("error: ")[2]
+    elif _LIMIT_ERROR.search(message):
+        return "it is too large for a grammar. Give it fewer alternatives, or lower its bounds"
     return " ".join(message.split())[:300]

@@ -1,21 +1,26 @@
 """The schemas that real clients generate are enforced, or passed over where they are not strict."""
 
+import functools
 import json
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
+from uuid import UUID
 
 import jsonschema
 import pytest
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import UUID4, Base64Str, BaseModel, Field, TypeAdapter
 
 from berth.engines.builtin.adapter import BuiltinTranslator
+from berth.inference.text.json_rules import MAX_OPTIONAL_PROPERTIES
 from berth.protocol.errors import ApiError
 from berth.protocol.requests import CompletionRequest
 from tests.support.tools import DIGIT, WEATHER, closed, tool
 
 CHAT = [{"role": "user", "content": "Hello"}]
 HOST = {"type": "string", "format": "hostname", "pattern": r"^(?=.{1,253}\.?$)[a-z.]+$"}
+NESTED = functools.reduce(lambda items, _: {"items": items}, range(70), {})
+TEXT = {"type": "string"}
 
 
 class Cat(BaseModel):
@@ -67,6 +72,15 @@ def model(make_replayer):
         ({"type": "number", "minimum": -1.79e308, "maximum": 1.79e308}, -1.5, "1"),
         ({"type": "integer", "format": "uint64", "minimum": 0, "maximum": 2**64 - 1}, 2**62, -1),
         (schema_of(Path), "a/b", 1),
+        (schema_of(bytes), "a", 1),
+        (schema_of(Base64Str), "YQ==", 1),
+        (schema_of(UUID4), str(UUID(int=1, version=4)), str(UUID(int=1, version=1))),
+        (schema_of(dict[UUID, int]), {str(UUID(int=1)): 1}, {"a": 1}),
+        ({"type": "object", "propertyNames": {"maxLength": 2}}, {"aa": 1}, {"aaa": 1}),
+        ({"propertyNames": {"anyOf": [{"const": "a"}, {"const": "b"}]}}, {"b": 1}, {"c": 1}),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 2**63 - 1, 2**63),
+        ({"const": 2**53 + 1}, 2**53 + 1, 2**53),
+        ({"$ref": "#digit", "$defs": {"a": DIGIT | {"$anchor": "digit"}}}, 9, 10),
         (closed(a=DIGIT, b=DIGIT) | {"required": [], "minProperties": 1}, {"b": 1}, {}),
         (schema_of(dict[Side, int]), {"right": 1}, {"up": 1}),
         (schema_of(Annotated[int, Field(gt=0)]), 1, 0),
@@ -131,19 +145,119 @@ def test_a_union_is_reported_once_references_make_it_too_large_to_check():
         assert translate(schema).ignored_fields == ignored
 
 
-def test_a_string_may_escape_any_character_but_not_half_of_one(model):
-    request = model.prepare(**with_format({"type": "string"}))
-    assert model.allows(request, json.dumps("\xe9\U0001f600"))
-    assert not model.allows(request, json.dumps("\ud83d"))
+@pytest.mark.parametrize(
+    ("schema", "allowed", "refused"),
+    [
+        (TEXT, r'"caf\u00e9 \/ \uD83D\ude00 \u003c"', r'"\ud83d"'),
+        (TEXT | {"maxLength": 3}, r'"\u00e9\/\ud83d\ude00"', r'"\u00e9\/ab"'),
+        (TEXT | {"pattern": "^caf.$"}, r'"caf\u00e9"', r'"caf\u000a"'),
+        (TEXT | {"pattern": "^[a-zà-ÿ/]+$", "maxLength": 2}, r'"\/\u00FF"', r'"\/\u0100"'),
+        (TEXT | {"pattern": "^[😀-😎]$"}, r'"\ud83d\ude0e"', r'"\ud83d\ude0f"'),
+        ({"enum": ["café", "a/b"]}, r'"caf\u00e9"', r'"caf\u00e8"'),
+        (closed(**{"é/": DIGIT}), r'{"\u00e9\/": 1}', r'{"\u00e9": 1}'),
+        ({"type": "object"}, r'{"\/": ["\/"]}', r'{"\x": 1}'),
+        (
+            closed(a=DIGIT) | {"additionalProperties": True},
+            '{"a":1,"b":[]}',
+            r'{"a":1,"\u0061":[]}',
+        ),
+    ],
+)
+def test_a_string_may_use_any_escape_for_a_character_that_it_may_have(
+    model, schema, allowed, refused
+):
+    request = model.prepare(**with_format(schema))
+    assert model.allows(request, allowed) and not model.allows(request, refused)
+
+
+def test_an_argument_keeps_its_escapes(model):
+    request = model.prepare(messages=CHAT, tools=[WEATHER])
+    output = call("weather", {"city": "café/"}).replace('/"', r'\/"')
+    (parsed,) = model.reply(request, output)["tool_calls"]
+    assert json.loads(parsed["function"]["arguments"]) == {"city": "café/"}
+
+
+def listing(*names, **keywords):
+    """Return the schema of an object that lists digits, and says nothing of other keys."""
+    return {"type": "object", "properties": dict.fromkeys(names, DIGIT), **keywords}
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "refused"),
+    [
+        (schema_of(list[Pet]), [{"kind": "cat"}], [{"kind": "cat", "z": 1}]),
+        (listing("a", required=["b"]), {"a": 1, "b": []}, {"a": 1, "b": 1, "z": 1}),
+        (listing(), {}, {"z": 1}),
+        ({"type": "object"}, {"z": {"y": 1}}, []),
+        (listing("a", additionalProperties=True), {"a": 1, "z": 1}, {"a": []}),
+        (listing("a", patternProperties={"^b": DIGIT}), {"a": 1, "b": 1, "z": 1}, {"b": []}),
+        (listing("a", required=["a"], minProperties=2), {"a": 1, "z": 1}, {"a": 1}),
+        ({"anyOf": [listing("a"), listing("b")]}, {"b": 1}, {"a": 1, "b": 1}),
+        ({"allOf": [listing("a"), listing("b")]}, {"a": 1, "b": 1}, {"a": 1, "z": 1}),
+        (listing("a", anyOf=[listing("b"), listing("c")]), {"a": 1, "c": 1}, {"a": 1, "z": 1}),
+        (
+            {"$ref": "#/$defs/base", **listing("b"), "$defs": {"base": listing("a")}},
+            {"a": 1, "b": 1},
+            {"a": 1, "z": 1},
+        ),
+        (
+            {"allOf": [{"properties": {"x": listing(name)}} for name in "ab"]},
+            {"x": {"a": 1, "b": 1}},
+            {"z": 1},
+        ),
+    ],
+)
+def test_an_object_gets_only_the_keys_that_its_schema_names(model, schema, allowed, refused):
+    request = model.prepare(**with_format(schema))
+    assert model.allows(request, json.dumps(allowed))
+    assert not model.allows(request, json.dumps(refused))
+
+
+def test_closing_the_cases_of_a_union_does_not_hide_that_they_overlap(model):
+    with pytest.raises(ApiError, match="oneOf"):
+        model.prepare(**with_format({"oneOf": [listing("a", required=["a"]), listing("b")]}))
+
+
+def test_an_argument_that_lists_no_properties_is_free_form_unless_the_tool_is_strict(model):
+    for strict in (False, True):
+        request = model.prepare(
+            messages=CHAT, tools=[tool("a", closed(b=listing()), strict=strict)]
+        )
+        assert model.allows(request, call("a", {"b": {"z": 1}})) != strict
+
+
+def test_an_object_may_have_hundreds_of_optional_properties(model):
+    request = model.prepare(**with_format(listing(*map(str, range(500)))))
+    assert model.allows(request, json.dumps({"0": 1, "1": 1, "250": 1, "499": 1}))
+
+
+def test_too_many_optional_properties_are_refused_at_once_or_in_a_tool_not_enforced(model):
+    schema = closed(a=listing(*map(str, range(MAX_OPTIONAL_PROPERTIES + 1))))
+    with pytest.raises(ApiError, match="1025 optional properties, and the limit") as caught:
+        model.prepare(**with_format(schema))
+    assert (caught.value.status, caught.value.param) == (400, "response_format")
+    request = model.prepare(messages=CHAT, tools=[tool("send", schema)])
+    assert model.allows(request, call("send", {"a": {"7": 1}}))
 
 
 @pytest.mark.parametrize(
     ("parameters", "allowed", "refused"),
     [
         (closed(host=HOST), {"host": "a.b"}, {"host": "a b"}),
-        (closed(a={"type": "string", "pattern": "[^]"}), {"a": "b"}, {"a": 1}),
-        (closed(a={"required": True}), {"a": 1}, []),
-        (closed(a={"$ref": "#/$defs/missing"}), {"a": 1}, []),
+        (closed(a={"type": "string", "pattern": "(a"}), {"a": "b"}, {"a": 1}),
+        (closed(a={"type": "string", "pattern": "^(?!x).*$"}), {"a": "x"}, {"a": 1}),
+        (closed(a={"type": "string", "pattern": r"\bid\b"}), {"a": "id"}, {"a": 1}),
+        (closed(a={"type": "object", "required": True}), {"a": {}}, {"a": "1"}),
+        (closed(a={"$ref": "#/$defs/missing"}, b=DIGIT), {"a": 1, "b": 1}, {"a": 1, "b": 10}),
+        (closed(a={"$ref": "other.json"}, b=DIGIT), {"a": 1, "b": 1}, {"a": 1, "b": 10}),
+        (closed(a={"type": "int"}) | {"type": "dict"}, {"a": 1}, {"a": "1"}),
+        (closed(a={"type": "ARRAY", "items": {"type": "STRING"}}), {"a": ["b"]}, {"a": [1]}),
+        (closed(a={"type": "strin"}, b={"type": 3}), {"a": 1, "b": "c"}, {"a": 1}),
+        (closed(a="string", b=None), {"a": "c", "b": 1}, {"a": 1, "b": 1}),
+        (closed(a={"type": "string", "maxLength": "9", "enum": []}), {"a": "b"}, {"a": 1}),
+        (closed(a={"type": "number", "multipleOf": 1e-12}), {"a": 1}, {"a": "1"}),
+        ({"type": "array", "items": DIGIT}, {"a": 1}, []),
+        (closed(a={"items": NESTED}), {"b": 1}, []),
     ],
 )
 def test_a_tool_that_is_not_strict_keeps_what_can_be_enforced(model, parameters, allowed, refused):
@@ -157,11 +271,9 @@ def test_a_tool_that_is_not_strict_keeps_what_can_be_enforced(model, parameters,
 
 
 @pytest.mark.parametrize("name", ["strin", 3])
-def test_an_unknown_type_is_refused_even_if_the_schema_is_not_strict(model, name):
-    schema = closed(a={"type": name})
-    for fields in (with_format(schema, strict=False), {"tools": [tool("send", schema)]}):
-        with pytest.raises(ApiError, match="type"):
-            model.prepare(messages=CHAT, **fields)
+def test_an_unknown_type_is_refused_in_a_response_format_that_is_not_strict(model, name):
+    with pytest.raises(ApiError, match="type"):
+        model.prepare(**translate(closed(a={"type": name}), strict=False).body)
 
 
 @pytest.mark.parametrize("thinks", [True, False])

@@ -2,7 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from berth.protocol.fields import TolerantModel
 from berth.protocol.structured_output import FunctionDefinition
@@ -34,8 +41,8 @@ class ToolDefinition(_Cacheable):
     type: str = "custom"
     name: str = ""
     description: str | None = None
-    input_schema: Json | None = None
     strict: bool = False
+    input_schema: Json | None = None
     defer_loading: bool = False
     """Keep the tool out of the prompt until the conversation refers to it."""
 
@@ -45,8 +52,8 @@ class ToolDefinition(_Cacheable):
 
     @field_validator("input_schema")
     @classmethod
-    def _check_schema(cls, schema: Json) -> Json:
-        FunctionDefinition(name="tool", parameters=schema)
+    def _check_schema(cls, schema: Json, info: ValidationInfo) -> Json:
+        FunctionDefinition(name="tool", strict=info.data.get("strict"), parameters=schema)
         return schema
 
     @model_validator(mode="after")
