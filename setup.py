@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -14,10 +15,21 @@ class BuildIfPossible(build_ext):
 
     def build_extensions(self):
         if os.environ.get("BERTH_REQUIRE_KERNELS") or self._can_compile():
+            self._compile_files_in_parallel()
             super().build_extensions()
         else:
             self.warn("There is no C compiler, or no Python.h, so the CPU kernels are left out.")
             self.extensions = []
+
+    def _compile_files_in_parallel(self):
+        """Each instruction set takes seconds, and setuptools would compile them one at a time."""
+        compile_in_turn = self.compiler.compile
+
+        def compile_at_once(sources, **options):
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(lambda file: compile_in_turn([file], **options)[0], sources))
+
+        self.compiler.compile = compile_at_once
 
     def _can_compile(self):
         with tempfile.TemporaryDirectory() as folder:
@@ -43,6 +55,7 @@ setup(
             extra_compile_args=[
                 "-std=gnu11",
                 "-O3",
+                "-g0",  # Python's own flags ask for debug data, which adds half to the build time.
                 "-ffp-contract=off",
                 "-fno-math-errno",
                 "-fno-trapping-math",
