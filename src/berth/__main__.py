@@ -3,6 +3,7 @@
 It imports the command line late, so that Ctrl-C during the imports also exits quietly.
 """
 
+import gc
 import os
 import sys
 
@@ -17,6 +18,8 @@ def main() -> None:
         cli.main()
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        gc.freeze()  # Scanning every object at exit would take a quarter of a short command's time.
 
 
 def _move_keys_to_environment() -> None:

@@ -30,6 +30,7 @@ def test_serve_raises_a_start_up_error_in_the_callers_thread(tmp_path):
     ("module", "unwanted"),
     [
         ("berth.ray.vllm_plugin", {"ray", "pydantic", "berth.config", "berth.launch"}),
+        ("berth.ray.sentinel", {"ray", "pydantic", "berth.config", "berth.launch"}),
         ("berth.controller.supervisor", {"asyncio", "pydantic", "berth.config"}),
         ("berth.launch", {"ray", "berth.gateway", "berth.server"}),
     ],

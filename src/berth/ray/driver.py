@@ -23,6 +23,7 @@ from berth.ray.ingress import StatusUpdate
 from berth.ray.internals import HEAD_RESOURCE, find_pending_bundles
 from berth.ray.remote import RAY_ERRORS
 from berth.ray.reporting import decode_error
+from berth.ray.sentinel import DriverSentinel
 from berth.server.runners import Server
 from berth.utils.text import sanitize_text
 
@@ -31,13 +32,6 @@ logger = logging.getLogger(__name__)
 _STARTUP_POLL_SECONDS = 0.25
 _POLL_SECONDS = 2
 _CALL_TIMEOUT_SECONDS = 5
-
-
-class _DriverSentinel:
-    """An actor that Ray kills when this process dies. The gateway then deletes the application."""
-
-    async def wait_forever(self) -> None:
-        await asyncio.Event().wait()
 
 
 class ClusterServer:
@@ -123,7 +117,7 @@ class ClusterServer:
             serve.start(proxy_location="Disabled")
             self._cleanup.callback(_shut_down_serve_if_unused)
         on_head = ray.remote(num_cpus=0, resources={HEAD_RESOURCE: 0.001})
-        self._sentinel = on_head(_DriverSentinel).remote()
+        self._sentinel = on_head(DriverSentinel).remote()
         self._cleanup.callback(ray.kill, self._sentinel)
         app = build_application(self._config, plan, behind_proxy=False)
         self._cleanup.callback(serve.delete, self._app_name)
