@@ -12,25 +12,36 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := .venv/bin
 KERNELS := src/berth/inference/executors/cpu/_kernels.abi3.so
 
-.PHONY: serve test test-unit test-ray test-vllm test-kernels test-sanitizers test-gpu docs fuzz soak lint clean
-.PHONY: bench bench-gpu bench-ray bench-vllm bench-proxies
+# Container images often set this. Each process that a test starts would then compile Berth again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: serve test test-local test-unit test-ray test-ray-logged test-vllm test-kernels test-sanitizers
+.PHONY: test-gpu docs fuzz soak lint clean bench bench-gpu bench-ray bench-vllm bench-proxies
 
 serve: $(KERNELS)
 	exec $(BIN)/berth serve "$(MODEL)" $(ARGS)
 
+# The Ray tests spend much of their time waiting, and the other tests use the cores meanwhile.
 test: $(KERNELS) .venv/test.group
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
-	$(MAKE) test-ray
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going test-local test-ray-logged; \
+		status=$$?; cat .venv/test-ray.log; exit $$status
+
+# Ray has deadlines to meet, so these tests give way to it.
+test-local: $(KERNELS) .venv/test.group
+	nice $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-unit: $(KERNELS) .venv/unit.group
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/unit $(ARGS)
 
-# Ray's processes need both cores, and run in a network namespace where nothing can be downloaded.
+# Ray's processes run in a network namespace where nothing can be downloaded.
 test-ray: $(KERNELS) .venv/test.group
 	$(BIN)/python -m tests.support.prefetch
 	@if tests/offline true 2>/dev/null; then tests/offline $(BIN)/pytest tests/slow/ray $(ARGS); \
 	else echo "The Ray tests are skipped: they need unshare, ip and user namespaces." >&2; \
 		test -z "$(filter --no-skips,$(ARGS))"; fi
+
+test-ray-logged:
+	@$(MAKE) test-ray >.venv/test-ray.log 2>&1
 
 test-vllm: $(KERNELS) .venv/test.group $(VLLM)
 	$(BIN)/python -m tests.support.prefetch
@@ -105,6 +116,7 @@ $(KERNELS): .venv/created pyproject.toml setup.py $(wildcard csrc/*.[ch] csrc/ge
 	$(BIN)/pip install --quiet --editable .
 	@touch -c $@
 
+# Most modules of these packages are never imported, and Python compiles the rest on first use.
 .venv/%.group: .venv/created pyproject.toml | $(KERNELS)
-	$(BIN)/pip install --quiet --group $*
+	$(BIN)/pip install --quiet --no-compile --group $*
 	@touch $@

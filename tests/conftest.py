@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -15,7 +17,23 @@ if os.environ.get("BERTH_TEST_DEVICE", "cpu") == "cpu":
 # Two files are tested at once, and PyTorch's idle threads would spin on the other's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-UNIT_TESTS = Path(__file__).parent / "unit"
+# `make` installs the tests' packages without bytecode, so it must be cached on first use.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+TESTS = Path(__file__).parent
+UNIT_TESTS = TESTS / "unit"
+# These go first, since they are long and have no tight deadline: `make test` runs Ray's tests
+# beside them. The short unit tests go last, so that the workers finish together.
+FIRST = (
+    "integration/models",
+    "slow",
+    "integration/inference/speech",
+    "integration/inference/sampling",
+    "integration/inference/executors",
+    "integration/inference/core",
+    "fuzz",
+)
 DOWNLOADS = {"smollm", "larger_smollm", "whisper_tiny", "minilm"}  # fixtures that use the hub
 
 _NO_DEADLINE = settings(deadline=None, suppress_health_check=list(HealthCheck))
@@ -37,14 +55,34 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("instruction_set", _kernels.instruction_sets(), indirect=True)
 
 
+@cache
+def rank_file(path):
+    ranks = (rank for rank, folder in enumerate(FIRST) if path.is_relative_to(TESTS / folder))
+    return next(ranks, len(FIRST) + path.is_relative_to(UNIT_TESTS))
+
+
 def pytest_collection_modifyitems(config, items):
-    # The longest files go first, so that one worker does not run them alone at the end.
-    items.sort(key=lambda item: item.path.name not in ("test_conformance.py", "test_install.py"))
+    items.sort(key=lambda item: rank_file(item.path))
     for item in items:
         if item.path.is_relative_to(UNIT_TESTS) and DOWNLOADS.intersection(item.fixturenames):
             raise pytest.UsageError(f"{item.nodeid} downloads a model. Move it to integration/.")
     if config.getoption("--no-downloads"):
         items[:] = [item for item in items if DOWNLOADS.isdisjoint(item.fixturenames)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test modules import is permanent, so the garbage collector need not scan it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise, Triton reports its frozen objects as leaks.
 
 
 def pytest_sessionfinish(session):

@@ -36,10 +36,13 @@ main()
 def wait_until(condition, seconds=120):
     """Poll until `condition` is true, and return its value. The deadline only catches a hang."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
-    return result
+    while True:
+        start = time.monotonic()
+        if result := condition():
+            return result
+        assert (now := time.monotonic()) < deadline, "gave up waiting"
+        # A costly condition is polled less often, since it takes CPU time from what it waits for.
+        time.sleep(min(0.02 + 4 * (now - start), 0.1))
 
 
 def filter_alive(processes):

@@ -1,8 +1,13 @@
 """These tests start real Ray clusters. Run them with `make test-ray`."""
 
+import os
+
 import pytest
 
 from tests.support import clusters
+
+# Ray lowers the priority of its workers, and the tests that run beside these would starve them.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 
 @pytest.fixture(scope="session", autouse=True)
