@@ -40,7 +40,8 @@ def wait_until(condition, seconds=120):
         start = time.monotonic()
         if result := condition():
             return result
-        assert (now := time.monotonic()) < deadline, "gave up waiting"
+        now = time.monotonic()
+        assert now < deadline, "gave up waiting"
         # A costly condition is polled less often, since it takes CPU time from what it waits for.
         time.sleep(min(0.02 + 4 * (now - start), 0.1))
 
