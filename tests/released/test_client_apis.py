@@ -55,4 +55,5 @@ def test_files_take_the_new_keys():
     assert "strict_requests" in run_json("schema", "deployment")["properties"]
     recipe = run_json("schema", "recipe")["properties"]
     assert "truncate_embeddings" in recipe
+    assert "escape_special_tokens" in recipe
     assert "continue_final_message" in recipe["sampling"]["properties"]

@@ -60,7 +60,7 @@ class ToolDefinition(_Cacheable):
     def _check_tool(self) -> Self:
         if not self.is_custom:
             return self.model_copy(update={"unknown_fields": {}}).ignoring(self.type)
-        FunctionDefinition(name=self.name)
+        FunctionDefinition(name=self.name, strict=None)
         return self
 
 

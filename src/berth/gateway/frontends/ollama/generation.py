@@ -49,7 +49,8 @@ class _Generation:
     start_time: float = field(default_factory=time.monotonic)
 
     def create_writer(self) -> OllamaWriter:
-        return OllamaWriter(self.body, self.start_time, self.syntax and self.syntax.make_parser())
+        parser = self.syntax.make_parser() if self.syntax else None
+        return OllamaWriter(self.body, self.start_time, parser)
 
     def ignoring(self, *fields: str) -> "_Generation":
         """Return a copy that reports those of the fields that the request sets."""
