@@ -104,27 +104,29 @@ class EngineClient(ReplicaClient):
         A stream is yielded only once its first event has arrived. So if entering the context
         raises `EngineUnavailable`, the caller has been sent nothing, and a retry is safe.
         """
-        response = await self._post(route, payload)
-        if response.status == 400 and isinstance(payload, bytes):
-            repaired = await self.translator.repair_request(
-                from_json(payload), await self._read(response), self._post_json
-            )
-            if repaired:
-                response = await self._post(route, to_json(repaired))
-        # Leaving early closes the connection, which tells the engine to abort the request.
-        async with response:
-            if response.content_type == SSE_MEDIA_TYPE and response.ok:
-                events = self._read_events(response)
-                first = await anext(events)
-                if not (refusal := _read_refusal(first)):
-                    yield Reply(_prepend(first, events))
-                    return
-                status, content = refusal
-            else:
-                status, content = response.status, await self._read(response)
-            if status in (400, 500, 501) and (error := self.translator.client_error(content)):
-                raise _name_prompt_field(error, route)
-            yield _to_reply(status, content)
+        for may_repair in (True, False):
+            # Leaving early closes the connection, which tells the engine to abort the request.
+            async with await self._post(route, payload) as response:
+                if response.content_type == SSE_MEDIA_TYPE and response.ok:
+                    events = self._read_events(response)
+                    first = await anext(events)
+                    if not (refusal := _read_refusal(first)):
+                        yield Reply(_prepend(first, events))
+                        return
+                    status, content = refusal
+                else:
+                    status, content = response.status, await self._read(response)
+            if not (may_repair and status in (400, 500) and isinstance(payload, bytes)):
+                break
+            body = from_json(payload)
+            if not (
+                repaired := await self.translator.repair_request(body, content, self._post_json)
+            ):
+                break
+            payload = to_json(repaired)
+        if status in (400, 500, 501) and (error := self.translator.client_error(content)):
+            raise _name_prompt_field(error, route)
+        yield _to_reply(status, content)
 
     @contextlib.contextmanager
     def _waiting_for_engine(self) -> Iterator[None]:

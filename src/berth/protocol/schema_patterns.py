@@ -6,11 +6,10 @@ repeats, so they mean the same in Rust's syntax, in GBNF and in a pattern for ll
 """
 
 import re
-import warnings
 from collections.abc import Iterable
 from functools import lru_cache
 from re import _parser as regex_parser  # type: ignore[attr-defined]
-from typing import Any, Literal
+from typing import Any
 
 _Ranges = tuple[tuple[int, int], ...]  # The first and last code point of each, in order.
 
@@ -31,9 +30,13 @@ _DISPUTED_SPACES: _Ranges = ((0x1C, 0x1F), (0x85, 0x85), (0xFEFF, 0xFEFF))
 _IRREGULAR = re.compile(r"(?<!\\)(?:\\\\)*+(?:\(\?<?[=!]|\\[1-9kbB])")
 _NAMED_GROUP = re.compile(r"(?<!\\)\(\?<\w+>")
 _UNICODE_PROPERTY = re.compile(r"\\[pP](?:\{[\w=^ -]+\}|[A-Z])|\\[ux]\{[0-9a-fA-F]+\}")
+_ESCAPE_OR_SET = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?", re.DOTALL)
+# Languages disagree on sets such as `[[:alpha:]]` and `[a-z&&b]`, and Python warns of them.
+_AMBIGUOUS_SET = re.compile(r"^\[\[|(?<!\\)(?:--|&&|~~|\|\|)")
 _BACKSLASH = r"[\x5c]"
 _MAX_REPEATS = 2**30
 _MAX_PATTERN_CHARS = 2**12
+_MAX_EXPRESSION_CHARS = 2**15
 
 
 class UnsupportedError(Exception):
@@ -48,7 +51,7 @@ def is_regular(pattern: object) -> bool:
 def is_valid_pattern(pattern: str) -> bool:
     """Return whether a pattern's syntax is right, though it may use features that Python lacks."""
     try:
-        _parse(_UNICODE_PROPERTY.sub("a", pattern), "ignore")
+        _parse(_UNICODE_PROPERTY.sub("a", pattern))
     except UnsupportedError:
         return False
     return True
@@ -67,22 +70,24 @@ def write_text(text: str, *, escapes_ascii: bool = False) -> str:
 @lru_cache(256)
 def write_pattern(pattern: str) -> str:
     """Match the inside of each string that has a match of a pattern. Raises `UnsupportedError`."""
-    parsed = _parse(pattern, "error")  # Python only warns of sets such as `[[:alpha:]]`.
-    if parsed.state.flags != re.UNICODE:
+    if (parsed := _parse(pattern)).state.flags != re.UNICODE:
         raise UnsupportedError
     try:
-        return _write_sequence(parsed, True, True)
+        expression = _write_sequence(parsed, True, True)
     except RecursionError:
         raise UnsupportedError from None
+    if len(expression) > _MAX_EXPRESSION_CHARS:
+        raise UnsupportedError
+    return expression
 
 
-def _parse(pattern: str, on_warning: Literal["error", "ignore"]) -> Any:
-    if len(pattern) > _MAX_PATTERN_CHARS:
+def _parse(pattern: str) -> Any:
+    sets = (text for text in _ESCAPE_OR_SET.findall(pattern) if text.startswith("["))
+    if len(pattern) > _MAX_PATTERN_CHARS or any(map(_AMBIGUOUS_SET.search, sets)):
         raise UnsupportedError
     try:
-        with warnings.catch_warnings(action=on_warning):
-            return regex_parser.parse(_NAMED_GROUP.sub("(", pattern).replace("[^]", r"[\s\S]"))
-    except (re.error, Warning, OverflowError, RecursionError, ValueError):
+        return regex_parser.parse(_NAMED_GROUP.sub("(", pattern).replace("[^]", r"[\s\S]"))
+    except (re.error, OverflowError, RecursionError, ValueError):
         raise UnsupportedError from None
 
 

@@ -50,6 +50,11 @@ def walk_schema(root: object) -> Iterator[Json]:
                     nodes += definitions.values()
 
 
+def has_keyword(schema: Json, keyword: str) -> bool:
+    """Return whether a schema or any of its subschemas has a keyword."""
+    return any(keyword in node for node in walk_schema(schema))
+
+
 def list_subschemas(node: Json) -> list[Any]:
     """Return the schemas, and lists of schemas, that a schema applies to a value or its parts."""
     found = []

@@ -67,7 +67,7 @@ def _list_unusable(node: Json, root: Json) -> list[str]:
     for low, high in product(node.keys() & _LOWER_LIMITS, node.keys() & _UPPER_LIMITS):
         if _LOWER_LIMITS[low] == _UPPER_LIMITS[high] and node[low] > node[high]:
             unusable += [] if bool in (type(node[low]), type(node[high])) else [low, high]
-    if not is_valid_pattern(node.get("pattern", "")):
+    if "pattern" in node and not is_valid_pattern(node["pattern"]):
         unusable.append("pattern")
     if not 1 / _MAX_FACTOR <= node.get("multipleOf", 1) <= _MAX_FACTOR:
         unusable.append("multipleOf")

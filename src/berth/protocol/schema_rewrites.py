@@ -64,8 +64,7 @@ def rewrite_schema(schema: Json, *, strict: bool, keep_patterns: bool = True) ->
             del node[keyword]  # llguidance refuses some annotations beside a recursive reference.
         if not keep_patterns:
             node.pop("pattern", None)
-            if node.pop("patternProperties", None):
-                node["additionalProperties"] = True
+            drop_key_patterns(node)
     return root
 
 
@@ -76,6 +75,13 @@ def clamp_bounds(root: Json) -> None:
             sign = -1 if keyword.endswith("inimum") else 1
             if isinstance(bound := node[keyword], int | float) and sign * bound > _MAX_BOUND:
                 node[keyword] = sign * _MAX_BOUND
+
+
+def drop_key_patterns(node: Json) -> None:
+    """Let an object have any key in place of those that its `patternProperties` allow."""
+    if isinstance(patterns := node.pop("patternProperties", None), dict) and patterns:
+        is_closed = node.get("additionalProperties") is False
+        node["additionalProperties"] = {"anyOf": list(patterns.values())} if is_closed else True
 
 
 def is_impossible(node: object) -> bool:
@@ -175,8 +181,8 @@ def _drop_unenforceable(root: Json) -> set[str]:
             keywords.add("pattern")
         patterns = node.get("patternProperties")
         if isinstance(patterns, dict) and not all(map(is_regular, patterns)):
-            keywords.add("patternProperties")
-            node["additionalProperties"] = True
+            drop_key_patterns(node)
+            dropped.add("patternProperties")
         openers = keywords.intersection(OPENERS)  # They may have allowed keys that are not listed.
         if any(node[keyword] is not False for keyword in openers):
             node.setdefault("additionalProperties", True)

@@ -6,6 +6,7 @@ The model reads these schemas in its prompt, so they are sent as they are until 
 import re
 from collections.abc import Callable
 
+from berth.protocol.errors import ApiError
 from berth.protocol.schema_references import (
     ASSERTIONS,
     BOUNDS,
@@ -13,6 +14,7 @@ from berth.protocol.schema_references import (
     extract_subschema,
     walk_schema,
 )
+from berth.protocol.schema_rewrites import drop_key_patterns
 from berth.protocol.structured_output import build_arguments_schema
 from berth.utils.validation import Json
 
@@ -45,9 +47,16 @@ def simplify_tools(tools: list[Json], finish: Callable[[Json], Json] = dict) -> 
     return simplified
 
 
+def unusable_schema_error(engine: str) -> ApiError:
+    """Return the error for a schema that an engine has refused in its grammar library's words."""
+    return ApiError(
+        f"{engine}, which runs this model, cannot compile the schema of response_format or of a "
+        "strict tool. Check its types, patterns and references, or make it smaller."
+    )
+
+
 def _simplify(node: Json) -> None:
-    if "patternProperties" in node:
-        node["additionalProperties"] = True
+    drop_key_patterns(node)
     if "allOf" in node:  # These parts could not be merged, and together may allow other keys.
         node.pop("additionalProperties", None)
     if len(node.get("properties", ())) > _MAX_PROPERTIES:

@@ -1,24 +1,30 @@
 """`EngineClient` against a server on loopback that sends fixed streams."""
 
 import asyncio
+import itertools
 import json
+import re
 
 import pytest
 
 from berth.controller.engine_client import EngineClient, EngineUnavailable
 from berth.engines.base import Endpoint
 from berth.engines.registry import ADAPTERS
-from berth.protocol.errors import ContextLengthError
+from berth.protocol.errors import ApiError, ContextLengthError
 from berth.protocol.sse import DONE_EVENT, encode_event
+from tests.support.tools import closed, tool
 
 PARTIAL, FINAL = encode_event(b'{"stop":false}'), encode_event(b'{"stop":true}')
 
 
-def post(events, route="/infill", times=1):
+def post(*streams, route="/infill", times=1, payload=b"{}"):
     """Return the last reply. Like llama-server, the server answers only once on a connection."""
+    answers = itertools.cycle(streams)
 
     async def answer(reader, writer):
-        await reader.readuntil(b"{}")
+        request_head = await reader.readuntil(b"\r\n\r\n")
+        await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", request_head)[1]))
+        events = next(answers)
         head = (
             f"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Length: {len(events)}"
         )
@@ -32,7 +38,7 @@ def post(events, route="/infill", times=1):
             client = EngineClient(ADAPTERS["llamacpp"].translator(), endpoint)
             try:
                 for _ in range(times):
-                    async with client.post_payload(route, b"{}") as reply:
+                    async with client.post_payload(route, payload) as reply:
                         body = reply.body
                         if not isinstance(body, bytes):
                             body = b"".join([chunk async for chunk in body])
@@ -58,5 +64,13 @@ def test_an_error_in_the_first_event_becomes_the_response():
     assert post(encode_event(error)) == (400, error)
     overflow = b'{"error":{"code":400,"n_prompt_tokens":9,"n_ctx":8}}'
     with pytest.raises(ContextLengthError) as raised:
-        post(encode_event(overflow), "/v1/chat/completions")
+        post(encode_event(overflow), route="/v1/chat/completions")
     assert raised.value.param == "messages"
+
+
+def test_a_refusal_in_the_first_event_is_repaired_once():
+    error = encode_event(b'{"error":{"code":500,"message":"JSON schema conversion failed"}}')
+    payload = json.dumps({"tools": [tool("a", closed(a={"type": "int"}))]}).encode()
+    assert post(error, FINAL, payload=payload) == (200, FINAL + DONE_EVENT)
+    with pytest.raises(ApiError, match="cannot compile the schema"):
+        post(error, error, FINAL, payload=payload)

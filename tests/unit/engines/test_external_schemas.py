@@ -1,5 +1,6 @@
 """An external engine gets schemas that it compiles, and the client hears what they have lost."""
 
+import asyncio
 import json
 import re
 
@@ -46,7 +47,7 @@ def test_a_format_is_merged_and_closed_and_keeps_its_descriptions(translator):
         (
             {"type": "object", "propertyNames": {"pattern": "^a"}, "additionalProperties": FLAG},
             {"type": "object", "additionalProperties": {"anyOf": [FLAG]}},
-            ["propertyNames"],
+            ["patternProperties"],
         ),
     ],
 )
@@ -75,3 +76,33 @@ def test_the_definitions_of_simplified_tools_have_different_names():
     ]
     first, second = (each["function"]["parameters"]["$defs"] for each in simplify_tools(tools))
     assert [*first.values(), *second.values()] == [DIGIT, FLAG] and first.keys() != second.keys()
+
+
+def test_vllm_loses_a_maps_key_pattern_only_beside_what_xgrammar_refuses():
+    keyed = {"type": "object", "propertyNames": {"pattern": "^a"}, "additionalProperties": FLAG}
+    assert translate(VllmTranslator(), closed(a=keyed))[1] == ()
+    schema, lost = translate(VllmTranslator(), closed(a=keyed, b=DIGIT | {"multipleOf": 2}))
+    assert lost == ("response_format.propertyNames",) and "pattern" not in str(schema)
+
+
+def test_llama_server_allows_any_key_in_place_of_more_properties_than_it_compiles():
+    for count, expected in ((500, []), (1000, ["properties"])):
+        properties = {f"p{index}": DIGIT for index in range(count)}
+        assert fit_schema({"type": "object", "properties": properties})[1] == expected
+
+
+@pytest.mark.parametrize(
+    ("translator", "error"),
+    [
+        (LlamaCppTranslator(), b"JSON schema conversion failed: Unrecognized schema"),
+        (VllmTranslator(), b"Grammar error: Invalid type: int while processing json-schema:///"),
+    ],
+)
+def test_a_refusal_is_repaired_unless_the_tool_is_strict_and_then_reworded(translator, error):
+    def repair(**options):
+        body = {"tools": [tool("a", closed(a={"type": "int"}), **options)]}
+        return asyncio.run(translator.repair_request(body, error, None))
+
+    assert repair() == {"tools": [tool("a", closed(a={"type": "integer"}))]}
+    assert repair(strict=True) is None
+    assert "cannot compile the schema" in str(translator.client_error(error))

@@ -21,6 +21,7 @@ from berth.protocol.escaping import TokenEscaper
 from berth.protocol.fields import TolerantModel, TolerantT, is_mixed_prompt
 from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.protocol.sampling_fields import STANDARD_RANGES, UNLIMITED_TOKENS
+from berth.protocol.schema_references import has_keyword
 from berth.protocol.schema_rewrites import clamp_bounds, relax_schema
 from berth.protocol.speech import SpeechRequest
 from berth.protocol.spellings import TEXT_LOGIT_BIAS
@@ -195,6 +196,8 @@ class RequestTranslator:
         if not (options := request.response_format.get("json_schema")):
             return request
         schema, lost = self.fit_schema(options["schema"], bool(options.get("strict")))
+        if "patternProperties" in lost and not has_keyword(options["schema"], "patternProperties"):
+            lost = sorted({*lost, "propertyNames"} - {"patternProperties"})  # It was written so.
         fitted = request.response_format | {"json_schema": options | {"schema": schema}}
         names = [f"{request.get_client_name('response_format')}.{keyword}" for keyword in lost]
         return request.model_copy(update={"response_format": fitted}).ignoring(*names)
@@ -254,7 +257,7 @@ class RequestTranslator:
         return request.model_copy(update={"unknown_fields": unknown}), passed
 
     async def repair_request(self, body: Json, error: bytes, post: PostJson) -> Json | None:
-        """Return a body to send again, if Berth can remove the cause of the engine's 400.
+        """Return a body to send again, if Berth can remove the cause of the engine's error.
 
         One such cause is a `max_tokens` that is too large for the prompt.
         """

@@ -4,8 +4,13 @@ import re
 
 from berth.protocol.errors import ApiError, ContextLengthError, FieldError
 from berth.protocol.fill_in_middle import no_fim_tokens_error
+from berth.protocol.schema_tools import unusable_schema_error
 
-SCHEMA_ERROR = b"JSON schema conversion failed"
+# llama-server fails in these ways if it cannot turn a schema into a grammar or into a prompt.
+_GRAMMAR_ERROR = re.compile(rb"JSON schema conversion failed|[Ff]ailed to parse grammar")
+_TEMPLATE_ERROR = re.compile(
+    rb"Unable to generate parser|initialize samplers|Jinja|json\.exception"
+)
 
 # An input to embed must also fit in one micro-batch, which Berth makes as long as the context.
 _OVERFLOW = re.compile(
@@ -14,8 +19,8 @@ _OVERFLOW = re.compile(
 )
 _OVERFLOW_FIELDS = re.compile(rb'"n_prompt_tokens": ?(\d+), ?"n_ctx": ?(\d+)')
 _CLIENT_ERRORS = re.compile(
-    rb"(Failed to (parse (tools|messages)|load image)|Jinja Exception|%b"
-    rb"|input[^\"]* is too large to process)(\\[n\"]|[^\"\\]){0,300}" % SCHEMA_ERROR
+    rb"(Failed to (parse (tools|messages)|load image)|Jinja Exception"
+    rb"|input[^\"]* is too large to process)(\\[n\"]|[^\"\\]){0,300}"
 )
 # /detokenize lets C++'s own exception through, whose words depend on the standard library.
 _UNKNOWN_TOKEN = re.compile(rb'"message": ?"(vector"|vector::_M_range_check|invalid vector)')
@@ -32,10 +37,17 @@ def read_client_error(content: bytes) -> ApiError | None:
         return no_fim_tokens_error()
     if _UNKNOWN_TOKEN.search(content):
         return unknown_token_error()
+    if _GRAMMAR_ERROR.search(content):
+        return unusable_schema_error("llama.cpp")
     if match := _CLIENT_ERRORS.search(content):
         reason = match[0].replace(b"\\n", b" ").replace(b'\\"', b'"').decode(errors="replace")
         return ApiError(f"llama.cpp refused the request: {reason}")
     return None
+
+
+def may_be_schema_error(content: bytes) -> bool:
+    """Return whether simpler schemas of the tools might remove the cause of an error."""
+    return bool(_GRAMMAR_ERROR.search(content) or _TEMPLATE_ERROR.search(content))
 
 
 def unknown_token_error() -> FieldError:

@@ -13,7 +13,7 @@ from berth.protocol.schema_objects import is_intersection
 from berth.protocol.schema_patterns import UnsupportedError, write_pattern
 from berth.protocol.schema_references import ASSERTIONS, BOUNDS, copy_schema, walk_schema
 from berth.protocol.schema_repairs import is_well_formed, list_types
-from berth.protocol.schema_rewrites import clamp_bounds, is_impossible
+from berth.protocol.schema_rewrites import clamp_bounds, drop_key_patterns, is_impossible
 from berth.protocol.schema_tools import simplify_tools
 from berth.utils.validation import Json
 
@@ -21,7 +21,8 @@ _ANY_VALUE = {"description": "Any value"}  # Older builds read `{}` as any objec
 _FORMATS = ("date", "time", "date-time", "uuid")
 _LENGTHS = ("minLength", "maxLength")
 _MAX_ITEMS = MAX_REPETITIONS // 2  # Each item takes two rules.
-_MAX_PATTERN_CHARS = 2**15
+_MAX_OPTIONAL = MAX_REPETITIONS // 2 - 8  # So does each optional property, in one repetition.
+_MAX_PATTERN_CHARS = 2**17  # in all of a schema's patterns, once they are translated
 
 
 def fit_schema(schema: Json) -> tuple[Json, list[str]]:
@@ -30,10 +31,7 @@ def fit_schema(schema: Json) -> tuple[Json, list[str]]:
     Its patterns describe JSON text, so the result must not be rewritten again.
     """
     root, dropped = schema_rewrites.relax_schema(schema)
-    lost = _Rewriter(root, translates_patterns=True).rewrite()
-    if "patternProperties" in lost and any("propertyNames" in n for n in walk_schema(schema)):
-        lost = lost - {"patternProperties"} | {"propertyNames"}
-    return root, sorted(lost.union(dropped))
+    return root, sorted(_Rewriter(root, translates_patterns=True).rewrite().union(dropped))
 
 
 def relax_tools(tools: list[Json]) -> list[Json]:
@@ -52,6 +50,7 @@ class _Rewriter:
     def __init__(self, root: Json, translates_patterns: bool) -> None:
         self._root, self._translates_patterns = root, translates_patterns
         self._lost: set[str] = set()
+        self._num_pattern_chars = 0
 
     def rewrite(self) -> set[str]:
         """Return the keywords that were lost. A malformed part is left for the engine to judge."""
@@ -86,7 +85,7 @@ class _Rewriter:
 
     def _rewrite_string(self, node: Json) -> None:
         if "pattern" in node and self._translates_patterns:
-            if translated := _translate_pattern(node["pattern"]):
+            if translated := self._translate_pattern(node["pattern"]):
                 node["pattern"] = translated
             else:
                 self._drop(node, "pattern")
@@ -97,6 +96,17 @@ class _Rewriter:
         if "pattern" in node or "format" in node:
             self._drop(node, *_LENGTHS)
         self._drop(node, *(key for key in _LENGTHS if node.get(key, 0) >= MAX_REPETITIONS))
+
+    def _translate_pattern(self, pattern: str) -> str | None:
+        """llama-server matches a pattern against JSON text, where `.` could match a bare quote."""
+        if self._num_pattern_chars > _MAX_PATTERN_CHARS:
+            return None
+        try:
+            self._num_pattern_chars += len(expression := write_pattern(pattern))
+            check_grammar(f"root ::= {expression}")
+        except (UnsupportedError, GrammarError):
+            return None
+        return f"^{expression}$"
 
     def _rewrite_number(self, node: Json) -> None:
         self._drop(node, "multipleOf")
@@ -122,9 +132,15 @@ class _Rewriter:
 
     def _rewrite_object(self, node: Json) -> None:
         self._drop(node, "minProperties", "maxProperties")
-        if patterns := node.get("patternProperties"):
-            self._drop(node, "patternProperties")
-            node["additionalProperties"] = {"anyOf": list(patterns.values())}
+        if "patternProperties" in node:
+            drop_key_patterns(node)
+            self._lost.add("patternProperties")
+        if len(node.get("properties", {}).keys() - node.get("required", ())) > _MAX_OPTIONAL:
+            node["properties"] = {
+                k: node["properties"].get(k, {}) for k in node.get("required", ())
+            }
+            node["additionalProperties"] = True
+            self._lost.add("properties")
         other = node.get("additionalProperties", True)
         if missing := [
             key for key in node.get("required", ()) if key not in node.get("properties", ())
@@ -144,14 +160,3 @@ class _Rewriter:
 def _as_object(schema: Any) -> Json:
     """llama-server does not read `true` or `false` as a schema."""
     return schema if isinstance(schema, dict) else {} if schema else {"enum": []}
-
-
-def _translate_pattern(pattern: str) -> str | None:
-    """llama-server matches a pattern against JSON text, in which `.` could match a bare quote."""
-    try:
-        if len(expression := write_pattern(pattern)) > _MAX_PATTERN_CHARS:
-            return None
-        check_grammar(f"root ::= {expression}")
-    except (UnsupportedError, GrammarError):
-        return None
-    return f"^{expression}$"

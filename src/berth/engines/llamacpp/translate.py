@@ -9,7 +9,7 @@ from berth.engines.base.tool_fallback import ResponseRewriter
 from berth.engines.base.translate import PostJson, build_openai_body, max_tokens_for, reject_fields
 from berth.engines.llamacpp import options, prefill, responses, tokens
 from berth.engines.llamacpp.constraints import build_grammar, check_grammar_tokens
-from berth.engines.llamacpp.errors import SCHEMA_ERROR, read_client_error
+from berth.engines.llamacpp.errors import may_be_schema_error, read_client_error
 from berth.engines.llamacpp.schemas import fit_schema, relax_tools
 from berth.engines.llamacpp.streams import ChatStreamReader
 from berth.protocol.embedding_request import EmbeddingRequest
@@ -231,7 +231,7 @@ class LlamaCppTranslator(RequestTranslator):
 
     async def repair_request(self, body: Json, error: bytes, post: PostJson) -> Json | None:
         """Relax the tools only once llama-server fails on them, since the model reads them too."""
-        if SCHEMA_ERROR not in error and b"failed to parse grammar" not in error:
+        if not may_be_schema_error(error):
             return None
         tools = relax_tools(body.get("tools", []))
         return body | {"tools": tools} if tools != body.get("tools", []) else None

@@ -8,13 +8,15 @@ from functools import partial
 
 from berth.engines.base import RequestTranslator, TranslatedRequest
 from berth.engines.base.install import Version
+from berth.engines.base.tool_fallback import ResponseRewriter
 from berth.engines.base.translate import PostJson, build_openai_body, reject_fields
-from berth.engines.vllm import fields, overflow, rewrites, versions
+from berth.engines.vllm import fields, overflow, rewrites, schemas, versions
 from berth.engines.vllm.tokenizer import RemoteTokenizer, decode_pieces
 from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError
 from berth.protocol.fields import TolerantModel
 from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
+from berth.protocol.schema_tools import simplify_tools, unusable_schema_error
 from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
 from berth.protocol.tool_calls.base import THINK_END, THINK_START
 from berth.utils.validation import Json
@@ -73,6 +75,20 @@ class VllmTranslator(RequestTranslator):
             raise FieldError(name, "vLLM, which runs this model, has no logprobs for beams.")
         if request.response_format.get("type", "text") != "text":
             reject_fields(request, ["response_format"], _BEAM_SEARCH_PROBLEM)
+
+    def fit_schema(self, schema: Json, is_strict: bool) -> tuple[Json, list[str]]:
+        schema, lost = super().fit_schema(schema, is_strict)
+        return schema, sorted({*lost, *schemas.avoid_outlines(schema)})
+
+    def adapt_chat(self, request: ChatRequest) -> tuple[ChatRequest, ResponseRewriter | None]:
+        """Also fit the schema that forces a call."""
+        chat, parser = super().adapt_chat(request)
+        if chat.response_format != request.response_format:
+            options = chat.response_format["json_schema"]
+            options = options | {"schema": self.fit_schema(options["schema"], False)[0]}
+            fitted = chat.response_format | {"json_schema": options}
+            chat = chat.model_copy(update={"response_format": fitted})
+        return chat, parser
 
     def build_engine_request(self, request: GenerationRequest, passed: Json) -> TranslatedRequest:
         passed, ignored = self._select_passed_fields(request, passed)
@@ -137,12 +153,18 @@ class VllmTranslator(RequestTranslator):
         return TranslatedRequest(request.model_dump())
 
     async def repair_request(self, body: Json, error: bytes, post: PostJson) -> Json | None:
+        """Simplify the tools only once vLLM fails on them, since the model reads them too."""
+        if body.get("tools") and (schemas.SCHEMA_ERROR.search(error) or b"Grammar error" in error):
+            tools = simplify_tools(body["tools"])
+            return body | {"tools": tools} if tools != body["tools"] else None
         return await overflow.fit_to_context(body, error, post)
 
     def client_error(self, content: bytes) -> ApiError | None:
         if _TEXT_ONLY.search(content):
             problem = "has an image, but this model supports only text."
             return FieldError("messages", problem, code="image_not_supported")
+        if schemas.SCHEMA_ERROR.search(content):
+            return unusable_schema_error("vLLM")
         return overflow.read_context_error(content)
 
     def progress(self, report: bytes) -> object:

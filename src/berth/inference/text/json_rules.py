@@ -43,6 +43,8 @@ _PLAIN_TEXT = re.compile(r"[ -.0-~]*")  # Such a text needs only one spelling.
 _MAX_INTEGER = 10**40
 # Each token after a comma costs time for every property that may come next.
 MAX_OPTIONAL_PROPERTIES = 1024
+_MAX_CACHED_CHARS = 256
+_MAX_PATTERN_CHARS = 2**20  # in all of a schema's patterns, once they are translated
 _MAX_DEFINITIONS = 64  # llguidance follows Lark's rules by recursion, with large stack frames.
 _MAX_CHECKED_SCALARS = 128  # Each check compiles a schema, outside the probe's limit on time.
 
@@ -52,7 +54,13 @@ def build_json_rule(schema: Json, strict: bool, keep_patterns: bool = True) -> s
 
     Unless the schema is strict, the keywords that cannot be enforced are ignored.
     """
-    schema = rewrite_schema(schema, strict=strict, keep_patterns=keep_patterns)
+    text = json.dumps(schema)
+    write = _write_cached_rule if len(text) < _MAX_CACHED_CHARS else _write_rule
+    return write(text, strict, keep_patterns)
+
+
+def _write_rule(text: str, strict: bool, keep_patterns: bool) -> str:
+    schema = rewrite_schema(json.loads(text), strict=strict, keep_patterns=keep_patterns)
     for node in walk_schema(schema):
         _limit_properties(node, strict)
     try:
@@ -60,6 +68,9 @@ def build_json_rule(schema: Json, strict: bool, keep_patterns: bool = True) -> s
     except UnsupportedError:
         options = {"whitespace_pattern": JSON_WHITESPACE, "lenient": not strict}
         return _write_for_llguidance(schema, options)
+
+
+_write_cached_rule = lru_cache(256)(_write_rule)  # Most arguments have one of a few schemas.
 
 
 def _limit_properties(node: Json, strict: bool) -> None:
@@ -97,6 +108,7 @@ class _GrammarWriter:
         self._target_names: dict[str | None, str] = {}  # By reference. None is for any value.
         self._pending: list[tuple[str, Any]] = []
         self._checked_rules: set[str] = set()
+        self._num_pattern_chars = 0
 
     def write(self) -> str:
         lines = list(_PUNCTUATION)
@@ -206,9 +218,10 @@ class _GrammarWriter:
         sized = _quote(write_any_text(min_length, max_length))
         if limits.keys().isdisjoint(("pattern", "format")):
             return self._define_terminal(sized)
-        if "format" not in limits:
+        if "format" not in limits and self._num_pattern_chars < _MAX_PATTERN_CHARS:
             with contextlib.suppress(UnsupportedError):
                 matching = _quote(write_pattern(limits["pattern"]))
+                self._num_pattern_chars += len(matching)
                 if len(limits) == 1:
                     return self._define_terminal(matching)
                 if not self._check({"type": "string", **limits})[1]:  # The two may conflict.

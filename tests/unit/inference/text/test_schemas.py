@@ -13,8 +13,10 @@ from pydantic import UUID4, Base64Str, BaseModel, Field, TypeAdapter
 
 from berth.engines.builtin.adapter import BuiltinTranslator
 from berth.inference.text.json_rules import MAX_OPTIONAL_PROPERTIES
+from berth.inference.text.reply_rules import OutputConstraint
 from berth.protocol.errors import ApiError
 from berth.protocol.requests import CompletionRequest
+from tests.support.replies import get_grammars
 from tests.support.tools import DIGIT, WEATHER, closed, tool
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -294,3 +296,40 @@ def test_a_chain_of_references_that_would_crash_the_compiler_is_refused(model):
     chain = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)} | {"7000": DIGIT}
     with pytest.raises(ApiError, match="too complex"):
         model.prepare(**with_format({"$ref": "#/$defs/0", "$defs": chain}))
+
+
+def test_a_string_with_a_lookahead_is_not_lost_from_an_optional_field(model):
+    translated = translate({"anyOf": [HOST, {"type": "null"}]})
+    assert translated.ignored_fields == ("response_format.pattern",)
+    assert model.allows(model.prepare(**translated.body), '"a.b"')
+
+
+def test_a_recursive_intersection_is_merged_and_keeps_its_escapes(model):
+    child = {"$ref": "#/$defs/node", "required": ["a"]}
+    node = {"allOf": [{"$ref": "#/$defs/base"}, {"properties": {"s": TEXT, "child": child}}]}
+    schema = {"$ref": "#/$defs/node", "$defs": {"base": listing("a"), "node": node}}
+    request = model.prepare(**with_format(schema))
+    assert model.allows(request, r'{"child": {"a": 1, "s": "\/", "child": {"a": 2}}}')
+    for child in ({}, {"a": 1, "z": 1}):
+        assert not model.allows(request, json.dumps({"child": child}))
+
+
+def test_a_tool_that_is_too_complex_to_compile_takes_any_arguments():
+    chain = {str(i): {"anyOf": [{"$ref": f"#/$defs/{i + 1}"}]} for i in range(5000)}
+    schema = closed(a={"$ref": "#/$defs/0"}) | {"$defs": chain | {"5000": DIGIT}}
+    constraint = OutputConstraint(tools=[tool("send", schema)])
+    assert get_grammars().accepts(constraint, call("send", {"b": 1}))
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"minimum": "1"}, '"1" is not a valid value for the keyword minimum'),
+        ({"$ref": "#/nowhere"}, "points to no part of it"),
+        (schema_of(set[int]), "a grammar cannot enforce its uniqueItems"),
+        ({"type": "number", "multipleOf": 1e-12}, "too large for a grammar"),
+    ],
+)
+def test_a_refusal_names_its_cause_in_berths_words(model, schema, words):
+    with pytest.raises(ApiError, match=words):
+        model.prepare(**with_format(schema))
