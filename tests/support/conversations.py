@@ -5,6 +5,8 @@ import re
 from functools import cache
 
 from berth.checkpoints.template_worker import compile_template
+from berth.engines.base import RequestTranslator
+from berth.protocol.requests import ChatRequest
 from berth.protocol.template_probe import probe_template
 
 MARKER = re.compile("text[0-9]+")
@@ -134,6 +136,37 @@ def render_trusted(source, variables):
 def inspect(source):
     """Return what one of the tests' own templates can do."""
     return probe_template(source, source, render_trusted)
+
+
+def translate(source, chat):
+    return RequestTranslator(inspect(source)).translate(ChatRequest.model_validate(chat)).body
+
+
+def render_body(source, body):
+    """Render a request as an external engine does, which first parses each call's arguments."""
+    messages = json.loads(json.dumps(body["messages"]))
+    for message in messages:
+        message["content"] = message.get("content") or ""
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return _render(source, messages, body.get("tools"), body.get("chat_template_kwargs") or {})
+
+
+def _render(source, messages, tools, variables):
+    tools = tools or ([] if inspect(source).requires_tool_list else None)
+    tokens = {"bos_token": "<s>", "eos_token": "</s>"}
+    return render_trusted(source, {"messages": messages, "tools": tools, **tokens, **variables})
+
+
+def render_externally(source, chat):
+    return render_body(source, translate(source, chat))
+
+
+def render_builtin(source, chat):
+    request = ChatRequest.model_validate(chat)
+    messages = [message.model_dump() for message in request.messages]
+    messages, tools = inspect(source).prepare(messages, request.tools)
+    return _render(source, messages, tools, inspect(source).write_tool_variables(tools))
 
 
 _TOOLS = "{% for t in tools or [] %}{{ t.function | tojson }}{% endfor %}"

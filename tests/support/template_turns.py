@@ -52,16 +52,19 @@ class TemplateModel:
         if reasoning and reasoning.is_open(prompt) and reasoning.end not in output:
             # Some templates open the reasoning in a prompt, and remove it from a finished reply.
             output = f"{THOUGHT}\n{reasoning.end}\n{output.removeprefix(THOUGHT)}"
+        if reasoning and prompt.rstrip().endswith(reasoning.end):
+            output = output.lstrip().removeprefix(reasoning.end)
         return self._remove_end(output)
 
     def _remove_end(self, output):
         """Remove the end of the turn, for which a model writes an end token."""
         chat = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello."}]
         end = self.render(chat, add_generation_prompt=False).rpartition("Hello.")[2].strip()
-        for text in self.info.reasoning_format.content_ends if self.info.reasoning_format else ():
-            end = end.removeprefix(text)
+        if reasoning := self.info.reasoning_format:  # The model itself writes this markup.
+            for text in (*reasoning.content_ends, *reasoning.content_starts):
+                end = end.removeprefix(text)
         for text in filter(None, (end, *self.info.output_format.end_tokens)):
-            output = output.rpartition(text)[0] if text in output else output
+            output = output.partition(text)[0]
         return output.rstrip()
 
     def read(self, messages, output, **options):
@@ -70,7 +73,9 @@ class TemplateModel:
         grammar, make_parser = self._replies.prepare(chat, self.render(messages), SamplingParams())
         for token_id in [*self._tokenizer.encode(output, add_special_tokens=False), self._eos_id]:
             is_allowed = grammar.compute_bitmask()[token_id // 8] >> token_id % 8 & 1
-            assert is_allowed, f"the grammar refuses {self._tokenizer.decode([token_id])} of {output}"
+            assert is_allowed, (
+                f"the grammar refuses {self._tokenizer.decode([token_id])} of {output}"
+            )
             grammar = grammar.advance(token_id)
 
         message = make_parser().parse_message(output)

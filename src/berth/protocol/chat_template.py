@@ -140,7 +140,7 @@ def adapt_to_template(request: ChatRequest, template: ChatTemplateInfo | None) -
     update: Json = {}
     if template:
         rules = template.tool_rules if described else template.rules
-        messages = template.fill_tool_gaps(messages, described)
+        messages = template.tool_style.fit_ids(template.fill_tool_gaps(messages, described))
         if described and template.tools_variable != "tools":
             variables = {template.tools_variable: fit_tools(described, rules)}
             update["chat_template_kwargs"] = variables | request.chat_template_kwargs

@@ -30,7 +30,7 @@ class ConversationRules:
         allows_text_before_call: An assistant's text may be followed by a message with calls.
         allows_user_after_result: A user may speak before the assistant has answered a tool result.
         allows_lone_result: A tool result is rendered even if it does not follow a call.
-        requires_short_ids: A call's id must be nine letters or digits.
+        requires_short_ids: A call's id must be nine letters or digits, or at least not shorter.
     """
 
     allows_system: bool = True

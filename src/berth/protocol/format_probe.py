@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import regex
 
 from berth.protocol.markup import any_of, to_pattern
-from berth.protocol.message_style import REASONING_KEYS, THINKING_PART
+from berth.protocol.message_style import REASONING_KEYS
 from berth.protocol.output_parser import OutputSyntax
 from berth.protocol.prober import Prober, edit_chat, write_chat, write_marker
 from berth.protocol.reasoning import REASONING_FORMATS, ReasoningFormat
@@ -15,38 +15,48 @@ from berth.protocol.tool_calls.formats import TOOL_CALL_FORMATS
 from berth.utils.validation import Json
 
 _THOUGHT = "pondering"
+_PRINTED_PART = regex.compile("['\"]thinking['\"]")  # Some templates print content as it is.
 
 
 def find_reasoning_style(prober: Prober) -> Prober:
     """Return a prober that puts a message's reasoning where the template reads it."""
     for key in REASONING_KEYS:
-        if key == THINKING_PART and prober.prints_parts:
-            continue
         styled = prober.with_style(reasoning_key=key)
-        if any(_THOUGHT in text for text in _render_thoughts(styled)):
+        text = "\0".join(_render_thoughts(styled))
+        if _THOUGHT in text and not _PRINTED_PART.search(text):
             both = edit_chat("uct", 1, content="Wait.", reasoning_content=_THOUGHT)
             is_refused = styled.shows("uct") and styled.render(both) is None
             return styled.with_style(allows_text_with_reasoning=not is_refused)
     return prober
 
 
-def find_reasoning_format(prober: Prober) -> ReasoningFormat | None:
-    """Return the format that a template writes, asks for, or removes from earlier replies."""
-    written = _render_thoughts(prober)
-    for each in REASONING_FORMATS:
+def find_reasoning_format(*probers: Prober) -> ReasoningFormat | None:
+    """Return the format that a template writes, asks for, or removes from earlier replies.
+
+    The probers differ in their variables, since some templates show it only with thinking on or off.
+    """
+    thoughts = "\0".join(text for prober in probers for text in _render_thoughts(prober))
+    prompts = "\0".join(prober.render(chat) or "" for prober in probers for chat in ("u", "uau"))
+
+    def is_written(each: ReasoningFormat) -> bool:
         pattern = rf"{to_pattern(each.start)}\s*{_THOUGHT}\s*{to_pattern(each.end)}"
-        if any(regex.search(pattern, text) for text in written):
-            return each
-    prompts = "\0".join(prober.render(chat) or "" for chat in ("u", "uau"))
-    for each in REASONING_FORMATS:
-        if any(cue in prompts for cue in (each.start.strip(), *each.prompt_cues)):
-            return each
-    for each in REASONING_FORMATS:
-        content = f"{each.start}{_THOUGHT}{each.end}{write_marker(1)}"
-        chat = edit_chat("uau", 1, content=content)
-        if prober.shows(chat) and _THOUGHT not in prober.render_reply(chat):
-            return each
-    return None
+        return bool(regex.search(pattern, thoughts))
+
+    def is_asked_for(each: ReasoningFormat) -> bool:
+        return any(cue in prompts for cue in (each.start.strip(), *each.prompt_cues))
+
+    def is_removed(each: ReasoningFormat) -> bool:
+        chat = edit_chat("uau", 1, content=f"{each.start}{_THOUGHT}{each.end}{write_marker(1)}")
+        return probers[0].shows(chat) and _THOUGHT not in probers[0].render_reply(chat)
+
+    # Families share some tags, so a format that has headers for answers must have its own here.
+    formats = [
+        each
+        for each in REASONING_FORMATS
+        if not each.content_starts or any(header in prompts for header in each.content_starts)
+    ]
+    tests = (is_written, is_asked_for, is_removed)
+    return next((each for test in tests for each in formats if test(each)), None)
 
 
 def find_tool_call_format(

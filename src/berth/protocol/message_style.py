@@ -1,6 +1,6 @@
 """Puts each part of a message where a chat template reads it, and in the type that it expects.
 
-An external engine does this itself, so it applies only where Berth renders the template.
+An external engine does this itself, apart from the ids of calls.
 """
 
 import json
@@ -39,10 +39,13 @@ class MessageStyle:
 
     def apply(self, messages: Sequence[Json]) -> list[Json]:
         """Restyle the messages that `history.complete_messages` returns."""
-        messages = history.encode_arguments(messages)
-        if self.call_id:
-            messages = history.number_ids(messages, self.call_id, self.counts_all_calls)
-        return [self._restyle(message) for message in messages]
+        return list(map(self._restyle, self.fit_ids(history.encode_arguments(messages))))
+
+    def fit_ids(self, messages: list[Json]) -> list[Json]:
+        """Give calls and their results ids of the form that the model knows."""
+        if not self.call_id:
+            return messages
+        return history.number_ids(messages, self.call_id, self.counts_all_calls)
 
     def _restyle(self, message: Json) -> Json:
         if "tool_calls" in message and not self.arguments_are_text:

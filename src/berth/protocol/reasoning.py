@@ -84,4 +84,38 @@ REASONING_FORMATS: tuple[ReasoningFormat, ...] = (
     ReasoningFormat(
         name="minimax_m3", start="<mm:think>", end="</mm:think>", stays_in_content=True
     ),
+    ReasoningFormat(
+        name="hy_v3", start="<think:opensource>", end="</think:opensource>", stays_in_content=True
+    ),
+    ReasoningFormat(
+        name="k2_horizon", start="<ifm|think>", end="</ifm|think>", stays_in_content=True
+    ),
+    ReasoningFormat(
+        name="apriel",
+        start="Here are my reasoning steps:",
+        end="[BEGIN FINAL RESPONSE]",
+        stays_in_content=True,
+    ),
+    ReasoningFormat(
+        name="apertus",
+        start="<|inner_prefix|>",
+        end="<|inner_suffix|>",
+        prompt_cues=("<|developer_start|>Deliberation: ",),
+    ),
+    ReasoningFormat(
+        name="solar",
+        start="<|think|>",
+        end="<|end|>",
+        content_starts=("<|content|>",),
+        content_ends=("<|end|>",),
+        separator="<|begin|>assistant",
+    ),
+    ReasoningFormat(
+        name="kimi_k3",
+        start="<|open|>think<|sep|>",
+        end="<|close|>think<|sep|>",
+        # The markup that closes the turn stands where another message's header could.
+        content_starts=("<|open|>response<|sep|>", "<|close|>message<|sep|>"),
+        content_ends=("<|close|>response<|sep|>",),
+    ),
 )

@@ -30,11 +30,9 @@ def probe_template(default: str, tool_use: str, render: Render) -> ChatTemplateI
         return None
     thinking = _find_thinking(plain)
     # Many templates write reasoning only while thinking is on.
-    on = thinking.resolve(True, None, {})[0]
+    on, off = (thinking.resolve(is_on, None, {})[0] for is_on in (True, False))
     thinker = format_probe.find_reasoning_style(replace(plain, variables=on))
-    reasoning = format_probe.find_reasoning_format(thinker) or format_probe.find_reasoning_format(
-        replace(thinker, variables=thinking.resolve(False, None, {})[0])
-    )
+    reasoning = format_probe.find_reasoning_format(thinker, replace(thinker, variables=off))
     _, plain = format_probe.find_tool_call_format(replace(thinker, variables={}), reasoning)
     rules = _find_rules(plain)
     info = ChatTemplateInfo(
@@ -108,7 +106,7 @@ def _find_rules(prober: Prober) -> ConversationRules:
         allows_user_after_result=shows("uctu"),
         allows_lone_result=shows(edit_chat("ut", 1, name=None)),
         allows_parallel_calls=shows("uptt"),
-        requires_short_ids=not shows(write_chat("uct", id_prefix="toolu_0123456789")),
+        requires_short_ids=not shows(write_chat("uct", "toolu_0123456789"), write_chat("uct", "c")),
         requires_result_names=_requires_result_names(prober),
     )
 

@@ -1,52 +1,21 @@
 """Fitting conversations to strict chat templates."""
 
-import json
 from itertools import pairwise
 
 import pytest
 
-from berth.engines.base import RequestTranslator
-from berth.protocol.requests import ChatRequest
 from tests.support.conversations import (
     CHATS,
     STRICT_TEMPLATES,
     find_problem,
-    inspect,
-    render_trusted,
+    render_body,
+    render_builtin,
+    render_externally,
+    translate,
     write_chat,
 )
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
-
-
-def translate(source, chat):
-    return RequestTranslator(inspect(source)).translate(ChatRequest.model_validate(chat)).body
-
-
-def render_body(source, body):
-    """Render a request as an external engine does, which first parses each call's arguments."""
-    messages = json.loads(json.dumps(body["messages"]))
-    for message in messages:
-        message["content"] = message.get("content") or ""
-        for call in message.get("tool_calls", ()):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return render(source, messages, body.get("tools"))
-
-
-def render(source, messages, tools):
-    tools = tools or ([] if inspect(source).requires_tool_list else None)
-    tokens = {"bos_token": "<s>", "eos_token": "</s>"}
-    return render_trusted(source, {"messages": messages, "tools": tools, **tokens})
-
-
-def render_externally(source, chat):
-    return render_body(source, translate(source, chat))
-
-
-def render_builtin(source, chat):
-    request = ChatRequest.model_validate(chat)
-    messages = [message.model_dump() for message in request.messages]
-    return render(source, *inspect(source).prepare(messages, request.tools))
 
 
 def list_problems(source, render_chat):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.conversations import inspect
+from tests.support.conversations import inspect, render_builtin, render_externally, write_chat
 from tests.support.template_turns import THOUGHT, TemplateModel, list_calls, write_reply
 from tests.support.tools import tool
 
@@ -79,7 +79,9 @@ def write_calls(model, calls, reasoning):
     """A template that renders one call at a time has the text of each, but not what joins them."""
     if model.info.tool_rules.allows_parallel_calls or len(calls) == 1:
         return model.write(QUESTION, write_reply(calls=calls, reasoning=reasoning))
-    first, second = (write_calls(model, [c], r) for c, r in zip(calls, (reasoning, ""), strict=True))
+    first, second = (
+        write_calls(model, [c], r) for c, r in zip(calls, (reasoning, ""), strict=True)
+    )
     call_format = model.info.output_format
     second = second[max(second.find(call_format.start_marker), 0) :]
     return first + call_format.separator + second.removeprefix(call_format.start_marker)
@@ -101,9 +103,11 @@ def check_tool_loop(source, calls, *, thinks):
     prompt = model.render(messages)
     assert all(each["function"]["description"] in prompt for each in TOOLS)
     history = prompt.rpartition(QUESTION[0]["content"])[2]
-    assert all(text in history for text in ("Tromsø", "7.5", *(r["content"] for r in results)))
+    assert all(text in history for text in ("Troms", "7.5", *(r["content"] for r in results)))
     assert json.dumps(json.dumps(WEATHER[1]["area"]))[1:-1] not in history, "encoded twice"
-    assert (THOUGHT in history) == bool(reasoning and model.info.tool_style.reasoning_key)
+    assert "'type'" not in history, "a list of parts is printed"
+    keeps_thought = "reasoning_content" in called and model.info.tool_style.reasoning_key
+    assert (THOUGHT in history) == bool(keeps_thought)
 
     output = model.write(messages, write_reply(ANSWER, reasoning=reasoning))
     answered = model.read(messages, output)
@@ -136,3 +140,19 @@ def test_granite_calls_as_its_template_asks(read_template):
     model = TemplateModel(source, TOOLS, thinks=False)
     assert model.write(QUESTION, write_reply(calls=[CLOCK])) == GRANITE_CALL
     assert list_calls(model.read(QUESTION, GRANITE_CALL)) == [CLOCK]
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_reasoning_from_another_model_is_rendered_or_left_out(read_template, name):
+    called = write_reply("Let me see.", [CLOCK], THOUGHT)
+    result = {"role": "tool", "tool_call_id": "call_0", "content": "Noon"}
+    prompt = TemplateModel(read_template(name), TOOLS, thinks=True).render(
+        [*QUESTION, called, result]
+    )
+    assert "Noon" in prompt and "'thinking'" not in prompt
+
+
+@pytest.mark.parametrize("render_chat", [render_builtin, render_externally])
+def test_kimis_results_name_their_calls(read_template, render_chat):
+    prompt = render_chat(read_template("lcpp-moonshotai-Kimi-K2"), write_chat("upttct"))
+    assert [prompt.count(f"functions.weather:{number}") for number in (0, 1)] == [4, 2]

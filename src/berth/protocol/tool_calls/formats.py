@@ -126,6 +126,7 @@ APERTUS = ToolCallFormat(
     call_ends=("}",),
     separator=", ",
     list_end="]<|tools_suffix|>",
+    ends_reasoning=True,
 )
 COHERE = ToolCallFormat(
     name="cohere",
@@ -136,6 +137,51 @@ COHERE = ToolCallFormat(
     call_ends=("}",),
     separator=",",
     list_end="\n]<|END_ACTION|>",
+)
+APRIEL = ToolCallFormat(
+    name="apriel",
+    start_marker="<tool_calls>",
+    list_start="[",
+    headers=(_JSON_HEADER,),
+    arguments=_JSON,
+    call_ends=("}", ', "id": "$id"}'),
+    separator=", ",
+    list_end="]</tool_calls>",
+    ends_reasoning=True,
+)
+GIGACHAT = ToolCallFormat(
+    name="gigachat",
+    start_marker="<|function_call|>",
+    headers=(_JSON_HEADER,),
+    arguments=_JSON,
+    call_ends=("}",),
+    separator="<|function_call|>",
+    end_tokens=("<|message_sep|>",),
+)
+FUNCTIONARY = ToolCallFormat(
+    name="functionary",
+    start_marker="<function=",
+    headers=("$name>",),
+    arguments=_JSON,
+    call_ends=("</function>",),
+    separator="<function=",
+    end_tokens=("<|eom_id|>",),
+)
+INTERNLM = ToolCallFormat(
+    name="internlm",
+    start_marker="<|action_start|><|plugin|>",
+    headers=(f"\n{_JSON_HEADER}", '\n{"name": "$name", "parameters": '),
+    arguments=_JSON,
+    call_ends=("}<|action_end|>",),
+    separator="<|action_start|><|plugin|>",
+)
+SOLAR = ToolCallFormat(
+    name="solar",
+    start_marker="<|tool_calls|>",
+    headers=("<|tool_call:begin|>$id<|tool_call:name|>$name<|tool_call:args|>",),
+    arguments=_JSON,
+    call_ends=("<|tool_call:end|>",),
+    end_tokens=("<|calls|>",),
 )
 
 # These formats have a tag for each argument.
@@ -201,6 +247,67 @@ DEEPSEEK_V4 = ToolCallFormat(
     arguments=_DSML,
     list_end="\n</｜DSML｜tool_calls>",
 )
+DEEPSEEK_V41 = ToolCallFormat(
+    name="deepseek_v41",
+    start_marker="<｜DSML｜ calls>",
+    headers=('\n<｜DSML｜ invoke name="$name">',),
+    arguments=TaggedArguments(
+        start='<｜DSML｜ parameter name="$key" string="true">',
+        non_string_start='<｜DSML｜ parameter name="$key" string="false">',
+        end="</｜DSML｜ parameter>",
+        closing="</｜DSML｜ invoke>",
+    ),
+    list_end="\n</｜DSML｜ calls>",
+)
+MINICPM5 = ToolCallFormat(
+    name="minicpm5",
+    start_marker="<function name=",
+    headers=('"$name">',),
+    arguments=TaggedArguments(
+        start='<param name="$key">',
+        end="</param>",
+        closing="</function>",
+        spacing="",
+        has_cdata=True,
+    ),
+    separator="\n<function name=",
+)
+HY_V3 = ToolCallFormat(
+    name="hy_v3",
+    start_marker="<tool_calls:opensource>",
+    headers=("\n<tool_call:opensource>$name<tool_sep:opensource>",),
+    arguments=TaggedArguments(
+        start="<arg_key:opensource>$key</arg_key:opensource>\n<arg_value:opensource>",
+        end="</arg_value:opensource>",
+        closing="</tool_call:opensource>",
+    ),
+    list_end="\n</tool_calls:opensource>",
+    end_tokens=("<｜hy_eos:opensource｜>",),
+)
+K2_HORIZON = ToolCallFormat(
+    name="k2_horizon",
+    start_marker="<ifm|tool_calls>",
+    headers=("\n<ifm|tool_call>$name",),
+    arguments=TaggedArguments(
+        start="<ifm|arg_key>$key</ifm|arg_key>\n<ifm|arg_value>",
+        end="</ifm|arg_value>",
+        closing="</ifm|tool_call>",
+    ),
+    list_end="\n</ifm|tool_calls>",
+)
+KIMI_K3 = ToolCallFormat(
+    name="kimi_k3",
+    start_marker="<|open|>tools<|sep|>",
+    headers=('<|open|>call tool="$name" index="$id"<|sep|>',),
+    arguments=TaggedArguments(
+        start='<|open|>argument key="$key" type="string"<|sep|>',
+        non_string_start='<|open|>argument key="$key" type="$type"<|sep|>',
+        end="<|close|>argument<|sep|>",
+        closing="<|close|>call<|sep|>",
+        spacing="",
+    ),
+    list_end="<|close|>tools<|sep|><|close|>message<|sep|>",
+)
 MUSE = ToolCallFormat(
     name="muse",
     headers=(' to=$name<|message|><atem:function_calls>\n<atem:invoke name="$name">',),
@@ -232,12 +339,22 @@ LFM2 = ToolCallFormat(
     list_end="]<|tool_call_end|>",
     prompt_cues=("List of tools: ",),
 )
+OLMO3 = ToolCallFormat(
+    name="olmo3",
+    start_marker="<function_calls>",
+    headers=("$name",),
+    arguments=LFM2.arguments,
+    separator="\n",
+    list_end="</function_calls>",
+)
 
 TOOL_CALL_FORMATS: tuple[ToolCallFormat, ...] = (
     *(HERMES, LLAMA3_JSON, MISTRAL_JSON, MISTRAL, HARMONY, DEEPSEEK_V3, DEEPSEEK_V31, KIMI_K2),
     *(GRANITE, NEMOTRON_JSON, MINIMAX_M1, APERTUS, COHERE),
+    *(APRIEL, GIGACHAT, FUNCTIONARY, INTERNLM, SOLAR),
     *(QWEN3_XML, SEED_OSS, GLM, MINIMAX_M2, DEEPSEEK_V32, DEEPSEEK_V4, MUSE),
-    *(GEMMA4, LFM2),
+    *(DEEPSEEK_V41, MINICPM5, HY_V3, K2_HORIZON, KIMI_K3),
+    *(GEMMA4, LFM2, OLMO3),
 )
 # The format that a model is asked to use when its template has none.
 FALLBACK_FORMAT = HERMES

@@ -107,16 +107,14 @@ def write_lone_results_as_text(messages: Sequence[Json]) -> list[Json]:
 
 
 def number_ids(messages: Sequence[Json], form: str, counts_all_calls: bool) -> list[Json]:
-    """Give each call an id that is made of its name and its number, and its result the same id."""
+    """Replace each id that is not a call's name and a number in the given form."""
     numbered: list[Json] = []
     new_ids: dict[str, str] = {}
     num_earlier = 0
     for message in messages:
         if calls := message.get("tool_calls"):
-            renamed = [
-                call | {"id": fill(form, name=call["function"]["name"], id=str(number))}
-                for number, call in enumerate(calls, num_earlier if counts_all_calls else 0)
-            ]
+            numbers = enumerate(calls, num_earlier if counts_all_calls else 0)
+            renamed = [_number_call(call, form, number) for number, call in numbers]
             new_ids |= {old["id"]: new["id"] for old, new in zip(calls, renamed, strict=True)}
             message, num_earlier = message | {"tool_calls": renamed}, num_earlier + len(calls)
         elif message.get("tool_call_id") in new_ids:
@@ -206,6 +204,11 @@ def _parse_arguments(call: Json) -> object:
 
 def _complete_call(call: Json, default_id: str) -> Json:
     return call | {"id": str(call.get("id") or default_id), "type": "function"}
+
+
+def _number_call(call: Json, form: str, number: int) -> Json:
+    prefix = fill(form, name=call["function"]["name"], id="")
+    return call if call["id"].startswith(prefix) else call | {"id": f"{prefix}{number}"}
 
 
 def _to_object(call: Json) -> Json:

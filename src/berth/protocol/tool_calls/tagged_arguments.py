@@ -13,6 +13,8 @@ from berth.utils.validation import Json
 
 _KEY = "(?P<key>[^<>]{0,400}?)"
 _BRACKET = ANY_SPACE + r"[\[{]"
+_CDATA_START, _CDATA_END = "<![CDATA[", "]]>"
+_TYPE_NAMES = {bool: "boolean", list: "array", dict: "object", type(None): "null"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,7 @@ class TaggedArguments(ArgumentSyntax):
         non_string_start: The same for a value that is not a string, if the family tells them apart.
         padding: White space on each side of a value that is not part of it.
         spacing: White space that the template writes before `start` and `closing`.
+        has_cdata: Whether a string that has `<`, `&` or a line break stands in a CDATA section.
     """
 
     start: str
@@ -35,6 +38,7 @@ class TaggedArguments(ArgumentSyntax):
     non_string_start: str = ""
     padding: str = ""
     spacing: str = "\n"
+    has_cdata: bool = False
 
     @property
     def markup(self) -> tuple[str, ...]:
@@ -67,7 +71,10 @@ class TaggedArguments(ArgumentSyntax):
             is_string = isinstance(value, str)
             start = self.start if is_string else self.non_string_start or self.start
             text = value if is_string else json.dumps(value, ensure_ascii=False)
-            pieces.append(f"{fill(start, key=key)}{self.padding}{text}{self.padding}{self.end}")
+            if is_string and self.has_cdata and not set(text).isdisjoint("<&\n"):
+                text = _CDATA_START + text + _CDATA_END
+            start = fill(start, key=key, type=_TYPE_NAMES.get(type(value), "number"))
+            pieces.append(f"{start}{self.padding}{text}{self.padding}{self.end}")
         return "".join(self.spacing + piece for piece in [*pieces, self.closing])
 
     @cached_property
@@ -85,6 +92,9 @@ class TaggedArguments(ArgumentSyntax):
         if self.padding:
             yield from reader.accept(escape(self.padding))
         types = {case["type"] for case in cases}
+        if self.has_cdata and (yield from reader.accept(escape(_CDATA_START))):
+            end = f"(?:{escape(_CDATA_END)})?{end}"
+            types = {"string"} if "string" in types else types
         literal = rf"{_BRACKET}|{ANY_SPACE}[\w.+-]{{1,400}}{ANY_SPACE}{escape(self.end)}"
         if types == {"string"} or ("string" in types and not (yield from reader.peek(literal))):
             sink('"')
