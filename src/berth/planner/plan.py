@@ -11,6 +11,8 @@ from berth.engines.base import ReplicaPlan
 from berth.errors import InputError
 from berth.hardware.inventory import Inventory
 
+UNKNOWN_FORMAT = "unknown"
+
 
 class Message(str):
     """A reason, warning or remedy. It is an ordinary string that also has a stable `code`.
@@ -59,6 +61,21 @@ class SettingOrigin:
 
 
 @dataclass(frozen=True)
+class ChatAbilities:
+    """What a model can do in a chat. The field names are keys of `berth plan --json`.
+
+    A format is None if the model's chat template has none, and `UNKNOWN_FORMAT` if Berth does not
+    recognize it.
+    """
+
+    tool_format: str | None
+    reasoning_format: str | None
+    opens_reasoning: bool  # by default, the prompt ends inside the reasoning
+    images: bool  # the replicas take images
+    template_images: bool  # the chat template has a place for them
+
+
+@dataclass(frozen=True)
 class ModelPlan:
     """How one model is served: its engine, context length and replicas, with the reasons."""
 
@@ -72,6 +89,7 @@ class ModelPlan:
     origins: tuple[SettingOrigin, ...] = ()
     replica_bounds: tuple[int, int] | None = None  # the minimum and maximum, if Ray autoscales it
     on_demand: bool = False
+    chat: ChatAbilities | None = None  # None for a model that does not chat
 
     @property
     def full_contexts(self) -> int:

@@ -33,7 +33,7 @@ def find_reasoning_style(prober: Prober) -> Prober:
 def find_reasoning_format(*probers: Prober) -> ReasoningFormat | None:
     """Return the format that a template writes, asks for, or removes from earlier replies.
 
-    The probers differ in their variables, since some templates show it only with thinking on or off.
+    The probers differ in their variables, since a template may show it only with thinking on.
     """
     thoughts = "\0".join(text for prober in probers for text in _render_thoughts(prober))
     prompts = "\0".join(prober.render(chat) or "" for prober in probers for chat in ("u", "uau"))

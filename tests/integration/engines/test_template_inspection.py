@@ -48,3 +48,36 @@ def test_a_plan_carries_what_the_probes_found_to_another_process(tmp_path):
     translator = ADAPTERS["llamacpp"].model_translator(served, plan.models[0].replicas[0])
     body = translator.translate(ChatRequest.model_validate(write_chat("sus"))).body
     assert [message["role"] for message in body["messages"]] == ["system", "user", "user"]
+
+
+def test_a_plan_shows_the_formats_of_a_chat(tmp_path):
+    image = "{{ '<image>' if m.content[0].type == 'image' }}{{ m.content[-1].text or m.content }}"
+    template = LENIENT.replace("{{ m.content or '' }}", image).replace(
+        "<assistant>", "<assistant><think>"
+    )
+    plan = berth.plan(
+        write_scripted_model(tmp_path / "model", template=template), hardware="1xH100"
+    )
+    assert plan.to_json()["models"][0]["chat"] == {
+        **{"tool_format": "hermes", "reasoning_format": "think", "opens_reasoning": True},
+        **{"images": False, "template_images": True},
+    }
+    rows = "Chat\n  Tool format       hermes\n  Reasoning format  think (the prompt opens it)\n"
+    assert f"{rows}  Images            no (the chat template has them" in str(plan)
+
+
+@pytest.mark.parametrize(
+    ("template", "tool_format"),
+    [
+        (LENIENT, "hermes"),
+        (LENIENT.replace("<tool_call>", "<call>"), "unknown"),
+        (STRICT_TEMPLATES["alternating, without system or tools"], None),
+    ],
+    ids=["known", "unknown", "none"],
+)
+def test_a_plan_warns_if_the_builtin_engine_cannot_parse_calls(tmp_path, template, tool_format):
+    folder = write_scripted_model(tmp_path / "model", template=template)
+    plan = berth.plan(folder, hardware="1xH100", engine="builtin", device="cpu").to_json()
+    assert plan["models"][0]["chat"]["tool_format"] == tool_format
+    has_warning = any("cannot parse the tool calls" in text for text in plan["warnings"])
+    assert has_warning == (tool_format == "unknown")

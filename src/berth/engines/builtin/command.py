@@ -1,6 +1,6 @@
 """Builds the `python -m berth.inference` command and environment of a replica."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from berth.engines.base import LaunchCommand, ReplicaPlan, ServedModelConfig
 from berth.hardware import masks
@@ -25,7 +25,18 @@ def build_command(
     command += ["--threads", str(plan.threads), "--context", str(plan.context), *plan.flags.words()]
     if served.splits_reasoning and served.checkpoint.shape.task == "text":
         command.append("--split-reasoning")
-    if plan.backend == "cpu":
-        return LaunchCommand(command, masks.CPU_ONLY_ENV | _ENV)
-    command += ["--device", _TORCH_DEVICES.get(plan.backend, plan.backend)]
-    return LaunchCommand(command, masks.make_child_env(plan.devices) | _ENV)
+    env = masks.CPU_ONLY_ENV
+    if plan.backend != "cpu":
+        command += ["--device", _TORCH_DEVICES.get(plan.backend, plan.backend)]
+        env = masks.make_child_env(plan.devices)
+    return LaunchCommand(command, env | _ENV, warnings=tuple(_warn_of_formats(served)))
+
+
+def _warn_of_formats(served: ServedModelConfig) -> Iterator[str]:
+    template = served.template if served.checkpoint.shape.task == "text" else None
+    if template and template.supports_tools and not template.tool_call_format:
+        yield (
+            f"The built-in engine cannot parse the tool calls of model {served.names[0]!r}, whose "
+            "format is unknown. It asks the model for the hermes format instead, which the model "
+            "may follow less well. llama.cpp or vLLM may parse the model's own format."
+        )

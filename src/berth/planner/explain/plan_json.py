@@ -30,6 +30,7 @@ def _model_to_json(model: ModelPlan) -> dict[str, Any]:
         "on_demand": model.on_demand,
         "full_contexts": model.full_contexts,
         **bounds,
+        "chat": asdict(model.chat) if model.chat else None,
         "reasons": [str(reason) for reason in model.reasons],
         "replicas": [_replica_to_json(replica) for replica in model.replicas],
         "alternatives": [asdict(alternative) for alternative in model.alternatives],

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from berth.engines.base import MemoryUsage, ReplicaPlan
 from berth.hardware.inventory import Device
-from berth.planner.plan import ModelPlan, Plan, join_names
+from berth.planner.plan import ChatAbilities, ModelPlan, Plan, join_names
 from berth.utils.text import format_table, sanitize_line, shell_quote
 from berth.utils.units import format_ranges, format_size, pluralize
 
@@ -57,6 +57,7 @@ def _format_model(model: ModelPlan) -> Iterator[list[str]]:
     bounds = "{} to {}".format(*model.replica_bounds) if model.replica_bounds else None
     lines = [f"{bounds or count} x {sanitize_line(bundles)}" for bundles, count in groups.items()]
     yield _section("Placement group bundles", lines)
+    yield _section("Chat", _format_chat(model.chat) if model.chat else [])
     yield _section("Why", _bullets(model.reasons))
 
     # Options from the command line need no reminder, unless they were merged with other settings.
@@ -74,6 +75,17 @@ def _format_model(model: ModelPlan) -> Iterator[list[str]]:
     yield _section("Other layouts", _bullets(alternatives))
     commands = [*map(format_command, replicas[:_MAX_ROWS]), *_count_omitted(len(replicas))]
     yield _section("Commands (Berth adds a private --port and API key to each at launch)", commands)
+
+
+def _format_chat(chat: ChatAbilities) -> list[str]:
+    reasoning, images = chat.reasoning_format or "none", "yes" if chat.images else "no"
+    if chat.opens_reasoning:
+        reasoning += " (the prompt opens it)"
+    if chat.template_images and not chat.images:
+        images += " (the chat template has them, but the model as served does not)"
+    tools = chat.tool_format or "none (Berth describes the tools, and asks for hermes)"
+    rows = [["Tool format", tools], ["Reasoning format", reasoning], ["Images", images]]
+    return format_table(rows)
 
 
 def _format_devices(replica: ReplicaPlan) -> str:
