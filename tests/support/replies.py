@@ -57,13 +57,19 @@ class Grammars:
         backend.add_special_tokens(["<eos>"])
         markup = (text for each in (*TOOL_CALL_FORMATS, *REASONING_FORMATS) for text in each.markup)
         tags = {part for text in markup for part in split_parts(text) if part[0] in "<["}
+        # A random walk would hardly ever spell an end that has several parts.
+        tags |= {getattr(each.arguments, "end", "") for each in TOOL_CALL_FORMATS}
         backend.add_tokens(sorted(tag for tag in tags if len(tag) > 1 and "$" not in tag))
         self.tokenizer, self._eos_id = Tokenizer(backend), backend.token_to_id("<eos>")
-        self._size = backend.get_vocab_size()
-        self.compile = GrammarCompiler(self.tokenizer, self._size, {self._eos_id}, set()).compile
+        self.vocab_size = backend.get_vocab_size()
+        self.compile = GrammarCompiler(
+            self.tokenizer, self.vocab_size, {self._eos_id}, set()
+        ).compile
         # A walk ends sooner if it likes what closes a value.
-        texts = [self.tokenizer.token_to_bytes(i) for i in range(self._size)]
-        closes = [t in b"\"'}])," or t.startswith((b"</", b'<|"', b"<eos")) for t in texts]
+        texts = [self.tokenizer.token_to_bytes(i) for i in range(self.vocab_size)]
+        closes = [
+            t in b"\"'}])," or t.startswith((b"</", b'<|"', b"<|close", b"<eos")) for t in texts
+        ]
         self._weights = np.array(
             [60 if c else 1 if t.isascii() else 0.05 for c, t in zip(closes, texts, strict=True)]
         )
@@ -78,7 +84,7 @@ class Grammars:
         state, generator, output = self.compile(constraint), random.Random(seed), b""
         for _ in range(max_tokens):
             weights = self._weights * self._list_allowed(state)
-            (token_id,) = generator.choices(range(self._size), cum_weights=weights.cumsum())
+            (token_id,) = generator.choices(range(self.vocab_size), cum_weights=weights.cumsum())
             if token_id == self._eos_id:
                 return output.decode()
             state, output = (
@@ -89,7 +95,7 @@ class Grammars:
 
     def _list_allowed(self, state):
         bits = np.frombuffer(state.compute_bitmask(), np.uint8)
-        return np.unpackbits(bits, bitorder="little")[: self._size]
+        return np.unpackbits(bits, bitorder="little")[: self.vocab_size]
 
 
 get_grammars = cache(Grammars)

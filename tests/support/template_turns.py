@@ -24,7 +24,7 @@ class TemplateModel:
         self.source, self.tools, self.info = source, tools, inspect(source)
         self.variables = self.info.thinking.resolve(thinks, None, {})[0]
         self._tokenizer = tokenizer = get_grammars().tokenizer
-        self._eos_id, size = tokenizer.token_to_id("<eos>"), get_grammars()._size
+        self._eos_id, size = tokenizer.token_to_id("<eos>"), get_grammars().vocab_size
         self._replies = ReplyProcessor(
             tokenizer, size, self.info, {self._eos_id}, always_splits_reasoning=True
         )

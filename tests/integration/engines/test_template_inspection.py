@@ -51,7 +51,7 @@ def test_a_plan_carries_what_the_probes_found_to_another_process(tmp_path):
 
 
 def test_a_plan_shows_the_formats_of_a_chat(tmp_path):
-    image = "{{ '<image>' if m.content[0].type == 'image' }}{{ m.content[-1].text or m.content }}"
+    image = "{% for p in m.content %}{{ '<i>' if p.type == 'image' else p.text or p }}{% endfor %}"
     template = LENIENT.replace("{{ m.content or '' }}", image).replace(
         "<assistant>", "<assistant><think>"
     )

@@ -99,7 +99,7 @@ class _TaggedRules:
         is_covered = self._add_string({}) in strings and not self._syntax.non_string_start
         if others and not is_covered:
             value = self._values.add_value({"anyOf": others})
-            end = markup_terminal(self._syntax.end)
+            end = f"/{SPACE}{escape(self._syntax.end)}/"  # The parser allows no space inside it.
             options.append(f"{write_key(self._other_keys)} {value} {end}")
         return " | ".join(options)
 
