@@ -83,6 +83,14 @@ _QWEN_CODER = replace(
     ),
     thought=None,
 )
+_LLAMA = Family(
+    template="trl-llama3_1.jinja",
+    control="<|start_header_id|> <|end_header_id|> <|python_tag|> <|eom_id|>",
+    bos="<|begin_of_text|>",
+    end="<|eot_id|>",
+    write_calls=_each('{{"name": "{name}", "parameters": {arguments}}}'),
+    has_parallel_calls=False,
+)
 _MISTRAL = Family(
     template="lcpp-mistralai-Ministral-3-14B-Reasoning-2512.jinja",
     control="[INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] "
@@ -114,13 +122,11 @@ FAMILIES = {
     "qwen3-thinking": replace(_QWEN, template="trl-qwen3_thinking_2507.jinja", **_OPEN_THOUGHT),
     "qwen3-coder": _QWEN_CODER,
     "qwen3.5": replace(_QWEN_CODER, template="lcpp-Qwen3.5-4B.jinja", **_OPEN_THOUGHT),
-    "llama3": Family(
-        template="trl-llama3_1.jinja",
-        control="<|start_header_id|> <|end_header_id|> <|python_tag|> <|eom_id|>",
-        bos="<|begin_of_text|>",
-        end="<|eot_id|>",
-        write_calls=_each('{{"name": "{name}", "parameters": {arguments}}}'),
-        has_parallel_calls=False,
+    "llama3": _LLAMA,
+    "llama3-typed": replace(
+        _LLAMA,
+        template="trl-llama3_2.jinja",
+        write_calls=_each('{{"type": "function", "name": "{name}", "parameters": {arguments}}}'),
     ),
     "mistral-nemo": replace(
         _MISTRAL,

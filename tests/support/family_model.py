@@ -46,7 +46,8 @@ JSON_FORMAT = {
 class Scene:
     """What the model writes if `cue` is anywhere in its prompt, and a request that has the cue.
 
-    `otherwise` has the scenes that it plays if a grammar forbids this one.
+    `otherwise` has the scenes that it plays if a grammar forbids this one. A scene that `resumes`
+    has no reasoning, because that is already in the prompt.
     """
 
     cue: str
@@ -55,6 +56,7 @@ class Scene:
     thinks: bool = False
     fields: dict = field(default_factory=dict)
     otherwise: tuple = ()
+    resumes: bool = False
 
     def suits(self, family):
         if "tools" in self.fields and not family.write_calls:
@@ -64,7 +66,7 @@ class Scene:
         return bool(family.thought) or not self.thinks
 
     def get_reasoning(self, family):
-        return THOUGHT if self.thinks or family.always_thinks else ""
+        return THOUGHT if (self.thinks or family.always_thinks) and not self.resumes else ""
 
     def write(self, family):
         """Return the model's output, without its end token."""
@@ -94,6 +96,8 @@ _SECOND_TURN = [
 _WITH_TOOLS, _WITH_JSON = {"tools": TOOLS}, {"response_format": JSON_FORMAT}
 _SKY = '{"sky": "blue"}'
 _FENCED_SKY = f"```json\n{_SKY}\n```"  # llama-server's grammar demands a fence of some families.
+_OTHER_SKIES = (Scene("", _FENCED_SKY, thinks=True),)
+_OTHER_SKIES += tuple(Scene("", text, resumes=True) for text in (_SKY, _FENCED_SKY))
 _BARE_CALL = json.dumps({"name": WEATHER[0], "arguments": WEATHER[1]})
 _FORCED_CALLS = (Scene("", calls=(WEATHER,), fields=_WITH_TOOLS), Scene("", _BARE_CALL))
 _FORCED_CALLS += (Scene("", f"```json\n{_BARE_CALL}\n```"),)
@@ -102,16 +106,15 @@ SCENES = {
     "greeting": Scene("Say hello.", "Hello there, friend.", otherwise=_FORCED_CALLS),
     "thought": Scene("Think first.", "Blue, mostly.", thinks=True),
     "json": Scene("Answer in JSON.", _SKY, (), False, _WITH_JSON, (Scene("", _FENCED_SKY),)),
-    "thought-json": Scene(
-        "Think, then use JSON.", _SKY, (), True, _WITH_JSON, (Scene("", _FENCED_SKY, thinks=True),)
-    ),
-    "call": Scene("What is the weather?", calls=(WEATHER,), fields=_WITH_TOOLS),
+    "thought-json": Scene("Think, then use JSON.", _SKY, (), True, _WITH_JSON, _OTHER_SKIES),
+    "call": Scene("What is the weather?", "", (WEATHER,), False, _WITH_TOOLS, _FORCED_CALLS[1:]),
     "thought-call": Scene("Think, then call.", "", (WEATHER,), True, _WITH_TOOLS),
     "parallel": Scene(
         "Get the weather and the time.",
         calls=(WEATHER, CLOCK),
         fields=_WITH_TOOLS | {"parallel_tool_calls": True},
     ),
+    "braces": Scene("A set:", "A set:{1, 2}", fields=_WITH_TOOLS),
     "result": Scene(
         RESULT, "It is sunny in Oslo.", fields=_WITH_TOOLS | {"messages": _SECOND_TURN}
     ),
@@ -123,7 +126,8 @@ def write_family_model(folder, family, templates, scenes=SCENES, *, context=8192
     folder.mkdir(parents=True, exist_ok=True)
     ends = list(dict.fromkeys(filter(None, [family.end, family.call_end])))
     control = [*filter(None, [family.bos]), *ends, *family.control.split()]
-    markers = family.markers.split()
+    # A cue is a token too, so a script that repeats its cue can be continued from there.
+    markers = [*family.markers.split(), *(s.cue for s in scenes.values() if s.suits(family))]
     scripts = {
         scene.cue: [
             [*_split(each.write(family), control + markers), ends[-1 if each.calls else 0]]
@@ -134,7 +138,7 @@ def write_family_model(folder, family, templates, scenes=SCENES, *, context=8192
         if scene.suits(family)
     }
     pieces = [piece for choices in scripts.values() for script in choices for piece in script]
-    tokenizer = _build_tokenizer(pieces, control, [*markers, *scripts])
+    tokenizer = _build_tokenizer(pieces, control, markers)
     tokenizer.save(str(folder / "tokenizer.json"))
 
     def find_id(piece):
@@ -173,7 +177,8 @@ def convert_family_model(folder, path):
         is_visible = _VISIBLE_IN_GGUF.fullmatch(token["content"])
         return (token["special"] or looks_special) and not is_visible
 
-    return convert_smollm(folder, path, is_control)
+    # A build without F16C is several times slower on float16.
+    return convert_smollm(folder, path, is_control, is_half=False)
 
 
 def _split(text, markers):

@@ -28,8 +28,8 @@ def listing_stand_in(folder, listing, status=0):
     return program
 
 
-def convert_smollm(folder, path, is_control=lambda token: token["special"]):
-    """Convert a SmolLM2 checkpoint, or a scripted model, to a float16 GGUF."""
+def convert_smollm(folder, path, is_control=lambda token: token["special"], *, is_half=True):
+    """Convert a SmolLM2 checkpoint, or a scripted model, to a float16 or float32 GGUF."""
     from safetensors.torch import load_file
 
     config, settings, tokenizer = (
@@ -67,7 +67,7 @@ def convert_smollm(folder, path, is_control=lambda token: token["special"]):
     for name, weight in load_file(folder / "model.safetensors").items():
         if count := heads.get(name.split(".")[-2]):  # llama.cpp's RoPE pairs adjacent values.
             weight = weight.view(count, 2, -1, weight.shape[1]).transpose(1, 2).flatten(0, 2)
-        weight = weight.half() if weight.dim() == 2 else weight.float()
+        weight = weight.half() if is_half and weight.dim() == 2 else weight.float()
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.numpy())
     return _finish_file(writer, path)
 

@@ -1,12 +1,16 @@
 """The commands and environments that start each engine."""
 
 import socket
+from dataclasses import replace
 
 import pytest
 
 from berth.engines.base import PlacementGroupSpec
 from berth.engines.registry import ADAPTERS
 from berth.errors import InputError
+from berth.protocol.chat_template import ChatTemplateInfo
+from berth.protocol.reasoning import REASONING_FORMATS
+from berth.protocol.thinking import ThinkingControls
 from berth.utils.units import GIB
 from tests.support.adapters import gpu, make_install, make_plan, make_served
 from tests.support.tools import TEMPLATES
@@ -94,3 +98,26 @@ def test_llamacpps_prompt_cache_takes_at_most_half_of_spare_memory(gguf, spare_g
 def test_a_flag_can_hide_an_engines_progress(engine, flag):
     assert ADAPTERS[engine].reports_progress(make_plan(make_install(engine)))
     assert not ADAPTERS[engine].reports_progress(make_plan(make_install(engine), engine_args=flag))
+
+
+@pytest.mark.parametrize(
+    ("can_think", "reasoning", "default"),
+    [
+        *[(False, None, "none"), (True, "think", "none"), (True, "seed_oss", "none")],
+        *[(True, "harmony", "deepseek"), (True, None, "deepseek")],
+    ],
+)
+def test_llama_server_leaves_only_plain_tags_in_the_content(llama, can_think, reasoning, default):
+    template = ChatTemplateInfo(
+        thinking=ThinkingControls(can_think=can_think),
+        reasoning_format=next((f for f in REASONING_FORMATS if f.name == reasoning), None),
+    )
+
+    def read_variable(engine_args="", **fields):
+        served = replace(make_served(llama, **fields), template=template)
+        plan = make_plan(make_install("llamacpp"), engine_args=engine_args)
+        return ADAPTERS["llamacpp"].build_command(served, plan, {}).env.get("LLAMA_ARG_THINK")
+
+    assert read_variable() == default
+    assert read_variable(splits_reasoning=True) == "deepseek"
+    assert read_variable("--reasoning-format none") is None

@@ -122,9 +122,10 @@ def test_a_regex_that_gbnf_cannot_express_is_refused(pattern):
     assert refusal(guided_regex=pattern).param == "guided_regex"
 
 
-def test_tools_under_a_response_format_are_reported_unless_a_call_is_required():
+def test_tools_under_a_response_format_are_reported_if_no_call_is_possible():
     fields = {"tools": [WEATHER], "response_format": {"type": "json_object"}}
-    assert chat(**fields).ignored_fields == ("tools",)
+    assert not chat(**fields).ignored_fields
+    assert chat(**fields, n=2).ignored_fields == ("tools",)
     required = chat(**fields, tool_choice="required")
     assert "response_format" not in required.body and not required.ignored_fields
 

@@ -32,13 +32,24 @@ def build_command(
     if checkpoint.shape.is_embedding and not flags.find(*_POOLING_FLAGS):
         command.append("--embeddings")
     if not flags.find("--reasoning-format") and "LLAMA_ARG_THINK" not in environ:
-        env["LLAMA_ARG_THINK"] = "deepseek" if served.splits_reasoning else "none"
+        env["LLAMA_ARG_THINK"] = "deepseek" if _splits_reasoning(served) else "none"
     if not flags.find("--jinja", "--no-jinja") and "LLAMA_ARG_JINJA" not in environ:
         env["LLAMA_ARG_JINJA"] = "1"  # Without it, older builds refuse requests that have tools.
     prompt_cache_mib = plan.spare_host_bytes // 2 // MIB // 256 * 256
     if prompt_cache_mib < _DEFAULT_PROMPT_CACHE_MIB and not flags.find("-cram", "--cache-ram"):
         env["LLAMA_ARG_CACHE_RAM"] = str(prompt_cache_mib)
     return LaunchCommand([*command, "--host", "127.0.0.1"], {**plan.install.env, **env}, notes)
+
+
+def _splits_reasoning(served: ServedModelConfig) -> bool:
+    """By default, reasoning stays in the content if its tags are plain text, such as `<think>`.
+
+    llama-server may know a format that Berth does not, and would otherwise show its markers.
+    """
+    template = served.template
+    if served.splits_reasoning or not (template and template.supports_thinking):
+        return served.splits_reasoning
+    return not (template.reasoning_format and template.reasoning_format.stays_in_content)
 
 
 def _select_devices(plan: ReplicaPlan) -> tuple[list[str], dict[str, str], tuple[str, ...]]:

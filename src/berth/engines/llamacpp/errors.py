@@ -22,6 +22,7 @@ _CLIENT_ERRORS = re.compile(
     rb"(Failed to (parse (tools|messages)|load image)|Jinja Exception"
     rb"|input[^\"]* is too large to process)(\\[n\"]|[^\"\\]){0,300}"
 )
+_PARSE_FAILURE = re.compile("Failed to parse input at pos|output that does not match the expected")
 # /detokenize lets C++'s own exception through, whose words depend on the standard library.
 _UNKNOWN_TOKEN = re.compile(rb'"message": ?"(vector"|vector::_M_range_check|invalid vector)')
 
@@ -48,6 +49,11 @@ def read_client_error(content: bytes) -> ApiError | None:
 def may_be_schema_error(content: bytes) -> bool:
     """Return whether simpler schemas of the tools might remove the cause of an error."""
     return bool(_GRAMMAR_ERROR.search(content) or _TEMPLATE_ERROR.search(content))
+
+
+def is_parse_failure(error: ApiError) -> bool:
+    """Return whether llama-server could not parse what the model wrote."""
+    return bool(_PARSE_FAILURE.search(str(error)))
 
 
 def unknown_token_error() -> FieldError:

@@ -5,13 +5,12 @@ therefore turns the default off with `PREFILL_VARIABLE`, and asks for each conti
 """
 
 import enum
-import re
 
 from berth.engines.base import ReplicaPlan
 from berth.engines.base.translate import PostJson
 from berth.protocol.errors import FieldError
+from berth.protocol.reasoning import ReasoningFormat
 from berth.protocol.requests import ChatRequest
-from berth.protocol.tool_calls.base import THINK_END, THINK_START
 from berth.utils.validation import Json
 
 PREFILL_VARIABLE = "LLAMA_ARG_PREFILL_ASSISTANT"
@@ -70,23 +69,31 @@ def _build_new_turn_fields(messages: list[Json], default: PrefillDefault) -> Jso
     return {"messages": messages}
 
 
-def continues_thought(body: Json) -> bool:
+def continues_thought(body: Json, tags: ReasoningFormat) -> bool:
     """Return whether the text to continue begins with reasoning, in the model's own markers."""
     last = body["messages"][-1] if body.get("continue_final_message") else {}
     content = None if last.get("reasoning_content") else last.get("content")
-    return isinstance(content, str) and content.lstrip().startswith(THINK_START)
+    return isinstance(content, str) and content.lstrip().startswith(tags.start.strip())
 
 
-async def move_thought(body: Json, post: PostJson) -> Json:
+async def move_thought(body: Json, tags: ReasoningFormat, post: PostJson) -> Json:
     """Move that reasoning to `reasoning_content`, if llama-server writes the markers itself."""
     *history, last = body["messages"]
     prompt = (await post("/apply-template", body))["prompt"].removesuffix(last["content"])
-    if not re.search(rf"{THINK_END}\s*$", prompt[-100:]):
+    if not prompt.rstrip().endswith((tags.end, *tags.content_starts)):
         return body
-    text = last["content"].lstrip().removeprefix(THINK_START).lstrip()
-    reasoning, end, answer = text.partition(THINK_END)
+    text = last["content"].lstrip().removeprefix(tags.start.strip()).lstrip()
+    thought, end, answer = text.partition(tags.end)
+    for header in (tags.separator, *tags.content_starts):
+        answer = answer.removeprefix(header)
+    moved = continue_reply(body | {"messages": history}, thought, answer.lstrip())
+    return moved if end else moved | {"continue_final_message": "reasoning_content"}
+
+
+def continue_reply(body: Json, thought: str, answer: str) -> Json:
+    """Return a body whose prompt has the model's closed reasoning and the start of its answer."""
     # A list of parts keeps llama-server from skipping a message that has no text.
-    parts = [{"type": "text", "text": answer.lstrip()}]
-    message = last | {"reasoning_content": reasoning, "content": parts}
-    field = "content" if end else "reasoning_content"
-    return body | {"messages": [*history, message], "continue_final_message": field}
+    parts = [{"type": "text", "text": answer}]
+    message = {"role": "assistant", "reasoning_content": thought, "content": parts}
+    ending = {"continue_final_message": "content", "add_generation_prompt": False}
+    return body | {"messages": [*body["messages"], message]} | ending

@@ -1,7 +1,8 @@
 """Reads a chat's stream from llama-server, to get what it leaves out of a whole response.
 
-It never says which stop string ended a chat. And only its stream holds just the continuation of a
-final assistant message: some builds repeat that message in a whole response, and some do not.
+It never says which stop string ended a chat, and may write text where a call is required. And only
+its stream holds just the continuation of a final assistant message: some builds repeat that message
+in a whole response, and some do not.
 """
 
 from collections.abc import AsyncIterator, Sequence
@@ -11,6 +12,7 @@ from pydantic_core import from_json, to_json
 
 from berth.engines.base.translate import ResendJson
 from berth.engines.llamacpp.responses import build_usage
+from berth.engines.llamacpp.second_attempt import SecondAttempt
 from berth.protocol.errors import ApiError
 from berth.protocol.sse import DONE_EVENT, encode_event, parse_events
 from berth.utils.validation import Json
@@ -28,17 +30,26 @@ class ChatStreamReader:
         includes_stop: The stop string stays in the text.
         includes_usage: A stream that is cut still ends with its token counts.
         joins: The client wants a whole response.
+        second_attempt: What to ask if the first answer cannot be used.
     """
 
     stop: Sequence[str]
     includes_stop: bool
     includes_usage: bool
     joins: bool
+    second_attempt: SecondAttempt | None = None
 
     async def __call__(
         self, stream: AsyncIterator[bytes], resend: ResendJson
     ) -> bytes | AsyncIterator[bytes]:
-        chunks = self._cut(_decode(stream)) if self.stop else _decode(stream)
+        async def resend_and_decode(body: Json, delay_seconds: float) -> AsyncIterator[Json]:
+            return _decode(await resend(body, delay_seconds))
+
+        chunks = _decode(stream)
+        if self.second_attempt:
+            chunks = self.second_attempt.follow(chunks, resend_and_decode)
+        if self.stop:
+            chunks = self._cut(chunks)
         return to_json(await _join(chunks)) if self.joins else _encode(chunks)
 
     async def _cut(self, chunks: AsyncIterator[Json]) -> AsyncIterator[Json]:
@@ -108,6 +119,9 @@ async def _join(chunks: AsyncIterator[Json]) -> Json:
         for choice in chunk["choices"]:
             start = {"index": choice["index"], "message": {"role": "assistant", "content": ""}}
             _add_choice(choices.setdefault(choice["index"], start), choice)
+    for message in (choice["message"] for choice in choices.values()):
+        if "tool_calls" in message:
+            message["content"] = message["content"] or None
     if usage := response.get("usage"):
         usage |= {
             "completion_tokens": num_tokens,

@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 
 from berth.engines.base import RequestTranslator, TranslatedRequest
 from berth.engines.base.rewrites import remove_output
-from berth.engines.base.tool_fallback import ResponseRewriter
 from berth.engines.base.translate import PostJson, build_openai_body, max_tokens_for, reject_fields
 from berth.engines.llamacpp import options, prefill, responses, tokens
 from berth.engines.llamacpp.constraints import build_grammar, check_grammar_tokens
 from berth.engines.llamacpp.errors import may_be_schema_error, read_client_error
 from berth.engines.llamacpp.schemas import fit_schema, relax_tools
 from berth.engines.llamacpp.streams import ChatStreamReader
+from berth.engines.llamacpp.tool_calls import AdaptedChat, ToolCallPolicy
 from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError
+from berth.protocol.reasoning import THINK, ReasoningFormat
 from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.protocol.spellings import TEXT_LOGIT_BIAS
 from berth.protocol.structured_output import get_response_schema
@@ -78,14 +79,17 @@ class LlamaCppTranslator(RequestTranslator):
     def fit_schema(self, schema: Json, is_strict: bool) -> tuple[Json, list[str]]:
         return fit_schema(schema)
 
-    def adapt_chat(self, request: ChatRequest) -> tuple[ChatRequest, ResponseRewriter | None]:
-        """Also fit the schema that forces a call."""
-        chat, parser = super().adapt_chat(request)
-        if chat.response_format != request.response_format:
-            schema, _ = fit_schema(get_response_schema(chat.response_format) or {})
-            response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
-            chat = chat.model_copy(update={"response_format": response_format})
-        return chat, parser
+    @property
+    def _reasoning_tags(self) -> ReasoningFormat:
+        return (self.template and self.template.reasoning_format) or THINK
+
+    @property
+    def _tool_policy(self) -> ToolCallPolicy:
+        can_continue = self.prefill_default is not prefill.PrefillDefault.ENGINE_CONTINUES
+        return ToolCallPolicy(self.template, can_continue)
+
+    def adapt_chat(self, request: ChatRequest) -> AdaptedChat:
+        return self._tool_policy.adapt(request, super().adapt_chat)
 
     def build_engine_request(self, request: GenerationRequest, passed: Json) -> TranslatedRequest:
         body, ignored = self._build_sampling_fields(request, passed)
@@ -112,7 +116,7 @@ class LlamaCppTranslator(RequestTranslator):
         if request.token_limit == 0:
             translated = translated.with_rewrite(remove_output)
         translated = translated.ignoring([request.get_client_name(name) for name in ignored])
-        return _finish_with_engine(request, translated)
+        return _finish_with_engine(request, translated, self._reasoning_tags)
 
     def _build_sampling_fields(
         self, request: GenerationRequest, passed: Json
@@ -162,8 +166,7 @@ class LlamaCppTranslator(RequestTranslator):
             }
         if request.tools:  # llama-server requires two fields that are optional in OpenAI's API.
             defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
-            tools = request.callable_tools or request.tools
-            fields["tools"] = [tool | {"function": defaults | tool["function"]} for tool in tools]
+            fields["tools"] = [t | {"function": defaults | t["function"]} for t in request.tools]
             fields["tool_choice"] = (
                 "required" if request.requires_tool_call else request.tool_choice
             )
@@ -172,7 +175,10 @@ class LlamaCppTranslator(RequestTranslator):
 
     def _build_chat(self, request: ChatRequest, body: Json) -> TranslatedRequest:
         body |= self._build_prompt_fields(request)
-        if request.split_reasoning:
+        attempts_twice = self._tool_policy.makes_second_attempt(request)
+        # Unless it separates reasoning, llama-server applies a schema to the reasoning too.
+        has_schema = "response_format" in body or (attempts_twice and request.requires_tool_call)
+        if request.split_reasoning or has_schema:
             body.setdefault("reasoning_format", "deepseek")
         if request.logprobs:
             body |= {"logprobs": True, "top_logprobs": body.pop("n_probs")}
@@ -180,14 +186,17 @@ class LlamaCppTranslator(RequestTranslator):
         # llama-server does not say which stop string ended a chat, so Berth cuts the text itself
         # where that matters. Only the engine sees markers such as `</think>`.
         reports_stop = request.reports_stop_string or request.include_stop_str_in_output
-        can_cut = request.n == 1 and not request.logprobs and "think>" not in "".join(request.stop)
+        tags = (self._reasoning_tags.start.strip(), self._reasoning_tags.end)
+        stops_at_tag = any(tag[1:] in stop for tag in tags for stop in request.stop)
+        can_cut = request.n == 1 and not request.logprobs and not stops_at_tag
         cuts = bool(request.stop) and can_cut and reports_stop
         translated = TranslatedRequest(body)
-        if request.callable_tools and "response_format" in body:  # Its grammar allows no call.
+        if request.callable_tools and "response_format" in body and not attempts_twice:
+            # llama-server's grammar for the format allows no call.
             translated = translated.ignoring([request.get_client_name("tools")])
         if request.include_stop_str_in_output and request.stop and not cuts:
             translated = translated.ignoring(["include_stop_str_in_output"])
-        if not cuts and (request.stream or not request.continue_final_message):
+        if not (cuts or attempts_twice) and (request.stream or not request.continue_final_message):
             return translated
         reader = ChatStreamReader(
             stop=body.pop("stop") if cuts else (),
@@ -196,8 +205,14 @@ class LlamaCppTranslator(RequestTranslator):
             joins=not request.stream,
         )
         body |= {"stream": True, "stream_options": {"include_usage": reader.includes_usage}}
-        if cuts:
+        if cuts or attempts_twice:
             body["timings_per_token"] = True
+        if attempts_twice:
+            second_attempt = self._tool_policy.build_second_attempt(
+                request, lambda chat: body | self._build_prompt_fields(chat)
+            )
+            reader = replace(reader, second_attempt=second_attempt)
+            body.pop("response_format", None)
         return replace(translated, read_stream=reader)
 
     def build_embedding_request(self, request: EmbeddingRequest, passed: Json) -> TranslatedRequest:
@@ -217,11 +232,11 @@ class LlamaCppTranslator(RequestTranslator):
         ignored = ["return_token_strs"] if request.return_token_strs else []
         if not request.chat:
             return tokens.build_tokenize(request.prompt, request).ignoring(ignored)
-        fields = self._build_prompt_fields(request.chat)
+        fields, tags = self._build_prompt_fields(request.chat), self._reasoning_tags
 
         async def prepare(post: PostJson) -> TranslatedRequest:
-            is_thought = prefill.continues_thought(fields)
-            body = await prefill.move_thought(fields, post) if is_thought else fields
+            is_thought = prefill.continues_thought(fields, tags)
+            body = await prefill.move_thought(fields, tags, post) if is_thought else fields
             return tokens.build_tokenize((await post("/apply-template", body))["prompt"], request)
 
         return TranslatedRequest({}, prepare=prepare).ignoring(ignored)
@@ -269,7 +284,7 @@ def _build_completion(request: CompletionRequest, body: Json) -> TranslatedReque
 
 
 def _finish_with_engine(
-    request: GenerationRequest, translated: TranslatedRequest
+    request: GenerationRequest, translated: TranslatedRequest, tags: ReasoningFormat
 ) -> TranslatedRequest:
     """Add the grammar and the echo, and anything else for which the engine may have to be asked."""
     param = request.get_client_name("structured_outputs")
@@ -278,7 +293,7 @@ def _finish_with_engine(
     )
     body = translated.body | {"grammar": grammar.source} if grammar else translated.body
     echoed = request.prompt if isinstance(request, CompletionRequest) and request.echo else []
-    is_thought = prefill.continues_thought(body)
+    is_thought = prefill.continues_thought(body, tags)
 
     def finish(body: Json, prompts: list[str]) -> TranslatedRequest:
         finished = replace(translated, body=body)
@@ -292,7 +307,7 @@ def _finish_with_engine(
         if grammar:
             await check_grammar_tokens(grammar, param, post)
         prompts = [p if isinstance(p, str) else await tokens.fetch_text(post, p) for p in echoed]
-        return finish(await prefill.move_thought(body, post) if is_thought else body, prompts)
+        return finish(await prefill.move_thought(body, tags, post) if is_thought else body, prompts)
 
     if is_thought or (grammar and grammar.tokens) or not all(isinstance(p, str) for p in echoed):
         return TranslatedRequest({}, prepare=prepare, ignored_fields=translated.ignored_fields)

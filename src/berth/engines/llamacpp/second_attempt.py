@@ -1,0 +1,119 @@
+"""Asks llama-server a second time, if its first answer to a chat with tools cannot be used.
+
+llama-server's `required` lets a model write any amount of text and never call, it ignores a named
+tool, and its grammar for a `response_format` allows no call at all. It also fails on some output
+that its own parser does not expect. So the first attempt is an ordinary request with tools, which
+llama-server constrains and parses in the model's own format. The second has the same prompt, and
+goes on from whatever the client has been sent.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from dataclasses import dataclass
+
+from berth.engines.base.tool_fallback import ResponseRewriter
+from berth.engines.llamacpp.errors import is_parse_failure
+from berth.engines.llamacpp.prefill import continue_reply
+from berth.engines.llamacpp.responses import build_usage
+from berth.protocol.errors import ApiError
+from berth.utils.validation import Json
+
+Resend = Callable[[Json, float], Awaitable[AsyncIterator[Json]]]
+_MAX_PREAMBLE_CHARS = 400  # A model may announce a call in a few sentences.
+_JSON_STARTS = ("{", "[", "```json")
+
+
+@dataclass(frozen=True)
+class SecondAttempt:
+    """The request that follows if a chat's single choice goes wrong before its first call.
+
+    The first request must be streamed, with `timings_per_token`.
+
+    Attributes:
+        first_parser: Finds the calls that llama-server leaves in the text of the first response.
+        second_parser: The same, for the second response.
+        tool_names: The tools that the first attempt may call.
+        allows_text: The first attempt need not call. Otherwise any text before its call is dropped.
+    """
+
+    body: Json
+    first_parser: ResponseRewriter | None
+    second_parser: ResponseRewriter | None
+    tool_names: Collection[str]
+    allows_text: bool
+
+    async def follow(self, chunks: AsyncIterator[Json], resend: Resend) -> AsyncIterator[Json]:
+        """Yield the usable part of the first attempt, and then the second if that is needed."""
+        first = _FirstAttempt(self)
+        try:
+            async for chunk in chunks:
+                chunk = self.first_parser(chunk) if self.first_parser else chunk
+                if not first.accept(chunk):
+                    break
+                if all(c["delta"] or c.get("finish_reason") for c in chunk["choices"]):
+                    yield chunk
+            else:
+                return
+        except ApiError as error:
+            if first.has_called or not is_parse_failure(error):
+                raise
+
+        body = self.body
+        if first.thought or first.text:
+            body = continue_reply(body, first.thought, first.text)
+            if "max_tokens" in body:
+                body["max_tokens"] = max(1, body["max_tokens"] - first.timings["predicted_n"])
+        async for chunk in await resend(body, first.seconds_to_stop):
+            if "prompt_progress" not in chunk:
+                chunk = first.extend(chunk)
+                yield self.second_parser(chunk) if self.second_parser else chunk
+
+
+class _FirstAttempt:
+    """Records what the client has been sent of the first attempt."""
+
+    def __init__(self, rules: SecondAttempt) -> None:
+        self._rules = rules
+        self._header: Json = {}
+        self._preamble = ""
+        self.thought, self.text, self.has_called = "", "", False
+        self.timings: Json = {"predicted_n": 0}  # as of the last of `thought` and `text`
+        self.seconds_to_stop = 0.0
+
+    def accept(self, chunk: Json) -> bool:
+        """Return whether the attempt may go on. A preamble is removed from the chunk."""
+        (choice,) = chunk["choices"] or [{}]
+        delta, reason = choice.get("delta", {}), choice.get("finish_reason")
+        timings, allows_text = chunk.get("timings", {}), self._rules.allows_text
+        # llama-server frees a slot a token or two after it has lost its client. A request that came
+        # sooner would get another slot, and so would have to prefill the whole prompt again.
+        self.seconds_to_stop = 0 if reason else 3 * timings.get("predicted_per_token_ms", 0) / 1000
+        if not allows_text:
+            self._preamble = (self._preamble + (delta.pop("content", None) or "")).lstrip()
+        if calls := delta.get("tool_calls"):
+            self.has_called = self.has_called or (
+                calls[0]["function"].get("name") in self._rules.tool_names
+            )
+            return self.has_called
+        if not (allows_text or self.has_called):
+            text = self._preamble
+            is_answer = len(text) > _MAX_PREAMBLE_CHARS or text.startswith(_JSON_STARTS)
+            if is_answer or reason == "stop" or (reason and text):
+                return False
+        self._header = {key: chunk[key] for key in ("id", "created") if key in chunk}
+        self.thought += delta.get("reasoning_content") or ""
+        self.text += delta.get("content") or ""
+        if delta.get("reasoning_content") or delta.get("content"):
+            self.timings = timings or self.timings
+        return True
+
+    def extend(self, chunk: Json) -> Json:
+        """Make a chunk of the second attempt a part of the same response."""
+        if self._header:
+            for choice in chunk["choices"]:
+                choice["delta"].pop("role", None)
+        if (num_sent := self.timings["predicted_n"]) and (timings := chunk.get("timings")):
+            timings |= {key: self.timings[key] for key in ("cache_n", "prompt_n")}
+            timings["predicted_n"] += num_sent
+            if "usage" in chunk:
+                chunk["usage"] = build_usage(timings)
+        return chunk | self._header
