@@ -56,11 +56,13 @@ class ReplyProcessor:
         is_formatted = params.json_schema is not None or params.text_constraint is not None
         # From a model that does not think, a tag that looks like reasoning is part of the answer.
         can_think = self._always_splits or self._template.supports_thinking or prefill.in_reasoning
+        # A client that asks for JSON, or for exactly one call, expects no other text beside it.
+        is_exact = is_formatted or (chat.requires_tool_call and not chat.allows_parallel_calls)
         splits = (
             self._always_splits
             or not reasoning.stays_in_content
             or (chat.split_reasoning and can_think)
-            or (is_formatted and prefill.in_reasoning)  # Formatted content cannot hold reasoning.
+            or (is_exact and prefill.in_reasoning)
         )
         # With its thinking off, a model may still write control tokens around an empty thought.
         is_off = (chat.template_kwargs or {}).get("enable_thinking") is False
