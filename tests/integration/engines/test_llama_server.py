@@ -29,6 +29,24 @@ def write_recipe(folder, model, **options):
     return folder / "recipe.json"
 
 
+def convert_weights(source, ggml_type):
+    """A build without AVX runs float32 and Q8_0 several times as fast as float16."""
+    path = source.with_name(f"smollm-{ggml_type}.gguf")
+    command = [real_server().with_name("llama-quantize"), source, path, ggml_type]
+    subprocess.run(command, check=True, capture_output=True)
+    return path
+
+
+@pytest.fixture(scope="module")
+def float32_gguf(smollm_gguf):
+    return convert_weights(smollm_gguf, "F32")
+
+
+@pytest.fixture(scope="module")
+def quantized_gguf(smollm_gguf):
+    return convert_weights(smollm_gguf, "Q8_0")
+
+
 def test_two_vulkan_devices_get_the_recipes_and_the_command_lines_flags(smollm_gguf, tmp_path):
     recipe = write_recipe(
         tmp_path, smollm_gguf, ctx_size=512, llamacpp_args="-b 128 -ub 32 --no-warmup"
@@ -46,8 +64,8 @@ def test_two_vulkan_devices_get_the_recipes_and_the_command_lines_flags(smollm_g
 
 
 @pytest.fixture(scope="module")
-def llama(smollm_gguf, tmp_path_factory):
-    recipe = write_recipe(tmp_path_factory.mktemp("r"), smollm_gguf, llamacpp_backend="vulkan")
+def llama(float32_gguf, tmp_path_factory):
+    recipe = write_recipe(tmp_path_factory.mktemp("r"), float32_gguf, llamacpp_backend="vulkan")
     options = ["--llamacpp", "cpu", "--ctx-size", 256, "--engine-path", real_server()]
     with run_server(recipe, *options, "--stall-seconds", 2, env=THREE_VULKAN_DEVICES) as server:
         yield server
@@ -164,15 +182,6 @@ def test_a_multi_device_failure_suggests_one_device(tmp_path):
     options = ["--engine-path", engine.program, "--llamacpp-device", "Vulkan0,Vulkan1", "--port", 0]
     result = run_berth("serve", write_dense_gguf(tmp_path / "m.gguf", 1), *options)
     assert result.returncode == 1 and "Try one device" in result.stderr
-
-
-@pytest.fixture(scope="module")
-def quantized_gguf(smollm_gguf):
-    """A build without AVX runs Q8_0 several times as fast as float16."""
-    path = smollm_gguf.with_name("smollm-Q8_0.gguf")
-    command = [real_server().with_name("llama-quantize"), smollm_gguf, path, "Q8_0"]
-    subprocess.run(command, check=True, capture_output=True)
-    return path
 
 
 @pytest.mark.parametrize("template", [None, CHATML_WITH_TOOLS], ids=["plain", "with tools"])
