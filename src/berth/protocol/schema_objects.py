@@ -18,7 +18,7 @@ from berth.protocol.schema_references import (
     list_subschemas,
     walk_schema,
 )
-from berth.protocol.schema_repairs import is_well_formed, list_types
+from berth.protocol.schema_repairs import is_sound, is_well_formed, list_types
 from berth.utils.validation import Json
 
 # With any of these, the author of a schema has said something about other keys.
@@ -32,6 +32,7 @@ _POSITIONAL = frozenset(
 )
 _CONTENTS = frozenset(("properties", "additionalProperties", "items", "then", "else")) | _POSITIONAL
 _MAX_COPIED_CHARS = 2**20  # References let a small schema describe very many combinations.
+_MIN_STEP_CHARS = 32
 _MAX_DEPTH = 32
 
 
@@ -75,7 +76,7 @@ def close_objects(root: Json) -> None:
 
 def _reach(start: list[Any], root: Json) -> Iterator[Json]:
     """Yield some schemas, their subschemas, and all that those refer to."""
-    pending, seen = [start], set()
+    pending, seen = list(start), set[int]()
     while pending:
         if isinstance(node := pending.pop(), list):
             pending += node
@@ -138,8 +139,8 @@ class _Merger:
             return [{}] if node else []
         if node.get("enum") == []:
             return []
-        is_sound = all(is_well_formed(*item, self._original) for item in node.items())
-        if depth > _MAX_DEPTH or not is_sound or "oneOf" in node:
+        self._charge(sum(len(value) for value in node.values() if isinstance(value, dict | list)))
+        if depth > _MAX_DEPTH or not is_sound(node, self._original) or "oneOf" in node:
             raise _CannotMergeError
         own = {key: value for key, value in node.items() if key not in ("allOf", "anyOf", "$ref")}
         if "const" in own:
@@ -161,17 +162,24 @@ class _Merger:
             cases = [case for case in pairs if case is not None]
         return cases
 
+    def _charge(self, num_chars: int) -> None:
+        self._num_chars_left -= num_chars + _MIN_STEP_CHARS
+        if self._num_chars_left < 0:
+            raise _CannotMergeError
+
     def _intersect(self, first: Json, second: Json) -> Json | None:
         """Return the schema of the values that match both, or None if clearly none do."""
-        self._num_chars_left -= len(json.dumps([first, second])) + 64
+        self._charge(len(json.dumps([first, second])))
         has_contents = first.keys() & _CONTENTS and second.keys() & _CONTENTS
-        if self._num_chars_left < 0 or (has_contents and (first | second).keys() & _POSITIONAL):
+        if has_contents and (first | second).keys() & _POSITIONAL:
             raise _CannotMergeError
         both = first | second
         for keyword in first.keys() & second.keys() & ASSERTIONS - {"properties"}:
             both[keyword] = _intersect_keyword(keyword, first[keyword], second[keyword])
         if "properties" in both:
             keys = first.get("properties", {}) | second.get("properties", {})
+            others = [each.get("additionalProperties") for each in (first, second)]
+            self._charge(len(keys) * len(json.dumps(others)))  # Each key may get a copy of these.
             both["properties"] = {
                 key: _join(_get_property(first, key), _get_property(second, key)) for key in keys
             }

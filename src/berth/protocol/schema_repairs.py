@@ -76,6 +76,11 @@ def _list_unusable(node: Json, root: Json) -> list[str]:
     return unusable
 
 
+def is_sound(node: Json, root: Json) -> bool:
+    """Return whether all the keywords at the top of a subschema are well formed."""
+    return all(is_well_formed(keyword, value, root) for keyword, value in node.items())
+
+
 def is_well_formed(keyword: str, value: Any, root: Json) -> bool:
     """Return whether a keyword has a value of the kind that JSON Schema requires."""
     if keyword == "type":

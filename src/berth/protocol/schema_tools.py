@@ -1,4 +1,4 @@
-"""Simplifies the tools that are not strict, once an external engine has refused their schemas.
+"""Simplifies the tools that are not strict, once an engine or a template has failed on them.
 
 The model reads these schemas in its prompt, so they are sent as they are until that happens.
 """
@@ -57,6 +57,8 @@ def unusable_schema_error(engine: str) -> ApiError:
 
 def _simplify(node: Json) -> None:
     drop_key_patterns(node)
+    if "enum" in node and not isinstance(node.get("default", ""), str):
+        del node["default"]  # gpt-oss's template adds it to a string.
     if "allOf" in node:  # These parts could not be merged, and together may allow other keys.
         node.pop("additionalProperties", None)
     if len(node.get("properties", ())) > _MAX_PROPERTIES:

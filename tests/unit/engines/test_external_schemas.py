@@ -42,6 +42,8 @@ def test_a_format_is_merged_and_closed_and_keeps_its_descriptions(translator):
         ({"type": "number", "minimum": 0}, {"type": "number"}, ["minimum"]),
         ({"type": "integer", "minimum": 0.5}, {"type": "integer", "minimum": 1}, []),
         (closed(a=True, b={}), closed(a=ANY, b=ANY), []),
+        (closed(é=FLAG) | {"additionalProperties": True}, closed(é=FLAG), ["additionalProperties"]),
+        ({"allOf": [{"properties": None}, FLAG]}, ANY, ["allOf"]),
         ({"anyOf": [{"not": {}}, FLAG]}, {"anyOf": [FLAG]}, []),
         ({"prefixItems": [FLAG], "items": False}, {"prefixItems": [FLAG]}, []),
         (
@@ -106,3 +108,12 @@ def test_a_refusal_is_repaired_unless_the_tool_is_strict_and_then_reworded(trans
     assert repair() == {"tools": [tool("a", closed(a={"type": "integer"}))]}
     assert repair(strict=True) is None
     assert "cannot compile the schema" in str(translator.client_error(error))
+
+
+def test_required_keys_of_nested_maps_do_not_multiply_a_schema():
+    schema = FLAG
+    for _ in range(12):
+        schema = {"type": "object", "required": list("abcdefgh"), "additionalProperties": schema}
+    fitted, lost = fit_schema(schema)
+    assert not lost and list(fitted["properties"]) == list("abcdefgh")
+    assert len(json.dumps(fitted)) < 10**4

@@ -5,14 +5,15 @@ constraint. It ignores other keywords without saying so.
 """
 
 import math
+import re
 from typing import Any
 
 from berth.engines.llamacpp.gbnf import MAX_REPETITIONS, GrammarError, check_grammar
 from berth.protocol import schema_rewrites
 from berth.protocol.schema_objects import is_intersection
 from berth.protocol.schema_patterns import UnsupportedError, write_pattern
-from berth.protocol.schema_references import ASSERTIONS, BOUNDS, copy_schema, walk_schema
-from berth.protocol.schema_repairs import is_well_formed, list_types
+from berth.protocol.schema_references import ASSERTIONS, BOUNDS, walk_schema
+from berth.protocol.schema_repairs import is_sound, list_types
 from berth.protocol.schema_rewrites import clamp_bounds, drop_key_patterns, is_impossible
 from berth.protocol.schema_tools import simplify_tools
 from berth.utils.validation import Json
@@ -20,6 +21,8 @@ from berth.utils.validation import Json
 _ANY_VALUE = {"description": "Any value"}  # Older builds read `{}` as any object.
 _FORMATS = ("date", "time", "date-time", "uuid")
 _LENGTHS = ("minLength", "maxLength")
+# To match any other key, llama-server puts the listed keys' characters in sets, unescaped.
+_UNSAFE_IN_KEY = re.compile(r"[^ -\[_-~]")
 _MAX_ITEMS = MAX_REPETITIONS // 2  # Each item takes two rules.
 _MAX_OPTIONAL = MAX_REPETITIONS // 2 - 8  # So does each optional property, in one repetition.
 _MAX_PATTERN_CHARS = 2**17  # in all of a schema's patterns, once they are translated
@@ -51,13 +54,17 @@ class _Rewriter:
         self._root, self._translates_patterns = root, translates_patterns
         self._lost: set[str] = set()
         self._num_pattern_chars = 0
+        self._pending, self._definitions = [root], Json()
 
     def rewrite(self) -> set[str]:
         """Return the keywords that were lost. A malformed part is left for the engine to judge."""
         clamp_bounds(self._root)
-        for node in walk_schema(self._root):
-            if all(is_well_formed(*item, self._root) for item in node.items()):
-                self._rewrite_node(node)
+        while self._pending:
+            for node in walk_schema(self._pending.pop()):
+                if is_sound(node, self._root):
+                    self._rewrite_node(node)
+        if self._definitions:
+            self._root.setdefault("$defs", {}).update(self._definitions)
         return self._lost
 
     def _drop(self, node: Json, *keywords: str) -> None:
@@ -65,11 +72,19 @@ class _Rewriter:
             del node[keyword]
             self._lost.add(keyword)
 
+    def _define(self, schema: Json) -> str:
+        """Return a pointer to a new definition. Copies of nested schemas would multiply in size."""
+        self._definitions[name := f"other-value-{len(self._definitions)}"] = schema
+        self._pending.append(schema)
+        return f"#/$defs/{name}"
+
     def _rewrite_node(self, node: Json) -> None:
         if "allOf" in node:  # It would be read as an object with only required properties.
             first = node["allOf"][0]
             self._drop(node, "allOf")
-            node |= (first if isinstance(first, dict) else {}) | node
+            node |= (
+                first if isinstance(first, dict) and is_sound(first, self._root) else {}
+            ) | node
             self._drop(node, "allOf")
         if is_intersection(node):  # Only the reference or the union would be read.
             self._drop(node, *(node.keys() & ASSERTIONS - {"$ref", "anyOf"}))
@@ -135,26 +150,24 @@ class _Rewriter:
         if "patternProperties" in node:
             drop_key_patterns(node)
             self._lost.add("patternProperties")
-        if len(node.get("properties", {}).keys() - node.get("required", ())) > _MAX_OPTIONAL:
-            node["properties"] = {
-                k: node["properties"].get(k, {}) for k in node.get("required", ())
-            }
+        listed, required = node.get("properties", {}), dict.fromkeys(node.get("required", ()))
+        if missing := [key for key in required if key not in listed]:  # They would be ignored.
+            pointer = self._define(_as_object(node.get("additionalProperties", True)))
+            node["properties"] = listed = listed | {key: {"$ref": pointer} for key in missing}
+            node["additionalProperties"] = {"$ref": pointer}
+        optional = listed.keys() - required
+        for key, value in list(listed.items()):
+            listed[key] = _as_object(value)
+            if key in optional and (len(optional) > _MAX_OPTIONAL or is_impossible(value)):
+                del listed[key]
+                node["additionalProperties"] = False
+        if len(optional) > _MAX_OPTIONAL:
             node["additionalProperties"] = True
             self._lost.add("properties")
-        other = node.get("additionalProperties", True)
-        if missing := [
-            key for key in node.get("required", ()) if key not in node.get("properties", ())
-        ]:
-            copies = {key: copy_schema(_as_object(other)) for key in missing}
-            node |= {
-                "properties": node.get("properties", {}) | copies,
-                "additionalProperties": other,
-            }
-        for key, value in list(node.get("properties", {}).items()):
-            node["properties"][key] = _as_object(value)
-            if is_impossible(value) and key not in node.get("required", ()):
-                del node["properties"][key]
-                node["additionalProperties"] = False
+        is_open = node.get("additionalProperties", False) is not False
+        if is_open and any(map(_UNSAFE_IN_KEY.search, listed)):
+            node["additionalProperties"] = False
+            self._lost.add("additionalProperties")
 
 
 def _as_object(schema: Any) -> Json:

@@ -10,6 +10,7 @@ from berth.checkpoints.templates import ChatTemplates
 from berth.protocol.chat_template import ChatTemplateInfo
 from berth.protocol.errors import FieldError, shorten
 from berth.protocol.reasoning import THINK
+from berth.protocol.schema_tools import simplify_tools
 from berth.protocol.template_probe import probe_template
 from berth.utils.validation import Json
 
@@ -102,5 +103,9 @@ class ChatTemplate:
         try:
             return self._sandbox.render(source, context)
         except TemplateError as error:
+            if tools and (simpler := simplify_tools(list(tools))) != tools:
+                with contextlib.suppress(TemplateError):  # It may have failed on a tool's schema.
+                    simpler_variables = self.info.write_tool_variables(simpler)
+                    return self._sandbox.render(source, context | simpler_variables | variables)
             problem = f"the model's chat template failed on these messages: {shorten(str(error))}"
             raise FieldError("messages", problem) from error

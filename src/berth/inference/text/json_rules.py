@@ -24,7 +24,7 @@ from berth.protocol.schema_patterns import (
     write_text,
 )
 from berth.protocol.schema_references import BOUNDS, copy_schema, find_target, walk_schema
-from berth.protocol.schema_repairs import TYPES, is_well_formed, list_types
+from berth.protocol.schema_repairs import TYPES, is_sound, list_types
 from berth.protocol.schema_rewrites import (
     UNENFORCEABLE,
     clamp_bounds,
@@ -39,6 +39,7 @@ JSON_WHITESPACE = r" |\n[ \t]{0,20}"
 _PUNCTUATION = (f"W: /{JSON_WHITESPACE}/", "w: W?", 'colon: w ":" w', 'comma: "," w')
 _NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
 _APPLICATORS = frozenset(("$ref", "allOf", "anyOf", "oneOf"))
+_STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _PLAIN_TEXT = re.compile(r"[ -.0-~]*")  # Such a text needs only one spelling.
 _MAX_INTEGER = 10**40
 # Each token after a comma costs time for every property that may come next.
@@ -146,9 +147,7 @@ class _GrammarWriter:
         node = {} if schema is True else {k: v for k, v in schema.items() if k != "$defs"}
         if not node:
             return self._write_reference(None, {"type": list(TYPES)})
-        if not all(
-            k not in UNENFORCEABLE and is_well_formed(k, v, self._root) for k, v in node.items()
-        ):
+        if node.keys() & UNENFORCEABLE or not is_sound(node, self._root):
             raise UnsupportedError
         if node.keys() == {"$ref"}:
             target = find_target(node["$ref"], self._root)
@@ -211,7 +210,7 @@ class _GrammarWriter:
         return self._define_terminal(f"/{integers}/")
 
     def _write_string(self, node: Json) -> str | None:
-        limits = {k: node[k] for k in ("minLength", "maxLength", "pattern", "format") if k in node}
+        limits = {key: value for key, value in node.items() if key in _STRING_KEYWORDS}
         min_length, max_length = limits.get("minLength", 0), limits.get("maxLength")
         if max_length is not None and min_length > max_length:
             return None
@@ -269,16 +268,19 @@ class _GrammarWriter:
         if node.get("minProperties") or "maxProperties" in node:
             raise UnsupportedError
         required, other = set(node.get("required", ())), node.get("additionalProperties", True)
-        listed = dict(node.get("properties", {}))
-        listed |= {key: other for key in node.get("required", ()) if key not in listed}
+        other_value = self._write_value(other)
+        listed = {key: self._write_value(each) for key, each in node.get("properties", {}).items()}
+        listed |= {key: other_value for key in node.get("required", ()) if key not in listed}
+        if node.get("patternProperties") and (listed or other is not False):
+            raise UnsupportedError
         members = []
-        for key, schema in listed.items():
-            if value := self._write_value(schema):
+        for key, value in listed.items():
+            if value:
                 name = self._define_terminal(_write_constant(key))
                 members.append((f"{name} colon {value} w", key in required))
             elif key in required:
                 return None
-        if others := self._write_other_members(node, list(listed)):
+        if others := self._write_other_members(node, list(listed), other_value):
             members.append((others, False))
         inside = _write_rest(self._join(members), "", bool(required)) if members else ""
         return self._define(f'"{{" w {inside} "}}"')
@@ -296,21 +298,20 @@ class _GrammarWriter:
         rule = f"{first} {_write_rest(second, 'comma', needs_second)}"
         return self._define(rule if needs_first else f"{rule} | {second}")
 
-    def _write_other_members(self, node: Json, listed: list[str]) -> str | None:
-        """Match one or more members whose keys are not listed."""
-        other = node.get("additionalProperties", True)
+    def _write_other_members(self, node: Json, listed: list[str], value: str | None) -> str | None:
+        """Match one or more members whose keys are not listed. `value` is for any such key."""
         name: str | None
         if patterns := node.get("patternProperties"):
-            if listed or len(patterns) > 1 or other is not False:
+            if len(patterns) > 1:
                 raise UnsupportedError
-            ((pattern, other),) = patterns.items()
-            name = self._write_string({"pattern": pattern})
-        elif listed and other is not False:
+            ((pattern, schema),) = patterns.items()
+            name, value = self._write_string({"pattern": pattern}), self._write_value(schema)
+        elif listed and value:
             taken = " | ".join(_quote(write_text(key, escapes_ascii=True)) for key in listed)
             name = self._define_terminal(f"{_quote(write_any_text())} & ~({taken})")
         else:
-            name = self._write_string({})
-        if not name or not (value := self._write_value(other)):
+            name = value and self._write_string({})
+        if not (name and value):
             return None
         member = self._define(f"{name} colon {value} w")
         return self._define(f"{member} (comma {member})*")

@@ -17,6 +17,7 @@ from berth.inference.text.reply_rules import OutputConstraint
 from berth.protocol.errors import ApiError
 from berth.protocol.requests import CompletionRequest
 from tests.support.replies import get_grammars
+from tests.support.scripted_model import AGENT_TEMPLATE
 from tests.support.tools import DIGIT, WEATHER, closed, tool
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -333,3 +334,23 @@ def test_a_tool_that_is_too_complex_to_compile_takes_any_arguments():
 def test_a_refusal_names_its_cause_in_berths_words(model, schema, words):
     with pytest.raises(ApiError, match=words):
         model.prepare(**with_format(schema))
+
+
+def test_a_template_that_fails_on_a_tools_schema_gets_a_simpler_one(make_replayer):
+    defaults = (
+        "{% for t in tools or [] %}{% for p in t.function.parameters.properties.values() %}"
+        "{{ 'default: ' + p.default if p.default is defined }}{% endfor %}{% endfor %}"
+    )
+    model = make_replayer(template=defaults + AGENT_TEMPLATE)
+    parameters = closed(a={"enum": [1, 2], "default": 1})
+    request = model.prepare(messages=CHAT, tools=[tool("send", parameters)])
+    assert model.allows(request, call("send", {"a": 2}))
+    with pytest.raises(ApiError, match="template failed"):
+        model.prepare(messages=CHAT, tools=[tool("send", parameters, strict=True)])
+
+
+def test_required_keys_of_nested_maps_do_not_multiply_the_work(model):
+    schema = DIGIT
+    for _ in range(12):
+        schema = {"type": "object", "required": list("abcdefgh"), "additionalProperties": schema}
+    assert not model.allows(model.prepare(**with_format(schema)), "{}")
