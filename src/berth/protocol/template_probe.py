@@ -52,8 +52,11 @@ def probe_template(default: str, tool_use: str, render: Render) -> ChatTemplateI
 def _find_prober(source: str, render: Render, tools: list[Json] | None) -> Prober | None:
     """Return a prober whose messages the template renders, if there is one."""
     prober = Prober(source, render, tools)
-    changes = ({}, {"content_is_parts": True}, {"requires_reasoning": True})
-    styles = (prober.with_style(**change) for change in changes)
+    styles = (
+        prober,
+        prober.with_style(content_is_parts=True),
+        prober.with_style(requires_reasoning=True),
+    )
     return next((styled for styled in styles if styled.shows("uau")), None)
 
 
