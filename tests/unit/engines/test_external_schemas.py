@@ -91,6 +91,7 @@ def test_llama_server_allows_any_key_in_place_of_more_properties_than_it_compile
     for count, expected in ((500, []), (1000, ["properties"])):
         properties = {f"p{index}": DIGIT for index in range(count)}
         assert fit_schema({"type": "object", "properties": properties})[1] == expected
+        assert fit_schema({"properties": properties}, must_compile=True)[1] == ["properties"]
 
 
 @pytest.mark.parametrize(
@@ -117,3 +118,8 @@ def test_required_keys_of_nested_maps_do_not_multiply_a_schema():
     fitted, lost = fit_schema(schema)
     assert not lost and list(fitted["properties"]) == list("abcdefgh")
     assert len(json.dumps(fitted)) < 10**4
+
+
+def test_vllm_gets_a_pattern_without_the_format_that_would_replace_it():
+    schema = TEXT | {"pattern": "^0.*$"}
+    assert translate(VllmTranslator(), schema | {"format": "uuid"}) == (schema, ())

@@ -25,23 +25,27 @@ _LENGTHS = ("minLength", "maxLength")
 _UNSAFE_IN_KEY = re.compile(r"[^ -\[_-~]")
 _MAX_ITEMS = MAX_REPETITIONS // 2  # Each item takes two rules.
 _MAX_OPTIONAL = MAX_REPETITIONS // 2 - 8  # So does each optional property, in one repetition.
+_MAX_CHAINED = 200  # Newer builds refuse a long chain of rules, as optional properties make.
 _MAX_PATTERN_CHARS = 2**17  # in all of a schema's patterns, once they are translated
 
 
-def fit_schema(schema: Json) -> tuple[Json, list[str]]:
+def fit_schema(schema: Json, *, must_compile: bool = False) -> tuple[Json, list[str]]:
     """Return a schema for llama-server, and the keywords that it will not enforce.
 
-    Its patterns describe JSON text, so the result must not be rewritten again.
+    Its patterns describe JSON text, so the result must not be rewritten again. With `must_compile`,
+    an object that is too large for some builds allows any key.
     """
     root, dropped = schema_rewrites.relax_schema(schema)
-    return root, sorted(_Rewriter(root, translates_patterns=True).rewrite().union(dropped))
+    max_optional = _MAX_CHAINED if must_compile else _MAX_OPTIONAL
+    lost = _Rewriter(root, max_optional, translates_patterns=True).rewrite()
+    return root, sorted(lost.union(dropped))
 
 
 def relax_tools(tools: list[Json]) -> list[Json]:
     """Simplify the parameters of each tool that is not `strict`."""
 
     def finish(schema: Json) -> Json:
-        _Rewriter(schema, translates_patterns=False).rewrite()
+        _Rewriter(schema, _MAX_CHAINED, translates_patterns=False).rewrite()
         return schema
 
     return simplify_tools(tools, finish)
@@ -50,7 +54,8 @@ def relax_tools(tools: list[Json]) -> list[Json]:
 class _Rewriter:
     """Edits one relaxed schema in place. A tool's patterns stay as they are, for the model."""
 
-    def __init__(self, root: Json, translates_patterns: bool) -> None:
+    def __init__(self, root: Json, max_optional: int, translates_patterns: bool) -> None:
+        self._max_optional = max_optional
         self._root, self._translates_patterns = root, translates_patterns
         self._lost: set[str] = set()
         self._num_pattern_chars = 0
@@ -158,10 +163,10 @@ class _Rewriter:
         optional = listed.keys() - required
         for key, value in list(listed.items()):
             listed[key] = _as_object(value)
-            if key in optional and (len(optional) > _MAX_OPTIONAL or is_impossible(value)):
+            if key in optional and (len(optional) > self._max_optional or is_impossible(value)):
                 del listed[key]
                 node["additionalProperties"] = False
-        if len(optional) > _MAX_OPTIONAL:
+        if len(optional) > self._max_optional:
             node["additionalProperties"] = True
             self._lost.add("properties")
         is_open = node.get("additionalProperties", False) is not False

@@ -119,6 +119,8 @@ def _fit_forced_call(request: ChatRequest, chat: ChatRequest) -> ChatRequest:
     """Fit any schema with which `chat` forces a call to what llama-server can compile."""
     if chat.response_format == request.response_format:
         return chat
-    schema, _ = fit_schema(get_response_schema(chat.response_format) or {})
+    is_strict = any(tool["function"].get("strict") for tool in request.callable_tools)
+    schema = get_response_schema(chat.response_format) or {}
+    schema, _ = fit_schema(schema, must_compile=not is_strict)
     response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
     return chat.model_copy(update={"response_format": response_format})

@@ -16,9 +16,12 @@ SCHEMA_ERROR = re.compile(
 )
 
 
-def avoid_outlines(schema: Json) -> list[str]:
+def fit_to_libraries(schema: Json) -> list[str]:
     """Edit a relaxed schema in place, and return the keywords that it has lost."""
     nodes = list(walk_schema(schema))
+    for node in nodes:
+        if "pattern" in node:  # xgrammar would enforce only the format, which zod makes looser.
+            node.pop("format", None)
     maps = [node for node in nodes if "patternProperties" in node]
     if not (maps and any(map(_is_beyond_xgrammar, nodes))):
         return []

@@ -78,7 +78,7 @@ class VllmTranslator(RequestTranslator):
 
     def fit_schema(self, schema: Json, is_strict: bool) -> tuple[Json, list[str]]:
         schema, lost = super().fit_schema(schema, is_strict)
-        return schema, sorted({*lost, *schemas.avoid_outlines(schema)})
+        return schema, sorted({*lost, *schemas.fit_to_libraries(schema)})
 
     def adapt_chat(self, request: ChatRequest) -> tuple[ChatRequest, ResponseRewriter | None]:
         """Also fit the schema that forces a call."""
