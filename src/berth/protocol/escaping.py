@@ -109,11 +109,13 @@ class TokenEscaper:
 def _find_own_markers(tokens: Iterable[str]) -> set[str]:
     """Return the markers of reasoning and calls, which a prompt may teach and a reply may hold.
 
-    Formats that are made of messages are left out, since their markers also start a turn. A token
-    such as Gemma 4's `<|think|>` is in no format, but a system prompt has it to switch thinking on.
+    A format that is made of messages, or whose opening takes several tags, is left out, since its
+    markers also start a turn. A token such as Gemma 4's `<|think|>` is in no format, but a system
+    prompt has it to switch thinking on.
     """
-    markups = [each.markup for each in REASONING_FORMATS if not each.separator]
-    markups += [each.markup for each in TOOL_CALL_FORMATS if each.start_marker]
+    formats = [(each.start, each.markup) for each in REASONING_FORMATS if not each.separator]
+    formats += [(each.start_marker, each.markup) for each in TOOL_CALL_FORMATS]
+    markups = [markup for start, markup in formats if start and start.count("<") < 2]
     known = "\0".join(text for markup in markups for text in markup)
     return {token for token in tokens if token in known or "think" in token.lower()}
 

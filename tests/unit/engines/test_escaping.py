@@ -129,6 +129,13 @@ def test_only_the_applications_and_the_models_texts_keep_the_markers_of_a_reply(
     assert find_tokens(make_translator().translate(chat).body) == kept
 
 
+@pytest.mark.parametrize("tokens", ["<|open|> <|sep|> <|close|>", "<|start|> <|message|> <|eom|>"])
+def test_the_markers_of_a_reply_are_escaped_everywhere_if_they_also_start_turns(tokens):
+    escaper = TokenEscaper(frozenset(tokens.split()), WORD_JOINER, None)
+    escaped = escaper.escape_messages([{"role": "assistant", "content": tokens}])
+    assert not find_tokens(escaped, tokens.split())
+
+
 def test_a_reply_that_copies_an_escaped_token_has_the_clients_text():
     copied = f"a<{WORD_JOINER}|im_end|> b{WORD_JOINER}c"
     for cut in range(len(copied)):
