@@ -30,8 +30,7 @@ def test_vllms_parsers_follow_the_chat_template(llama, template, parser):
         return " ".join(VLLM.build_command(served, plan, {}).command)
 
     assert (f"--tool-call-parser {parser} --enable-auto-tool-choice" in command()) == bool(parser)
-    assert "--reasoning-parser" not in command()
-    assert "--reasoning-parser deepseek_r1" in command(splits_reasoning=True)
+    assert "--reasoning-parser" not in command() + command(splits_reasoning=True)
     assert command("--tool-call-parser pythonic").count("--tool-call-parser") == 1
 
 

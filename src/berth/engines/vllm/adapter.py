@@ -15,12 +15,16 @@ from berth.engines.vllm.command import build_command
 from berth.engines.vllm.flags import VllmFlagTable, VllmSettings
 from berth.engines.vllm.install import VllmFinder
 from berth.engines.vllm.memory import VllmMemoryEstimator
+from berth.engines.vllm.parsers import choose_parsers
+from berth.engines.vllm.thought_grammar import TagSupport
 from berth.engines.vllm.translate import VllmTranslator
 from berth.errors import InputError
 from berth.hardware.inventory import Device
 
 # The compute capability, times ten, that the kernels of each quantization method need.
 _MIN_CAPABILITY = {"fp8": 80, "awq": 75, "mxfp4": 80, "fp4": 80, "compressed-tensors": 75}
+# These may choose a grammar backend other than xgrammar, which alone has structural tags.
+_GRAMMAR_FLAGS = ("--structured-outputs-config", "--guided-decoding-")
 # The first match wins. The last two patterns also occur in a healthy log, so they must stay last.
 _FAILURE_CAUSES = {
     r"estimated maximum model length|larger than the (maximum number of tokens|available KV)": (
@@ -76,11 +80,17 @@ class VllmAdapter(base.EngineAdapter):
     ) -> VllmTranslator:
         translator = super().model_translator(served, plan)
         assert isinstance(translator, VllmTranslator)
-        has_parser = served.splits_reasoning or bool(plan.flags.find("--reasoning-parser"))
+        parsers = choose_parsers(served, plan)
+        version = plan.install.version or versions.LATEST
+        has_own_backend = any(flag.key.startswith(_GRAMMAR_FLAGS) for flag in plan.flags.items)
         return replace(
             translator,
-            version=plan.install.version or versions.LATEST,
-            has_reasoning_parser=has_parser,
+            version=version,
+            tag_support=TagSupport(version, has_own_backend=has_own_backend),
+            has_tool_parser=parsers.has_tool_parser,
+            has_reasoning_parser=parsers.has_reasoning_parser,
+            restores_tags=parsers.restores_tags,
+            reasoning_format=parsers.reasoning_format,
             vocab_size=served.checkpoint.shape.vocab_size,
         )
 

@@ -3,13 +3,12 @@
 import socket
 from collections.abc import Mapping
 
-from berth.config.flags import Flags
 from berth.engines.base import LaunchCommand, ReplicaPlan, ServedModelConfig
 from berth.engines.vllm import versions
+from berth.engines.vllm.parsers import choose_parsers
 from berth.errors import InputError
 from berth.hardware import masks
 from berth.protocol.sampling_fields import MAX_BEAM_WIDTH
-from berth.protocol.tool_calls.formats import detect_format
 from berth.utils.units import format_ranges
 
 # vLLM allows 4 stop strings by default, and editors send more. The gateway has limits of its own.
@@ -37,14 +36,18 @@ def build_command(
     if not plan.flags.find("--max-logprobs"):
         # Each step of vLLM's beam search asks for twice the beam width in logprobs.
         command += ["--max-logprobs", str(2 * MAX_BEAM_WIDTH)]
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     if checkpoint.shape.task == "text":
-        command += _parser_flags(served, plan.flags)
+        parsers = choose_parsers(served, plan)
+        command += parsers.flags
+        notes, warnings = parsers.notes, parsers.warnings
         if not plan.flags.find(*_CACHED_TOKENS_FLAGS):
             command.append(_CACHED_TOKENS_FLAGS[0])
     command += [*plan.flags.words(), "--host", "127.0.0.1"]
 
     interfaces = {} if plan.spans_nodes else _replace_missing_interfaces(environ)
-    warnings = tuple(
+    warnings += tuple(
         f"{variable}={environ[variable]} names no network interface here, so vLLM gets {loopback}."
         for variable, loopback in interfaces.items()
     )
@@ -53,7 +56,7 @@ def build_command(
     if (plan.install.version or versions.LATEST) >= versions.REQUEST_LIMITS:
         env |= {name: limit for name, limit in _REQUEST_LIMITS.items() if name not in environ}
     env |= {**interfaces, **plan.tuning_env, "VLLM_NO_USAGE_STATS": "1"}
-    return LaunchCommand(command, env, warnings=warnings)
+    return LaunchCommand(command, env, notes, warnings)
 
 
 def _device_env(plan: ReplicaPlan) -> Mapping[str, str]:
@@ -62,28 +65,6 @@ def _device_env(plan: ReplicaPlan) -> Mapping[str, str]:
         return {} if plan.spans_nodes else masks.make_child_env(plan.devices)
     unpinned = "nobind" if plan.install.version >= versions.CPU_NOBIND else "all"
     return masks.CPU_ONLY_ENV | {"VLLM_CPU_OMP_THREADS_BIND": format_ranges(plan.cpus) or unpinned}
-
-
-def _parser_flags(served: ServedModelConfig, given: Flags) -> list[str]:
-    """Choose the tool-call and reasoning parsers that match the chat template.
-
-    A tool-call parser is always safe to set, since vLLM applies it only to requests with tools.
-    """
-    template, words = served.checkpoint.chat_templates.tool_use, []
-    if not given.find("--tool-call-parser"):
-        if tool_call_format := detect_format(template):
-            words += [
-                "--tool-call-parser",
-                tool_call_format.name.replace("mistral_json", "mistral"),
-            ]
-        elif "<function=" in template:
-            words += ["--tool-call-parser", "qwen3_coder"]
-    has_parser = words or given.find("--tool-call-parser")
-    if has_parser and not given.find("--enable-auto-tool-choice", "--no-enable-auto-tool-choice"):
-        words.append("--enable-auto-tool-choice")
-    if served.splits_reasoning and not given.find("--reasoning-parser"):
-        words += ["--reasoning-parser", "qwen3" if "enable_thinking" in template else "deepseek_r1"]
-    return words
 
 
 def _replace_missing_interfaces(environ: Mapping[str, str]) -> dict[str, str]:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from berth.protocol.output_parser import OutputParser, OutputSyntax
-from berth.protocol.reasoning import THINK
 from berth.utils.validation import Json
 
 _LOGPROBS_KEYS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -42,6 +41,14 @@ def rename_reasoning(response: Json) -> Json:
     return response
 
 
+def copy_reasoning(response: Json) -> Json:
+    """Repeat `reasoning` as `reasoning_content`, for a client that may read either name."""
+    for message in _list_messages(response):
+        if reasoning := message.get("reasoning"):
+            message["reasoning_content"] = reasoning
+    return response
+
+
 def restore_continuation(response: Json) -> Json:
     """Undo vLLM's reasoning parser, which takes the rest of a prefilled answer for reasoning."""
     for message in _list_messages(rename_reasoning(response)):
@@ -55,21 +62,49 @@ def _list_messages(response: Json) -> Iterator[Json]:
         yield choice.get("message") or choice.get("delta") or {}
 
 
-class ReasoningSplitter:
-    """Moves `<think>` text into `reasoning_content`, for a vLLM that has no reasoning parser."""
+class ReasoningJoiner:
+    """Undoes vLLM's reasoning parser: the reasoning returns to the content, between its tags."""
 
-    def __init__(self, starts_in_reasoning: bool) -> None:
-        syntax = OutputSyntax(
-            reasoning_format=THINK, split_reasoning=True, starts_in_reasoning=starts_in_reasoning
-        )
-        self._parsers: dict[int, OutputParser] = defaultdict(syntax.make_parser)
+    def __init__(self, start: str, end: str) -> None:
+        self._start, self._end = start, end  # `start` is empty if the prompt has that tag.
+        self._thinking: set[int] = set()  # The indexes of the choices that are inside a thought.
 
     def __call__(self, response: Json) -> Json:
         for choice in rename_reasoning(response).get("choices") or ():
-            message = choice.get("message") or choice.setdefault("delta", {})
-            is_last = bool(choice.get("finish_reason") or message.get("tool_calls"))
-            text = message.get("content") or ""
+            index, message = (
+                choice.get("index", 0),
+                choice.get("message") or choice.get("delta") or {},
+            )
+            text = message.pop("reasoning_content", None) or ""
+            if text and index not in self._thinking:
+                self._thinking.add(index)
+                text = self._start + text
+            if index in self._thinking and (message.get("content") or message.get("tool_calls")):
+                self._thinking.remove(index)
+                text += self._end
             if text:
-                message["content"] = ""
-            message |= self._parsers[choice.get("index", 0)].parse_delta(text, last=is_last)
+                message["content"] = text + (message.get("content") or "")
+        return response
+
+
+class ReplyParser:
+    """Finds the reasoning and the tool calls that vLLM, for want of a parser, left in the text."""
+
+    def __init__(self, syntax: OutputSyntax) -> None:
+        self._parsers: dict[int, OutputParser] = defaultdict(syntax.make_parser)
+
+    def __call__(self, response: Json) -> Json:
+        for choice in response.get("choices") or ():
+            parser, reason = self._parsers[choice.get("index", 0)], choice.get("finish_reason")
+            message = choice.get("message") or choice.setdefault("delta", {})
+            text = message.get("content") or ""
+            if "message" in choice:
+                message |= parser.parse_message(text)
+                message["content"] = message["content"] or (
+                    None if message.get("tool_calls") else ""
+                )
+            else:
+                message |= {"content": ""} if text else {}
+                message |= parser.parse_delta(text, last=bool(reason or message.get("tool_calls")))
+            choice["finish_reason"] = parser.finish_reason(reason)
         return response

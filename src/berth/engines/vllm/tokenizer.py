@@ -9,16 +9,17 @@ from collections.abc import Iterable
 from pydantic_core import to_json
 
 from berth.engines.base.translate import PostJson
+from berth.engines.vllm.overflow import CHAT_PROMPT_FIELDS
 from berth.protocol.fill_in_middle import (
     FIM_TOKENS,
     FimFormat,
     find_fim_format,
     no_fim_tokens_error,
 )
-from berth.protocol.tool_calls.base import THINK_START
 from berth.utils.validation import Json
 
 _MAX_REMEMBERED_PROMPTS = 64
+_PROMPT_END_TOKENS = 32
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 # A byte-level vocabulary spells a printable byte as itself, and the others from U+0100 upward.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -34,7 +35,7 @@ class RemoteTokenizer:
 
     def __init__(self) -> None:
         self._known_tokens: dict[str, int] | None = None
-        self._opens_reasoning: dict[int, bool] = {}  # by a hash of the template's variables
+        self._prompt_ends: dict[int, str] = {}  # by a hash of the template's variables
 
     async def find_fim_format(
         self, model: str | None, post: PostJson
@@ -49,16 +50,16 @@ class RemoteTokenizer:
         tokens = await self._probe_vocabulary(model, post)
         return any(_BYTE_LEVEL_SPACE in token for token in tokens)
 
-    async def opens_reasoning(self, model: str | None, variables: Json, post: PostJson) -> bool:
-        """Return whether the template writes `<think>` for the model, given these variables."""
-        if (answer := self._opens_reasoning.get(key := hash(to_json(variables)))) is None:
-            chat = {"messages": [{"role": "user", "content": "Hi"}], "model": model}
-            tokenized = await post("/tokenize", chat | {"chat_template_kwargs": variables})
-            text = await post("/detokenize", {"model": model, "tokens": tokenized["tokens"]})
-            if len(self._opens_reasoning) >= _MAX_REMEMBERED_PROMPTS:
-                self._opens_reasoning.clear()
-            answer = self._opens_reasoning[key] = text["prompt"].rstrip().endswith(THINK_START)
-        return answer
+    async def find_usual_prompt_end(self, body: Json, post: PostJson) -> str:
+        """Return how the prompt of a short chat ends, given the template variables of `body`."""
+        variables = body.get("chat_template_kwargs", {})
+        if (end := self._prompt_ends.get(key := hash(to_json(variables)))) is None:
+            chat = {"messages": [{"role": "user", "content": "Hi"}], "model": body.get("model")}
+            end = await find_prompt_end(chat | {"chat_template_kwargs": variables}, post)
+            if len(self._prompt_ends) >= _MAX_REMEMBERED_PROMPTS:
+                self._prompt_ends.clear()
+            self._prompt_ends[key] = end
+        return end
 
     async def _probe_vocabulary(self, model: str | None, post: PostJson) -> dict[str, int]:
         """Tokenize a space and every known FIM token. One that the model lacks falls apart."""
@@ -67,6 +68,13 @@ class RemoteTokenizer:
             answer = await post("/tokenize", question | {"return_token_strs": True})
             self._known_tokens = dict(zip(answer["token_strs"], answer["tokens"], strict=True))
         return self._known_tokens
+
+
+async def find_prompt_end(body: Json, post: PostJson) -> str:
+    """Return the last few tokens of a chat's prompt, as text."""
+    tokenized = await post("/tokenize", {k: body[k] for k in CHAT_PROMPT_FIELDS if k in body})
+    question = {"model": body.get("model"), "tokens": tokenized["tokens"][-_PROMPT_END_TOKENS:]}
+    return str((await post("/detokenize", question))["prompt"])
 
 
 def decode_pieces(token_strs: Iterable[str], is_byte_level: bool) -> list[str | list[int]]:

@@ -4,21 +4,23 @@ import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 from berth.engines.base import RequestTranslator, TranslatedRequest
 from berth.engines.base.install import Version
 from berth.engines.base.tool_fallback import ResponseRewriter
 from berth.engines.base.translate import PostJson, build_openai_body, reject_fields
 from berth.engines.vllm import fields, overflow, rewrites, schemas, versions
+from berth.engines.vllm.replies import ReplyReader
+from berth.engines.vllm.thought_grammar import TagSupport
 from berth.engines.vllm.tokenizer import RemoteTokenizer, decode_pieces
 from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError
 from berth.protocol.fields import TolerantModel
+from berth.protocol.reasoning import THINK, ReasoningFormat
 from berth.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from berth.protocol.schema_tools import simplify_tools, unusable_schema_error
 from berth.protocol.tokenization import DetokenizeRequest, TokenizeRequest
-from berth.protocol.tool_calls.base import THINK_END, THINK_START
 from berth.utils.validation import Json
 
 _IGNORED_BY_BEAM_SEARCH = (
@@ -48,7 +50,11 @@ class VllmTranslator(RequestTranslator):
 
     Attributes:
         version: The release that serves the model.
+        has_tool_parser: vLLM itself finds the model's tool calls.
         has_reasoning_parser: vLLM itself returns the model's reasoning apart from its answer.
+        restores_tags: That reasoning goes back into the content, unless a request separates it.
+        reasoning_format: How the model marks its reasoning, if it is known to think.
+        tag_support: Whether a constraint can be made to wait for the end of a thought.
         vocab_size: The number of the model's tokens, or 0 if it is unknown.
     """
 
@@ -57,7 +63,11 @@ class VllmTranslator(RequestTranslator):
         {*fields.COMPLETION_FIELDS, *fields.CHAT_FIELDS, *fields.EMBEDDING_FIELDS}
     )
     version: Version = versions.LATEST
+    has_tool_parser: bool = True
     has_reasoning_parser: bool = False
+    restores_tags: bool = False
+    reasoning_format: ReasoningFormat | None = None
+    tag_support: TagSupport = field(default_factory=TagSupport, compare=False)
     vocab_size: int = 0
     _tokenizer: RemoteTokenizer = field(default_factory=RemoteTokenizer, compare=False)
 
@@ -82,6 +92,9 @@ class VllmTranslator(RequestTranslator):
 
     def adapt_chat(self, request: ChatRequest) -> tuple[ChatRequest, ResponseRewriter | None]:
         """Also fit the schema that forces a call."""
+        if request.requires_tool_call and not self.has_tool_parser:
+            # Only a single call can be forced without vLLM's parser.
+            request = request.model_copy(update={"parallel_tool_calls": False})
         chat, parser = super().adapt_chat(request)
         if chat.response_format != request.response_format:
             options = chat.response_format["json_schema"]
@@ -93,9 +106,10 @@ class VllmTranslator(RequestTranslator):
     def build_engine_request(self, request: GenerationRequest, passed: Json) -> TranslatedRequest:
         passed, ignored = self._select_passed_fields(request, passed)
         body = self._build_body(request, passed)
+        self.tag_support.observe(body)
         translated = _build_decoding_request(request, body).ignoring(ignored)
         if isinstance(request, ChatRequest):
-            return self._with_reasoning_rewrite(request, translated)
+            return self._replies.add_parsing(request, translated)
         if isinstance(request, CompletionRequest) and request.fills_in_middle:
             self._require_token_strings(request.get_client_name("suffix"))
             prepare = partial(self._write_fim_prompts, request, replace(translated, rewrite=None))
@@ -229,30 +243,21 @@ class VllmTranslator(RequestTranslator):
         elif constraint:
             body["structured_outputs"] = constraint
 
-    def _with_reasoning_rewrite(
-        self, request: ChatRequest, translated: TranslatedRequest
-    ) -> TranslatedRequest:
-        prefill = str(request.messages[-1].content) if request.continue_final_message else ""
-        is_thinking = prefill.rfind(THINK_START) > prefill.rfind(THINK_END)
-        if self.has_reasoning_parser and prefill.strip() and not is_thinking:
-            return translated.with_rewrite(rewrites.restore_continuation)
-        can_think = not self.template or self.template.supports_thinking or is_thinking
-        if not (self.splits_reasoning or (request.split_reasoning and can_think)):
-            return translated
-        # Without a reasoning parser, vLLM constrains the output from its first token.
-        is_constrained = request.structured_outputs or request.response_format["type"] != "text"
-        if self.has_reasoning_parser or is_constrained:
-            return translated.with_rewrite(rewrites.rename_reasoning)
-        may_open = not self.template or self.template.supports_thinking
-        if request.continue_final_message or request.add_generation_prompt is False or not may_open:
-            return translated.with_rewrite(rewrites.ReasoningSplitter(is_thinking))
-
-        async def prepare(post: PostJson) -> TranslatedRequest:
-            variables = translated.body.get("chat_template_kwargs", {})
-            opens = await self._tokenizer.opens_reasoning(request.model, variables, post)
-            return translated.with_rewrite(rewrites.ReasoningSplitter(opens))
-
-        return replace(translated, rewrite=None, prepare=prepare)
+    @cached_property
+    def _replies(self) -> ReplyReader:
+        template = self.template
+        call_format = template.tool_call_format if template else None
+        return ReplyReader(
+            tokenizer=self._tokenizer,
+            call_format=None if self.has_tool_parser else call_format,
+            reasoning_format=self.reasoning_format or THINK,
+            can_think=bool(self.reasoning_format) or not template or template.supports_thinking,
+            has_switch=bool(template and template.thinking.switch),
+            has_reasoning_parser=self.has_reasoning_parser,
+            restores_tags=self.restores_tags,
+            always_splits=self.splits_reasoning,
+            tag_support=self.tag_support,
+        )
 
     async def _write_fim_prompts(
         self, request: CompletionRequest, translated: TranslatedRequest, post: PostJson
