@@ -12,8 +12,6 @@ from berth.protocol.text_reader import Reading, Sink, TextReader
 from berth.protocol.tool_calls.schema_cases import ToolSchema
 from berth.utils.validation import Json
 
-THINK_START = "<think>"
-THINK_END = "</think>"
 CALL_ID_LENGTH = 9  # Mistral's templates refuse ids of any other length.
 _NAME = r"(?P<name>[\w.:/@+-][\w.:/@+ -]{0,127}?)"
 _CALL_ID_ALPHABET = string.ascii_letters + string.digits

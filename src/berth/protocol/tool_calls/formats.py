@@ -358,15 +358,3 @@ TOOL_CALL_FORMATS: tuple[ToolCallFormat, ...] = (
 )
 # The format that a model is asked to use when its template has none.
 FALLBACK_FORMAT = HERMES
-
-
-def detect_format(template: str) -> ToolCallFormat | None:
-    """Return the format of a chat template's tool calls, if it is a known one."""
-    source = template.replace("\\", "")  # templates escape quotes inside Jinja strings
-    markers = {
-        MISTRAL: ("[TOOL_CALLS]", "[ARGS]"),
-        MISTRAL_JSON: ("[TOOL_CALLS]",),
-        HERMES: ("<tool_call>", '"arguments"'),
-        LLAMA3_JSON: ("ipython", "tools"),
-    }
-    return next((f for f, texts in markers.items() if all(t in source for t in texts)), None)
