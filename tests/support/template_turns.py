@@ -8,8 +8,8 @@ import re
 from itertools import takewhile
 
 from berth.inference.sampling.params import SamplingParams
+from berth.inference.text.output_preparer import OutputPreparer
 from berth.inference.text.prompts import ChatPrompt
-from berth.inference.text.reply import ReplyProcessor
 from tests.support.conversations import inspect, render_trusted
 from tests.support.replies import get_grammars, merge_deltas
 
@@ -25,7 +25,7 @@ class TemplateModel:
         self.variables = self.info.thinking.resolve(thinks, None, {})[0]
         self._tokenizer = tokenizer = get_grammars().tokenizer
         self._eos_id, size = tokenizer.token_to_id("<eos>"), get_grammars().vocab_size
-        self._replies = ReplyProcessor(
+        self._outputs = OutputPreparer(
             tokenizer, size, self.info, {self._eos_id}, always_splits_reasoning=True
         )
 
@@ -70,7 +70,7 @@ class TemplateModel:
     def read(self, messages, output, **options):
         """Return the message that a client gets, after checking the grammar and every stream."""
         chat = ChatPrompt(messages, self.tools, template_kwargs=self.variables, **options)
-        grammar, make_parser = self._replies.prepare(chat, self.render(messages), SamplingParams())
+        grammar, make_parser = self._outputs.prepare(chat, self.render(messages), SamplingParams())
         for token_id in [*self._tokenizer.encode(output, add_special_tokens=False), self._eos_id]:
             is_allowed = grammar.compute_bitmask()[token_id // 8] >> token_id % 8 & 1
             assert is_allowed, (

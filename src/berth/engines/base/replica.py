@@ -64,6 +64,8 @@ class ReplicaPlan:
         host_bytes: Host memory used by a replica that runs on accelerators.
         spare_host_bytes: The replica's share of the host memory that no replica has reserved.
         full_contexts: How many sequences of `context` tokens the KV cache holds at once.
+        max_num_seqs: The most sequences that the engine runs at once. Since a request has at least
+            one, the gateway also sends the replica no more than this many requests at a time.
         flags: The user's engine flags, with those that the memory estimator chose.
         tuning_env: The environment variables that the memory estimator chose.
         command: With `env`, the result of `EngineAdapter.build_command`.

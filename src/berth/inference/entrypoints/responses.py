@@ -39,7 +39,7 @@ class _PromptFields(NamedTuple):
     echo_logprobs: Json | None = None
 
 
-class ResponseWriter(ABC):
+class OpenAIWriter(ABC):
     """Writes a text generation response. Choice `c` of prompt `p` has the index `p * n + c`."""
 
     id_prefix: ClassVar[str]
@@ -187,7 +187,7 @@ def _check_prompt_logprobs_size(
         )
 
 
-class CompletionWriter(ResponseWriter):
+class CompletionWriter(OpenAIWriter):
     """Writes a response to /v1/completions."""
 
     id_prefix = "cmpl"
@@ -219,7 +219,7 @@ class CompletionWriter(ResponseWriter):
         }
 
 
-class ChatWriter(ResponseWriter):
+class ChatWriter(OpenAIWriter):
     """Writes a response to /v1/chat/completions, with tool calls and reasoning parsed out."""
 
     id_prefix = "chatcmpl"

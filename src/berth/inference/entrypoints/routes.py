@@ -132,7 +132,7 @@ class GenerationFrontend(TokenizingFrontend):
         writer_class = responses.ChatWriter if is_chat else responses.CompletionWriter
         writer = writer_class(request, engine_requests, model, self._processor.tokenizer)
         max_in_flight = max(1, _MAX_SEQS_IN_FLIGHT // engine_requests[0].params.num_seqs)
-        # This generator is lazy: the requests reach the core only once `pieces` is iterated.
+        # The requests reach the core when the writer first reads this, after a chat's role chunk.
         outputs = self.engine.generate(engine_requests, max_in_flight)
         async with contextlib.aclosing(outputs):
             pieces = writer.write(outputs)

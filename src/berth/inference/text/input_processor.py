@@ -10,8 +10,8 @@ from berth.inference.core.request import EngineRequest
 from berth.inference.core.scheduler import max_new_tokens_in_cache
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.text.chat_template import ChatTemplate
+from berth.inference.text.output_preparer import OutputPreparer
 from berth.inference.text.prompts import ChatPrompt, FimPrompt, Prompt
-from berth.inference.text.reply import ReplyProcessor
 from berth.inference.text.reply_rules import OutputConstraint
 from berth.inference.text.tokenizer import ESCAPE_MARK, Tokenizer, check_token_ids
 from berth.protocol.engine_limits import count_blocks
@@ -41,14 +41,14 @@ class InputProcessor:
         self._eos_ids = {i for i in self._defaults.eos_token_id if 0 <= i < vocab_size}
         # A fine-tuned model often names its end-of-turn token only in the tokenizer's config.
         end_of_turn = checkpoint.special_tokens.get("eos_token", "")
-        self._replies = ReplyProcessor(
+        self._outputs = OutputPreparer(
             tokenizer,
             vocab_size,
             self._template.info,
             self._eos_ids.union(self._find_ids([end_of_turn])),
             always_splits_reasoning=config.split_reasoning,
         )
-        self._chat_eos_ids = self._replies.eos_ids
+        self._chat_eos_ids = self._outputs.eos_ids
         self._fim_format = fim = find_fim_format(lambda token: bool(self._find_ids([token])))
         self._fim_eos_ids = self._chat_eos_ids.union(self._find_ids(fim.end_tokens if fim else ()))
         self._special_ids = set(tokenizer.special_token_ids.values())
@@ -121,14 +121,14 @@ class InputProcessor:
             text = self._render_escaped(prompt)
             pieces = self.tokenizer.encode_pieces(text, add_special_tokens=False)
             token_ids = self._collect_tokens(pieces, params, "messages")
-            grammar, make_parser = self._replies.prepare(prompt, text, params)
+            grammar, make_parser = self._outputs.prepare(prompt, text, params)
             eos_ids, default_max_tokens = self._chat_eos_ids, self._config.max_model_len
             starts_text = not (prompt.continued_text or params.text_constraint)
         else:
             token_ids = self._collect_tokens(self._encode_completion(prompt), params, "prompt")
             if params.json_schema is not None or params.text_constraint:
                 constraint = OutputConstraint(params.json_schema, params.text_constraint)
-                grammar = self._replies.grammars.compile(constraint)
+                grammar = self._outputs.grammars.compile(constraint)
             eos_ids, starts_text = self._chat_eos_ids if grammar else self._eos_ids, False
             if isinstance(prompt, FimPrompt):
                 eos_ids = self._fim_eos_ids
@@ -137,7 +137,7 @@ class InputProcessor:
         max_tokens = self._resolve_max_tokens(params, len(token_ids), default_max_tokens)
         stop_ids = params.stop_token_ids if params.ignore_eos else params.stop_token_ids | eos_ids
         params = replace(params, max_tokens=max_tokens, stop_token_ids=stop_ids)
-        shown_ids = self._replies.marker_ids if grammar or make_parser else set()
+        shown_ids = self._outputs.marker_ids if grammar or make_parser else set()
         if not params.skip_special_tokens:
             shown_ids = self._special_ids
         detokenize = partial(self._detokenize, shown_ids, starts_text)

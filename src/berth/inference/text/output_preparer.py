@@ -19,8 +19,8 @@ from berth.protocol.reasoning import THINK
 _JSON_START = re.compile(r"[{\[]")
 
 
-class ReplyProcessor:
-    """Prepares the replies of one model, in the formats of its chat template.
+class OutputPreparer:
+    """Chooses, before generation, a chat's grammar and parser in the formats of its template.
 
     Attributes:
         eos_ids: The tokens that end a reply.
