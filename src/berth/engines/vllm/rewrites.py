@@ -94,7 +94,7 @@ class ReplyParser:
         self._parsers: dict[int, OutputParser] = defaultdict(syntax.make_parser)
 
     def __call__(self, response: Json) -> Json:
-        for choice in response.get("choices") or ():
+        for choice in rename_reasoning(response).get("choices") or ():
             parser, reason = self._parsers[choice.get("index", 0)], choice.get("finish_reason")
             message = choice.get("message") or choice.setdefault("delta", {})
             text = message.get("content") or ""
