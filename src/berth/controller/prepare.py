@@ -15,10 +15,11 @@ from berth.config.flags import Flags
 from berth.config.recipes import Recipe
 from berth.config.serve_config import ServeConfig
 from berth.controller import prepare_settings
+from berth.controller.model_notes import describe_chat, explain_remote_code
 from berth.controller.prepare_settings import EngineContext, ResolvedModel, resolve_settings
 from berth.engines import discovery
 from berth.engines.base import EngineInstall, ServedModelConfig
-from berth.engines.base.templates import TEMPLATE_FLAGS, inspect_template
+from berth.engines.base.templates import inspect_template
 from berth.engines.registry import ADAPTERS
 from berth.errors import InputError
 from berth.hardware.hardware_file import load_hardware
@@ -27,7 +28,7 @@ from berth.planner.explain.plan_json import plan_to_json
 from berth.planner.explain.plan_text import format_plan
 from berth.planner.inputs import Machine, ModelRequest
 from berth.planner.on_demand import plan_with_swapping
-from berth.planner.plan import UNKNOWN_FORMAT, ChatAbilities, Message, ModelPlan, Plan
+from berth.planner.plan import Message, ModelPlan, Plan
 from berth.protocol.speech import invalid_speech_defaults_reason
 
 
@@ -197,50 +198,12 @@ def _add_commands(model: ResolvedModel, plan: ModelPlan) -> tuple[ModelPlan, lis
     )
     notes = dict.fromkeys(Message("command", note) for launch in launches for note in launch.notes)
     size = f"The model's size was read from {served.checkpoint.shape_source}."
-    code_notes, code_warnings = _explain_remote_code(served, plan)
+    code_notes, code_warnings = explain_remote_code(served, plan)
     reasons = (*plan.reasons, *notes, *code_notes, Message("model_size", size))
-    chat = _describe_chat(served, plan)
+    chat = describe_chat(served, plan)
     plan = replace(plan, replicas=replicas, reasons=reasons, origins=model.origins, chat=chat)
     warnings = [warning for launch in launches for warning in launch.warnings]
     return plan, [*warnings, *code_warnings, *model.warnings, *_list_warnings(model, plan)]
-
-
-def _describe_chat(served: ServedModelConfig, plan: ModelPlan) -> ChatAbilities | None:
-    checkpoint, template, replica = served.checkpoint, served.template, plan.replicas[0]
-    has_template = checkpoint.chat_templates.tool_use or replica.flags.find(*TEMPLATE_FLAGS)
-    if checkpoint.shape.task != "text" or not has_template:
-        return None
-    images = ADAPTERS[plan.engine].takes_images(checkpoint, replica)
-    if not template:
-        return ChatAbilities(UNKNOWN_FORMAT, UNKNOWN_FORMAT, False, images, False)
-    tool_format = UNKNOWN_FORMAT if template.supports_tools else None
-    reasoning_format = UNKNOWN_FORMAT if template.supports_thinking else None
-    return ChatAbilities(
-        template.tool_call_format.name if template.tool_call_format else tool_format,
-        template.reasoning_format.name if template.reasoning_format else reasoning_format,
-        template.opens_reasoning,
-        images,
-        template.renders_images,
-    )
-
-
-def _explain_remote_code(
-    served: ServedModelConfig, plan: ModelPlan
-) -> tuple[list[Message], list[Message]]:
-    """Returns the reasons and warnings about a checkpoint's code that the engine may not run."""
-    code, flag = served.checkpoint.remote_code, ADAPTERS[plan.engine].remote_code_flag
-    if not code or not flag or plan.replicas[0].flags.find(flag):
-        return [], []
-    has_code = f"has Python code of its own (auto_map in {code.source_file})"
-    if not code.is_needed:
-        text = f"The model {has_code}, but a recent {plan.engine_title} loads it without {flag}."
-        return [Message("unused_remote_code", text)], []
-    text = (
-        f"Model {plan.name!r} {has_code}, which {plan.engine_title} needs to load it. Berth never "
-        f"allows that by itself. If you trust the code, add --engine-args={flag}, or put {flag} "
-        "among the --engine-args that you already give."
-    )
-    return [], [Message("needs_remote_code", text)]
 
 
 def _find_install_problem(plan: ModelPlan) -> str | None:
