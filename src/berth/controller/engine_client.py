@@ -15,6 +15,7 @@ from berth.controller.rewriting import parse_json_object, rewrite_reply
 from berth.engines.base import Endpoint, RequestTranslator, TranslatedRequest
 from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, ContextLengthError, report_full_disk
+from berth.protocol.events import read_body
 from berth.protocol.reply import AnyRequest, Reply
 from berth.protocol.requests import ChatRequest
 from berth.protocol.speech import SpeechRequest
@@ -25,6 +26,7 @@ from berth.utils.validation import Json
 _KEEP_ALIVE_SECONDS = 3
 _CONNECT_SECONDS = 10
 _MAX_ERROR_EVENT_BYTES = 1024
+_MAX_REPAIRS = 2  # An engine reports one fault at a time: `max_tokens`, say, and then a schema.
 _PROMPT_FIELDS = {ChatRequest.route: "messages", EmbeddingRequest.route: "input"}
 
 _ReplyContext = contextlib.AbstractAsyncContextManager[Reply]
@@ -104,7 +106,7 @@ class EngineClient(ReplicaClient):
         A stream is yielded only once its first event has arrived. So if entering the context
         raises `EngineUnavailable`, the caller has been sent nothing, and a retry is safe.
         """
-        for may_repair in (True, False):
+        for repairs_left in range(_MAX_REPAIRS, -1, -1):
             # Leaving early closes the connection, which tells the engine to abort the request.
             async with await self._post(route, payload) as response:
                 if response.content_type == SSE_MEDIA_TYPE and response.ok:
@@ -116,7 +118,7 @@ class EngineClient(ReplicaClient):
                     status, content = refusal
                 else:
                     status, content = response.status, await self._read(response)
-            if not (may_repair and status in (400, 500) and isinstance(payload, bytes)):
+            if not (repairs_left and status in (400, 500) and isinstance(payload, bytes)):
                 break
             body = from_json(payload)
             if not (
@@ -209,9 +211,8 @@ async def send_translated(
             await asyncio.sleep(delay_seconds)
             other = await connection.enter_async_context(post_payload(route, to_json(other_body)))
             if isinstance(other.body, bytes):
-                error = (parse_json_object(other.body) or {}).get("error") or {}
-                status = other.status if other.status >= 400 else 502
-                raise ApiError(f"The engine says: {error.get('message')}", status=status)
+                read_body(other)  # This raises the engine's error.
+                raise ApiError("The engine did not stream its response.", status=502)
             return other.body
 
         reply = await connection.enter_async_context(post_payload(route, payload))

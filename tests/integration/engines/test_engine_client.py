@@ -17,7 +17,7 @@ from tests.support.tools import closed, tool
 PARTIAL, FINAL = encode_event(b'{"stop":false}'), encode_event(b'{"stop":true}')
 
 
-def post(*streams, route="/infill", times=1, payload=b"{}"):
+def post(*streams, route="/infill", times=1, payload=b"{}", engine="llamacpp"):
     """Return the last reply. Like llama-server, the server answers only once on a connection."""
     answers = itertools.cycle(streams)
 
@@ -28,6 +28,8 @@ def post(*streams, route="/infill", times=1, payload=b"{}"):
         head = (
             f"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Length: {len(events)}"
         )
+        if engine != "llamacpp":
+            head += "\r\nConnection: close"
         writer.write(f"{head}\r\n\r\n".encode() + events)
         await reader.read(1)
         writer.close()
@@ -35,7 +37,7 @@ def post(*streams, route="/infill", times=1, payload=b"{}"):
     async def run():
         async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
             endpoint = Endpoint(server.sockets[0].getsockname()[1], "key")
-            client = EngineClient(ADAPTERS["llamacpp"].translator(), endpoint)
+            client = EngineClient(ADAPTERS[engine].translator(), endpoint)
             try:
                 for _ in range(times):
                     async with client.post_payload(route, payload) as reply:
@@ -74,3 +76,14 @@ def test_a_refusal_in_the_first_event_is_repaired_once():
     assert post(error, FINAL, payload=payload) == (200, FINAL + DONE_EVENT)
     with pytest.raises(ApiError, match="cannot compile the schema"):
         post(error, error, FINAL, payload=payload)
+
+
+def test_a_request_with_two_faults_is_repaired_for_each():
+    """An agent may send both a limit that is too large and a schema that vLLM cannot compile."""
+    overflow = encode_event(b'{"error":{"code":400,"message":"max_tokens is too large"}}')
+    schema = encode_event(b'{"error":{"code":400,"message":"not supported by xgrammar"}}')
+    tools = [tool("a", closed(a={"type": "string", "pattern": "(?!x)"}))]
+    payload = json.dumps({"messages": [], "max_tokens": 32000, "tools": tools}).encode()
+    tokens = b'{"count":5,"max_model_len":32004}'
+    answers = (overflow, tokens, schema, DONE_EVENT)
+    assert post(*answers, payload=payload, engine="vllm") == (200, DONE_EVENT)
