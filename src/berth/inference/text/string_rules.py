@@ -4,7 +4,7 @@ from llguidance import regex_to_lark
 
 from berth.inference.text.lark import ANY_TEXT
 from berth.protocol.markup import any_of, escape
-from berth.protocol.tool_calls.schema_cases import list_patterns
+from berth.protocol.schema_algebra import list_patterns
 from berth.utils.validation import Json
 
 _DATE = (

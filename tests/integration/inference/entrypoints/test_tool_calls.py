@@ -17,6 +17,7 @@ from berth.protocol.parsing import validate_request
 from berth.protocol.requests import ChatRequest
 from tests.support import checkpoints
 from tests.support.engines import FakeExecutor, make_config, run_requests
+from tests.support.replies import merge_deltas
 from tests.support.tools import TEMPLATES, TOOLS, WEATHER, closed, tool
 
 SPECIAL_TOKENS = (
@@ -104,14 +105,7 @@ class ScriptedModel:
 
 
 def merge(*deltas):
-    """Return the reasoning, the content and the [name, arguments] of each call in the deltas."""
-    calls = []
-    for function in (call["function"] for delta in deltas for call in delta.get("tool_calls", ())):
-        if "name" in function:
-            calls.append([function["name"], ""])
-        calls[-1][1] += function["arguments"]
-    texts = ("".join(d.get(key) or "" for d in deltas) for key in ("reasoning_content", "content"))
-    return (*texts, calls)
+    return merge_deltas(deltas)
 
 
 def make_json_format(schema):
