@@ -73,7 +73,9 @@ class ScriptedModel:
         chunks = [json.loads(event.removeprefix(b"data: "))["choices"][0] for event in events]
         for choice in choices:
             own = [chunk for chunk in chunks if chunk["index"] == choice["index"]]
-            assert merge(*(chunk["delta"] for chunk in own)) == merge(choice["message"])
+            assert merge_deltas([chunk["delta"] for chunk in own]) == merge_deltas(
+                [choice["message"]]
+            )
             assert own[-1]["finish_reason"] == choice["finish_reason"]
         return choices[0]
 
@@ -104,10 +106,6 @@ class ScriptedModel:
         return asyncio.run(write())
 
 
-def merge(*deltas):
-    return merge_deltas(deltas)
-
-
 def make_json_format(schema):
     return {"type": "json_schema", "json_schema": {"schema": schema}}
 
@@ -125,12 +123,16 @@ def model(tmp_path, family):
 def test_calls_in_the_familys_format_are_parsed(model, family):
     choice = model.chat(TWO_CALLS[family], tools=TOOLS)
     content = "" if family == "llama" else "Let me see."
-    assert merge(choice["message"]) == ("", content, [["weather", OSLO], ["weather", ROME]])
+    assert merge_deltas([choice["message"]]) == (
+        "",
+        content,
+        [["weather", OSLO], ["weather", ROME]],
+    )
     assert choice["finish_reason"] == "tool_calls"
     assert len({call["id"] for call in choice["message"]["tool_calls"]}) == 2
 
     single = model.chat(TWO_CALLS[family], tools=TOOLS, parallel_tool_calls=False)
-    assert merge(single["message"])[2] == [["weather", OSLO]]
+    assert merge_deltas([single["message"]])[2] == [["weather", OSLO]]
     truncated = model.chat(TWO_CALLS[family], tools=TOOLS, max_tokens=20)
     assert truncated["finish_reason"] == "length"
 
@@ -148,7 +150,7 @@ def test_a_required_call_is_valid_even_with_random_logits(model, num_beams):
     for seed, tool_choice in enumerate(["required"] * 3 + [tool(name) for name in functions]):
         choice = model.chat(seed=seed, tools=TOOLS, tool_choice=tool_choice, num_beams=num_beams)
         assert choice["finish_reason"] == "tool_calls" and choice["message"]["content"] is None
-        calls = merge(choice["message"])[2]
+        calls = merge_deltas([choice["message"]])[2]
         if tool_choice != "required":
             assert [name for name, _ in calls] == [tool_choice["function"]["name"]]
         for name, arguments in calls:
@@ -185,7 +187,7 @@ def test_tags_stay_in_the_content_unless_parsing_them_is_enabled(tmp_path):
     model = ScriptedModel(tmp_path, "hermes", template_suffix="Think in <think> tags.")
     assert model.chat(text)["message"]["content"] == text
     assert model.chat(text, tools=TOOLS, tool_choice="none")["message"]["content"] == text
-    _, content, calls = merge(model.chat(text, tools=TOOLS)["message"])
+    _, content, calls = merge_deltas([model.chat(text, tools=TOOLS)["message"]])
     assert (content, len(calls)) == ("<think>\nhm <tool_call>\n</think>\n\nLet me see.", 2)
 
 
@@ -194,9 +196,13 @@ def test_tags_stay_in_the_content_unless_parsing_them_is_enabled(tmp_path):
 def test_reasoning_is_split_from_content(tmp_path, family, in_prompt, in_output):
     model = ScriptedModel(tmp_path, family, split_reasoning=True, template_suffix=in_prompt)
     reasoning = f"{in_output}Two and two.\n</think>\n\n"
-    assert merge(model.chat(f"{reasoning}Four.")["message"]) == ("Two and two.", "Four.", [])
+    assert merge_deltas([model.chat(f"{reasoning}Four.")["message"]]) == (
+        "Two and two.",
+        "Four.",
+        [],
+    )
     choice = model.chat(reasoning + '{"a": 4}', response_format={"type": "json_object"})
-    assert merge(choice["message"]) == ("Two and two.", '{"a": 4}', [])
+    assert merge_deltas([choice["message"]]) == ("Two and two.", '{"a": 4}', [])
 
 
 def test_beam_search_returns_n_choices_even_if_the_grammar_allows_only_one(tmp_path):
@@ -219,5 +225,5 @@ def test_a_bare_llama_call_follows_its_schema_however_it_is_spaced(tmp_path):
     choice = ScriptedModel(tmp_path, "llama").chat(
         script, tools=[WEATHER], parallel_tool_calls=False
     )
-    ((_, arguments),) = merge(choice["message"])[2]
+    ((_, arguments),) = merge_deltas([choice["message"]])[2]
     assert isinstance(json.loads(arguments)["city"], str)
