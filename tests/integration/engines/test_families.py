@@ -213,8 +213,7 @@ def test_only_think_tags_stay_in_the_content_by_default(berth, name):
 def test_a_schema_or_a_named_tool_follows_the_reasoning_by_default(berth, name):
     assert chat(berth, name, SCENES["json"]) == expect(name, SCENES["json"])
     message = chat(berth, name, SCENES["greeting"], tools=TOOLS, **NAMED)
-    assert THOUGHT in message.content + message.reasoning
-    assert (message.calls, message.finish_reason) == ((WEATHER,), "tool_calls")
+    assert message == ("", THOUGHT, (WEATHER,), "tool_calls")
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt-oss"])
