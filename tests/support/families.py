@@ -164,6 +164,7 @@ FAMILIES = {
         template="lcpp-google-gemma-4-31B-it.jinja",
         control="<|turn> <|think|> <|tool> <tool|> <|channel> <channel|> <|tool_call> <tool_call|> "
         '<tool_response|> <|"|> <eos>',
+        markers="thought",  # llama-server's grammar needs a token to end here, as a real one does.
         bos="<bos>",
         end="<turn|>",
         call_end="<|tool_response>",

@@ -101,6 +101,7 @@ _OTHER_SKIES += tuple(Scene("", text, resumes=True) for text in (_SKY, _FENCED_S
 _BARE_CALL = json.dumps({"name": WEATHER[0], "arguments": WEATHER[1]})
 _FORCED_CALLS = (Scene("", calls=(WEATHER,), fields=_WITH_TOOLS), Scene("", _BARE_CALL))
 _FORCED_CALLS += (Scene("", f"```json\n{_BARE_CALL}\n```"),)
+_FORCED_CALLS += (Scene("", f"<tool_call>\n{_BARE_CALL}\n</tool_call>"),)  # the fallback format
 # The first is also the answer to a prompt that has no cue. Of several cues, the last-listed wins.
 SCENES = {
     "greeting": Scene("Say hello.", "Hello there, friend.", otherwise=_FORCED_CALLS),

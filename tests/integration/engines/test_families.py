@@ -1,7 +1,8 @@
 """Each family's own calls and reasoning, on the built-in engine and on llama.cpp.
 
 BERTH_TEST_LLAMA_SERVER chooses another build. BERTH_TEST_TEMPLATES names llama.cpp's folder
-`models/templates`, which adds the families that the reference data lacks.
+`models/templates`, which adds the families that the reference data lacks, and those that CI has no
+time for.
 """
 
 import contextlib
@@ -28,7 +29,12 @@ from tests.support.servers import run_server
 pytestmark = pytest.mark.reference_data
 
 MORE_TEMPLATES = os.environ.get("BERTH_TEST_TEMPLATES")
-TESTED = FAMILIES | (MORE_FAMILIES if MORE_TEMPLATES else {})
+_NOT_IN_CI = {"qwen3-thinking", "mistral-nemo", "mistral-small", "kimi-k2", *MORE_FAMILIES}
+TESTED = {
+    name: family
+    for name, family in (FAMILIES | MORE_FAMILIES).items()
+    if MORE_TEMPLATES or name not in _NOT_IN_CI
+}
 CALLERS = [name for name, family in TESTED.items() if family.write_calls]
 THINKERS = [name for name, family in TESTED.items() if family.thought]
 CONTEXT = 8192
@@ -49,8 +55,8 @@ BARE_FAULTS = {
 }
 # llama-server applies no schema to these, in any build or in build 9222.
 IGNORES_SCHEMAS = {"kimi-k2", "lfm2.5"}
-# Berth adds what their templates leave out, so their prompts are longer than bare llama-server's.
-LONGER_PROMPTS = {"granite", "deepseek-v3.1"}
+# Berth adds what their templates leave out: earlier calls, the tools, or a call's own form of id.
+LONGER_PROMPTS = {"granite", "deepseek-v3.1", "kimi-k2"}
 
 
 class Message(NamedTuple):
@@ -129,18 +135,17 @@ def berth(request):
 @pytest.mark.parametrize("name", TESTED)
 def test_a_family_answers_as_it_does_on_bare_llama_server(llamacpp, models, name):
     with run_bare_server(models / f"{name}.gguf", "--jinja", "-c", CONTEXT, "-np", 1) as bare:
-        bare.headers["Connection"] = "close"  # It may close one after a stream without saying so.
         for key, fields in list_cases(name):
+            body = SCENES[key].build_request(TESTED[name]) | fields | {"model": name}
+            expected = ask(bare, "/v1/chat/completions", body)
+            if read_message(expected) != expect(name, SCENES[key]):
+                assert key in BARE_FAULTS.get(name, ()), (body, expected)
+                continue
             for stream in STREAMS:
-                body = SCENES[key].build_request(TESTED[name]) | fields | stream | {"model": name}
-                expected = ask(bare, "/v1/chat/completions", body)
-                if read_message(expected) != expect(name, SCENES[key]):
-                    assert key in BARE_FAULTS.get(name, ()), (body, expected)
-                    continue
-                answer = ask(llamacpp, "/v1/chat/completions", body | SPLIT)
-                if name in LONGER_PROMPTS and "tools" in body:
-                    assert answer.pop("prompt_tokens") >= expected.pop("prompt_tokens")
-                assert answer == expected, body
+                answer = ask(llamacpp, "/v1/chat/completions", body | stream | SPLIT)
+                if name in LONGER_PROMPTS and answer["prompt_tokens"] > expected["prompt_tokens"]:
+                    answer["prompt_tokens"] = expected["prompt_tokens"]
+                assert answer == expected, body | stream
 
 
 @pytest.mark.parametrize(
