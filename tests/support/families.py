@@ -13,6 +13,7 @@ class Family:
         template: The template's file name.
         control: Its control tokens, separated by spaces, besides `bos` and the end tokens.
         markers: Its other added tokens, which decode as text.
+        words: Ordinary words that must be whole tokens for llama-server's grammar to allow them.
         end: The token that ends an answer.
         call_end: The token that ends a turn with calls, if that is another.
         write_calls: Writes a list of (name, arguments). None if the template has no tools.
@@ -25,6 +26,7 @@ class Family:
     template: str
     control: str
     markers: str = ""
+    words: str = ""
     bos: str | None = None
     end: str
     call_end: str | None = None
@@ -164,7 +166,7 @@ FAMILIES = {
         template="lcpp-google-gemma-4-31B-it.jinja",
         control="<|turn> <|think|> <|tool> <tool|> <|channel> <channel|> <|tool_call> <tool_call|> "
         '<tool_response|> <|"|> <eos>',
-        markers="thought",  # llama-server's grammar needs a token to end here, as a real one does.
+        words="thought",
         bos="<bos>",
         end="<turn|>",
         call_end="<|tool_response>",

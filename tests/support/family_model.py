@@ -47,7 +47,7 @@ class Scene:
     """What the model writes if `cue` is anywhere in its prompt, and a request that has the cue.
 
     `otherwise` has the scenes that it plays if a grammar forbids this one. A scene that `resumes`
-    has no reasoning, because that is already in the prompt.
+    is only its content, because the reasoning and the answer's header are already in the prompt.
     """
 
     cue: str
@@ -66,10 +66,12 @@ class Scene:
         return bool(family.thought) or not self.thinks
 
     def get_reasoning(self, family):
-        return THOUGHT if (self.thinks or family.always_thinks) and not self.resumes else ""
+        return THOUGHT if self.thinks or family.always_thinks else ""
 
     def write(self, family):
         """Return the model's output, without its end token."""
+        if self.resumes:
+            return self.content
         thought = family.thought.format(THOUGHT) if self.get_reasoning(family) else ""
         if self.calls:
             return thought + family.write_calls(self.calls)
@@ -99,9 +101,15 @@ _FENCED_SKY = f"```json\n{_SKY}\n```"  # llama-server's grammar demands a fence 
 _OTHER_SKIES = (Scene("", _FENCED_SKY, thinks=True),)
 _OTHER_SKIES += tuple(Scene("", text, resumes=True) for text in (_SKY, _FENCED_SKY))
 _BARE_CALL = json.dumps({"name": WEATHER[0], "arguments": WEATHER[1]})
-_FORCED_CALLS = (Scene("", calls=(WEATHER,), fields=_WITH_TOOLS), Scene("", _BARE_CALL))
-_FORCED_CALLS += (Scene("", f"```json\n{_BARE_CALL}\n```"),)
-_FORCED_CALLS += (Scene("", f"<tool_call>\n{_BARE_CALL}\n</tool_call>"),)  # the fallback format
+_FORCED_CALLS = (
+    Scene("", calls=(WEATHER,), fields=_WITH_TOOLS),
+    *(
+        Scene("", text, resumes=resumes)
+        for resumes in (False, True)
+        for text in (_BARE_CALL, f"```json\n{_BARE_CALL}\n```")
+    ),
+    Scene("", f"<tool_call>\n{_BARE_CALL}\n</tool_call>"),  # the fallback format
+)
 # The first is also the answer to a prompt that has no cue. Of several cues, the last-listed wins.
 SCENES = {
     "greeting": Scene("Say hello.", "Hello there, friend.", otherwise=_FORCED_CALLS),
@@ -129,9 +137,10 @@ def write_family_model(folder, family, templates, scenes=SCENES, *, context=8192
     control = [*filter(None, [family.bos]), *ends, *family.control.split()]
     # A cue is a token too, so a script that repeats its cue can be continued from there.
     markers = [*family.markers.split(), *(s.cue for s in scenes.values() if s.suits(family))]
+    words = family.words.split()
     scripts = {
         scene.cue: [
-            [*_split(each.write(family), control + markers), ends[-1 if each.calls else 0]]
+            [*_split(each.write(family), control + markers + words), ends[-1 if each.calls else 0]]
             for each in (scene, *scene.otherwise)
             if each.suits(family)
         ]

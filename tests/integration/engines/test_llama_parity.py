@@ -16,13 +16,13 @@ DIFFERENCES = {
     ("/v1/messages", "stop sequence"): "stop_reason",
     ("/v1/messages", "streamed stop sequence"): "stop_reason",
 }
-# The requests that builds after 9222 refuse, and whether Berth still answers them there.
+# The requests that builds after 9222 refuse, and that Berth answers there too.
 REFUSED_BY_LATER_BUILDS = {
-    ("/v1/chat/completions", "penalty of zero"): False,
-    ("/v1/chat/completions", "web page"): True,
-    ("/v1/chat/completions", "a sampler of the wrong type"): True,
-    ("/v1/completions", "repeat_penalty"): True,
-    ("/v1/completions", "dry"): True,
+    ("/v1/chat/completions", "penalty of zero"),
+    ("/v1/chat/completions", "web page"),
+    ("/v1/chat/completions", "a sampler of the wrong type"),
+    ("/v1/completions", "repeat_penalty"),
+    ("/v1/completions", "dry"),
 }
 
 
@@ -54,7 +54,7 @@ def test_an_answer_equals_llama_servers(bare, berth, route, name):
         body = body | {"temperature": 0}  # The script does not say what to write under a grammar.
     expected, answer = ask_both(bare, berth, route, body)
     if "error" in expected and (route, name) in REFUSED_BY_LATER_BUILDS:
-        assert ("error" not in answer) == REFUSED_BY_LATER_BUILDS[route, name]
+        assert "error" not in answer
         return
     assert "error" not in expected
     if prefix := DIFFERENCES.get((route, name)):

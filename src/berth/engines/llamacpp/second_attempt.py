@@ -86,7 +86,8 @@ class _FirstAttempt:
         timings, allows_text = chunk.get("timings", {}), self._rules.allows_text
         # llama-server frees a slot a token or two after it has lost its client. A request that came
         # sooner would get another slot, and so would have to prefill the whole prompt again.
-        self.seconds_to_stop = 0 if reason else 3 * timings.get("predicted_per_token_ms", 0) / 1000
+        token_seconds = (timings.get("predicted_per_token_ms") or 0) / 1000
+        self.seconds_to_stop = 0 if reason else 3 * token_seconds
         if not allows_text:
             self._preamble = (self._preamble + (delta.pop("content", None) or "")).lstrip()
         if calls := delta.get("tool_calls"):

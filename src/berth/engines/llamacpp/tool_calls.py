@@ -42,7 +42,7 @@ class ToolCallPolicy:
         if not self.makes_second_attempt(chat):
             if chat.requires_tool_call and (unparsed or not chat.allows_parallel_calls):
                 return _force_call(chat)
-            parser = unparsed and _build_parser(chat, unparsed)
+            parser = _build_parser(chat, unparsed) if unparsed else None
         if chat.allows_parallel_calls:
             return chat, parser
         return chat, lambda response: _keep_first_call(parser(response) if parser else response)
