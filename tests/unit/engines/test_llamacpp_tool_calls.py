@@ -12,7 +12,7 @@ from berth.protocol.chat_template import ChatTemplateInfo
 from berth.protocol.errors import ApiError
 from berth.protocol.requests import ChatRequest
 from berth.protocol.sse import encode_event
-from berth.protocol.tool_calls.formats import HERMES, LLAMA3_JSON
+from berth.protocol.tool_calls.formats import DEEPSEEK_V32, HERMES, LLAMA3_JSON
 from tests.support.tools import WEATHER, tool
 
 NAMED = {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
@@ -37,7 +37,7 @@ def call(name, index=0):
 
 
 async def write_stream(response_id, num_prompt_tokens, parts):
-    """Each part is a token's delta, or a finish reason, or an error."""
+    """Each part is a token's delta, or a finish reason, or an error, or a whole chunk."""
     for count, part in enumerate(parts, 1):
         timings = {"cache_n": 0, "prompt_n": num_prompt_tokens, "predicted_n": count}
         chunk = {"id": response_id, "timings": timings | {"predicted_per_token_ms": 100}}
@@ -45,7 +45,8 @@ async def write_stream(response_id, num_prompt_tokens, parts):
             chunk |= {"choices": [{"index": 0, "delta": {}, "finish_reason": part}]}
             chunk["usage"] = {"prompt_tokens": num_prompt_tokens, "completion_tokens": count}
         else:
-            chunk |= part if "error" in part else {"choices": [{"index": 0, "delta": part}]}
+            is_whole = part.keys() & {"error", "choices"}
+            chunk |= part if is_whole else {"choices": [{"index": 0, "delta": part}]}
         yield encode_event(json.dumps(chunk).encode())
 
 
@@ -71,6 +72,18 @@ def test_an_ordinary_chat_with_tools_is_left_to_llama_server(fields):
     translated = translate(**fields)
     assert not (translated.rewrite or translated.read_stream)
     assert not {"response_format", "reasoning_format"} & translated.body.keys()
+
+
+def test_reasoning_is_separated_where_llama_server_would_fail_on_it():
+    assert translate(DEEPSEEK_V32).body["reasoning_format"] == "deepseek"
+    assert "reasoning_format" not in translate(DEEPSEEK_V32, tool_choice="none").body
+
+
+def test_a_progress_report_has_no_speed_yet():
+    timings = {"predicted_n": 0, "predicted_per_token_ms": None}
+    progress = {"choices": [{"index": 0, "delta": {}}], "timings": timings}
+    response, _ = answer(translate(**NAMED), [progress, call("weather"), "tool_calls"])
+    assert list_calls(response) == ["weather"]
 
 
 @pytest.mark.parametrize("fields", [NAMED, AS_JSON])

@@ -17,6 +17,8 @@ from berth.protocol.tool_calls.base import ToolCallFormat
 from berth.utils.validation import Json
 
 AdaptedChat = tuple[ChatRequest, ResponseRewriter | None]
+# llama-server's parser for these formats fails on reasoning that it must leave in the content.
+_NO_INLINE_REASONING = ("deepseek_v32", "deepseek_v4", "deepseek_v41")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,13 @@ class ToolCallPolicy:
         # Without a start marker, llama-server takes any `{` for a call, and fails if it is none.
         call_format = self.template and self.template.tool_call_format
         return _has_schema(chat) or bool(call_format and call_format.allows_bare_calls)
+
+    def needs_separate_reasoning(self, chat: ChatRequest) -> bool:
+        """Whether the calls of a chat from `adapt` depend on llama-server's separating it."""
+        call_format = self.template and self.template.tool_call_format
+        if chat.callable_tools and call_format and call_format.name in _NO_INLINE_REASONING:
+            return True
+        return chat.requires_tool_call and self.makes_second_attempt(chat)
 
     def build_second_attempt(
         self, chat: ChatRequest, write_body: Callable[[ChatRequest], Json]

@@ -175,10 +175,10 @@ class LlamaCppTranslator(RequestTranslator):
 
     def _build_chat(self, request: ChatRequest, body: Json) -> TranslatedRequest:
         body |= self._build_prompt_fields(request)
-        attempts_twice = self._tool_policy.makes_second_attempt(request)
+        policy = self._tool_policy
         # Unless it separates reasoning, llama-server applies a schema to the reasoning too.
-        has_schema = "response_format" in body or (attempts_twice and request.requires_tool_call)
-        if request.split_reasoning or has_schema:
+        must_split = "response_format" in body or policy.needs_separate_reasoning(request)
+        if request.split_reasoning or must_split:
             body.setdefault("reasoning_format", "deepseek")
         if request.logprobs:
             body |= {"logprobs": True, "top_logprobs": body.pop("n_probs")}
@@ -191,6 +191,7 @@ class LlamaCppTranslator(RequestTranslator):
         can_cut = request.n == 1 and not request.logprobs and not stops_at_tag
         cuts = bool(request.stop) and can_cut and reports_stop
         translated = TranslatedRequest(body)
+        attempts_twice = policy.makes_second_attempt(request)
         if request.callable_tools and "response_format" in body and not attempts_twice:
             # llama-server's grammar for the format allows no call.
             translated = translated.ignoring([request.get_client_name("tools")])
@@ -208,7 +209,7 @@ class LlamaCppTranslator(RequestTranslator):
         if cuts or attempts_twice:
             body["timings_per_token"] = True
         if attempts_twice:
-            second_attempt = self._tool_policy.build_second_attempt(
+            second_attempt = policy.build_second_attempt(
                 request, lambda chat: body | self._build_prompt_fields(chat)
             )
             reader = replace(reader, second_attempt=second_attempt)
