@@ -141,6 +141,8 @@ def test_a_family_answers_as_it_does_on_bare_llama_server(llamacpp, models, name
             if read_message(expected) != expect(name, SCENES[key]):
                 assert key in BARE_FAULTS.get(name, ()), (body, expected)
                 continue
+            if fields == NAMED:  # Berth drops the white space before the call.
+                expected.pop("text 0", None)
             for stream in STREAMS:
                 answer = ask(llamacpp, "/v1/chat/completions", body | stream | SPLIT)
                 if name in LONGER_PROMPTS and answer["prompt_tokens"] > expected["prompt_tokens"]:
@@ -207,7 +209,9 @@ def test_only_think_tags_stay_in_the_content_by_default(berth, name):
         if not scene.suits(family):
             continue
         message = chat(berth, name, scene)
-        if "</think>" in family.thought:
+        # llama-server cannot parse DeepSeek V3.2's calls after reasoning in the content.
+        is_exempt = name == "deepseek-v3.2" and scene.calls and message.reasoning
+        if "</think>" in family.thought and not is_exempt:
             thought, _, answer = message.content.removeprefix("<think>").partition("</think>")
             assert not message.reasoning
             message = message._replace(content=answer.strip(), reasoning=thought.strip())
