@@ -195,7 +195,12 @@ def test_only_one_call_comes_without_parallel_tool_calls(berth, name):
         assert (message.calls, message.finish_reason) == ((WEATHER,), "tool_calls")
 
 
-@pytest.mark.parametrize("name", [name for name in CALLERS if name != "llama3-typed"])
+@pytest.mark.parametrize(
+    ("berth", "name"),
+    [("builtin", name) for name in CALLERS if name != "llama3-typed"]
+    + [("llamacpp", name) for name in CALLERS if name not in {"llama3-typed", *IGNORES_SCHEMAS}],
+    indirect=["berth"],
+)
 def test_a_model_with_tools_and_a_response_format_may_use_either(berth, name):
     for scene in (SCENES["call"], SCENES["thought-json" if name in THINKERS else "json"]):
         message = chat(berth, name, scene, tools=TOOLS, response_format=JSON_FORMAT, **SPLIT)
