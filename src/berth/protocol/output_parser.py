@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from berth.protocol.markup import ANY_SPACE, any_of, to_pattern
+from berth.protocol.markup import ANY_SPACE, any_of, split_parts, to_pattern
 from berth.protocol.reasoning import ReasoningFormat
-from berth.protocol.text_reader import Match, Reading, TextReader
+from berth.protocol.text_reader import Match, Reading, Sink, TextReader
 from berth.protocol.tool_calls.base import ToolCallFormat, generate_call_id
 from berth.protocol.tool_calls.formats import FALLBACK_FORMAT
 from berth.protocol.tool_calls.schema_cases import ToolSchema
@@ -78,6 +78,13 @@ class OutputSyntax:
         return {tool["function"]["name"]: ToolSchema.from_tool(tool) for tool in self.tools}
 
     @cached_property
+    def hidden_tags(self) -> tuple[str, ...]:
+        """The control tokens in the reasoning format's markup."""
+        if not (reasoning := self.reasoning_format) or reasoning.stays_in_content:
+            return ()
+        return tuple(part for part in split_parts(" ".join(reasoning.markup)) if part[0] in "<[")
+
+    @cached_property
     def content_pattern(self) -> str:
         """Matches the markup that interrupts content. The group `reasoning` opens reasoning."""
         patterns = [self.tool_call_format.opening_in_content_pattern] if self.tools else []
@@ -97,6 +104,7 @@ class _StreamingParser(OutputParser):
         self._delta: Json = {}
         self._num_calls, self._num_complete_calls = 0, 0
         self._has_finished_reasoning = False
+        self._is_in_broken_call = False  # What is left of such a call is not content.
         self._reading = self._read_output()
 
     def parse_delta(self, text: str, *, last: bool) -> Json:
@@ -123,7 +131,7 @@ class _StreamingParser(OutputParser):
             yield from self._read_reasoning(start[0])
         if syntax.allows_bare_calls and (header := (yield from self._accept_header())):
             yield from self._read_calls(header)
-        while match := (yield from reader.read_until(syntax.content_pattern, self._add_content)):
+        while match := (yield from self._read_text(syntax.content_pattern, self._add_content)):
             if match.groupdict().get("reasoning"):
                 yield from self._read_reasoning(match[0])
             elif (name := match.groupdict().get("name")) in syntax.schemas:
@@ -131,15 +139,24 @@ class _StreamingParser(OutputParser):
             elif name:
                 self._add_content(match[0])
 
+    def _read_text(self, pattern: str, sink: Sink) -> Reading[Match | None]:
+        """Read up to the next markup. Drop a header of control tokens that a limit has cut off."""
+
+        def add_unless_markup(text: str) -> None:
+            if not any(tag in text for tag in self._syntax.hidden_tags):
+                sink(text)
+
+        return self._reader.read_until(pattern, sink, add_unless_markup)
+
     def _read_reasoning(self, start_tag: str) -> Reading[None]:
-        syntax, reader = self._syntax, self._reader
+        syntax = self._syntax
         assert syntax.reasoning_format
         sink = self._add_reasoning if syntax.splits_reasoning else self._add_content
         ends = [to_pattern(syntax.reasoning_format.end)]
         if syntax.tools and syntax.tool_call_format.ends_reasoning:
             ends.append(syntax.tool_call_format.opening_pattern)
         yield from self._skip_tag(start_tag)
-        while end := (yield from reader.read_until(ANY_SPACE + any_of(ends), sink)):
+        while end := (yield from self._read_text(ANY_SPACE + any_of(ends), sink)):
             if (name := end.groupdict().get("name")) and name not in syntax.schemas:
                 sink(end[0])
                 continue
@@ -181,12 +198,15 @@ class _StreamingParser(OutputParser):
         call = {"id": generate_call_id(), "type": "function", "function": function}
         self._delta.setdefault("tool_calls", []).append({"index": self._num_calls, **call})
         self._num_calls += 1
-        self._num_complete_calls += yield from self._syntax.tool_call_format.arguments.read(
+        is_complete = yield from self._syntax.tool_call_format.arguments.read(
             self._reader, self._syntax.schemas[name], self._add_arguments
         )
+        self._num_complete_calls += is_complete
+        self._is_in_broken_call = not is_complete
 
     def _add_content(self, text: str) -> None:
-        self._delta["content"] = self._delta.get("content", "") + text
+        if not self._is_in_broken_call:
+            self._delta["content"] = self._delta.get("content", "") + text
 
     def _add_reasoning(self, text: str) -> None:
         self._delta["reasoning_content"] = self._delta.get("reasoning_content", "") + text

@@ -54,14 +54,19 @@ class TextReader:
         """Consume the match that `peek` has just returned."""
         self._position = match.end()
 
-    def read_until(self, pattern: str, sink: Sink) -> Reading[Match | None]:
+    def read_until(
+        self, pattern: str, sink: Sink, unfinished_sink: Sink | None = None
+    ) -> Reading[Match | None]:
         """Pass the text before the next match to `sink`, and consume the match.
 
         Text is passed on as soon as it cannot be part of a match. None means that the text ended.
+        If it ended with the start of a match, that part goes to `unfinished_sink`, if there is one.
         """
         compiled = _compile(pattern)
         while True:
             match = compiled.search(self._text, self._position, partial=not self._is_complete)
+            if not match and unfinished_sink:
+                match = compiled.search(self._text, self._position, partial=True)
             end = match.start() if match else len(self._text)
             if end > self._position:
                 sink(self._text[self._position : end])
@@ -70,5 +75,8 @@ class TextReader:
                 self.consume(match)
                 return match
             if self._is_complete:
+                if match and match[0] and unfinished_sink:
+                    self.consume(match)
+                    unfinished_sink(match[0])
                 return None
             yield

@@ -61,6 +61,36 @@ def test_a_long_string_is_streamed_and_a_call_that_is_cut_off_is_not_complete(ca
     assert (parser.finish_reason("stop"), parser.finish_reason("length")) == ("stop", "length")
 
 
+@every_format
+def test_no_part_of_a_call_that_is_cut_off_in_its_arguments_becomes_content(call_format):
+    syntax, arguments = (
+        make_syntax(call_format),
+        {"n": 1234, "list": [True, {"key": 5.5}], "s": "x"},
+    )
+    text = FORMATS[call_format].write_calls([("f", arguments)])
+    written = FORMATS[call_format].arguments.write(arguments).lstrip()
+    start = text.index(written)
+    for end in range(start + 1, start + len(written)):
+        _, content, calls, _ = parse_pieces(syntax, [text[:end]])
+        assert (content, len(calls)) == ("", 1), text[:end]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reasoning", "content"),
+    [
+        ("harmony", "<|channel|>", "", ""),
+        ("harmony", "<|channel|>analysis<|message|>Hm.<|end|><|start|>", "Hm.", ""),
+        ("harmony", "<|channel|>commentary to=functions.f <|constrain|>", "", ""),
+        ("harmony", "<|channel|>final<|message|>Go to", "", "Go to"),
+        ("harmony", "<|channel|>final<|message|>1 <", "", "1 <"),
+        ("gemma4", "<|channel>", "", ""),
+        ("kimi_k3", "<|open|>think<|sep|>Hm.<|close|>think", "Hm.", ""),
+    ],
+)
+def test_a_header_that_is_cut_off_leaks_no_control_token(name, text, reasoning, content):
+    assert parse_everywhere(make_syntax(name, name), text) == (reasoning, content, [])
+
+
 @pytest.mark.parametrize(
     ("key", "text", "value"),
     [
