@@ -6,10 +6,9 @@ from berth.protocol.errors import ApiError, ContextLengthError, FieldError
 from berth.protocol.fill_in_middle import no_fim_tokens_error
 from berth.protocol.schema_tools import unusable_schema_error
 
-# llama-server fails in these ways if it cannot turn a schema into a grammar or into a prompt.
-_GRAMMAR_ERROR = re.compile(rb"JSON schema conversion failed|[Ff]ailed to parse grammar")
-_TEMPLATE_ERROR = re.compile(
-    rb"Unable to generate parser|initialize samplers|Jinja|json\.exception"
+# llama-server fails in these ways, among others, if it cannot turn a schema into a grammar.
+_GRAMMAR_ERROR = re.compile(
+    rb"JSON schema conversion failed|[Ff]ailed to parse grammar|min_value or max_value must be set"
 )
 
 # An input to embed must also fit in one micro-batch, which Berth makes as long as the context.
@@ -22,6 +21,7 @@ _CLIENT_ERRORS = re.compile(
     rb"(Failed to (parse (tools|messages)|load image)|Jinja Exception"
     rb"|input[^\"]* is too large to process)(\\[n\"]|[^\"\\]){0,300}"
 )
+_OTHER_CAUSES = re.compile("[Cc]ontext size|image input is not supported|Failed to load image")
 _PARSE_FAILURE = re.compile("Failed to parse input at pos|output that does not match the expected")
 # /detokenize lets C++'s own exception through, whose words depend on the standard library.
 _UNKNOWN_TOKEN = re.compile(rb'"message": ?"(vector"|vector::_M_range_check|invalid vector)')
@@ -47,8 +47,13 @@ def read_client_error(content: bytes) -> ApiError | None:
 
 
 def may_be_schema_error(content: bytes) -> bool:
-    """Return whether simpler schemas of the tools might remove the cause of an error."""
-    return bool(_GRAMMAR_ERROR.search(content) or _TEMPLATE_ERROR.search(content))
+    """Return whether simpler schemas of the tools might remove the cause of an error.
+
+    Each family's handler and each template has its own words for a schema that it fails on, so
+    only the errors that are known to have another cause are ruled out.
+    """
+    text = content.decode(errors="replace")
+    return not (_OTHER_CAUSES.search(text) or _PARSE_FAILURE.search(text))
 
 
 def is_parse_failure(error: ApiError) -> bool:
