@@ -13,7 +13,7 @@ from berth.protocol.errors import ApiError
 from berth.protocol.requests import ChatRequest
 from berth.protocol.sse import encode_event
 from berth.protocol.tool_calls.formats import DEEPSEEK_V32, HERMES, LLAMA3_JSON
-from tests.support.tools import WEATHER, tool
+from tests.support.tools import WEATHER, closed, tool
 
 NAMED = {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
 AS_JSON = {"response_format": {"type": "json_object"}}
@@ -168,3 +168,32 @@ def test_a_schema_forces_the_call_at_once_if_two_attempts_cannot(fields):
     translated = translate(**NAMED, **fields)
     assert (translated.body["tool_choice"], translated.read_stream) == ("none", None)
     assert "response_format" in translated.body
+
+
+def test_the_prompt_is_counted_as_the_first_attempt_read_it():
+    """The second finds the whole prompt in the KV cache, which was of no use to the client."""
+    response, _ = answer(translate(**NAMED), ["stop"], [CALL_AS_TEXT, "stop"])
+    assert response["usage"]["prompt_tokens"] == 10
+
+
+def test_a_request_that_is_retried_on_another_replica_is_parsed_afresh():
+    translated = translate(**NAMED)
+    with pytest.raises(ApiError):
+        answer(translated, ["stop"], [{"content": '{"name": "wea'}, {"error": {"message": "Lost"}}])
+    response, _ = answer(translated, ["stop"], [CALL_AS_TEXT, "stop"])
+    assert list_calls(response) == ["weather"]
+
+
+@pytest.mark.parametrize(
+    ("error", "is_repaired"),
+    [
+        ("At least one of min_value or max_value must be set", True),
+        ("A message that no build has had yet", True),
+        ("request (9 tokens) exceeds the available context size (8 tokens)", False),
+        (PARSE_FAILURES[0], False),
+    ],
+)
+def test_tools_are_simplified_after_any_error_that_has_no_other_known_cause(error, is_repaired):
+    body = {"tools": [tool("a", closed(a={"type": "integer", "maximum": 2**63 - 1}))]}
+    repaired = asyncio.run(LlamaCppTranslator().repair_request(body, error.encode(), None))
+    assert bool(repaired) == is_repaired

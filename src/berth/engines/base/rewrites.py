@@ -1,6 +1,35 @@
 """Edits to responses that several engines need."""
 
+from collections import defaultdict
+from collections.abc import Callable
+
+from berth.protocol.output_parser import OutputParser, OutputSyntax
 from berth.utils.validation import Json
+
+ResponseRewriter = Callable[[Json], Json]  # Edits a whole response, or each event of a stream.
+
+
+class ReplyParser:
+    """Finds the reasoning and the tool calls that an engine has left in the text of each choice."""
+
+    def __init__(self, syntax: OutputSyntax) -> None:
+        self._parsers: dict[int, OutputParser] = defaultdict(syntax.make_parser)
+
+    def __call__(self, response: Json) -> Json:
+        for choice in response.get("choices") or ():
+            parser, reason = self._parsers[choice.get("index", 0)], choice.get("finish_reason")
+            message = choice.get("message") or choice.setdefault("delta", {})
+            text = message.get("content") or ""
+            if "message" in choice:
+                message |= parser.parse_message(text)
+                message["content"] = message["content"] or (
+                    None if message.get("tool_calls") else ""
+                )
+            else:
+                message |= {"content": ""} if text else {}
+                message |= parser.parse_delta(text, last=bool(reason or message.get("tool_calls")))
+            choice["finish_reason"] = parser.finish_reason(reason)
+        return response
 
 
 def remove_output(response: Json, *, keeps_text: bool = False) -> Json:

@@ -1,12 +1,10 @@
 """Makes tool calls work on an external engine, where the engine or the chat template would not."""
 
-from collections import defaultdict
-from collections.abc import Callable
-
+from berth.engines.base.rewrites import ReplyParser, ResponseRewriter
 from berth.protocol.chat_template import ChatTemplateInfo
 from berth.protocol.errors import FieldError
 from berth.protocol.messages import ChatMessage
-from berth.protocol.output_parser import OutputParser, OutputSyntax
+from berth.protocol.output_parser import OutputSyntax
 from berth.protocol.reasoning import THINK
 from berth.protocol.requests import ChatRequest
 from berth.protocol.structured_output import build_arguments_schema
@@ -14,7 +12,6 @@ from berth.protocol.tool_calls.base import ToolCallFormat
 from berth.protocol.tool_calls.formats import FALLBACK_FORMAT
 from berth.utils.validation import Json
 
-ResponseRewriter = Callable[[Json], Json]  # Edits a whole response, or each event of a stream.
 TOOL_FIELDS = {"tools", "tool_choice", "parallel_tool_calls"}
 
 
@@ -23,7 +20,7 @@ def apply_tool_fallback(
 ) -> tuple[ChatRequest, ResponseRewriter | None]:
     """Return the request to send, and a parser if the engine will return calls as text."""
     if template and template.needs_tool_fallback(request):
-        parser = ToolCallRewriter(request) if request.callable_tools else None
+        parser = ReplyParser(build_call_syntax(request)) if request.callable_tools else None
         return _inline_tools(request, template), parser
     if request.tools and not request.callable_tools:
         return request.model_copy(update={"tools": []}), None
@@ -36,7 +33,19 @@ def apply_tool_fallback(
 def force_call_by_schema(request: ChatRequest) -> tuple[ChatRequest, ResponseRewriter]:
     """Ask for exactly one call as a JSON answer, and return the parser for that answer."""
     update = {"tool_choice": "none", "response_format": _single_call_format(request)}
-    return request.model_copy(update=update), ToolCallRewriter(request)
+    return request.model_copy(update=update), ReplyParser(build_call_syntax(request))
+
+
+def build_call_syntax(
+    request: ChatRequest, call_format: ToolCallFormat = FALLBACK_FORMAT
+) -> OutputSyntax:
+    """Describe the calls that an engine will return as text. Any reasoning stays where it is."""
+    return OutputSyntax(
+        tool_call_format=call_format,
+        tools=request.callable_tools,
+        allows_bare_calls=True,
+        reasoning_format=THINK,
+    )
 
 
 def _inline_tools(request: ChatRequest, template: ChatTemplateInfo) -> ChatRequest:
@@ -90,27 +99,3 @@ def _relocate_refs(schema: object, prefix: str) -> object:
         suffix = target[1:].replace("/$defs/", "-", 1).replace("/definitions/", "-", 1)
         relocated["$ref"] = f"#/$defs/{prefix}{suffix}"
     return relocated
-
-
-class ToolCallRewriter:
-    """Turns the calls in a response's text into `tool_calls`, with a parser for each choice."""
-
-    def __init__(self, request: ChatRequest, call_format: ToolCallFormat = FALLBACK_FORMAT) -> None:
-        syntax = OutputSyntax(
-            tool_call_format=call_format,
-            tools=request.callable_tools,
-            allows_bare_calls=True,
-            reasoning_format=THINK,
-        )
-        self._parsers: dict[int, OutputParser] = defaultdict(syntax.make_parser)
-
-    def __call__(self, response: Json) -> Json:
-        for choice in response.get("choices") or ():
-            parser, reason = self._parsers[choice.get("index", 0)], choice.get("finish_reason")
-            if "message" in choice:
-                choice["message"] |= parser.parse_message(choice["message"].get("content") or "")
-            else:
-                delta = choice.setdefault("delta", {})
-                delta |= parser.parse_delta(delta.pop("content", None) or "", last=bool(reason))
-            choice["finish_reason"] = parser.finish_reason(reason)
-        return response

@@ -13,7 +13,8 @@ from berth.audio.recording import Recording
 from berth.checkpoints.control_tokens import NO_CONTROL_TOKENS, ControlTokens
 from berth.engines.base.escaping import WORD_JOINER, JoinerRemover, escape_chat
 from berth.engines.base.legacy_functions import rewrite_as_function_call
-from berth.engines.base.tool_fallback import TOOL_FIELDS, ResponseRewriter, apply_tool_fallback
+from berth.engines.base.rewrites import ResponseRewriter
+from berth.engines.base.tool_fallback import TOOL_FIELDS, apply_tool_fallback
 from berth.protocol.chat_template import ChatTemplateInfo, adapt_to_template
 from berth.protocol.embedding_request import EmbeddingRequest
 from berth.protocol.errors import ApiError, FieldError

@@ -10,11 +10,12 @@ goes on from whatever the client has been sent.
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass
 
-from berth.engines.base.tool_fallback import ResponseRewriter
+from berth.engines.base.rewrites import ReplyParser
 from berth.engines.llamacpp.errors import is_parse_failure
 from berth.engines.llamacpp.prefill import continue_reply
 from berth.engines.llamacpp.responses import build_usage
 from berth.protocol.errors import ApiError
+from berth.protocol.output_parser import OutputSyntax
 from berth.utils.validation import Json
 
 Resend = Callable[[Json, float], Awaitable[AsyncIterator[Json]]]
@@ -26,27 +27,28 @@ _JSON_STARTS = ("{", "[", "```json")
 class SecondAttempt:
     """The request that follows if a chat's single choice goes wrong before its first call.
 
-    The first request must be streamed, with `timings_per_token`.
+    The first request must be streamed, with `timings_per_token`. This object keeps no state,
+    because the gateway may send both requests again to another replica.
 
     Attributes:
-        first_parser: Finds the calls that llama-server leaves in the text of the first response.
-        second_parser: The same, for the second response.
+        first_syntax: The calls that llama-server leaves in the text of the first response.
+        second_syntax: The same, for the second response.
         tool_names: The tools that the first attempt may call.
         allows_text: The first attempt need not call. Otherwise any text before its call is dropped.
     """
 
     body: Json
-    first_parser: ResponseRewriter | None
-    second_parser: ResponseRewriter | None
+    first_syntax: OutputSyntax | None
+    second_syntax: OutputSyntax | None
     tool_names: Collection[str]
     allows_text: bool
 
     async def follow(self, chunks: AsyncIterator[Json], resend: Resend) -> AsyncIterator[Json]:
         """Yield the usable part of the first attempt, and then the second if that is needed."""
-        first = _FirstAttempt(self)
+        first, parser = _FirstAttempt(self), self.first_syntax and ReplyParser(self.first_syntax)
         try:
             async for chunk in chunks:
-                chunk = self.first_parser(chunk) if self.first_parser else chunk
+                chunk = parser(chunk) if parser else chunk
                 if not first.accept(chunk):
                     break
                 if all(c["delta"] or c.get("finish_reason") for c in chunk["choices"]):
@@ -61,11 +63,12 @@ class SecondAttempt:
         if first.thought or first.text:
             body = continue_reply(body, first.thought, first.text)
             if "max_tokens" in body:
-                body["max_tokens"] = max(1, body["max_tokens"] - first.timings["predicted_n"])
+                body["max_tokens"] = max(1, body["max_tokens"] - first.num_tokens)
+        parser = self.second_syntax and ReplyParser(self.second_syntax)
         async for chunk in await resend(body, first.seconds_to_stop):
             if "prompt_progress" not in chunk:
                 chunk = first.extend(chunk)
-                yield self.second_parser(chunk) if self.second_parser else chunk
+                yield parser(chunk) if parser else chunk
 
 
 class _FirstAttempt:
@@ -74,9 +77,10 @@ class _FirstAttempt:
     def __init__(self, rules: SecondAttempt) -> None:
         self._rules = rules
         self._header: Json = {}
+        self._prompt_counts: Json = {}
         self._preamble = ""
         self.thought, self.text, self.has_called = "", "", False
-        self.timings: Json = {"predicted_n": 0}  # as of the last of `thought` and `text`
+        self.num_tokens = 0  # as of the last of `thought` and `text`
         self.seconds_to_stop = 0.0
 
     def accept(self, chunk: Json) -> bool:
@@ -88,6 +92,8 @@ class _FirstAttempt:
         # sooner would get another slot, and so would have to prefill the whole prompt again.
         token_seconds = (timings.get("predicted_per_token_ms") or 0) / 1000
         self.seconds_to_stop = 0 if reason else 3 * token_seconds
+        if "prompt_progress" not in chunk:
+            self._prompt_counts |= {k: timings[k] for k in ("cache_n", "prompt_n") if k in timings}
         if not allows_text:
             self._preamble = (self._preamble + (delta.pop("content", None) or "")).lstrip()
         if calls := delta.get("tool_calls"):
@@ -104,7 +110,7 @@ class _FirstAttempt:
         self.thought += delta.get("reasoning_content") or ""
         self.text += delta.get("content") or ""
         if delta.get("reasoning_content") or delta.get("content"):
-            self.timings = timings or self.timings
+            self.num_tokens = timings.get("predicted_n", self.num_tokens)
         return True
 
     def extend(self, chunk: Json) -> Json:
@@ -112,9 +118,9 @@ class _FirstAttempt:
         if self._header:
             for choice in chunk["choices"]:
                 choice["delta"].pop("role", None)
-        if (num_sent := self.timings["predicted_n"]) and (timings := chunk.get("timings")):
-            timings |= {key: self.timings[key] for key in ("cache_n", "prompt_n")}
-            timings["predicted_n"] += num_sent
+        if timings := chunk.get("timings"):
+            timings |= self._prompt_counts  # The first attempt left the prompt in the KV cache.
+            timings["predicted_n"] += self.num_tokens
             if "usage" in chunk:
                 chunk["usage"] = build_usage(timings)
         return chunk | self._header

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from berth.engines.base.tool_fallback import (
-    ResponseRewriter,
-    ToolCallRewriter,
-    force_call_by_schema,
-)
+from berth.engines.base.rewrites import ReplyParser, ResponseRewriter
+from berth.engines.base.tool_fallback import build_call_syntax, force_call_by_schema
 from berth.engines.llamacpp.schemas import fit_schema
 from berth.engines.llamacpp.second_attempt import SecondAttempt
 from berth.protocol.chat_template import ChatTemplateInfo
+from berth.protocol.output_parser import OutputSyntax
 from berth.protocol.requests import ChatRequest
 from berth.protocol.structured_output import get_response_schema
 from berth.protocol.tool_calls.base import ToolCallFormat
@@ -44,7 +42,7 @@ class ToolCallPolicy:
         if not self.makes_second_attempt(chat):
             if chat.requires_tool_call and (unparsed or not chat.allows_parallel_calls):
                 return _force_call(chat)
-            parser = _build_parser(chat, unparsed) if unparsed else None
+            parser = ReplyParser(_build_syntax(chat, unparsed)) if unparsed else None
         if chat.allows_parallel_calls:
             return chat, parser
         return chat, lambda response: _keep_first_call(parser(response) if parser else response)
@@ -75,13 +73,15 @@ class ToolCallPolicy:
     ) -> SecondAttempt:
         """Ask for a call under a schema, or for the client's format, or for unparsed text."""
         allows_text = not (chat.requires_tool_call or _has_schema(chat))
-        second, parser = _force_call(chat) if chat.requires_tool_call else (chat, None)
-        if allows_text and self.template:
-            parser = _build_parser(chat, self.template.output_format)
+        second, syntax = chat, None
+        if chat.requires_tool_call:
+            second, syntax = _force_call(chat)[0], build_call_syntax(chat)
+        elif allows_text and self.template:
+            syntax = _build_syntax(chat, self.template.output_format)
         body = write_body(second.model_copy(update={"tool_choice": "none"}))
         names = {tool["function"]["name"] for tool in chat.callable_tools}
-        first_parser = _build_parser(chat, self._unparsed_format) if self._unparsed_format else None
-        return SecondAttempt(body, first_parser, parser, names, allows_text)
+        first_syntax = _build_syntax(chat, self._unparsed_format) if self._unparsed_format else None
+        return SecondAttempt(body, first_syntax, syntax, names, allows_text)
 
     @property
     def _unparsed_format(self) -> ToolCallFormat | None:
@@ -92,13 +92,13 @@ class ToolCallPolicy:
         )
 
 
-def _build_parser(chat: ChatRequest, call_format: ToolCallFormat) -> ResponseRewriter:
+def _build_syntax(chat: ChatRequest, call_format: ToolCallFormat) -> OutputSyntax:
     """llama-server hides a start marker that is a control token, unless it parses the format."""
     headers = [call_format.list_start + header for header in call_format.headers]
     shown = replace(call_format, headers=(*call_format.headers, *headers))
     if call_format.allows_bare_calls:  # As in llama-server, such a call may follow text.
         shown = replace(shown, may_omit_marker=True)
-    return ToolCallRewriter(chat, shown)
+    return build_call_syntax(chat, shown)
 
 
 def _keep_first_call(response: Json) -> Json:

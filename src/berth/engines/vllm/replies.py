@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from berth.engines.base import TranslatedRequest
+from berth.engines.base.rewrites import ReplyParser
 from berth.engines.base.translate import PostJson
 from berth.engines.vllm import rewrites, thought_grammar
 from berth.engines.vllm.tokenizer import RemoteTokenizer, find_prompt_end
@@ -131,4 +132,4 @@ def _with_parser(translated: TranslatedRequest, syntax: OutputSyntax) -> Transla
     reasoning = syntax.reasoning_format
     if syntax.tools or (reasoning and not reasoning.stays_in_content):  # These have special tokens.
         translated = replace(translated, body=translated.body | {"skip_special_tokens": False})
-    return translated.with_rewrite(rewrites.ReplyParser(syntax))
+    return translated.with_rewrite(rewrites.rename_reasoning).with_rewrite(ReplyParser(syntax))

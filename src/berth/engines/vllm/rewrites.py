@@ -1,36 +1,14 @@
 """Edits to vLLM's responses. Each takes a whole response, and some take a stream's events too."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
-from berth.protocol.output_parser import OutputParser, OutputSyntax
 from berth.utils.validation import Json
-
-_LOGPROBS_KEYS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 def keep_best_beams(beam_width: int, num_choices: int, response: Json) -> Json:
     """Keep each prompt's best choices. vLLM's `n` is both the width and the number returned."""
     best = [c for c in response.get("choices", ()) if c["index"] % beam_width < num_choices]
     return response | {"choices": [choice | {"index": index} for index, choice in enumerate(best)]}
-
-
-def drop_generated_token(is_echo: bool, response: Json) -> Json:
-    """Answer `max_tokens: 0`, for which vLLM must generate one token. An echo already omits it."""
-    for choice in response["choices"]:
-        choice |= {"finish_reason": "length", "stop_reason": None}
-        if choice.get("token_ids"):
-            choice["token_ids"] = []
-        if "message" in choice:
-            choice["message"] = {"role": "assistant", "content": ""}
-            choice["logprobs"] = choice.get("logprobs") and {"content": []}
-        elif not is_echo:
-            choice["text"] = ""
-            choice["logprobs"] = choice.get("logprobs") and {key: [] for key in _LOGPROBS_KEYS}
-    usage = response["usage"]
-    usage |= {"completion_tokens": 0, "total_tokens": usage["prompt_tokens"]}
-    usage.pop("completion_tokens_details", None)
-    return response
 
 
 def rename_reasoning(response: Json) -> Json:
@@ -84,27 +62,4 @@ class ReasoningJoiner:
                 text += self._end
             if text:
                 message["content"] = text + (message.get("content") or "")
-        return response
-
-
-class ReplyParser:
-    """Finds the reasoning and the tool calls that vLLM, for want of a parser, left in the text."""
-
-    def __init__(self, syntax: OutputSyntax) -> None:
-        self._parsers: dict[int, OutputParser] = defaultdict(syntax.make_parser)
-
-    def __call__(self, response: Json) -> Json:
-        for choice in rename_reasoning(response).get("choices") or ():
-            parser, reason = self._parsers[choice.get("index", 0)], choice.get("finish_reason")
-            message = choice.get("message") or choice.setdefault("delta", {})
-            text = message.get("content") or ""
-            if "message" in choice:
-                message |= parser.parse_message(text)
-                message["content"] = message["content"] or (
-                    None if message.get("tool_calls") else ""
-                )
-            else:
-                message |= {"content": ""} if text else {}
-                message |= parser.parse_delta(text, last=bool(reason or message.get("tool_calls")))
-            choice["finish_reason"] = parser.finish_reason(reason)
         return response

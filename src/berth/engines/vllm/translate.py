@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 from berth.engines.base import RequestTranslator, TranslatedRequest
 from berth.engines.base.install import Version
-from berth.engines.base.tool_fallback import ResponseRewriter
+from berth.engines.base.rewrites import ResponseRewriter, remove_output
 from berth.engines.base.translate import PostJson, build_openai_body, reject_fields
 from berth.engines.vllm import fields, overflow, rewrites, schemas, versions
 from berth.engines.vllm.replies import ReplyReader
@@ -319,7 +319,7 @@ def _build_decoding_request(request: GenerationRequest, body: Json) -> Translate
     if request.token_limit == 0:
         is_echo = isinstance(request, CompletionRequest) and request.echo
         body["max_tokens"] = 0 if is_echo else 1
-        rewrite = partial(rewrites.drop_generated_token, is_echo)
+        rewrite = partial(remove_output, keeps_text=is_echo)
     if not rewrite and request.prompt_logprobs is None:
         return TranslatedRequest(body)
     body = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
