@@ -98,6 +98,14 @@ class FunctionDefinition(BaseModel, strict=True):
     strict: bool | None = Field(None, strict=False)
     parameters: Json | None = None
 
+    @field_validator("name", mode="before")
+    @classmethod
+    def _explain_name(cls, name: object) -> object:
+        """pydantic's own message would only quote the pattern."""
+        if isinstance(name, str) and not _FUNCTION_NAME.match(name):
+            raise ValueError("should have 1 to 128 letters, digits, inner spaces or any of _-.:/@+")
+        return name
+
     @field_validator("parameters")
     @classmethod
     def _check_strict_schema(cls, schema: Json | None, info: ValidationInfo) -> Json | None:

@@ -94,6 +94,11 @@ def test_an_error_has_openais_param_and_a_short_message_with_the_path(fields, pa
     assert str(raised.value).startswith(path) and len(str(raised.value)) < 300
 
 
+def test_the_error_for_a_functions_name_lists_what_is_allowed():
+    with pytest.raises(ApiError, match="1 to 128 letters, digits, inner spaces"):
+        chat(tools=[tool(name="f(x)")])
+
+
 def test_unknown_fields_are_set_aside_and_never_dumped():
     request = chat(lora_path="/etc/passwd", client_names=1, stream_options={"a": 1})
     assert request.list_ignored_fields() == ["lora_path", "client_names", "stream_options.a"]
