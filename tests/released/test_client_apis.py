@@ -57,3 +57,9 @@ def test_files_take_the_new_keys():
     assert "truncate_embeddings" in recipe
     assert "escape_special_tokens" in recipe
     assert "continue_final_message" in recipe["sampling"]["properties"]
+
+
+def test_a_plan_says_what_a_model_can_do_in_a_chat(smollm):
+    (model,) = run_json("plan", smollm, "--hardware", "1xH100", "--json")["models"]
+    keys = "tool_format reasoning_format opens_reasoning images template_images"
+    assert model["chat"].keys() >= set(keys.split())
