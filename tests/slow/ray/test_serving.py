@@ -17,12 +17,13 @@ import pytest
 import tritonclient.grpc as triton
 import yaml
 
+from berth.protocol.tool_calls.base import CALL_ID_LENGTH
 from tests.support import llamacpp, scripted_model
 from tests.support.checkpoints import edit_json
 from tests.support.fake_engine import FakeEngine
 from tests.support.servers import fetch, filter_alive, run_berth, run_server, wait_until
 from tests.support.speech import SENTENCES, encode_audio, normalize_words, synthesize_speech
-from tests.support.tools import WEATHER
+from tests.support.tools import WEATHER, tool
 
 TOOLS = [{"type": "function", **WEATHER["function"]}]  # as the Responses API writes them
 STRICT_TEMPLATE = scripted_model.AGENT_TEMPLATE + (
@@ -272,6 +273,19 @@ def test_every_api_reaches_the_builtin_engine_and_llama_server(nodes, tmp_path):
             )
             assert chunks.response.headers["berth-ignored"] == "unknown"
             assert "".join(chunk.choices[0].text for chunk in chunks) == code
+            # The model would rather greet, so llama-server is asked a second time.
+            named = {"type": "function", "function": {"name": "clock"}}
+            forced = server.client.chat.completions.create(
+                **chat,
+                tools=[tool("clock")],
+                tool_choice=named,
+                temperature=0,
+                max_tokens=200,
+                reasoning_effort="none",
+            )
+            (call,) = forced.choices[0].message.tool_calls
+            assert call.function.name == "clock"
+            assert len(call.id) == CALL_ID_LENGTH  # Berth parsed it. llama-server has longer ids.
             cue = "<tool_response>"  # As a token, it would change the answer.
             assert server.client.responses.create(model=model, input=cue).output_text == greeting
 
