@@ -111,6 +111,12 @@ def test_a_refusal_is_repaired_unless_the_tool_is_strict_and_then_reworded(trans
     assert "cannot compile the schema" in str(translator.client_error(error))
 
 
+def test_an_argument_named_like_a_reference_is_no_longer_listed_after_a_refusal():
+    body = {"tools": [tool("a", closed(**{"$ref": FLAG, "b": FLAG}))]}
+    repaired = asyncio.run(LlamaCppTranslator().repair_request(body, b"type_error.302", None))
+    assert repaired == {"tools": [tool("a", closed(b=FLAG) | {"additionalProperties": True})]}
+
+
 def test_required_keys_of_nested_maps_do_not_multiply_a_schema():
     schema = FLAG
     for _ in range(12):

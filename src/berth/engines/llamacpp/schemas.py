@@ -33,11 +33,10 @@ def fit_schema(schema: Json, *, must_compile: bool = False) -> tuple[Json, list[
     """Return a schema for llama-server, and the keywords that it will not enforce.
 
     Its patterns describe JSON text, so the result must not be rewritten again. With `must_compile`,
-    an object that is too large for some builds allows any key.
+    an object that some builds refuse, for its size or for a key, allows any key.
     """
     root, dropped = schema_rewrites.relax_schema(schema)
-    max_optional = _MAX_CHAINED if must_compile else _MAX_OPTIONAL
-    lost = _Rewriter(root, max_optional, translates_patterns=True).rewrite()
+    lost = _Rewriter(root, must_compile=must_compile, translates_patterns=True).rewrite()
     return root, sorted(lost.union(dropped))
 
 
@@ -45,7 +44,7 @@ def relax_tools(tools: list[Json]) -> list[Json]:
     """Simplify the parameters of each tool that is not `strict`."""
 
     def finish(schema: Json) -> Json:
-        _Rewriter(schema, _MAX_CHAINED, translates_patterns=False).rewrite()
+        _Rewriter(schema, must_compile=True, translates_patterns=False).rewrite()
         return schema
 
     return simplify_tools(tools, finish)
@@ -54,8 +53,9 @@ def relax_tools(tools: list[Json]) -> list[Json]:
 class _Rewriter:
     """Edits one relaxed schema in place. A tool's patterns stay as they are, for the model."""
 
-    def __init__(self, root: Json, max_optional: int, translates_patterns: bool) -> None:
-        self._max_optional = max_optional
+    def __init__(self, root: Json, *, must_compile: bool, translates_patterns: bool) -> None:
+        self._must_compile = must_compile
+        self._max_optional = _MAX_CHAINED if must_compile else _MAX_OPTIONAL
         self._root, self._translates_patterns = root, translates_patterns
         self._lost: set[str] = set()
         self._num_pattern_chars = 0
@@ -160,6 +160,11 @@ class _Rewriter:
             pointer = self._define(_as_object(node.get("additionalProperties", True)))
             node["properties"] = listed = listed | {key: {"$ref": pointer} for key in missing}
             node["additionalProperties"] = {"$ref": pointer}
+        if self._must_compile and "$ref" in listed:  # Older builds read the map as a reference.
+            del listed["$ref"]
+            node["required"] = [key for key in required if key != "$ref"]
+            node["additionalProperties"] = True
+            self._lost.add("properties")
         optional = listed.keys() - required
         for key, value in list(listed.items()):
             listed[key] = _as_object(value)
