@@ -230,6 +230,13 @@ def test_a_schema_or_a_named_tool_follows_the_reasoning_by_default(berth, name):
     assert message == ("", THOUGHT, (WEATHER,), "tool_calls")
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss", "gemma4"])
+@pytest.mark.parametrize("fields", [{}, SPLIT])
+def test_a_choice_is_the_content_on_llama_server(llamacpp, name, fields):
+    message = chat(llamacpp, name, SCENES["greeting"], guided_choice=["yes"], **fields)
+    assert message == ("yes", "", (), "stop")
+
+
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt-oss"])
 def test_the_newer_apis_always_separate_reasoning(berth, name):
     body = SCENES["thought"].build_request(TESTED[name]) | {"model": name}

@@ -175,6 +175,8 @@ class LlamaCppTranslator(RequestTranslator):
 
     def _build_chat(self, request: ChatRequest, body: Json) -> TranslatedRequest:
         body |= self._build_prompt_fields(request)
+        if skips_reasoning := self._must_skip_reasoning(request, body):
+            body = prefill.continue_reply(body, "", "")
         policy = self._tool_policy
         # Unless it separates reasoning, llama-server applies a schema to the reasoning too.
         must_split = "response_format" in body or policy.needs_separate_reasoning(request)
@@ -197,7 +199,8 @@ class LlamaCppTranslator(RequestTranslator):
             translated = translated.ignoring([request.get_client_name("tools")])
         if request.include_stop_str_in_output and request.stop and not cuts:
             translated = translated.ignoring(["include_stop_str_in_output"])
-        if not (cuts or attempts_twice) and (request.stream or not request.continue_final_message):
+        continues = request.continue_final_message or skips_reasoning
+        if not (cuts or attempts_twice) and (request.stream or not continues):
             return translated
         reader = ChatStreamReader(
             stop=body.pop("stop") if cuts else (),
@@ -215,6 +218,17 @@ class LlamaCppTranslator(RequestTranslator):
             reader = replace(reader, second_attempt=second_attempt)
             body.pop("response_format", None)
         return replace(translated, read_stream=reader)
+
+    def _must_skip_reasoning(self, request: ChatRequest, body: Json) -> bool:
+        """Whether a grammar would start inside a thought, or where a message needs its header.
+
+        llama-server applies a client's grammar from the first token.
+        """
+        if not (request.structured_outputs and self.template and self._tool_policy.can_continue):
+            return False
+        is_new_turn = body.get("add_generation_prompt", True) and not request.callable_tools
+        has_markup = self.template.opens_reasoning or self._reasoning_tags.separator
+        return bool(is_new_turn and has_markup)
 
     def build_embedding_request(self, request: EmbeddingRequest, passed: Json) -> TranslatedRequest:
         reject_fields(request, ["dimensions"], _UNSUPPORTED)
