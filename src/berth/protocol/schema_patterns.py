@@ -6,12 +6,13 @@ repeats, so they mean the same in Rust's syntax, in GBNF and in a pattern for ll
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from re import _parser as regex_parser  # type: ignore[attr-defined]
 from typing import Any
 
 _Ranges = tuple[tuple[int, int], ...]  # The first and last code point of each, in order.
+_WriteCharacter = Callable[[_Ranges], str]  # Writes the expression for one of some characters.
 
 _ANY: _Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 _UNESCAPED: _Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0x10FFFF))
@@ -68,12 +69,15 @@ def write_text(text: str, *, escapes_ascii: bool = False) -> str:
 
 
 @lru_cache(256)
-def write_pattern(pattern: str) -> str:
-    """Match the inside of each string that has a match of a pattern. Raises `UnsupportedError`."""
+def write_pattern(pattern: str, *, is_raw: bool = False) -> str:
+    """Match the inside of each string that has a match of a pattern. Raises `UnsupportedError`.
+
+    A raw string has no escapes.
+    """
     if (parsed := _parse(pattern)).state.flags != re.UNICODE:
         raise UnsupportedError
     try:
-        expression = _write_sequence(parsed, True, True)
+        expression = _write_sequence(parsed, _write_raw if is_raw else _write_character, True, True)
     except RecursionError:
         raise UnsupportedError from None
     if len(expression) > _MAX_EXPRESSION_CHARS:
@@ -91,41 +95,43 @@ def _parse(pattern: str) -> Any:
         raise UnsupportedError from None
 
 
-def _write_sequence(nodes: Iterable[Any], open_start: bool, open_end: bool) -> str:
+def _write_sequence(
+    nodes: Iterable[Any], spell: _WriteCharacter, open_start: bool, open_end: bool
+) -> str:
     """Any text may come at an open end of the sequence, unless an anchor is there."""
     items = [(str(operator), value) for operator, value in nodes]
     if open_start and items and str(items[0][1]).startswith("AT_BEGINNING"):
         items, open_start = items[1:], False
     if open_end and items and str(items[-1][1]).startswith("AT_END"):
         items, open_end = items[:-1], False
-    any_text, pieces = write_any_text(), []
+    any_text, pieces = spell(_ANY) + write_repeat(0, None), []
     for index, (operator, value) in enumerate(items):
         start, end = open_start and index == 0, open_end and index == len(items) - 1
         if operator == "BRANCH":
-            cases = (_write_sequence(case, start, end) for case in value[1])
+            cases = (_write_sequence(case, spell, start, end) for case in value[1])
             pieces.append(f"({'|'.join(cases)})")
         elif operator == "SUBPATTERN" and not (value[1] or value[2]):
-            pieces.append(_write_sequence(value[3], start, end))
+            pieces.append(_write_sequence(value[3], spell, start, end))
         else:
-            atom = _write_atom(operator, value)
+            atom = _write_atom(operator, value, spell)
             pieces += [any_text if start else "", atom, any_text if end else ""]
     return "".join(pieces) or (any_text if open_start or open_end else "")
 
 
-def _write_atom(operator: str, value: Any) -> str:
+def _write_atom(operator: str, value: Any, spell: _WriteCharacter) -> str:
     match operator:
         case "LITERAL":
-            return _write_character(((value, value),))
+            return spell(((value, value),))
         case "NOT_LITERAL":
-            return _write_character(_invert([(value, value)]))
+            return spell(_invert([(value, value)]))
         case "ANY":
-            return _write_character(_invert(_LINE_BREAKS))
+            return spell(_invert(_LINE_BREAKS))
         case "IN":
-            return _write_character(_read_set(value))
+            return spell(_read_set(value))
         case "MAX_REPEAT" | "MIN_REPEAT":  # Laziness does not change which texts match.
             low, high, nodes = value
             repeat = write_repeat(low, None if high == regex_parser.MAXREPEAT else high)
-            return f"({_write_sequence(nodes, False, False)}){repeat}"
+            return f"({_write_sequence(nodes, spell, False, False)}){repeat}"
     raise UnsupportedError
 
 
@@ -143,6 +149,13 @@ def _write_character(ranges: _Ranges, escapes_ascii: bool = False) -> str:
     if escapes_ascii or ranges[0][0] < 0x20 or ranges[-1][1] > 0x7E:
         spellings += [each for low, high in ranges for each in _list_escapes(low, high)]
     return spellings[0] if unescaped and len(spellings) == 1 else f"({'|'.join(spellings)})"
+
+
+def _write_raw(ranges: _Ranges) -> str:
+    """Match one of some characters, written as itself."""
+    if not (ranges := _intersect(ranges, _ANY)):
+        raise UnsupportedError
+    return _write_class(ranges)
 
 
 def write_repeat(low: int, high: int | None) -> str:

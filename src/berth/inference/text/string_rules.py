@@ -5,6 +5,7 @@ from llguidance import regex_to_lark
 from berth.inference.text.lark import ANY_TEXT
 from berth.protocol.markup import any_of, escape
 from berth.protocol.schema_algebra import list_patterns
+from berth.protocol.schema_patterns import UnsupportedError, write_pattern
 from berth.utils.validation import Json
 
 _DATE = (
@@ -55,11 +56,17 @@ def write_string_constraint(case: Json, excluded: str) -> str | None:
         patterns.append(f"(?s:.{{{case.get('minLength', 0)},{case.get('maxLength', '')}}})")
     if isinstance(name := case.get("format"), str) and name in _FORMATS:
         patterns.append(_FORMATS[name])
-    for pattern in list_patterns(case):
-        # A schema's pattern may match anywhere in the string, and a terminal's matches all of it.
-        before = "" if pattern.startswith("^") else ANY_TEXT
-        after = "" if pattern.endswith("$") and not pattern.endswith(r"\$") else ANY_TEXT
-        patterns.append(f"{before}(?:{regex_to_lark(pattern, 'dw')}){after}")
+    patterns += map(_write_pattern, list_patterns(case))
     if not patterns:
         return None
     return " & ".join(f"/{each}/" for each in patterns) + f" & ~/{ANY_TEXT}{excluded}{ANY_TEXT}/"
+
+
+def _write_pattern(pattern: str) -> str:
+    try:
+        return write_pattern(pattern, is_raw=True)
+    except UnsupportedError:  # llguidance also knows flags and Unicode properties.
+        # A schema's pattern may match anywhere in the string, and a terminal's matches all of it.
+        before = "" if pattern.startswith("^") else ANY_TEXT
+        after = "" if pattern.endswith("$") and not pattern.endswith(r"\$") else ANY_TEXT
+        return f"{before}(?:{regex_to_lark(pattern, 'dw')}){after}"

@@ -156,6 +156,16 @@ def test_a_string_matches_all_of_its_patterns(call_format):
 
 
 @every_syntax
+@pytest.mark.parametrize(
+    ("pattern", "valid", "invalid"),
+    [(r"^\S+$", "aé", "a\x1d"), ("^a|b$", "ax", "xa"), ("^.$", "x", "\r"), (r"^\p{Lu}$", "A", "a")],
+)
+def test_a_pattern_means_the_same_in_every_syntax(call_format, pattern, valid, invalid):
+    constraint = constrain(call_format, tool("f", closed(v=STRING | {"pattern": pattern})))
+    assert [v for v in (valid, invalid) if accepts(constraint, ("f", {"v": v}))] == [valid]
+
+
+@every_syntax
 def test_only_a_strict_tool_is_refused_for_a_keyword(call_format):
     schema = closed(a=STRING | {"pattern": "^(?!x).*$"}, b={"type": "array", "uniqueItems": True})
     assert accepts(constrain(call_format, tool("f", schema)), ("f", {"a": "y", "b": []}))
