@@ -49,6 +49,8 @@ BARE_PARSERS = {
     "ministral": ("mistral", "mistral"),
     "kimi-k2": ("kimi_k2", None),
 }
+# vLLM alone returns text for these when a tool is named. Berth therefore forces the call itself.
+IGNORES_NAMED_TOOL = {"gemma4", "ministral"}
 THROUGH_BERTH = [
     *BARE_PARSERS,
     "qwen3",
@@ -134,7 +136,10 @@ def test_vllm_alone_finds_the_same_answers_and_calls(name, family, model, subtes
         for label, scene, fields in list_cases(family):
             with subtests.test(label):
                 content, _, calls = chat(client, family, scene, **fields)
-                assert (content, calls) == (scene.content, scene.calls)
+                if name in IGNORES_NAMED_TOOL and "tool_choice" in fields:
+                    assert content and not calls
+                else:
+                    assert (content, calls) == (scene.content, scene.calls)
 
 
 def remove_newlines(text):
