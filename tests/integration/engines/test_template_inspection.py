@@ -5,6 +5,7 @@ import pickle
 import pytest
 
 import berth
+from berth.checkpoints.template_sandbox import TemplateError, TemplateSandbox
 from berth.checkpoints.templates import ChatTemplates
 from berth.config.flags import Flags
 from berth.engines.base.templates import inspect_template
@@ -39,6 +40,17 @@ def test_a_template_that_does_not_compile_is_unknown():
 def test_an_endless_template_is_given_up_on(caplog):
     endless = "{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}"
     assert inspect(endless) is None and "takes too long" in caplog.text
+
+
+def test_a_probe_that_fails_is_run_again_for_the_next_plan(monkeypatch):
+    def fail(*_):
+        raise TemplateError("it takes too long")
+
+    source = LENIENT + "{# No other test has probed this. #}"
+    with monkeypatch.context() as patch:
+        patch.setattr(TemplateSandbox, "probe", fail)
+        assert inspect(source) is None
+    assert inspect(source).rules.allows_later_system
 
 
 def test_a_plan_carries_what_the_probes_found_to_another_process(tmp_path):

@@ -22,17 +22,17 @@ def inspect_template(templates: ChatTemplates, flags: Flags) -> ChatTemplateInfo
     default, tool_use = templates.default, templates.tool_use
     if flag := flags.find(*TEMPLATE_FLAGS):
         default = tool_use = _read_template(" ".join(flag.values))
-    return _probe(default, tool_use) if tool_use else None
+    try:
+        return _probe(default, tool_use) if tool_use else None
+    except TemplateError as error:
+        logger.warning("Berth cannot adapt conversations to a chat template, because %s.", error)
+        return None
 
 
 @lru_cache(maxsize=64)
 def _probe(default: str, tool_use: str) -> ChatTemplateInfo | None:
-    """Probe each distinct template once, however many models and plans have it."""
-    try:
-        return probe_template(default, tool_use, TemplateSandbox().probe)
-    except TemplateError as error:
-        logger.warning("Berth cannot adapt conversations to a chat template, because %s.", error)
-        return None
+    """Probe each distinct template once. A failure, which may not recur, is not cached."""
+    return probe_template(default, tool_use, TemplateSandbox().probe)
 
 
 def _read_template(value: str) -> str:
