@@ -127,7 +127,7 @@ def make_nested_schema(depth):
     ("fields", "param", "problem"),
     [
         ({"response_format": schema_format({"type": "strin"})}, "response_format", "strin"),
-        ({"response_format": schema_format({"enum": []})}, "response_format", "Unsatisfiable"),
+        ({"response_format": schema_format({"enum": []})}, "response_format", "keyword enum"),
         ({"response_format": schema_format({"$ref": "#"})}, "response_format", "no JSON value"),
         (
             {"response_format": schema_format({"uniqueItems": True}, strict=True)},
@@ -145,7 +145,7 @@ def make_nested_schema(depth):
             "response_format",
         ),
         ({"tools": [tool("a\nb")]}, "tools", "function.name"),
-        ({"tools": [tool("f", closed(a={"type": 3}))]}, "tools", r"tools[0]"),
+        ({"tools": [tool("f", closed(a={"type": 3}), strict=True)]}, "tools", r"tools[0]"),
         ({"tools": [WEATHER, WEATHER]}, "tools", "same name"),
         ({"tools": [WEATHER], "tool_choice": tool("other")}, "tool_choice", "not among"),
         ({"tool_choice": "required"}, "tool_choice", "not among"),
