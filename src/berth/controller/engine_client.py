@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import aiohttp
@@ -31,6 +32,7 @@ _PROMPT_FIELDS = {ChatRequest.route: "messages", EmbeddingRequest.route: "input"
 
 _ReplyContext = contextlib.AbstractAsyncContextManager[Reply]
 Payload = bytes | AsyncIterable[bytes]  # JSON, or a recording after a line of JSON
+_PostPayload = Callable[[str, Payload], _ReplyContext]
 
 
 class EngineUnavailable(ApiError):
@@ -195,27 +197,36 @@ class EngineClient(ReplicaClient):
             raise EngineUnavailable
 
 
+def send_translated(
+    post_payload: _PostPayload, request: AnyRequest, translated: TranslatedRequest
+) -> _ReplyContext:
+    """Send a translated request to one replica, and give the reply that `request` expects."""
+    route, body = translated.route or request.route, to_json(translated.body)
+    payload = body if translated.audio is None else encode_recording(body, translated.audio)
+    if translated.read_stream or translated.rewrite or translated.emulate_stream:
+        return _send_and_rewrite(partial(post_payload, route), payload, request, translated)
+    return post_payload(route, payload)
+
+
 @contextlib.asynccontextmanager
-async def send_translated(
-    post_payload: Callable[[str, Payload], _ReplyContext],
+async def _send_and_rewrite(
+    post: Callable[[Payload], _ReplyContext],
+    payload: Payload,
     request: AnyRequest,
     translated: TranslatedRequest,
 ) -> AsyncIterator[Reply]:
-    """Send a translated request to one replica, and yield the reply that `request` expects."""
-    route, body = translated.route or request.route, to_json(translated.body)
-    payload = body if translated.audio is None else encode_recording(body, translated.audio)
     async with contextlib.AsyncExitStack() as connection:
 
         async def resend(other_body: Json, delay_seconds: float) -> AsyncIterator[bytes]:
             await connection.aclose()
             await asyncio.sleep(delay_seconds)
-            other = await connection.enter_async_context(post_payload(route, to_json(other_body)))
+            other = await connection.enter_async_context(post(to_json(other_body)))
             if isinstance(other.body, bytes):
                 read_body(other)  # This raises the engine's error.
                 raise ApiError("The engine did not stream its response.", status=502)
             return other.body
 
-        reply = await connection.enter_async_context(post_payload(route, payload))
+        reply = await connection.enter_async_context(post(payload))
         if translated.read_stream and not isinstance(reply.body, bytes):
             reply = Reply(await translated.read_stream(reply.body, resend))
         yield rewrite_reply(reply, request, translated)

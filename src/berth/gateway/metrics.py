@@ -4,7 +4,7 @@ import collections
 import re
 import time
 from collections.abc import AsyncIterator, Iterator
-from functools import partial
+from functools import cache, partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -37,19 +37,23 @@ class Metrics(Collector):
         registry.register(self)
         counter = partial(Counter, registry=registry)
         histogram = partial(Histogram, labelnames=["model"], buckets=_BUCKETS, registry=registry)
-        self._requests = counter(
+        requests = counter(
             "berth_requests", "Requests by HTTP status; 499 is a disconnect.", ["model", "status"]
         )
-        self._tokens = counter(
+        tokens = counter(
             "berth_tokens", "Prompt, completion and cached tokens in replies.", ["model", "kind"]
         )
-        self._request_seconds = histogram(
+        request_seconds = histogram(
             "berth_request_seconds", "Time from a request's arrival to the end of its response."
         )
-        self._first_event_seconds = histogram(
+        first_event_seconds = histogram(
             "berth_first_event_seconds",
             "Time from a streaming request's arrival to its first event.",
         )
+        # Each of these takes the values of the labels. The library's own lookup is much slower.
+        self._requests, self._tokens = cache(requests.labels), cache(tokens.labels)
+        self._request_seconds = cache(request_seconds.labels)
+        self._first_event_seconds = cache(first_event_seconds.labels)
 
     def render(self) -> bytes:
         """Return every metric in Prometheus's text format."""
@@ -63,8 +67,8 @@ class Metrics(Collector):
         """Record that a request has ended."""
         is_error = status >= 400 and status != CLIENT_CLOSED_STATUS
         self._totals[model].update(requests=1, errors=int(is_error))
-        self._requests.labels(model, status).inc()
-        self._request_seconds.labels(model).observe(time.monotonic() - start_time)
+        self._requests(model, status).inc()
+        self._request_seconds(model).observe(time.monotonic() - start_time)
 
     def observe_body(
         self, model: str, body: bytes | AsyncIterator[bytes], start_time: float
@@ -73,7 +77,7 @@ class Metrics(Collector):
         if isinstance(body, bytes):
             self._add_usage(model, _find_usage(body))
             return body
-        self._first_event_seconds.labels(model).observe(time.monotonic() - start_time)
+        self._first_event_seconds(model).observe(time.monotonic() - start_time)
         return self._observe_stream(model, body)
 
     async def _observe_stream(self, model: str, body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -95,7 +99,7 @@ class Metrics(Collector):
 
     def _add_usage(self, model: str, usage: dict[str, int]) -> None:
         for kind, count in usage.items():
-            self._tokens.labels(model, kind).inc(count)
+            self._tokens(model, kind).inc(count)
             self._totals[model][f"{kind}_tokens"] += count
 
     def collect(self) -> Iterator[Metric]:

@@ -21,6 +21,8 @@ from berth.controller.threads import has_unfinished_threads
 from berth.errors import InputError
 from berth.server.client_environ import build_client_environ
 
+_YOUNG_OBJECTS_PER_COLLECTION = 20_000
+
 
 @dataclass(frozen=True)
 class Server:
@@ -95,6 +97,8 @@ def run_until_signal(runtime: ServerRuntime) -> None:
         await runtime.start(require_all=False)
         gc.collect()
         gc.freeze()  # What is left is permanent, so a busy gateway's collections need not scan it.
+        # Requests in flight hold more objects than the default threshold, and free them at the end.
+        gc.set_threshold(_YOUNG_OBJECTS_PER_COLLECTION)
         await runtime.monitor()
 
     async def main() -> int:

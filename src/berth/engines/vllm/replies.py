@@ -36,6 +36,9 @@ class ReplyReader:
     tag_support: thought_grammar.TagSupport
 
     def add_parsing(self, request: ChatRequest, translated: TranslatedRequest) -> TranslatedRequest:
+        may_reason = self.can_think or self.has_reasoning_parser or self.always_splits
+        if not (may_reason or self.call_format or request.continue_final_message):
+            return translated
         reasoning, calls = self.reasoning_format, OutputSyntax()
         if self.call_format and request.callable_tools:
             # With this choice, vLLM still describes the tools in the prompt.

@@ -21,6 +21,7 @@ _UNENFORCED_KEYWORDS = frozenset(
 _LENGTH_KEYWORDS = frozenset({"minLength", "maxLength"})
 _UNSUPPORTED_PATTERN = re.compile(r"\(\?<?[=!]|\\[bBpP1-9]")
 _SPACE = {"type": "regex", "pattern": r"\n{0,2}"}
+_CONSTRAINING_FIELDS = frozenset(("structured_outputs", "response_format", "tools"))
 
 
 class TagSupport:
@@ -36,7 +37,7 @@ class TagSupport:
 
     def observe(self, body: Json) -> None:
         """Take note of a request that is about to be sent."""
-        if self.is_usable and self._keeps_first_backend:
+        if self.is_usable and self._keeps_first_backend and body.keys() & _CONSTRAINING_FIELDS:
             constraint = body.get("structured_outputs", {})
             tools = body.get("tools") if body.get("tool_choice") == "required" else None
             schemas = [body.get("response_format"), tools, {"pattern": constraint.get("regex")}]
