@@ -50,8 +50,9 @@ def test_every_beam_and_a_completion_match_the_schema(server):
     )
     assert [type(choice.message.parsed) for choice in answer.choices] == [Trip] * 3
     constraint = {"response_format": schema_format(closed(cold={"type": "boolean"}))}
+    # The default of 16 tokens is less than the white space that the grammar allows.
     completion = server.client.completions.create(
-        model="smol", prompt="Ice:", extra_body=constraint
+        model="smol", prompt="Ice:", max_tokens=128, extra_body=constraint
     )
     assert json.loads(completion.choices[0].text).keys() == {"cold"}
 
