@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from berth.checkpoints.checkpoint import Checkpoint
+from berth.inference.executor_interface import KVCacheSpec
 from berth.protocol import engine_limits
 
 # Prompt tokens that one step scores, each of which takes a row of logits. The memory estimate
@@ -25,6 +26,7 @@ class EngineConfig:
         max_encoder_outputs: How many audio windows a speech model decodes at once.
         split_reasoning: Whether a chat response separates reasoning from content.
         speculation: Whether to use n-gram speculative decoding, where the executor allows it.
+        num_state_slots: How many recurrent states a hybrid model keeps, in use or saved.
     """
 
     checkpoint: Checkpoint
@@ -37,10 +39,15 @@ class EngineConfig:
     max_encoder_outputs: int = 0
     split_reasoning: bool = False
     speculation: bool = True
+    num_state_slots: int = 32
 
     @property
     def num_blocks(self) -> int:
         return engine_limits.count_blocks(self.kv_cache_tokens)
+
+    def count_pool_blocks(self, spec: KVCacheSpec) -> int:
+        """Return the size of the block pool for one kind of attention layer."""
+        return self.num_blocks
 
     @property
     def max_num_batched_tokens(self) -> int:

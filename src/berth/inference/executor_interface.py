@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 NO_BLOCK = -1  # The block table entry for a block that has left a sliding window.
+NO_STATE = -1  # The source of a sequence's first run, whose recurrent state is all zeros.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,21 @@ class KVCacheMetadata:
     table_starts: list[int] = field(default_factory=list)
     block_tables: list[int] = field(default_factory=list)
     blocks_to_copy: list[int] = field(default_factory=list)
+
+
+class StateRun(NamedTuple):
+    """Consecutive tokens of one sequence, which take a recurrent state from one slot to another.
+
+    A slot holds one sequence's state in every recurrent layer. The target may be the source. The
+    results are as if a batch's runs were executed in order, so a run may continue from the target
+    of the run just before it. Requests may be executed in parallel: no slot that one request writes
+    is read or written by another in the same batch.
+    """
+
+    first_token: int  # An index into the batch.
+    num_tokens: int
+    source_slot: int
+    target_slot: int
 
 
 class EncoderSpec(NamedTuple):
@@ -70,6 +86,7 @@ class ForwardBatch:
             batch. The sequences of one request may share blocks, which attention can then read only
             once. Unlike vLLM's `query_start_loc`, it is only compared, to tell requests apart.
         logits_indices: The indices of the tokens that need logits.
+        state_runs: For a model with recurrent layers, runs that cover the tokens in order.
         cross_kv_metadata: The cross-attention block tables. The decoder only reads these blocks,
             so there are no slots or copies. The tables are empty for a decoder-only model.
         encoder_stage: The encoder work to do in this step, if there is any.
@@ -80,6 +97,7 @@ class ForwardBatch:
     positions: list[int] = field(default_factory=list)
     request_start_per_token: list[int] = field(default_factory=list)
     logits_indices: list[int] = field(default_factory=list)
+    state_runs: list[StateRun] = field(default_factory=list)
     cross_kv_metadata: KVCacheMetadata = field(default_factory=KVCacheMetadata)
     encoder_stage: EncoderStage | None = None
 
@@ -181,6 +199,7 @@ class Executor(Protocol):
     """Runs batches through a model, and owns the memory of the KV cache."""
 
     encoder_spec: EncoderSpec | None  # None for a decoder-only model.
+    has_recurrent_state: bool
 
     @property
     def description(self) -> str:

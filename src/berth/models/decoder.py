@@ -4,6 +4,8 @@ A family subclasses `DecoderModel`, and overrides the `build_*` method of each p
 Its `DecoderConfig` decides each layer's RoPE settings and sliding window.
 """
 
+from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar, Protocol
 
 from berth.models.base import Model, build_vocabulary_layers
@@ -11,6 +13,19 @@ from berth.models.decoder_config import DecoderConfig
 from berth.models.layers import Activation, AttentionSpec, LinearSpec
 from berth.models.operations import Operations, Tensor
 from berth.models.rope import RopeSpec
+
+MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
+
+
+class TokenMixer(Protocol):
+    """The block that mixes a sequence's tokens: attention, a convolution or a recurrence.
+
+    `forward` stops before `o_proj`. The layer applies that, to fuse its residual into it.
+    """
+
+    o_proj: LinearSpec
+
+    def forward(self, ops: Operations, x: Tensor) -> Tensor: ...
 
 
 class SelfAttention:
@@ -50,7 +65,6 @@ class SelfAttention:
         )
 
     def forward(self, ops: Operations, x: Tensor) -> Tensor:
-        """Return the heads' outputs. The layer applies `o_proj`, to fuse its residual into it."""
         query, key, value = ops.split(ops.linear(x, self.qkv_proj), self.qkv_sizes)
         if self.q_norm and self.k_norm:
             query, key = ops.norm(query, self.q_norm), ops.norm(key, self.k_norm)
@@ -65,10 +79,33 @@ class FeedForward(Protocol):
     def forward(self, ops: Operations, x: Tensor, residual: Tensor | None) -> Tensor: ...
 
 
+def declare_mlp(
+    prefix: str,
+    hidden_size: int,
+    inner_size: int,
+    *,
+    names: Sequence[str] = MLP_NAMES,
+    activation: Activation = Activation.SILU_AND_MUL,
+    bias: bool = False,
+    num_experts: int = 1,
+) -> tuple[LinearSpec, LinearSpec]:
+    """Declare the two matrix products of an MLP, or of experts. The last name is the second's."""
+    *first_names, down_name = names
+    part_size = inner_size * (2 if activation.is_gated else 1) // len(first_names)
+    parts = {f"{prefix}.{name}": part_size for name in first_names}
+    declare = partial(LinearSpec, bias=bias, num_experts=num_experts)
+    first = declare(parts, hidden_size, activation=activation)
+    return first, declare({f"{prefix}.{down_name}": hidden_size}, inner_size)
+
+
 class GatedMLP:
     """The MLP that computes `down_proj(activation(gate_proj(x)) * up_proj(x))`.
 
-    With `fused_gate_up`, the checkpoint stores one `gate_up_proj` in place of two projections.
+    Args:
+        module: The MLP's name within its layer.
+        names: The gate, up and down projections' names. With only two, the first stores the gate
+            and the up projection together.
+        inner_size: The width between the projections, if it is not `intermediate_size`.
     """
 
     def __init__(
@@ -78,15 +115,18 @@ class GatedMLP:
         *,
         bias: bool = False,
         activation: Activation = Activation.SILU_AND_MUL,
-        fused_gate_up: bool = False,
+        module: str = "mlp",
+        names: Sequence[str] = MLP_NAMES,
+        inner_size: int | None = None,
     ) -> None:
-        prefix = f"model.layers.{index}.mlp"
-        hidden_size, inner_size = config.hidden_size, config.intermediate_size
-        parts = {f"{prefix}.gate_proj": inner_size, f"{prefix}.up_proj": inner_size}
-        if fused_gate_up:
-            parts = {f"{prefix}.gate_up_proj": 2 * inner_size}
-        self.gate_up_proj = LinearSpec(parts, hidden_size, bias=bias, activation=activation)
-        self.down_proj = LinearSpec({f"{prefix}.down_proj": hidden_size}, inner_size, bias=bias)
+        self.gate_up_proj, self.down_proj = declare_mlp(
+            f"model.layers.{index}.{module}",
+            config.hidden_size,
+            inner_size or config.intermediate_size,
+            names=names,
+            activation=activation,
+            bias=bias,
+        )
 
     def forward(self, ops: Operations, x: Tensor, residual: Tensor | None) -> Tensor:
         return ops.linear(ops.linear(x, self.gate_up_proj), self.down_proj, residual)
@@ -99,7 +139,7 @@ class DecoderLayer:
     """
 
     def __init__(
-        self, config: DecoderConfig, index: int, self_attn: SelfAttention, mlp: FeedForward
+        self, config: DecoderConfig, index: int, self_attn: TokenMixer, mlp: FeedForward
     ) -> None:
         prefix, size = f"model.layers.{index}", config.hidden_size
         self.self_attn, self.mlp = self_attn, mlp
@@ -130,13 +170,14 @@ class DecoderModel(Model):
         self.embed_tokens, self.lm_head = build_vocabulary_layers(
             "model.embed_tokens", "lm_head", vocab_size, config.hidden_size, tied=tied
         )
-        self.layers = [
-            self.layer_class(config, index, self.build_attention(index), self.build_mlp(index))
-            for index in range(config.num_hidden_layers)
-        ]
+        self.layers = [self.build_layer(index) for index in range(config.num_hidden_layers)]
         self.norm = config.build_norm("model.norm", config.hidden_size)
 
-    def build_attention(self, index: int) -> SelfAttention:
+    def build_layer(self, index: int) -> DecoderLayer:
+        mixer, mlp = self.build_attention(index), self.build_mlp(index)
+        return self.layer_class(self.config, index, mixer, mlp)
+
+    def build_attention(self, index: int) -> TokenMixer:
         return SelfAttention(self.config, index)
 
     def build_mlp(self, index: int) -> FeedForward:

@@ -10,7 +10,14 @@ from dataclasses import replace
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from berth.models.decoder import DecoderLayer, DecoderModel, FeedForward, GatedMLP, SelfAttention
+from berth.models.decoder import (
+    DecoderLayer,
+    DecoderModel,
+    FeedForward,
+    GatedMLP,
+    SelfAttention,
+    TokenMixer,
+)
 from berth.models.decoder_config import DecoderConfig
 from berth.models.layers import Activation, NormSpec
 from berth.models.operations import Operations, Tensor
@@ -66,7 +73,7 @@ class Gemma3Layer(DecoderLayer):
     """A layer with a norm after attention and after the MLP, as well as before each."""
 
     def __init__(
-        self, config: DecoderConfig, index: int, self_attn: SelfAttention, mlp: FeedForward
+        self, config: DecoderConfig, index: int, self_attn: TokenMixer, mlp: FeedForward
     ) -> None:
         super().__init__(config, index, self_attn, mlp)
         prefix = f"model.layers.{index}"

@@ -11,19 +11,35 @@ from typing import Literal
 
 
 class Activation(Enum):
-    """The function that is fused into a linear layer's output.
+    """An elementwise function, which can be fused into a linear layer's output.
 
-    The gated ones split the output into halves, and compute `f(gate) * up`.
+    The gated ones split the output into halves, and compute `f(gate) * up`. SWIGLU_OAI is
+    gpt-oss's: `g * sigmoid(1.702 * g) * (u + 1)`, where `g` is the gate capped at 7, and `u` is the
+    up projection clamped to within 7 of zero.
     """
 
     NONE = auto()
     GELU = auto()
+    GELU_TANH = auto()
+    SILU = auto()
+    SIGMOID = auto()
+    RELU_SQUARED = auto()
     SILU_AND_MUL = auto()
     GELU_TANH_AND_MUL = auto()
+    SWIGLU_OAI = auto()
 
     @property
     def is_gated(self) -> bool:
-        return self in (Activation.SILU_AND_MUL, Activation.GELU_TANH_AND_MUL)
+        gated = (Activation.SILU_AND_MUL, Activation.GELU_TANH_AND_MUL, Activation.SWIGLU_OAI)
+        return self in gated
+
+
+@dataclass(frozen=True, eq=False)
+class ParameterSpec:
+    """A small tensor that is never quantized. Unlike a module's, its name is given in full."""
+
+    name: str
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +53,7 @@ class LinearSpec:
     activation: Activation = Activation.NONE
     min_bits: int = 4  # an executor that quantizes weights keeps at least this many bits
     tied_with: str | None = None  # the module that shares this one's weight
-    num_experts: int = 1  # in a mixture of experts, `*` in a name stands for the expert's index
+    num_experts: int = 1  # with experts, or a matrix for each head, `*` in a name is the index
     kernel_size: int = 1  # of a convolution, whose in_features is this times its input channels
 
     @property
@@ -60,12 +76,29 @@ class LinearSpec:
 
 @dataclass(frozen=True, eq=False)
 class MoESpec:
-    """A mixture of experts, each a gated MLP with SiLU. A token goes to its `top_k` best."""
+    """A mixture of experts, each an MLP. A token goes to the `top_k` with the best scores.
+
+    Attributes:
+        gate_up_proj: The experts' first layer. With an ungated activation, it has no gate.
+        renormalize: Whether the chosen scores are divided by their sum plus `renormalize_eps`.
+        scoring: The function that turns the router's logits into scores.
+        selection_bias: Is added to the scores to choose the experts, but not to weight them.
+        num_groups: The experts form this many equal groups. Only those in the `top_k_groups` best
+            groups can be chosen, and a group is ranked by the sum of its two best biased scores.
+        routed_scale: This and the expert's entry in `expert_scales` multiply each final weight.
+    """
 
     gate_up_proj: LinearSpec
     down_proj: LinearSpec
     top_k: int
-    renormalize: bool  # whether the chosen experts' routing weights are scaled to sum to 1
+    renormalize: bool
+    renormalize_eps: float = 0
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    selection_bias: ParameterSpec | None = None
+    num_groups: int = 1
+    top_k_groups: int = 1
+    routed_scale: float = 1
+    expert_scales: ParameterSpec | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +112,7 @@ class NormSpec:
     # The weight that is applied is (the stored weight + weight_offset) * weight_scale.
     weight_offset: float = 0
     weight_scale: float = 1
+    has_weight: bool = True  # without one, the stored weight is taken to be 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +135,10 @@ class AttentionSpec:
         kind: Which keys a query attends to. `causal`: its own and earlier positions, in the paged
             KV cache. `bidirectional`: all of its sequence, which is in the batch whole, so nothing
             is cached. `cross`: all of the encoder's output, in the cross-attention cache.
+        sinks: A learned score for each head, which joins the softmax and has no value.
+        latent_size: For multi-head latent attention (MLA). A token's value is then this many
+            leading dimensions of its key, so only the key is cached, and each head's output has
+            this size.
         alignment_heads: The cross-attention heads whose scores give word timestamps, in order.
         query_cache: The paged cache in which the model keeps the queries of those heads, from the
             first to the last. They follow a sequence through beam forks, so that the executor can
@@ -113,5 +151,11 @@ class AttentionSpec:
     scale: float
     kind: Literal["causal", "bidirectional", "cross"] = "causal"
     sliding_window: int | None = None
+    sinks: ParameterSpec | None = None
+    latent_size: int | None = None
     alignment_heads: Sequence[int] = ()
     query_cache: "AttentionSpec | None" = None
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size

@@ -31,4 +31,4 @@ class Phi3Model(DecoderModel):
         return SelfAttention(self.config, index, fused_qkv=True)
 
     def build_mlp(self, index: int) -> GatedMLP:
-        return GatedMLP(self.config, index, fused_gate_up=True)
+        return GatedMLP(self.config, index, names=("gate_up_proj", "down_proj"))

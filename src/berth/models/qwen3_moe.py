@@ -4,10 +4,10 @@ from typing import Self
 
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
-from berth.models.decoder import FeedForward
+from berth.models.decoder import FeedForward, declare_mlp
 from berth.models.decoder_config import DecoderConfig
-from berth.models.layers import Activation, LinearSpec, MoESpec
-from berth.models.operations import Operations, Tensor
+from berth.models.layers import MoESpec
+from berth.models.moe import SparseMoeBlock, declare_router
 from berth.models.qwen3 import Qwen3Model
 
 
@@ -34,29 +34,12 @@ class Qwen3MoeConfig(DecoderConfig):
         return self.num_experts > 0 and not is_dense
 
 
-class SparseMoeBlock:
-    """A router, and the experts that it chooses among."""
-
-    def __init__(self, config: Qwen3MoeConfig, index: int) -> None:
-        prefix, num_experts = f"model.layers.{index}.mlp", config.num_experts
-        hidden_size, inner_size = config.hidden_size, config.moe_intermediate_size
-        # Quantizing the router's weights would change which experts are chosen.
-        self.router = LinearSpec({f"{prefix}.gate": num_experts}, hidden_size, min_bits=32)
-        expert = f"{prefix}.experts.*"
-        self.experts = MoESpec(
-            LinearSpec(
-                {f"{expert}.gate_proj": inner_size, f"{expert}.up_proj": inner_size},
-                hidden_size,
-                activation=Activation.SILU_AND_MUL,
-                num_experts=num_experts,
-            ),
-            LinearSpec({f"{expert}.down_proj": hidden_size}, inner_size, num_experts=num_experts),
-            top_k=config.num_experts_per_tok,
-            renormalize=config.norm_topk_prob,
-        )
-
-    def forward(self, ops: Operations, x: Tensor, residual: Tensor | None) -> Tensor:
-        return ops.fused_moe(x, ops.linear(x, self.router), self.experts, residual)
+def build_moe_block(config: Qwen3MoeConfig, index: int) -> SparseMoeBlock:
+    prefix, num_experts, size = f"model.layers.{index}.mlp", config.num_experts, config.hidden_size
+    inner_size = config.moe_intermediate_size
+    matrices = declare_mlp(f"{prefix}.experts.*", size, inner_size, num_experts=num_experts)
+    experts = MoESpec(*matrices, config.num_experts_per_tok, renormalize=config.norm_topk_prob)
+    return SparseMoeBlock(declare_router(f"{prefix}.gate", num_experts, size), experts)
 
 
 class Qwen3MoeModel(Qwen3Model):
@@ -67,5 +50,5 @@ class Qwen3MoeModel(Qwen3Model):
 
     def build_mlp(self, index: int) -> FeedForward:
         if self.config.has_experts(index):
-            return SparseMoeBlock(self.config, index)
+            return build_moe_block(self.config, index)
         return super().build_mlp(index)

@@ -36,12 +36,18 @@ class RopeConfig(BaseModel):
 
 @dataclass(frozen=True)
 class RopeSpec:
-    """A layer's rotary embedding. Layers with equal specs share their cosines and sines."""
+    """A layer's rotary embedding. Layers with equal specs share their cosines and sines.
+
+    Attributes:
+        position_scale: For queries that grow with their position. With `(beta, length)`, the
+            cosines and sines are multiplied by `1 + beta * log(1 + position // length)`.
+    """
 
     config: RopeConfig
     head_size: int
     rotary_size: int  # how many of a head's leading dimensions are rotated
     max_position_embeddings: int
+    position_scale: tuple[float, int] = (0, 1)
 
     def compute_frequencies(self, max_model_len: int) -> tuple[list[float], float]:
         """Return each pair's radians per position, and a scale for the cosines and sines."""

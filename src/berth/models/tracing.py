@@ -1,14 +1,23 @@
 """Lists a model's layers by tracing its forward pass, and computes its sizes from that list."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 from berth.models.base import VOCABULARY_MIN_BITS, Model
-from berth.models.layers import AttentionSpec, EmbeddingSpec, LinearSpec, MoESpec, NormSpec
+from berth.models.layers import (
+    AttentionSpec,
+    EmbeddingSpec,
+    LinearSpec,
+    MoESpec,
+    NormSpec,
+    ParameterSpec,
+)
 from berth.models.operations import Operations
+from berth.models.recurrent import CausalConvSpec, RecurrentSpec
 
-LayerSpec = LinearSpec | NormSpec | EmbeddingSpec | AttentionSpec
+LayerSpec = LinearSpec | NormSpec | EmbeddingSpec | ParameterSpec | AttentionSpec | RecurrentSpec
 
 
 @dataclass
@@ -19,6 +28,7 @@ class ModelSizes:
         num_parameters: All that the engine loads. A tied embedding and LM head count once.
         num_vocabulary_parameters: Those of the token embedding and the LM head.
         kv_caches: The spec of each layer that has a paged KV cache.
+        num_state_values: The values in all layers' recurrent states, for one sequence.
         max_activation_width: The widest input of a linear layer outside the encoder.
         encoder_positions: The length of the encoder's output, or 0 if there is no encoder.
         cross_kv_values: The values in all layers' cross-attention caches, for one encoder output.
@@ -27,6 +37,7 @@ class ModelSizes:
     num_parameters: int = 0
     num_vocabulary_parameters: int = 0
     kv_caches: tuple[AttentionSpec, ...] = ()
+    num_state_values: int = 0
     hidden_size: int = 0
     max_activation_width: int = 0
     encoder_positions: int = 0
@@ -54,10 +65,11 @@ class _Tracer:
 
     def _keep_specs(self, *args: object, **kwargs: object) -> None:
         for argument in (*args, *kwargs.values()):
-            if isinstance(argument, MoESpec):
-                self._keep_specs(argument.gate_up_proj, argument.down_proj)
-            elif isinstance(argument, LayerSpec):
+            if isinstance(argument, LayerSpec) and argument not in self.specs:
                 self.specs[argument] = None
+            elif not isinstance(argument, MoESpec):
+                continue
+            self._keep_specs(*vars(argument).values())  # a spec may hold others
 
     def split(self, x: None, widths: Sequence[int]) -> list[None]:
         return [None] * len(widths)
@@ -79,10 +91,16 @@ def compute_model_sizes(model: Model) -> ModelSizes:
     tracer = _Tracer(model)
     sizes = ModelSizes(encoder_positions=tracer.encoder_positions)
     for spec in tracer.specs:
+        if isinstance(spec, RecurrentSpec):
+            sizes.num_state_values += math.prod(spec.state_shape)
         match spec:
             case LinearSpec():
                 _count_linear(sizes, spec, in_encoder=spec in tracer.encoder_specs)
-            case NormSpec():
+            case ParameterSpec():
+                sizes.num_parameters += math.prod(spec.shape)
+            case CausalConvSpec():
+                sizes.num_parameters += spec.num_channels * (spec.kernel_size + spec.bias)
+            case NormSpec(has_weight=True):
                 sizes.num_parameters += 2 * spec.size if spec.kind == "layer" else spec.size
             case EmbeddingSpec():
                 sizes.num_parameters += spec.num_rows * spec.width
@@ -104,7 +122,7 @@ def _count_linear(sizes: ModelSizes, spec: LinearSpec, *, in_encoder: bool) -> N
         return
     num_weights = spec.num_experts * spec.out_features * spec.in_features
     num_biases = sum(size for name, size in spec.parts.items() if spec.has_bias(name))
-    sizes.num_parameters += num_weights + num_biases
+    sizes.num_parameters += num_weights + spec.num_experts * num_biases
     if spec.min_bits == VOCABULARY_MIN_BITS:
         sizes.num_vocabulary_parameters += num_weights
         sizes.hidden_size = spec.in_features

@@ -11,7 +11,7 @@ from berth.checkpoints.checkpoint import Checkpoint
 from berth.checkpoints.schemes import WeightScheme
 from berth.checkpoints.tensors import DenseTensor, StackedTensor, Tensor
 from berth.errors import InputError
-from berth.models.layers import EmbeddingSpec, LinearSpec, NormSpec
+from berth.models.layers import EmbeddingSpec, LinearSpec, NormSpec, ParameterSpec
 
 Floats = NDArray[np.float32]
 
@@ -74,21 +74,28 @@ class WeightLoader:
         schemes = set(map(self.checkpoint.weight_scheme, names))
         return schemes.pop() if len(schemes) == 1 else None
 
-    def read_bias(self, spec: LinearSpec) -> Floats | None:
+    def read_bias(self, spec: LinearSpec, expert: int = 0) -> Floats | None:
         if not spec.bias:
             return None
         parts = [
-            self._read_floats(f"{name}.bias", size) if spec.has_bias(name) else np.zeros(size)
+            self._read_floats(f"{name.replace('*', str(expert))}.bias", size)
+            if spec.has_bias(name)
+            else np.zeros(size)
             for name, size in spec.parts.items()
         ]
         return np.concatenate(parts, dtype=np.float32)
 
     def read_norm(self, spec: NormSpec) -> tuple[Floats, Floats | None]:
         """Return the weight, with its offset and scale applied, and a LayerNorm's bias."""
-        stored = self._read_floats(f"{spec.name}.weight", spec.size)
+        stored = np.ones(spec.size, np.float32)
+        if spec.has_weight:
+            stored = self._read_floats(f"{spec.name}.weight", spec.size)
         weight = ((stored + spec.weight_offset) * spec.weight_scale).astype(np.float32)
         bias = self._read_floats(f"{spec.name}.bias", spec.size) if spec.kind == "layer" else None
         return weight, bias
+
+    def read_parameter(self, spec: ParameterSpec) -> Floats:
+        return self._read_floats(spec.name, *spec.shape)
 
     def read_embeddings(self, spec: EmbeddingSpec) -> Floats:
         return self._read_floats(f"{spec.name}.weight", spec.num_rows, spec.width)[spec.first_row :]
