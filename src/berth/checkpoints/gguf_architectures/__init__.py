@@ -1,0 +1,38 @@
+"""The GGUF architectures that the built-in engine runs, with one definition for each.
+
+Each undoes what llama.cpp's converter does to its family. It also supplies the values that the
+converter does not write, because llama.cpp has them in its code.
+"""
+
+from collections.abc import Sequence
+from pkgutil import resolve_name
+
+from berth.checkpoints.gguf_header import GgufHeader
+from berth.checkpoints.gguf_translation import (
+    GgufArchitecture,
+    GgufContents,
+    GgufTranslation,
+    UnsupportedGguf,
+)
+
+# Each value of `general.architecture`, and its class in this package.
+ARCHITECTURES = {
+    "bert": "bert:Bert",
+    "gemma3": "gemma3:Gemma3",
+    "llama": "llama:Llama",
+    "phi3": "phi3:Phi3",
+    "qwen2": "qwen:Qwen2",
+    "qwen3": "qwen:Qwen3",
+    "qwen3moe": "qwen:Qwen3Moe",
+    "smollm3": "llama:SmolLM3",
+}
+
+
+def translate(shards: Sequence[GgufHeader]) -> GgufTranslation:
+    """Describe a model under transformers' names, or raise UnsupportedGguf."""
+    contents = GgufContents(shards)
+    if not (class_name := ARCHITECTURES.get(contents.architecture)):
+        name, known = contents.architecture[:80], ", ".join(ARCHITECTURES)
+        raise UnsupportedGguf(f"its architecture is {name!r}, not one of {known}")
+    definition: type[GgufArchitecture] = resolve_name(f"{__name__}.{class_name}")
+    return definition(contents).translate()
