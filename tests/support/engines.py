@@ -8,7 +8,13 @@ import numpy as np
 from berth.checkpoints.store import open_checkpoint
 from berth.inference.config import EngineConfig
 from berth.inference.core.request import EngineRequest
-from berth.inference.executor_interface import ForwardBatch, KVCacheMetadata, KVCacheSpec
+from berth.inference.executor_interface import (
+    NO_STATE,
+    ForwardBatch,
+    KVCacheMetadata,
+    KVCacheSpec,
+    StateRun,
+)
 from berth.inference.executors import factory
 from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.sampler import sample_tokens
@@ -72,6 +78,7 @@ def compute_all_logits(executor, token_ids, chunk=256):
             positions=positions,
             request_start_per_token=zeros,
             logits_indices=list(range(len(positions))),
+            state_runs=[StateRun(0, len(positions), 0 if start else NO_STATE, 0)],
         )
         rows.append(as_array(executor.forward(batch)))
     return np.concatenate(rows)
@@ -86,6 +93,7 @@ class FakeExecutor:
 
     description = "a fake executor"
     kv_cache_specs = (KVCacheSpec(),)
+    has_recurrent_state = False
 
     def __init__(self, compute_logits):
         self._compute_logits = compute_logits

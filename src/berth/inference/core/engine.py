@@ -63,11 +63,17 @@ class EngineCore:
         encoder_spec: EncoderSpec | None = None,
         max_speculative_batch_tokens: int = 0,
         max_num_scored_tokens: int = CPU_MAX_NUM_SCORED_TOKENS,
+        num_state_slots: int = EngineConfig.num_state_slots,
     ) -> None:
         self.executor = executor
         self._encoder_spec = spec = encoder_spec
         self._max_speculative_batch_tokens = max_speculative_batch_tokens
-        kv_cache = KVCacheManager(dict.fromkeys(executor.kv_cache_specs, num_blocks))
+        if getattr(executor, "has_recurrent_state", False):
+            self._max_speculative_batch_tokens = 0
+        else:
+            num_state_slots = 0
+        pool_sizes = dict.fromkeys(executor.kv_cache_specs, num_blocks)
+        kv_cache = KVCacheManager(pool_sizes, num_state_slots)
         max_num_seqs = min(MAX_NUM_SEQS, max_num_batched_tokens - 1)
         num_cross_attn_blocks = (
             spec.max_num_outputs * count_blocks(spec.num_positions) if spec else 0
@@ -97,6 +103,7 @@ class EngineCore:
             executor.encoder_spec,
             draft_limit,
             config.max_num_scored_tokens,
+            config.num_state_slots,
         )
 
     @property

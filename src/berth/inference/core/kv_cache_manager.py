@@ -7,7 +7,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from berth.inference.core.block_pool import BlockPool
-from berth.inference.executor_interface import NO_BLOCK, KVCacheMetadata, KVCacheSpec
+from berth.inference.executor_interface import (
+    NO_BLOCK,
+    NO_STATE,
+    KVCacheMetadata,
+    KVCacheSpec,
+    StateRun,
+)
 from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
 BlockTables = dict[KVCacheSpec, list[int]]  # One sequence's block table in each pool.
@@ -30,6 +36,7 @@ class Sequence:
     block_tables: BlockTables
     num_computed: int = 0
     block_hashes: list[bytes] = field(default_factory=list)
+    state_slot: int = NO_STATE
 
     @property
     def num_uncomputed(self) -> int:
@@ -60,7 +67,8 @@ class KVCacheManager:
     Unlike vLLM's, `allocate_slots` also writes the batch's slot mapping and block tables.
     """
 
-    def __init__(self, num_blocks: Mapping[KVCacheSpec, int]) -> None:
+    def __init__(self, num_blocks: Mapping[KVCacheSpec, int], num_state_slots: int = 0) -> None:
+        self.states = BlockPool(num_state_slots) if num_state_slots else None
         self.pools = {spec: BlockPool(size) for spec, size in num_blocks.items()}
         self.num_blocks = min(num_blocks.values())
 
@@ -82,14 +90,32 @@ class KVCacheManager:
         """Give `sequence` the blocks of `source`, whose computed tokens must be a prefix of it."""
         tables = {spec: table.copy() for spec, table in source.block_tables.items()}
         self._replace_tables(sequence, tables, source.num_computed)
+        self._replace_state(sequence, source.state_slot)
 
     def free(self, sequence: Sequence) -> None:
         """Release a sequence's blocks. It keeps its tokens, so it can be recomputed."""
         self._replace_tables(sequence, {spec: [] for spec in self.pools}, 0)
+        self._replace_state(sequence, NO_STATE)
+
+    def _replace_state(self, sequence: Sequence, slot: int) -> None:
+        if self.states and slot != NO_STATE:
+            self.states.retain(slot)
+        if self.states and sequence.state_slot != NO_STATE:
+            self.states.release(sequence.state_slot)
+        sequence.state_slot = slot
+
+    def add_state_run(self, sequence: Sequence, first_token: int, num_tokens: int) -> StateRun:
+        """Return the run for a sequence's next tokens. A slot's last holder writes in place."""
+        assert self.states
+        source = sequence.state_slot
+        if source == NO_STATE or self.states.ref_counts[source] > 1:
+            self._replace_state(sequence, NO_STATE)
+            sequence.state_slot = self.states.allocate()
+        return StateRun(first_token, num_tokens, source, sequence.state_slot)
 
     def reuse_prefix(self, sequence: Sequence, max_tokens: int) -> int:
         """Skip the longest cached prefix of at most `max_tokens`, and return the tokens skipped."""
-        if sequence.cache_salt is None:
+        if sequence.cache_salt is None or self.states:
             return 0
         num_hits = num_own_blocks = sequence.num_computed // BLOCK_SIZE
         # A miss is harmless in a sliding window's pool if the block is outside the window of the

@@ -53,6 +53,8 @@ class Scheduler:
         self.cross_attention_pool = BlockPool(num_cross_attn_blocks)
         self._max_num_batched_tokens = max_num_batched_tokens
         self._max_num_seqs = max_num_seqs
+        if kv_cache.states:
+            self._max_num_seqs = min(max_num_seqs, kv_cache.states.num_blocks)
         self._max_num_scored_tokens = max_num_scored_tokens
         # Both are oldest first, and every running request is older than every waiting one.
         self.running: list[SchedulerRequest] = []
@@ -371,6 +373,9 @@ class Scheduler:
         for seq, num_tokens in scheduled.chunks:
             start = seq.num_computed
             self.kv_cache.allocate_slots(seq, num_tokens, batch.kv_metadata)
+            if self.kv_cache.states:
+                run = self.kv_cache.add_state_run(seq, len(batch.input_ids), num_tokens)
+                batch.state_runs.append(run)
             batch.input_ids += (seq.token_ids[start : start + num_tokens] + draft)[:num_tokens]
             batch.positions += range(start, start + num_tokens)
             if scheduled.needs_logits:
