@@ -196,7 +196,8 @@ class GgufCheckpoint(Checkpoint):
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> "Tensor":
         source = self._find_source(name)
         shape = shape or source.shape
-        if shape not in (source.shape, (1, *source.shape)):  # GGUF stores one row as a vector.
+        # The converter drops axes of size 1, as in a single row or a depthwise convolution.
+        if [size for size in shape if size != 1] != [size for size in source.shape if size != 1]:
             problem = f"{source.name} has the shape {list(source.shape)}, not {list(shape)}"
             raise damaged_file_error(self.files[source.shard].path, problem)
         return self._read(source, shape)

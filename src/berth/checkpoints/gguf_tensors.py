@@ -27,14 +27,19 @@ def can_decode(type_name: str) -> bool:
 
 
 def open_tensor(path: Path, source: TensorSource, shape: tuple[int, ...]) -> Tensor:
-    """Return a tensor as transformers has it. `shape` may make a vector a matrix of one row."""
+    """Return a tensor as transformers has it. `shape` may differ by axes of size 1."""
     if len(source.shape) > 1:
-        return _MatrixOnDisk(path, source, shape)
+        matrix = _MatrixOnDisk(path, source, source.shape)
+        return matrix if shape == source.shape else DenseTensor(matrix.values().reshape(shape))
     stored = _read_bytes(path, source.info.offset, source.info.size_bytes)
     vector = read_ggml_tensor(source.info.type_name, stored[None]).values()[0]
     vector = vector[_find_stored_rows(source, ALL_ROWS)]
     if source.added:
         vector = vector.astype(np.float32) - np.float32(source.added)
+    if source.is_negated_exp:
+        magnitude = np.where(vector == 0, 1e-300, -vector.astype(np.float64))
+        with np.errstate(invalid="ignore"):  # A positive value gives NaN, which the loader reports.
+            vector = np.log(magnitude).astype(np.float32)
     return DenseTensor(vector.reshape(shape))
 
 

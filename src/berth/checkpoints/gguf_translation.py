@@ -57,6 +57,7 @@ class TensorSource:
         interleaved_head_size: The two halves of each head of this many rows were interleaved, since
             llama.cpp's RoPE pairs adjacent values. It is 0 if the rows were not reordered.
         added: What was added to each value of a vector.
+        is_negated_exp: Each value `x` of a vector is stored as `-exp(x)`.
     """
 
     name: str
@@ -66,6 +67,7 @@ class TensorSource:
     first_row: int = 0
     interleaved_head_size: int = 0
     added: float = 0
+    is_negated_exp: bool = False
 
     def select(self, first_row: int, shape: tuple[int, ...]) -> "TensorSource":
         """Return the part of a stacked tensor that starts at `first_row`."""
@@ -166,6 +168,10 @@ class GgufContents:
             raise UnsupportedGguf(f"its tensor {name} {problem}")
         self._taken_tensors.add(name)
         return source
+
+    def skip_tensors(self, prefix: str) -> None:
+        """Take every tensor of a part that is not loaded, such as a layer that drafts tokens."""
+        self._taken_tensors.update(name for name in self._tensors if name.startswith(prefix))
 
     def check_all_taken(self) -> None:
         prefix = f"{self.architecture}."
