@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from berth.checkpoints.gguf_header import GgufHeader, GgufTensorInfo
+from berth.checkpoints.shape import MAX_LAYERS
 from berth.utils.validation import Json
 
 _EXPERT_INDEX = re.compile(r"(?<=\.experts\.)[0-9]+(?=\.)")
@@ -136,6 +137,20 @@ class GgufContents:
         if type(value) is not int or value < (0 if default == 0 else 1):
             self.refuse(key)
         return value
+
+    def take_per_layer(self, key: str, num_layers: int) -> tuple[int, list[bool]]:
+        """Take a count that is 0 in the layers that lack something, and the same in the others.
+
+        Return that count, and whether each of the first `num_layers` layers has it.
+        """
+        value = self.take(key)
+        if not isinstance(value, list):
+            value = [value] * min(num_layers, MAX_LAYERS)
+        counts = value[:num_layers]
+        are_counts = all(type(count) is int and count >= 0 for count in counts)
+        if len(counts) < num_layers or not are_counts or len(set(counts) - {0}) > 1:
+            self.refuse(key)
+        return max(counts), [count > 0 for count in counts]
 
     def take_float(self, key: str, default: float | None = None) -> float:
         value = self.take(key, default)

@@ -19,6 +19,8 @@ from berth.checkpoints.gguf_translation import (
 ARCHITECTURES = {
     "bert": "bert:Bert",
     "gemma3": "gemma3:Gemma3",
+    "lfm2": "lfm2:Lfm2",
+    "lfm2moe": "lfm2:Lfm2Moe",
     "llama": "llama:Llama",
     "phi3": "phi3:Phi3",
     "qwen2": "qwen:Qwen2",

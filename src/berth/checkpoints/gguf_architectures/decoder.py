@@ -24,12 +24,12 @@ class Decoder(GgufArchitecture):
 
     def __init__(self, contents: GgufContents) -> None:
         super().__init__(contents)
-        self.num_layers = contents.take_int("block_count")
+        self.num_layers = self.read_num_layers()
         self.context = contents.take_int("context_length")
         self.hidden_size = contents.take_int("embedding_length")
-        self.mlp_width = contents.take_int("feed_forward_length")
+        self.mlp_width = self.read_mlp_width()
         self.num_heads = contents.take_int("attention.head_count")
-        self.num_kv_heads = contents.take_int("attention.head_count_kv", self.num_heads)
+        self.num_kv_heads = self.read_num_kv_heads()
         default_size = self.hidden_size // self.num_heads or None
         self.head_size = contents.take_int("attention.key_length", default_size)
         self.rotary_size = contents.take_int("rope.dimension_count", self.head_size)
@@ -39,6 +39,15 @@ class Decoder(GgufArchitecture):
         self.is_tied = not contents.has_tensor("output.weight")
         self.has_qkv_bias = self.has_output_bias = contents.has_tensor("blk.0.attn_output.bias")
         self.has_mlp_bias = False
+
+    def read_num_layers(self) -> int:
+        return self.contents.take_int("block_count")
+
+    def read_mlp_width(self) -> int:
+        return self.contents.take_int("feed_forward_length")
+
+    def read_num_kv_heads(self) -> int:
+        return self.contents.take_int("attention.head_count_kv", self.num_heads)
 
     def read_config(self) -> Json:
         rope = self.read_rope()
