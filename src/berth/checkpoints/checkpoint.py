@@ -172,6 +172,10 @@ class Checkpoint(ABC):
         """Whether the checkpoint has a tensor with this Hugging Face name."""
 
     @abstractmethod
+    def tensor_shape(self, name: str) -> tuple[int, ...]:
+        """Return a tensor's shape, from the headers alone. Packed codes may add a few inputs."""
+
+    @abstractmethod
     def weight_scheme(self, name: str) -> WeightScheme:
         """Say how a tensor is stored, from the headers alone. A widened one has `WIDENED`."""
 

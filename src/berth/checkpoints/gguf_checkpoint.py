@@ -190,6 +190,9 @@ class GgufCheckpoint(Checkpoint):
     def has_tensor(self, name: str) -> bool:
         return bool(self.translation and self.translation.find_tensor(name))
 
+    def tensor_shape(self, name: str) -> tuple[int, ...]:
+        return self._find_source(name).shape
+
     def weight_scheme(self, name: str) -> WeightScheme:
         return GGML_SCHEMES.get(self._find_source(name).info.type_name, WIDENED)
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from berth.checkpoints.ggml_blocks import Bytes, read_ggml_tensor
+from berth.checkpoints.gguf_header import GgufTensorInfo
 from berth.checkpoints.gguf_translation import TensorSource
 from berth.checkpoints.tensors import ALL_ROWS, DenseTensor, Tensor, WeightTerms
 from berth.utils.files import damaged_file_error, unreadable_file_error
@@ -31,9 +32,12 @@ def open_tensor(path: Path, source: TensorSource, shape: tuple[int, ...]) -> Ten
     if len(source.shape) > 1:
         matrix = _MatrixOnDisk(path, source, source.shape)
         return matrix if shape == source.shape else DenseTensor(matrix.values().reshape(shape))
-    stored = _read_bytes(path, source.info.offset, source.info.size_bytes)
-    vector = read_ggml_tensor(source.info.type_name, stored[None]).values()[0]
-    vector = vector[_find_stored_rows(source, ALL_ROWS)]
+    # The biases of stacked experts are the rows of a matrix, of which only one is read.
+    info, indices = source.info, _find_stored_rows(source, ALL_ROWS)
+    width = info.shape[0]
+    first, end = int(indices.min()) // width, int(indices.max()) // width + 1
+    vector = read_ggml_tensor(info.type_name, _read_rows(path, info, first, end)).values()
+    vector = vector.ravel()[indices - first * width]
     if source.added:
         vector = vector.astype(np.float32) - np.float32(source.added)
     if source.is_negated_exp:
@@ -63,10 +67,8 @@ class _MatrixOnDisk:
 
     def _read(self, rows: slice) -> Tensor:
         info, indices = self.source.info, _find_stored_rows(self.source, rows)
-        row_bytes = info.size_bytes // int(np.prod(info.shape[1:]))
         first, end = int(indices.min()), int(indices.max()) + 1
-        stored = _read_bytes(self.path, info.offset + first * row_bytes, (end - first) * row_bytes)
-        data = stored.reshape(-1, row_bytes)
+        data = _read_rows(self.path, info, first, end)
         is_in_order = np.array_equal(indices, np.arange(first, end))
         return read_ggml_tensor(info.type_name, data if is_in_order else data[indices - first])
 
@@ -81,11 +83,13 @@ def _find_stored_rows(source: TensorSource, rows: slice) -> NDArray[np.int_]:
     return source.first_row + indices
 
 
-def _read_bytes(path: Path, offset: int, size_bytes: int) -> Bytes:
+def _read_rows(path: Path, info: GgufTensorInfo, first: int, end: int) -> Bytes:
+    row_bytes = info.size_bytes // int(np.prod(info.shape[1:]))
+    offset, size_bytes = info.offset + first * row_bytes, (end - first) * row_bytes
     try:
         data = np.fromfile(path, np.uint8, size_bytes, offset=offset)
     except OSError as error:
         raise unreadable_file_error(path, error) from error
     if len(data) < size_bytes:
         raise damaged_file_error(path, "it ends before its weights do")
-    return data
+    return data.reshape(-1, row_bytes)

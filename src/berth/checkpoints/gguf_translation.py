@@ -15,7 +15,7 @@ from berth.checkpoints.gguf_header import GgufHeader, GgufTensorInfo
 from berth.checkpoints.shape import MAX_LAYERS
 from berth.utils.validation import Json
 
-_EXPERT_INDEX = re.compile(r"(?<=\.experts\.)[0-9]+(?=\.)")
+_LAST_INDEX = re.compile(r"(?<=\.)[0-9]+(?=\.)(?!.*\.[0-9]+\.)")  # of an expert, or of a head
 # These keys describe a model and do not change its arithmetic. `ModelShape.task` reflects the last
 # two, and the model registry refuses a task that a family does not have.
 _INERT_KEYS = {
@@ -92,9 +92,9 @@ class GgufTranslation:
     warnings: tuple[str, ...] = ()
 
     def find_tensor(self, name: str) -> TensorSource | None:
-        if not (expert := _EXPERT_INDEX.search(name)):
+        if name in self.tensors or not (match := _LAST_INDEX.search(name)):
             return self.tensors.get(name)
-        stack, index = self.tensors.get(_EXPERT_INDEX.sub("*", name)), int(expert[0])
+        stack, index = self.tensors.get(_LAST_INDEX.sub("*", name)), int(match[0])
         if not stack or index >= stack.shape[0]:
             return None
         return stack.select(index * stack.shape[1], stack.shape[1:])
@@ -236,7 +236,7 @@ class GgufArchitecture(ABC):
         """Map a module's weight, which must have `shape`, and its bias if it has one."""
         self.tensors[f"{module}.weight"] = self.contents.take_tensor(f"{gguf_name}.weight", *shape)
         if bias:
-            source = self.contents.take_tensor(f"{gguf_name}.bias", shape[0])
+            source = self.contents.take_tensor(f"{gguf_name}.bias", *shape[:-1] or shape)
             self.tensors[f"{module}.bias"] = source
 
     def map_qkv(self, block: str, modules: Mapping[str, int], width: int, *, bias: bool) -> None:

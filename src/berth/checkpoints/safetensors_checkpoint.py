@@ -18,6 +18,7 @@ from berth.checkpoints.config_shape import (
 )
 from berth.checkpoints.control_tokens import NO_CONTROL_TOKENS, TOKENIZER_FILE, read_control_tokens
 from berth.checkpoints.hub import MAX_PARALLEL_READS, HubRepository
+from berth.checkpoints.normalize import normalize_config
 from berth.checkpoints.prequantized.matrix import StoredMatrix
 from berth.checkpoints.prequantized.registry import Weight, find_weights, read_method
 from berth.checkpoints.remote_code import RemoteCode, find_remote_code
@@ -46,7 +47,7 @@ _VISION_KEYS = (
 # These undo the names that tensors get inside a larger model, or from an older library.
 _TENSOR_RENAMES = (
     (r"^(language_model|bert|roberta)\.", ""),
-    (r"^model\.language_model\.", "model."),
+    (r"^model\.language_model\.(model\.)?", "model."),
     (r"LayerNorm\.gamma$", "LayerNorm.weight"),
     (r"LayerNorm\.beta$", "LayerNorm.bias"),
 )
@@ -142,7 +143,10 @@ class SafetensorsCheckpoint(Checkpoint):
         path = self.path / GENERATION_FILE
         content = read_json(path, optional=True)
         if content.get("eos_token_id") is None:
-            content["eos_token_id"] = self.config.get("eos_token_id")
+            ends = (
+                each.get("eos_token_id") for each in (self.config, normalize_config(self.config))
+            )
+            content["eos_token_id"] = next((each for each in ends if each is not None), None)
         source = path if path.exists() else self.path / CONFIG_FILE
         return validate_file(GenerationDefaults, content, source)
 
@@ -185,19 +189,22 @@ class SafetensorsCheckpoint(Checkpoint):
     def has_tensor(self, name: str) -> bool:
         return name in self._weights
 
+    def tensor_shape(self, name: str) -> tuple[int, ...]:
+        return self._find_weight(name).shape
+
     def weight_scheme(self, name: str) -> WeightScheme:
         weight = self._find_weight(name)
         return get_scheme(weight.encoding if isinstance(weight, StoredMatrix) else weight.dtype)
 
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> "Tensor":
         from berth.checkpoints.prequantized.unpack import read_matrix
-        from berth.checkpoints.tensors import DenseTensor
+        from berth.checkpoints.tensors import LazyTensor
 
         weight = self._find_weight(name)
         if isinstance(weight, StoredMatrix):
             tensor = read_matrix(weight)
         else:
-            tensor = DenseTensor(shards.read_array(weight))
+            tensor = LazyTensor(weight.shape, partial(shards.read_rows, weight))
         if shape is not None and tensor.shape != shape:
             raise self._mismatch(f"has {name} of shape {list(tensor.shape)}, not {list(shape)}")
         return tensor

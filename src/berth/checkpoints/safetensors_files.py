@@ -107,6 +107,15 @@ def read_array(entry: TensorEntry) -> "NDArray[Any]":
         raise damaged_file_error(entry.path, f"{entry.name} cannot be read") from error
 
 
+def read_rows(entry: TensorEntry, rows: slice) -> "NDArray[Any]":
+    """Read a slice of a tensor's first axis. A scalar is read whole."""
+    if not entry.shape or not entry.size_bytes:
+        return read_array(entry)
+    start, stop, step = rows.indices(entry.shape[0])
+    offset = entry.offset + start * (entry.size_bytes // entry.shape[0])
+    return read_array(replace(entry, shape=(stop - start, *entry.shape[1:]), offset=offset))[::step]
+
+
 def parse_header(file: IO[bytes], file_bytes: int) -> dict[str, TensorEntry]:
     """Read the header of a shard, which may still be on the hub. Raise ValueError if it is invalid.
 

@@ -65,6 +65,20 @@ class DenseTensor:
 
 
 @dataclass(frozen=True)
+class LazyTensor:
+    """An unquantized tensor, of which `read` fetches only the rows that are asked for."""
+
+    shape: tuple[int, ...]
+    read: Callable[[slice], NDArray[Any]]
+
+    def terms(self, rows: slice = ALL_ROWS) -> WeightTerms:
+        return WeightTerms(self.read(rows))
+
+    def values(self, rows: slice = ALL_ROWS) -> NDArray[Any]:
+        return self.read(rows)
+
+
+@dataclass(frozen=True)
 class QuantizedTensor:
     """A matrix whose stored values `scheme` describes exactly. `unpack` reads some of its rows."""
 
@@ -110,6 +124,28 @@ class WidenedTensor:
 
     def values(self, rows: slice = ALL_ROWS) -> Floats:
         return self.decode(rows)
+
+
+@dataclass(frozen=True)
+class SlicedTensor:
+    """Some rows of a matrix. They keep their stored values, since no group spans two rows."""
+
+    source: Tensor
+    source_rows: range
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.source_rows), *self.source.shape[1:]
+
+    def terms(self, rows: slice = ALL_ROWS) -> WeightTerms:
+        return self.source.terms(self._find_rows(rows))
+
+    def values(self, rows: slice = ALL_ROWS) -> NDArray[Any]:
+        return self.source.values(self._find_rows(rows))
+
+    def _find_rows(self, rows: slice) -> slice:
+        chosen = self.source_rows[rows]
+        return slice(chosen.start, chosen.stop, chosen.step)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The base classes of every model family and its config."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -27,10 +28,16 @@ class ModelConfig(BaseModel):
 
 
 class Model(ABC):
-    """A model's layers and forward pass. Constructing one reads no weights."""
+    """A model's layers and forward pass. Constructing one reads no weights.
+
+    Attributes:
+        renames: Pairs of a piece of a tensor's name as the specs have it, and as some checkpoints
+            spell it. Any of them may apply to a name, in this order.
+    """
 
     task: ClassVar[Task]
     config_class: ClassVar[type[ModelConfig]]
+    renames: ClassVar[Sequence[tuple[str, str]]] = ()
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config

@@ -5,7 +5,7 @@ each one stands for one layer.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
@@ -42,6 +42,37 @@ class ParameterSpec:
     shape: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class FusedRows:
+    """Where a linear layer's part is, in a checkpoint that fuses it with other parts or experts.
+
+    Attributes:
+        module: The fused module, with `*` where an expert's index would be. Without the `*.`, the
+            name is of one tensor for all the experts: a stack of their matrices, or one matrix in
+            which each expert's rows follow the last one's.
+        num_rows: Each expert has `num_groups` consecutive groups of this many rows.
+        rows: The rows that the part takes from each group.
+        is_transposed: The part's matrix is the transpose of those rows.
+        is_stack_transposed: A stack is [experts, inputs, rows], and not [experts, rows, inputs].
+    """
+
+    module: str
+    num_rows: int
+    rows: range
+    num_groups: int = 1
+    is_transposed: bool = False
+    is_stack_transposed: bool = False
+
+    @property
+    def rows_per_expert(self) -> int:
+        return self.num_groups * self.num_rows
+
+    def list_runs(self, first_row: int = 0) -> list[range]:
+        """Return the part's rows in each group of the expert that starts at `first_row`."""
+        starts = range(first_row, first_row + self.rows_per_expert, self.num_rows)
+        return [range(x + self.rows.start, x + self.rows.stop, self.rows.step) for x in starts]
+
+
 @dataclass(frozen=True, eq=False)
 class LinearSpec:
     """One or more linear modules with a common input, stacked into a single matrix product."""
@@ -55,6 +86,8 @@ class LinearSpec:
     tied_with: str | None = None  # the module that shares this one's weight
     num_experts: int = 1  # with experts, or a matrix for each head, `*` in a name is the index
     kernel_size: int = 1  # of a convolution, whose in_features is this times its input channels
+    # For a part that the checkpoint may not store under its own name, where else it can be.
+    fused: Mapping[str, FusedRows] = field(default_factory=dict)
 
     @property
     def name(self) -> str:

@@ -4,10 +4,10 @@ from typing import Self
 
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
-from berth.models.decoder import FeedForward, declare_mlp
+from berth.models.decoder import FeedForward
 from berth.models.decoder_config import DecoderConfig
 from berth.models.layers import MoESpec
-from berth.models.moe import SparseMoeBlock, declare_router
+from berth.models.moe import SparseMoeBlock, declare_experts, declare_router
 from berth.models.qwen3 import Qwen3Model
 
 
@@ -36,8 +36,7 @@ class Qwen3MoeConfig(DecoderConfig):
 
 def build_moe_block(config: Qwen3MoeConfig, index: int) -> SparseMoeBlock:
     prefix, num_experts, size = f"model.layers.{index}.mlp", config.num_experts, config.hidden_size
-    inner_size = config.moe_intermediate_size
-    matrices = declare_mlp(f"{prefix}.experts.*", size, inner_size, num_experts=num_experts)
+    matrices = declare_experts(f"{prefix}.experts", num_experts, size, config.moe_intermediate_size)
     experts = MoESpec(*matrices, config.num_experts_per_tok, renormalize=config.norm_topk_prob)
     return SparseMoeBlock(declare_router(f"{prefix}.gate", num_experts, size), experts)
 

@@ -1,8 +1,10 @@
 """Finds the model class for a checkpoint, and says whether the built-in engine can run it."""
 
 from pkgutil import resolve_name
+from typing import Any
 
 from berth.checkpoints.checkpoint import Checkpoint
+from berth.checkpoints.normalize import normalize_config
 from berth.errors import InputError
 from berth.models.base import Model
 
@@ -26,6 +28,8 @@ _MODEL_CLASSES = {
     "whisper": "whisper:WhisperModel",
 }
 MODEL_TYPES = tuple(_MODEL_CLASSES)
+# Multimodal models that are built on several families, so that only `text_config` says which.
+_WRAPPER_TYPES = ("mistral3",)
 
 
 def get_model_class(model_type: str) -> type[Model]:
@@ -40,7 +44,7 @@ def unsupported_reason(checkpoint: Checkpoint) -> str | None:
     """
     if checkpoint.unsupported_reason:
         return checkpoint.unsupported_reason
-    model_type = checkpoint.model_config.get("model_type")
+    model_type = _read_model_type(checkpoint)
     if model_type not in MODEL_TYPES:
         return f"its model_type is {model_type!r}, not one of {', '.join(MODEL_TYPES)}"
     model_class = get_model_class(model_type)
@@ -57,5 +61,11 @@ def build_model_definition(checkpoint: Checkpoint) -> Model:
     if reason := unsupported_reason(checkpoint):
         message = f"The built-in engine cannot run {checkpoint.name}, because {reason}."
         raise InputError(message, code="unsupported_model")
-    model_class = get_model_class(checkpoint.model_config["model_type"])
+    model_class = get_model_class(_read_model_type(checkpoint))
     return model_class(checkpoint.parse_config(model_class.config_class))
+
+
+def _read_model_type(checkpoint: Checkpoint) -> Any:
+    config = checkpoint.model_config
+    is_wrapper = config.get("model_type") in _WRAPPER_TYPES
+    return (normalize_config(config) if is_wrapper else config).get("model_type")

@@ -49,9 +49,9 @@ def model_dir(tmp_path):
 def test_tensors_are_read_from_any_shard_in_their_stored_type(model_dir):
     checkpoint = open_checkpoint(model_dir)
     np.testing.assert_array_equal(
-        checkpoint.tensor("model.layers.0.mlp.weight", MLP.shape).data, MLP
+        checkpoint.tensor("model.layers.0.mlp.weight", MLP.shape).values(), MLP
     )
-    assert checkpoint.tensor("model.layers.0.attn.weight").data.dtype == ml_dtypes.bfloat16
+    assert checkpoint.tensor("model.layers.0.attn.weight").values().dtype == ml_dtypes.bfloat16
     assert [path.name for path in checkpoint.weight_files()] == ["config.json", *SHARDS]
 
 
@@ -69,7 +69,7 @@ def test_a_tensor_is_found_by_its_canonical_name(model_dir, stored, canonical):
     save_file({stored: np.float32([1, 2])}, model_dir / "model.safetensors")
     checkpoint = open_checkpoint(model_dir)
     assert checkpoint.has_tensor(canonical) and not checkpoint.has_tensor("lm_head.weight")
-    assert checkpoint.tensor(canonical, (2,)).data.tolist() == [1, 2]
+    assert checkpoint.tensor(canonical, (2,)).values().tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(
