@@ -19,13 +19,15 @@ _QWEN = {"use_sliding_window": False, "max_position_embeddings": 32768}
 _QWEN_WINDOW = {"sliding_window": 4096, "max_window_layers": 28}
 _QWEN_HYBRID = {"full_attention_interval": 4, "attn_output_gate": True, "head_dim": 256}
 _LFM2 = _TIED | {"num_key_value_heads": 8, "max_position_embeddings": 128000, "conv_L_cache": 3}
+_GPT_OSS = {"sliding_window": 128, "sliding_window_pattern": 2, "max_position_embeddings": 131072}
+_GPT_OSS |= {"head_dim": 64, "num_key_value_heads": 8}
 # What transformers assumes for a missing key, for the keys that affect a model's size.
 _FAMILY_DEFAULTS: dict[str, Json] = {
     "gemma": _GEMMA,
     "gemma2": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2},
     "gemma3": _GEMMA3,
     "cohere2": _TIED | {"sliding_window_pattern": 4},
-    "gpt_oss": {"sliding_window_pattern": 2},
+    "gpt_oss": _GPT_OSS,
     "lfm2": _LFM2,
     "lfm2_moe": _LFM2 | {"num_dense_layers": 2},
     "mistral": _MISTRAL,

@@ -22,6 +22,7 @@ _MODEL_CLASSES = {
     "lfm2": "lfm2:Lfm2Model",
     "lfm2_vl": "lfm2:Lfm2Model",
     "lfm2_moe": "lfm2:Lfm2MoeModel",
+    "gpt_oss": "gpt_oss:GptOssModel",
     "bert": "bert:BertModel",
     "roberta": "bert:BertModel",
     "xlm-roberta": "bert:BertModel",
@@ -29,7 +30,10 @@ _MODEL_CLASSES = {
 }
 MODEL_TYPES = tuple(_MODEL_CLASSES)
 # Multimodal models that are built on several families, so that only `text_config` says which.
-_WRAPPER_TYPES = ("mistral3",)
+_WRAPPER_TYPES = (
+    "kimi_k25",
+    "mistral3",
+)
 
 
 def get_model_class(model_type: str) -> type[Model]:

@@ -19,6 +19,7 @@ from berth.checkpoints.gguf_translation import (
 ARCHITECTURES = {
     "bert": "bert:Bert",
     "gemma3": "gemma3:Gemma3",
+    "gpt-oss": "gpt_oss:GptOss",
     "lfm2": "lfm2:Lfm2",
     "lfm2moe": "lfm2:Lfm2Moe",
     "llama": "llama:Llama",

@@ -33,7 +33,7 @@ class Decoder(GgufArchitecture):
         default_size = self.hidden_size // self.num_heads or None
         self.head_size = contents.take_int("attention.key_length", default_size)
         self.rotary_size = contents.take_int("rope.dimension_count", self.head_size)
-        contents.expect("attention.value_length", self.head_size)
+        contents.expect("attention.value_length", self.read_value_size())
         contents.expect("attention.head_dim", self.head_size)  # Ollama writes this too.
         self.vocab_size = self.count_tokens()
         self.is_tied = not contents.has_tensor("output.weight")
@@ -48,6 +48,9 @@ class Decoder(GgufArchitecture):
 
     def read_num_kv_heads(self) -> int:
         return self.contents.take_int("attention.head_count_kv", self.num_heads)
+
+    def read_value_size(self) -> int:
+        return self.head_size
 
     def read_config(self) -> Json:
         rope = self.read_rope()
@@ -150,3 +153,12 @@ class Decoder(GgufArchitecture):
         for part, shape in (("gate", up), ("up", up), ("down", up[::-1])):
             module, name = f"{mlp}.{part}_proj", f"{block}.ffn_{part}"
             self.map_module(module, name, *shape, bias=self.has_mlp_bias)
+
+    def map_experts(self, experts: str, block: str, count: int, width: int) -> None:
+        """Map gated experts without biases. The file may have fused their gate and up matrices."""
+        size = self.hidden_size
+        shapes = {"gate": (width, size), "up": (width, size)}
+        if self.contents.has_tensor(f"{block}.ffn_gate_up_exps.weight"):
+            shapes = {"gate_up": (2 * width, size)}
+        for part, shape in (*shapes.items(), ("down", (size, width))):
+            self.map_module(f"{experts}.*.{part}_proj", f"{block}.ffn_{part}_exps", count, *shape)
