@@ -27,6 +27,7 @@ class EngineConfig:
         split_reasoning: Whether a chat response separates reasoning from content.
         speculation: Whether to use n-gram speculative decoding, where the executor allows it.
         num_state_slots: How many recurrent states a hybrid model keeps, in use or saved.
+        window_cache_tokens: The capacity of each sliding window's pool, if not `kv_cache_tokens`.
     """
 
     checkpoint: Checkpoint
@@ -40,6 +41,7 @@ class EngineConfig:
     split_reasoning: bool = False
     speculation: bool = True
     num_state_slots: int = 32
+    window_cache_tokens: int | None = None
 
     @property
     def num_blocks(self) -> int:
@@ -47,6 +49,8 @@ class EngineConfig:
 
     def count_pool_blocks(self, spec: KVCacheSpec) -> int:
         """Return the size of the block pool for one kind of attention layer."""
+        if spec.sliding_window and self.window_cache_tokens:
+            return engine_limits.count_blocks(self.window_cache_tokens)
         return self.num_blocks
 
     @property

@@ -1,6 +1,7 @@
 """The engine's inner loop: schedule a batch, execute it, and give each request its new tokens."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,6 +20,7 @@ from berth.inference.executor_interface import (
     DeviceOutOfMemory,
     EncoderSpec,
     Executor,
+    KVCacheSpec,
     SamplerOutput,
     SamplingRow,
 )
@@ -58,7 +60,7 @@ class EngineCore:
     def __init__(
         self,
         executor: Executor,
-        num_blocks: int,
+        num_blocks: int | Mapping[KVCacheSpec, int],
         max_num_batched_tokens: int = CPU_MAX_NUM_BATCHED_TOKENS,
         encoder_spec: EncoderSpec | None = None,
         max_speculative_batch_tokens: int = 0,
@@ -72,8 +74,9 @@ class EngineCore:
             self._max_speculative_batch_tokens = 0
         else:
             num_state_slots = 0
-        pool_sizes = dict.fromkeys(executor.kv_cache_specs, num_blocks)
-        kv_cache = KVCacheManager(pool_sizes, num_state_slots)
+        if isinstance(num_blocks, int):
+            num_blocks = dict.fromkeys(executor.kv_cache_specs, num_blocks)
+        kv_cache = KVCacheManager(num_blocks, num_state_slots)
         max_num_seqs = min(MAX_NUM_SEQS, max_num_batched_tokens - 1)
         num_cross_attn_blocks = (
             spec.max_num_outputs * count_blocks(spec.num_positions) if spec else 0
@@ -98,7 +101,7 @@ class EngineCore:
         draft_limit = MAX_SPECULATIVE_BATCH_TOKENS if speculates else 0
         return cls(
             executor,
-            config.num_blocks,
+            {spec: config.count_pool_blocks(spec) for spec in executor.kv_cache_specs},
             token_budget,
             executor.encoder_spec,
             draft_limit,
