@@ -1,35 +1,83 @@
 """Attention in plain PyTorch. Queries are [rows, heads, head size], with a row for each token."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from berth.inference.executors.torch.batch import AttentionMetadata, PrefillChunk, SequencePadding
 from berth.inference.executors.torch.kv_cache import LayerKVCache
 from berth.protocol.engine_limits import BLOCK_SIZE
 
-# Takes (out, queries, cache, metadata, scale), and fills the decode rows of `out`.
-DecodeAttention = Callable[[Tensor, Tensor, LayerKVCache, AttentionMetadata, float], None]
-
 _MAX_TEMPORARY_VALUES = 2**26  # in one mask, or in the keys that are gathered at once
+_MAX_FUSED_HEAD_SIZE = 256  # beyond it, PyTorch may hold the scores of all heads in memory
+_SINK_COLUMNS = 8  # PyTorch's fused kernels need a head size that is a multiple of this
+
+
+@dataclass(eq=False)
+class AttentionLayer:
+    """What one layer attends with. Several layers may read one cache."""
+
+    cache: LayerKVCache
+    num_heads: int
+    scale: float
+    sinks: Tensor | None = None  # [heads], in float32
+
+    @property
+    def queries_per_kv(self) -> int:
+        return self.num_heads // self.cache.shape.num_kv_heads
+
+    def gather(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Take slots of [sequences, tokens], and return [sequences, KV heads, tokens, size] twice.
+
+        PyTorch's attention has no sinks, so they become one more key, whose value is zero. It alone
+        is nonzero in a few extra columns, where `extend_queries` puts each head's sink.
+        """
+        keys = self.cache.keys[slots].transpose(1, 2)
+        # A fused kernel may need values as wide as the keys, so a latent output is narrowed later.
+        values = keys if self.cache.shape.latent_size else self.cache.values[slots].transpose(1, 2)
+        if self.sinks is not None:
+            keys, values = (pad(x, (0, _SINK_COLUMNS, 0, 1)) for x in (keys, values))
+            keys[:, :, -1, -_SINK_COLUMNS:] = 1
+        return keys, values
+
+    def extend_queries(self, queries: Tensor) -> Tensor:
+        if self.sinks is None:
+            return queries
+        return torch.cat([queries, self._sink_columns.expand(len(queries), -1, -1)], 2)
+
+    def extend_mask(self, visible: Tensor) -> Tensor:
+        return visible if self.sinks is None else pad(visible, (0, 1), value=True)
+
+    @cached_property
+    def _sink_columns(self) -> Tensor:
+        """Each unscaled sink as a sum of two terms, since one 16-bit term would round it."""
+        assert self.sinks is not None
+        exact, dtype = self.sinks / self.scale, self.cache.keys.dtype
+        rounded = exact.to(dtype)
+        return pad(torch.stack([rounded, (exact - rounded).to(dtype)], 1), (0, _SINK_COLUMNS - 2))
+
+
+# Takes (out, queries, layer, metadata), and fills the decode rows of `out`.
+DecodeAttention = Callable[[Tensor, Tensor, AttentionLayer, AttentionMetadata], None]
 
 
 def paged_attention(
     queries: Tensor,
-    cache: LayerKVCache,
+    layer: AttentionLayer,
     metadata: AttentionMetadata,
-    scale: float,
     decode_attention: DecodeAttention,
 ) -> Tensor:
     """Attend to the paged cache: all decode rows together, and each prefill chunk alone."""
-    out = torch.empty(queries.shape, dtype=queries.dtype, device=queries.device)
+    out = queries.new_empty(len(queries), layer.num_heads, layer.cache.shape.value_size)
     if len(metadata.decode_groups):
-        decode_attention(out, queries, cache, metadata, scale)
+        decode_attention(out, queries, layer, metadata)
     for chunk in metadata.prefill_chunks:
         rows = slice(chunk.first_row, chunk.first_row + chunk.num_rows)
-        _prefill_attention(out[rows], queries[rows], cache, metadata, scale, chunk)
+        _prefill_attention(out[rows], queries[rows], layer, metadata, chunk)
     return out
 
 
@@ -54,20 +102,20 @@ def find_slots(
 
 
 def reference_decode_attention(
-    out: Tensor, queries: Tensor, cache: LayerKVCache, metadata: AttentionMetadata, scale: float
+    out: Tensor, queries: Tensor, layer: AttentionLayer, metadata: AttentionMetadata
 ) -> None:
     """Gather each row's keys and values, and attend to them. This runs on any device."""
-    _, num_kv_heads, head_size = cache.keys.shape
-    if "decode" not in metadata.cached_indices:
-        gathers = _plan_decode_gathers(metadata, cache.sliding_window, num_kv_heads * head_size)
-        metadata.cached_indices["decode"] = list(gathers)
-    for rows, slots, visible in metadata.cached_indices["decode"]:
-        keys, values = cache.keys[slots].transpose(1, 2), cache.values[slots].transpose(1, 2)
+    _, num_kv_heads, head_size = layer.cache.keys.shape
+    kv_width, window = num_kv_heads * head_size, layer.cache.sliding_window
+    if kv_width not in metadata.cached_indices:
+        metadata.cached_indices[kv_width] = list(_plan_decode_gathers(metadata, window, kv_width))
+    for rows, slots, visible in metadata.cached_indices[kv_width]:
+        keys, values = layer.gather(slots)
         # The query heads that share a KV head take the place of the query's sequence axis.
-        grouped = queries[rows].unflatten(1, (num_kv_heads, -1))
-        mask = visible[:, None, None]
-        attended = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
-        out.index_copy_(0, rows, attended.flatten(1, 2))
+        grouped = layer.extend_queries(queries[rows]).unflatten(1, (num_kv_heads, -1))
+        mask = layer.extend_mask(visible)[:, None, None]
+        attended = scaled_dot_product_attention(grouped, keys, values, mask, scale=layer.scale)
+        out.index_copy_(0, rows, attended.flatten(1, 2)[..., : out.shape[2]])
 
 
 def _plan_decode_gathers(
@@ -90,13 +138,12 @@ def _plan_decode_gathers(
 def _prefill_attention(
     out: Tensor,
     queries: Tensor,
-    cache: LayerKVCache,
+    layer: AttentionLayer,
     metadata: AttentionMetadata,
-    scale: float,
     chunk: PrefillChunk,
 ) -> None:
-    num_kv_heads, window = cache.shape.num_kv_heads, cache.sliding_window
-    queries_per_kv, is_cross = queries.shape[1] // num_kv_heads, cache.shape.pool == "cross"
+    shape, window, scale = layer.cache.shape, layer.cache.sliding_window, layer.scale
+    queries_per_kv, is_cross = layer.queries_per_kv, shape.pool == "cross"
     seq_len = chunk.last_position + 1
     first_position = seq_len - chunk.num_rows
     if chunk not in metadata.cached_indices:
@@ -105,10 +152,12 @@ def _prefill_attention(
         slots = find_slots(metadata, chunk.table_start, positions)
         metadata.cached_indices[chunk] = positions, slots
     key_positions, slots = metadata.cached_indices[chunk]
-    keys, values = (x[slots].transpose(0, 1)[None] for x in (cache.keys, cache.values))
+    keys, values = layer.gather(slots[None])
 
+    is_fused = shape.head_size <= _MAX_FUSED_HEAD_SIZE
     is_plain_causal = first_position == 0 and seq_len <= (window or seq_len)
-    if is_cross or is_plain_causal:  # no mask has to be built
+    is_ordinary = is_fused and layer.sinks is None and not shape.latent_size
+    if is_cross or (is_plain_causal and is_ordinary):  # no mask has to be built
         if queries_per_kv > 1:  # not every fused kernel supports grouped queries
             keys, values = (x.repeat_interleave(queries_per_kv, 1) for x in (keys, values))
         attended = scaled_dot_product_attention(
@@ -116,13 +165,17 @@ def _prefill_attention(
         )
         out.copy_(attended[0].transpose(0, 1))
         return
-    rows_per_piece = max(1, _MAX_TEMPORARY_VALUES // (queries_per_kv * len(key_positions)))
+    values_per_row = (queries_per_kv if is_fused else layer.num_heads) * len(key_positions)
+    values_per_row = max(values_per_row, layer.num_heads * shape.head_size)
+    rows_per_piece = max(1, _MAX_TEMPORARY_VALUES // values_per_row)
     pieces = (x.split(rows_per_piece) for x in (out, queries, key_positions[-chunk.num_rows :]))
     for piece_out, piece, query_positions in zip(*pieces, strict=True):
         distance = query_positions[:, None] - key_positions
         visible = (distance >= 0) & (distance < window) if window else distance >= 0
         # [1, KV heads, queries_per_kv * rows, head size]
-        grouped = piece.transpose(0, 1).reshape(1, num_kv_heads, -1, piece.shape[2])
-        mask = visible.repeat(queries_per_kv, 1)
+        grouped = layer.extend_queries(piece).transpose(0, 1)
+        grouped = grouped.reshape(1, shape.num_kv_heads, -1, grouped.shape[2])
+        mask = layer.extend_mask(visible).repeat(queries_per_kv, 1)
         attended = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
-        piece_out.copy_(attended.reshape(-1, len(piece), piece.shape[2]).transpose(0, 1))
+        attended = attended.reshape(layer.num_heads, len(piece), -1)
+        piece_out.copy_(attended.transpose(0, 1)[..., : shape.value_size])

@@ -23,7 +23,7 @@ from berth.inference.executor_interface import (
 from berth.inference.executors.loader import Floats
 from berth.inference.executors.torch import cuda_graphs, self_check
 from berth.inference.executors.torch.attention import find_slots
-from berth.inference.executors.torch.batch import BatchPacker, pack_sequences
+from berth.inference.executors.torch.batch import BatchPacker, is_decode_step, pack_sequences
 from berth.inference.executors.torch.graph_builder import TorchGraphBuilder
 from berth.inference.executors.torch.kv_cache import Pool
 from berth.inference.executors.torch.sampler import sample_tokens, score_tokens
@@ -62,6 +62,7 @@ class TorchExecutor:
         self.description = f"PyTorch on {config.device}, plain attention"
         self._replays: dict[int, cuda_graphs.Forward] = {}  # by padded batch size
         self.kv_cache_specs = graph.kv_cache.specs
+        self.has_recurrent_state = bool(graph.recurrent_layers)
         self.encoder_spec: EncoderSpec | None = None
         num_positions = graph.num_encoder_positions
         if graph.encoder_stages:
@@ -70,14 +71,25 @@ class TorchExecutor:
             )
             sizes = (num_positions, config.max_encoder_outputs, config.max_model_len)
             self.encoder_spec = EncoderSpec(num_stages, *sizes)
-        group_size = min(_MAX_GROUP_SIZE, _MAX_GROUP_QUERIES // graph.queries_per_kv)
-        self._max_group_size = max(1, group_size)
+        queries_per_kv = max((layer.queries_per_kv for layer in graph.attention_layers), default=1)
+        self._max_group_size = max(1, min(_MAX_GROUP_SIZE, _MAX_GROUP_QUERIES // queries_per_kv))
         paged_blocks = len(self.kv_cache_specs) * count_blocks(config.max_model_len)
         max_table_entries = MAX_NUM_SEQS * (paged_blocks + count_blocks(num_positions))
         limits = (config.max_num_batched_tokens, max_table_entries, self._max_group_size)
-        self._packer = BatchPacker(graph.device, graph.kv_cache, *limits, num_positions)
+        self._packer = BatchPacker(
+            graph.device,
+            graph.kv_cache,
+            *limits,
+            num_positions,
+            packs_logits_rows=graph.needs_logits_rows,
+        )
         has_triton = config.device in ("cuda", "xpu") and self.enable_triton_attention()
-        if has_triton and config.device == "cuda" and graph.is_capturable:
+        if (
+            has_triton
+            and config.device == "cuda"
+            and graph.is_capturable
+            and not self.has_recurrent_state
+        ):
             self.enable_graphs(cuda_graphs.CudaGraphCapture())
 
     def enable_triton_attention(self) -> bool:
@@ -89,10 +101,12 @@ class TorchExecutor:
             from berth.inference.executors.torch.triton_attention import decode_attention
 
             graph, kernel = self._graph, partial(decode_attention, self._max_group_size)
-            for shape, layer in {layer.shape: layer for layer in graph.kv_cache.layers}.items():
-                self_check.check_decode_attention(
-                    kernel, shape, graph.queries_per_kv, self._max_group_size, layer.keys
-                )
+            layers = {
+                (layer.cache.shape, layer.num_heads, layer.sinks is None): layer
+                for layer in graph.attention_layers
+            }
+            for layer in layers.values():
+                self_check.check_decode_attention(kernel, layer, self._max_group_size)
             graph.decode_attention = kernel
             self.description = f"PyTorch on {graph.device.type}, Triton attention"
 
@@ -121,7 +135,8 @@ class TorchExecutor:
 
     def _make_dummy_batch(self, size: int, seed: int) -> ForwardBatch:
         """Make a decode batch in which row i writes to block i. No request may hold blocks yet."""
-        rows = list(range(min(size, self._graph.kv_cache.num_blocks)))
+        pool_sizes = map(self._graph.kv_cache.count_pool_blocks, self.kv_cache_specs)
+        rows = list(range(min([size, *pool_sizes])))
         positions = [(row + 5 * seed) % BLOCK_SIZE for row in rows]
         slots = [row * BLOCK_SIZE + position for row, position in enumerate(positions)]
         cross_attn_blocks = list(range(count_blocks(self._graph.num_encoder_positions)))
@@ -145,9 +160,7 @@ class TorchExecutor:
             self._run_encoder_stage(batch.encoder_stage)
         if not (num_rows := len(batch.input_ids)):
             return None
-        # Graphs hold only decode steps, which have one row for each sequence.
-        num_seqs = len(set(batch.kv_metadata[self.kv_cache_specs[0]].table_starts))
-        sizes = self._replays.keys() if num_seqs == num_rows else ()
+        sizes = self._replays.keys() if is_decode_step(batch) else ()
         padded_size = min((size for size in sizes if size >= num_rows), default=None)
         graph.batch = self._packer.pack(batch, padded_size)
         for spec, (sources, targets) in graph.batch.blocks_to_copy.items():
@@ -233,7 +246,7 @@ class TorchExecutor:
 
 
 def _load_graph(config: EngineConfig) -> TorchGraphBuilder:
-    """Load the weights onto the device, and allocate the KV cache."""
+    """Load the weights onto the device, and allocate the KV cache and the recurrent states."""
     if not torch.get_device_module(config.device).is_available():
         raise InputError(
             f"PyTorch {torch.__version__} finds no {config.device} device. Check that this build "
@@ -248,6 +261,8 @@ def _load_graph(config: EngineConfig) -> TorchGraphBuilder:
             graph.num_encoder_positions
         )
         graph.kv_cache.allocate(graph.dtype, graph.device, num_cross_attn_blocks)
+        for layer in graph.recurrent_layers:
+            layer.allocate(config.num_state_slots)
     except RuntimeError as error:
         if not _is_out_of_memory(error):
             raise

@@ -1,25 +1,39 @@
 """Implements a model's operations in PyTorch, by recording calls on a `Tape`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from berth.errors import InputError
 from berth.inference.config import EngineConfig
 from berth.inference.executor_interface import KVCacheSpec
 from berth.inference.executors.loader import WeightLoader
-from berth.inference.executors.torch import attention
+from berth.inference.executors.torch import attention, rope
 from berth.inference.executors.torch.batch import DeviceBatch
 from berth.inference.executors.torch.kv_cache import CacheShape, KVCache, LayerKVCache, Pool
-from berth.inference.executors.torch.linear import ACTIVATIONS, LinearMethod, UnquantizedMethod
+from berth.inference.executors.torch.linear import ACTIVATIONS
+from berth.inference.executors.torch.moe import MixtureOfExperts
+from berth.inference.executors.torch.recurrent import (
+    RecurrentKernel,
+    RecurrentLayer,
+    reference_recurrence,
+)
 from berth.inference.executors.torch.tape import Handle, Tape
-from berth.models.layers import AttentionSpec, EmbeddingSpec, LinearSpec, MoESpec, NormSpec
+from berth.inference.executors.torch.weights import DeviceWeights
+from berth.models.layers import (
+    Activation,
+    AttentionSpec,
+    EmbeddingSpec,
+    LinearSpec,
+    MoESpec,
+    NormSpec,
+    ParameterSpec,
+)
+from berth.models.recurrent import CausalConvSpec, DeltaRuleSpec, RecurrentSpec, SelectiveScanSpec
 from berth.models.registry import build_model_definition
 from berth.models.rope import RopeSpec
 
@@ -28,12 +42,13 @@ class TorchGraphBuilder:
     """Loads a checkpoint, and records its model's forward pass.
 
     Most methods implement `berth.models.operations`, and only record a call. The builder is kept
-    after loading, since it owns what was recorded. Allocate `kv_cache` once. Then, to run a batch,
-    set `batch` and call `run`.
+    after loading, since it owns what was recorded. Allocate `kv_cache` and `recurrent_layers`
+    once. Then, to run a batch, set `batch` and call `run`.
 
     Attributes:
         is_capturable: Whether a CUDA graph can hold a step. It cannot if the host must read a
             value in the middle of one.
+        needs_logits_rows: Whether an operation reads `batch.logits_rows`.
         encoder_stages: The encoder's tapes, if the model has one. They work on one input at a time.
         encoder_features: The encoder's input, as [frames, channels]. Set it before the first stage.
         cross_slot_mapping: Where the encoder's output goes in the cross-attention caches. Set it
@@ -46,15 +61,17 @@ class TorchGraphBuilder:
     def __init__(self, config: EngineConfig) -> None:
         self.device, self.dtype = torch.device(config.device), getattr(torch, config.precision)
         self._max_model_len = config.max_model_len
-        self._loader = WeightLoader(config.checkpoint)
-        self._weights: dict[tuple[LinearSpec, int], LinearMethod] = {}
-        self._cos_sin: dict[RopeSpec, Handle] = {}
-        self.kv_cache = KVCache(config.num_blocks)
+        self._weights = DeviceWeights(WeightLoader(config.checkpoint), self.device, self.dtype)
+        self._cos_sin: dict[tuple[RopeSpec, bool], Handle] = {}
+        self.kv_cache = KVCache(config.count_pool_blocks)
+        self.attention_layers: list[attention.AttentionLayer] = []
+        self.recurrent_layers: list[RecurrentLayer] = []
         self.layer_caches: dict[AttentionSpec, LayerKVCache] = {}
         self.encoder_stages: list[Tape] = []
         self.encoder_features, self.num_encoder_positions = Handle(), 0
         self.decode_attention: attention.DecodeAttention = attention.reference_decode_attention
-        self.queries_per_kv = 1
+        self.recurrent_kernel: RecurrentKernel = reference_recurrence
+        self.needs_logits_rows = False
         self.is_capturable = True
         self.tape = self._current_tape = Tape()  # an encoder records on tapes of its own
         self._is_recording_encoder = False
@@ -66,88 +83,62 @@ class TorchGraphBuilder:
         assert output is not None
         return output
 
-    def _to_device(self, array: NDArray[Any], name: str) -> Tensor:
-        if array.dtype.name == "bfloat16":  # PyTorch does not recognize NumPy's bfloat16
-            stored = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        else:
-            stored = torch.from_numpy(array.astype(np.float32) if array.itemsize > 4 else array)
-        tensor = stored.to(self.device, self.dtype)
-        if all(extreme.isfinite() for extreme in tensor.aminmax()):
-            return tensor
-        if not stored.isfinite().all():
-            raise self._loader.non_finite_error(name)
-        raise InputError(
-            f"The weights of {name} overflow float16. Use --precision bfloat16 or float32.",
-            code="precision_overflow",
-        )
-
-    def _load_weight(self, spec: LinearSpec, expert: int = 0) -> LinearMethod:
-        key = self._loader.resolve_tie(spec), expert
-        if key not in self._weights:
-            weight = self._to_device(self._loader.read_weight(*key), spec.name)
-            self._weights[key] = UnquantizedMethod(weight)
-        return self._weights[key]
-
-    def _load_linear(self, spec: LinearSpec, expert: int = 0) -> Callable[[Tensor], Tensor]:
-        stored_bias = self._loader.read_bias(spec)
-        bias = None if stored_bias is None else self._to_device(stored_bias, spec.name)
-        weight, activate = self._load_weight(spec, expert), ACTIVATIONS[spec.activation]
-        return lambda x: activate(weight.apply(x, bias))
-
     def _record(self, function: Callable[..., Tensor | None], *inputs: Handle) -> Handle:
         return self._current_tape.record(function, *inputs)
 
     def _record_with_residual(
-        self, function: Callable[[Tensor], Tensor], x: Handle, residual: Handle | None
+        self, function: Callable[..., Tensor], *inputs: Handle, residual: Handle | None
     ) -> Handle:
+        """Record `function`, whose result must be a new tensor, and add `residual` to that."""
         if residual is None:
-            return self._record(function, x)
-        return self._record(lambda x, residual: function(x).add_(residual), x, residual)
+            return self._record(function, *inputs)
+        return self._record(lambda residual, *xs: function(*xs).add_(residual), residual, *inputs)
+
+    def _find_rows(self, x: Handle) -> Callable[[], DeviceBatch]:
+        """Return a function that gives the positions and block tables of the rows that `x` has."""
+
+        def find_logits_rows() -> DeviceBatch:
+            assert self.batch.logits_rows
+            return self.batch.logits_rows
+
+        self.needs_logits_rows |= x.has_logits_rows
+        return find_logits_rows if x.has_logits_rows else lambda: self.batch
 
     def embed(self, spec: LinearSpec) -> Handle:
-        weight = self._load_weight(spec)
+        weight = self._weights.load_matrix(spec)
         return self._record(lambda: weight.embed(self.batch.input_ids))
 
     def add_embeddings(self, x: Handle, spec: EmbeddingSpec) -> Handle:
-        table = self._to_device(self._loader.read_embeddings(spec), spec.name)
+        table = self._weights.load_embeddings(spec)
         if spec.index == "token_type":
             return self._record(lambda x: x.add_(table[0]), x)
         if self._is_recording_encoder:  # it has a row for every position
             return self._record(lambda x: x.add_(table), x)
-        return self._record(lambda x: x.add_(table.index_select(0, self.batch.positions)), x)
+        rows = self._find_rows(x)
+        return self._record(lambda x: x.add_(table.index_select(0, rows().positions)), x)
 
     def linear(self, x: Handle, spec: LinearSpec, residual: Handle | None = None) -> Handle:
-        return self._record_with_residual(self._load_linear(spec), x, residual)
+        if spec.min_bits < 32 or self.dtype == torch.float32:
+            return self._record_with_residual(self._weights.load_linear(spec), x, residual=residual)
+        # This is a router, whose 16-bit logits would often tie, or be in the wrong order.
+        layer = self._weights.load_linear(spec, dtype=torch.float32)
+        unrounded = self._record_with_residual(lambda x: layer(x.float()), x, residual=residual)
+        rounded = self._record(lambda x: x.to(self.dtype), unrounded)
+        rounded.unrounded = unrounded
+        return rounded
+
+    def linear_per_head(self, x: Handle, spec: LinearSpec) -> Handle:
+        return self._record(self._weights.load_linear_per_head(spec), x)
 
     def fused_moe(
-        self, x: Handle, router_logits: Handle, spec: MoESpec, residual: Handle
+        self, x: Handle, router_logits: Handle, spec: MoESpec, residual: Handle | None = None
     ) -> Handle:
-        experts = [
-            (self._load_linear(spec.gate_up_proj, index), self._load_linear(spec.down_proj, index))
-            for index in range(spec.down_proj.num_experts)
-        ]
-
-        def fused_moe(x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
-            weights, expert_ids = router_logits.float().softmax(1).topk(spec.top_k)
-            if spec.renormalize:
-                weights = weights / weights.sum(1, keepdim=True)
-            # Sort the (token, choice) pairs by expert, so that each expert runs once.
-            order = expert_ids.flatten().argsort()
-            counts = expert_ids.flatten().bincount(minlength=len(experts)).tolist()
-            outputs = x.new_empty(len(order), x.shape[1])
-            for (gate_up, down), pairs in zip(experts, order.split(counts), strict=True):
-                if len(pairs):
-                    outputs[pairs] = down(gate_up(x[pairs // spec.top_k]))
-            weighted: Tensor = outputs.unflatten(0, (len(x), spec.top_k)) * weights[:, :, None]
-            return residual + weighted.sum(1).to(x.dtype)
-
-        self.is_capturable = False  # because of `tolist`
-        return self._record(fused_moe, x, router_logits, residual)
+        self.is_capturable = False
+        experts, logits = MixtureOfExperts(spec, self._weights), router_logits.unrounded
+        return self._record_with_residual(experts, x, logits or router_logits, residual=residual)
 
     def norm(self, x: Handle, spec: NormSpec, residual: Handle | None = None) -> Handle:
-        stored_weight, stored_bias = self._loader.read_norm(spec)
-        weight = self._to_device(stored_weight, spec.name)
-        bias = None if stored_bias is None else self._to_device(stored_bias, spec.name)
+        weight, bias = self._weights.load_norm(spec)
 
         def norm(x: Tensor) -> Tensor:
             groups = x.unflatten(1, (x.shape[1] // spec.size, spec.size))
@@ -155,7 +146,39 @@ class TorchGraphBuilder:
                 return functional.rms_norm(groups, weight.shape, weight, spec.eps).flatten(1)
             return functional.layer_norm(groups, weight.shape, weight, bias, spec.eps).flatten(1)
 
-        return self._record_with_residual(norm, x, residual)
+        return self._record_with_residual(norm, x, residual=residual)
+
+    def multiply(
+        self,
+        x: Handle,
+        gate: Handle,
+        activation: Activation = Activation.NONE,
+        residual: Handle | None = None,
+    ) -> Handle:
+        activate = ACTIVATIONS[activation]
+        return self._record_with_residual(lambda x, g: x * activate(g), x, gate, residual=residual)
+
+    def scale(
+        self, x: Handle, factor: float | ParameterSpec, residual: Handle | None = None
+    ) -> Handle:
+        if isinstance(factor, ParameterSpec):
+            factors = self._weights.load_parameter(factor, self.dtype).flatten()
+            return self._record_with_residual(lambda x: x * factors, x, residual=residual)
+        if residual is None:
+            return self._record(lambda x: x * factor, x)
+        return self._record(lambda x, residual: residual.add(x, alpha=factor), x, residual)
+
+    def softcap(self, x: Handle, cap: float) -> Handle:
+        return self._record(lambda x: x.div_(cap).tanh_().mul_(cap), x)
+
+    def take_columns(self, inputs: Sequence[Handle], columns: Sequence[int]) -> Handle:
+        indices = torch.tensor(list(columns), device=self.device)
+
+        def take_columns(*inputs: Tensor) -> Tensor:
+            joined = torch.cat(inputs, 1) if len(inputs) > 1 else inputs[0]
+            return joined.index_select(1, indices)
+
+        return self._record(take_columns, *inputs)
 
     def split(self, x: Handle, widths: Sequence[int]) -> list[Handle]:
         def select_columns(start: int, end: int) -> Handle:
@@ -165,48 +188,30 @@ class TorchGraphBuilder:
         return [select_columns(end - width, end) for width, end in zip(widths, ends, strict=True)]
 
     def apply_rope(self, x: Handle, spec: RopeSpec) -> Handle:
-        size, head_size = spec.rotary_size, spec.head_size
-
-        def apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
-            heads = x.unflatten(1, (-1, head_size))
-            rotated: Tensor = heads[:, :, :size]
-            rotated = (rotated * cos_sin[0]).addcmul_(rotated.roll(size // 2, 2), cos_sin[1])
-            if size < head_size:
-                rotated = torch.cat([rotated, heads[:, :, size:]], 2)
-            return rotated.flatten(1)
-
-        if spec not in self._cos_sin:
-            self._cos_sin[spec] = self._record_cos_sin(spec)
-        return self._record(apply_rope, x, self._cos_sin[spec])
-
-    def _record_cos_sin(self, spec: RopeSpec) -> Handle:
-        frequencies, scale = spec.compute_frequencies(self._max_model_len)
-        half = torch.tensor(frequencies, dtype=torch.float32, device=self.device)
-        # A head's first half is rotated by minus the sine, so one product serves both halves.
-        signed = torch.cat([-half, half])
-
-        def compute_cos_sin() -> Tensor:
-            angles = self.batch.positions[:, None, None] * signed
-            return (torch.stack([angles.cos(), angles.sin()]) * scale).to(self.dtype)
-
-        return self._record(compute_cos_sin)
+        key, rows = (spec, x.has_logits_rows), self._find_rows(x)
+        if key not in self._cos_sin:
+            embedding = rope.RotaryEmbedding(spec, self._max_model_len, self.device, self.dtype)
+            self._cos_sin[key] = self._record(lambda: embedding.compute_cos_sin(rows().positions))
+        return self._record(partial(rope.apply_rope, spec), x, self._cos_sin[key])
 
     def select_logits_rows(self, x: Handle) -> Handle:
-        return self._record(lambda x: x.index_select(0, self.batch.logits_indices), x)
+        selected = self._record(lambda x: x.index_select(0, self.batch.logits_indices), x)
+        selected.has_logits_rows = True
+        return selected
 
-    def write_kv(self, spec: AttentionSpec, key: Handle, value: Handle) -> None:
+    def write_kv(self, spec: AttentionSpec, key: Handle, value: Handle | None) -> None:
         """Add the layer to `kv_cache`, which allocates it later, and record the write to it."""
         pool: Pool = "cross" if spec.kind == "cross" else KVCacheSpec(spec.sliding_window)
-        shape = CacheShape(pool, spec.num_kv_heads, spec.head_size)
+        shape = CacheShape(pool, spec.num_kv_heads, spec.head_size, spec.latent_size)
         self.layer_caches[spec] = cache = self.kv_cache.add_layer(shape)
 
-        def write(key: Tensor, value: Tensor) -> None:
+        def write(*key_and_value: Tensor) -> None:
             if pool == "cross":
-                cache.write(self.cross_slot_mapping, key, value)
+                cache.write(self.cross_slot_mapping, *key_and_value)
             else:
-                cache.write(self.batch.attention_metadata[pool].slot_mapping, key, value)
+                cache.write(self.batch.attention_metadata[pool].slot_mapping, *key_and_value)
 
-        self._record(write, key, value)
+        self._record(write, *([key, value] if value else [key]))
 
     def attention(
         self, spec: AttentionSpec, query: Handle, key: Any = None, value: Any = None
@@ -220,15 +225,41 @@ class TorchGraphBuilder:
 
         def attend_to_cache(query: Tensor) -> Tensor:
             heads, kernel = query.unflatten(1, (-1, spec.head_size)), self.decode_attention
-            metadata = self.batch.attention_metadata[cache.shape.pool]
-            return attention.paged_attention(heads, cache, metadata, spec.scale, kernel).flatten(1)
+            metadata = rows().attention_metadata[layer.cache.shape.pool]
+            return attention.paged_attention(heads, layer, metadata, kernel).flatten(1)
 
         if spec.kind == "bidirectional":
             return self._record(attend_bidirectionally, query, key, value)
         if key is not None:
             self.write_kv(spec, key, value)
-        cache, self.queries_per_kv = self.layer_caches[spec], spec.num_heads // spec.num_kv_heads
+        sinks = self._weights.load_parameter(spec.sinks).flatten() if spec.sinks else None
+        layer = attention.AttentionLayer(self.layer_caches[spec], spec.num_heads, spec.scale, sinks)
+        self.attention_layers.append(layer)
+        rows = self._find_rows(query)
         return self._record(attend_to_cache, query)
+
+    def causal_conv1d(self, x: Handle, spec: CausalConvSpec) -> Handle:
+        return self._record_recurrence(spec, x)
+
+    def gated_delta_rule(
+        self, spec: DeltaRuleSpec, query: Handle, key: Handle, value: Handle, a: Handle, b: Handle
+    ) -> Handle:
+        return self._record_recurrence(spec, query, key, value, a, b)
+
+    def selective_scan(
+        self, spec: SelectiveScanSpec, x: Handle, b: Handle, c: Handle, dt: Handle
+    ) -> Handle:
+        return self._record_recurrence(spec, x, b, c, dt)
+
+    def _record_recurrence(self, spec: RecurrentSpec, *inputs: Handle) -> Handle:
+        layer = RecurrentLayer.load(spec, self._weights)
+        self.recurrent_layers.append(layer)
+
+        def run_layer(*inputs: Tensor) -> Tensor:
+            assert self.batch.state_metadata, "A batch for a recurrent model needs state runs."
+            return self.recurrent_kernel(layer, self.batch.state_metadata, inputs)
+
+        return self._record(run_layer, *inputs)
 
     def begin_encoder(self, num_frames: int, num_channels: int, num_positions: int) -> Handle:
         self.num_encoder_positions, self._is_recording_encoder = num_positions, True

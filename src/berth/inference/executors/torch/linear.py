@@ -35,14 +35,25 @@ class UnquantizedMethod:
 
 
 def _apply_gate(function: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=1)
+    gate, up = gate_up.chunk(2, dim=-1)
     return function(gate).mul_(up)
+
+
+def _swiglu_oai(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    gate = gate.clamp(max=7)
+    return (1.702 * gate).sigmoid_().mul_(gate).mul_(up.clamp(-7, 7).add_(1))
 
 
 _gelu_tanh = partial(functional.gelu, approximate="tanh")
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
     Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: _gelu_tanh,
+    Activation.SILU: functional.silu,
+    Activation.SIGMOID: Tensor.sigmoid,
+    Activation.RELU_SQUARED: lambda x: x.relu().square_(),
     Activation.SILU_AND_MUL: partial(_apply_gate, functional.silu),
     Activation.GELU_TANH_AND_MUL: partial(_apply_gate, _gelu_tanh),
+    Activation.SWIGLU_OAI: _swiglu_oai,
 }

@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 
 from berth.inference.executor_interface import NO_BLOCK, ForwardBatch, KVCacheMetadata, KVCacheSpec
-from berth.inference.executors.torch.attention import DecodeAttention, reference_decode_attention
+from berth.inference.executors.torch.attention import (
+    AttentionLayer,
+    DecodeAttention,
+    reference_decode_attention,
+)
 from berth.inference.executors.torch.batch import BatchPacker
-from berth.inference.executors.torch.kv_cache import CacheShape, KVCache
+from berth.inference.executors.torch.kv_cache import KVCache
 from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
 logger = logging.getLogger(__name__)
@@ -63,26 +67,26 @@ def make_decode_batch(
 
 def check_decode_attention(
     decode_attention: DecodeAttention,
-    shape: CacheShape,
-    queries_per_kv: int,
+    model_layer: AttentionLayer,
     max_group_size: int,
-    like: Tensor,
     requests: Sequence[BeamRequest] = _DEFAULT_REQUESTS,
 ) -> None:
-    """Compare a kernel with the reference on random data, with the dtype and device of `like`."""
+    """Compare a kernel with the reference, on random data in the shapes and type of a layer."""
+    shape, like, num_heads = model_layer.cache.shape, model_layer.cache.keys, model_layer.num_heads
     spec = KVCacheSpec() if shape.pool == "cross" else shape.pool
     batch, num_blocks = make_decode_batch(spec, requests)
-    num_rows, kv_cache = len(batch.input_ids), KVCache(num_blocks)
+    num_rows, kv_cache = len(batch.input_ids), KVCache(lambda _: num_blocks)
     cache = kv_cache.add_layer(shape._replace(pool=spec))
     kv_cache.allocate(like.dtype, like.device)
     cache.keys.normal_()
     cache.values.normal_()
+    sinks = None if model_layer.sinks is None else torch.randn_like(model_layer.sinks)
+    layer = AttentionLayer(cache, num_heads, shape.head_size**-0.5, sinks)
     packer = BatchPacker(like.device, kv_cache, num_rows, num_blocks, max_group_size)
     metadata = packer.pack(batch).attention_metadata[spec]
     # As in a model, the queries are a part of each row of a wider tensor.
-    num_heads = shape.num_kv_heads * queries_per_kv
     queries = like.new_empty(num_rows, 2, num_heads, shape.head_size).normal_()[:, 0]
-    actual, expected = like.new_zeros(2, *queries.shape)
-    decode_attention(actual, queries, cache, metadata, shape.head_size**-0.5)
-    reference_decode_attention(expected, queries, cache, metadata, shape.head_size**-0.5)
+    actual, expected = like.new_zeros(2, num_rows, num_heads, shape.value_size)
+    decode_attention(actual, queries, layer, metadata)
+    reference_decode_attention(expected, queries, layer, metadata)
     require_close(actual, expected)

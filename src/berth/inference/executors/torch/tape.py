@@ -9,10 +9,17 @@ from torch import Tensor
 
 @dataclass(eq=False)
 class Handle:
-    """Holds an activation from the call that computes it until the last call that reads it."""
+    """Holds an activation from the call that computes it until the last call that reads it.
+
+    Attributes:
+        has_logits_rows: Whether it has a row only for each token that needs logits.
+        unrounded: The float32 activation that this one was rounded from, if there is one.
+    """
 
     value: Tensor | None = None
     last_reader: "_Call | None" = None
+    has_logits_rows: bool = False
+    unrounded: "Handle | None" = None
 
 
 class _Call(NamedTuple):
@@ -28,11 +35,12 @@ class Tape:
         self._calls: list[_Call] = []
 
     def record(self, function: Callable[..., Tensor | None], *inputs: Handle) -> Handle:
-        call = _Call(function, inputs, Handle())
+        output = Handle(has_logits_rows=any(handle.has_logits_rows for handle in inputs))
+        call = _Call(function, inputs, output)
         for handle in inputs:
             handle.last_reader = call
         self._calls.append(call)
-        return call.output
+        return output
 
     def play(self) -> None:
         for call in self._calls:

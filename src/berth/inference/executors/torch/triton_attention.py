@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from berth.inference.executors.torch.attention import AttentionLayer
 from berth.inference.executors.torch.batch import AttentionMetadata
-from berth.inference.executors.torch.kv_cache import LayerKVCache
 from berth.protocol.engine_limits import BLOCK_SIZE
 
 _TARGET_NUM_PROGRAMS = 1024  # enough to saturate a large GPU's memory bandwidth
@@ -150,11 +150,11 @@ def decode_attention(
     max_group_size: int,
     out: Tensor,
     queries: Tensor,
-    cache: LayerKVCache,
+    layer: AttentionLayer,
     metadata: AttentionMetadata,
-    scale: float,
 ) -> None:
     """Launch both kernels. Neither launch depends on a tensor's values, so both can be captured."""
+    cache, scale = layer.cache, layer.scale
     num_groups, (_, num_kv_heads, head_size) = len(metadata.decode_groups), cache.keys.shape
     constants, tile_size = choose_tiling(
         queries.shape[1] // num_kv_heads, head_size, max_group_size, queries.element_size()

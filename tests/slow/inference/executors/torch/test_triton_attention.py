@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from berth.inference.executor_interface import KVCacheSpec
+from berth.inference.executors.torch.attention import AttentionLayer
 from berth.inference.executors.torch.batch import BatchPacker
-from berth.inference.executors.torch.kv_cache import CacheShape, KVCache
+from berth.inference.executors.torch.kv_cache import CacheShape, KVCache, LayerKVCache
 from berth.inference.executors.torch.self_check import check_decode_attention, make_decode_batch
 from tests.support.engines import DEVICE
 
@@ -56,7 +57,8 @@ def _few_splits(monkeypatch):
 def assert_matches_reference(shape, queries_per_kv, requests, dtype=torch.float32, group_size=8):
     kernel = partial(kernels.decode_attention, group_size)
     like = torch.empty(0, dtype=dtype, device=DEVICE)
-    check_decode_attention(kernel, shape, queries_per_kv, group_size, like, requests)
+    layer = AttentionLayer(LayerKVCache(shape, like, like), shape.num_kv_heads * queries_per_kv, 1)
+    check_decode_attention(kernel, layer, group_size, requests)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -80,7 +82,7 @@ def test_grouped_query_heads_match_the_reference(queries_per_kv, group_size):
 
 def test_beams_are_grouped_with_the_tokens_that_they_share():
     batch, num_blocks = make_decode_batch(KVCacheSpec(), RAGGED)
-    kv_cache = KVCache(num_blocks)
+    kv_cache = KVCache(lambda _: num_blocks)
     kv_cache.add_layer(CacheShape(KVCacheSpec(), 1, 16))
     packed = BatchPacker(torch.device("cpu"), kv_cache, 32, num_blocks, 8).pack(batch)
     assert packed.attention_metadata[KVCacheSpec()].decode_groups.tolist() == [
