@@ -248,8 +248,14 @@ class GgufArchitecture(ABC):
             for (module, rows), letter in zip(modules.items(), "qkv", strict=True):
                 self.map_module(module, f"{block}.attn_{letter}", rows, width, bias=bias)
             return
+        self.map_stack(f"{block}.attn_qkv", modules, width, bias=bias)
+
+    def map_stack(
+        self, gguf_name: str, modules: Mapping[str, int], width: int, *, bias: bool = False
+    ) -> None:
+        """Map modules whose rows follow one another in one tensor."""
         for part, row_shape in [("weight", (width,)), ("bias", ())][: 1 + bias]:
-            name, first_row = f"{block}.attn_qkv.{part}", 0
+            name, first_row = f"{gguf_name}.{part}", 0
             stack = self.contents.take_tensor(name, sum(modules.values()), *row_shape)
             for module, rows in modules.items():
                 self.tensors[f"{module}.{part}"] = stack.select(first_row, (rows, *row_shape))

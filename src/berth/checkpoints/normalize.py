@@ -18,6 +18,11 @@ _MISTRAL = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embe
 _QWEN = {"use_sliding_window": False, "max_position_embeddings": 32768}
 _QWEN_WINDOW = {"sliding_window": 4096, "max_window_layers": 28}
 _QWEN_HYBRID = {"full_attention_interval": 4, "attn_output_gate": True, "head_dim": 256}
+_QWEN_HYBRID |= {"partial_rotary_factor": 0.25, "linear_conv_kernel_dim": 4}
+_QWEN_HYBRID |= {"linear_num_key_heads": 16, "linear_key_head_dim": 128}
+_QWEN_HYBRID |= {"linear_num_value_heads": 32, "linear_value_head_dim": 128}
+_QWEN_HYBRID_MOE = _QWEN_HYBRID | {"num_key_value_heads": 2, "intermediate_size": 5632}
+_QWEN_HYBRID_MOE |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 _LFM2 = _TIED | {"num_key_value_heads": 8, "max_position_embeddings": 128000, "conv_L_cache": 3}
 _GPT_OSS = {"sliding_window": 128, "sliding_window_pattern": 2, "max_position_embeddings": 131072}
 _GPT_OSS |= {"head_dim": 64, "num_key_value_heads": 8}
@@ -31,11 +36,14 @@ _FAMILY_DEFAULTS: dict[str, Json] = {
     "lfm2": _LFM2,
     "lfm2_moe": _LFM2 | {"num_dense_layers": 2},
     "mistral": _MISTRAL,
+    "mixtral": _MISTRAL | {"sliding_window": None, "num_local_experts": 8},
     "phi3": {"max_position_embeddings": 4096},
     "qwen2": _QWEN_WINDOW,
     "qwen3": _QWEN_WINDOW | {"head_dim": 128},
     "qwen3_moe": _QWEN_WINDOW | {"num_key_value_heads": 4, "intermediate_size": 6144},
-    **dict.fromkeys(["qwen3_next", "qwen3_5", "qwen3_5_moe"], _QWEN_HYBRID),
+    "qwen3_5": _QWEN_HYBRID | {"num_key_value_heads": 4},
+    "qwen3_5_moe": _QWEN_HYBRID_MOE | {"num_experts": 256, "num_experts_per_tok": 8},
+    "qwen3_next": _QWEN_HYBRID_MOE | {"num_experts": 512, "num_experts_per_tok": 10},
     **dict.fromkeys(["gemma4", "cohere", "gpt2", "gpt_bigcode", "opt", "bloom", "falcon"], _TIED),
     "starcoder2": _TIED,
 }
@@ -47,7 +55,7 @@ _ALWAYS_SLIDING = {"use_sliding_window": True, "max_window_layers": 0}
 _FAMILY_OVERRIDES: dict[str, Json] = {
     "llama": {"sliding_window": None},
     "qwen3_moe": {"max_window_layers": 0},
-    **dict.fromkeys(["mistral", "phi3", "gemma3"], _ALWAYS_SLIDING),
+    **dict.fromkeys(["mistral", "mixtral", "phi3", "gemma3"], _ALWAYS_SLIDING),
 }
 _INHERITED_KEYS = ("model_type", "dtype", "torch_dtype", "tie_word_embeddings", "vocab_size")
 

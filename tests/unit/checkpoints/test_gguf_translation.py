@@ -47,7 +47,7 @@ def test_keys_that_change_nothing_are_accepted(open_tiny, keys):
 @pytest.mark.parametrize(
     ("keys", "tensors", "reason"),
     [
-        ({"expert_count": 8}, {}, "it sets llama.expert_count to 8"),
+        ({"expert_count": 8, "expert_used_count": 2}, {}, "no tensor blk.0.ffn_gate_inp.weight"),
         ({"embedding_scale": 12.0}, {}, "it sets llama.embedding_scale to 12.0"),
         ({"attention.scale": 0.0}, {}, "llama.attention.scale"),
         ({"attention.sliding_window": 16}, {}, "llama.attention.sliding_window"),

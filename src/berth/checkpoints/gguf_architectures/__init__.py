@@ -4,7 +4,7 @@ Each undoes what llama.cpp's converter does to its family. It also supplies the 
 converter does not write, because llama.cpp has them in its code.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 
 from berth.checkpoints.gguf_header import GgufHeader
@@ -15,18 +15,21 @@ from berth.checkpoints.gguf_translation import (
     UnsupportedGguf,
 )
 
-# Each value of `general.architecture`, and its class in this package.
+# Each value of `general.architecture`, and what makes its definition, which is usually a class.
 ARCHITECTURES = {
     "bert": "bert:Bert",
     "gemma3": "gemma3:Gemma3",
     "gpt-oss": "gpt_oss:GptOss",
     "lfm2": "lfm2:Lfm2",
     "lfm2moe": "lfm2:Lfm2Moe",
-    "llama": "llama:Llama",
+    "llama": "llama:define_llama",
     "phi3": "phi3:Phi3",
     "qwen2": "qwen:Qwen2",
     "qwen3": "qwen:Qwen3",
+    "qwen35": "qwen3_5:Qwen35",
+    "qwen35moe": "qwen3_5:Qwen35Moe",
     "qwen3moe": "qwen:Qwen3Moe",
+    "qwen3next": "qwen3_5:Qwen3Next",
     "smollm3": "llama:SmolLM3",
 }
 
@@ -37,5 +40,7 @@ def translate(shards: Sequence[GgufHeader]) -> GgufTranslation:
     if not (class_name := ARCHITECTURES.get(contents.architecture)):
         name, known = contents.architecture[:80], ", ".join(ARCHITECTURES)
         raise UnsupportedGguf(f"its architecture is {name!r}, not one of {known}")
-    definition: type[GgufArchitecture] = resolve_name(f"{__name__}.{class_name}")
+    definition: Callable[[GgufContents], GgufArchitecture] = resolve_name(
+        f"{__name__}.{class_name}"
+    )
     return definition(contents).translate()

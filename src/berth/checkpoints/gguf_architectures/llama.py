@@ -13,8 +13,42 @@ class Llama(Decoder):
 
     def __init__(self, contents: GgufContents) -> None:
         super().__init__(contents)
-        contents.expect("expert_count", 0)  # Mixtral has this architecture too.
         self.has_mlp_bias = contents.has_tensor("blk.0.ffn_down.bias")
+
+
+class Mixtral(Decoder):
+    """Mixtral, which has the `llama` architecture with experts."""
+
+    model_type = "mixtral"
+    interleaves_qk = True
+
+    def __init__(self, contents: GgufContents) -> None:
+        super().__init__(contents)
+        self.num_experts = contents.take_int("expert_count")
+        self.has_qkv_bias = self.has_output_bias = False
+
+    def read_config(self) -> Json:
+        return super().read_config() | {
+            "num_local_experts": self.num_experts,
+            "num_experts_per_tok": self.contents.take_int("expert_used_count"),
+        }
+
+    def map_mlp(self, mlp: str, block: str) -> None:
+        """Map the experts. The oldest files have separate tensors for each."""
+        self.map_module(f"{mlp}.gate", f"{block}.ffn_gate_inp", self.num_experts, self.hidden_size)
+        if not self.contents.has_tensor(f"{block}.ffn_down.0.weight"):
+            self.map_experts(f"{mlp}.experts", block, self.num_experts, self.mlp_width)
+            return
+        up = (self.mlp_width, self.hidden_size)
+        for index in range(self.num_experts):
+            for part, shape in (("gate", up), ("up", up), ("down", up[::-1])):
+                module, name = f"{mlp}.experts.{index}.{part}_proj", f"{block}.ffn_{part}.{index}"
+                self.map_module(module, name, *shape)
+
+
+def define_llama(contents: GgufContents) -> Decoder:
+    """Choose between the two families that have the `llama` architecture."""
+    return Mixtral(contents) if contents.take_int("expert_count", 0) else Llama(contents)
 
 
 class SmolLM3(Llama):

@@ -26,6 +26,7 @@ class Qwen3Moe(Qwen3):
     """Qwen3's mixtures of experts. llama.cpp always renormalizes the chosen experts' weights."""
 
     model_type = "qwen3_moe"
+    shared_width = 0  # It has no shared expert.
 
     def __init__(self, contents: GgufContents) -> None:
         super().__init__(contents)
@@ -38,7 +39,7 @@ class Qwen3Moe(Qwen3):
         return self.contents.has_tensor(f"{block}.ffn_gate_inp.weight")
 
     def read_config(self) -> Json:
-        self.contents.expect("expert_shared_feed_forward_length", 0)
+        self.contents.expect("expert_shared_feed_forward_length", self.shared_width)
         layers = range(self.num_layers)
         return super().read_config() | {
             "num_experts": self.num_experts,
@@ -53,7 +54,4 @@ class Qwen3Moe(Qwen3):
             super().map_mlp(mlp, block)
             return
         self.map_module(f"{mlp}.gate", f"{block}.ffn_gate_inp", self.num_experts, self.hidden_size)
-        up = (self.expert_width, self.hidden_size)
-        for part, shape in (("gate", up), ("up", up), ("down", up[::-1])):
-            module, name = f"{mlp}.experts.*.{part}_proj", f"{block}.ffn_{part}_exps"
-            self.map_module(module, name, self.num_experts, *shape)
+        self.map_experts(f"{mlp}.experts", block, self.num_experts, self.expert_width)
