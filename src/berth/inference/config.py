@@ -28,6 +28,8 @@ class EngineConfig:
         speculation: Whether to use n-gram speculative decoding, where the executor allows it.
         num_state_slots: How many recurrent states a hybrid model keeps, in use or saved.
         window_cache_tokens: The capacity of each sliding window's pool, if not `kv_cache_tokens`.
+        max_num_seqs: The most sequences that run at once. State slots beyond these always remain
+            for saved states.
     """
 
     checkpoint: Checkpoint
@@ -42,6 +44,7 @@ class EngineConfig:
     speculation: bool = True
     num_state_slots: int = 32
     window_cache_tokens: int | None = None
+    max_num_seqs: int = engine_limits.MAX_NUM_SEQS
 
     @property
     def num_blocks(self) -> int:
