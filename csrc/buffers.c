@@ -13,7 +13,7 @@ bool require(bool condition, const char *message) {
 }
 
 bool require_head_size(int head_size) {
-    return require(head_size > 0 && head_size <= MAX_HEAD_SIZE, "head size must be 1 to 256");
+    return require(head_size > 0 && head_size <= MAX_HEAD_SIZE, "head size must be 1 to 576");
 }
 
 static const Py_buffer *acquire_buffer(BufferSet *buffers, PyObject *object, const char *name,
@@ -128,8 +128,9 @@ KVCache acquire_cache(BufferSet *buffers, PyObject *object, int head_size) {
     const Py_buffer *view = acquire_buffer(buffers, object, "cache", "ef", 4, WRITE, true);
     if (!view || !require_head_size(head_size)) return (KVCache){0};
     KVCache cache = {view->buf, (int)view->shape[0], (int)view->shape[1],
-                     head_size, pad_head(head_size), view->itemsize == 2};
-    require(cache.num_heads > 0 && cache.num_blocks > 0 && view->shape[2] == 2 &&
+                     head_size, pad_head(head_size), view->itemsize == 2,
+                     view->shape[2] == 1};
+    require(cache.num_heads > 0 && cache.num_blocks > 0 && view->shape[2] == 2 - cache.is_latent &&
                 view->shape[3] == BLOCK_SIZE * cache.padded_head,
             "the cache's shape does not match the head size");
     return cache;

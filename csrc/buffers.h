@@ -41,7 +41,8 @@ const char *acquire_bytes(BufferSet *, PyObject *, const char *name, size_t *siz
  * and its scheme. */
 PackedMatrix acquire_matrix(BufferSet *, PyObject *, int num_inputs, Access);
 
-/* Acquires a float16 or float32 array [heads][blocks][2][BLOCK_SIZE * padded head]. */
+/* Acquires a float16 or float32 array [heads][blocks][2][BLOCK_SIZE * padded head]. A latent
+ * cache has 1 in place of 2. */
 KVCache acquire_cache(BufferSet *, PyObject *, int head_size);
 
 void release_buffers(BufferSet *);

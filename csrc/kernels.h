@@ -11,7 +11,7 @@
 
 #define BLOCK_SIZE 16 /* tokens in a block of the KV cache */
 #define HEAD_ALIGN 16 /* the KV cache pads each head to a multiple of this */
-#define MAX_HEAD_SIZE 256
+#define MAX_HEAD_SIZE 576
 
 static inline int ceil_div(int value, int step) { return (value + step - 1) / step; }
 static inline int min_int(int a, int b) { return a < b ? a : b; }
@@ -28,26 +28,46 @@ typedef struct {
 static inline float *row_at(Rows x, int row) { return x.data + row * x.stride; }
 
 /* One layer's paged KV cache is [heads][blocks]. Each block holds its keys as
- * [padded head][BLOCK_SIZE], and then its values as [BLOCK_SIZE][padded head]. */
+ * [padded head][BLOCK_SIZE], and then its values as [BLOCK_SIZE][padded head]. A latent cache has
+ * only the second array, whose rows serve as both keys and values. */
 typedef struct {
     char *data;
     int num_heads, num_blocks, head_size, padded_head;
     bool is_float16; /* otherwise the values are float32 */
+    bool is_latent;
 } KVCache;
 
-static inline size_t keys_bytes(const KVCache *cache) {
+static inline size_t values_bytes(const KVCache *cache) {
     return (size_t)cache->padded_head * BLOCK_SIZE * (cache->is_float16 ? 2 : 4);
 }
 
-static inline char *keys_at(const KVCache *cache, int head, int block) {
-    return cache->data + ((size_t)head * cache->num_blocks + block) * 2 * keys_bytes(cache);
+static inline size_t keys_bytes(const KVCache *cache) {
+    return cache->is_latent ? 0 : values_bytes(cache);
 }
 
-typedef enum { NO_ACTIVATION, SILU_AND_MUL, GELU, GELU_TANH_AND_MUL } Activation;
-
-static inline bool is_gated(Activation activation) {
-    return activation == SILU_AND_MUL || activation == GELU_TANH_AND_MUL;
+static inline size_t block_bytes(const KVCache *cache) {
+    return keys_bytes(cache) + values_bytes(cache);
 }
+
+static inline char *block_at(const KVCache *cache, int head, int block) {
+    return cache->data + ((size_t)head * cache->num_blocks + block) * block_bytes(cache);
+}
+
+/* `Activation` in models/layers.py defines these. */
+typedef enum {
+    NO_ACTIVATION,
+    GELU,
+    GELU_TANH,
+    SILU,
+    SIGMOID,
+    RELU_SQUARED,
+    SILU_AND_MUL,
+    GELU_TANH_AND_MUL,
+    SWIGLU_OAI,
+    NUM_ACTIVATIONS
+} Activation;
+
+static inline bool is_gated(Activation activation) { return activation >= SILU_AND_MUL; }
 
 /* out = activation(x @ matrix.T + bias) + residual. A gated activation multiplies its result by
  * x @ up.T + up's bias. Rows of x may overlap, as the patches of a convolution do. */
@@ -70,6 +90,39 @@ static inline size_t linear_scratch_bytes(const LinearOp *op, int num_rows) {
     return input_bytes(&op->matrix, num_rows) + input_bytes(&op->up, num_rows);
 }
 
+#define BAND_ROWS 72 /* the most input rows that one task multiplies */
+
+/* Where one row of a grouped product comes from and goes to. */
+typedef struct {
+    float *out, *x;
+} RowAddresses;
+
+/* Up to BAND_ROWS consecutive rows of a grouped product, which all go through one expert. */
+typedef struct {
+    int expert, first_row, num_rows;
+} Band;
+
+/* A linear layer whose matrices and biases hold those of every expert, one after another. Of
+ * `linear`'s rows, only the widths are used. The bands cover `rows` in order. */
+typedef struct {
+    const LinearOp *linear;
+    const RowAddresses *rows;
+    const Band *bands;
+    int num_bands;
+} GroupedLinearOp;
+
+/* out = x * activation(gate) + residual. The gate is as wide as x, or has one column. */
+typedef struct {
+    Rows out, x, gate, residual;
+    Activation activation;
+} MultiplyOp;
+
+/* x = cap * tanh(x / cap) */
+typedef struct {
+    Rows x;
+    float cap;
+} SoftcapOp;
+
 /* Normalizes each run of `size` columns: a whole row, or each head. With a bias this is
  * LayerNorm, which first subtracts the mean. Without one it is RMSNorm. */
 typedef struct {
@@ -77,6 +130,7 @@ typedef struct {
     const float *weight, *bias;
     int size;
     float eps;
+    Rows residual; /* is added to the result, if it has data */
 } NormOp;
 
 /* Rotary embedding. A row of `cos_sin` holds the cosines and then the sines. Any columns of a
@@ -88,7 +142,7 @@ typedef struct {
 
 typedef struct {
     KVCache cache;
-    Rows keys, values;
+    Rows keys, values; /* a latent cache takes only `values` */
     const int32_t *slot_mapping; /* for each row: block * BLOCK_SIZE + offset */
 } WriteKVOp;
 
@@ -102,9 +156,11 @@ typedef struct {
     int num_table_entries;
     int sliding_window; /* 0 for no limit */
     float scale;
+    int value_size;     /* less than the head size only in a latent cache */
+    const float *sinks; /* one for each query head, or NULL */
 } AttentionOp;
 
-#define PARTIALS_BYTES (4 << 20) /* for partial results that are merged across threads */
+#define PARTIALS_BYTES (8 << 20) /* for partial results that are merged across threads */
 
 static inline size_t attention_scratch_bytes(const AttentionOp *attention, int num_rows) {
     size_t query_heads = (size_t)(attention->queries.width / attention->cache.head_size);
@@ -136,6 +192,48 @@ static inline size_t encoder_attention_scratch_bytes(const EncoderAttentionOp *a
            packed_tile_bytes(pad_head(attention->head_size));
 }
 
+#define NO_STATE -1
+#define STATE_ALIGN 16 /* a recurrence's state pads each head's columns to a multiple of this */
+
+/* `StateRun` in inference/executor_interface.py defines these. */
+typedef struct {
+    int32_t first_token, num_tokens, source_slot, target_slot;
+} StateRun;
+
+/* One recurrent layer's states, with a row for each slot, and the runs that update them. */
+typedef struct {
+    Rows slots;
+    const StateRun *runs;
+    const int32_t *request_start_per_token;
+} States;
+
+/* A depthwise causal convolution. A slot is the last `kernel_size - 1` rows of x. */
+typedef struct {
+    Rows out, x;
+    States states;
+    Rows weight; /* [kernel_size][channels] */
+    const float *bias;
+    int kernel_size;
+    Activation activation;
+} CausalConvOp;
+
+/* The recurrence of Gated DeltaNet if `betas` is given, and otherwise that of Mamba-2, in which c
+ * is the query, b the key and x the value. models/recurrent.py has their formulas. A slot is
+ * [value heads][key_size x padded value_size], in an order that the kernel chooses. */
+typedef struct {
+    Rows out, queries, keys, values;
+    Rows steps, betas; /* a column for each value head, before the softplus and the sigmoid */
+    States states;
+    const float *decay_rates, *step_biases; /* for each value head: -exp(a_log), and dt_bias */
+    const float *skip_weights;              /* Mamba-2's d, or NULL */
+    float min_step, max_step;
+    int key_size, value_size;
+} RecurrenceOp;
+
+static inline size_t head_state_size(const RecurrenceOp *op) {
+    return (size_t)op->key_size * ceil_div(op->value_size, STATE_ALIGN) * STATE_ALIGN;
+}
+
 /* One row's settings, in the order of the Python tuple of the same name. */
 typedef struct {
     double temperature, top_k, top_p, min_p;
@@ -147,6 +245,11 @@ typedef struct {
     const char *name;
     bool (*is_supported)(void);
     void (*linear)(const LinearOp *, int num_rows, void *scratch);
+    void (*grouped_linear)(const GroupedLinearOp *, void *scratch);
+    void (*multiply)(const MultiplyOp *, int num_rows);
+    void (*softcap)(const SoftcapOp *, int num_rows);
+    void (*causal_conv1d)(const CausalConvOp *, int num_runs);
+    void (*recurrence)(const RecurrenceOp *, int num_runs);
     void (*norm)(const NormOp *, int num_rows);
     void (*apply_rope)(const RopeOp *, int num_rows);
     void (*write_kv)(const WriteKVOp *, int num_rows);
@@ -184,18 +287,44 @@ extern const Kernels *const instruction_sets[];
  * portable kernel's, or NULL if all agree. */
 const char *find_faulty_kernel(const Kernels *);
 
-/* A mixture of experts: out = residual + the outputs of the `top_k` experts with the highest
- * router logits, weighted by their softmax. The softmax is over all experts, or over the chosen
- * ones if `renormalize`. Each matrix holds every expert's panels, one expert after another. */
+/* How a row's experts are chosen and weighted. `MoESpec` in models/layers.py has these fields. */
+typedef struct {
+    int top_k, num_groups, top_k_groups;
+    int uses_sigmoid, renormalize;
+    float renormalize_eps;
+    const float *selection_bias, *scales; /* one of each for every expert */
+} Routing;
+
+/* A mixture of experts: out = residual + the weighted outputs of each row's chosen experts. `up`
+ * and `down` are as in `GroupedLinearOp`. */
 typedef struct {
     Rows out, x, router_logits, residual;
-    PackedMatrix gate, up, down;
-    int inner_size, top_k;
-    bool renormalize;
+    LinearOp up, down;
+    Routing routing;
 } MoEOp;
 
 size_t moe_scratch_bytes(const MoEOp *, int num_rows);
 void fused_moe(const Kernels *, const MoEOp *, int num_rows, void *scratch);
+
+/* Multiplies each head of x by its own matrix. `linear` is as in `GroupedLinearOp`. */
+typedef struct {
+    Rows out, x;
+    LinearOp linear;
+} PerHeadLinearOp;
+
+size_t per_head_scratch_bytes(const PerHeadLinearOp *);
+void linear_per_head(const Kernels *, const PerHeadLinearOp *, int num_rows, void *scratch);
+
+/* Consecutive columns that are copied from each row of one matrix to another. */
+typedef struct {
+    int32_t target, source, length;
+} ColumnRange;
+
+typedef struct {
+    Rows out, x;
+    const ColumnRange *ranges;
+    int num_ranges;
+} CopyColumnsOp;
 
 /* These are the same for every instruction set. See packing.c and scalar.c. */
 
@@ -203,6 +332,7 @@ void fused_moe(const Kernels *, const MoEOp *, int num_rows, void *scratch);
 bool pack_matrix(const PackedMatrix *matrix, Rows source, int num_outputs);
 void unpack_row(float *out, int width, const PackedMatrix *matrix, int row);
 void rope_cos_sin(float *out, int position, const float *frequencies, int count, float scale);
+void copy_columns(const CopyColumnsOp *, int num_rows);
 void copy_blocks(const KVCache *cache, const int32_t *source_target_pairs, int count);
 
 #endif

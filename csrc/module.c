@@ -211,10 +211,7 @@ PyMODINIT_FUNC PyInit__kernels(void) {
         PyModule_AddIntMacro(module, PANEL_WIDTH) < 0 ||
         PyModule_AddIntMacro(module, BLOCK_SIZE) < 0 ||
         PyModule_AddIntMacro(module, HEAD_ALIGN) < 0 ||
-        PyModule_AddIntMacro(module, NO_ACTIVATION) < 0 ||
-        PyModule_AddIntMacro(module, SILU_AND_MUL) < 0 ||
-        PyModule_AddIntMacro(module, GELU) < 0 ||
-        PyModule_AddIntMacro(module, GELU_TANH_AND_MUL) < 0)
+        PyModule_AddIntMacro(module, STATE_ALIGN) < 0)
         Py_CLEAR(module);
     Py_XDECREF(program);
     return module;

@@ -1,4 +1,4 @@
-/* RoPE tables and block copies, which are the same for every instruction set. */
+/* RoPE tables and copies of columns and blocks, which are the same for every instruction set. */
 #include <math.h>
 #include <string.h>
 
@@ -13,6 +13,20 @@ void rope_cos_sin(float *out, int position, const float *frequencies, int count,
     }
 }
 
+static void copy_row_columns(const void *context, int row) {
+    const CopyColumnsOp *op = context;
+    for (const ColumnRange *range = op->ranges; range < op->ranges + op->num_ranges; range++) {
+        float *target = row_at(op->out, row) + range->target;
+        const float *source = row_at(op->x, row) + range->source;
+        if (range->length == 1) *target = *source;
+        else memmove(target, source, range->length * sizeof(float));
+    }
+}
+
+void copy_columns(const CopyColumnsOp *op, int num_rows) {
+    pool_run(copy_row_columns, op, num_rows);
+}
+
 typedef struct {
     const KVCache *cache;
     const int32_t *pairs;
@@ -23,8 +37,8 @@ static void copy_head(const void *context, int head) {
     const CopyJob *job = context;
     const KVCache *cache = job->cache;
     for (int i = 0; i < job->count; i++)
-        memmove(keys_at(cache, head, job->pairs[2 * i + 1]),
-                keys_at(cache, head, job->pairs[2 * i]), 2 * keys_bytes(cache));
+        memmove(block_at(cache, head, job->pairs[2 * i + 1]),
+                block_at(cache, head, job->pairs[2 * i]), block_bytes(cache));
 }
 
 void copy_blocks(const KVCache *cache, const int32_t *source_target_pairs, int count) {

@@ -51,7 +51,7 @@ static PackedMatrix empty_matrix(CheckData *data, WeightFormat format) {
 static void check_linear(const Kernels *kernels, CheckData *data, int variant, float *out) {
     PackedMatrix matrix = empty_matrix(data, variant % 3);
     pack_matrix(&matrix, (Rows){data->random + VALUES, WIDTH, WIDTH}, OUTPUTS);
-    multiply(kernels, data, matrix, variant / 3 + 1, variant % 4, out);
+    multiply(kernels, data, matrix, variant / 3 + 1, variant % NUM_ACTIVATIONS, out);
 }
 
 /* Together, these have every type of code and every term. */
@@ -88,7 +88,7 @@ static void check_stored_linear(const Kernels *kernels, CheckData *data, int var
 
 static void check_paged_attention(const Kernels *kernels, CheckData *data, int variant,
                                   float *out) {
-    KVCache cache = {data->cache, 1, BLOCKS, HEAD, PADDED, variant % 2};
+    KVCache cache = {data->cache, 1, BLOCKS, HEAD, PADDED, variant % 2, variant % 5 == 4};
     Rows stored = {data->random, HEAD, HEAD};
     int num_rows = variant / 2 + 1;
     memset(data->cache, 0, sizeof data->cache);
@@ -103,7 +103,9 @@ static void check_paged_attention(const Kernels *kernels, CheckData *data, int v
                       data->iota,
                       BLOCKS,
                       variant % 3 * 50,
-                      0.5f};
+                      0.5f,
+                      HEAD,
+                      variant % 3 == 1 ? data->random : NULL};
     kernels->paged_attention(&op, num_rows, data->scratch);
 }
 
@@ -122,6 +124,28 @@ static void check_row_operations(const Kernels *kernels, CheckData *data, int va
     if (variant < 2)
         kernels->norm(&(NormOp){output, random, data->random, bias, HEAD, 1e-5f}, ROWS);
     else kernels->apply_rope(&(RopeOp){output, random, {data->random + 1, 22, 22}, HEAD}, ROWS);
+}
+
+static void check_elementwise(const Kernels *kernels, CheckData *data, int variant, float *out) {
+    Rows output = {out, WIDTH, WIDTH}, random = {data->random, WIDTH, WIDTH};
+    Rows gate = {data->random + 1, WIDTH, variant % 2 ? WIDTH : 1};
+    kernels->multiply(&(MultiplyOp){output, random, gate, random, variant}, ROWS);
+    kernels->softcap(&(SoftcapOp){output, 2}, ROWS);
+}
+
+static void check_recurrent(const Kernels *kernels, CheckData *data, int variant, float *out) {
+    static const StateRun runs[] = {{0, 9, NO_STATE, 0}, {9, 1, 0, 1}, {10, ROWS - 10, 1, 1}};
+    static const float decay_rate = -0.5f;
+    enum { KEY = 10, SLOT = KEY * (WIDTH + 8) };
+    States states = {{(float *)data->cache, SLOT, SLOT}, runs, data->zeros};
+    Rows output = {out, WIDTH, WIDTH}, x = {data->random, WIDTH, WIDTH};
+    Rows queries = {data->random + 1, KEY, KEY}, keys = {data->random + VALUES, KEY, KEY};
+    Rows steps = {data->random, 1, 1}, betas = {variant ? data->random + 1 : NULL, 1, 1};
+    CausalConvOp conv = {output, x, states, x, data->random, 4, SILU};
+    RecurrenceOp scan = {output, queries, keys, x, steps, betas, states, &decay_rate,
+                         data->random, data->random, 0, 1, KEY, WIDTH};
+    if (variant == 2) kernels->causal_conv1d(&conv, 3);
+    else kernels->recurrence(&scan, 3);
 }
 
 static void check_sampling(const Kernels *kernels, CheckData *data, int variant, float *out) {
@@ -144,6 +168,8 @@ static const struct {
     {"paged attention", check_paged_attention, 14},
     {"encoder attention", check_encoder_attention, 2},
     {"norm or RoPE", check_row_operations, 3},
+    {"elementwise operation", check_elementwise, SILU_AND_MUL},
+    {"recurrent layer", check_recurrent, 3},
     {"sampling", check_sampling, 4},
 };
 

@@ -35,7 +35,8 @@ INLINE Floats sums_to_floats(Sums sums) {
 #include "linear.h"
 #include "sampling.h"
 #include "row_operations.h"
+#include "recurrent.h"
 
-#define KERNEL_TABLE(name, is_supported)                                                         \
-    {name, is_supported, linear, norm, apply_rope, write_kv, paged_attention, encoder_attention, \
-     logsumexp, top_k, sample}
+#define KERNEL_TABLE(name, is_supported)                                                       \
+    {name, is_supported, linear, grouped_linear, multiply, softcap, causal_conv1d, recurrence, \
+     norm, apply_rope, write_kv, paged_attention, encoder_attention, logsumexp, top_k, sample}

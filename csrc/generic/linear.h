@@ -11,7 +11,6 @@
  * is one panel times one band. It reads the panel once, and keeps its float accumulators in the L1
  * cache. */
 
-#define BAND_ROWS 72 /* input rows that one task multiplies */
 #define PREFETCH_BYTES 4096
 /* A tile with few rows has enough registers to span a whole panel. */
 #define PANEL_VECTORS (PANEL_WIDTH / LANES)
@@ -51,10 +50,27 @@ INLINE ProductKernel choose_product_kernel(const PackedMatrix *matrix) {
 /* A gated layer has a second product, with `up`. Two matrices of one format share their inputs. */
 typedef struct {
     const LinearOp *op;
-    int num_bands, num_products;
+    int num_products, num_panels;
     Product products[2];
     ProductKernel kernels[2];
 } LinearJob;
+
+INLINE bool have_one_format(const PackedMatrix *a, const PackedMatrix *b) {
+    return a->format == b->format && a->group_size == b->group_size &&
+           !memcmp(&a->scheme, &b->scheme, sizeof a->scheme);
+}
+
+INLINE LinearJob plan_products(const LinearOp *op, int num_rows, char *scratch) {
+    LinearJob job = {op, .num_products = 1, .num_panels = ceil_div(op->out.width, PANEL_WIDTH)};
+    job.products[0] = (Product){&op->matrix, op->x, num_rows, scratch};
+    job.kernels[0] = choose_product_kernel(&op->matrix);
+    if (is_gated(op->activation)) {
+        if (!have_one_format(&op->matrix, &op->up)) scratch += input_bytes(&op->matrix, num_rows);
+        job.products[job.num_products] = (Product){&op->up, op->x, num_rows, scratch};
+        job.kernels[job.num_products++] = choose_product_kernel(&op->up);
+    }
+    return job;
+}
 
 static void pack_input_row(const void *context, int row) {
     const LinearJob *job = context;
@@ -63,54 +79,97 @@ static void pack_input_row(const void *context, int row) {
             job->kernels[i].pack_inputs(&job->products[i], row);
 }
 
-/* Applies the bias, the activation and the residual to one row of a panel's accumulators. */
-INLINE void finish_row(const LinearOp *op, int row, int panel, const float *sums,
-                       const float *up_sums) {
-    int first = panel * PANEL_WIDTH, count = min_int(PANEL_WIDTH, op->out.width - first);
+typedef struct {
+    _Alignas(64) float sums[2][BAND_ROWS * PANEL_WIDTH];
+} BandSums;
+
+/* With experts, `panel` counts the panels of all of them. */
+static void multiply_band(BandSums *out, const LinearJob *job, int panel, int band) {
+    int height = band_height(job->products, band);
+    for (int i = 0; i < job->num_products; i++) {
+        for (int j = 0; j < height * PANEL_WIDTH; j += LANES) store(out->sums[i] + j, splat(0));
+        job->kernels[i].multiply(&job->products[i], panel, band, out->sums[i]);
+    }
+}
+
+/* Applies the bias, the activation and any residual to one row of a panel's sums. */
+static void finish_row(float *out, const float *residual, const LinearJob *job, int panel,
+                       const BandSums *band, int band_row) {
+    const LinearOp *op = job->op;
+    int first = panel % job->num_panels * PANEL_WIDTH;
+    int count = min_int(PANEL_WIDTH, op->out.width - first);
     for (int i = 0; i < count; i += LANES) {
-        Floats result = load(sums + i);
-        if (op->bias) result += load(op->bias + first + i);
-        if (op->activation == GELU) result = gelu(result);
+        size_t bias_index = (size_t)panel * PANEL_WIDTH + i;
+        Floats result = load(band->sums[0] + band_row * PANEL_WIDTH + i);
+        if (op->bias) result += load(op->bias + bias_index);
         if (is_gated(op->activation)) {
-            Floats up = load(up_sums + i);
-            if (op->bias) up += load(op->bias + op->matrix.num_panels * PANEL_WIDTH + first + i);
-            result = (op->activation == SILU_AND_MUL ? silu(result) : tanh_gelu(result)) * up;
+            Floats up = load(band->sums[1] + band_row * PANEL_WIDTH + i);
+            if (op->bias) up += load(op->bias + op->matrix.num_panels * PANEL_WIDTH + bias_index);
+            result = activate_gated(result, up, op->activation);
+        } else {
+            result = activate(result, op->activation);
         }
-        if (op->residual.data)
-            result += load_partial(row_at(op->residual, row) + first + i, count - i, 0);
-        store_partial(row_at(op->out, row) + first + i, result, count - i);
+        if (residual) result += load_partial(residual + first + i, count - i, 0);
+        store_partial(out + first + i, result, count - i);
     }
 }
 
 static void linear_task(const void *context, int task) {
     const LinearJob *job = context;
-    int panel = task / job->num_bands, band = task % job->num_bands;
-    int height = band_height(job->products, band);
-    _Alignas(64) float accumulators[2][BAND_ROWS * PANEL_WIDTH];
-    for (int i = 0; i < job->num_products; i++) {
-        for (int j = 0; j < height * PANEL_WIDTH; j += LANES) store(accumulators[i] + j, splat(0));
-        job->kernels[i].multiply(&job->products[i], panel, band, accumulators[i]);
+    const LinearOp *op = job->op;
+    int num_bands = ceil_div(job->products->num_rows, BAND_ROWS);
+    int panel = task / num_bands, band = task % num_bands;
+    BandSums sums;
+    multiply_band(&sums, job, panel, band);
+    for (int i = 0, row = band * BAND_ROWS; i < band_height(job->products, band); i++, row++) {
+        const float *residual = op->residual.data ? row_at(op->residual, row) : NULL;
+        finish_row(row_at(op->out, row), residual, job, panel, &sums, i);
     }
-    for (int row = 0; row < height; row++)
-        finish_row(job->op, band * BAND_ROWS + row, panel, accumulators[0] + row * PANEL_WIDTH,
-                   accumulators[1] + row * PANEL_WIDTH);
-}
-
-INLINE bool have_one_format(const PackedMatrix *a, const PackedMatrix *b) {
-    return a->format == b->format && a->group_size == b->group_size &&
-           !memcmp(&a->scheme, &b->scheme, sizeof a->scheme);
 }
 
 static void linear(const LinearOp *op, int num_rows, void *scratch) {
-    LinearJob job = {op, ceil_div(num_rows, BAND_ROWS), .num_products = 1};
-    job.products[0] = (Product){&op->matrix, op->x, num_rows, scratch};
-    job.kernels[0] = choose_product_kernel(&op->matrix);
-    if (is_gated(op->activation)) {
-        char *inputs = scratch;
-        if (!have_one_format(&op->matrix, &op->up)) inputs += input_bytes(&op->matrix, num_rows);
-        job.products[job.num_products] = (Product){&op->up, op->x, num_rows, inputs};
-        job.kernels[job.num_products++] = choose_product_kernel(&op->up);
-    }
+    LinearJob job = plan_products(op, num_rows, scratch);
     for_each_row(pack_input_row, &job, num_rows);
-    pool_run(linear_task, &job, op->matrix.num_panels * job.num_bands);
+    pool_run(linear_task, &job, job.num_panels * ceil_div(num_rows, BAND_ROWS));
+}
+
+/* In a grouped product, each band is a product of its own, with its own part of `scratch`. */
+typedef struct {
+    const GroupedLinearOp *op;
+    char *scratch;
+    int num_panels; /* for each expert */
+} GroupedJob;
+
+INLINE LinearJob plan_band(const GroupedJob *job, const Band *band) {
+    const LinearOp *op = job->op->linear;
+    char *scratch = job->scratch + linear_scratch_bytes(op, band->first_row);
+    return plan_products(op, band->num_rows, scratch);
+}
+
+static void pack_grouped_row(const void *context, int row) {
+    const GroupedJob *job = context;
+    const Band *band = job->op->bands;
+    while (row >= band->first_row + band->num_rows) band++;
+    LinearJob own = plan_band(job, band);
+    /* With a stride of 0, the row is found at its own address whatever its index. */
+    own.products[0].x = own.products[1].x = (Rows){job->op->rows[row].x, 0, own.op->x.width};
+    pack_input_row(&own, row - band->first_row);
+}
+
+static void grouped_task(const void *context, int task) {
+    const GroupedJob *job = context;
+    const Band *band = job->op->bands + task / job->num_panels;
+    int panel = band->expert * job->num_panels + task % job->num_panels;
+    LinearJob own = plan_band(job, band);
+    BandSums sums;
+    multiply_band(&sums, &own, panel, 0);
+    for (int i = 0; i < band->num_rows; i++)
+        finish_row(job->op->rows[band->first_row + i].out, NULL, &own, panel, &sums, i);
+}
+
+static void grouped_linear(const GroupedLinearOp *op, void *scratch) {
+    GroupedJob job = {op, scratch, ceil_div(op->linear->out.width, PANEL_WIDTH)};
+    const Band *last = op->bands + op->num_bands - 1;
+    for_each_row(pack_grouped_row, &job, last->first_row + last->num_rows);
+    pool_run(grouped_task, &job, op->num_bands * job.num_panels);
 }

@@ -46,6 +46,7 @@ typedef struct {
 typedef struct {
     const char *blocks[TILE_BLOCKS];
     const char *next_blocks[TILE_BLOCKS]; /* used only for prefetching */
+    size_t values_offset;                 /* from the start of a block */
     int tile_start;                       /* the tile's first position */
     int begin, end;                       /* the offsets in the tile that some query attends to */
 } KeyTile;
@@ -85,6 +86,32 @@ INLINE void score_keys(QueryState *states, const int num_queries, const KeyTile 
         UNROLL for (int q = 0; q < num_queries; q++)
             UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++)
                 store(states[q].scores + first_key + v * LANES, sums[q][v]);
+    }
+}
+
+/* A latent cache holds each token's key as a row, so a score is a dot product along the lanes. */
+INLINE void score_latents(QueryState *states, const int num_queries, const KeyTile *tile,
+                          int head_size, int padded_head, const bool is_float16) {
+    for (int first_key = 0; first_key < tile->end; first_key += ATTENTION_VECTORS) {
+        Floats sums[ATTENTION_ROWS][ATTENTION_VECTORS];
+        const char *keys[ATTENTION_VECTORS];
+        UNROLL for (int k = 0; k < ATTENTION_VECTORS; k++) {
+            int offset = min_int(first_key + k, TILE_TOKENS - 1);
+            keys[k] = tile->blocks[offset / BLOCK_SIZE] +
+                      offset % BLOCK_SIZE * padded_head * (is_float16 ? 2 : 4);
+            UNROLL for (int q = 0; q < num_queries; q++) sums[q][k] = splat(0);
+        }
+        for (int i = 0; i < head_size; i += LANES) {
+            Floats parts[ATTENTION_VECTORS];
+            UNROLL for (int k = 0; k < ATTENTION_VECTORS; k++)
+                parts[k] = load_cached(keys[k], i, is_float16);
+            UNROLL for (int q = 0; q < num_queries; q++)
+                UNROLL for (int k = 0; k < ATTENTION_VECTORS; k++)
+                    sums[q][k] = multiply_add(parts[k], load(states[q].scaled_query + i), sums[q][k]);
+        }
+        UNROLL for (int q = 0; q < num_queries; q++)
+            UNROLL for (int k = 0; k < ATTENTION_VECTORS; k++)
+                states[q].scores[min_int(first_key + k, TILE_TOKENS - 1)] = sum_lanes(sums[q][k]);
     }
 }
 
@@ -129,7 +156,7 @@ INLINE void accumulate_values(QueryState *states, const int num_queries, const K
         int stop = min_int(tile->end, (i / BLOCK_SIZE + 1) * BLOCK_SIZE);
         const int bytes = is_float16 ? 2 : 4;
         int offset = (i % BLOCK_SIZE * padded_head + first_column) * bytes;
-        const char *values = tile->blocks[i / BLOCK_SIZE] + BLOCK_SIZE * padded_head * bytes;
+        const char *values = tile->blocks[i / BLOCK_SIZE] + tile->values_offset;
         const char *next_keys = tile->next_blocks[i / BLOCK_SIZE];
         for (; i < stop; i++, offset += padded_head * bytes) {
             if (num_queries < ATTENTION_ROWS)
@@ -150,14 +177,16 @@ INLINE void accumulate_values(QueryState *states, const int num_queries, const K
 
 INLINE void attend_tile(QueryState *states, const int num_queries, const KeyTile *tile,
                         const AttentionOp *op, const bool is_float16) {
-    score_keys(states, num_queries, tile, op->cache.head_size, op->cache.padded_head, is_float16);
+    int head_size = op->cache.head_size, padded_head = op->cache.padded_head, first_column = 0;
+    if (op->cache.is_latent)
+        score_latents(states, num_queries, tile, head_size, padded_head, is_float16);
+    else score_keys(states, num_queries, tile, head_size, padded_head, is_float16);
     for (int q = 0; q < num_queries; q++) update_softmax(states + q, op, tile->tile_start);
-    int padded_head = op->cache.padded_head, first_column = 0;
-    for (; first_column + ATTENTION_VECTORS * LANES <= padded_head;
+    for (; first_column + ATTENTION_VECTORS * LANES <= pad_head(op->value_size);
          first_column += ATTENTION_VECTORS * LANES)
         accumulate_values(states, num_queries, tile, padded_head, first_column, ATTENTION_VECTORS,
                           is_float16);
-    for (; first_column < padded_head; first_column += LANES)
+    for (; first_column < op->value_size; first_column += LANES)
         accumulate_values(states, num_queries, tile, padded_head, first_column, 1, is_float16);
 }
 
@@ -189,8 +218,8 @@ INLINE const char *find_block(const AttentionOp *op, int kv_head, const int32_t 
                               int offset) {
     /* Under a sliding window, a table has holes. They are masked, so any block can be read. */
     int block = table[offset / BLOCK_SIZE];
-    return keys_at(&op->cache, kv_head,
-                   (unsigned)block < (unsigned)op->cache.num_blocks ? block : 0);
+    return block_at(&op->cache, kv_head,
+                    (unsigned)block < (unsigned)op->cache.num_blocks ? block : 0);
 }
 
 /* Processes the tile at `tile_start` for `num_queries` queries that share its blocks. */
@@ -201,7 +230,7 @@ static void attend_shared_tile(QueryState *states, int num_queries, const Attent
         begin = min_int(begin, first_visible(op, states[q].position));
         end = max_int(end, states[q].position + 1);
     }
-    KeyTile tile = {.tile_start = tile_start};
+    KeyTile tile = {.values_offset = keys_bytes(&op->cache), .tile_start = tile_start};
     tile.begin = max_int(begin - tile_start, 0);
     tile.end = min_int(end - tile_start, TILE_TOKENS);
     if (tile.begin >= tile.end) return;
@@ -234,16 +263,19 @@ INLINE void merge_partial(PartialResult *total, float max_score, float exp_sum, 
         store(total->acc + i, load(total->acc + i) * old_scale + load(acc + i) * new_scale);
 }
 
-INLINE int query_column(const AttentionJob *job, int kv_head, int query) {
-    return (kv_head * job->queries_per_kv + query % job->queries_per_kv) * job->op->cache.head_size;
+INLINE int query_head(const AttentionJob *job, int kv_head, int query) {
+    return kv_head * job->queries_per_kv + query % job->queries_per_kv;
 }
 
 INLINE void write_output(const AttentionJob *job, int kv_head, int query,
                          const PartialResult *total) {
-    float *out =
-        row_at(job->op->out, query / job->queries_per_kv) + query_column(job, kv_head, query);
-    float inverse = 1 / total->exp_sum;
-    for (int i = 0, size = job->op->cache.head_size; i < size; i += LANES)
+    const AttentionOp *op = job->op;
+    int head = query_head(job, kv_head, query), size = op->value_size;
+    float *out = row_at(op->out, query / job->queries_per_kv) + head * size;
+    /* If a sink's term overflows, the output is 0, which is also its limit. */
+    float sink_term = op->sinks ? expf(op->sinks[head] - total->max_score) : 0;
+    float inverse = 1 / (total->exp_sum + sink_term);
+    for (int i = 0; i < size; i += LANES)
         store_partial(out + i, load(total->acc + i) * inverse, size - i);
 }
 
@@ -271,7 +303,7 @@ static void attend_span(const void *context, int task) {
         state->position = op->positions[row];
         state->table = op->block_tables + op->table_starts[row];
         const float *source =
-            row_at(op->queries, row) + query_column(job, kv_head, first_query + q);
+            row_at(op->queries, row) + query_head(job, kv_head, first_query + q) * head_size;
         for (int i = 0; i < head_size; i += LANES)
             store(state->scaled_query + i, load_partial(source + i, head_size - i, 0) * op->scale);
         totals[q] = is_unsplit ? local + q : find_partials(job, kv_head, first_query + q) + segment;
@@ -322,17 +354,20 @@ static void paged_attention(const AttentionOp *op, int num_rows, void *scratch) 
     int num_heads = op->cache.num_heads;
     int queries_per_kv = op->queries.width / op->cache.head_size / num_heads;
     int *span_starts = (int *)((char *)scratch + PARTIALS_BYTES), num_spans = 0, last_position = 0;
+    for (int row = 0; row < num_rows; row++)
+        last_position = max_int(last_position, op->positions[row]);
+    int num_segments = last_position / SEGMENT_TOKENS + 1;
+    /* With few KV heads and a short context, only shorter spans give each thread a task. */
+    int min_spans = ceil_div(pool_threads(), num_heads * num_segments);
+    int span_size = min_int(SPAN_QUERIES, ceil_div(num_rows * queries_per_kv, min_spans));
     for (int row = 0, end; row < num_rows; row = end) {
         end = row + 1;
         const int32_t *starts = op->request_start_per_token;
         while (end < num_rows && starts[end] == starts[row]) end++;
-        for (int query = row * queries_per_kv; query < end * queries_per_kv; query += SPAN_QUERIES)
+        for (int query = row * queries_per_kv; query < end * queries_per_kv; query += span_size)
             span_starts[num_spans++] = query;
     }
     span_starts[num_spans] = num_rows * queries_per_kv;
-    for (int row = 0; row < num_rows; row++)
-        last_position = max_int(last_position, op->positions[row]);
-    int num_segments = last_position / SEGMENT_TOKENS + 1;
     int64_t num_partials = (int64_t)num_heads * num_rows * queries_per_kv * num_segments;
     bool fits = num_partials <= PARTIALS_BYTES / (int)sizeof(PartialResult);
     if (!fits || num_spans * num_heads >= 4 * pool_threads()) num_segments = 1;

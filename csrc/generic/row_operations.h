@@ -1,4 +1,34 @@
-/* Normalization, RoPE and writes to the KV cache. */
+/* Elementwise operations, normalization, RoPE and writes to the KV cache. */
+
+static void multiply_row(const void *context, int row) {
+    const MultiplyOp *op = context;
+    const float *x = row_at(op->x, row), *gates = row_at(op->gate, row);
+    Floats factor = activate(splat(gates[0]), op->activation);
+    for (int i = 0, left = op->x.width; left > 0; i += LANES, left -= LANES) {
+        if (op->gate.width > 1) factor = activate(load_partial(gates + i, left, 0), op->activation);
+        Floats result = load_partial(x + i, left, 0) * factor;
+        if (op->residual.data) result += load_partial(row_at(op->residual, row) + i, left, 0);
+        store_partial(row_at(op->out, row) + i, result, left);
+    }
+}
+
+static void multiply(const MultiplyOp *op, int num_rows) {
+    for_each_row(multiply_row, op, num_rows);
+}
+
+static void softcap_row(const void *context, int row) {
+    const SoftcapOp *op = context;
+    float *x = row_at(op->x, row);
+    for (int i = 0, left = op->x.width; left > 0; i += LANES, left -= LANES) {
+        Floats values = load_partial(x + i, left, 0);
+        Floats decay = exp_nonpositive(absolute(values) * (-2 / op->cap));
+        Floats magnitude = op->cap * (1 - decay) / (1 + decay);
+        store_partial(x + i, blend(values < 0, -magnitude, magnitude), left);
+    }
+}
+
+/* A row is a whole vocabulary, which is enough work for a task. */
+static void softcap(const SoftcapOp *op, int num_rows) { pool_run(softcap_row, op, num_rows); }
 
 static void norm_row(const void *context, int row) {
     const NormOp *op = context;
@@ -18,6 +48,8 @@ static void norm_row(const void *context, int row) {
             Floats values = (load_partial(x + i, size - i, 0) - mean) * inverse;
             values *= load_partial(op->weight + i, size - i, 0);
             if (op->bias) values += load_partial(op->bias + i, size - i, 0);
+            if (op->residual.data)
+                values += load_partial(row_at(op->residual, row) + first + i, size - i, 0);
             store_partial(out + i, values, size - i);
         }
     }
@@ -58,8 +90,7 @@ INLINE void write_elements(char *target, int step, const float *source, int coun
     }
     for (int i = 0; i < count; i += LANES) {
         Floats values = load_partial(source + i, count - i, 0);
-        values = blend(values > 65504, splat(65504), values);
-        Shorts halves = to_halves(blend(values < -65504, splat(-65504), values));
+        Shorts halves = to_halves(at_least(at_most(values, 65504), -65504));
         int16_t lanes[LANES];
         memcpy(lanes, &halves, sizeof lanes);
         if (step == 1) memcpy((int16_t *)target + i, lanes, sizeof lanes); /* heads are padded */
@@ -80,10 +111,11 @@ static void write_kv_head(const void *context, int head) {
     int size = cache->head_size, element_bytes = cache->is_float16 ? 2 : 4;
     for (int row = 0; row < job->num_rows; row++) {
         int offset = op->slot_mapping[row] % BLOCK_SIZE;
-        char *keys = keys_at(cache, head, op->slot_mapping[row] / BLOCK_SIZE);
+        char *keys = block_at(cache, head, op->slot_mapping[row] / BLOCK_SIZE);
         char *values = keys + keys_bytes(cache);
-        write_elements(keys + offset * element_bytes, BLOCK_SIZE,
-                       row_at(op->keys, row) + head * size, size, cache->is_float16);
+        if (!cache->is_latent)
+            write_elements(keys + offset * element_bytes, BLOCK_SIZE,
+                           row_at(op->keys, row) + head * size, size, cache->is_float16);
         write_elements(values + offset * cache->padded_head * element_bytes, 1,
                        row_at(op->values, row) + head * size, size, cache->is_float16);
     }

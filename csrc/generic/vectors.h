@@ -128,6 +128,28 @@ INLINE Floats gelu(Floats x) {
     return x * blend(x < 0, tail, 1 - tail);
 }
 
+INLINE Floats at_most(Floats x, float limit) { return blend(x > limit, splat(limit), x); }
+INLINE Floats at_least(Floats x, float limit) { return blend(x < limit, splat(limit), x); }
+
+/* Applies an activation that has no gate. */
+INLINE Floats activate(Floats x, Activation activation) {
+    switch (activation) {
+    case GELU: return gelu(x);
+    case GELU_TANH: return tanh_gelu(x);
+    case SILU: return silu(x);
+    case SIGMOID: return times_sigmoid(splat(1), x);
+    case RELU_SQUARED: return at_least(x, 0) * x;
+    default: return x;
+    }
+}
+
+INLINE Floats activate_gated(Floats gate, Floats up, Activation activation) {
+    if (activation == SILU_AND_MUL) return silu(gate) * up;
+    if (activation == GELU_TANH_AND_MUL) return tanh_gelu(gate) * up;
+    gate = at_most(gate, 7);
+    return times_sigmoid(gate, 1.702f * gate) * (at_least(at_most(up, 7), -7) + 1);
+}
+
 /* Row operations go to the thread pool in batches. A single batch runs on the calling thread. */
 #define BATCH_ROWS 8
 

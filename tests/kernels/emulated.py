@@ -7,11 +7,11 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-BINDINGS = ("module.c", "program.c", "buffers.c")
+BINDINGS = ("module", "program", "buffers", "record_")  # These files need Python.
 
 
 def build_and_check(folder, compiler, *flags, runner=()):
-    sources = [path for path in ROOT.glob("csrc/*.c") if path.name not in BINDINGS]
+    sources = [path for path in ROOT.glob("csrc/*.c") if not path.name.startswith(BINDINGS)]
     common = [
         "-std=gnu11",
         "-O2",

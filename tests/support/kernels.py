@@ -11,6 +11,7 @@ from berth.protocol.engine_limits import BLOCK_SIZE
 from tests.support import numpy_kernels
 
 NUM_BLOCKS = 40
+ACTIVATIONS = {activation.name: code for activation, code in packing.KERNEL_ACTIVATIONS.items()}
 
 
 def int32(values):
@@ -70,11 +71,14 @@ def run_encoder_attention(instruction_set, queries, keys, values):
 class RandomKVCache:
     """A paged cache in which every slot holds a random key and value."""
 
-    def __init__(self, instruction_set, precision, num_kv_heads, head_size, std=1):
+    def __init__(self, instruction_set, precision, num_kv_heads, head_size, std=1, latent_size=0):
         self.instruction_set, self.head_size = instruction_set, head_size
-        self.data = packing.allocate_kv_cache(num_kv_heads, head_size, NUM_BLOCKS, precision)
+        self.value_size, sizes = latent_size or head_size, (num_kv_heads, head_size, NUM_BLOCKS)
+        self.data = packing.allocate_kv_cache(*sizes, precision, is_latent=latent_size > 0)
         shape = (2, NUM_BLOCKS * BLOCK_SIZE, num_kv_heads, head_size)
         self.keys, self.values = np.random.default_rng(0).standard_normal(shape, np.float32) * std
+        if latent_size:
+            self.values = self.keys
         self.write(range(NUM_BLOCKS * BLOCK_SIZE))
 
     def write(self, slots):
@@ -83,20 +87,20 @@ class RandomKVCache:
         arguments = (self.data, self.head_size, keys, values, slots)
         run_kernel(self.instruction_set, "write_kv", len(slots), *arguments)
 
-    def attend(self, queries, rows, window=0):
+    def attend(self, queries, rows, window=0, sinks=None):
         """Run the kernel. Each of `rows` is a request's number, a block table and a position."""
         requests, tables, positions = zip(*rows, strict=True)
         distinct = list(dict.fromkeys(tables))
         starts = [sum(map(len, distinct[: distinct.index(table)])) for table in tables]
         flat = queries.reshape(len(rows), -1)
-        out = np.zeros_like(flat)
+        out = np.zeros((len(rows), queries.shape[1] * self.value_size), np.float32)
         indices = map(int32, (positions, requests, starts, sum(distinct, ())))
         arguments = (out, flat, self.data, self.head_size, *indices, window, self.head_size**-0.5)
-        run_kernel(self.instruction_set, "paged_attention", len(rows), *arguments)
-        return out.reshape(queries.shape)
+        run_kernel(self.instruction_set, "paged_attention", len(rows), *arguments, sinks)
+        return out.reshape(*queries.shape[:2], -1)
 
-    def attend_with_reference(self, query, table, position, window=0):
+    def attend_with_reference(self, query, table, position, window=0, sinks=None):
         visible = range(max(0, position - window + 1) if window else 0, position + 1)
         slots = [table[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for p in visible]
         stored = (a[slots].astype(self.data.dtype) for a in (self.keys, self.values))
-        return numpy_kernels.attention(query, *stored)
+        return numpy_kernels.attention(query, *stored, sinks)[:, : self.value_size]

@@ -30,12 +30,40 @@ def unpack_int4(packed, out_features, in_features):
     return values[:out_features, :in_features].astype(float)
 
 
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
+
+
 def silu(x):
-    return x * (1 + np.tanh(x / 2)) / 2
+    return x * sigmoid(x)
+
+
+def tanh_gelu(x):
+    return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
 
 
 def gelu(x):
     return x * np.vectorize(math.erfc)(-x.astype(float) / math.sqrt(2)) / 2
+
+
+def swiglu_oai(gate, up):
+    gate = np.minimum(gate, 7)
+    return gate * sigmoid(1.702 * gate) * (np.clip(up, -7, 7) + 1)
+
+
+UNGATED = {
+    "NONE": lambda x: x,
+    "GELU": gelu,
+    "GELU_TANH": tanh_gelu,
+    "SILU": silu,
+    "SIGMOID": sigmoid,
+    "RELU_SQUARED": lambda x: np.maximum(x, 0) ** 2,
+}
+GATED = {
+    "SILU_AND_MUL": lambda gate, up: silu(gate) * up,
+    "GELU_TANH_AND_MUL": lambda gate, up: tanh_gelu(gate) * up,
+    "SWIGLU_OAI": swiglu_oai,
+}
 
 
 def rms_norm(x, weight, eps):
@@ -55,11 +83,13 @@ def softmax(scores):
     return weights / weights.sum(-1, keepdims=True)
 
 
-def attention(query, keys, values):
+def attention(query, keys, values, sinks=None):
     """`query` is [heads, head size]. `keys` and `values` are [positions, KV heads, head size]."""
     queries_per_kv = len(query) // keys.shape[1]
     keys, values = (np.repeat(a.astype(float), queries_per_kv, axis=1) for a in (keys, values))
-    weights = softmax(np.einsum("hd,phd->hp", query, keys) / np.sqrt(query.shape[1]))
+    scores = np.einsum("hd,phd->hp", query, keys) / np.sqrt(query.shape[1])
+    sinks = np.full(len(query), -np.inf) if sinks is None else sinks
+    weights = softmax(np.column_stack([scores, sinks]))[:, :-1]
     return np.einsum("hp,phd->hd", weights, values)
 
 

@@ -11,7 +11,7 @@ from berth.checkpoints.shape import Task
 from berth.models.layers import LinearSpec
 from berth.models.operations import Operations, Tensor
 
-MAX_HEAD_SIZE = 256  # the limit of the CPU attention kernels
+MAX_HEAD_SIZE = 576  # the limit of the CPU attention kernels
 VOCABULARY_MIN_BITS = 8  # token embeddings and LM heads lose too much accuracy below this
 
 

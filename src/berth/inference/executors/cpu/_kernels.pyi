@@ -12,14 +12,17 @@ _Packed: TypeAlias = NDArray[Any]
 # are zero points and offsets, and the levels.
 Scheme: TypeAlias = tuple[int, int, int, int, int, bool, bool, bytes]
 Matrix: TypeAlias = _Packed | tuple[_Packed, Scheme]
+# The matrix, the up projection of a gated layer, the padded biases, and the activation.
+Layer: TypeAlias = tuple[Matrix, Matrix | None, _F32 | None, int]
+# The fields of `Routing` in csrc/kernels.h.
+Routing: TypeAlias = tuple[int, int, int, bool, bool, float, _F32, _F32]
+# A row for each slot, the flattened runs, and request_start_per_token.
+States: TypeAlias = tuple[_F32, _I32, _I32]
 
 PANEL_WIDTH: Final[int]
 BLOCK_SIZE: Final[int]
 HEAD_ALIGN: Final[int]
-NO_ACTIVATION: Final[int]
-SILU_AND_MUL: Final[int]
-GELU: Final[int]
-GELU_TANH_AND_MUL: Final[int]
+STATE_ALIGN: Final[int]
 
 def instruction_sets() -> list[str]:
     """List the instruction sets that this CPU supports and that pass their check, fastest first."""
@@ -45,7 +48,8 @@ class Program:
     """A list of kernel calls on fixed arrays. Each method but `run` appends one.
 
     `counter` has one element, the number of rows to compute. Every run reads it again, as it
-    does all arrays of indices. `Program.NAME` is `record_NAME` in csrc/program.c.
+    does all arrays of indices. `Program.NAME` is `record_NAME` in csrc/record_*.c. For the
+    recurrent layers, `counter` holds the number of runs.
     """
 
     def __init__(self, instruction_set: str, /) -> None: ...
@@ -62,8 +66,8 @@ class Program:
         up: Matrix | None = None,
         /,
     ) -> None: ...
-    def norm(
-        self, counter: _I32, out: _F32, x: _F32, weight: _F32, bias: _F32 | None, eps: float, /
+    def linear_per_head(
+        self, counter: _I32, out: _F32, x: _F32, layer: Layer, num_heads: int, /
     ) -> None: ...
     def fused_moe(
         self,
@@ -71,17 +75,74 @@ class Program:
         out: _F32,
         x: _F32,
         router_logits: _F32,
-        residual: _F32,
-        gate: Matrix,
-        up: Matrix,
-        down: Matrix,
+        residual: _F32 | None,
+        up: Layer,
+        down: Layer,
         inner_size: int,
-        top_k: int,
-        renormalize: bool,
+        routing: Routing,
+        /,
+    ) -> None: ...
+    def norm(
+        self,
+        counter: _I32,
+        out: _F32,
+        x: _F32,
+        weight: _F32,
+        bias: _F32 | None,
+        eps: float,
+        residual: _F32 | None = None,
+        /,
+    ) -> None: ...
+    def multiply(
+        self,
+        counter: _I32,
+        out: _F32,
+        x: _F32,
+        gate: _F32,
+        residual: _F32 | None,
+        activation: int,
+        /,
+    ) -> None: ...
+    def softcap(self, counter: _I32, x: _F32, cap: float, /) -> None: ...
+    def copy_columns(self, counter: _I32, out: _F32, x: _F32, ranges: _I32, /) -> None: ...
+    def causal_conv1d(
+        self,
+        counter: _I32,
+        out: _F32,
+        x: _F32,
+        states: States,
+        weight: _F32,
+        bias: _F32,
+        activation: int,
+        /,
+    ) -> None: ...
+    def recurrence(
+        self,
+        counter: _I32,
+        out: _F32,
+        queries: _F32,
+        keys: _F32,
+        values: _F32,
+        steps: _F32,
+        betas: _F32 | None,
+        states: States,
+        key_size: int,
+        decay_rates: _F32,
+        step_biases: _F32,
+        skip_weights: _F32 | None,
+        step_limits: tuple[float, float],
         /,
     ) -> None: ...
     def rope_cos_sin(
-        self, counter: _I32, out: _F32, positions: _I32, frequencies: _F32, scale: float, /
+        self,
+        counter: _I32,
+        out: _F32,
+        positions: _I32,
+        frequencies: _F32,
+        scale: float,
+        growth: float = 0,
+        growth_length: int = 1,
+        /,
     ) -> None: ...
     def apply_rope(
         self, counter: _I32, out: _F32, x: _F32, cos_sin: _F32, head_size: int, /
@@ -102,6 +163,7 @@ class Program:
         block_tables: _I32,
         sliding_window: int,
         scale: float,
+        sinks: _F32 | None = None,
         /,
     ) -> None: ...
     def encoder_attention(

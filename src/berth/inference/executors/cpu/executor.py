@@ -14,7 +14,8 @@ from berth.inference.executor_interface import (
     SamplingRow,
 )
 from berth.inference.executors.cpu import _kernels
-from berth.inference.executors.cpu.graph_builder import CpuGraphBuilder, Encoder
+from berth.inference.executors.cpu.graph_builder import CpuGraphBuilder
+from berth.inference.executors.cpu.recorder import Encoder
 from berth.inference.executors.cpu.sampler import sample_tokens
 from berth.inference.executors.loader import Floats
 from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
@@ -45,6 +46,7 @@ class CpuExecutor:
         self.description = f"{self._graph.instruction_set} kernels"
         # Recording created one key for each kind of attention layer.
         self.kv_cache_specs = list(self._graph.inputs.kv)
+        self.has_recurrent_state = self._graph.has_recurrent_state
         self.encoder_spec: EncoderSpec | None = None
         if encoder := self._graph.encoder:
             sizes = (encoder.num_positions, config.max_encoder_outputs, config.max_model_len)

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
-from berth.inference.executor_interface import ForwardBatch, KVCacheMetadata, KVCacheSpec
+from berth.inference.executor_interface import ForwardBatch, KVCacheMetadata, KVCacheSpec, StateRun
 from berth.inference.executors.cpu.memory import allocate_lazily
 from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
@@ -44,6 +45,28 @@ class KVCacheInputs:
         self.blocks_to_copy.fill(metadata.blocks_to_copy)
 
 
+class TokenInputs:
+    """What RoPE and causal attention must know of each row of a buffer."""
+
+    def __init__(self, max_num_tokens: int) -> None:
+        self.positions = IndexArray(max_num_tokens)
+        self.request_start_per_token = IndexArray(max_num_tokens)
+        self.table_starts: defaultdict[KVCacheSpec, IndexArray] = defaultdict(
+            lambda: IndexArray(max_num_tokens)
+        )
+
+    def fill(self, batch: ForwardBatch, rows: Sequence[int] | None = None) -> None:
+        """Describe the given tokens of a batch, or else all of them."""
+
+        def select(values: list[int]) -> list[int]:
+            return values if rows is None else [values[row] for row in rows]
+
+        self.positions.fill(select(batch.positions))
+        self.request_start_per_token.fill(select(batch.request_start_per_token))
+        for spec, array in self.table_starts.items():
+            array.fill(select(batch.kv_metadata[spec].table_starts))
+
+
 class BatchInputs:
     """The arrays for a `ForwardBatch`, or for a batch of whole sequences that an encoder reads.
 
@@ -56,8 +79,9 @@ class BatchInputs:
     def __init__(self, max_num_tokens: int, max_seq_len: int) -> None:
         self.max_num_tokens = max_num_tokens
         self.input_ids = IndexArray(max_num_tokens)
-        self.positions = IndexArray(max_num_tokens)
-        self.request_start_per_token = IndexArray(max_num_tokens)
+        self.tokens = TokenInputs(max_num_tokens)
+        self._logits_tokens: TokenInputs | None = None  # few models rotate or attend on those rows
+        self.state_runs = IndexArray(max_num_tokens, values_per_item=len(StateRun._fields))
         self.logits_indices = IndexArray(max_num_tokens)
         self.kv: defaultdict[KVCacheSpec, KVCacheInputs] = defaultdict(
             lambda: KVCacheInputs(max_num_tokens, max_seq_len)
@@ -65,10 +89,19 @@ class BatchInputs:
         self.scratch_kv = KVCacheInputs(max_num_tokens, max_seq_len)
         self.last_positions = IndexArray(max_num_tokens)
 
+    def describe_rows(self, counter: NDArray[np.int32]) -> TokenInputs:
+        """Return the arrays for a buffer's rows, which are all tokens or those that need logits."""
+        if counter is not self.logits_indices.counter:
+            return self.tokens
+        self._logits_tokens = self._logits_tokens or TokenInputs(self.max_num_tokens)
+        return self._logits_tokens
+
     def fill(self, batch: ForwardBatch) -> None:
         self.input_ids.fill(batch.input_ids)
-        self.positions.fill(batch.positions)
-        self.request_start_per_token.fill(batch.request_start_per_token)
+        self.tokens.fill(batch)
+        if self._logits_tokens:
+            self._logits_tokens.fill(batch, batch.logits_indices)
+        self.state_runs.fill(list(chain.from_iterable(batch.state_runs)))
         self.logits_indices.fill(batch.logits_indices)
         for spec, inputs in self.kv.items():
             inputs.fill(batch.kv_metadata[spec])
@@ -86,9 +119,7 @@ class BatchInputs:
             scratch.slot_mapping += range(first_slot, first_slot + length)
             scratch.table_starts += [first_block] * length
             scratch.block_tables += range(first_block, first_block + count_blocks(length))
-        self.positions.fill(positions)
+        self.tokens.positions.fill(positions)
         self.last_positions.fill(last_positions)
-        self.request_start_per_token.fill(
-            scratch.table_starts
-        )  # any value that tells sequences apart
+        self.tokens.request_start_per_token.fill(scratch.table_starts)  # they tell sequences apart
         self.scratch_kv.fill(scratch)

@@ -27,12 +27,8 @@ _NUMBER_TYPES = (
     None,
 )
 
-KERNEL_ACTIVATIONS = {
-    Activation.NONE: _kernels.NO_ACTIVATION,
-    Activation.GELU: _kernels.GELU,
-    Activation.SILU_AND_MUL: _kernels.SILU_AND_MUL,
-    Activation.GELU_TANH_AND_MUL: _kernels.GELU_TANH_AND_MUL,
-}
+# `Activation` in csrc/kernels.h has the same members, in the same order.
+KERNEL_ACTIVATIONS = {activation: index for index, activation in enumerate(Activation)}
 
 
 class LinearMethod(ABC):
@@ -153,11 +149,16 @@ def pack_bias(*biases: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def allocate_kv_cache(
-    num_kv_heads: int, head_size: int, num_blocks: int, precision: str
+    num_kv_heads: int, head_size: int, num_blocks: int, precision: str, *, is_latent: bool = False
 ) -> NDArray[Any]:
     """Allocate one layer's keys and values. They are float16 when the weights are quantized."""
     padded_head_size = head_size + -head_size % _kernels.HEAD_ALIGN
-    shape = (num_kv_heads, num_blocks, 2, _kernels.BLOCK_SIZE * padded_head_size)
+    shape = (
+        num_kv_heads,
+        num_blocks,
+        1 if is_latent else 2,
+        _kernels.BLOCK_SIZE * padded_head_size,
+    )
     return allocate_lazily(shape, np.float32 if precision == "float32" else np.float16)
 
 

@@ -48,29 +48,6 @@ def test_linear_matches_the_reference_for_whispers_odd_vocabulary(isa, precision
 
 
 @fewer_examples
-@given(thread_counts, st.integers(1, 9), st.integers(1, 40), st.integers(1, 70), st.integers(1, 5))
-def test_fused_moe_matches_the_reference(isa, threads, rows, width, inner_size, num_experts):
-    _kernels.set_threads(threads)
-    x, router_logits = random_normal(rows, width), random_normal(rows, num_experts, seed=1)
-    gate_ups = random_normal(num_experts, 2 * inner_size, width, seed=2) / 5
-    downs = random_normal(num_experts, width, inner_size, seed=4) / 5
-    packed = (
-        np.concatenate([pack(each[:inner_size], "float32") for each in gate_ups]),
-        np.concatenate([pack(each[inner_size:], "float32") for each in gate_ups]),
-        np.concatenate([pack(each, "float32") for each in downs]),
-    )
-    out, top_k = np.empty_like(x), (num_experts + 1) // 2
-    arguments = (out, x, router_logits, x.copy(), *packed, inner_size, top_k, True)
-    run_kernel(isa, "fused_moe", rows, *arguments)
-    for row, actual, logits in zip(x, out, router_logits, strict=True):
-        chosen, expected = np.argsort(-logits)[:top_k], row.astype(float)
-        for expert, weight in zip(chosen, numpy_kernels.softmax(logits[chosen]), strict=True):
-            gate, up = np.split(gate_ups[expert] @ row, 2)
-            expected += weight * downs[expert] @ (numpy_kernels.silu(gate) * up)
-        np.testing.assert_allclose(actual, expected, atol=1e-3)
-
-
-@fewer_examples
 @given(
     thread_counts,
     precisions,

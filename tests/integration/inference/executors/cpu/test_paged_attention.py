@@ -34,6 +34,25 @@ def test_attention_matches_the_reference_and_is_batch_invariant(
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
+@pytest.mark.parametrize(
+    ("heads", "size", "latent_size", "has_sinks"),
+    [(3, 576, 512, False), (7, 22, 13, True), (2, 512, 0, False), (5, 64, 0, True)],
+)
+def test_latent_attention_and_sinks_match_the_reference_and_are_batch_invariant(
+    instruction_set, precision, heads, size, latent_size, has_sinks
+):
+    cache = RandomKVCache(instruction_set, precision, 1, size, latent_size=latent_size)
+    rows = [*MIXED_BATCH[70:], (4, tuple(range(40)), 600)]
+    queries = random_normal(len(rows), heads, size) * 3
+    sinks = np.float32([3, -200, 200, 0, 8, 1, 5][:heads]) if has_sinks else None
+    together = cache.attend(queries, rows, sinks=sinks)
+    for query, row, actual in zip(queries, rows, together, strict=True):
+        expected = cache.attend_with_reference(query, *row[1:], sinks=sinks)
+        np.testing.assert_allclose(actual, expected, atol=3e-5)
+        np.testing.assert_array_equal(actual, cache.attend(query[None], [row], sinks=sinks)[0])
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
 def test_slots_outside_the_window_do_not_affect_the_output(instruction_set, precision):
     cache = RandomKVCache(instruction_set, precision, 1, 32)
     query, row = np.ones((1, 2, 32), np.float32), (0, (NO_BLOCK, 1, 2), 40)

@@ -5,7 +5,7 @@ import pytest
 
 from berth.inference.executors.cpu import _kernels, packing
 from tests.support import numpy_kernels
-from tests.support.kernels import int32, pack, quantize, random_normal, run_kernel
+from tests.support.kernels import ACTIVATIONS, int32, pack, quantize, random_normal, run_kernel
 
 each_precision = pytest.mark.parametrize("precision", packing.LINEAR_METHODS)
 
@@ -14,7 +14,7 @@ def run_linear(instruction_set, x, weights, precision, group_size=None, bias=Non
     """Also check that the kernel writes nothing beyond the rows and columns of its output."""
     out = np.full((len(x) + 1, len(weights) + 3), 7, np.float32)
     packed = pack(weights, precision, group_size)
-    arguments = (out[:, :-3], x, packed, bias, residual, _kernels.NO_ACTIVATION)
+    arguments = (out[:, :-3], x, packed, bias, residual, ACTIVATIONS["NONE"])
     run_kernel(instruction_set, "linear", len(x), *arguments)
     assert (out[-1] == 7).all() and (out[:, -3:] == 7).all()
     return out[:-1, :-3]
@@ -42,7 +42,7 @@ def test_a_gated_product_is_silu_of_the_gate_times_up(instruction_set, precision
     x, stacked = random_normal(9, 70) * 5, random_normal(82, 70, seed=1)
     out = np.full((10, 44), 7, np.float32)
     gate, up = (pack(half, precision) for half in np.split(stacked, 2))
-    arguments = (out[:, :41], x, gate, None, None, _kernels.SILU_AND_MUL, up)
+    arguments = (out[:, :41], x, gate, None, None, ACTIVATIONS["SILU_AND_MUL"], up)
     run_kernel(instruction_set, "linear", 9, *arguments)
     gate, up = np.split(x @ quantize(stacked, precision).T, 2, axis=1)
     tolerance = 0.005 if precision == "float32" else 0.5

@@ -1,11 +1,10 @@
-"""The kernels for norms, RoPE and GELU."""
+"""The kernels for norms, RoPE, activations and other elementwise functions."""
 
 import numpy as np
 import pytest
 
-from berth.inference.executors.cpu import _kernels
 from tests.support import numpy_kernels
-from tests.support.kernels import pack, random_normal, run_kernel
+from tests.support.kernels import ACTIVATIONS, pack, random_normal, run_kernel
 
 NUM_ROWS = 20
 
@@ -45,5 +44,33 @@ def test_gelu_matches_the_reference(instruction_set):
     x = np.linspace(-12, 12, NUM_ROWS * 33, dtype=np.float32).reshape(NUM_ROWS, 33)
     x[0, :2] = -1e30, 1e30
     out, identity = np.empty_like(x), pack(np.eye(33), "float32")
-    run_kernel(instruction_set, "linear", NUM_ROWS, out, x, identity, None, None, _kernels.GELU)
+    run_kernel(
+        instruction_set, "linear", NUM_ROWS, out, x, identity, None, None, ACTIVATIONS["GELU"]
+    )
     np.testing.assert_allclose(out, numpy_kernels.gelu(x), atol=5e-7, rtol=3e-7)
+
+
+@pytest.mark.parametrize("activation", numpy_kernels.UNGATED)
+@pytest.mark.parametrize("gate_width", [1, 37])
+def test_multiply_matches_the_reference(instruction_set, activation, gate_width):
+    (x, residual), gate = random_normal(2, NUM_ROWS, 37), random_normal(NUM_ROWS, gate_width) * 4
+    out = np.empty_like(x)
+    arguments = (out, x, gate, residual, ACTIVATIONS[activation])
+    run_kernel(instruction_set, "multiply", NUM_ROWS, *arguments)
+    expected = x * numpy_kernels.UNGATED[activation](gate.astype(float)) + residual
+    np.testing.assert_allclose(out, expected, atol=3e-6, rtol=1e-6)
+
+
+def test_softcap_matches_the_reference_and_keeps_nan(instruction_set):
+    x = random_normal(NUM_ROWS, 37) * 40
+    x[0, :4] = 0, -1e30, 1e30, np.nan
+    expected = 30 * np.tanh(x.astype(float) / 30)
+    run_kernel(instruction_set, "softcap", NUM_ROWS, x, 30.0)
+    np.testing.assert_allclose(x, expected, atol=1e-5)
+
+
+def test_the_rope_table_grows_with_the_position(instruction_set):
+    positions, cos_sin = np.int32([0, 15, 16, 50]), np.empty((4, 2), np.float32)
+    arguments = (cos_sin, positions, np.float32([0]), 2.0, 0.1, 16)
+    run_kernel(instruction_set, "rope_cos_sin", 4, *arguments)
+    np.testing.assert_allclose(cos_sin[:, 0], 2 * (1 + 0.1 * np.log([1, 1, 2, 4])), rtol=1e-6)

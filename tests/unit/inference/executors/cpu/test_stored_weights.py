@@ -12,7 +12,7 @@ from berth.checkpoints.schemes import GGML_SCHEMES, WIDENED, WeightScheme
 from berth.checkpoints.tensors import DenseTensor, QuantizedTensor, WeightTerms
 from berth.inference.executors.cpu import _kernels, packing
 from tests.support import numpy_kernels
-from tests.support.kernels import int32, random_ggml_bytes, random_normal, run_kernel
+from tests.support.kernels import ACTIVATIONS, int32, random_ggml_bytes, random_normal, run_kernel
 
 QUANTIZED = [name for name, scheme in GGML_SCHEMES.items() if scheme.scale_type]
 each_type = pytest.mark.parametrize("name", [*QUANTIZED, "F16", "BF16"])
@@ -135,7 +135,7 @@ def test_a_gate_and_its_up_projection_may_have_different_types(instruction_set, 
         random_matrix(name, 41, 256, seed) for seed, name in enumerate((gate, up))
     )
     x, out, bias = int8_inputs(9, 256), np.empty((9, 41), np.float32), random_normal(2, 41)
-    arguments = (out, x, gate, packing.pack_bias(*bias), None, _kernels.SILU_AND_MUL, up)
+    arguments = (out, x, gate, packing.pack_bias(*bias), None, ACTIVATIONS["SILU_AND_MUL"], up)
     run_kernel(instruction_set, "linear", 9, *arguments)
     expected = numpy_kernels.silu(x @ gate_weights.T + bias[0]) * (x @ up_weights.T + bias[1])
     np.testing.assert_allclose(out, expected, atol=1e-5 * np.abs(expected).max())
