@@ -37,6 +37,7 @@ _FAMILY_DEFAULTS: dict[str, Json] = {
     "lfm2_moe": _LFM2 | {"num_dense_layers": 2},
     "mistral": _MISTRAL,
     "mixtral": _MISTRAL | {"sliding_window": None, "num_local_experts": 8},
+    "nemotron_h": {"num_key_value_heads": 8, "max_position_embeddings": 4096},
     "phi3": {"max_position_embeddings": 4096},
     "qwen2": _QWEN_WINDOW,
     "qwen3": _QWEN_WINDOW | {"head_dim": 128},

@@ -43,8 +43,9 @@ class SelfAttention:
         o_bias: bool = False,
         qk_norm: bool = False,
         fused_qkv: bool = False,
+        module: str = "self_attn",
     ) -> None:
-        prefix, head_size = f"model.layers.{index}.self_attn", config.head_size
+        prefix, head_size = f"model.layers.{index}.{module}", config.head_size
         q_size, kv_size = config.num_attention_heads * head_size, config.num_kv_heads * head_size
         self.qkv_sizes = [q_size, kv_size, kv_size]
         parts = {f"{prefix}.{x}_proj": size for x, size in zip("qkv", self.qkv_sizes, strict=True)}
@@ -183,8 +184,11 @@ class DecoderModel(Model):
     def build_mlp(self, index: int) -> FeedForward:
         return GatedMLP(self.config, index)
 
+    def embed(self, ops: Operations) -> Tensor:
+        return ops.embed(self.embed_tokens)  # the executor supplies input ids and positions
+
     def forward(self, ops: Operations) -> Tensor:
-        hidden = ops.embed(self.embed_tokens)  # the executor supplies input ids and positions
+        hidden = self.embed(ops)
         for layer in self.layers:
             attended = layer.attend(ops, hidden)
             if layer is self.layers[-1]:  # no later layer attends to the other rows

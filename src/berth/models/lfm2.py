@@ -4,7 +4,7 @@ Most layers mix tokens with a short gated convolution, and the rest have attenti
 """
 
 from dataclasses import replace
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import (
     AliasChoices,
@@ -22,11 +22,10 @@ from berth.models.decoder import (
     GatedMLP,
     SelfAttention,
     TokenMixer,
-    declare_mlp,
 )
 from berth.models.decoder_config import DecoderConfig
 from berth.models.layers import LinearSpec, MoESpec, ParameterSpec
-from berth.models.moe import SparseMoeBlock, declare_router
+from berth.models.moe import SparseMoeBlock, declare_experts, declare_router
 from berth.models.operations import Operations, Tensor
 from berth.models.recurrent import CausalConvSpec
 
@@ -142,7 +141,7 @@ class Lfm2Layer(DecoderLayer):
 class Lfm2Model(DecoderModel):
     """The dense model. Despite its name, `embedding_norm` is the last norm."""
 
-    config_class = Lfm2Config
+    config_class: ClassVar[type[Lfm2Config]] = Lfm2Config
     layer_class = Lfm2Layer
     config: Lfm2Config
 
@@ -172,7 +171,7 @@ class Lfm2MoeModel(Lfm2Model):
         count, size, width = config.num_experts, config.hidden_size, config.moe_intermediate_size
         bias = ParameterSpec(f"{prefix}.expert_bias", (count,))
         experts = MoESpec(
-            *declare_mlp(f"{prefix}.experts.*", size, width, names=_MLP_NAMES, num_experts=count),
+            *declare_experts(f"{prefix}.experts", count, size, width, names=_MLP_NAMES),
             top_k=config.num_experts_per_tok,
             renormalize=config.norm_topk_prob,
             renormalize_eps=1e-6,

@@ -1,6 +1,6 @@
 """Llama 2 and 3, and the many models that use their architecture, such as SmolLM2."""
 
-from berth.models.decoder import DecoderModel, GatedMLP, SelfAttention
+from berth.models.decoder import DecoderModel, FeedForward, GatedMLP, SelfAttention, TokenMixer
 from berth.models.decoder_config import DecoderConfig
 
 
@@ -16,9 +16,9 @@ class LlamaModel(DecoderModel):
     config_class = LlamaConfig
     config: LlamaConfig
 
-    def build_attention(self, index: int) -> SelfAttention:
+    def build_attention(self, index: int) -> TokenMixer:
         bias = self.config.attention_bias
         return SelfAttention(self.config, index, qkv_bias=bias, o_bias=bias)
 
-    def build_mlp(self, index: int) -> GatedMLP:
+    def build_mlp(self, index: int) -> FeedForward:
         return GatedMLP(self.config, index, bias=self.config.mlp_bias)

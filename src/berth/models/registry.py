@@ -25,6 +25,10 @@ _MODEL_CLASSES = {
     "gemma3": "gemma3:Gemma3Model",
     "gemma3_text": "gemma3:Gemma3Model",
     "smollm3": "smollm3:SmolLM3Model",
+    "granite": "granite:GraniteModel",
+    "granitemoe": "granite:GraniteMoeModel",
+    "granitemoehybrid": "granite:GraniteHybridModel",
+    "nemotron_h": "nemotron_h:NemotronHModel",
     "lfm2": "lfm2:Lfm2Model",
     "lfm2_vl": "lfm2:Lfm2Model",
     "lfm2_moe": "lfm2:Lfm2MoeModel",
@@ -39,6 +43,9 @@ MODEL_TYPES = tuple(_MODEL_CLASSES)
 _WRAPPER_TYPES = (
     "kimi_k25",
     "mistral3",
+    "nemotron_h_omni",
+    "NemotronH_Nano_Omni_Reasoning_V3",
+    "NemotronH_Nano_VL_V2",
 )
 
 

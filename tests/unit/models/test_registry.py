@@ -13,11 +13,16 @@ WHISPER_SIZES = {"num_mel_bins": 80, "d_model": 48} | {
     for half in ("encoder", "decoder")
     for key, size in (("layers", 2), ("attention_heads", 3), ("ffn_dim", 50))
 }
+# The keys that a family needs beyond the shared shape.
+FAMILY_KEYS = {
+    "granitemoehybrid": {"mamba_n_heads": 6, "layer_types": ["mamba", "attention", "mamba"]},
+    "nemotron_h": {"hybrid_override_pattern": "M*E"},
+}
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_every_registered_type_loads_for_its_checkpoints_task(make_checkpoint, model_type):
-    checkpoint = make_checkpoint(model_type, **WHISPER_SIZES)
+    checkpoint = make_checkpoint(model_type, **WHISPER_SIZES, **FAMILY_KEYS.get(model_type, {}))
     assert unsupported_reason(checkpoint) is None
     assert build_model_definition(checkpoint).task == checkpoint.shape.task
 
