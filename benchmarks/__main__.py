@@ -8,10 +8,17 @@ from functools import partial
 
 import psutil
 
-from benchmarks import limits, servers, speculation
+from benchmarks import limits, peers, servers, speculation
 from benchmarks.pairs import HEADING, alternate, format_row
-from benchmarks.shapes import llama_3b
-from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS, Prompts, Workload, download_model
+from benchmarks.shapes import write_checkpoint
+from benchmarks.workloads import (
+    LARGE_WORKLOADS,
+    WIDTH_WORKLOADS,
+    WORKLOADS,
+    Prompts,
+    Workload,
+    download_model,
+)
 from berth.checkpoints.store import open_checkpoint
 from berth.hardware.cpu import probe_cpu
 from berth.models.registry import build_model_definition
@@ -67,6 +74,29 @@ def compare(work: Workload, contenders: servers.Contenders, pairs: int) -> str:
     return format_row(work.title, peer.label, times, work.format_result, work.target)
 
 
+def compare_widths(work: Workload, contenders: servers.Contenders, pairs: int) -> str:
+    """Times beam search against greedy decoding. The ratio is the time that the beams take."""
+    prompts, greedy = Prompts(contenders.model), replace(work, width=1)
+    with servers.run_server(contenders.berth(gguf_type=work.gguf_type)) as berth:
+        _warm_up(berth, work, prompts)
+
+        def run(each: Workload, _: int) -> float:
+            return each.run(berth.url, each.make_prompts(prompts))
+
+        times = alternate(partial(run, greedy), partial(run, work), range(pairs))
+    label = f"Berth at width {work.width}"
+    return format_row(work.title, label, times, work.format_result, f"at most {work.target}")
+
+
+def prepare_model(work: Workload, contenders: servers.Contenders) -> servers.Contenders:
+    if not work.shape:
+        return contenders
+    model = write_checkpoint(work.shape, contenders.model)
+    if work.gguf_type:
+        peers.gguf(model, work.gguf_type, *work.shape.converter_flags)
+    return replace(contenders, model=model)
+
+
 def measure_memory(contenders: servers.Contenders) -> str:
     sizes, work = (
         compute_model_sizes(build_model_definition(open_checkpoint(contenders.model))),
@@ -93,7 +123,7 @@ def measure_memory(contenders: servers.Contenders) -> str:
 
 
 def main() -> None:
-    parts = [*WORKLOADS, *LARGE_WORKLOADS, "speculation", "limits", "memory"]
+    parts = [*WORKLOADS, *LARGE_WORKLOADS, *WIDTH_WORKLOADS, "speculation", "limits", "memory"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--pairs", type=int, default=5)
@@ -104,14 +134,10 @@ def main() -> None:
     contenders = servers.Contenders(model, options.threads, options.avx2)
 
     print(HEADING)
-    for name, work in (WORKLOADS | LARGE_WORKLOADS).items():
+    for name, work in (WORKLOADS | LARGE_WORKLOADS | WIDTH_WORKLOADS).items():
         if name in options.only:
-            own = (
-                replace(contenders, model=llama_3b(model))
-                if name in LARGE_WORKLOADS
-                else contenders
-            )
-            print(compare(work, own, options.pairs), flush=True)
+            measure = compare_widths if name in WIDTH_WORKLOADS else compare
+            print(measure(work, prepare_model(work, contenders), options.pairs), flush=True)
     if "speculation" in options.only:
         print(*speculation.compare(contenders, options.pairs), sep="\n")
     if "limits" in options.only:

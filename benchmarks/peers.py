@@ -20,7 +20,7 @@ def _run(*command) -> None:
     subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr)
 
 
-def _llama_source() -> Path:
+def llama_source() -> Path:
     source = FOLDER / LLAMA_PACKAGE / "vendor/llama.cpp"
     if not source.exists():
         name, version = LLAMA_PACKAGE.split("-")
@@ -40,18 +40,18 @@ def llama_server(avx2: bool) -> Path:
         off = ["LLAMA_OPENSSL", "LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI", "LLAMA_BUILD_TESTS"]
         flags = ["-DCMAKE_BUILD_TYPE=Release", *(f"-D{option}=OFF" for option in off)]
         flags += _AVX2_FLAGS if avx2 else ["-DGGML_NATIVE=ON"]
-        _run("cmake", "-S", _llama_source(), "-B", build, *flags)
+        _run("cmake", "-S", llama_source(), "-B", build, *flags)
         _run("cmake", "--build", build, "-j", os.cpu_count(), "--target", *_PROGRAMS)
     return build / "bin/llama-server"
 
 
-def gguf(model: Path, kind: str) -> Path:
+def gguf(model: Path, kind: str, *converter_flags: str) -> Path:
     """Makes a GGUF in the usual way: converted at 16 bits, and then put through llama-quantize."""
     whole, path = (FOLDER / f"{model.name}-{each}.gguf" for each in ("BF16", kind))
     partial = path.with_suffix(".partial")
     if not path.exists() and not whole.exists():
-        script = _llama_source() / "convert_hf_to_gguf.py"
-        _run(sys.executable, script, model, "--outtype", "bf16", "--outfile", partial)
+        script, flags = llama_source() / "convert_hf_to_gguf.py", ["--outtype", "bf16"]
+        _run(sys.executable, script, model, *flags, *converter_flags, "--outfile", partial)
         partial.rename(whole)
     if not path.exists():
         _run(llama_server(False).with_name("llama-quantize"), whole, partial, kind)

@@ -56,6 +56,7 @@ class Contenders:
         file = peers.gguf(self.model, gguf_type)
         common = [peers.llama_server(self.avx2), "-m", file, "-t", self.threads, "-np", slots]
         common += ["-c", max(1024, tokens + 256) * slots, "--cache-ram", 0]
+        common += ["--ctx-checkpoints", 0]  # no prompt is repeated, so saving states is a waste
         extras = [
             "",
             "-ub 128",

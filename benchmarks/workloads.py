@@ -2,11 +2,13 @@
 
 import random
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
+from benchmarks import shapes
 from berth.client.connection import Connection
 from berth.client.load_test import run_load
 
@@ -41,6 +43,7 @@ class Workload:
     width: int = 1
     precision: str = "int8"
     gguf_type: str | None = None  # Berth then runs the same file as llama-server, as it is stored
+    shape: shapes.Shape | None = None  # random weights to run, in place of SmolLM2-360M
     times_decode_only: bool = False  # repeats one prompt, which stays in the prefix cache
 
     @property
@@ -90,14 +93,28 @@ WORKLOADS = {
     "width4": Workload("Width 4, 32 in, 64 out", 2.2, 32, 64, width=4),
     "width8": Workload("Width 8, 32 in, 64 out", 2.2, 32, 64, width=8),
 }
+_LLAMA = partial(Workload, shape=shapes.LLAMA_3B)
 LARGE_WORKLOADS = {
-    "3b": Workload("3B shape, 1 client, 4 in, 32 out", 1.25, 4, 32),
-    "3b-int4": Workload("3B shape, 1 client, int4 against Q4_0", 1.15, 4, 32, precision="int4"),
+    "3b": _LLAMA("3B shape, 1 client, 4 in, 32 out", 1.25, 4, 32),
+    "3b-int4": _LLAMA("3B shape, 1 client, int4 against Q4_0", 1.15, 4, 32, precision="int4"),
 }
 for _type in ("Q4_K_M", "Q8_0"):
+    _make = partial(_LLAMA, gguf_type=_type)
     LARGE_WORKLOADS |= {
-        f"{_type}-single": Workload(f"{_type}, 1 client, 8 in, 48 out", 1, 8, 48, gguf_type=_type),
-        f"{_type}-batch": Workload(
-            f"{_type}, 16 clients, 32 in, 24 out", 2, 32, 24, clients=16, gguf_type=_type
-        ),
+        f"{_type}-single": _make(f"{_type}, 1 client, 8 in, 48 out", 1, 8, 48),
+        f"{_type}-batch": _make(f"{_type}, 16 clients, 32 in, 24 out", 2, 32, 24, clients=16),
     }
+# Each of these is compared with Berth at width 1, since llama-server has no beam search.
+WIDTH_WORKLOADS = {}
+for _name, _shape, _type in [
+    ("qwen3.5", shapes.QWEN3_5_4B, "Q4_K_M"),
+    ("gemma-4", shapes.GEMMA_4_E2B, "Q4_K_M"),
+    ("gpt-oss", shapes.GPT_OSS_20B, "MXFP4_MOE"),
+]:
+    _make = partial(Workload, shape=_shape, gguf_type=_type)
+    LARGE_WORKLOADS |= {
+        f"{_name}-single": _make(f"{_name}, 1 client, 8 in, 48 out", 1.1, 8, 48),
+        f"{_name}-prompt": _make(f"{_name}, first token of a 512-token prompt", 1.5, 512, 1),
+        f"{_name}-batch": _make(f"{_name}, 16 clients, 32 in, 24 out", 2, 32, 24, clients=16),
+    }
+    WIDTH_WORKLOADS[f"{_name}-width"] = _make(f"{_name}, 8 in, 48 out", 1.6, 8, 48, width=4)
