@@ -15,13 +15,16 @@ class DecoderConfig(ModelConfig):
     """A decoder-only model's config. A family subclasses it to add keys and change defaults.
 
     Attributes:
+        default_rope: The family's `rope_parameters`, for a file that has no RoPE section.
         default_trained_len: The family's default for `original_max_position_embeddings`.
-        final_logit_softcapping: This and the next two are features that the executors lack. They
-            are read only so that the model can be refused.
+        final_logit_softcapping: This and the next two are features that the shared decoder lacks.
+            They are read so that the model can be refused.
     """
 
     supported_activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
     supports_partial_rotary: ClassVar[bool] = False
+    supports_final_softcapping: ClassVar[bool] = False
+    default_rope: ClassVar[Json] = {}
     default_rope_theta: ClassVar[float] = 10_000
     default_trained_len: ClassVar[int | None] = None
 
@@ -50,7 +53,8 @@ class DecoderConfig(ModelConfig):
     def _normalize(cls, content: Json) -> Json:
         """Apply the defaults, and gather the RoPE keys that transformers 4 kept apart."""
         content = normalize_config(content, {"rope_theta": cls.default_rope_theta})
-        saved = content.get("rope_parameters") or {}
+        default = {} if content.get("rope_scaling") else cls.default_rope
+        saved = content.get("rope_parameters") or default
         # transformers 5 may save a section for each layer type.
         if isinstance(saved, dict) and saved.keys() & {"full_attention", "sliding_attention"}:
             content["sliding_rope"] = saved.get("sliding_attention") or None
@@ -87,7 +91,7 @@ class DecoderConfig(ModelConfig):
 
     @property
     def rotary_size(self) -> int:
-        return int(self.head_size * self.rope_parameters.partial_rotary_factor)
+        return int(self.head_size * self.rope_parameters.rotary_fraction)
 
     @property
     def attention_scale(self) -> float:
@@ -121,10 +125,12 @@ class DecoderConfig(ModelConfig):
             return f"its head_dim is {head_size}, not an even number up to {MAX_HEAD_SIZE}"
         if rotary_size % 2 or not 0 < rotary_size <= head_size:
             return f"its RoPE would rotate {rotary_size} of each head's {head_size} dimensions"
-        if rope.partial_rotary_factor != 1 and not self.supports_partial_rotary:
+        if rope.rotary_fraction != 1 and not self.supports_partial_rotary:
             return f"its partial_rotary_factor is {rope.partial_rotary_factor}, not 1"
         if self.hidden_act not in self.supported_activations:
             return f"its hidden_act is {self.hidden_act!r}, not {self.supported_activations[0]}"
-        if self.final_logit_softcapping or self.attn_logit_softcapping:
-            return "it uses logit softcapping"
+        if self.final_logit_softcapping and not self.supports_final_softcapping:
+            return "it uses logit softcapping (final_logit_softcapping)"
+        if self.attn_logit_softcapping:
+            return "it uses logit softcapping (attn_logit_softcapping)"
         return "it sets use_bidirectional_attention" if self.use_bidirectional_attention else None

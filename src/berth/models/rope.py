@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
-ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 
 
 class RopeConfig(BaseModel):
@@ -29,9 +29,16 @@ class RopeConfig(BaseModel):
     beta_fast: PositiveFloat = 32
     beta_slow: PositiveFloat = 1
     truncate: bool = True
+    llama_4_scaling_beta: float = 0  # for `RopeSpec.position_scale`, in the families that have it
     # LongRoPE
     short_factor: tuple[PositiveFloat, ...] = ()
     long_factor: tuple[PositiveFloat, ...] = ()
+
+    @property
+    def rotary_fraction(self) -> float:
+        """The leading part of a head that is paired up. Proportional RoPE pairs up all of it."""
+        is_whole = self.rope_type == "proportional" and self.partial_rotary_factor < 1
+        return 1 if is_whole else self.partial_rotary_factor
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,10 @@ class RopeSpec:
                 pairs = zip(unscaled, divisors, strict=True)
                 scaled = [1 / _float32(_float32(divisor) / f) for f, divisor in pairs]
                 return scaled, rope.attention_factor or scale
+            case "proportional":  # only the fastest pairs turn
+                num_turning = int(rope.partial_rotary_factor * size // 2)
+                turning = [f / (rope.factor or 1) for f in unscaled[:num_turning]]
+                return turning + [0] * (len(unscaled) - num_turning), scale
             case "linear":
                 blends = [1.0] * len(unscaled)
             case "llama3":

@@ -19,6 +19,7 @@ from berth.checkpoints.gguf_translation import (
 ARCHITECTURES = {
     "bert": "bert:Bert",
     "gemma3": "gemma3:Gemma3",
+    "gemma4": "gemma4:Gemma4",
     "gpt-oss": "gpt_oss:GptOss",
     "granite": "granite:Granite",
     "granitehybrid": "granite:Granite",
@@ -26,6 +27,7 @@ ARCHITECTURES = {
     "lfm2": "lfm2:Lfm2",
     "lfm2moe": "lfm2:Lfm2Moe",
     "llama": "llama:define_llama",
+    "mistral3": "mistral3:Mistral3",
     "nemotron_h": "nemotron_h:NemotronH",
     "nemotron_h_moe": "nemotron_h:NemotronH",
     "phi3": "phi3:Phi3",
