@@ -77,7 +77,10 @@ def shape_from_gguf(
     layers = []
     for index in range(num_layers):
         attention = _read_attention(params, index, num_layers)
-        recurrence = None if attention else _read_recurrence(params)
+        # A Nemotron-H layer has one block, so one with an MLP or experts keeps no state.
+        has_one_block = params.family.startswith("nemotron_h")
+        is_mlp = has_one_block and params.get_int("feed_forward_length", 0, index)
+        recurrence = None if attention or is_mlp else _read_recurrence(params)
         stored, experts = layer_bytes[index], expert_bytes[index]
         layers.append(LayerShape(attention, recurrence, stored_bytes=stored, expert_bytes=experts))
     if "rwkv" not in params.family and not any(x.attention or x.recurrence for x in layers):

@@ -93,6 +93,8 @@ class GraniteHybridConfig(GraniteMoeConfig, Mamba2Config):
             return f"its position_embedding_type is {positions!r}, not rope or nope"
         if self.normalization_function != "rmsnorm":
             return f"its normalization_function is {self.normalization_function!r}, not rmsnorm"
+        if not any(map(self.has_attention, range(self.num_hidden_layers))):
+            return "its layer_types has no attention layer"
         return super().unsupported_reason()
 
 

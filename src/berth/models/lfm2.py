@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from berth.checkpoints.normalize import normalize_config
 from berth.models.decoder import (
     DecoderLayer,
     DecoderModel,
@@ -28,12 +29,13 @@ from berth.models.layers import LinearSpec, MoESpec, ParameterSpec
 from berth.models.moe import SparseMoeBlock, declare_experts, declare_router
 from berth.models.operations import Operations, Tensor
 from berth.models.recurrent import CausalConvSpec
+from berth.utils.validation import Json
 
 _MLP_NAMES = ("w1", "w3", "w2")  # the gate, up and down projections
 
 
 class Lfm2Config(DecoderConfig):
-    """LFM2's config. The first releases have `full_attn_idxs` in place of `layer_types`."""
+    """LFM2's config. The first releases have `full_attn_idxs`, `block_ff_dim` and `theta`."""
 
     default_rope_theta = 1e6
 
@@ -53,6 +55,12 @@ class Lfm2Config(DecoderConfig):
     block_ffn_dim_multiplier: PositiveFloat | None = 1
     block_multiple_of: PositiveInt = 256
 
+    @model_validator(mode="before")
+    @classmethod
+    def _rename_theta(cls, content: Json) -> Json:
+        content = normalize_config(content)
+        return ({"rope_theta": content["theta"]} if "theta" in content else {}) | content
+
     @property
     def mlp_width(self) -> int:
         """The width of a dense MLP. The config may state that of an ungated one of equal size."""
@@ -69,13 +77,15 @@ class Lfm2Config(DecoderConfig):
             return self.layer_types[index] == "full_attention"
         return self.full_attn_idxs is None or index in self.full_attn_idxs
 
-    def is_sliding_by_default(self, index: int) -> bool:
-        return False
+    def layer_sliding_window(self, index: int) -> None:
+        """The attention layers see every position."""
 
     def unsupported_reason(self) -> str | None:
         for name in self.architectures or ():
             if "Bidirectional" in name:  # these encoders have the same model_type and tensors
-                return f"its architecture, {name[:80]}, is not causal"
+                return f"its architectures has {name[:80]}, which is not causal"
+        if not any(map(self.has_attention, range(self.num_hidden_layers))):
+            return "its layer_types or full_attn_idxs has no attention layer"
         return super().unsupported_reason()
 
 

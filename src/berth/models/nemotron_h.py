@@ -104,6 +104,8 @@ class NemotronHConfig(Mamba2Config):
             return f"its mlp_hidden_act is {self.hidden_act!r}, not relu2"
         if self.mamba_hidden_act not in ("silu", "swish"):
             return f"its mamba_hidden_act is {self.mamba_hidden_act!r}, not silu"
+        if "*" not in self.pattern:
+            return "its hybrid_override_pattern or layers_block_type has no attention layer"
         # NVIDIA's code, transformers and vLLM disagree on the next four, which no release uses.
         if self.attention_bias:
             return "it sets attention_bias"

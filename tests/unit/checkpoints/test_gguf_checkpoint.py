@@ -58,6 +58,9 @@ def test_hybrid_layers_are_either_attention_or_recurrent(open_gguf):
     state["attention.head_count_kv"] = [0, 4] * 20
     layers = open_gguf(family="granitehybrid", **state).shape.layers
     assert layers[0].recurrence.state_values == 4096 * 128 and layers[1].attention.kv_heads == 4
+    state["feed_forward_length"] = [0, 0, 512, 0] * 10
+    layers = open_gguf(family="nemotron_h", **state).shape.layers
+    assert [bool(layer.recurrence) for layer in layers[:4]] == [True, False, False, False]
 
 
 @pytest.mark.parametrize(
