@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import checkpoints, llamacpp, scripted_model, speech
 from tests.support.servers import run_server
+from tests.support.variants import RANDOM
 
 if os.environ.get("BERTH_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # it must be set before Triton is imported
@@ -130,8 +131,8 @@ def instruction_set(request, monkeypatch):
 def random_checkpoint(tmp_path_factory):
     @cache
     def make(variant):
-        folder = tmp_path_factory.mktemp(variant)
-        return checkpoints.write_random(folder, *checkpoints.VARIANTS[variant])
+        case, folder = RANDOM[variant], tmp_path_factory.mktemp(variant)
+        return checkpoints.write_random(folder, case.model_type, case.settings, case.draws)
 
     return make
 

@@ -4,14 +4,12 @@ Both engines round a quantized matrix's inputs to 8 bits, each in its own way. T
 else differs, llama-server also runs the file's decoded weights in float32.
 """
 
-from pathlib import Path
-
 import pytest
 
 from berth.checkpoints.store import open_checkpoint
 from tests.support import gguf_conversion as conversion
 
-PROSE = Path(conversion.__file__).with_name("prose.txt")
+PROSE = conversion.PROSE
 LENGTHS = range(4, 200, 8)
 
 

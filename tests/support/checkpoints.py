@@ -2,11 +2,15 @@
 
 import contextlib
 import json
+import re
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tests.support.variants.definitions import ABSENT
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -25,55 +29,9 @@ SHAPE = {
     "bos_token_id": 256,
     "eos_token_id": [257, 258],
 }
-_ROPE_SCALING = {"factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 5e4}
-# Each variant is a model_type and the settings that exercise what is special about it.
-VARIANTS = {
-    "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama3-rope": (
-        "llama",
-        {
-            "tie_word_embeddings": True,
-            "rope_parameters": {
-                "rope_type": "llama3",
-                "low_freq_factor": 1.0,
-                "high_freq_factor": 4.0,
-                **_ROPE_SCALING,
-            },
-        },
-    ),
-    "llama-yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", **_ROPE_SCALING}}),
-    "mistral": ("mistral", {"sliding_window": 21}),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
-    "qwen3": ("qwen3", {"num_key_value_heads": 1, "head_dim": 128}),
-    "qwen3_moe": (
-        "qwen3_moe",
-        {
-            **{"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 22},
-            **{"norm_topk_prob": True, "mlp_only_layers": [1]},
-        },
-    ),
-    "phi3": (
-        "phi3",
-        {"head_dim": 12, "sliding_window": 50, "partial_rotary_factor": 0.5, "pad_token_id": 0},
-    ),
-    "smollm3": (
-        "smollm3",
-        {
-            **{"no_rope_layers": [1, 0, 1], "use_sliding_window": True, "sliding_window": 21},
-            **{"attention_bias": True, "mlp_bias": True, "pad_token_id": 0},
-        },
-    ),
-    "gemma3": (
-        "gemma3_text",
-        {
-            **{"sliding_window": 21, "sliding_window_pattern": 2, "query_pre_attn_scalar": 40},
-            **{
-                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-                "tie_word_embeddings": False,
-            },
-        },
-    ),
-}
+# A mean and a deviation for the tensors that would otherwise do little. With these decay rates,
+# some heads of a recurrent layer remember a few tokens, and others hundreds.
+DRAWS = {r"A_log$": (-2, 1.5), r"conv(1d)?\.weight$": (0, 0.5), r"sinks$": (1, 1)}
 
 
 @cache
@@ -81,20 +39,36 @@ def download(repository):
     return Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors"]))
 
 
-def write_random(folder, family, settings, *, dtype="bfloat16", shard="100KB"):
-    """Write a small causal language model in which every parameter is random."""
+def write_random(folder, family, settings, draws=(), *, dtype="bfloat16", shard="100KB"):
+    """Write a small causal language model in which every parameter and buffer is random."""
+    import torch
+
+    model = build_model(family, SHAPE | settings)
+    randomize(model, dict(draws), lambda weight: 0.15)
+    model.lm_head.weight[257:] *= 2.5  # so that answers end early, and at different lengths
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    write_byte_tokenizer(folder)
+    return folder
+
+
+def build_model(family, settings):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | settings))
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight.normal_(1 if "norm" in name and "gemma" not in family else 0, 0.15)
-        model.lm_head.weight[257:] *= 2.5  # so that answers end early, and at different lengths
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
-    write_byte_tokenizer(folder)
-    return folder
+    present = deepcopy({key: value for key, value in settings.items() if value is not ABSENT})
+    config = AutoConfig.for_model(family, **present)
+    return AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+
+
+def randomize(model, draws, choose_deviation):
+    """Draw every tensor that is saved. A factor, which transformers starts at 1, stays near 1."""
+    saved = model.eval().requires_grad_(False).state_dict()
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in saved]
+    for name, weight in (*model.named_parameters(), *buffers):
+        usual = float((weight == 1).all()), choose_deviation(weight)
+        matches = (draw for key, draw in (*draws.items(), *DRAWS.items()) if re.search(key, name))
+        weight.normal_(*next(matches, usual))
 
 
 def write_byte_tokenizer(folder):
@@ -131,4 +105,6 @@ def load_reference(folder):
     from transformers import AutoModelForCausalLM
 
     options = {"dtype": torch.float32, "experts_implementation": "eager"}  # eager takes any width
-    return AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+    model, info = AutoModelForCausalLM.from_pretrained(folder, **options, output_loading_info=True)
+    assert not info["missing_keys"], "transformers has drawn these tensors afresh."
+    return model.eval()

@@ -9,11 +9,14 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from tokenizers import ByteLevelBPETokenizer
 
 from tests.support.bare_llama import run_bare_server
+from tests.support.checkpoints import build_model, randomize
 from tests.support.engines import compute_all_logits, load_executor
 from tests.support.llamacpp import real_server
 
+PROSE = Path(__file__).with_name("prose.txt")
 VOCAB_SIZE = 320
 # Rows are multiples of 256, since llama-quantize uses K-quants and IQ types for no others.
 SHAPE = {
@@ -37,24 +40,37 @@ ENCODER_SHAPE = {
     "max_position_embeddings": 130,
     "layer_norm_eps": 1e-3,
 }
-# One process converts them all, since the converter takes seconds to import PyTorch.
+# One process converts them all, since the converter takes seconds to import PyTorch. It knows a BPE
+# tokenizer by a hash of its output, so it is told which kind the tests' small one is.
 _CONVERT_ALL = """
-import json, runpy, sys
+import json, pathlib, runpy, sys, traceback
 script, *jobs = sys.argv[1:]
 sys.path.insert(0, script.rpartition("/")[0])
+from conversion.base import TextModel
+recognize = TextModel.get_vocab_base_pre
+TextModel.get_vocab_base_pre = lambda self, x: recognize(self, x) if len(x) > 1000 else "gpt-2"
 for job in jobs:
     sys.argv = [script, *json.loads(job)]
-    runpy.run_path(script, run_name="__main__")
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except (Exception, SystemExit):
+        pathlib.Path(sys.argv[1], "error.txt").write_text(traceback.format_exc())
 """
 
 
 def convert(source, flags_by_folder):
-    """Write a float32 `model.gguf` in each folder, with the converter in llama.cpp's `source`."""
+    """Convert each folder to float32, with the converter in llama.cpp's `source`."""
     jobs = [
         json.dumps([str(folder), "--outtype", "f32", "--outfile", f"{folder}/model.gguf", *flags])
         for folder, flags in flags_by_folder.items()
     ]
     _run(sys.executable, "-c", _CONVERT_ALL, source / "convert_hf_to_gguf.py", *jobs)
+
+
+def find_converted(folder):
+    """Return the file that `convert` made of a folder, or fail with the converter's error."""
+    assert not (folder / "error.txt").exists(), (folder / "error.txt").read_text()
+    return folder / "model.gguf"
 
 
 def quantize(path, file_type, *tensor_types):
@@ -78,24 +94,20 @@ def _run(*command):
     assert result.returncode == 0, result.stderr[-3000:]
 
 
-def write_decoder(folder, family, settings, bpe_folder):
-    """Write a language model, and return it.
-
-    It has a small SentencePiece vocabulary, unless `settings` has the size of the one in
-    `bpe_folder`. The converter accepts only those BPE vocabularies that it knows.
-    """
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(family, **SHAPE | settings)
-    model = AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    _save_randomized(model, folder, norm_mean=0 if "gemma" in family else 1)
-    if config.vocab_size != VOCAB_SIZE:
-        _copy_tokenizer(bpe_folder, folder)
-        return model
-    (folder / "tokenizer.model").write_bytes(_train_sentencepiece("bpe"))
+def write_decoder(folder, variant):
+    """Write the language model of a `Converted` case, and return it."""
+    model = build_model(variant.model_type, SHAPE | variant.settings)
+    _save_randomized(model, folder, variant.draws)
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     settings = {"tokenizer_class": "LlamaTokenizer", "chat_template": template}
+    if variant.tokenizer == "bpe":
+        (folder / "tokenizer.json").write_text(_train_byte_level_bpe())
+        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    else:
+        (folder / "tokenizer.model").write_bytes(_train_sentencepiece("bpe"))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    if variant.prepare:
+        variant.prepare(folder)
     return model
 
 
@@ -106,7 +118,7 @@ def write_encoder(folder, family, pooling_mode, wordpiece_folder):
     is_bert = family == "bert"
     sizes = {} if is_bert else {"vocab_size": VOCAB_SIZE + 2, "type_vocab_size": 1}
     model = AutoModel.from_config(AutoConfig.for_model(family, **ENCODER_SHAPE, **sizes))
-    _save_randomized(model, folder, norm_mean=1)
+    _save_randomized(model, folder, {})
     if is_bert:
         _copy_tokenizer(wordpiece_folder, folder)
     else:
@@ -123,17 +135,21 @@ def _copy_tokenizer(source, folder):
         shutil.copy(source / name, folder)
 
 
-def _save_randomized(model, folder, norm_mean):
-    """Draw every parameter, at a scale where each layer matters and no softmax saturates."""
+def _save_randomized(model, folder, draws):
+    """Draw every tensor, at a scale where each layer matters and no softmax saturates."""
     import torch
 
     torch.manual_seed(0)
-    for name, weight in model.eval().requires_grad_(False).named_parameters():
-        if name.lower().endswith("norm.weight"):
-            weight.normal_(norm_mean, 0.3)
-        else:
-            weight.normal_(0, weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.3)
+    randomize(model, draws, lambda weight: weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.3)
     model.save_pretrained(folder)
+
+
+@cache
+def _train_byte_level_bpe():
+    tokenizer = ByteLevelBPETokenizer()
+    special = ["<pad>", "<s>", "</s>"]
+    tokenizer.train(str(PROSE), VOCAB_SIZE, show_progress=False, special_tokens=special)
+    return tokenizer.to_str()
 
 
 @cache
@@ -142,7 +158,7 @@ def _train_sentencepiece(model_type):
 
     model = io.BytesIO()
     SentencePieceTrainer.train(
-        input=Path(__file__).with_name("prose.txt"),
+        input=PROSE,
         model_writer=model,
         model_type=model_type,
         vocab_size=VOCAB_SIZE,
@@ -160,7 +176,7 @@ def compute_logprobs(path, token_ids, precision="float32", kind="cpu"):
     return logits - np.log(np.exp(logits, dtype=np.float64).sum(axis=1, keepdims=True))
 
 
-def compare_with_llama_server(path, token_ids, lengths, *all_logprobs, top=VOCAB_SIZE):
+def compare_with_llama_server(path, token_ids, lengths, *all_logprobs, top=VOCAB_SIZE, flags=()):
     """Return each array's differences from llama-server, for its `top` most likely tokens.
 
     An array has the log-probabilities at every position. Those after each of `lengths` are used.
@@ -168,7 +184,8 @@ def compare_with_llama_server(path, token_ids, lengths, *all_logprobs, top=VOCAB
     # The bias applies after the probabilities are taken. It avoids a token that is half a letter.
     body = {"n_predict": 1, "n_probs": top, "logit_bias": [[VOCAB_SIZE - 1, 100]]}
     expected = []
-    with run_bare_server(path, "-c", 1024, "-np", 1, "--fit", "off", "--no-warmup") as client:
+    flags = ("-c", 1024, "-np", 1, "--fit", "off", "--no-warmup", *flags)
+    with run_bare_server(path, *flags) as client:
         for length in lengths:
             reply = client.post("/completion", json=body | {"prompt": token_ids[:length]}).json()
             tokens = reply["completion_probabilities"][0]["top_logprobs"]

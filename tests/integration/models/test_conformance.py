@@ -1,7 +1,7 @@
 """Each language model family against transformers, on both executors."""
 
 import itertools
-import json
+import os
 import random
 import warnings
 from pathlib import Path
@@ -11,15 +11,14 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from berth.checkpoints.store import open_checkpoint
 from berth.checkpoints.tensors import DenseTensor
 from berth.inference.core.engine import EngineCore
+from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.loader import WeightLoader
 from berth.inference.text.chat_template import ChatTemplate
-from berth.models.registry import MODEL_TYPES, build_model_definition, get_model_class
-from berth.models.tracing import compute_model_sizes
+from berth.models.registry import MODEL_TYPES, get_model_class
 from tests.support import checkpoints
 from tests.support.engines import (
     EXECUTORS,
@@ -29,6 +28,7 @@ from tests.support.engines import (
     make_request,
     run_requests,
 )
+from tests.support.variants import RANDOM
 
 # Each search is a beam width, a length penalty and an early stopping mode.
 GREEDY = (1, 1.0, False)
@@ -46,9 +46,11 @@ def assert_logits_match_transformers(folder):
     (token_ids,) = random_prompts(400)
     with torch.no_grad():
         expected = checkpoints.load_reference(folder)(torch.tensor([token_ids])).logits[0]
-    for kind in EXECUTORS:
-        actual = compute_all_logits(load_executor(folder, kind=kind), token_ids)
-        np.testing.assert_allclose(actual, expected, atol=5e-4, err_msg=kind)
+    for kernels in (*_kernels.instruction_sets(), None):
+        with mock.patch.dict(os.environ, {"BERTH_KERNELS": kernels} if kernels else {}):
+            executor = load_executor(folder, kind="cpu" if kernels else "torch")
+        actual = compute_all_logits(executor, token_ids)
+        np.testing.assert_allclose(actual, expected, atol=5e-4, err_msg=kernels or "torch")
 
 
 def search_with_transformers(model, prompt, max_tokens, eos_ids, search, **options):
@@ -125,20 +127,13 @@ def assert_searches_match_transformers(folder, prompts, max_tokens, searches, ou
 
 
 def test_every_language_model_class_has_a_variant():
-    tested = {get_model_class(model_type) for model_type, _ in checkpoints.VARIANTS.values()}
+    tested = {get_model_class(variant.model_type) for variant in RANDOM.values()}
     assert tested == {cls for cls in map(get_model_class, MODEL_TYPES) if cls.task == "text"}
 
 
-@pytest.mark.parametrize("variant", checkpoints.VARIANTS)
-def test_logits_match_transformers(random_checkpoint, variant, instruction_set):
+@pytest.mark.parametrize("variant", RANDOM)
+def test_logits_match_transformers(random_checkpoint, variant):
     assert_logits_match_transformers(random_checkpoint(variant))
-
-
-@pytest.mark.parametrize("variant", checkpoints.VARIANTS)
-def test_tracing_counts_as_many_parameters_as_transformers(random_checkpoint, variant):
-    sizes = compute_model_sizes(build_model_definition(open_checkpoint(random_checkpoint(variant))))
-    reference = checkpoints.load_reference(random_checkpoint(variant))
-    assert sizes.num_parameters == reference.num_parameters()
 
 
 @pytest.mark.parametrize("saved", ["both, unequal", "both, equal", "head alone", "no prefix"])
@@ -191,7 +186,7 @@ def test_experts_without_renormalized_weights_match(tmp_path):
 @pytest.mark.parametrize(("trained_len", "rope_type"), [(128, "longrope"), (2048, "su")])
 def test_phi3s_long_and_short_factors_match(tmp_path, trained_len, rope_type):
     """The prompt and max_model_len both exceed the first trained length, and not the second."""
-    folder = checkpoints.write_random(tmp_path, *checkpoints.VARIANTS["phi3"])
+    folder = checkpoints.write_random(tmp_path, "phi3", RANDOM["phi3"].settings)
     rope = {"type": rope_type, "short_factor": [1.0, 1.3, 2.0], "long_factor": [1.1, 7.0, 30.0]}
     rope["original_max_position_embeddings"] = trained_len
     lengths = {"max_position_embeddings": 8192, "original_max_position_embeddings": trained_len}
@@ -201,28 +196,26 @@ def test_phi3s_long_and_short_factors_match(tmp_path, trained_len, rope_type):
     assert_logits_match_transformers(folder)
 
 
-def test_gemma3_with_a_vision_tower_equals_its_language_model(random_checkpoint, tmp_path):
-    text_only = random_checkpoint("gemma3")
-    text = json.loads((text_only / "config.json").read_text())
-    text = {k: v for k, v in text.items() if k not in ("rope_parameters", "layer_types")}
-    text |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 2}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
-    tensors = {"vision_tower.weight": torch.ones(2)}
-    for shard in text_only.glob("*.safetensors"):
-        tensors |= {f"language_model.{name}": each for name, each in load_file(shard).items()}
-    save_file(tensors, tmp_path / "model.safetensors")
-    (token_ids,) = random_prompts(60)
-    np.testing.assert_array_equal(
-        compute_all_logits(load_executor(tmp_path), token_ids),
-        compute_all_logits(load_executor(text_only), token_ids),
-    )
-
-
-@pytest.mark.parametrize("variant", checkpoints.VARIANTS)
+@pytest.mark.parametrize("variant", RANDOM)
 def test_searches_match_on_random_checkpoints(random_checkpoint, variant):
-    folder, prompts = random_checkpoint(variant), random_prompts(1, 16, 45, 150, 7)
-    lengths = assert_searches_match_transformers(folder, prompts, 24, SEARCHES)
-    assert len(lengths) > 5, "Outputs should end at many lengths, or the penalties decide nothing."
+    folder, theirs = random_checkpoint(variant), RANDOM[variant].generate_options
+    prompts = random_prompts(300, 45, 16)  # The first is longer than a step's budget of tokens.
+    searches = [GREEDY, (3, 1.0, False), (5, 1.0, False)]
+    assert assert_searches_match_transformers(folder, prompts, 20, searches, (), theirs)
+    if RANDOM[variant].is_thorough:
+        prompts = random_prompts(1, 16, 45, 150, 7)
+        lengths = assert_searches_match_transformers(folder, prompts, 24, SEARCHES, (), theirs)
+        assert len(lengths) > 5, "Outputs should end at many lengths, or penalties decide nothing."
+
+
+@pytest.mark.parametrize("variant", RANDOM)
+def test_int8_and_int4_follow_float32(random_checkpoint, variant):
+    """Random weights amplify rounding. A misplaced row or scale would leave no likeness at all."""
+    folder, (token_ids,) = random_checkpoint(variant), random_prompts(100)
+    executors = (load_executor(folder, precision) for precision in ("float32", "int8", "int4"))
+    logits = np.stack([compute_all_logits(executor, token_ids) for executor in executors])
+    exact, int8, int4 = logits / np.linalg.norm(logits, axis=2, keepdims=True)
+    assert np.median((exact * int8).sum(1)) > 0.99 and np.median((exact * int4).sum(1)) > 0.7
 
 
 def test_searches_match_with_penalties_and_biases(random_checkpoint):

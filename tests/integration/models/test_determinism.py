@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from berth.inference.core.engine import EngineCore
+from berth.inference.core.engine import MAX_SPECULATIVE_BATCH_TOKENS, EngineCore
 from tests.support.engines import (
     compute_all_logits,
     final_outputs,
@@ -16,6 +16,7 @@ from tests.support.engines import (
     make_request,
     run_requests,
 )
+from tests.support.variants import RANDOM
 
 
 class RecordingEngine:
@@ -61,6 +62,10 @@ class RecordingEngine:
         self.max_distinct_widths = max(self.max_distinct_widths, len(widths))
 
 
+def has_state(executor):
+    return getattr(executor, "has_recurrent_state", False)
+
+
 def assert_batch_invariant(folder, precision):
     rng = random.Random(0)
     prefix = [rng.randrange(256) for _ in range(70)]
@@ -85,7 +90,10 @@ def assert_batch_invariant(folder, precision):
     assert together.run(requests) == expected
     assert together.digests == digests and together.max_distinct_widths == 5
     assert together.run(requests) == expected
-    assert together.num_cached_tokens == [64, 32, 48, 64, 0, 0]
+    if has_state(executor):  # A prefix is reused only where the recurrent state was kept.
+        assert any(together.num_cached_tokens)
+    else:
+        assert together.num_cached_tokens == [64, 32, 48, 64, 0, 0]
 
     # With chunked prefill, and with so few blocks that beam searches are preempted.
     small = RecordingEngine(executor, 34, max_num_batched_tokens=23)
@@ -101,9 +109,28 @@ def assert_batch_invariant(folder, precision):
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
-@pytest.mark.parametrize("variant", ["llama", "mistral", "qwen2", "qwen3_moe", "gemma3"])
-def test_random_models_are_batch_invariant(random_checkpoint, variant, precision, instruction_set):
+@pytest.mark.parametrize("variant", [name for name in RANDOM if RANDOM[name].is_thorough])
+def test_every_kernel_is_batch_invariant(random_checkpoint, variant, precision, instruction_set):
     assert_batch_invariant(random_checkpoint(variant), precision)
+
+
+@pytest.mark.parametrize("variant", [name for name in RANDOM if not RANDOM[name].is_thorough])
+def test_the_other_families_are_batch_invariant(random_checkpoint, variant):
+    assert_batch_invariant(random_checkpoint(variant), "float32")
+
+
+@pytest.mark.parametrize("variant", RANDOM)
+def test_speculation_changes_no_bit(random_checkpoint, variant):
+    """With only two likely tokens, the text repeats itself and drafts are proposed."""
+    options = {"max_tokens": 40, "logit_bias": {1: 30.0, 2: 30.0}, "top_logprobs": 3}
+    executor = load_executor(random_checkpoint(variant), "int8")
+    results = []
+    for limit in (0, MAX_SPECULATIVE_BATCH_TOKENS):
+        engine = EngineCore(executor, 512, max_speculative_batch_tokens=limit)
+        (outputs,) = run_requests(engine, [make_request([1, 2, 2, 1] * 9, **options)])
+        results.append([x for output in outputs for each in output.outputs for x in each.logprobs])
+    assert results[0] == results[1] and len(results[0]) == 40
+    assert engine.scheduler.make_stats().num_draft_tokens or has_state(executor)
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
