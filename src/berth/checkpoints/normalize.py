@@ -14,8 +14,7 @@ _TIED = {"tie_word_embeddings": True}
 _GEMMA = _TIED | {"head_dim": 256, "vocab_size": 256000}
 _GEMMA3 = _GEMMA | {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262208}
 _GEMMA3 |= {"sliding_window": 4096, "sliding_window_pattern": 6, "max_position_embeddings": 131072}
-_GEMMA4 = _GEMMA3 | {"vocab_size": 262144, "sliding_window": 512}
-_GEMMA4 |= {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144}
+_GEMMA4 = _GEMMA3 | {"vocab_size": 262144, "vocab_size_per_layer_input": 262144}
 _MISTRAL = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 _QWEN = {"use_sliding_window": False, "max_position_embeddings": 32768}
 _QWEN_WINDOW = {"sliding_window": 4096, "max_window_layers": 28}
@@ -33,7 +32,7 @@ _FAMILY_DEFAULTS: dict[str, Json] = {
     "gemma": _GEMMA,
     "gemma2": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2},
     "gemma3": _GEMMA3,
-    "gemma4": _GEMMA4,
+    "gemma4": _GEMMA4 | {"sliding_window": 512, "hidden_size_per_layer_input": 256},
     "gemma4_unified": _GEMMA4 | {"sliding_window": 1024, "max_position_embeddings": 262144},
     "cohere2": _TIED | {"sliding_window_pattern": 4},
     "gpt_oss": _GPT_OSS,
@@ -58,13 +57,12 @@ _LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers
 _LLAMA_7B |= {"num_attention_heads": 32, "vocab_size": 32000}
 # These families behave as if the keys had these values, whatever the file says.
 _ALWAYS_SLIDING = {"use_sliding_window": True, "max_window_layers": 0}
-_GEMMA4_DENSE = {"hidden_size_per_layer_input": 0, "enable_moe_block": False}
 _FAMILY_OVERRIDES: dict[str, Json] = {
     "llama": {"sliding_window": None},
     "qwen3_moe": {"max_window_layers": 0},
-    "gemma4_unified": _ALWAYS_SLIDING | _GEMMA4_DENSE,
     "ministral3": _ALWAYS_SLIDING | {"layer_types": None},
-    **dict.fromkeys(["mistral", "mixtral", "phi3", "gemma3", "gemma4"], _ALWAYS_SLIDING),
+    **dict.fromkeys(["mistral", "mixtral", "phi3", "gemma3"], _ALWAYS_SLIDING),
+    **dict.fromkeys(["gemma4", "gemma4_unified"], _ALWAYS_SLIDING),
 }
 _INHERITED_KEYS = ("model_type", "dtype", "torch_dtype", "tie_word_embeddings", "vocab_size")
 

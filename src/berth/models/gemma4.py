@@ -70,7 +70,7 @@ class Gemma4Config(DecoderConfig):
     attention_k_eq_v: bool = False
     num_kv_shared_layers: NonNegativeInt = 0
     use_double_wide_mlp: bool = False
-    hidden_size_per_layer_input: NonNegativeInt
+    hidden_size_per_layer_input: NonNegativeInt = 0
     vocab_size_per_layer_input: NonNegativeInt
     enable_moe_block: bool = False
     num_experts: NonNegativeInt | None = None
