@@ -32,6 +32,7 @@ class GenerationDefaults(JsonSection):
     """The keys of generation_config.json that apply when a request does not set them."""
 
     eos_token_id: list[int] = Field(default_factory=list)
+    suppress_tokens: list[int] = Field(default_factory=list)  # No request can generate these.
     do_sample: bool = True  # OpenAI's API samples by default, unlike transformers.
     temperature: float = Field(1, ge=0)
     top_p: float = Field(1, ge=0, le=1)

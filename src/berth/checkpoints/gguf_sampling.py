@@ -44,6 +44,7 @@ def _read_fields(metadata: Mapping[str, Any], end_token_ids: Sequence[int]) -> J
     listed = metadata.get("tokenizer.ggml.eos_token_ids")  # Ollama writes this list.
     more_ids = [i for i in listed if i not in end_token_ids] if isinstance(listed, list) else []
     fields: Json = {"eos_token_id": [*end_token_ids, *more_ids]}
+    fields["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
     for name, (key, default) in _SAMPLING_KEYS.items():
         value = metadata.get(f"general.sampling.{key}", default)
         # A negative number turns a setting off, as 0 does. In the file's float32, 0.6 is inexact.

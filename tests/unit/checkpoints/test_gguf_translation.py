@@ -147,6 +147,11 @@ def test_a_list_of_end_tokens_adds_to_the_vocabularys(open_tiny):
     assert checkpoint.generation_defaults.eos_token_id == [3, 2]
 
 
+def test_suppressed_tokens_are_among_the_generation_defaults(open_tiny):
+    checkpoint = open_tiny({"tokenizer.ggml.suppress_tokens": [2, 1]})
+    assert checkpoint.generation_defaults.suppress_tokens == [2, 1]
+
+
 def test_sampling_defaults_are_llama_cpps_unless_the_file_has_its_own(open_tiny):
     def read(**keys):
         keys = {f"general.sampling.{key}": value for key, value in keys.items()}

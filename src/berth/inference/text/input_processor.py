@@ -21,6 +21,7 @@ from berth.protocol.fill_in_middle import find_fim_format, no_fim_tokens_error
 from berth.protocol.sampling_fields import resolve_beam_width
 
 _DEFAULT_COMPLETION_TOKENS = 16  # This is OpenAI's default for /v1/completions.
+_SUPPRESSION_BIAS = -1e4  # It is finite, since a grammar may allow no other token.
 
 
 class InputProcessor:
@@ -43,6 +44,9 @@ class InputProcessor:
         self._defaults = checkpoint.generation_defaults
 
         self._eos_ids = {i for i in self._defaults.eos_token_id if 0 <= i < vocab_size}
+        self._suppression = {
+            i: _SUPPRESSION_BIAS for i in self._defaults.suppress_tokens if 0 <= i < vocab_size
+        }
         # A fine-tuned model often names its end-of-turn token only in the tokenizer's config.
         end_of_turn = checkpoint.special_tokens.get("eos_token", "")
         self._outputs = OutputPreparer(
@@ -60,7 +64,7 @@ class InputProcessor:
     def make_sampling_params(self, **overrides: Any) -> SamplingParams:
         """Return the checkpoint's generation defaults, with the overrides that are not None."""
         defaults, temperature = self._defaults, overrides.get("temperature")
-        values = defaults.model_dump(exclude={"eos_token_id", "do_sample"})
+        values = defaults.model_dump(exclude={"eos_token_id", "suppress_tokens", "do_sample"})
         values |= {name: value for name, value in overrides.items() if value is not None}
         default_width = defaults.num_beams if defaults.num_beams > 1 else None
         width = resolve_beam_width(overrides.get("num_beams"), default_width, temperature)
@@ -89,7 +93,8 @@ class InputProcessor:
         stop_ids = params.stop_token_ids.union(
             i for i in named_ids if i is not None and i < self.vocab_size
         )
-        params, salt = replace(params, stop_token_ids=stop_ids), cache_salt.encode()
+        logit_bias, salt = {**params.logit_bias, **self._suppression}, cache_salt.encode()
+        params = replace(params, stop_token_ids=stop_ids, logit_bias=logit_bias)
         for index, prompt in sorted(enumerate(prompts), key=lambda each: _rank_prompt(each[1])):
             yield index, self._make_request(prompt, params, salt)
 

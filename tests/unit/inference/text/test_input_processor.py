@@ -65,6 +65,12 @@ def test_request_fields_override_the_checkpoints_defaults(resolve):
     assert (params.repetition_penalty, params.early_stopping) == (1.05, False)
 
 
+def test_suppressed_tokens_are_banned_whatever_the_request_asks(resolve):
+    params = resolve({"suppress_tokens": [7, 8, -1, 259]}, logit_bias={"7": 100, "9": 2})
+    assert params.logit_bias == {7: -1e4, 8: -1e4, 9: 2}
+    assert not resolve({"suppress_tokens": None}).logit_bias
+
+
 def test_do_sample_false_is_greedy_unless_the_request_has_a_temperature(resolve):
     defaults = {"do_sample": False, "temperature": 0.6}
     assert resolve(defaults).temperature == 0
