@@ -28,6 +28,7 @@ class LLMEngine:
         vocab_size = build_model_definition(config.checkpoint).config.vocab_size
         self.input_processor = InputProcessor(config, vocab_size)
         self.core = EngineCore.from_config(config)
+        self.input_processor.capacity = self.core.scheduler.capacity
 
     @property
     def has_unfinished_requests(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from berth.inference.config import CPU_MAX_NUM_SCORED_TOKENS, EngineConfig
-from berth.inference.core.kv_cache_manager import KVCacheManager
+from berth.inference.core.capacity import Capacity
 from berth.inference.core.prompt_scorer import PromptScorer, ScoreCache
 from berth.inference.core.request import (
     DecoderPasses,
@@ -54,6 +54,7 @@ class _RequestState:
 class EngineCore:
     """Runs tokenized requests in continuous batches. One thread at a time may use it.
 
+    `num_blocks` gives the size of each of the executor's pools, or one size for all of them.
     Draft tokens fill a batch up to `max_speculative_batch_tokens`; 0 turns speculation off.
     """
 
@@ -66,28 +67,21 @@ class EngineCore:
         max_speculative_batch_tokens: int = 0,
         max_num_scored_tokens: int = CPU_MAX_NUM_SCORED_TOKENS,
         num_state_slots: int = EngineConfig.num_state_slots,
+        max_num_seqs: int = MAX_NUM_SEQS,
     ) -> None:
         self.executor = executor
         self._encoder_spec = spec = encoder_spec
         self._max_speculative_batch_tokens = max_speculative_batch_tokens
-        if getattr(executor, "has_recurrent_state", False):
-            self._max_speculative_batch_tokens = 0
-        else:
-            num_state_slots = 0
         if isinstance(num_blocks, int):
             num_blocks = dict.fromkeys(executor.kv_cache_specs, num_blocks)
-        kv_cache = KVCacheManager(num_blocks, num_state_slots)
-        max_num_seqs = min(MAX_NUM_SEQS, max_num_batched_tokens - 1)
-        num_cross_attn_blocks = (
-            spec.max_num_outputs * count_blocks(spec.num_positions) if spec else 0
-        )
-        self.scheduler = Scheduler(
-            kv_cache,
+        capacity = Capacity(
+            num_blocks,
             max_num_batched_tokens,
             max_num_seqs,
-            num_cross_attn_blocks,
-            max_num_scored_tokens,
+            num_state_slots if executor.has_recurrent_state else None,
+            spec.max_num_outputs * count_blocks(spec.num_positions) if spec else 0,
         )
+        self.scheduler = Scheduler(capacity, max_num_scored_tokens)
         self._states: dict[int, _RequestState] = {}
         self._scorers: dict[int, PromptScorer] = {}  # For the requests with `prompt_logprobs`.
         self._score_cache = ScoreCache()
@@ -107,6 +101,7 @@ class EngineCore:
             draft_limit,
             config.max_num_scored_tokens,
             config.num_state_slots,
+            config.max_num_seqs,
         )
 
     @property
@@ -165,7 +160,12 @@ class EngineCore:
         policy = DecodingPolicy(params, prompt, engine_request.detokenize, engine_request.grammar)
         num_seqs = params.num_seqs if policy.max_tokens else 1
         request = SchedulerRequest(
-            request_id, prompt, policy.max_tokens, num_seqs, engine_request.cache_salt
+            request_id,
+            prompt,
+            policy.max_tokens,
+            num_seqs,
+            engine_request.cache_salt,
+            continues_turn=engine_request.continues_turn,
         )
         self.scheduler.add_request(request)
         if (num_top_logprobs := params.prompt_logprobs) is not None:

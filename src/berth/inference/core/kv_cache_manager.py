@@ -1,209 +1,206 @@
-"""The paged KV cache: block tables, copy-on-write forks, prefix caching and sliding windows."""
+"""The one owner of all that a model keeps between steps, across the pools of its kinds of layer."""
 
-import hashlib
-from array import array
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
-from berth.inference.core.block_pool import BlockPool
-from berth.inference.executor_interface import (
-    NO_BLOCK,
-    NO_STATE,
-    KVCacheMetadata,
-    KVCacheSpec,
-    StateRun,
+from berth.inference.core.attention_caches import (
+    CrossAttentionCache,
+    PagedCache,
+    SlidingWindowCache,
 )
-from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
-
-BlockTables = dict[KVCacheSpec, list[int]]  # One sequence's block table in each pool.
-
-
-@dataclass(eq=False, slots=True)
-class Sequence:
-    """One list of tokens and its block tables. Each beam or sample of a request is a sequence.
-
-    Attributes:
-        cache_salt: It seeds the block hashes, so that equal tokens with different salts never
-            match. None keeps the sequence out of the prefix cache.
-        num_computed: `token_ids[:num_computed]` are in the KV cache. Between steps, each block
-            table covers exactly those tokens.
-        block_hashes: The hashes of the leading full blocks, computed on demand.
-    """
-
-    token_ids: list[int]
-    cache_salt: bytes | None
-    block_tables: BlockTables
-    num_computed: int = 0
-    block_hashes: list[bytes] = field(default_factory=list)
-    state_slot: int = NO_STATE
-
-    @property
-    def num_uncomputed(self) -> int:
-        return len(self.token_ids) - self.num_computed
-
-    def hash_block(self, index: int) -> bytes:
-        """Hash the salt and all tokens up to the block's end. SHA-256 rules out collisions."""
-        hashes = self.block_hashes
-        for i in range(len(hashes), index + 1):
-            previous = hashes[-1] if i else hashlib.sha256(self.cache_salt or b"").digest()
-            token_ids = array("i", self.token_ids[i * BLOCK_SIZE : (i + 1) * BLOCK_SIZE])
-            hashes.append(hashlib.sha256(previous + token_ids.tobytes()).digest())
-        return hashes[index]
-
-
-Chunk = tuple[Sequence, int]  # A sequence, and how many of its tokens one step computes.
-
-
-def _find_window_start(spec: KVCacheSpec, position: int) -> int:
-    """Return the index of the first block that the token at `position` attends to."""
-    return max(0, position - spec.sliding_window + 1) // BLOCK_SIZE if spec.sliding_window else 0
+from berth.inference.core.cache import Cache, SequenceCache
+from berth.inference.core.capacity import Capacity
+from berth.inference.core.resume_plan import ResumePlan, Role
+from berth.inference.core.resume_points import ResumePoints
+from berth.inference.core.scheduler_request import ScheduledRequest, SchedulerRequest
+from berth.inference.core.sequence import Chunk, Sequence
+from berth.inference.core.state_cache import StateCache
+from berth.inference.executor_interface import ForwardBatch, KVCacheMetadata, KVCacheSpec
+from berth.protocol.engine_limits import BLOCK_SIZE
 
 
 class KVCacheManager:
-    """Assigns blocks to sequences, from one `BlockPool` for each kind of attention layer.
+    """Keeps each sequence at the same position in every cache.
 
-    In each step, the scheduler calls `allocate_slots` before the forward pass and `commit` after.
-    Unlike vLLM's, `allocate_slots` also writes the batch's slot mapping and block tables.
+    In each step, the scheduler calls `begin_step`, then `allocate` for each request before the
+    forward pass, and `commit` for each sequence after it. Unlike vLLM's `allocate_slots`,
+    `allocate` also writes the batch's slot mappings, block tables and state runs.
     """
 
-    def __init__(self, num_blocks: Mapping[KVCacheSpec, int], num_state_slots: int = 0) -> None:
-        self.states = BlockPool(num_state_slots) if num_state_slots else None
-        self.pools = {spec: BlockPool(size) for spec, size in num_blocks.items()}
-        self.num_blocks = min(num_blocks.values())
+    def __init__(self, capacity: Capacity) -> None:
+        self.paged = {
+            spec: SlidingWindowCache(spec, size, capacity.max_num_batched_tokens)
+            if spec.sliding_window
+            else PagedCache(spec, size)
+            for spec, size in capacity.num_blocks.items()
+        }
+        self._full = full = self.paged.get(KVCacheSpec())
+        self.resume_points = ResumePoints(full.pool if full else None)
+        self.states: StateCache | None = None
+        self._sequence_caches: list[SequenceCache] = [*self.paged.values()]
+        if capacity.num_state_slots is not None:
+            self.states = StateCache(capacity.num_state_slots, self.resume_points)
+            self._sequence_caches.append(self.states)
+        # These caches can resume a prefix only where a resume point has kept their blocks.
+        self._pinned_caches = [cache for cache in self._sequence_caches if cache is not full]
+        for cache in self._pinned_caches:
+            cache.pool.request_unpin = self.resume_points.evict
+        self.cross_attention = CrossAttentionCache(capacity.num_cross_attn_blocks)
+        self.caches: list[Cache] = [*self._sequence_caches, self.cross_attention]
 
     @property
     def num_free_blocks(self) -> int:
-        return min(pool.num_free_blocks for pool in self.pools.values())
+        """The fewest that any self-attention pool has."""
+        return min((cache.pool.num_free_blocks for cache in self.paged.values()), default=0)
 
     def create_sequence(self, token_ids: Iterable[int], cache_salt: bytes | None) -> Sequence:
-        return Sequence(list(token_ids), cache_salt, {spec: [] for spec in self.pools})
+        return Sequence(list(token_ids), cache_salt, {spec: [] for spec in self.paged})
+
+    def add_request(self, request: SchedulerRequest) -> None:
+        """Give a new request the sequence for its prompt."""
+        sequence = self.create_sequence(request.prompt_token_ids, request.cache_salt)
+        if self._pinned_caches and request.cache_salt is not None:
+            prompt_len, has_one_output = len(sequence.token_ids), request.num_seqs == 1
+            sequence.resume_plan = ResumePlan(prompt_len, request.continues_turn, has_one_output)
+        request.sequences = [sequence]
+
+    def count_reserved_blocks(self, requests: list[SchedulerRequest]) -> list[int]:
+        """Count the blocks to set aside for the requests, in each of `caches`."""
+        return [sum(map(cache.count_reserved_blocks, requests)) for cache in self.caches]
+
+    def can_reserve(self, counts: list[int]) -> bool:
+        return all(n <= c.num_reservable_blocks for n, c in zip(counts, self.caches, strict=True))
+
+    def admit(self, request: SchedulerRequest) -> None:
+        """Take the blocks that a request needs before its first step."""
+        self.cross_attention.admit(request)
+
+    def release(self, request: SchedulerRequest) -> None:
+        """Free all that a request holds. Its sequences keep their tokens, and can be recomputed."""
+        for sequence in request.sequences:
+            self.free(sequence)
+        self.cross_attention.free(request)
+
+    def remove_request(self, request: SchedulerRequest) -> None:
+        """Leave a resume point at the end of a request's output, and free all that it holds."""
+        for sequence in request.sequences:
+            if plan := sequence.resume_plan:
+                end = sequence.num_computed
+                self._add_points(sequence, plan.list_points(plan.prompt_len, end))
+        self.release(request)
+        self.resume_points.end_request()
 
     def fork(self, parent: Sequence) -> Sequence:
-        """Return a copy of `parent` that shares all of its blocks."""
+        """Return a copy of `parent` that shares all of its blocks and its state."""
         child = self.create_sequence(parent.token_ids, parent.cache_salt)
         child.block_hashes = parent.block_hashes.copy()
-        self.share_blocks(child, parent)
+        self.share(child, parent)
         return child
 
-    def share_blocks(self, sequence: Sequence, source: Sequence) -> None:
-        """Give `sequence` the blocks of `source`, whose computed tokens must be a prefix of it."""
-        tables = {spec: table.copy() for spec, table in source.block_tables.items()}
-        self._replace_tables(sequence, tables, source.num_computed)
-        self._replace_state(sequence, source.state_slot)
+    def share(self, sequence: Sequence, source: Sequence) -> None:
+        """Give `sequence` what `source` holds, whose computed tokens must be a prefix of it."""
+        for cache in self._sequence_caches:
+            cache.share(sequence, source)
+        sequence.num_computed = source.num_computed
 
     def free(self, sequence: Sequence) -> None:
-        """Release a sequence's blocks. It keeps its tokens, so it can be recomputed."""
-        self._replace_tables(sequence, {spec: [] for spec in self.pools}, 0)
-        self._replace_state(sequence, NO_STATE)
-
-    def _replace_state(self, sequence: Sequence, slot: int) -> None:
-        if self.states and slot != NO_STATE:
-            self.states.retain(slot)
-        if self.states and sequence.state_slot != NO_STATE:
-            self.states.release(sequence.state_slot)
-        sequence.state_slot = slot
-
-    def add_state_run(self, sequence: Sequence, first_token: int, num_tokens: int) -> StateRun:
-        """Return the run for a sequence's next tokens. A slot's last holder writes in place."""
-        assert self.states
-        source = sequence.state_slot
-        if source == NO_STATE or self.states.ref_counts[source] > 1:
-            self._replace_state(sequence, NO_STATE)
-            sequence.state_slot = self.states.allocate()
-        return StateRun(first_token, num_tokens, source, sequence.state_slot)
+        for cache in self._sequence_caches:
+            cache.free(sequence)
+        sequence.num_computed = 0
 
     def reuse_prefix(self, sequence: Sequence, max_tokens: int) -> int:
         """Skip the longest cached prefix of at most `max_tokens`, and return the tokens skipped."""
-        if sequence.cache_salt is None or self.states:
+        if sequence.cache_salt is None:
             return 0
-        num_hits = num_own_blocks = sequence.num_computed // BLOCK_SIZE
-        # A miss is harmless in a sliding window's pool if the block is outside the window of the
-        # first token that will be computed.
-        first_block_after_miss = dict.fromkeys(self.pools, 0)
-        for index in range(num_own_blocks, max_tokens // BLOCK_SIZE):
-            for spec, pool in self.pools.items():
-                if pool.get_cached_block(sequence.hash_block(index)) is None:
-                    first_block_after_miss[spec] = index + 1
-            end, misses = (index + 1) * BLOCK_SIZE, first_block_after_miss.items()
-            if all(start <= _find_window_start(spec, end) for spec, start in misses):
-                num_hits = index + 1
-            elif any(start > _find_window_start(spec, max_tokens) for spec, start in misses):
-                break
-        if num_hits == num_own_blocks:
-            return 0
-        num_computed = num_hits * BLOCK_SIZE
-        num_skipped = num_computed - sequence.num_computed
-        tables = {}
-        for spec, pool in self.pools.items():
-            first = _find_window_start(spec, num_computed)
-            blocks = [pool.get_cached_block(sequence.hash_block(i)) for i in range(first, num_hits)]
-            tables[spec] = [NO_BLOCK] * first + [block for block in blocks if block is not None]
-        self._replace_tables(sequence, tables, num_computed)
-        return num_skipped
+        start = sequence.num_computed
+        hit, branch = self._find_prefix(sequence, max_tokens)
+        if hit > start:
+            for cache in self._sequence_caches:
+                cache.load(sequence, hit)
+            sequence.num_computed = hit
+        if (plan := sequence.resume_plan) and (plan.roles is None or branch > start):
+            self._update_plan(sequence, plan, branch)
+        return sequence.num_computed - start
+
+    def begin_step(self, running: list[SchedulerRequest]) -> ForwardBatch:
+        """Return an empty batch for some of these requests."""
+        if self.states:
+            self.states.begin_step(running)
+        return ForwardBatch({spec: KVCacheMetadata() for spec in self.paged})
+
+    def reserve_for_drafts(self) -> bool:
+        """Return whether one more request's draft tokens can be rolled back in this step."""
+        return not self.states or self.states.reserve_draft_slot()
+
+    def must_wait(self, chunks: list[Chunk]) -> bool:
+        """Return whether the chunks need a slot that is free only after this step."""
+        return self.states is not None and not self.states.can_allocate(chunks)
 
     def can_allocate(self, chunks: list[Chunk]) -> bool:
-        """Return whether all the chunks fit together, counting copy-on-write copies."""
-        num_new_blocks = sum(
-            count_blocks(seq.num_computed + num_tokens) - count_blocks(seq.num_computed)
-            for seq, num_tokens in chunks
-        )
-        for spec, pool in self.pools.items():
-            writers = Counter(
-                seq.block_tables[spec][-1] for seq, _ in chunks if seq.num_computed % BLOCK_SIZE
-            )
-            # Each writer copies a shared block, except that its last holder writes in place.
-            num_copies = sum(min(n, pool.ref_counts[block] - 1) for block, n in writers.items())
-            if num_new_blocks + num_copies > pool.num_free_blocks:
-                return False
-        return True
+        """Return whether the chunks fit without a preemption."""
+        return all(cache.can_allocate(chunks) for cache in self.paged.values())
 
-    def allocate_slots(
-        self, sequence: Sequence, num_tokens: int, metadata: Mapping[KVCacheSpec, KVCacheMetadata]
-    ) -> None:
-        """Allocate slots for a sequence's next tokens, and append them to a batch's metadata."""
-        start, end = sequence.num_computed, sequence.num_computed + num_tokens
-        for spec, pool in self.pools.items():
-            table, pool_metadata = sequence.block_tables[spec], metadata[spec]
-            if start % BLOCK_SIZE and pool.ref_counts[shared_block := table[-1]] > 1:
-                table[-1] = pool.allocate()
-                pool.release(shared_block)
-                pool_metadata.blocks_to_copy += shared_block, table[-1]
-            table += [pool.allocate() for _ in range(count_blocks(end) - len(table))]
-            pool_metadata.slot_mapping += [
-                table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
-                for position in range(start, end)
-            ]
-            pool_metadata.table_starts += [len(pool_metadata.block_tables)] * num_tokens
-            pool_metadata.block_tables += table
+    def allocate(self, scheduled: ScheduledRequest, batch: ForwardBatch) -> None:
+        """Take the blocks for a request's chunks, before their tokens are added to the batch."""
+        for cache in self.caches:
+            cache.allocate(scheduled, batch)
 
-    def commit(self, sequence: Sequence, num_computed: int) -> None:
-        """Record that the first `num_computed` tokens of a sequence are in the cache.
+    def commit(self, sequence: Sequence, num_valid: int) -> None:
+        """Record that a step has computed the first `num_valid` tokens, and roll back any others.
 
-        This frees the blocks of rejected draft tokens, adds newly filled blocks to the prefix
-        cache, and frees the blocks that have left a sliding window.
+        A recurrent state cannot be rolled back to every token, so `num_computed` may end up lower.
         """
-        newly_filled = range(sequence.num_computed // BLOCK_SIZE, num_computed // BLOCK_SIZE)
-        for spec, pool in self.pools.items():
-            table = sequence.block_tables[spec]
-            while len(table) > count_blocks(num_computed):
-                pool.release(table.pop())
-            if sequence.cache_salt is not None:
-                for index in newly_filled:
-                    table[index] = pool.cache_full_block(table[index], sequence.hash_block(index))
-            old_start = _find_window_start(spec, sequence.num_computed)
-            for index in range(old_start, _find_window_start(spec, num_computed)):
-                pool.release(table[index])
-                table[index] = NO_BLOCK
-        sequence.num_computed = num_computed
+        start = sequence.num_computed
+        end = self.states.find_last_state(sequence, num_valid) if self.states else num_valid
+        for cache in self._sequence_caches:
+            cache.commit(sequence, end)
+        sequence.num_computed = end
+        if (plan := sequence.resume_plan) and end // BLOCK_SIZE > start // BLOCK_SIZE:
+            # A running sequence holds its own window, but a state must be kept as it is passed.
+            last = end if self.states else min(end, plan.prompt_len)
+            self._add_points(sequence, plan.list_points(start, last))
 
-    def _replace_tables(self, sequence: Sequence, tables: BlockTables, num_computed: int) -> None:
-        for spec, pool in self.pools.items():
-            for block in tables[spec]:
-                if block != NO_BLOCK:
-                    pool.retain(block)
-            # Release in reverse, so that a prefix's end is evicted before the start it depends on.
-            for block in reversed(sequence.block_tables[spec]):
-                if block != NO_BLOCK:
-                    pool.release(block)
-        sequence.block_tables, sequence.num_computed = tables, num_computed
+    def _find_prefix(self, sequence: Sequence, max_tokens: int) -> tuple[int, int]:
+        """Return the last position at which all caches can resume, and that for full attention.
+
+        Each is `num_computed` if there is none beyond it.
+        """
+        hit = branch = sequence.num_computed
+        # A miss is harmless if the block comes before the first that its cache needs.
+        first_after_miss = dict.fromkeys(self._pinned_caches, 0)
+        for index in range(hit // BLOCK_SIZE, max_tokens // BLOCK_SIZE):
+            block_hash, end = sequence.hash_block(index), (index + 1) * BLOCK_SIZE
+            if self._full:
+                if self._full.pool.get_cached_block(block_hash) is None:
+                    break
+                branch = end
+            can_resume = True
+            for cache in self._pinned_caches:
+                if cache.pool.get_cached_block(block_hash) is None:
+                    first_after_miss[cache] = index + 1
+                can_resume &= first_after_miss[cache] <= cache.find_first_block(end)
+            if can_resume:
+                hit = end
+        return hit, max(hit, branch)
+
+    def _update_plan(self, sequence: Sequence, plan: ResumePlan, branch: int) -> None:
+        """Renew the point that a sequence has resumed from, and choose those that it will leave."""
+        position = sequence.num_computed
+        last = self.resume_points.find_last(sequence, position)
+        if last and position <= plan.prompt_len:
+            self.resume_points.resume_from(last)
+        plan.update(position, last.position if last else 0, branch)
+        if position % BLOCK_SIZE == 0:
+            self._add_points(
+                sequence, plan.list_points(position - 1, min(position, plan.prompt_len))
+            )
+
+    def _add_points(self, sequence: Sequence, roles: dict[int, Role]) -> None:
+        """Keep a resume point at each of the positions for which every cache has the blocks."""
+        for position, role in sorted(roles.items()):
+            blocks = {}
+            for cache in self._pinned_caches:
+                if (cached := cache.find_cached_blocks(sequence, position)) is None:
+                    break
+                blocks[cache.pool] = cached
+            else:
+                self.resume_points.add(sequence, position, role, blocks)

@@ -24,6 +24,8 @@ class EngineRequest:
         grammar: The initial state of the grammar that constrains the output, if there is one.
         make_parser: Creates a parser for the output's tool calls and reasoning, if it may have
             any. The core does not use it: it is for the caller that reads the output.
+        continues_turn: Whether the prompt is a conversation that goes on after its last user
+            message, as with a tool's result. It affects only what the prefix cache keeps.
     """
 
     prompt_token_ids: list[int]
@@ -32,6 +34,7 @@ class EngineRequest:
     cache_salt: bytes = b""
     grammar: GrammarState | None = None
     make_parser: ParserFactory | None = None
+    continues_turn: bool = False
 
 
 @dataclass(frozen=True)

@@ -5,32 +5,20 @@ arrival, and the youngest is preempted first. Every request fits in the KV cache
 oldest one always makes progress and none starves.
 """
 
+import operator
 import os
 from collections import deque
 
-from berth.inference.core.block_pool import BlockPool
+from berth.inference.core.capacity import Capacity
 from berth.inference.core.kv_cache_manager import KVCacheManager
 from berth.inference.core.request import SchedulerStats
 from berth.inference.core.scheduler_request import ScheduledRequest, SchedulerRequest
-from berth.inference.executor_interface import EncoderStage, ForwardBatch, KVCacheMetadata
+from berth.inference.executor_interface import EncoderStage, ForwardBatch
 from berth.inference.sampling.strategy import Branch
-from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
+from berth.protocol.engine_limits import MAX_NUM_SEQS
 
 _LONG_PROMPT_STEPS = 4  # A prompt is long if it would fill more steps than this.
 _LONG_PROMPT_SHARE = 1 / 8  # The part of a step that long prompts get while other requests run.
-
-
-def max_new_tokens_in_cache(num_blocks: int, prompt_len: int, num_seqs: int) -> int:
-    """Return the longest output that is sure to fit, if the sequences share only their prompt.
-
-    The last output token is never computed and needs no slot. So a prompt that fits has room for at
-    least one token.
-    """
-    num_shared_blocks = prompt_len // BLOCK_SIZE
-    if num_shared_blocks > num_blocks:
-        return 0
-    num_slots = (num_shared_blocks + (num_blocks - num_shared_blocks) // num_seqs) * BLOCK_SIZE
-    return max(num_slots - prompt_len + 1, 1 if count_blocks(prompt_len) <= num_blocks else 0)
 
 
 class Scheduler:
@@ -40,21 +28,9 @@ class Scheduler:
     `restart` for each scheduled request.
     """
 
-    def __init__(
-        self,
-        kv_cache: KVCacheManager,
-        max_num_batched_tokens: int,
-        max_num_seqs: int,
-        num_cross_attn_blocks: int = 0,
-        max_num_scored_tokens: int = 1,
-    ) -> None:
-        assert max_num_seqs < max_num_batched_tokens, "Decoding must leave room for a prefill."
-        self.kv_cache = kv_cache
-        self.cross_attention_pool = BlockPool(num_cross_attn_blocks)
-        self._max_num_batched_tokens = max_num_batched_tokens
-        self._max_num_seqs = max_num_seqs
-        if kv_cache.states:
-            self._max_num_seqs = min(max_num_seqs, kv_cache.states.num_blocks)
+    def __init__(self, capacity: Capacity, max_num_scored_tokens: int = 1) -> None:
+        self.capacity, self.kv_cache = capacity, KVCacheManager(capacity)
+        self._max_num_batched_tokens = capacity.max_num_batched_tokens
         self._max_num_scored_tokens = max_num_scored_tokens
         # Both are oldest first, and every running request is older than every waiting one.
         self.running: list[SchedulerRequest] = []
@@ -63,33 +39,35 @@ class Scheduler:
 
     def add_request(self, request: SchedulerRequest) -> None:
         """Queue a request. Raises `ValueError` if it could not run even on its own."""
-        prompt, num_blocks = request.prompt_token_ids, self.kv_cache.num_blocks
+        prompt, capacity = request.prompt_token_ids, self.capacity
+        _, max_tokens = capacity.find_tightest_pool(len(prompt), request.num_seqs)
         if (
             not prompt
-            or request.num_seqs > self._max_num_seqs
-            or max(request.max_tokens, 1)
-            > max_new_tokens_in_cache(num_blocks, len(prompt), request.num_seqs)
-            or request.num_cross_attn_blocks > self.cross_attention_pool.num_blocks
+            or request.num_seqs > capacity.max_running_seqs
+            or max(request.max_tokens, 1) > max_tokens
+            or request.num_cross_attn_blocks > capacity.num_cross_attn_blocks
         ):
             raise ValueError(f"Request {request.id} is empty, or too large ever to be scheduled.")
-        request.sequences = [self.kv_cache.create_sequence(prompt, request.cache_salt)]
+        self.kv_cache.add_request(request)
         self.waiting.append(request)
 
     def remove_request(self, request: SchedulerRequest) -> None:
         """Remove a request, finished or not, and free its blocks."""
         (self.running if request in self.running else self.waiting).remove(request)
-        self._free_blocks(request)
+        self.kv_cache.remove_request(request)
 
     def schedule(self) -> tuple[ForwardBatch, list[ScheduledRequest]]:
         """Build the next batch, and return it with each request's part of it."""
         self._admit_waiting()
+        batch = self.kv_cache.begin_step(self.running)
         planned = self._divide_token_budget()
-        batch = ForwardBatch({spec: KVCacheMetadata() for spec in self.kv_cache.pools})
         scheduled_requests = []
         # Preemption pops from the end of this list, so it never hits a request in the batch.
         for request in self.running:
             scheduled = planned.get(request)
-            if scheduled and self._preempt_to_fit(scheduled):
+            if not scheduled or self.kv_cache.must_wait(scheduled.chunks):
+                continue
+            if self._preempt_to_fit(scheduled):
                 self._add_to_batch(scheduled, batch)
                 scheduled_requests.append(scheduled)
         # A step runs one encoder stage, so that decoding never waits for a whole encoder.
@@ -155,12 +133,13 @@ class Scheduler:
 
     def make_stats(self) -> SchedulerStats:
         """Take a snapshot of the statistics. Any thread may call this."""
-        pools = (*self.kv_cache.pools.values(), self.cross_attention_pool)
+        pools = [cache.pool for cache in self.kv_cache.caches]
+        paged = [cache.pool for cache in self.kv_cache.paged.values()]
         return SchedulerStats(
             num_running_requests=len(self.running),
             num_waiting_requests=len(self.waiting),
             num_used_blocks=sum(pool.num_blocks - pool.num_free_blocks for pool in pools),
-            kv_cache_usage=1 - self.kv_cache.num_free_blocks / self.kv_cache.num_blocks,
+            kv_cache_usage=max((1 - p.num_free_blocks / p.num_blocks for p in paged), default=0),
             num_preemptions=self._num_preemptions,
             num_draft_tokens=self._num_draft_tokens,
             num_accepted_tokens=self._num_accepted_tokens,
@@ -171,37 +150,23 @@ class Scheduler:
         if not self.waiting:
             return
         num_seqs = sum(request.num_seqs for request in self.running)
-        num_reserved_blocks = sum(self._count_needed_blocks(request) for request in self.running)
+        kv_cache = self.kv_cache
+        reserved = kv_cache.count_reserved_blocks(self.running)
         while self.waiting:
             request = self.waiting[0]
             num_seqs += request.num_seqs
-            num_cross_attn_blocks = request.num_cross_attn_blocks
-            if (
-                num_seqs > self._max_num_seqs
-                or num_cross_attn_blocks > self.cross_attention_pool.num_free_blocks
-            ):
+            if num_seqs > self.capacity.max_running_seqs:
                 return
             num_cached_tokens = request.num_cached_tokens
             self._skip_cached_tokens(request)
-            num_reserved_blocks += self._count_needed_blocks(request)
-            if self.running and num_reserved_blocks > self.kv_cache.num_free_blocks:
+            needed = map(operator.add, reserved, kv_cache.count_reserved_blocks([request]))
+            if self.running and not kv_cache.can_reserve(list(needed)):
                 self._free_blocks(request)
                 request.num_cached_tokens = num_cached_tokens
                 return
-            request.cross_attn_blocks = [
-                self.cross_attention_pool.allocate() for _ in range(num_cross_attn_blocks)
-            ]
+            kv_cache.admit(request)
+            reserved = list(map(operator.add, reserved, kv_cache.count_reserved_blocks([request])))
             self.running.append(self.waiting.popleft())
-
-    def _count_needed_blocks(self, request: SchedulerRequest) -> int:
-        """Count the new blocks for a request's existing tokens, plus one for each sequence."""
-        seqs = request.sequences
-        if request.shared_prefix_len is None:
-            num_held = sum(count_blocks(seq.num_computed) for seq in seqs)
-        else:
-            num_shared = request.shared_prefix_len // BLOCK_SIZE
-            num_held = count_blocks(seqs[0].num_computed) + num_shared * (len(seqs) - 1)
-        return sum(count_blocks(len(seq.token_ids)) for seq in seqs) - num_held + request.num_seqs
 
     def _skip_cached_tokens(self, request: SchedulerRequest) -> None:
         """Advance a request over the tokens that are already in the KV cache.
@@ -215,14 +180,14 @@ class Scheduler:
             if first.num_computed < request.shared_prefix_len:
                 return
             for seq in others:
-                self.kv_cache.share_blocks(seq, first)
+                self.kv_cache.share(seq, first)
             request.shared_prefix_len = None
         for seq in request.sequences:
             # A token whose logits are needed is always computed, as the last one is.
             unscored = request.unscored_positions
             max_tokens = unscored.start if unscored else len(seq.token_ids) - 1
             num_skipped = self.kv_cache.reuse_prefix(seq, max_tokens)
-            if not request.num_preemptions:
+            if not request.num_preemptions and len(seq.token_ids) == len(request.prompt_token_ids):
                 request.num_cached_tokens += num_skipped
 
     def _divide_token_budget(self) -> dict[SchedulerRequest, ScheduledRequest]:
@@ -270,8 +235,9 @@ class Scheduler:
             if draft := request.draft_token_ids:
                 (seq,) = request.sequences
                 room = len(request.prompt_token_ids) + request.max_tokens - len(seq.token_ids) - 1
-                max_drafts = min(budget, room) if scheduled.needs_logits else 0
-                del draft[max_drafts:]
+                del draft[min(budget, room) if scheduled.needs_logits else 0 :]
+                if draft and not self.kv_cache.reserve_for_drafts():
+                    draft.clear()
                 scheduled.chunks = [(seq, scheduled.num_tokens + len(draft))]
                 budget -= len(draft)
         return planned
@@ -298,11 +264,11 @@ class Scheduler:
     def _limit_scored_tokens(self) -> int:
         """Return the most prompt tokens to score in this step.
 
-        Memory is planned for the logits of `max_num_seqs` sequences. Scoring uses the share of it
+        Memory is planned for the logits of MAX_NUM_SEQS sequences. Scoring uses the share of it
         that the running sequences leave, and always gets one row.
         """
-        num_free_seqs = self._max_num_seqs - sum(request.num_seqs for request in self.running)
-        return max(1, -(-self._max_num_scored_tokens * num_free_seqs // self._max_num_seqs))
+        num_free_seqs = MAX_NUM_SEQS - sum(request.num_seqs for request in self.running)
+        return max(1, -(-self._max_num_scored_tokens * num_free_seqs // MAX_NUM_SEQS))
 
     def _chunk_scoring(
         self, request: SchedulerRequest, budget: int, max_rows: int
@@ -350,32 +316,23 @@ class Scheduler:
 
     def _free_blocks(self, request: SchedulerRequest) -> None:
         """Free all of a request's blocks, and leave it ready to be recomputed."""
-        for seq in request.sequences:
-            self.kv_cache.free(seq)
-        while request.cross_attn_blocks:
-            self.cross_attention_pool.release(request.cross_attn_blocks.pop())
+        self.kv_cache.release(request)
         request.next_encoder_stage = 0
         if len(request.sequences) > 1:
             prefix = os.path.commonprefix([seq.token_ids[:-1] for seq in request.sequences])
             request.shared_prefix_len = len(prefix)
 
     def _add_to_batch(self, scheduled: ScheduledRequest, batch: ForwardBatch) -> None:
-        request, total = scheduled.request, scheduled.num_tokens
-        draft, cross_attention = request.draft_token_ids, batch.cross_kv_metadata
+        request, draft = scheduled.request, scheduled.request.draft_token_ids
         if scheduled.num_scored_tokens:
             offset = request.unscored_positions.start - request.sequences[0].num_computed
             first = len(batch.input_ids) + offset
             batch.logits_indices += range(first, first + scheduled.num_scored_tokens)
         scheduled.first_logits_row = len(batch.logits_indices)
-        batch.request_start_per_token += [len(batch.input_ids)] * total
-        cross_attention.table_starts += [len(cross_attention.block_tables)] * total
-        cross_attention.block_tables += request.cross_attn_blocks
+        batch.request_start_per_token += [len(batch.input_ids)] * scheduled.num_tokens
+        self.kv_cache.allocate(scheduled, batch)
         for seq, num_tokens in scheduled.chunks:
             start = seq.num_computed
-            self.kv_cache.allocate_slots(seq, num_tokens, batch.kv_metadata)
-            if self.kv_cache.states:
-                run = self.kv_cache.add_state_run(seq, len(batch.input_ids), num_tokens)
-                batch.state_runs.append(run)
             batch.input_ids += (seq.token_ids[start : start + num_tokens] + draft)[:num_tokens]
             batch.positions += range(start, start + num_tokens)
             if scheduled.needs_logits:

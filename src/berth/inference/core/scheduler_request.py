@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from berth.inference.core.kv_cache_manager import Chunk, Sequence
+from berth.inference.core.sequence import Chunk, Sequence
 
 
 @dataclass(eq=False)
@@ -18,6 +18,7 @@ class SchedulerRequest:
             the list to what the next step has room to verify.
         unscored_positions: The prompt's positions whose logits are still needed, each to score the
             token after it. The engine raises the start, and the scheduler never skips past it.
+        continues_turn: As in `EngineRequest`.
         shared_prefix_len: After a preemption, the number of leading tokens that all its sequences
             have in common. Only the first sequence recomputes them, and the others share them.
     """
@@ -32,6 +33,7 @@ class SchedulerRequest:
     encoder_features: object = None
     draft_token_ids: list[int] = field(default_factory=list)
     unscored_positions: range = range(0)
+    continues_turn: bool = False
 
     # Only the scheduler changes the fields below.
     sequences: list[Sequence] = field(default_factory=list)

@@ -6,15 +6,16 @@ from functools import partial
 from typing import Any
 
 from berth.inference.config import EngineConfig
+from berth.inference.core.capacity import Capacity
 from berth.inference.core.request import EngineRequest
-from berth.inference.core.scheduler import max_new_tokens_in_cache
+from berth.inference.executor_interface import KVCacheSpec
 from berth.inference.sampling.params import SamplingParams
 from berth.inference.text.chat_template import ChatTemplate
 from berth.inference.text.output_preparer import OutputPreparer
 from berth.inference.text.prompts import ChatPrompt, FimPrompt, Prompt
 from berth.inference.text.reply_rules import OutputConstraint
 from berth.inference.text.tokenizer import ESCAPE_MARK, Tokenizer, check_token_ids
-from berth.protocol.engine_limits import count_blocks
+from berth.protocol.engine_limits import BLOCK_SIZE
 from berth.protocol.errors import ContextLengthError, FieldError
 from berth.protocol.escaping import TokenEscaper
 from berth.protocol.fill_in_middle import find_fim_format, no_fim_tokens_error
@@ -28,11 +29,16 @@ class InputProcessor:
     """Renders and tokenizes prompts, and makes every check that depends on the model.
 
     Its methods raise `ApiError` for invalid input. Any thread may call them.
+
+    Attributes:
+        capacity: What requests must fit in. It is replaced with the scheduler's once the model is
+            loaded, since that depends on the model's kinds of layer.
     """
 
     def __init__(self, config: EngineConfig, vocab_size: int) -> None:
         checkpoint = config.checkpoint
         self._config, self.vocab_size = config, vocab_size
+        self.capacity = Capacity({KVCacheSpec(): config.num_blocks})
         self.tokenizer = tokenizer = Tokenizer(checkpoint.tokenizer())
         self._template = ChatTemplate(checkpoint.chat_templates, checkpoint.special_tokens)
         opening_ids = tokenizer.surrounding_ids[0] if checkpoint.implies_chat_bos else []
@@ -151,7 +157,8 @@ class InputProcessor:
         if not params.skip_special_tokens:
             shown_ids = self._special_ids
         detokenize = partial(self._detokenize, shown_ids, starts_text)
-        return EngineRequest(token_ids, params, detokenize, salt, grammar, make_parser)
+        continues = isinstance(prompt, ChatPrompt) and prompt.continues_turn
+        return EngineRequest(token_ids, params, detokenize, salt, grammar, make_parser, continues)
 
     def _encode_completion(self, prompt: str | list[int] | FimPrompt) -> Iterator[list[int]]:
         """Yield the tokens of a prompt that is not a conversation, a piece at a time."""
@@ -205,18 +212,30 @@ class InputProcessor:
         A limit that is missing, or beyond the context, is lowered to as many tokens as fit. Any
         other limit is kept exactly, or the request is refused.
         """
-        if count_blocks(prompt_len) > self._config.num_blocks:
-            raise ContextLengthError("prompt", prompt_len, self._config.kv_cache_tokens)
+        capacity, num_seqs = self.capacity, params.num_seqs
+        field = "num_beams" if params.is_beam_search else "n"
+        if num_seqs > (limit := capacity.max_running_seqs):
+            raise FieldError(
+                field,
+                f"the request needs {num_seqs} sequences at once, but this model is served with "
+                f"room for {limit}. Request at most {limit}, or serve with a higher --concurrency.",
+            )
+        spec, fits_cache = capacity.find_tightest_pool(prompt_len, num_seqs)
+        num_pool_tokens = capacity.num_blocks.get(spec, 0) * BLOCK_SIZE
+        if not fits_cache:
+            raise ContextLengthError("prompt", prompt_len, num_pool_tokens)
         fits_context = self._config.max_model_len - prompt_len
-        fits_cache = max_new_tokens_in_cache(self._config.num_blocks, prompt_len, params.num_seqs)
         max_tokens = min(default if params.max_tokens is None else params.max_tokens, fits_context)
         is_exact = params.max_tokens is not None and params.max_tokens <= fits_context
         if max_tokens > fits_cache and (is_exact or fits_cache < max(params.min_tokens, 2)):
+            cache, fix = "KV cache", "a larger --kv-tokens"
+            if spec.sliding_window and self._config.window_cache_tokens:
+                cache, fix = "sliding-window cache", "a higher --concurrency"
             raise FieldError(
-                "num_beams" if params.is_beam_search else "n",
-                f"{params.num_seqs} sequences of up to {max_tokens} new tokens do not fit in the "
-                f"KV cache of {self._config.kv_cache_tokens} tokens. Request fewer sequences or at "
-                f"most {fits_cache} new tokens, or serve with a larger --kv-tokens.",
+                field,
+                f"{num_seqs} sequences of up to {max_tokens} new tokens do not fit in the {cache} "
+                f"of {num_pool_tokens} tokens. Request fewer sequences or at most {fits_cache} new "
+                f"tokens, or serve with {fix}.",
             )
         return min(max_tokens, fits_cache)
 

@@ -36,6 +36,11 @@ class ChatPrompt:
         return self.tools if self.callable_tools is None else self.callable_tools
 
     @property
+    def continues_turn(self) -> bool:
+        """Whether something other than a user's message comes last, such as a tool's result."""
+        return bool(self.messages) and self.messages[-1].get("role") in ("tool", "assistant")
+
+    @property
     def continued_text(self) -> str:
         """The text that the output continues, which is empty for a new turn."""
         return (self.continue_final_message and self.messages[-1].get("content")) or ""

@@ -3,8 +3,8 @@
 import pytest
 from hypothesis import given, settings
 
-from berth.inference.core.kv_cache_manager import KVCacheManager
-from berth.inference.core.scheduler import Scheduler, SchedulerRequest, max_new_tokens_in_cache
+from berth.inference.core.capacity import Capacity
+from berth.inference.core.scheduler import Scheduler, SchedulerRequest
 from berth.inference.executor_interface import KVCacheSpec
 from berth.inference.sampling.strategy import Branch
 from tests.support.scheduler_simulation import SIMULATIONS, Simulation
@@ -19,13 +19,14 @@ def test_no_block_is_lost_or_misread_and_no_request_starves(simulation):
 
 
 def test_the_simulation_reaches_every_mechanism():
-    simulation = Simulation(0, [None, 17], 30, 33)
+    simulation = Simulation(0, {None: 24, 17: 20}, 33, num_state_slots=16)
     simulation.run(300)
-    assert all(simulation.events[name] for name in ("preempted", "cached", "copied", "speculated"))
+    mechanisms = "preempted", "cached", "copied", "speculated", "split", "failed"
+    assert [name for name in mechanisms if not simulation.events[name]] == []
 
 
 def make_scheduler(*requests, spec=FULL, num_blocks=100):
-    scheduler = Scheduler(KVCacheManager({spec: num_blocks}), 64, 32)
+    scheduler = Scheduler(Capacity({spec: num_blocks}, 64, 32))
     for request in requests:
         scheduler.add_request(request)
     return scheduler
@@ -97,7 +98,7 @@ def test_a_restart_keeps_the_cache_only_for_a_prompt_that_extends_it(prompt, num
 
 
 def test_a_request_that_could_never_fit_is_refused():
-    assert max_new_tokens_in_cache(10, 40, 4) == 25
+    assert Capacity({FULL: 10}).find_tightest_pool(40, 4) == (FULL, 25)
     make_scheduler(SchedulerRequest(0, [2] * 40, 25, num_seqs=4), num_blocks=10)
     with pytest.raises(ValueError):
         make_scheduler(SchedulerRequest(0, [2] * 40, 26, num_seqs=4), num_blocks=10)
