@@ -1,7 +1,7 @@
 """The interface through which every checkpoint is read, whatever its format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -171,6 +171,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def has_tensor(self, name: str) -> bool:
         """Whether the checkpoint has a tensor with this Hugging Face name."""
+
+    def list_unchecked_tensors(self) -> Iterable[str]:
+        """Name the tensors that opening the checkpoint did not already match with its model."""
+        return ()
 
     @abstractmethod
     def tensor_shape(self, name: str) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """A checkpoint as transformers saves it: config.json, tokenizer files and safetensors shards."""
 
 import re
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -188,6 +189,9 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def has_tensor(self, name: str) -> bool:
         return name in self._weights
+
+    def list_unchecked_tensors(self) -> Iterable[str]:
+        return self._weights.keys()
 
     def tensor_shape(self, name: str) -> tuple[int, ...]:
         return self._find_weight(name).shape

@@ -33,11 +33,14 @@ class Model(ABC):
     Attributes:
         renames: Pairs of a piece of a tensor's name as the specs have it, and as some checkpoints
             spell it. Any of them may apply to a name, in this order.
+        unused_modules: The starts of the names of tensors that checkpoints keep inside a layer,
+            and that the model rightly does not load.
     """
 
     task: ClassVar[Task]
     config_class: ClassVar[type[ModelConfig]]
     renames: ClassVar[Sequence[tuple[str, str]]] = ()
+    unused_modules: tuple[str, ...] = ()
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config

@@ -124,11 +124,13 @@ class DecoderConfig(ModelConfig):
         if head_size % 2 or not 0 < head_size <= MAX_HEAD_SIZE:
             return f"its head_dim is {head_size}, not an even number up to {MAX_HEAD_SIZE}"
         if rotary_size % 2 or not 0 < rotary_size <= head_size:
-            return f"its RoPE would rotate {rotary_size} of each head's {head_size} dimensions"
+            return f"its partial_rotary_factor gives RoPE {rotary_size} of {head_size} dimensions"
         if rope.rotary_fraction != 1 and not self.supports_partial_rotary:
             return f"its partial_rotary_factor is {rope.partial_rotary_factor}, not 1"
         if self.hidden_act not in self.supported_activations:
-            return f"its hidden_act is {self.hidden_act!r}, not {self.supported_activations[0]}"
+            alias = type(self).model_fields["hidden_act"].validation_alias
+            key = alias if isinstance(alias, str) else "hidden_act"
+            return f"its {key} is {self.hidden_act!r}, not {self.supported_activations[0]}"
         if self.final_logit_softcapping and not self.supports_final_softcapping:
             return "it uses logit softcapping (final_logit_softcapping)"
         if self.attn_logit_softcapping:

@@ -39,6 +39,12 @@ class SmolLM3Config(LlamaConfig):
     def layer_rope(self, index: int) -> RopeConfig | None:
         return self.rope_parameters if self.uses_rope(index) else None
 
+    def layer_sliding_window(self, index: int) -> int | None:
+        """A layer that `layer_types` lists as sliding is so, even without `use_sliding_window`."""
+        if self.layer_types and self.layer_types[index] == "sliding_attention":
+            return max(self.sliding_window or 0, 0) or None
+        return super().layer_sliding_window(index)
+
     def is_sliding_by_default(self, index: int) -> bool:
         """Only the NoPE layers use the sliding window, if the config turns it on."""
         return not self.uses_rope(index)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from berth.models.registry import build_model_definition
 from berth.models.tracing import collect_layer_specs, compute_model_sizes
 from tests.support import checkpoints, hollow
 from tests.support.engines import compute_all_logits, load_executor
+from tests.support.errors import raises_code
 from tests.support.shapes import write_config
 from tests.support.variants import PUBLISHED, RANDOM
 
@@ -69,6 +71,30 @@ def test_every_layout_gives_the_same_bits(random_checkpoint, tmp_path, variant):
 @pytest.mark.parametrize("variant", RANDOM)
 def test_tracing_counts_the_parameters_that_transformers_saves(random_checkpoint, variant):
     assert count_loaded_parameters(random_checkpoint(variant), RANDOM[variant].unused)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_harmless"),
+    [
+        ("model.layers.2.self_attn.q_proj.bias", 1, False),
+        ("model.layers.0.self_attn.q_norm.weight", 0, False),
+        ("model.layers.1.self_attn.sinks", 1, False),
+        ("model.norm.bias", 1, False),
+        ("lm_head.bias", 1, False),
+        ("model.layers.2.self_attn.q_proj.bias", 0, True),  # AutoGPTQ writes these.
+        ("model.layers.0.self_attn.rotary_emb.inv_freq", 1, True),
+        ("model.layers.0.self_attn.k_scale", 1, True),
+        ("model.layers.3.enorm.weight", 1, True),
+        ("mtp.layers.0.input_layernorm.weight", 1, True),
+        ("v_head.summary.weight", 1, True),
+    ],
+)
+def test_a_tensor_that_is_left_over_in_a_layer_is_an_error(tmp_path, name, value, is_harmless):
+    checkpoints.write_random(tmp_path, "llama", {}, shard="1GB")
+    with checkpoints.edit_tensors(tmp_path) as tensors:
+        tensors[name] = torch.full((144,), value, dtype=torch.bfloat16)
+    with nullcontext() if is_harmless else raises_code("tensor_mismatch", name):
+        assert np.isfinite(compute_all_logits(load_executor(tmp_path), TOKEN_IDS)).all()
 
 
 @pytest.mark.parametrize(

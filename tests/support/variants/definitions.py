@@ -17,6 +17,7 @@ class Random:
             The logits must keep every bit.
         unused: A pattern for the saved tensors that the engine rightly does not load.
         generate_options: More arguments for transformers' `generate`.
+        differing_keys: Each config key on which Berth departs from transformers, and the reason.
         is_thorough: Run every kind of search, and check determinism at every precision on every
             instruction set. That is slow, so it is only for a new kernel or kind of cache.
     """
@@ -29,6 +30,7 @@ class Random:
     spellings: Mapping[str, Callable] = field(default_factory=dict)
     unused: str = "^$"
     generate_options: Mapping = field(default_factory=dict)
+    differing_keys: Mapping[str, str] = field(default_factory=dict)
     is_thorough: bool = False
 
 
