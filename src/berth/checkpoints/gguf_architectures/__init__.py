@@ -18,6 +18,7 @@ from berth.checkpoints.gguf_translation import (
 # Each value of `general.architecture`, and what makes its definition, which is usually a class.
 ARCHITECTURES = {
     "bert": "bert:Bert",
+    "deepseek2": "deepseek2:Deepseek2",
     "gemma3": "gemma3:Gemma3",
     "gemma4": "gemma4:Gemma4",
     "gpt-oss": "gpt_oss:GptOss",
