@@ -29,7 +29,7 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
 
 
 def _build_gpt4_pattern(
@@ -39,15 +39,21 @@ def _build_gpt4_pattern(
     return f"{_CONTRACTION}|{_LEAD}[{letter}]+|{number}|{symbols}|{_SPACES}"
 
 
-def _build_cased_pattern(number: str, suffix: str = "") -> str:
+def _build_cased_pattern(
+    number: str, suffix: str = "", excluded: str = "", after_symbols: str = r"[\r\n/]*"
+) -> str:
     """Return a pattern that also starts a word at each change from lower case to upper case."""
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
-    return rf"{words}|{number}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+    upper, lower = f"[{_UPPER}{excluded}]", f"[{_LOWER}{excluded}]"
+    words = f"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
+    return f"{words}|{number}|{_SYMBOLS}{after_symbols}|{_SPACES}"
 
 
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s+"
 _GPT4 = _build_gpt4_pattern(_THREE_DIGITS)
 _GPT4O = _build_cased_pattern(_THREE_DIGITS, f"{_CONTRACTION}?")
+_KIMI = r"\p{Han}+|" + _build_cased_pattern(
+    _THREE_DIGITS, f"{_CONTRACTION}?", excluded=r"&&[^\p{Han}]", after_symbols=r"[\r\n]*"
+)
 _BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 _DEEPSEEK_CJK = "[\u0800-\u9fa5\uac00-\ud7ff]+"
 # DeepSeek LLM lists the cased letters one by one, and its list lacks these.
@@ -94,6 +100,7 @@ _BY_NAMES = {
     ),
     "gpt-4o llama4 kanana2 talkie minimax-m2": PreTokenizer((_GPT4O,)),
     "granite-embed-multi-97m": PreTokenizer((_GPT4O,), ignore_merges=True),
+    "kimi-k2": PreTokenizer((_KIMI,), ignore_merges=True),
     "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, _DIGIT)),
     "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(_DEEPSEEK_V3),

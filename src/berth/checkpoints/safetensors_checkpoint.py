@@ -19,6 +19,11 @@ from berth.checkpoints.config_shape import (
 )
 from berth.checkpoints.control_tokens import NO_CONTROL_TOKENS, TOKENIZER_FILE, read_control_tokens
 from berth.checkpoints.hub import MAX_PARALLEL_READS, HubRepository
+from berth.checkpoints.kimi_tokenizer import (
+    TIKTOKEN_FILE,
+    build_kimi_tokenizer,
+    names_kimi_tokenizer,
+)
 from berth.checkpoints.normalize import normalize_config
 from berth.checkpoints.prequantized.matrix import StoredMatrix
 from berth.checkpoints.prequantized.registry import Weight, find_weights, read_method
@@ -122,13 +127,13 @@ class SafetensorsCheckpoint(Checkpoint):
         super().verify()
         if repository := self.repository:
             # The weights come last, so that a cache that has them has every other file too.
-            repository.require(TOKENIZER_FILE)
+            repository.require(self._tokenizer_file)
             repository.fetch_optional([GENERATION_FILE, SPECIAL_TOKENS_FILE, *templates.FILES])
             if not repository.fetch(shards.SINGLE_FILE):
                 repository.fetch(shards.INDEX_FILE)
                 for name in shards.list_shards(self.path):
                     repository.require(name)
-        elif not (self.path / TOKENIZER_FILE).is_file():
+        elif not (self.path / self._tokenizer_file).is_file():
             raise InputError(
                 f"{self.path} has no {TOKENIZER_FILE}. To write one, load the tokenizer with "
                 "transformers and call save_pretrained.",
@@ -161,9 +166,17 @@ class SafetensorsCheckpoint(Checkpoint):
                     tokens[name] = text
         return tokens
 
+    @property
+    def _tokenizer_file(self) -> str:
+        files = self.repository.files if self.repository else {x.name for x in self.path.iterdir()}
+        is_kimi = TIKTOKEN_FILE in files and names_kimi_tokenizer(self.path)
+        return TIKTOKEN_FILE if is_kimi and TOKENIZER_FILE not in files else TOKENIZER_FILE
+
     def tokenizer(self) -> "Tokenizer":
         from tokenizers import Tokenizer
 
+        if self._tokenizer_file == TIKTOKEN_FILE:
+            return build_kimi_tokenizer(self.path)
         text = read_text(self.path / TOKENIZER_FILE)
         try:
             tokenizer: Tokenizer = Tokenizer.from_str(text)

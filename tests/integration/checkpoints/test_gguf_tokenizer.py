@@ -1,5 +1,6 @@
 """Tokenizers built from GGUF headers, against llama.cpp's cases, its program and the originals."""
 
+import base64
 import json
 import random
 import re
@@ -15,6 +16,7 @@ from berth.checkpoints.gguf_header import read_header
 from berth.checkpoints.gguf_pre_tokenizers import PRE_TOKENIZERS
 from berth.checkpoints.gguf_tokenizer import GgufVocabulary
 from berth.checkpoints.store import open_checkpoint
+from berth.errors import InputError
 from berth.inference.text.grammar import GrammarCompiler
 from berth.inference.text.input_processor import InputProcessor
 from berth.inference.text.prompts import ChatPrompt, FimPrompt
@@ -33,7 +35,8 @@ WITH_CASES = (
 )
 WITH_SPECIAL_TOKENS = ("bert-bge", "llama-spm", "mpt", "nomic-bert-moe", "phi-3", "qwen2", "refact")
 # The llama.cpp that the tests install is older than these names. Gemma 4 has cases of its own.
-UNCOMPARED_NAMES = {"minicpm5", "granite-embed-multi-97m", "gemma4"}
+# llama.cpp splits none of Kimi's words at a capital letter, so tiktoken is the reference there.
+UNCOMPARED_NAMES = {"minicpm5", "granite-embed-multi-97m", "gemma4", "kimi-k2"}
 # There is no "~", which that llama.cpp does not count as a symbol.
 WORDS = [
     *re.findall(r"\S+", "the The THE camelCase HTTPServer don't DON'T we'll I'M 's aaa aaaaaa"),
@@ -234,3 +237,49 @@ def test_an_early_llama_3_file_gets_its_pre_tokenizer(llama_cpp_source, tmp_path
     assert checkpoint.tokenizer().encode("Hello, y'all! 3333").ids == [
         *(128000, 9906, 11, 379, 65948, 0, 220, 8765, 18)
     ]
+
+
+def write_kimi_tokenizer(folder, bpe):
+    """Write Moonshot's two files, and return the same tokenizer in the library that it uses."""
+    import tiktoken
+
+    visible = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    hidden = [byte for byte in range(256) if chr(byte) not in visible]
+    tokens = sorted(bpe["vocab"], key=bpe["vocab"].get)[1:]
+    words = [x.translate(dict(enumerate(hidden, 256))).encode("latin-1") for x in tokens]
+    ranks = {word: rank for rank, word in enumerate(words)}
+    lines = [f"{base64.b64encode(word).decode()} {rank}\n" for word, rank in ranks.items()]
+    added = {"<|im_end|>": len(ranks) + 2, "<think>": len(ranks) + 22}
+    entries = {i: {"content": text, "special": "|" in text} for text, i in added.items()}
+    settings = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": entries}
+    (folder / "tiktoken.model").write_text("".join(lines))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "vocab_size"), 4096)
+    sizes |= dict.fromkeys(("num_hidden_layers", "num_attention_heads"), 4)
+    (folder / "config.json").write_text(json.dumps({"model_type": "kimi_k2"} | sizes))
+
+    upper, lower = (
+        rf"[{x}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for x in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+    )
+    lead, ending = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    pattern = rf"[\p{{Han}}]+|{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}|"
+    pattern += r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return tiktoken.Encoding("kimi", pat_str=pattern, mergeable_ranks=ranks, special_tokens=added)
+
+
+def test_kimis_tiktoken_file_encodes_as_tiktoken_does(unsplit_bpe, tmp_path):
+    reference = write_kimi_tokenizer(tmp_path, unsplit_bpe)
+    tokenizer = open_checkpoint(tmp_path).tokenizer()
+    for text in make_texts(500, ["<|im_end|>", "<think>"]):
+        token_ids = tokenizer.encode(text).ids
+        assert token_ids == reference.encode(text, allowed_special="all"), text
+        assert tokenizer.decode(token_ids) == text.replace("<|im_end|>", "")
+
+
+@pytest.mark.parametrize("kept", [slice(100), slice(1, None)])
+def test_a_tiktoken_file_that_lacks_tokens_is_damaged(unsplit_bpe, tmp_path, kept):
+    write_kimi_tokenizer(tmp_path, unsplit_bpe)
+    path = tmp_path / "tiktoken.model"
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[kept]))
+    with pytest.raises(InputError, match=r"tiktoken\.model is damaged"):
+        open_checkpoint(tmp_path).tokenizer()
