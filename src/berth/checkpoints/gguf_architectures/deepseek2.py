@@ -27,7 +27,6 @@ class Deepseek2(Decoder):
             contents.refuse("rope.dimension_count")
         self.nope_size = self.key_size - self.rotary_size
         self.q_rank = contents.take_int("attention.q_lora_rank", 0)
-        self.num_dense_layers = contents.take_int("leading_dense_block_count", 0)
         self.num_experts = contents.take_int("expert_count")
         self.num_shared_experts = contents.take_int("expert_shared_count", 0)
         self.expert_width = contents.take_int("expert_feed_forward_length")
@@ -43,10 +42,16 @@ class Deepseek2(Decoder):
     def read_value_size(self) -> int:
         return self.latent_size if self.is_split else self.value_size
 
+    def has_experts(self, block: str) -> bool:
+        return self.contents.has_tensor(f"{block}.ffn_gate_inp.weight")
+
     def read_config(self) -> Json:
         contents = self.contents
+        blocks = [f"blk.{index}" for index in range(self.num_layers)]
+        # The tensors say which layers are dense. This is 0 for a GLM that transformers has saved.
+        contents.take("leading_dense_block_count")
         # GLM's files name no gating function. Only models with a sigmoid have a selection bias.
-        has_bias = contents.has_tensor(f"blk.{self.num_layers - 1}.exp_probs_b.bias")
+        has_bias = any(contents.has_tensor(f"{block}.exp_probs_b.bias") for block in blocks)
         if contents.take("expert_gating_func", _SIGMOID if has_bias else None) != _SIGMOID:
             contents.refuse("expert_gating_func")
         num_groups = contents.take_int("expert_group_count", 0) or 1
@@ -56,7 +61,7 @@ class Deepseek2(Decoder):
             "qk_nope_head_dim": self.nope_size,
             "qk_rope_head_dim": self.rotary_size,
             "v_head_dim": self.value_size,
-            "first_k_dense_replace": self.num_dense_layers,
+            "mlp_layer_types": ["sparse" if self.has_experts(x) else "dense" for x in blocks],
             "moe_intermediate_size": self.expert_width,
             "n_routed_experts": self.num_experts,
             "n_shared_experts": self.num_shared_experts,
@@ -96,7 +101,7 @@ class Deepseek2(Decoder):
             self.map_module(f"{attention}.{module}", f"{block}.attn_{name}", *shape)
 
     def map_mlp(self, mlp: str, block: str) -> None:
-        if int(block.removeprefix("blk.")) < self.num_dense_layers:
+        if not self.has_experts(block):
             super().map_mlp(mlp, block)
             return
         count, size, width = self.num_experts, self.hidden_size, self.expert_width
