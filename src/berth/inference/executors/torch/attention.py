@@ -30,6 +30,24 @@ class AttentionLayer:
     def queries_per_kv(self) -> int:
         return self.num_heads // self.cache.shape.num_kv_heads
 
+    def split_heads(self, num_keys: int) -> Iterator[tuple[slice, "AttentionLayer"]]:
+        """Yield query heads and a layer of only those, whose keys are few enough to gather."""
+        shape = self.cache.shape
+        values_per_head = num_keys * shape.head_size * (1 if self.sinks is None else 2)
+        step = max(1, _MAX_TEMPORARY_VALUES // values_per_head)
+        if step >= shape.num_kv_heads:
+            yield slice(None), self
+            return
+        for start in range(0, shape.num_kv_heads, step):
+            keys, values = (
+                x[:, start : start + step] for x in (self.cache.keys, self.cache.values)
+            )
+            cache = LayerKVCache(shape._replace(num_kv_heads=keys.shape[1]), keys, values)
+            num_heads, first_head = keys.shape[1] * self.queries_per_kv, start * self.queries_per_kv
+            heads = slice(first_head, first_head + num_heads)
+            sinks = None if self.sinks is None else self.sinks[heads]
+            yield heads, AttentionLayer(cache, num_heads, self.scale, sinks)
+
     def gather(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Take slots of [sequences, tokens], and return [sequences, KV heads, tokens, size] twice.
 
@@ -77,7 +95,10 @@ def paged_attention(
         decode_attention(out, queries, layer, metadata)
     for chunk in metadata.prefill_chunks:
         rows = slice(chunk.first_row, chunk.first_row + chunk.num_rows)
-        _prefill_attention(out[rows], queries[rows], layer, metadata, chunk)
+        key_positions, slots = _find_prefill_keys(metadata, chunk, layer.cache.sliding_window)
+        for heads, part in layer.split_heads(len(slots)):
+            part_out, part_queries = out[rows, heads], queries[rows, heads]
+            _prefill_attention(part_out, part_queries, part, chunk, key_positions, slots)
     return out
 
 
@@ -110,12 +131,15 @@ def reference_decode_attention(
     if kv_width not in metadata.cached_indices:
         metadata.cached_indices[kv_width] = list(_plan_decode_gathers(metadata, window, kv_width))
     for rows, slots, visible in metadata.cached_indices[kv_width]:
-        keys, values = layer.gather(slots)
-        # The query heads that share a KV head take the place of the query's sequence axis.
-        grouped = layer.extend_queries(queries[rows]).unflatten(1, (num_kv_heads, -1))
         mask = layer.extend_mask(visible)[:, None, None]
-        attended = scaled_dot_product_attention(grouped, keys, values, mask, scale=layer.scale)
-        out.index_copy_(0, rows, attended.flatten(1, 2)[..., : out.shape[2]])
+        for heads, part in layer.split_heads(slots.numel()):
+            # The query heads that share a KV head take the place of the query's sequence axis.
+            grouped = part.extend_queries(queries[rows, heads])
+            grouped = grouped.unflatten(1, (-1, layer.queries_per_kv))
+            attended = scaled_dot_product_attention(
+                grouped, *part.gather(slots), mask, scale=layer.scale
+            )
+            out[rows, heads] = attended.flatten(1, 2)[..., : out.shape[2]]
 
 
 def _plan_decode_gathers(
@@ -135,27 +159,35 @@ def _plan_decode_gathers(
         yield rows, slots, positions <= last
 
 
+def _find_prefill_keys(
+    metadata: AttentionMetadata, chunk: PrefillChunk, window: int
+) -> tuple[Tensor, Tensor]:
+    """Return the positions that any of a chunk's rows attends to, and their slots."""
+    if chunk not in metadata.cached_indices:
+        seq_len = chunk.last_position + 1
+        start = max(0, seq_len - chunk.num_rows - window + 1) if window else 0
+        positions = torch.arange(start, seq_len, device=metadata.positions.device)
+        slots = find_slots(metadata, chunk.table_start, positions)
+        metadata.cached_indices[chunk] = positions, slots
+    positions, slots = metadata.cached_indices[chunk]
+    return positions, slots
+
+
 def _prefill_attention(
     out: Tensor,
     queries: Tensor,
     layer: AttentionLayer,
-    metadata: AttentionMetadata,
     chunk: PrefillChunk,
+    key_positions: Tensor,
+    slots: Tensor,
 ) -> None:
     shape, window, scale = layer.cache.shape, layer.cache.sliding_window, layer.scale
     queries_per_kv, is_cross = layer.queries_per_kv, shape.pool == "cross"
     seq_len = chunk.last_position + 1
-    first_position = seq_len - chunk.num_rows
-    if chunk not in metadata.cached_indices:
-        start = max(0, first_position - window + 1) if window else 0
-        positions = torch.arange(start, seq_len, device=queries.device)
-        slots = find_slots(metadata, chunk.table_start, positions)
-        metadata.cached_indices[chunk] = positions, slots
-    key_positions, slots = metadata.cached_indices[chunk]
     keys, values = layer.gather(slots[None])
 
     is_fused = shape.head_size <= _MAX_FUSED_HEAD_SIZE
-    is_plain_causal = first_position == 0 and seq_len <= (window or seq_len)
+    is_plain_causal = chunk.num_rows == seq_len and seq_len <= (window or seq_len)
     is_ordinary = is_fused and layer.sinks is None and not shape.latent_size
     if is_cross or (is_plain_causal and is_ordinary):  # no mask has to be built
         if queries_per_kv > 1:  # not every fused kernel supports grouped queries
@@ -170,8 +202,9 @@ def _prefill_attention(
     rows_per_piece = max(1, _MAX_TEMPORARY_VALUES // values_per_row)
     pieces = (x.split(rows_per_piece) for x in (out, queries, key_positions[-chunk.num_rows :]))
     for piece_out, piece, query_positions in zip(*pieces, strict=True):
-        distance = query_positions[:, None] - key_positions
-        visible = (distance >= 0) & (distance < window) if window else distance >= 0
+        visible = key_positions <= query_positions[:, None]
+        if window:
+            visible &= key_positions > query_positions[:, None] - window
         # [1, KV heads, queries_per_kv * rows, head size]
         grouped = layer.extend_queries(piece).transpose(0, 1)
         grouped = grouped.reshape(1, shape.num_kv_heads, -1, grouped.shape[2])

@@ -97,6 +97,9 @@ class BatchPacker:
 
     For a given `padded_size`, every tensor but the block copies is at the same address each time,
     as a CUDA graph requires.
+
+    Attributes:
+        max_group_size: The most rows in a decode group. The attention kernel sets this limit.
     """
 
     def __init__(
@@ -105,7 +108,6 @@ class BatchPacker:
         kv_cache: KVCache,
         max_num_tokens: int,
         max_table_entries: int,
-        max_group_size: int,
         num_encoder_positions: int = 0,
         *,
         packs_logits_rows: bool = False,
@@ -115,7 +117,8 @@ class BatchPacker:
         num_arrays = 2 * (3 + 8 * (len(kv_cache.specs) + 1)) + 6
         capacity = num_arrays * (max_num_tokens + 2) + max_table_entries
         self._buffer = torch.zeros(capacity, dtype=torch.int64, device=device)
-        self._kv_cache, self._max_group_size = kv_cache, max_group_size
+        self._kv_cache = kv_cache
+        self.max_group_size = 1
         self._num_encoder_positions = num_encoder_positions
         self._packs_logits_rows = packs_logits_rows
         self._host_arrays: list[Integers] = []
@@ -212,12 +215,12 @@ class BatchPacker:
         """Return the first row and the number of rows of each decode group."""
         groups: list[list[int]] = []
         for row in rows:
-            first, count = groups[-1] if groups else (0, self._max_group_size)
+            first, count = groups[-1] if groups else (0, self.max_group_size)
             is_next_beam = (
                 first + count == row
                 and request_start_per_token[first] == request_start_per_token[row]
             )
-            if is_next_beam and count < self._max_group_size:
+            if is_next_beam and count < self.max_group_size:
                 groups[-1][1] += 1
             else:
                 groups.append([row, 1])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from berth.errors import BerthError, InputError
 from berth.inference.config import EngineConfig
 from berth.inference.executor_interface import (
+    NO_STATE,
     DeviceOutOfMemory,
     EncoderSpec,
     EncoderStage,
@@ -19,6 +21,7 @@ from berth.inference.executor_interface import (
     KVCacheSpec,
     SamplerOutput,
     SamplingRow,
+    StateRun,
 )
 from berth.inference.executors.loader import Floats
 from berth.inference.executors.torch import cuda_graphs, self_check
@@ -30,9 +33,6 @@ from berth.inference.executors.torch.sampler import sample_tokens, score_tokens
 from berth.protocol.engine_limits import BLOCK_SIZE, MAX_NUM_SEQS, count_blocks
 
 _GPU_ENCODER_STAGES = 2  # on a GPU, half an encoder takes about as long as one decode step
-# Limits on a decode group, which keep the Triton kernel's tile of queries small.
-_MAX_GROUP_SIZE = 8
-_MAX_GROUP_QUERIES = 64
 
 
 class TorchEmbedder:
@@ -71,11 +71,9 @@ class TorchExecutor:
             )
             sizes = (num_positions, config.max_encoder_outputs, config.max_model_len)
             self.encoder_spec = EncoderSpec(num_stages, *sizes)
-        queries_per_kv = max((layer.queries_per_kv for layer in graph.attention_layers), default=1)
-        self._max_group_size = max(1, min(_MAX_GROUP_SIZE, _MAX_GROUP_QUERIES // queries_per_kv))
         paged_blocks = len(self.kv_cache_specs) * count_blocks(config.max_model_len)
         max_table_entries = MAX_NUM_SEQS * (paged_blocks + count_blocks(num_positions))
-        limits = (config.max_num_batched_tokens, max_table_entries, self._max_group_size)
+        limits = (config.max_num_batched_tokens, max_table_entries)
         self._packer = BatchPacker(
             graph.device,
             graph.kv_cache,
@@ -83,34 +81,47 @@ class TorchExecutor:
             num_positions,
             packs_logits_rows=graph.needs_logits_rows,
         )
-        has_triton = config.device in ("cuda", "xpu") and self.enable_triton_attention()
-        if (
-            has_triton
-            and config.device == "cuda"
-            and graph.is_capturable
-            and not self.has_recurrent_state
-        ):
-            self.enable_graphs(cuda_graphs.CudaGraphCapture())
+        if config.device in ("cuda", "xpu"):
+            has_triton = self.enable_triton_attention()
+            if self.has_recurrent_state:
+                has_triton &= self.enable_triton_recurrence()
+            if has_triton and config.device == "cuda" and graph.is_capturable:
+                self.enable_graphs(cuda_graphs.CudaGraphCapture())
 
     def enable_triton_attention(self) -> bool:
         """Use the Triton kernel for decoding, if it agrees with the reference for every layer."""
 
         def check_and_enable() -> None:
-            if not find_spec("triton"):
-                raise ImportError("Triton is not installed.")
-            from berth.inference.executors.torch.triton_attention import decode_attention
+            _require_triton()
+            from berth.inference.executors.torch import triton_attention
 
-            graph, kernel = self._graph, partial(decode_attention, self._max_group_size)
-            layers = {
+            graph = self._graph
+            group_size = triton_attention.choose_group_size(graph.attention_layers)
+            kernel = partial(triton_attention.decode_attention, group_size)
+            distinct_layers = {
                 (layer.cache.shape, layer.num_heads, layer.sinks is None): layer
                 for layer in graph.attention_layers
             }
-            for layer in layers.values():
-                self_check.check_decode_attention(kernel, layer, self._max_group_size)
-            graph.decode_attention = kernel
-            self.description = f"PyTorch on {graph.device.type}, Triton attention"
+            for layer in distinct_layers.values():
+                self_check.check_decode_attention(kernel, layer, group_size)
+            graph.decode_attention, self._packer.max_group_size = kernel, group_size
+            self.description = self.description.replace("plain attention", "Triton attention")
 
         return self_check.run_check(check_and_enable, "the Triton kernel")
+
+    def enable_triton_recurrence(self) -> bool:
+        """Use Triton for the recurrent layers, if it agrees with the reference for each one."""
+
+        def check_and_enable() -> None:
+            _require_triton()
+            from berth.inference.executors.torch.triton_recurrent import recurrence
+
+            for layer in self._graph.recurrent_layers:
+                self_check.check_recurrence(recurrence, layer, self._graph.dtype)
+            self._graph.recurrent_kernel = recurrence
+            self.description += ", Triton recurrence"
+
+        return self_check.run_check(check_and_enable, "the Triton kernels for recurrent layers")
 
     @torch.inference_mode()
     def enable_graphs(
@@ -140,12 +151,17 @@ class TorchExecutor:
         positions = [(row + 5 * seed) % BLOCK_SIZE for row in rows]
         slots = [row * BLOCK_SIZE + position for row, position in enumerate(positions)]
         cross_attn_blocks = list(range(count_blocks(self._graph.num_encoder_positions)))
+        # Each row continues the state of the one before it, so a second run has the same results.
+        layers = self._graph.recurrent_layers
+        targets = [(row + seed) % len(layers[0].states) for row in rows] if layers else []
+        state_slots = pairwise([NO_STATE, *targets])
         return ForwardBatch(
             dict.fromkeys(self.kv_cache_specs, KVCacheMetadata(slots, rows, rows)),
             input_ids=[(row + seed) % 8 for row in rows],
             positions=positions,
             request_start_per_token=rows,
             logits_indices=rows,
+            state_runs=[StateRun(row, 1, *pair) for row, pair in enumerate(state_slots)],
             cross_kv_metadata=KVCacheMetadata([], [0] * len(rows), cross_attn_blocks),
         )
 
@@ -272,6 +288,11 @@ def _load_graph(config: EngineConfig) -> TorchGraphBuilder:
             code="out_of_memory",
         ) from error
     return graph
+
+
+def _require_triton() -> None:
+    if not find_spec("triton"):
+        raise ImportError("Triton is not installed.")
 
 
 def _empty_cache(device: torch.device) -> None:

@@ -3,11 +3,19 @@
 import logging
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from berth.inference.executor_interface import NO_BLOCK, ForwardBatch, KVCacheMetadata, KVCacheSpec
+from berth.inference.executor_interface import (
+    NO_BLOCK,
+    NO_STATE,
+    ForwardBatch,
+    KVCacheMetadata,
+    KVCacheSpec,
+    StateRun,
+)
 from berth.inference.executors.torch.attention import (
     AttentionLayer,
     DecodeAttention,
@@ -15,6 +23,11 @@ from berth.inference.executors.torch.attention import (
 )
 from berth.inference.executors.torch.batch import BatchPacker
 from berth.inference.executors.torch.kv_cache import KVCache
+from berth.inference.executors.torch.recurrent import (
+    RecurrentKernel,
+    RecurrentLayer,
+    reference_recurrence,
+)
 from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
 
 logger = logging.getLogger(__name__)
@@ -24,6 +37,13 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 # A synthetic request: its tokens, how many of them its beams share, and its number of beams.
 BeamRequest = tuple[int, int, int]
 _DEFAULT_REQUESTS = ((1, 0, 1), (16, 0, 1), (150, 100, 3), (77, 64, 11), (1100, 0, 1))
+# A new sequence that goes on in a second slot, and then two forks, of which one is in place.
+_STATE_RUNS = (
+    StateRun(0, 9, NO_STATE, 0),
+    StateRun(9, 2, 0, 1),
+    StateRun(11, 1, 2, 3),
+    StateRun(12, 1, 2, 2),
+)
 
 
 def run_check(check: Callable[[], None], feature: str) -> bool:
@@ -82,7 +102,8 @@ def check_decode_attention(
     cache.values.normal_()
     sinks = None if model_layer.sinks is None else torch.randn_like(model_layer.sinks)
     layer = AttentionLayer(cache, num_heads, shape.head_size**-0.5, sinks)
-    packer = BatchPacker(like.device, kv_cache, num_rows, num_blocks, max_group_size)
+    packer = BatchPacker(like.device, kv_cache, num_rows, num_blocks)
+    packer.max_group_size = max_group_size
     metadata = packer.pack(batch).attention_metadata[spec]
     # As in a model, the queries are a part of each row of a wider tensor.
     queries = like.new_empty(num_rows, 2, num_heads, shape.head_size).normal_()[:, 0]
@@ -90,3 +111,25 @@ def check_decode_attention(
     decode_attention(actual, queries, layer, metadata)
     reference_decode_attention(expected, queries, layer, metadata)
     require_close(actual, expected)
+
+
+def check_recurrence(
+    kernel: RecurrentKernel, model_layer: RecurrentLayer, dtype: torch.dtype
+) -> None:
+    """Compare a kernel's outputs and states with the reference's, on random inputs to a layer."""
+    device, widths = model_layer.states.device, model_layer.input_widths
+    zeros = [0] * sum(run.num_tokens for run in _STATE_RUNS)
+    batch = ForwardBatch({}, input_ids=zeros, positions=zeros, state_runs=list(_STATE_RUNS))
+    padded_size = len(zeros) + 3
+    packer = BatchPacker(device, KVCache(lambda _: 0), padded_size, 0)
+    metadata = packer.pack(batch, padded_size).state_metadata
+    assert metadata
+    # As in a model, each input is a part of each row of a wider tensor.
+    inputs = torch.randn(padded_size, sum(widths), dtype=dtype, device=device).split(widths, 1)
+    states = torch.randn(5, *model_layer.spec.state_shape, device=device)
+    actual, expected = (replace(model_layer, states=states.clone()) for _ in range(2))
+    require_close(
+        kernel(actual, metadata, inputs)[: len(zeros)],
+        reference_recurrence(expected, metadata, inputs)[: len(zeros)],
+    )
+    require_close(actual.states, expected.states)

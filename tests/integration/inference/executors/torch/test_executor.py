@@ -69,6 +69,23 @@ def test_triton_and_padded_graphs_give_the_cpu_executors_tokens(model, triton_at
     assert set(replayed_sizes) == {1, 8}
 
 
+def test_a_hybrid_with_triton_and_padded_graphs_gives_the_cpu_executors_tokens(
+    tmp_path, triton_attention
+):
+    settings = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    settings |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_key_value_heads": 1}
+    settings |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    model = checkpoints.write_random(tmp_path, "qwen3_5_text", settings)
+    executor, replayed_sizes = load_executor(model, kind="torch"), []
+    assert executor.enable_triton_attention() and executor.enable_triton_recurrence()
+    assert executor.enable_graphs(make_fake_capture(executor, replayed_sizes), [5])
+    replayed_sizes.clear()
+    beam_search = make_request(range(5, 9), num_beams=3, n=3, max_tokens=4)
+    requests = [beam_search, make_request([3, 4], max_tokens=5, temperature=0)]
+    assert generate(executor, requests) == generate(load_executor(model), requests)
+    assert replayed_sizes == [5] * 4
+
+
 def test_a_kernel_that_disagrees_is_not_used(model, triton_attention, monkeypatch, caplog):
     def wrong_kernel(max_group_size, out, *arguments):
         attention.reference_decode_attention(out, *arguments)

@@ -1,6 +1,7 @@
 """The PyTorch executor's stateless operations and its attention, against float64 NumPy."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -224,7 +225,7 @@ ATTENTION_SPECS = [
 STEPS = [(0, 12, []), (12, 30, [12, 13, 14, 20, 22, 29]), (30, 31, [30]), (31, 40, [39])]
 
 
-def load_attention_layers(load_operations, **settings):
+def load_attention_layers(load_operations, specs=ATTENTION_SPECS, **settings):
     """Load layers of every shape. Each has a second one, which reads its cache from logits rows."""
     query, key, value = (normal(NUM_TOKENS, 4 * 576, seed=seed) for seed in range(3))
     sinks, expected = np.array([-1.3, 0.7, 2.9, 6.1]), []
@@ -233,7 +234,7 @@ def load_attention_layers(load_operations, **settings):
         rope = RopeSpec(RopeConfig(), spec.head_size, 8, 512, position_scale=(0.2, 7))
         return rope, spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
 
-    for spec in ATTENTION_SPECS:
+    for spec in specs:
         rope, query_width, kv_width = declare(spec)
         kv = rotate(rope, key[:, :kv_width]), value[:, :kv_width]
         for x in query, value:
@@ -242,7 +243,7 @@ def load_attention_layers(load_operations, **settings):
 
     def forward(ops, query, key, value):
         outputs = []
-        for spec in ATTENTION_SPECS:
+        for spec in specs:
             rope, query_width, kv_width = declare(spec)
             (q,), (second_q,) = (ops.split(x, [query_width]) for x in (query, value))
             (k,), (v,) = (ops.split(x, [kv_width]) for x in (key, value))
@@ -267,6 +268,32 @@ def test_sinks_latents_large_heads_and_shared_caches_in_one_model(
     assert_close(run_tokens(executor), expected, tolerance)
     for start, end, positions in STEPS:
         assert_close(run_tokens(executor, start, end, positions), expected[positions], tolerance)
+
+
+def test_the_check_at_start_up_covers_every_shape_of_attention(load_operations, monkeypatch):
+    kernels = pytest.importorskip("berth.inference.executors.torch.triton_attention")
+    executor, _ = load_attention_layers(load_operations)
+    checked = []
+
+    def kernel(group_size, out, queries, layer, metadata):
+        checked.append((layer.cache.shape.head_size, layer.sinks is not None))
+        attention.reference_decode_attention(out, queries, layer, metadata)
+
+    monkeypatch.setattr(kernels, "decode_attention", kernel)
+    assert executor.enable_triton_attention()
+    assert checked == [(spec.head_size, bool(spec.sinks)) for spec in ATTENTION_SPECS]
+
+
+def test_triton_attends_from_logits_rows(load_operations, monkeypatch):
+    """Rows of one sequence that are not consecutive form a decode group, as beams do."""
+    kernels = pytest.importorskip("berth.inference.executors.torch.triton_attention")
+    monkeypatch.setattr(kernels, "_MAX_SPLITS", 1)
+    executor, expected = load_attention_layers(load_operations, [ATTENTION_SPECS[3]])
+    executor._graph.decode_attention = partial(kernels.decode_attention, 4)
+    executor._packer.max_group_size = 4
+    assert executor.enable_graphs(lambda forward: forward, [2])
+    for start, end, positions in STEPS:
+        assert_close(run_tokens(executor, start, end, positions), expected[positions])
 
 
 def test_each_pool_has_its_own_size_and_a_latent_cache_has_no_values(load_operations, monkeypatch):

@@ -2,17 +2,20 @@
 
 import random
 from itertools import pairwise
+from weakref import WeakSet
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from berth.inference.executor_interface import NO_STATE, ForwardBatch, StateRun
+from berth.inference.executor_interface import NO_STATE, DeviceOutOfMemory, ForwardBatch, StateRun
 from berth.inference.executors.torch import recurrent
-from berth.inference.executors.torch.state_runs import find_independent_groups
+from berth.inference.executors.torch.state_runs import StateMetadata, find_independent_groups
 from berth.models.layers import Activation, ParameterSpec
 from berth.models.recurrent import CausalConvSpec, DeltaRuleSpec, SelectiveScanSpec
-from tests.support.engines import as_array
+from berth.protocol.engine_limits import GPU_MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
+from tests.support.engines import DEVICE, as_array
 
 NUM_SLOTS, NUM_TOKENS = 8, 200
 A_LOG, DT_BIAS, D = (ParameterSpec(name, (4,)) for name in ("a_log", "dt_bias", "d"))
@@ -32,6 +35,7 @@ BATCHES = [
 ]
 LONG_BATCHES = [[(150, NO_STATE, 0), (64, 0, 1)], [(65, 1, 1), (1, 0, 0)]]
 TOLERANCES = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}  # one rounding of the output
+NOISE = 2e-6 if DEVICE == "cpu" else 2e-5  # of the float32 state; a GPU's exp is approximate
 
 
 def sigmoid(x):
@@ -98,12 +102,19 @@ class Recurrence:
         settings = {"precision": precision, "num_state_slots": NUM_SLOTS}
         self.executor = load_operations(forward, self.inputs, self.tensors, **settings)
         (self.layer,) = self.executor._graph.recurrent_layers
+        self.executor._replays.clear()  # on a GPU, the fast paths are on from the start
+        self.executor._graph.recurrent_kernel = recurrent.reference_recurrence
         self.forget()
 
     def forget(self):
         """Fill the slots with NaN, which a first run must not read."""
         self.layer.states.fill_(np.nan)
         self.states = np.full((NUM_SLOTS, *self.spec.state_shape), np.nan)
+
+    def use_triton(self):
+        kernels = pytest.importorskip("berth.inference.executors.torch.triton_recurrent")
+        self.executor._graph.recurrent_kernel = kernels.recurrence
+        return kernels
 
     def check(self, runs):
         batch, expected = ForwardBatch({}), []
@@ -119,9 +130,9 @@ class Recurrence:
         batch.positions = batch.request_start_per_token = [0] * len(expected)
         batch.logits_indices = list(range(len(expected)))
         actual = as_array(self.executor.forward(batch))
-        noise = 2e-6 * np.abs(expected).max()  # of float32 sums, whatever the output type is
+        noise = NOISE * np.abs(expected).max()
         np.testing.assert_allclose(actual, expected, self.tolerance, noise, equal_nan=False)
-        np.testing.assert_allclose(as_array(self.layer.states), self.states, 1e-5, 1e-5)
+        np.testing.assert_allclose(as_array(self.layer.states), self.states, 5 * NOISE, 5 * NOISE)
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
@@ -139,6 +150,111 @@ def test_small_pieces_and_extreme_gates_match_the_reference(load_operations, nam
     recurrence = Recurrence(load_operations, SPECS[name], gate_scale=60)
     for runs in BATCHES + LONG_BATCHES:
         recurrence.check(runs)
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_the_triton_kernels_match_the_reference(load_operations, name, monkeypatch):
+    """The interpreter takes milliseconds for each token, so only a GPU gets every case."""
+    batches = BATCHES[:4] if DEVICE == "cpu" else BATCHES + LONG_BATCHES
+    for precision in ["float32"] if DEVICE == "cpu" else TOLERANCES:
+        recurrence = Recurrence(load_operations, SPECS[name], precision, gate_scale=10)
+        kernels = recurrence.use_triton()
+        # The convolutions and the delta rule now take several tiles, of which the last is partial.
+        monkeypatch.setattr(kernels, "_CONV_TOKENS", 2)
+        monkeypatch.setattr(kernels, "_CONV_CHANNELS", 16)
+        monkeypatch.setattr(kernels, "_SCAN_VALUES", 256 if name == "delta rule" else 512)
+        for runs in batches:
+            recurrence.check(runs)
+
+
+def test_padding_rows_leave_every_state_as_it_is(load_operations):
+    recurrence = Recurrence(load_operations, SPECS["bare conv"])
+    recurrence.use_triton()
+    assert recurrence.executor.enable_graphs(lambda forward: forward, [8])
+    recurrence.forget()
+    for runs in [[(1, NO_STATE, slot) for slot in range(NUM_SLOTS)], [(1, 5, 5)], BATCHES[1]]:
+        recurrence.check(runs)
+        assert len(recurrence.executor._graph.batch.input_ids) == 8
+
+
+@pytest.mark.parametrize("fault", ["output", "state", "padding"])
+def test_a_kernel_that_disagrees_is_not_used(load_operations, monkeypatch, caplog, fault):
+    def wrong_kernel(layer, metadata, inputs):
+        out = recurrent.reference_recurrence(layer, metadata, inputs)
+        {"output": out, "state": layer.states[0], "padding": layer.states[-1]}[fault].mul_(1.01)
+        return out
+
+    kernels = pytest.importorskip("berth.inference.executors.torch.triton_recurrent")
+    monkeypatch.setattr(kernels, "recurrence", wrong_kernel)
+    recurrence = Recurrence(load_operations, SPECS["delta rule"])
+    assert not recurrence.executor.enable_triton_recurrence()
+    assert "recurrence" not in recurrence.executor.description
+    assert "without the Triton kernels for recurrent layers" in caplog.text
+    recurrence.check(BATCHES[0])
+
+
+def test_running_out_of_memory_changes_only_the_target_slots(load_operations, monkeypatch):
+    recurrence, advance = Recurrence(load_operations, SPECS["scan"]), recurrent._advance
+    recurrence.check(BATCHES[0])
+    before = as_array(recurrence.layer.states)
+    runs = [StateRun(0, 1, 0, 2), StateRun(1, 1, 0, 3), StateRun(2, 2, 1, 4)]
+    batch = ForwardBatch({}, input_ids=[1, 2, 3, 4], positions=[0] * 4, state_runs=runs)
+
+    def fail_in_the_last_run(layer, state, inputs):
+        result = advance(layer, state, inputs)
+        return result if len(state) == 2 else torch.empty(2**50, device=DEVICE)
+
+    with monkeypatch.context() as patch, pytest.raises(DeviceOutOfMemory):
+        patch.setattr(recurrent, "_advance", fail_in_the_last_run)
+        recurrence.executor.execute_model(batch, [])
+    others = [0, 1, 5, 6, 7]
+    np.testing.assert_array_equal(as_array(recurrence.layer.states)[others], before[others])
+    recurrence.check([run[1:] for run in runs])
+
+
+class Allocations(TorchDispatchMode):
+    """Counts PyTorch's operations, and the most bytes that their new tensors hold at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.num_operations, self.peak_bytes, self._storages = 0, 0, WeakSet()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if not function.is_view:
+            self.num_operations += 1
+            if not function._schema.is_mutable:
+                self._storages.add(result.untyped_storage())
+                self.peak_bytes = max(self.peak_bytes, sum(x.nbytes() for x in self._storages))
+        return result
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        CausalConvSpec("conv", 10240, 4, activation=Activation.SILU),
+        DeltaRuleSpec(16, 48, 128, 128, A_LOG, DT_BIAS),
+        SelectiveScanSpec(128, 8, 64, 128, A_LOG, DT_BIAS, D),
+    ],
+)
+@pytest.mark.parametrize(
+    ("num_runs", "num_tokens"), [(MAX_NUM_SEQS, 1), (1, GPU_MAX_NUM_BATCHED_TOKENS)]
+)
+def test_a_full_step_needs_few_operations_and_bounded_memory(spec, num_runs, num_tokens):
+    """PyTorch's meta device has shapes but no values, so a read by the host would fail too."""
+    runs = [StateRun(i * num_tokens, num_tokens, i, i) for i in range(num_runs)]
+    with torch.device("meta"):
+        parameters = [torch.empty(spec.state_shape[0])] * (2 + hasattr(spec, "d"))
+        if isinstance(spec, CausalConvSpec):
+            parameters = [torch.empty(4, spec.num_channels), torch.empty(spec.num_channels)]
+        layer = recurrent.RecurrentLayer(spec, parameters)
+        layer.allocate(num_runs)
+        inputs = [torch.empty(num_runs * num_tokens, w).bfloat16() for w in layer.input_widths]
+        metadata = StateMetadata(runs, torch.tensor(runs), None)
+    with Allocations() as allocations:
+        recurrent.reference_recurrence(layer, metadata, inputs)
+    assert allocations.peak_bytes < 384 * 2**20
+    assert allocations.num_operations < 1000
 
 
 def test_groups_of_runs_are_independent_and_as_small_as_they_can_be():

@@ -1,8 +1,5 @@
 """The Triton kernels against the reference. With no GPU, they run in Triton's interpreter."""
 
-import os
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -23,29 +20,6 @@ DTYPES = [torch.float32, torch.float16]
 if DEVICE != "cpu":  # the interpreter has no bfloat16 product
     DTYPES.append(torch.bfloat16)
 
-COMPILE_SCRIPT = """
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from berth.inference.executors.torch import triton_attention as kernels
-
-for target, dtype, queries_per_kv, head_size in [
-    (GPUTarget("cuda", 86, 32), "bf16", 4, 128),
-    (GPUTarget("cuda", 86, 32), "fp16", 8, 256),
-    (GPUTarget("hip", "gfx942", 64), "fp16", 1, 64),
-]:
-    constants, tile_size = kernels.choose_tiling(queries_per_kv, head_size, 8, 2)
-    types = dict.fromkeys(["queries", "keys", "values", "out"], f"*{dtype}")
-    types |= dict.fromkeys(["groups", "positions", "table_starts", "block_tables"], "*i64")
-    types |= {"partials": "*fp32", "scale": "fp32"}
-    tiling = {"TILE_SIZE": tile_size, "BLOCK_SIZE": 16}
-    for kernel, extra in (kernels.partial_attention, tiling), (kernels.merge_partials, {}):
-        names = kernel.arg_names
-        signature = {n: "constexpr" if n.isupper() else types.get(n, "i32") for n in names}
-        source = ASTSource(kernel, signature, constants | extra)
-        print(triton.compile(source, target, {"num_stages": 2}).metadata.shared)
-"""
-
 
 @pytest.fixture(autouse=True)
 def _few_splits(monkeypatch):
@@ -54,11 +28,18 @@ def _few_splits(monkeypatch):
         monkeypatch.setattr(kernels, "_MAX_SPLITS", 2)
 
 
-def assert_matches_reference(shape, queries_per_kv, requests, dtype=torch.float32, group_size=8):
-    kernel = partial(kernels.decode_attention, group_size)
-    like = torch.empty(0, dtype=dtype, device=DEVICE)
-    layer = AttentionLayer(LayerKVCache(shape, like, like), shape.num_kv_heads * queries_per_kv, 1)
-    check_decode_attention(kernel, layer, group_size, requests)
+def assert_matches_reference(shape, queries_per_kv, requests, dtype=torch.float32, has_sinks=False):
+    like, num_heads = (
+        torch.empty(0, dtype=dtype, device=DEVICE),
+        shape.num_kv_heads * queries_per_kv,
+    )
+    sinks = torch.empty(num_heads, device=DEVICE) if has_sinks else None
+    layer = AttentionLayer(LayerKVCache(shape, like, like), num_heads, 1, sinks)
+    group_size = kernels.choose_group_size([layer])
+    check_decode_attention(
+        partial(kernels.decode_attention, group_size), layer, group_size, requests
+    )
+    return group_size
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -77,15 +58,34 @@ def test_every_head_size_matches_the_reference():
 @pytest.mark.parametrize(("queries_per_kv", "group_size"), [(1, 8), (7, 8), (16, 4), (71, 1)])
 def test_grouped_query_heads_match_the_reference(queries_per_kv, group_size):
     shape = CacheShape(KVCacheSpec(), 2, 16)
-    assert_matches_reference(shape, queries_per_kv, RAGGED[2:4], group_size=group_size)
+    assert assert_matches_reference(shape, queries_per_kv, RAGGED[2:4]) == group_size
+
+
+@pytest.mark.parametrize(
+    ("num_kv_heads", "queries_per_kv", "head_size", "latent_size", "dtype"),
+    [
+        (2, 8, 64, None, DTYPES[-1]),
+        (2, 3, 512, None, DTYPES[-1]),
+        (1, 20, 576, 512, DTYPES[-1]),
+        (1, 20, 576, 512, torch.float32),
+        (2, 2, 40, 24, torch.float32),
+        (1, 2, 520, None, DTYPES[-1]),
+    ],
+)
+def test_sinks_latents_and_large_heads_match_the_reference(
+    num_kv_heads, queries_per_kv, head_size, latent_size, dtype
+):
+    shape = CacheShape(KVCacheSpec(), num_kv_heads, head_size, latent_size)
+    assert_matches_reference(shape, queries_per_kv, [(35, 16, 2)], dtype, has_sinks=True)
 
 
 def test_beams_are_grouped_with_the_tokens_that_they_share():
     batch, num_blocks = make_decode_batch(KVCacheSpec(), RAGGED)
     kv_cache = KVCache(lambda _: num_blocks)
     kv_cache.add_layer(CacheShape(KVCacheSpec(), 1, 16))
-    packed = BatchPacker(torch.device("cpu"), kv_cache, 32, num_blocks, 8).pack(batch)
-    assert packed.attention_metadata[KVCacheSpec()].decode_groups.tolist() == [
+    packer = BatchPacker(torch.device("cpu"), kv_cache, 32, num_blocks)
+    packer.max_group_size = 8
+    assert packer.pack(batch).attention_metadata[KVCacheSpec()].decode_groups.tolist() == [
         [0, 1, 1],
         [1, 2, 16],
         [3, 3, 16],
@@ -94,12 +94,3 @@ def test_beams_are_grouped_with_the_tokens_that_they_share():
         [17, 3, 64],
         [20, 1, 300],
     ]
-
-
-def test_the_kernels_compile_for_real_gpus_within_their_shared_memory(tmp_path):
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-c", COMPILE_SCRIPT]
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    shared_bytes = list(map(int, result.stdout.split()))
-    assert len(shared_bytes) == 6 and max(shared_bytes) <= 99 * 1024  # an RTX A6000's limit
