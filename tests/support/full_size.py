@@ -21,6 +21,17 @@ LLAMA_8B = {
     },
 }
 _SMALL_LLAMA = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 8}
+# Qwen3.5-4B, with 8 of its 32 layers, of which 6 are Gated DeltaNet.
+QWEN3_5_4B = {
+    **{"vocab_size": 248320, "hidden_size": 2560, "intermediate_size": 9216},
+    **{"num_hidden_layers": 8, "num_attention_heads": 16, "num_key_value_heads": 4},
+    **{"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32},
+    **{"linear_key_head_dim": 128, "linear_value_head_dim": 128, "eos_token_id": 248044},
+}
+_SMALL_QWEN3_5 = _SMALL_LLAMA | {
+    **{"vocab_size": 9000, "eos_token_id": 8999, "num_hidden_layers": 4},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8},
+}
 WHISPER_LARGE_V3 = {"vocab_size": 51866, "num_mel_bins": 128, "d_model": 1280} | {
     f"{side}_{key}": size
     for side in ("encoder", "decoder")
@@ -37,6 +48,14 @@ def write_llama(folder):
     config = AutoConfig.for_model("llama", **LLAMA_8B | (_SMALL_LLAMA if _USE_SMALL_SIZES else {}))
     _write_weights(folder, AutoModelForCausalLM, config, torch.bfloat16)
     _write_tokenizer(folder, 128000, ["<|begin_of_text|>", "<|end_of_text|>"])
+    return folder
+
+
+def write_hybrid(folder):
+    sizes = QWEN3_5_4B | (_SMALL_QWEN3_5 if _USE_SMALL_SIZES else {})
+    config = AutoConfig.for_model("qwen3_5_text", **sizes)
+    _write_weights(folder, AutoModelForCausalLM, config, torch.bfloat16)
+    _write_tokenizer(folder, config.eos_token_id, ["<|endoftext|>"])
     return folder
 
 
