@@ -8,7 +8,7 @@ same position on all three axes, so it is ordinary RoPE here, whatever `mrope_se
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
@@ -19,7 +19,9 @@ from berth.models.moe import declare_router
 from berth.models.operations import Operations, Tensor
 from berth.models.qwen3_moe import Qwen3MoeConfig, build_moe_block
 from berth.models.recurrent import CausalConvSpec, DeltaRuleSpec
+from berth.utils.validation import Json
 
+_LayerType = Literal["full_attention", "linear_attention"]
 _GATE_TYPES = {"silu": Activation.SILU, "swish": Activation.SILU, "sigmoid": Activation.SIGMOID}
 
 
@@ -37,7 +39,7 @@ class Qwen35Config(DecoderConfig):
 
     supports_partial_rotary = True
 
-    layer_types: list[Literal["full_attention", "linear_attention"]] | None = None
+    layer_types: list[_LayerType] | None = None  # type: ignore[assignment]
     full_attention_interval: PositiveInt
     linear_conv_kernel_dim: PositiveInt
     linear_key_head_dim: PositiveInt
@@ -50,6 +52,14 @@ class Qwen35Config(DecoderConfig):
     is_causal: bool = True
     layer_scale: bool = False
     qkv_bias: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _inherit_tie(cls, content: Json) -> Json:
+        """Tie the embeddings if the outer config says so, since transformers reads that one."""
+        if content.get("tie_word_embeddings") and isinstance(content.get("text_config"), dict):
+            return content | {"text_config": content["text_config"] | {"tie_word_embeddings": True}}
+        return content
 
     @model_validator(mode="after")
     def _check_linear_heads(self) -> Self:
@@ -178,7 +188,7 @@ class GatedSharedExpert:
 class Qwen35Model(DecoderModel):
     """The shared decoder, with Gated DeltaNet in place of most attention."""
 
-    config_class = Qwen35Config
+    config_class: ClassVar[type[Qwen35Config]] = Qwen35Config
     config: Qwen35Config
 
     def build_attention(self, index: int) -> TokenMixer:

@@ -1,7 +1,7 @@
 """Qwen3-Next, which is Qwen3.5-MoE with Gated DeltaNet's input projections stored differently."""
 
 from berth.models.decoder import TokenMixer
-from berth.models.layers import LinearSpec
+from berth.models.layers import FusedRows, LinearSpec
 from berth.models.qwen3_5 import GatedDeltaNet, Qwen35Config, Qwen35MoeModel, locate_parts
 
 
@@ -11,7 +11,8 @@ class Qwen3NextDeltaNet(GatedDeltaNet):
     def declare_in_proj(self, config: Qwen35Config, name: str) -> LinearSpec:
         key_size, _, value_size = self.qkv_sizes
         qkvz = {"q": key_size, "k": key_size, "v": value_size, "z": value_size}
-        parts, fused = {}, {}
+        parts: dict[str, int] = {}
+        fused: dict[str, FusedRows] = {}
         for sizes in (qkvz, dict.fromkeys("ba", config.linear_num_value_heads)):
             own = {f"{name}_{letter}": size for letter, size in sizes.items()}
             parts |= own
