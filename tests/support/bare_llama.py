@@ -24,7 +24,8 @@ def run_bare_server(model, *flags):
             sockets = psutil.Process(process.pid).net_connections
             (port,) = wait_until(lambda: {c.laddr.port for c in sockets() if c.status == "LISTEN"})
             with open_client(f"http://127.0.0.1:{port}") as client:
-                wait_until(lambda: client.get("/health").is_success)
+                wait_until(lambda: process.poll() is not None or client.get("/health").is_success)
+                assert process.poll() is None, f"llama-server could not load {model}."
                 yield client
         finally:
             process.kill()

@@ -8,7 +8,9 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import gguf
 import numpy as np
+from safetensors.numpy import load_file
 from tokenizers import ByteLevelBPETokenizer
 
 from tests.support.bare_llama import run_bare_server
@@ -71,6 +73,23 @@ def find_converted(folder):
     """Return the file that `convert` made of a folder, or fail with the converter's error."""
     assert not (folder / "error.txt").exists(), (folder / "error.txt").read_text()
     return folder / "model.gguf"
+
+
+def rewrite_tensors(path, edit):
+    """Write a float32 GGUF again, after calling a case's `edit_gguf`."""
+    reader = gguf.GGUFReader(path)
+    tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+    edit(tensors, load_file(path.with_name("model.safetensors")))
+    writer = gguf.GGUFWriter(path, reader.fields.pop("general.architecture").contents())
+    for name, field in reader.fields.items():
+        if not name.startswith("GGUF."):
+            writer.add_key_value(name, field.contents(), *field.types)
+    for name, array in tensors.items():
+        writer.add_tensor(name, array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def quantize(path, file_type, *tensor_types):

@@ -119,7 +119,9 @@ def _read_attention(params: _Hyperparameters, index: int, num_layers: int) -> At
     kv_heads = params.get_int("attention.head_count_kv", heads, index)
     default_interval = _FULL_ATTENTION_INTERVALS.get(params.family, 0)
     interval = params.get_int("full_attention_interval", default_interval)
-    if not heads or not kv_heads or (interval and (index + 1) % interval):
+    by_interval = int(interval > 0 and (index + 1) % interval > 0)
+    is_recurrent = params.get_int("attention.recurrent_layers", by_interval, index)
+    if not heads or not kv_heads or is_recurrent:
         return None
 
     window, sizes = _read_window(params, index), []

@@ -44,6 +44,9 @@ def converted(request, llama_cpp_source, minilm, tmp_path_factory):
             models[name] = conversion.write_encoder(root / name, name, POOLING_MODES[name], minilm)
         flags[root / name] = variant.converter_flags if variant else ()
     conversion.convert(llama_cpp_source, flags)
+    for name in models.keys() & CONVERTED.keys():
+        if edit := CONVERTED[name].edit_gguf:
+            conversion.rewrite_tensors(conversion.find_converted(root / name), edit)
     return lambda name: (conversion.find_converted(root / name), models[name])
 
 

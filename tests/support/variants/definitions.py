@@ -44,6 +44,8 @@ class Converted:
         types: The tensor types that `quantization` must produce.
         tokenizer: `sentencepiece` or `bpe`, whichever the family's converter reads.
         prepare: A function that changes the saved folder before it is converted.
+        edit_gguf: A function that gives the converted file an older layout. It changes the GGUF's
+            arrays by name in place, and is also given those of the saved checkpoint.
         tolerance: The largest difference from llama-server's log-probabilities in float32.
         llama_cpp_difference: Why llama.cpp's answers differ from transformers', if they do. The
             file is then compared only with transformers.
@@ -57,6 +59,7 @@ class Converted:
     draws: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     tokenizer: str = "sentencepiece"
     prepare: Callable | None = None
+    edit_gguf: Callable | None = None
     converter_flags: tuple[str, ...] = ()
     tolerance: float = 2e-4
     llama_cpp_difference: str = ""
