@@ -78,8 +78,6 @@ class DeepseekV3Config(DecoderConfig):
             raise ValueError("topk_group should be at most n_group")
         if self.num_experts_per_tok > self.topk_group * group_size:
             raise ValueError("num_experts_per_tok should be at most the experts of the top groups")
-        if self.mlp_layer_types and len(self.mlp_layer_types) != self.num_hidden_layers:
-            raise ValueError("mlp_layer_types should have num_hidden_layers entries")
         return self
 
     @property
@@ -115,11 +113,14 @@ class DeepseekV3Config(DecoderConfig):
 
 
 class Glm4MoeLiteConfig(DeepseekV3Config):
-    """GLM-4.7-Flash's config, which differs only in its defaults."""
+    """GLM-4.7-Flash's config, which has other defaults, and in which `head_dim` is an alias."""
 
     rms_norm_eps: PositiveFloat = 1e-5
     q_lora_rank: PositiveInt | None = 768
     qk_nope_head_dim: PositiveInt = 192
+    qk_rope_head_dim: PositiveInt = Field(
+        64, validation_alias=AliasChoices("head_dim", "qk_rope_head_dim")
+    )
     v_head_dim: PositiveInt = 256
     first_k_dense_replace: NonNegativeInt = 1
     moe_intermediate_size: PositiveInt = 1536

@@ -20,6 +20,7 @@ from tests.support.bare_llama import run_bare_server
 from tests.support.engines import DEVICE, EXECUTORS, make_config
 from tests.support.servers import run_server
 from tests.support.variants import CONVERTED
+from tests.support.variants.deepseek_v3 import write_unsplit_gguf
 
 TOKEN_IDS = random.Random(0).choices(range(3, conversion.VOCAB_SIZE), k=150)
 LENGTHS = range(1, len(TOKEN_IDS), 16)
@@ -112,6 +113,20 @@ def test_a_quantized_file_matches_llama_server(quantized, name):
             decoded, TOKEN_IDS, LENGTHS, exact, flags=EXACT_FLAGS
         )
         assert errors.max() < CONVERTED[name].tolerance
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3"])
+def test_an_older_file_with_one_kv_b_matrix_is_read_alike(converted, tmp_path, name):
+    path, model = converted(name)
+    older = write_unsplit_gguf(path, model, tmp_path / "older.gguf")
+    np.testing.assert_array_equal(compute_logprobs(older), compute_logprobs(path))
+    (errors,) = conversion.compare_with_llama_server(
+        older, TOKEN_IDS, LENGTHS, compute_logprobs(older), flags=EXACT_FLAGS
+    )
+    assert errors.max() < CONVERTED[name].tolerance
+    quantized = conversion.quantize(older, "Q8_0")
+    errors = compute_logprobs(quantized, "stored") - compute_logprobs(path)
+    assert np.median(np.abs(errors)) < 0.05
 
 
 def test_shards_give_the_same_bits_as_one_file(quantized, tmp_path):

@@ -60,6 +60,30 @@ def prepare_glm(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
+def write_unsplit_gguf(source, model, path):
+    """Rewrite a GGUF of `model` as the converter wrote it before it split kv_b_proj."""
+    import gguf
+
+    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(path, "deepseek2")
+    config = model.config
+    sizes = {"key_length": config.qk_head_dim, "value_length": config.v_head_dim}
+    sizes["head_count_kv"] = config.num_attention_heads
+    for key, field in reader.fields.items():
+        if not re.search(r"^GGUF\.|^general\.architecture|_mla$", key):
+            value = sizes.get(key.removeprefix("deepseek2.attention."), field.contents())
+            writer.add_key_value(key, value, *field.types)
+    for tensor in reader.tensors:
+        if not re.search("attn_[kv]_b", tensor.name):
+            writer.add_tensor(tensor.name, tensor.data)
+    for index, layer in enumerate(model.model.layers):
+        writer.add_tensor(f"blk.{index}.attn_kv_b.weight", layer.self_attn.kv_b_proj.weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
 RANDOM = {
     "deepseek_v3": Random(
         "deepseek_v3",
