@@ -70,6 +70,7 @@ def restore_fused_projections(tensors, saved):
     tensors["blk.0.ssm_in.weight"] = saved["model.layers.0.linear_attn.in_proj_qkvz.weight"]
 
 
+OUR_KEYS = {"tiled_value_heads": "It describes a GGUF's order of heads, and is Berth's own."}
 MROPE = {"mrope_section": [2, 2, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.5}
 RANDOM = {
     "qwen3_5": Random(
@@ -79,6 +80,7 @@ RANDOM = {
         | {"layer_types": [LINEAR, FULL, LINEAR]},
         wrappers=("qwen3_5",),
         spellings={"published": spell_as_qwen3_5},
+        differing_keys=OUR_KEYS,
         is_thorough=True,
     ),
     "qwen3_5_moe": Random(
@@ -98,6 +100,7 @@ RANDOM = {
         | rope("default")
         | {"full_attention_interval": 2, "mlp_only_layers": [1], "norm_topk_prob": False},
         spellings={"published": spell_as_transformers_4},
+        differing_keys=OUR_KEYS,
     ),
 }
 
