@@ -53,6 +53,11 @@ class TensorEntry:
     def size_bytes(self) -> int:
         return math.prod(self.shape) * self.bits // 8
 
+    def select(self, index: int) -> "TensorEntry":
+        """Return the tensor at one index of the first axis."""
+        offset = self.offset + index * (self.size_bytes // self.shape[0])
+        return replace(self, shape=self.shape[1:], offset=offset)
+
 
 @lru_cache(maxsize=64)  # A mixture of experts may have a hundred thousand tensors.
 def _count_bits(dtype: str) -> int:
@@ -112,8 +117,7 @@ def read_rows(entry: TensorEntry, rows: slice) -> "NDArray[Any]":
     if not entry.shape or not entry.size_bytes:
         return read_array(entry)
     start, stop, step = rows.indices(entry.shape[0])
-    offset = entry.offset + start * (entry.size_bytes // entry.shape[0])
-    return read_array(replace(entry, shape=(stop - start, *entry.shape[1:]), offset=offset))[::step]
+    return read_array(replace(entry.select(start), shape=(stop - start, *entry.shape[1:])))[::step]
 
 
 def parse_header(file: IO[bytes], file_bytes: int) -> dict[str, TensorEntry]:

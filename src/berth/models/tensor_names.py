@@ -43,10 +43,12 @@ class TensorNames:
         own_name = f"{module.replace('*', str(expert))}.{kind}"
         if (name := self.find(own_name)) or not (fused := spec.fused.get(module)):
             return name or own_name, None
-        if name := self.find(f"{fused.module.replace('*', str(expert))}.{kind}"):
-            return name, fused
-        # transformers keeps stacks as parameters, such as `down_proj` and `down_proj_bias`.
         stack = fused.module.replace("*.", "")
+        # The second is what a checkpoint calls one expert of a quantized stack.
+        for alone in (fused.module.replace("*", str(expert)), f"{stack}.{expert}"):
+            if name := self.find(f"{alone}.{kind}"):
+                return name, fused
+        # transformers keeps stacks as parameters, such as `down_proj` and `down_proj_bias`.
         parameter = stack if kind == "weight" else f"{stack}_bias"
         if name := self.find(parameter) or self.find(f"{stack}.{kind}"):
             return name, replace(fused, module=stack)

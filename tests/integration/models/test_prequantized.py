@@ -1,6 +1,9 @@
 """Pre-quantized checkpoints against their libraries' decoding, and transformers' logits."""
 
 import random
+import shutil
+from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from berth.models.registry import unsupported_reason
 from tests.support import checkpoints
 from tests.support.engines import compute_all_logits, load_executor
 from tests.support.errors import raises_code
+from tests.support.gguf_conversion import write_decoder
 from tests.support.prequantized import (
     awq,
     compressed_tensors,
@@ -22,6 +26,7 @@ from tests.support.prequantized import (
     scheme,
     write_quantized,
 )
+from tests.support.variants import CONVERTED
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_hidden_layers": 2}
 SHAPE |= {"num_attention_heads": 4, "vocab_size": 288}
@@ -89,6 +94,7 @@ FORMATS = {
 CASES = [("llama", name) for name in FORMATS]
 CASES += [("phi3", "awq"), ("phi3", "float8-block")]
 CASES += [("qwen3_moe", name) for name in ("gptq", "fp8-block", "mxfp4", "mixed")]
+FAMILY_CASES = [("deepseek_v3", "fp8-block"), ("deepseek_v3", "int4"), ("glm4_moe_lite", "awq")]
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +136,51 @@ def test_weights_and_logits_match_the_decoded_checkpoint(sources, tmp_path, fami
     for kind, precision, tolerance in runs:
         logits = compute_all_logits(load_executor(quantized, precision, kind=kind), TOKEN_IDS)
         assert relative_error(logits, expected) < tolerance + rounding, (kind, precision)
+
+
+@pytest.mark.parametrize(("variant", "name"), FAMILY_CASES)
+def test_each_family_runs_in_the_formats_that_it_is_published_in(tmp_path, variant, name):
+    """A narrow matrix stays in floats, as it does in published checkpoints."""
+    fmt = FORMATS[name][0]
+
+    def pack(module, weight):
+        return None if any(size % 32 for size in weight.shape) else fmt.pack(module, weight)
+
+    write_decoder(tmp_path / "source", replace(CONVERTED[variant], prepare=None))
+    quantized, decoded = write_quantized(
+        tmp_path / "source", tmp_path, replace(fmt, pack=pack), r"_proj|_linear$|\.w[123]$"
+    )
+    assert any(each.scheme.scale_type for each in open_checkpoint(quantized).stored_types)
+    expected = compute_all_logits(load_executor(decoded), TOKEN_IDS)
+    for kind, precision, tolerance in ("torch", "float32", 1e-4), ("cpu", "stored", 5e-2):
+        logits = compute_all_logits(load_executor(quantized, precision, kind=kind), TOKEN_IDS)
+        # The median leaves out a position at which rounding tips a router's choice.
+        assert np.median([*map(relative_error, logits, expected)]) < tolerance, kind
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("fp8-block", {"weight": "", "weight_scale_inv": "_scale_inv"}),  # as transformers has them
+        ("fp8-tensor", {"weight": "", "weight_scale_inv": "_scale_inv"}),
+        ("float8-channel", {"weight": ".weight", "weight_scale": ".weight_scale"}),  # as Granite
+    ],
+)
+def test_quantized_experts_may_be_stacked(sources, tmp_path, name, keys):
+    source = shutil.copytree(sources["qwen3_moe"], tmp_path / "source")
+    with checkpoints.edit_tensors(source) as tensors:
+        for gate in [key for key in tensors if "gate_proj" in key]:
+            halves = [tensors.pop(gate), tensors.pop(gate.replace("gate_", "up_"))]
+            tensors[gate.replace("gate_", "gate_up_")] = torch.cat(halves)
+    quantized, _ = write_quantized(source, tmp_path, FORMATS[name][0])
+    expected = compute_all_logits(load_executor(quantized, "stored"), TOKEN_IDS)
+    with checkpoints.edit_tensors(quantized) as tensors:
+        for layer, part, key in product(range(2), ("gate_up_proj", "down_proj"), keys):
+            experts = f"model.layers.{layer}.mlp.experts"
+            stack = [tensors.pop(f"{experts}.{index}.{part}.{key}") for index in range(4)]
+            tensors[f"{experts}.{part}{keys[key]}"] = torch.stack(stack)
+    actual = compute_all_logits(load_executor(quantized, "stored"), TOKEN_IDS)
+    np.testing.assert_array_equal(actual, expected)
 
 
 def test_stacked_mxfp4_experts_match_transformers(sources, tmp_path):

@@ -18,7 +18,7 @@ class Fp8(QuantMethod):
     """A matrix with a single scale needs no block size. The default size is transformers'."""
 
     other_keys = """activation_scheme kv_cache_scheme dequantize ignored_layers modules_to_convert
-    modules_to_not_convert"""
+    modules_to_not_convert weight_per_tensor act_per_tensor"""
 
     weight_block_size: tuple[BlockSize, BlockSize] = (128, 128)
     fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"

@@ -10,6 +10,7 @@ from berth.checkpoints.schemes import MXFP4, CodeType, ScaleType, WeightScheme
 from berth.errors import InputError
 
 WHOLE = 0  # A block of this size spans its whole axis.
+MAX_EXPERTS = 4096
 _MAX_BLOCK_SIZE = 256  # A scale that covers more inputs is repeated.
 _UNSIGNED_TYPES: dict[int, CodeType] = {4: "uint4", 5: "uint5", 6: "uint6"}
 

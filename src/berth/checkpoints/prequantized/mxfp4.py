@@ -8,15 +8,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from berth.checkpoints.prequantized.matrix import (
+    MAX_EXPERTS,
     Encoding,
     StoredArray,
     StoredMatrix,
     mismatch_error,
 )
 from berth.checkpoints.prequantized.method import Module, QuantMethod
-from berth.checkpoints.safetensors_files import TensorEntry
-
-_MAX_EXPERTS = 4096
 
 
 class Mxfp4(QuantMethod):
@@ -33,19 +31,15 @@ class Mxfp4(QuantMethod):
             blocks = module.take(f"{name}_blocks", "U8", ndim=4)
             scales = module.take(f"{name}_scales", "U8", "F8_E8M0", ndim=3)
             num_experts, outputs, num_blocks = scales.shape
-            if blocks.shape != (*scales.shape, 16) or num_experts > _MAX_EXPERTS:
+            if blocks.shape != (*scales.shape, 16) or num_experts > MAX_EXPERTS:
                 problem = f"has the shape {list(blocks.shape)}, for scales of {list(scales.shape)}"
                 raise mismatch_error(blocks, problem)
             for expert in range(num_experts):
+                codes = replace(blocks.select(expert), shape=(outputs, num_blocks * 16))
                 matrix = StoredMatrix(
                     self.encoding,
                     (outputs, num_blocks * 32),
-                    StoredArray(_select(blocks, expert, (outputs, num_blocks * 16)), bits=4),
-                    StoredArray(_select(scales, expert, (outputs, num_blocks))),
+                    StoredArray(codes, bits=4),
+                    StoredArray(scales.select(expert)),
                 )
                 yield f"{module.name}.{expert}.{name}", matrix
-
-
-def _select(stacked: TensorEntry, expert: int, shape: tuple[int, int]) -> TensorEntry:
-    """Return the part of a tensor of bytes that belongs to one expert."""
-    return replace(stacked, shape=shape, offset=stacked.offset + expert * shape[0] * shape[1])

@@ -1,6 +1,7 @@
 """Finds a checkpoint's quantization method, and with it the checkpoint's quantized matrices."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,7 +11,7 @@ from berth.checkpoints.prequantized.awq import Awq
 from berth.checkpoints.prequantized.compressed_tensors import CompressedTensors
 from berth.checkpoints.prequantized.fp8 import Fp8
 from berth.checkpoints.prequantized.gptq import Gptq
-from berth.checkpoints.prequantized.matrix import StoredMatrix, mismatch_error
+from berth.checkpoints.prequantized.matrix import MAX_EXPERTS, StoredMatrix, mismatch_error
 from berth.checkpoints.prequantized.method import Module, QuantMethod
 from berth.checkpoints.prequantized.mxfp4 import Mxfp4
 from berth.checkpoints.safetensors_files import TensorEntry
@@ -25,6 +26,9 @@ METHODS: dict[str, type[QuantMethod]] = {
     "mxfp4": Mxfp4,
 }
 _FIX = "Try vLLM, or name the unquantized model"
+# A stack of experts is a parameter in transformers (`down_proj`, `down_proj_scale_inv`), or else a
+# module (`output_linear.weight`, `output_linear.weight_scale`).
+_STACK_TENSOR = re.compile(r"(.*?)(?:\.weight)?(_scale|_scale_inv|_zero_point|)", re.DOTALL)
 
 Weight = TensorEntry | StoredMatrix
 
@@ -63,7 +67,7 @@ def find_weights(
         InputError: The tensors contradict the config. The message can follow "because".
     """
     modules: dict[str, Module] = {}
-    for name, entry in tensors.items():
+    for name, entry in _unstack(tensors) if method else tensors.items():
         prefix, _, key = name.rpartition(".")
         modules.setdefault(prefix, Module(prefix)).tensors[key] = entry
     weights: dict[str, Weight] = {}
@@ -78,6 +82,24 @@ def find_weights(
         weights |= {entry.name: entry for entry in kept}
         weights |= {f"{name}.weight": matrix for name, matrix in matrices.items()}
     return weights
+
+
+def _unstack(tensors: Mapping[str, TensorEntry]) -> Iterator[tuple[str, TensorEntry]]:
+    """Yield the tensors, with each expert of a quantized stack as the module `STACK.INDEX`."""
+    stacks = {
+        name.removesuffix(".weight"): entry.shape[0]
+        for name, entry in tensors.items()
+        if len(entry.shape) == 3 and entry.dtype in ("F8_E4M3", "I8")
+    }
+    for name, entry in tensors.items():
+        match = _STACK_TENSOR.fullmatch(name) if stacks else None
+        if not match or match[1] not in stacks:
+            yield name, entry
+            continue
+        if entry.shape[:1] != (count := stacks[match[1]],) or not 0 < count <= MAX_EXPERTS:
+            raise mismatch_error(entry, f"has the shape {list(entry.shape)}, for {count} experts")
+        for expert in range(count):
+            yield f"{match[1]}.{expert}.weight{match[2]}", entry.select(expert)
 
 
 def _unsupported(cause: str, fix: str = _FIX) -> InputError:
