@@ -128,13 +128,15 @@ class Gemma4Config(DecoderConfig):
         return self.model_copy(update=changes)
 
     def unsupported_reason(self) -> str | None:
+        if reason := super().unsupported_reason():
+            return reason
         if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input < self.vocab_size:
             return "its vocab_size_per_layer_input is less than its vocab_size"
         cached_heads = {}  # of the latest layer with a cache, for each window
         for index in range(self.num_hidden_layers):
             layer, window = self.for_layer(index), self.layer_sliding_window(index)
             if reason := DecoderConfig.unsupported_reason(layer):
-                return reason
+                return f"{reason}, in its {'sliding' if window else 'full'}_attention layers"
             if index < self.num_cached_layers:
                 cached_heads[window] = (layer.num_kv_heads, layer.head_size)
             elif cached_heads.get(window) != (layer.num_kv_heads, layer.head_size):
@@ -302,6 +304,11 @@ class Gemma4Model(Model):
             self.layers.append(Gemma4Layer(config.for_layer(index), index, shared))
             latest[window] = self.layers[-1].self_attn.spec
         self.norm = config.build_norm("model.norm", config.hidden_size)
+        self.unused_modules = tuple(  # which the published checkpoints have all the same
+            f"model.layers.{index}.self_attn.{module}."
+            for index in range(config.num_cached_layers, config.num_hidden_layers)
+            for module in ("k_proj", "v_proj", "k_norm")
+        )
 
     def forward(self, ops: Operations) -> Tensor:
         hidden = ops.embed(self.embed_tokens)

@@ -47,6 +47,7 @@ def test_every_registered_type_loads_for_its_checkpoints_task(make_checkpoint, m
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
         ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ("ministral3", {"is_causal": False}, "is_causal"),
         ("bert", {"architectures": ["BertForSequenceClassification"]}, "classifier"),
         ("bert", {"hidden_act": "relu"}, "hidden_act"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
