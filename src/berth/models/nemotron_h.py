@@ -86,8 +86,10 @@ class NemotronHConfig(Mamba2Config):
                 "n_group should be at least topk_group, and divide n_routed_experts into groups "
                 "of two or more"
             )
-        if not 0 < self.num_experts_per_tok <= (limit := self.topk_group * group_size):
-            raise ValueError(f"num_experts_per_tok should be from 1 to {limit}")
+        if not 0 < self.num_experts_per_tok <= self.topk_group * group_size:
+            raise ValueError(
+                "num_experts_per_tok should be from 1 to n_routed_experts / n_group * topk_group"
+            )
         return self
 
     @property

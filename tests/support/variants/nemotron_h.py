@@ -70,25 +70,17 @@ TINY_STEPS = {"dt_bias": (-4, 4), "A_log": (1, 3)}
 RANDOM = {
     "nemotron_h": Random(
         "nemotron_h",
-        SMALL | {"hybrid_override_pattern": "M-*M-", "mlp_bias": True, "use_bias": True},
+        SMALL
+        | SMALL_EXPERTS
+        | {"hybrid_override_pattern": "M-*EM", "use_bias": True}
+        | {"moe_latent_size": 20, "n_group": 4, "topk_group": 2},
         draws=TINY_STEPS,
+        wrappers=("NemotronH_Nano_VL_V2",),
         spellings={
             "first released": spell_as_first_released,
             "singular embedding": spell_with_singular_embedding,
         },
-    ),
-    "nemotron_h-moe": Random(
-        "nemotron_h",
-        SMALL | SMALL_EXPERTS | {"hybrid_override_pattern": "ME*EM", "n_group": 4, "topk_group": 2},
-        wrappers=("NemotronH_Nano_VL_V2",),
-        spellings={"released": spell_as_released},
         is_thorough=True,
-    ),
-    "nemotron_h-latent": Random(
-        "nemotron_h",
-        SMALL
-        | SMALL_EXPERTS
-        | {"hybrid_override_pattern": "ME*E", "moe_latent_size": 20, "norm_topk_prob": False},
     ),
 }
 FOR_GGUF = COMMON | {"mamba_num_heads": 4, "mamba_head_dim": 64, "n_groups": 2, "head_dim": 64}
@@ -98,7 +90,7 @@ LATENT |= {"moe_intermediate_size": 96, "moe_shared_expert_intermediate_size": 1
 CONVERTED = {
     "nemotron_h": Converted(
         "nemotron_h",
-        FOR_GGUF | {"hybrid_override_pattern": "M-*M-"},
+        FOR_GGUF | {"hybrid_override_pattern": "M-*M-", "mlp_bias": True},
         "Q4_K_M",
         "Q4_K Q6_K",
         tokenizer="bpe",
