@@ -209,6 +209,7 @@ def choose_constants(
     heads_per_program = min(layer.queries_per_kv, _count_max_queries(layer) // max_group_size)
     num_queries = _pad(max_group_size * heads_per_program)
     padded_value_size = max(padded_head_size, _pad(shape.value_size))
+    keys_per_tile = _KEY_TILE_BYTES // _count_head_bytes(layer)
     tail_size = shape.head_size - padded_head_size
     common = {
         "NUM_KV_HEADS": shape.num_kv_heads,
@@ -224,9 +225,10 @@ def choose_constants(
         "HEAD_SIZE": shape.head_size,
         "PADDED_HEAD_SIZE": padded_head_size,
         "TAIL_SIZE": _pad(tail_size) if tail_size > 0 else 0,
-        "TILE_SIZE": min(64, _pad(_KEY_TILE_BYTES // _count_head_bytes(layer))),
+        "TILE_SIZE": min(64, _pad(keys_per_tile)),
         "BLOCK_SIZE": BLOCK_SIZE,
-        "num_stages": 2,
+        # If even the smallest tile is too large, the next one is not loaded in advance.
+        "num_stages": 2 if keys_per_tile >= _MIN_DOT_SIZE else 1,
     }
 
 

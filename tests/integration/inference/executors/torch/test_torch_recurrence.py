@@ -257,6 +257,12 @@ def test_a_full_step_needs_few_operations_and_bounded_memory(spec, num_runs, num
     assert allocations.num_operations < 1000
 
 
+def test_no_step_writes_a_slot_twice():
+    """A CPU would make the two writes in order, but a GPU need not."""
+    runs = [StateRun(0, 1, 4, 2), StateRun(1, 1, 4, 3), StateRun(2, 1, 5, 2), StateRun(3, 1, 6, 6)]
+    assert StateMetadata(runs, None, None).steps == [range(2), range(2, 4)]
+
+
 def test_groups_of_runs_are_independent_and_as_small_as_they_can_be():
     rng = random.Random(0)
     for _ in range(300):

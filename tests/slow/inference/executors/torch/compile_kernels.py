@@ -56,6 +56,7 @@ CASES = {
     "Whisper": (partial(attend, torch.float16, 20, 20, 64), ["gfx942"]),
     "gpt-oss": (partial(attend, torch.bfloat16, 64, 8, 64, has_sinks=True), ["sm_90"]),
     "Gemma 4": (partial(attend, torch.bfloat16, 32, 4, 512), ["gfx942"]),
+    "Gemma 4 in float32": (partial(attend, torch.float32, 32, 4, 512), []),
     "DeepSeek-V3": (partial(attend, torch.bfloat16, 128, 1, 576, 512), ["sm_86"]),
     "convolution": (partial(recur, torch.bfloat16, CONV), ["sm_86"]),
     "delta rule": (
