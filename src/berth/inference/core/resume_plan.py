@@ -71,7 +71,7 @@ class ResumePlan:
         end = max(self.prompt_len - _PROMPT_END_MARGIN, num_computed)
         roles[round_down_to_block(end)] = Role(1 / 4, self.continues_turn)
         if branch - last_point >= _MIN_BRANCH_GAP:
-            roles[branch] = Role(1, self.continues_turn)
+            roles[branch] = Role(1 / 4, self.continues_turn)
         first = max(num_computed, BLOCK_SIZE)
         self.roles = {p: role for p, role in roles.items() if first <= p <= self.prompt_len}
 

@@ -27,6 +27,8 @@ class ResumePoint:
         parent: The last point before this one on the same prefix.
         last_used: How many requests had ended when it was made or last resumed from.
         blocks: What it pins in each pool.
+        is_shared: Whether two prompts have left points on different branches after it, as
+            conversations do after a system prompt.
     """
 
     position: int
@@ -35,6 +37,7 @@ class ResumePoint:
     parent: "ResumePoint | None"
     last_used: int
     blocks: dict[BlockPool, list[int]] = field(default_factory=dict)
+    is_shared: bool = False
 
     @property
     def key(self) -> bytes:
@@ -103,9 +106,11 @@ class ResumePoints:
         last = self.find_last(sequence, position) if role.is_output else None
         if last and last is not point.parent:
             self._discard(last)
-        for other in self:
-            if other.parent is point.parent and other.position > position:
-                other.parent = point if point.is_prefix_of(other.block_hashes) else other.parent
+        for other in [p for p in self if p.parent is point.parent]:
+            if point.is_prefix_of(other.block_hashes) and other.position > position:
+                other.parent = point
+            elif point.parent and not role.is_provisional and not other.role.is_provisional:
+                point.parent.is_shared = True
         self._points[key] = point
         if len(self) > _MAX_NUM_POINTS:
             self.remove(self._sort_by_value()[0])
@@ -114,9 +119,12 @@ class ResumePoints:
         """Renew a point that a new prompt has reached, and drop those that this makes redundant.
 
         They are the outputs that followed it, which the prompt does not repeat, and the provisional
-        points that lead to it. The point at the last user message stays.
+        points that lead to it. The point at the last user message stays. So does the first shared
+        point, which is renewed too, for the conversation that comes after this one.
         """
         point.last_used = self._clock
+        if shared := [ancestor for ancestor in point.list_ancestors() if ancestor.is_shared]:
+            shared[-1].last_used = self._clock
         for other in [p for p in self if p.parent is point and p.role.is_output]:
             self.remove(other)
         while point.parent and point.parent.role.is_provisional:
@@ -176,7 +184,7 @@ class ResumePoints:
         values = {}
         for point in points:
             num_tokens = point.position - (point.parent.position if point.parent else 0)
-            weight = point.role.weight_if_passed if point in passed else 1
+            weight = point.role.weight_if_passed if point in passed and not point.is_shared else 1
             values[point] = weight * math.sqrt(num_tokens) / (1 + self._clock - point.last_used)
         # If a provisional point turns out useless, the next prompt needs the one that it fell back
         # to, which must therefore outlast it. Equal values go in order of position, latest first.

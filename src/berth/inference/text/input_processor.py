@@ -229,7 +229,7 @@ class InputProcessor:
         is_exact = params.max_tokens is not None and params.max_tokens <= fits_context
         if max_tokens > fits_cache and (is_exact or fits_cache < max(params.min_tokens, 2)):
             cache, fix = "KV cache", "a larger --kv-tokens"
-            if spec.sliding_window and self._config.window_cache_tokens:
+            if num_pool_tokens < self._config.kv_cache_tokens:
                 cache, fix = "sliding-window cache", "a higher --concurrency"
             raise FieldError(
                 field,

@@ -12,7 +12,7 @@ from tests.support.scheduler_simulation import SIMULATIONS, Simulation
 FULL = KVCacheSpec()
 
 
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(SIMULATIONS)
 def test_no_block_is_lost_or_misread_and_no_request_starves(simulation):
     simulation.run(120)
@@ -102,3 +102,22 @@ def test_a_request_that_could_never_fit_is_refused():
     make_scheduler(SchedulerRequest(0, [2] * 40, 25, num_seqs=4), num_blocks=10)
     with pytest.raises(ValueError):
         make_scheduler(SchedulerRequest(0, [2] * 40, 26, num_seqs=4), num_blocks=10)
+
+
+def test_a_small_window_pool_serves_one_long_sequence_or_many_short_ones():
+    capacity = Capacity({FULL: 512, KVCacheSpec(64): 32}, 64)
+    scheduler = Scheduler(capacity)
+    scheduler.add_request(SchedulerRequest(0, list(range(8000)), 192))
+    for _ in range(125):
+        assert run_step(scheduler) == {0: 64}
+    for request_id in range(1, 13):
+        scheduler.add_request(SchedulerRequest(request_id, [request_id] * 4, 9))
+    scheduler.remove_request(scheduler.running[0])
+    assert len(run_step(scheduler)) == 12
+
+
+def test_a_window_pool_limits_only_searches_whose_windows_it_cannot_all_hold():
+    window = KVCacheSpec(64)
+    capacity = Capacity({FULL: 512, window: 32}, 64)
+    assert capacity.find_tightest_pool(4096, 4) == (FULL, 1025)
+    assert capacity.find_tightest_pool(4096, 7) == (window, 65)

@@ -5,7 +5,9 @@ import json
 import pytest
 
 from berth.checkpoints.template_sandbox import TemplateSandbox
+from berth.inference.core.capacity import Capacity
 from berth.inference.entrypoints.routes import make_engine_requests
+from berth.inference.executor_interface import KVCacheSpec
 from berth.inference.text.input_processor import InputProcessor
 from berth.protocol.errors import ApiError
 from berth.protocol.parsing import parse_request
@@ -23,13 +25,15 @@ def resolve(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **SHAPE}))
     write_byte_tokenizer(tmp_path)
 
-    def resolve(defaults=None, **fields):
+    def resolve(defaults=None, capacity=None, **fields):
         (tmp_path / "generation_config.json").write_text(json.dumps(defaults or {}))
         config = make_config(tmp_path, max_model_len=200, kv_cache_tokens=320)
         request_class = ChatRequest if "messages" in fields else CompletionRequest
         body = fields if "messages" in fields else {"prompt": [1] * 40, **fields}
         request = parse_request(request_class, json.dumps(body).encode())
-        return next(make_engine_requests(request, InputProcessor(config, 259)))[1].params
+        processor = InputProcessor(config, 259)
+        processor.capacity = capacity or processor.capacity
+        return next(make_engine_requests(request, processor))[1].params
 
     return resolve
 
@@ -132,3 +136,19 @@ def test_an_invalid_prompt_is_found_before_the_valid_ones_are_tokenized(resolve,
     with pytest.raises(ApiError) as caught:
         resolve(prompt=["fine", "fine", prompt])
     assert (caught.value.param, caught.value.code) == ("prompt", code)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"num_state_slots": 5}, "room for 5. Request at most 5, or serve with a higher --concur"),
+        ({"max_num_seqs": 4}, "room for 4. Request at most 4, or serve with a higher --concur"),
+        ({}, "sliding-window cache of 192 tokens. .* at most 9 new tokens, .* higher --concur"),
+    ],
+)
+def test_a_search_that_cannot_run_alone_is_refused_with_the_fix(resolve, sizes, message):
+    capacity = Capacity({KVCacheSpec(): 20, KVCacheSpec(32): 12}, 32, **sizes)
+    assert resolve(capacity=capacity, num_beams=2, max_tokens=100).max_tokens == 100
+    with pytest.raises(ApiError, match=message) as raised:
+        resolve(capacity=capacity, num_beams=6, max_tokens=40)
+    assert raised.value.status == 400
