@@ -15,7 +15,7 @@ from berth.cli import app
 from berth.models.registry import MODEL_TYPES
 from tests.support import generated_docs
 from tests.support.servers import run_berth
-from tests.support.shapes import QWEN3_30B, write_config, write_dense_gguf
+from tests.support.shapes import QWEN3_5_9B, QWEN3_30B, write_config, write_dense_gguf
 from tests.support.sparse_gguf import write_llama_gguf
 from tests.support.speech import SENTENCES, encode_audio, normalize_words, synthesize_speech
 
@@ -44,6 +44,7 @@ def test_example_plans_are_current(tmp_path, monkeypatch):
     for gigabytes in (8, 60):
         write_dense_gguf(tmp_path / f"{gigabytes}GB.gguf", gigabytes)
     write_llama_gguf(tmp_path / "Llama-Q4_K.gguf")
+    write_config(tmp_path / "Qwen3.5-9B", QWEN3_5_9B)
 
     def rerun(match):
         result = run_berth(*shlex.split(match[1]))

@@ -35,6 +35,21 @@ QWEN3_30B = {
     "head_dim": 128,
     "max_position_embeddings": 131072,
 }
+GEMMA3_27B = {
+    "model_type": "gemma3",
+    "text_config": {"model_type": "gemma3_text", "hidden_size": 5376, "intermediate_size": 21504}
+    | {"num_hidden_layers": 62, "num_attention_heads": 32, "num_key_value_heads": 16}
+    | {"head_dim": 128, "sliding_window": 1024},
+    "vision_config": {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27},
+}
+QWEN3_5_9B = {
+    "model_type": "qwen3_5_text",
+    **{"vocab_size": 248320, "hidden_size": 4096, "intermediate_size": 12288},
+    **{"num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4},
+    **{"linear_num_key_heads": 16, "linear_num_value_heads": 32},
+    **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "max_position_embeddings": 262144,
+}
 AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
 BITSANDBYTES = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
 

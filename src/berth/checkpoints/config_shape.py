@@ -17,6 +17,7 @@ from berth.utils.files import validate_file
 from berth.utils.validation import Json, JsonSection
 
 ENCODER_TENSOR = re.compile(r"visual|vision|audio|projector|^mlp1\.")
+_LAYER_INDEX = re.compile(r"(?:^|\.)(?:layers|h|blocks|blk)\.([0-9]{1,6})\.")
 _GATED_ENCODERS = ("pixtral", "gemma4_vision")
 
 
@@ -112,17 +113,23 @@ def _count_encoder_params(encoder: EncoderDimensions, text_hidden_size: int) -> 
     return encoder.num_layers * hidden * (4 * hidden + mlp_rows) + projectors
 
 
+def is_draft_tensor(name: str, shape: ModelShape) -> bool:
+    """Whether a text model's tensor is for multi-token prediction (MTP), which is not loaded."""
+    layer = _LAYER_INDEX.search(name)
+    is_after_last_layer = layer is not None and int(layer[1]) >= len(shape.layers)
+    return shape.task == "text" and ("mtp" in name or is_after_last_layer)
+
+
 def refine_shape(shape: ModelShape, tensors: Mapping[str, TensorEntry]) -> ModelShape:
     """Make the shape's totals agree with the headers. Every float counts as two bytes."""
     encoder_bytes = layer_bytes = 0
     for name, tensor in tensors.items():
-        layer = re.search(r"(?:^|\.)(?:layers|h|blocks)\.([0-9]{1,6})\.", name)
         is_float = tensor.dtype in FLOAT_DTYPES
         size_bytes = math.prod(tensor.shape) * 2 if is_float else tensor.size_bytes
         if ENCODER_TENSOR.search(name):
             encoder_bytes += size_bytes
-        elif layer and int(layer[1]) < len(shape.layers) and "mtp" not in name:
-            layer_bytes += size_bytes  # Multi-token prediction layers are not loaded.
+        elif _LAYER_INDEX.search(name) and not is_draft_tensor(name, shape):
+            layer_bytes += size_bytes
     if not layer_bytes:
         return shape
     estimated_bytes = sum(

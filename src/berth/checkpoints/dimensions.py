@@ -131,16 +131,23 @@ class DecoderDimensions(JsonSection):
 
     # Feed-forward
     intermediate_size: Count = any_key(
-        "intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", default=0
+        "block_ff_dim", "intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", default=0
     )
     intermediate_size_mlp: Count = 0
+    block_auto_adjust_ff_dim: bool = False  # LFM2 states the width of an ungated MLP of equal size.
+    block_ffn_dim_multiplier: float = Field(default=1, gt=0, le=64)
+    block_multiple_of: Positive = 256
+    use_double_wide_mlp: bool = False  # This applies to Gemma 4's layers that share a cache.
     num_experts: Count = any_key(
         "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", default=0
     )
     active_experts: Count = any_key(
         "num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk", "moe_k", default=2
     )
-    moe_intermediate_size: Count = 0
+    moe_intermediate_size: Count = any_key(
+        "moe_intermediate_size", "expert_intermediate_size", default=0
+    )
+    moe_latent_size: Count = 0  # The width of the experts' input and output, if it is projected.
     num_shared_experts: Count = any_key(
         "n_shared_experts", "num_shared_experts", "moe_num_shared_experts", default=0
     )

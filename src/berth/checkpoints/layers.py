@@ -8,6 +8,7 @@ from berth.checkpoints.shape import (
     MatrixShape,
     RecurrentShape,
 )
+from berth.utils.units import round_up
 
 # The MLP of these families has no gate projection.
 _UNGATED_FAMILIES = {
@@ -60,17 +61,28 @@ def build_layer(dims: DecoderDimensions, index: int) -> LayerShape:
         matrices += _build_mlp(dims, "expert", expert_width(dims), dims.num_experts)
         matrices += _build_mlp(dims, "shared_expert", _shared_expert_width(dims))
         other_params += dims.num_experts * hidden  # This is the router.
+        other_params += 2 * hidden * dims.moe_latent_size
         if dims.family == "gpt_oss":  # Its experts have biases.
             other_params += dims.num_experts * (2 * expert_width(dims) + hidden)
     elif has_mlp:
-        width = dims.intermediate_size_mlp or dims.intermediate_size or 4 * hidden
-        matrices += _build_mlp(dims, "mlp", width)
+        matrices += _build_mlp(dims, "mlp", _dense_width(dims, index))
     return LayerShape(attention, recurrence, tuple(matrices), other_params)
 
 
 def expert_width(dims: DecoderDimensions) -> int:
     """Return the intermediate size of one routed expert."""
     return dims.moe_intermediate_size or dims.intermediate_size or 4 * dims.hidden_size
+
+
+def _dense_width(dims: DecoderDimensions, index: int) -> int:
+    if dims.family == "granitemoehybrid" and dims.shared_width:
+        return dims.shared_width
+    width = dims.intermediate_size_mlp or dims.intermediate_size or 4 * dims.hidden_size
+    if dims.block_auto_adjust_ff_dim:
+        width = int(dims.block_ffn_dim_multiplier * (2 * width // 3))
+        return round_up(width, dims.block_multiple_of)
+    shares_cache = index >= dims.num_layers - dims.num_kv_shared_layers
+    return 2 * width if dims.use_double_wide_mlp and shares_cache else width
 
 
 def _shared_expert_width(dims: DecoderDimensions) -> int:
@@ -90,8 +102,9 @@ def _build_mlp(
     dims: DecoderDimensions, role: MatrixRole, width: int, count: int = 1
 ) -> list[MatrixShape]:
     num_up = count if dims.family in _UNGATED_FAMILIES else 2 * count
-    up = MatrixShape(role, width, dims.hidden_size, "outputs", num_up)
-    return [up, MatrixShape(role, dims.hidden_size, width, "inputs", count)] if width else []
+    outer = (role == "expert" and dims.moe_latent_size) or dims.hidden_size
+    up = MatrixShape(role, width, outer, "outputs", num_up)
+    return [up, MatrixShape(role, outer, width, "inputs", count)] if width else []
 
 
 def _build_gqa(

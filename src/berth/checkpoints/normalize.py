@@ -36,7 +36,7 @@ _FAMILY_DEFAULTS: dict[str, Json] = {
     "gemma4_unified": _GEMMA4 | {"sliding_window": 1024, "max_position_embeddings": 262144},
     "cohere2": _TIED | {"sliding_window_pattern": 4},
     "gpt_oss": _GPT_OSS,
-    "lfm2": _LFM2,
+    "lfm2": _LFM2 | {"block_auto_adjust_ff_dim": True},
     "lfm2_moe": _LFM2 | {"num_dense_layers": 2},
     "mistral": _MISTRAL,
     "ministral3": {"head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 262144},

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from berth.checkpoints.checkpoint import StoredType
+from berth.checkpoints.config_shape import is_draft_tensor
 from berth.checkpoints.prequantized.matrix import Encoding, StoredMatrix
 from berth.checkpoints.prequantized.registry import Weight
 from berth.checkpoints.safetensors_files import FLOAT_DTYPES
@@ -24,11 +25,13 @@ def get_scheme(storage: str | Encoding) -> WeightScheme:
 
 
 def count_types(weights: Mapping[str, Weight], shape: ModelShape) -> tuple[StoredType, ...]:
-    """Total the weights that the headers list. A tied LM head is counted once."""
+    """Total the weights that the headers list, except for a draft head and a tied LM head."""
     is_tied = shape.tied_embeddings and any("embed_tokens" in name for name in weights)
 
     def list_parts() -> Iterator[_Part]:
         for name, weight in weights.items():
+            if is_draft_tensor(name, shape):
+                continue
             if isinstance(weight, StoredMatrix):
                 yield weight.encoding, math.prod(weight.shape), weight.stored_bytes
             elif weight.dtype in FLOAT_DTYPES and not (is_tied and name.endswith("lm_head.weight")):

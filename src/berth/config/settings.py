@@ -71,7 +71,7 @@ _Switch = Annotated[bool, syntax.SWITCH]
 _Seconds = Annotated[float, syntax.SECONDS]
 # Its JSON Schema lists no names, so that a version 1 file that writes `INT8` stays valid.
 _PRECISIONS = replace(
-    choice("TYPE", "stored", "float32", "bfloat16", "float16", "int8", "int4"), schema=None
+    choice("TYPE", "stored", "mixed", "float32", "bfloat16", "float16", "int8", "int4"), schema=None
 )
 _COMMON_IN_RECIPE = OptionScope.COMMON | OptionScope.IN_RECIPE
 
@@ -113,11 +113,13 @@ class ModelOptions:
     threads: Annotated[int | None, count(maximum=512)] = None
     """Number of CPU threads for each replica."""
     precision: Annotated[str | None, _PRECISIONS, _COMMON_IN_RECIPE] = None
-    """The weights' type. On a CPU, auto is stored for GGUF and quantized models, or else int8."""
+    """The weights' type. On a CPU, auto is int8, or stored or mixed for a quantized model."""
     executor: Annotated[str | None, choice("EXECUTOR", "cpu", "torch")] = None
     """Whether the built-in engine computes with its own CPU kernels or with PyTorch."""
     kv_tokens: Annotated[int | None, count()] = None
     """Size of the KV cache of each built-in engine replica, in tokens."""
+    saved_states: Annotated[int | None, count(0, 16384)] = None
+    """Number of recurrent states that a built-in replica of a hybrid model caches for prefixes."""
     speculation: Annotated[str | None, choice("MODE", "off")] = None
     """Prompt-lookup speculative decoding, which the built-in engine uses on a CPU."""
     splits_reasoning: Annotated[_Switch, Field(alias="split_reasoning"), OptionScope.IN_RECIPE] = (
@@ -149,12 +151,16 @@ class DeploymentConfig(ModelOptions):
     ray_options: RayOptions = field(default_factory=RayOptions)
     from_model_list: bool = False
     """Whether the model comes from a file of several, which may list more than fit at once."""
-    uses_beam_search: bool = False
-    """Whether the recipe's sampling defaults ask for more than one beam."""
+    num_beams: int = 1
+    """The beam width in the recipe's sampling defaults."""
     engine_variables: tuple[str, ...] = ()
     """The names of the inherited environment variables that set an engine's flags."""
     leave_headroom: bool = False
     """Whether to leave memory free for models that are loaded later."""
+
+    @property
+    def uses_beam_search(self) -> bool:
+        return self.num_beams > 1
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ def check_flags(model: ResolvedModel, engine: EngineAdapter, install: EngineInst
 def _make_config(recipe: Recipe, settings: Mapping[str, Setting], flags: Flags) -> DeploymentConfig:
     num_beams = recipe.sampling.get("num_beams")
     config = precedence.to_deployment_config(settings, flags)
-    return replace(config, uses_beam_search=num_beams is not None and (num_beams.value or 1) > 1)
+    return replace(config, num_beams=(num_beams and num_beams.value) or 1)
 
 
 def _select_flags(recipe: Recipe, table: FlagTable) -> tuple[list[ConfigSource], list[Flag]]:

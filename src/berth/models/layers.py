@@ -99,6 +99,10 @@ class LinearSpec:
         return sum(self.parts.values())
 
     @property
+    def num_weights(self) -> int:
+        return self.num_experts * self.out_features * self.in_features
+
+    @property
     def output_width(self) -> int:
         """The width of the result, after the activation."""
         return self.out_features // 2 if self.activation.is_gated else self.out_features

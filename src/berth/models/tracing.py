@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 from berth.models.base import VOCABULARY_MIN_BITS, Model
@@ -26,20 +26,26 @@ class ModelSizes:
 
     Attributes:
         num_parameters: All that the engine loads. A tied embedding and LM head count once.
-        num_vocabulary_parameters: Those of the token embedding and the LM head.
+        num_vocabulary_parameters: Those of the token embeddings and the LM head.
+        matrices: The specs of the matrices, with only one of a tied pair.
         kv_caches: The spec of each layer that has a paged KV cache.
         num_state_values: The values in all layers' recurrent states, for one sequence.
         max_activation_width: The widest input of a linear layer outside the encoder.
+        activation_widths: The distinct widths of those layers' inputs and outputs, except logits.
+        max_expert_width: The most values that one token's experts produce in one product.
         encoder_positions: The length of the encoder's output, or 0 if there is no encoder.
         cross_kv_values: The values in all layers' cross-attention caches, for one encoder output.
     """
 
     num_parameters: int = 0
     num_vocabulary_parameters: int = 0
+    matrices: list[LinearSpec] = field(default_factory=list)
     kv_caches: tuple[AttentionSpec, ...] = ()
     num_state_values: int = 0
     hidden_size: int = 0
     max_activation_width: int = 0
+    activation_widths: set[int] = field(default_factory=set)
+    max_expert_width: int = 0
     encoder_positions: int = 0
     max_encoder_activation_width: int = 0
     cross_kv_values: int = 0
@@ -51,11 +57,13 @@ class _Tracer:
     Attributes:
         specs: Every layer's spec, in order of first use. The dictionary serves as an ordered set.
         encoder_specs: Those that were given before `end_encoder`.
+        top_k: For each matrix of a mixture of experts, how many experts a token uses.
     """
 
     def __init__(self, model: Model) -> None:
         self.specs: dict[LayerSpec, None] = {}
         self.encoder_specs: set[LayerSpec] = set()
+        self.top_k: dict[LinearSpec, int] = {}
         self.encoder_positions = 0
         model.forward(cast(Operations, self))
 
@@ -67,7 +75,10 @@ class _Tracer:
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, LayerSpec) and argument not in self.specs:
                 self.specs[argument] = None
-            elif not isinstance(argument, MoESpec):
+            elif isinstance(argument, MoESpec):
+                matrices = (argument.gate_up_proj, argument.down_proj)
+                self.top_k |= dict.fromkeys(matrices, argument.top_k)
+            else:
                 continue
             self._keep_specs(*vars(argument).values())  # a spec may hold others
 
@@ -95,7 +106,8 @@ def compute_model_sizes(model: Model) -> ModelSizes:
             sizes.num_state_values += math.prod(spec.state_shape)
         match spec:
             case LinearSpec():
-                _count_linear(sizes, spec, in_encoder=spec in tracer.encoder_specs)
+                _count_weights(sizes, spec)
+                _count_activations(sizes, spec, tracer)
             case ParameterSpec():
                 sizes.num_parameters += math.prod(spec.shape)
             case CausalConvSpec():
@@ -112,17 +124,25 @@ def compute_model_sizes(model: Model) -> ModelSizes:
     return sizes
 
 
-def _count_linear(sizes: ModelSizes, spec: LinearSpec, *, in_encoder: bool) -> None:
-    width = spec.in_features // spec.kernel_size
-    if in_encoder:
-        sizes.max_encoder_activation_width = max(sizes.max_encoder_activation_width, width)
-    else:
-        sizes.max_activation_width = max(sizes.max_activation_width, width)
-    if spec.tied_with and sizes.num_vocabulary_parameters:  # the embedding has counted this weight
+def _count_weights(sizes: ModelSizes, spec: LinearSpec) -> None:
+    if spec.tied_with and any(other.name == spec.tied_with for other in sizes.matrices):
         return
-    num_weights = spec.num_experts * spec.out_features * spec.in_features
+    sizes.matrices.append(spec)
     num_biases = sum(size for name, size in spec.parts.items() if spec.has_bias(name))
-    sizes.num_parameters += num_weights + spec.num_experts * num_biases
+    sizes.num_parameters += spec.num_weights + spec.num_experts * num_biases
     if spec.min_bits == VOCABULARY_MIN_BITS:
-        sizes.num_vocabulary_parameters += num_weights
-        sizes.hidden_size = spec.in_features
+        sizes.num_vocabulary_parameters += spec.num_weights
+        sizes.hidden_size = sizes.hidden_size or spec.in_features  # the token embedding comes first
+
+
+def _count_activations(sizes: ModelSizes, spec: LinearSpec, tracer: _Tracer) -> None:
+    width = spec.in_features // spec.kernel_size
+    if spec in tracer.encoder_specs:
+        sizes.max_encoder_activation_width = max(sizes.max_encoder_activation_width, width)
+    elif top_k := tracer.top_k.get(spec):
+        sizes.max_expert_width = max(sizes.max_expert_width, top_k * spec.out_features)
+    else:  # here, `num_experts` counts the heads that each have a matrix
+        sizes.max_activation_width = max(sizes.max_activation_width, spec.num_experts * width)
+        sizes.activation_widths.add(spec.num_experts * width)
+        if spec.min_bits != VOCABULARY_MIN_BITS:
+            sizes.activation_widths.add(spec.num_experts * spec.output_width)

@@ -76,4 +76,5 @@ def _plan_replica(
         max_num_seqs=estimate.max_num_seqs,
         flags=estimate.flags,
         tuning_env=estimate.tuning_env,
+        cache_pools=estimate.cache_pools,
     )

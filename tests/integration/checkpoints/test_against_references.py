@@ -12,12 +12,15 @@ from berth.checkpoints.store import open_checkpoint
 # Each config class defaults to a released model, except for these keys.
 AS_RELEASED = {
     "bamba": {"attn_layer_indices": [9, 18, 27]},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "conv", "full_attention"] * 8},
+    "gemma4_text": {"num_kv_shared_layers": 18, "use_double_wide_mlp": True},
+    "nemotron_h": {"moe_latent_size": 1024},
     "mistral3": {"tie_word_embeddings": False},
 }
 TEXT_FAMILIES = """llama mistral mixtral qwen2 qwen3 qwen2_moe qwen3_moe qwen3_next qwen3_5_text
 qwen3_5_moe_text gemma gemma2 gemma3_text gemma4_text gpt_oss deepseek_v3 glm4 glm4_moe phi phi3
 llama4_text cohere2 olmo2 granite granitemoe gpt2 gpt_neox falcon starcoder2 smollm3 minimax_m2
-ernie4_5_moe seed_oss bamba nemotron_h"""
+ernie4_5_moe seed_oss bamba nemotron_h lfm2 lfm2_moe glm4_moe_lite granitemoehybrid ministral3"""
 VISION_FAMILIES = "gemma3 llava mistral3 qwen2_5_vl qwen3_vl qwen3_5 qwen3_5_moe"
 
 

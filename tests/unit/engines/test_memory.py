@@ -15,7 +15,7 @@ from berth.utils.units import GIB, MIB
 from tests.support.adapters import CPU, estimate, gpu, make_config
 from tests.support.shapes import LLAMA_8B
 
-LLAMA_PARAMS = 8_030_261_248
+LLAMA_PARAMS, LLAMA_NORMS = 8_030_261_248, 65 * 4096
 LLAMA_KV_VALUES = 32 * 2 * 8 * 128  # For each token: layers, key and value, KV heads, head size.
 
 
@@ -27,7 +27,10 @@ def test_builtin_sizes_follow_the_precision(llama, device, precision, param_byte
     result = estimate("builtin", llama, [device], make_config(precision=precision), context=1000)
     (usage,) = result.device_memory
     assert result.kv_tokens % BLOCK_SIZE == 0 and 0 <= result.kv_tokens - 1000 < BLOCK_SIZE
-    assert usage.weights_bytes == LLAMA_PARAMS * param_bytes
+    norm_bytes = 4 if device is CPU else param_bytes
+    assert (
+        usage.weights_bytes == (LLAMA_PARAMS - LLAMA_NORMS) * param_bytes + LLAMA_NORMS * norm_bytes
+    )
     assert usage.kv_bytes == result.kv_tokens * LLAMA_KV_VALUES * value_bytes
     assert result.max_num_seqs == MAX_NUM_SEQS
 

@@ -26,7 +26,8 @@ def test_model_gets_its_full_context_if_it_fits(on_cpu):
     (replica,) = on_cpu(describe_cpu(128, 6))
     assert (flag_value(replica, "--precision"), replica.threads, replica.cpus) == ("int8", 6, ())
     assert replica.context == replica.kv_tokens == 131072
-    assert replica.memory.weights_bytes == 8_030_261_248 * 33 // 32
+    norms = 65 * 4096
+    assert replica.memory.weights_bytes == (8_030_261_248 - norms) * 33 // 32 + 4 * norms
 
 
 def test_context_is_shortened_if_memory_is_short(on_cpu):

@@ -56,6 +56,8 @@ def files(tmp_path_factory):
 def describe_machine(hardware, lacks=()):
     """`lacks` names the engines, PyTorch and the CPU kernels that are not installed."""
     inventory, installs = assume_installs(load_hardware(hardware))
+    if hardware == SMALL_CPU:  # A description cannot give less than 1 GiB.
+        inventory = replace(inventory, cpu=replace(inventory.cpu, free_bytes=910 * 2**20))
     installs = [each for each in installs if each.engine not in lacks]
     if "torch" in lacks:
         installs = [each for each in installs if each.engine != "builtin" or "cpu" in each.backends]

@@ -15,6 +15,7 @@ from berth.engines.base.memory import DeviceBudget as DeviceBudget
 from berth.engines.base.memory import MemoryEstimate as MemoryEstimate
 from berth.engines.base.memory import MemoryEstimator as MemoryEstimator
 from berth.engines.base.memory import find_largest as find_largest
+from berth.engines.base.replica import CachePool as CachePool
 from berth.engines.base.replica import Endpoint as Endpoint
 from berth.engines.base.replica import LaunchCommand as LaunchCommand
 from berth.engines.base.replica import MemoryUsage as MemoryUsage

@@ -9,7 +9,7 @@ from berth.checkpoints.checkpoint import Checkpoint
 from berth.config.flags import Flags
 from berth.config.settings import DeploymentConfig
 from berth.engines.base.install import EngineInstall
-from berth.engines.base.replica import MemoryUsage, ParallelConfig
+from berth.engines.base.replica import CachePool, MemoryUsage, ParallelConfig
 from berth.errors import InputError
 from berth.hardware.inventory import Device
 
@@ -49,6 +49,7 @@ class MemoryEstimate:
     max_num_seqs: int
     flags: Flags = field(default_factory=Flags)
     tuning_env: Mapping[str, str] = field(default_factory=dict)
+    cache_pools: tuple[CachePool, ...] = ()
     host_bytes: int = 0
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -112,6 +113,8 @@ class MemoryEstimator(ABC):
             option = f"--precision {self.config.precision}"
         elif self.config.executor or self.config.kv_tokens:
             option = "--executor" if self.config.executor else "--kv-tokens"
+        elif self.config.saved_states is not None:
+            option = "--saved-states"
         else:
             return
         raise InputError(

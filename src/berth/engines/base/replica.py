@@ -43,6 +43,16 @@ class MemoryUsage:
 
 
 @dataclass(frozen=True)
+class CachePool:
+    """The part of `kv_bytes` for one kind of state. The field names are keys of `plan --json`."""
+
+    kind: str  # such as full_attention, sliding_window or saved_states
+    capacity: int
+    unit: str  # what `capacity` counts: tokens, states or windows
+    size_bytes: int
+
+
+@dataclass(frozen=True)
 class PlacementGroupSpec:
     """The resources that a replica requests from a Ray cluster."""
 
@@ -68,6 +78,7 @@ class ReplicaPlan:
             one, the gateway also sends the replica no more than this many requests at a time.
         flags: The user's engine flags, with those that the memory estimator chose.
         tuning_env: The environment variables that the memory estimator chose.
+        cache_pools: The parts of the KV cache, if Berth chooses their sizes.
         command: With `env`, the result of `EngineAdapter.build_command`.
         placement_group: Set only on a Ray cluster.
     """
@@ -86,6 +97,7 @@ class ReplicaPlan:
     max_num_seqs: int
     flags: Flags
     tuning_env: Mapping[str, str]
+    cache_pools: tuple[CachePool, ...] = ()
     command: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     placement_group: PlacementGroupSpec | None = None

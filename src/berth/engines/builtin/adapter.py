@@ -16,7 +16,7 @@ from berth.engines.builtin.install import KERNELS, BuiltinFinder
 from berth.engines.builtin.memory import BuiltinMemoryEstimator
 from berth.engines.builtin.prequantized import rate_prequantized
 from berth.engines.builtin.translate import BuiltinTranslator, GgufTranslator
-from berth.engines.builtin.weights import is_prequantized
+from berth.engines.builtin.weights import count_weights_bytes, is_prequantized
 from berth.engines.llamacpp.flags import LlamaCppFlagTable
 from berth.engines.vllm.flags import VllmFlagTable, read_dtype
 from berth.errors import InputError
@@ -64,6 +64,9 @@ class BuiltinAdapter(base.EngineAdapter):
             return reason or llamacpp_flags_reason(config)
         return reason
 
+    def find_known_architecture(self, checkpoint: Checkpoint) -> str | None:
+        return None if _unsupported_model_reason(checkpoint) else checkpoint.shape.family
+
     def _supports_device(
         self,
         checkpoint: Checkpoint,
@@ -89,7 +92,9 @@ class BuiltinAdapter(base.EngineAdapter):
         if is_cpu:
             return Supported(EnginePriority.FALLBACK, "it needs nothing more to be installed")
         # vLLM's beam search makes a request for each beam and token, which is far slower.
-        fits = 2 * shape.num_params < _MAX_WEIGHTS_FRACTION * device.free_bytes
+        fits = (
+            count_weights_bytes(checkpoint, "bfloat16") < _MAX_WEIGHTS_FRACTION * device.free_bytes
+        )
         is_split = (config.tensor_parallel or 1) * (config.pipeline_parallel or 1) > 1
         needs_other_engine = is_split or has_command_line_flags(config.engine_args)
         if config.uses_beam_search and fits and not needs_other_engine:
@@ -133,7 +138,8 @@ class BuiltinAdapter(base.EngineAdapter):
 
     def describe(self, plan: ReplicaPlan, health: bytes) -> str:
         precision, threads = plan.flags.text("--precision"), pluralize(plan.threads, "thread")
-        weights = "weights as stored" if precision == "stored" else precision
+        names: dict[str | None, str] = {"stored": "weights as stored", "mixed": "mixed precision"}
+        weights = names.get(precision, precision)
         return f"built-in engine, {weights}, {json.loads(health)['executor']}, {threads}"
 
 
@@ -141,7 +147,7 @@ def _check_gpu(config: DeploymentConfig, device: Device) -> Unsupported | None:
     """Return why the settings keep the engine off a GPU, or None if they do not."""
     if config.executor == "cpu":
         return Unsupported("--executor cpu is for a CPU", by_request=True)
-    if config.precision in ("int8", "int4") and not config.executor:
+    if config.precision in ("mixed", "int8", "int4") and not config.executor:
         return Unsupported(f"--precision {config.precision} is for a CPU", by_request=True)
     with contextlib.suppress(InputError):  # The estimator reports a bad --dtype.
         is_bfloat16 = (config.precision or read_dtype(config.engine_args)) == "bfloat16"

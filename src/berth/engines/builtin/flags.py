@@ -15,7 +15,7 @@ from berth.engines.vllm.flags import read_dtype
 from berth.errors import InputError
 
 _TORCH_PRECISIONS = ("stored", "bfloat16", "float16", "float32")
-_CPU_PRECISIONS = ("stored", "int8", "int4", "float32")
+_CPU_PRECISIONS = ("stored", "mixed", "int8", "int4", "float32")
 
 
 def llamacpp_flags_reason(config: DeploymentConfig) -> str | None:

@@ -6,25 +6,35 @@ allowances for PyTorch follow from the tensors of one step, and have not been me
 A window is the 30 s of audio that a speech model encodes and decodes as one request.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.config.flags import Flags
 from berth.engines import base
-from berth.engines.base import CapacityRequest, DeviceBudget, MemoryUsage, ParallelConfig
-from berth.engines.base.memory import DEFAULT_HOST_KV_TOKENS, count_shortfall
-from berth.engines.builtin import weights
+from berth.engines.base import CachePool, CapacityRequest, DeviceBudget, MemoryUsage, ParallelConfig
+from berth.engines.base.memory import count_shortfall
+from berth.engines.builtin import pools, weights
 from berth.engines.builtin.flags import read_precision
 from berth.engines.builtin.install import TORCH, BuiltinFinder
 from berth.errors import InputError
 from berth.hardware.inventory import Device
-from berth.protocol.engine_limits import BLOCK_SIZE, GPU_MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
+from berth.protocol.engine_limits import (
+    BLOCK_SIZE,
+    CPU_MAX_NUM_BATCHED_TOKENS,
+    GPU_MAX_NUM_BATCHED_TOKENS,
+    MAX_NUM_SEQS,
+)
 from berth.protocol.speech import DEFAULT_SPEECH_BEAM_WIDTH
 from berth.utils.units import GIB, MIB, pluralize, round_up
 
 _DEFAULT_HOST_WINDOWS, _DEFAULT_GPU_WINDOWS = 16, 48  # Audio windows that are decoded at once.
-_HOST_EMBEDDING_BATCH_TOKENS, _GPU_EMBEDDING_BATCH_TOKENS = 512, 8192
-_CPU_OVERHEAD_BYTES = 300 * MIB
+_HOST_EMBEDDING_TOKENS, _GPU_EMBEDDING_TOKENS = 512, 8192  # Tokens in one batch.
+_CPU_ENCODER_PROCESS_BYTES = 300 * MIB  # For a speech or an embedding model.
+# These three are fitted to the measurements of benchmarks/builtin_memory.py.
+_CPU_PROCESS_BYTES = 90 * MIB
+_TOKENIZER_ENTRY_BYTES = 400
+_CPU_BUFFERS_PER_WIDTH = 2
 _CPU_HEAD_PADDING = 16  # The CPU kernels pad each cached head to a multiple of this.
 _TORCH_HOST_BYTES = 2 * GIB  # PyTorch and the driver's libraries, in host memory.
 _TORCH_RUNTIME_BYTES = 1 * GIB  # The driver's context, workspaces and CUDA graphs.
@@ -32,8 +42,22 @@ _TORCH_LOGITS_COPIES = 12  # Float32 copies, while the logits are filtered, sort
 _TORCH_ATTENTION_VALUES = 4 * 2**26  # Gathered keys and values, and masks.
 
 
+@dataclass(frozen=True)
+class _Cache:
+    """The part of a `MemoryEstimate` that depends on the model's task."""
+
+    size_bytes: int
+    missing_bytes: int  # What the settings deny to the request, however much memory is free.
+    kv_tokens: int
+    full_contexts: float
+    max_num_seqs: int
+    flags: Flags
+    pools: tuple[CachePool, ...] = ()
+    reasons: tuple[str, ...] = ()
+
+
 class BuiltinMemoryEstimator(base.MemoryEstimator):
-    """Sizes one replica on one device, and writes the engine's `--precision` and `--kv-tokens`."""
+    """Sizes one replica on one device, and writes the engine's flags for precision and cache."""
 
     small_precisions = ("int8", "int4")
 
@@ -52,6 +76,7 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
                 code="conflicting_options",
             )
         self._sizes = weights.trace_sizes(self.checkpoint)
+        self._head_padding = 1 if self._uses_torch else _CPU_HEAD_PADDING
         self._is_prequantized = weights.is_prequantized(self.checkpoint)
 
     def parallel_configs(self) -> list[ParallelConfig]:
@@ -69,53 +94,104 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
     def estimate(
         self, budgets: Sequence[DeviceBudget], request: CapacityRequest
     ) -> base.MemoryEstimate:
-        device, context_tokens = budgets[0].device, round_up(request.context, BLOCK_SIZE)
+        device = budgets[0].device
         precision = self._choose_precision(device)
         value_bytes = 4 if precision == "float32" else 2  # Quantized models cache in float16.
-        weights_bytes, overhead_bytes = self._fixed_bytes(precision, value_bytes)
-        token_bytes = max(1, self._count_token_values()) * value_bytes
-        window_bytes, num_windows = self._sizes.cross_kv_values * value_bytes, 0
-        is_host, spare_bytes = device.shared_memory, 0
-        if request.fill:  # In host memory, half of what remains is left to other programs.
-            remaining_bytes = budgets[0].free_bytes - weights_bytes - overhead_bytes
-            spare_bytes = int(remaining_bytes * (0.5 if is_host else 0.9))
+        weights_bytes = weights.count_weights_bytes(self.checkpoint, precision)
+        overhead_bytes = self._count_overhead_bytes(value_bytes, MAX_NUM_SEQS)
+        room_bytes = budgets[0].free_bytes - weights_bytes - overhead_bytes
+        size_cache = {
+            "text": self._size_text_cache,
+            "speech": self._size_speech_cache,
+            "embedding": self._size_embedding_batch,
+        }[self.shape.task]
+        cache = size_cache(request, device, room_bytes, value_bytes)
+        overhead_bytes = self._count_overhead_bytes(value_bytes, cache.max_num_seqs)
+        usages = (MemoryUsage(weights_bytes, overhead_bytes, cache.size_bytes),)
 
-        if self.shape.is_speech:  # Each of the request's contexts is one audio window.
-            min_tokens = self._count_beam_search_tokens(context_tokens)
-            spare_windows = spare_bytes // (window_bytes + min_tokens * token_bytes)
-            max_windows = _DEFAULT_HOST_WINDOWS if is_host else _DEFAULT_GPU_WINDOWS
-            num_windows = max(request.contexts, min(max_windows, spare_windows))
-            kv_tokens = num_windows * min_tokens
-        elif self.shape.is_embedding:  # It has no KV cache, so `kv_tokens` is the size of a batch.
-            batch_tokens = _HOST_EMBEDDING_BATCH_TOKENS if is_host else _GPU_EMBEDDING_BATCH_TOKENS
-            min_tokens, kv_tokens = context_tokens, max(context_tokens, batch_tokens)
-        else:
-            min_tokens = request.contexts * context_tokens
-            spare_tokens = spare_bytes // token_bytes // BLOCK_SIZE * BLOCK_SIZE
-            max_tokens = DEFAULT_HOST_KV_TOKENS if is_host else MAX_NUM_SEQS * context_tokens
-            kv_tokens = max(min_tokens, min(max_tokens, spare_tokens))
-        kv_tokens = round_up(self.config.kv_tokens or kv_tokens, BLOCK_SIZE)
-        kv_bytes = num_windows * window_bytes + kv_tokens * token_bytes
-        usages = (MemoryUsage(weights_bytes, overhead_bytes, kv_bytes),)
-        missing_bytes = max(0, min_tokens - kv_tokens) * token_bytes
-
-        flags = Flags().plus("--precision", precision).plus("--kv-tokens", kv_tokens)
-        if self.shape.is_speech:
-            flags = flags.plus("--windows", num_windows)
+        flags = Flags().plus("--precision", precision) + cache.flags
         if self._uses_torch:
             flags = flags.plus("--executor", "torch")
         elif self.config.speculation == "off":
             flags = flags.plus("--no-speculation")
         return base.MemoryEstimate(
             device_memory=usages,
-            shortfall_bytes=count_shortfall(usages, budgets) + missing_bytes,
-            kv_tokens=kv_tokens,
-            full_contexts=num_windows if self.shape.is_speech else kv_tokens / context_tokens,
-            # Twice as many audio requests are admitted, so that one is ready when a window ends.
-            max_num_seqs=2 * num_windows if self.shape.is_speech else MAX_NUM_SEQS,
+            shortfall_bytes=count_shortfall(usages, budgets) + cache.missing_bytes,
+            kv_tokens=cache.kv_tokens,
+            full_contexts=cache.full_contexts,
+            max_num_seqs=cache.max_num_seqs,
             flags=flags,
+            cache_pools=cache.pools,
             host_bytes=0 if device.backend == "cpu" else _TORCH_HOST_BYTES,
-            reasons=self._explain(precision, num_windows),
+            reasons=(*cache.reasons, *self._explain_precision(precision)),
+        )
+
+    def _size_text_cache(
+        self, request: CapacityRequest, device: Device, room_bytes: int, value_bytes: int
+    ) -> _Cache:
+        is_cpu = device.backend == "cpu"
+        batch_tokens = CPU_MAX_NUM_BATCHED_TOKENS if is_cpu else GPU_MAX_NUM_BATCHED_TOKENS
+        layout = (value_bytes, self._head_padding, batch_tokens)
+        sizer = pools.PoolSizer(self._sizes, self.config, request, *layout)
+        sizes = sizer.choose_sizes(room_bytes, is_host=device.shared_memory)
+        return _Cache(
+            size_bytes=sizer.count_bytes(sizes),
+            missing_bytes=sizer.count_missing_bytes(sizes),
+            kv_tokens=sizes.kv_tokens,
+            full_contexts=sizer.count_full_contexts(sizes),
+            max_num_seqs=sizes.num_running,
+            flags=sizer.write_flags(sizes),
+            pools=tuple(sizer.list_pools(sizes)),
+            reasons=tuple(sizer.explain(sizes)),
+        )
+
+    def _size_embedding_batch(
+        self, request: CapacityRequest, device: Device, room_bytes: int, value_bytes: int
+    ) -> _Cache:
+        """An embedding model has no KV cache, so `kv_tokens` is the size of a batch."""
+        sizes, context_tokens = self._sizes, round_up(request.context, BLOCK_SIZE)
+        token_bytes = 2 * (12 * sizes.hidden_size + sizes.max_activation_width) * value_bytes
+        usual = _HOST_EMBEDDING_TOKENS if device.shared_memory else _GPU_EMBEDDING_TOKENS
+        kv_tokens = round_up(self.config.kv_tokens or max(context_tokens, usual), BLOCK_SIZE)
+        return _Cache(
+            size_bytes=kv_tokens * token_bytes,
+            missing_bytes=max(0, context_tokens - kv_tokens) * token_bytes,
+            kv_tokens=kv_tokens,
+            full_contexts=kv_tokens / context_tokens,
+            max_num_seqs=MAX_NUM_SEQS,
+            flags=Flags().plus("--kv-tokens", kv_tokens),
+        )
+
+    def _size_speech_cache(
+        self, request: CapacityRequest, device: Device, room_bytes: int, value_bytes: int
+    ) -> _Cache:
+        """Each of the request's contexts is one audio window."""
+        sizes, is_host = self._sizes, device.shared_memory
+        values = sum(pools.count_cache_values(c, self._head_padding) for c in sizes.kv_caches)
+        token_bytes, window_bytes = values * value_bytes, sizes.cross_kv_values * value_bytes
+        search_tokens = self._count_beam_search_tokens(round_up(request.context, BLOCK_SIZE))
+        spare_bytes = int(room_bytes * (pools.HOST_SHARE if is_host else pools.GPU_SHARE))
+        spare_windows = spare_bytes // (window_bytes + search_tokens * token_bytes)
+        max_windows = _DEFAULT_HOST_WINDOWS if is_host else _DEFAULT_GPU_WINDOWS
+        num_windows = max(request.contexts, min(max_windows, spare_windows) if request.fill else 0)
+        kv_tokens = round_up(self.config.kv_tokens or num_windows * search_tokens, BLOCK_SIZE)
+        parts = (
+            CachePool("full_attention", kv_tokens, "tokens", kv_tokens * token_bytes),
+            CachePool("cross_attention", num_windows, "windows", num_windows * window_bytes),
+        )
+        reason = (
+            f"The engine decodes up to {pluralize(num_windows, 'audio window')} of 30 s at once. "
+            "Raise --concurrency for more."
+        )
+        return _Cache(
+            size_bytes=sum(part.size_bytes for part in parts),
+            missing_bytes=0,
+            kv_tokens=kv_tokens,
+            full_contexts=num_windows,
+            max_num_seqs=2 * num_windows,  # A waiting request is then ready when a window ends.
+            flags=Flags().plus("--kv-tokens", kv_tokens).plus("--windows", num_windows),
+            pools=parts,
+            reasons=(reason,),
         )
 
     def _count_beam_search_tokens(self, context_tokens: int) -> int:
@@ -129,34 +205,26 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
             )
         return search_tokens
 
-    def _explain(self, precision: str, num_windows: int) -> tuple[str, ...]:
-        reasons = []
-        if self.shape.is_speech:
-            reasons.append(
-                f"The engine decodes up to {pluralize(num_windows, 'audio window')} of 30 s at "
-                "once. Raise --concurrency for more."
-            )
-        if precision == "stored":
-            reasons += weights.explain_stored_weights(self.checkpoint)
+    def _explain_precision(self, precision: str) -> Iterator[str]:
+        if precision in ("stored", "mixed"):
+            yield from weights.explain_stored_weights(self.checkpoint, precision)
         elif self._is_prequantized:
             uses_torch = self._uses_torch
-            reasons.append(
-                weights.explain_conversion(self.checkpoint, precision, uses_torch=uses_torch)
-            )
+            yield weights.explain_conversion(self.checkpoint, precision, uses_torch=uses_torch)
         elif not self._precision and precision == "int8":
-            reasons.append("Weights are quantized to int8. --precision float32 keeps them exact.")
+            yield "Weights are quantized to int8. --precision float32 keeps them exact."
         elif self._precision != precision:
-            reasons.append(f"The model runs in {precision}. --precision chooses another type.")
-        return tuple(reasons)
+            yield f"The model runs in {precision}. --precision chooses another type."
 
     def _choose_precision(self, device: Device) -> str:
         """Return the engine's `--precision`. Under PyTorch it is always a floating-point type."""
         if self._precision and not (self._uses_torch and self._precision == "stored"):
             return self._precision
         if not self._uses_torch:
+            if self._is_prequantized:
+                return "mixed" if weights.has_unquantized_layers(self.checkpoint) else "stored"
             # Saved embeddings get compared with those of other servers, so they must be exact.
-            unquantized = "float32" if self.shape.is_embedding else "int8"
-            return "stored" if self._is_prequantized else unquantized
+            return "float32" if self.shape.is_embedding else "int8"
         if device.backend == "cpu":
             return "float32"
         has_bfloat16 = device.backend != "metal" and (device.compute_capability or 80) >= 80
@@ -166,22 +234,22 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         # Whisper was trained in float16, but language models may overflow it.
         return "bfloat16" if has_bfloat16 and not self.shape.is_speech else "float16"
 
-    def _fixed_bytes(self, precision: str, value_bytes: int) -> tuple[int, int]:
-        """Return the sizes of the weights and the overhead, which no context length changes."""
-        sizes, weights_bytes = self._sizes, weights.count_weights_bytes(self.checkpoint, precision)
+    def _count_overhead_bytes(self, value_bytes: int, num_seqs: int) -> int:
+        """Return the memory of the process itself and of one step, which no context changes."""
+        sizes = self._sizes
         encoder_width = 16 * sizes.hidden_size + 2 * sizes.max_encoder_activation_width
         encoder_values = sizes.encoder_positions * encoder_width
         if self._uses_torch:
-            step_width = 4 * sizes.max_activation_width + 8 * sizes.hidden_size
+            widest = max(sizes.max_expert_width, *sizes.activation_widths)
+            step_width = 4 * widest + 8 * sizes.hidden_size
             step_values = GPU_MAX_NUM_BATCHED_TOKENS * step_width + _TORCH_ATTENTION_VALUES
             step_bytes = (step_values + encoder_values) * value_bytes
+            # A recurrent layer's temporaries are smaller than the logits, and are freed before.
             logits_bytes = MAX_NUM_SEQS * self.shape.vocab_size * 4 * _TORCH_LOGITS_COPIES
-            return weights_bytes, _TORCH_RUNTIME_BYTES + step_bytes + logits_bytes
-        return weights_bytes, _CPU_OVERHEAD_BYTES + 4 * encoder_values
-
-    def _count_token_values(self) -> int:
-        """Return the values that one token adds to the KV cache, or to an embedding batch."""
-        sizes, padding = self._sizes, 1 if self._uses_torch else _CPU_HEAD_PADDING
-        if self.shape.is_embedding:
-            return 2 * (12 * sizes.hidden_size + sizes.max_activation_width)
-        return sum(2 * c.num_kv_heads * round_up(c.head_size, padding) for c in sizes.kv_caches)
+            return _TORCH_RUNTIME_BYTES + step_bytes + logits_bytes
+        if self.shape.task != "text":
+            return _CPU_ENCODER_PROCESS_BYTES + 4 * encoder_values
+        step_width = _CPU_BUFFERS_PER_WIDTH * sum(sizes.activation_widths)
+        # Each token of the vocabulary is in the tokenizer, and has a logit for each sequence.
+        vocabulary_bytes = self.shape.vocab_size * (_TOKENIZER_ENTRY_BYTES + 4 * num_seqs)
+        return _CPU_PROCESS_BYTES + vocabulary_bytes + 4 * CPU_MAX_NUM_BATCHED_TOKENS * step_width

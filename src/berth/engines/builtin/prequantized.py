@@ -25,6 +25,7 @@ from berth.hardware.inventory import Device
 from berth.utils.units import ceil_div, format_size
 
 _USEFUL_CONTEXT = 4096  # tokens; a model fits if it has this much, unless its context is fixed
+_PADDING = 1.01  # Weights up to this multiple of their stored size have only been padded.
 _SUBJECT = "the built-in engine"
 
 
@@ -57,7 +58,7 @@ def rate_prequantized(
             reason = "it is the default for a GGUF file there. --engine llamacpp chooses llama.cpp"
         if has_grown:  # The added size must not cost any of the context either.
             estimate = _estimate(estimator, device, checkpoint.shape.context)
-        is_short = estimate.shortfall_bytes and usage.weights_bytes > stored_bytes
+        is_short = estimate.shortfall_bytes and usage.weights_bytes > _PADDING * stored_bytes
         if is_short and not (is_chosen or config.precision or config.kv_tokens):
             growth = f"{_SUBJECT} needs {loaded} for weights that are stored in {stored}"
             drawback = drawback or f"memory is short, and {growth}"

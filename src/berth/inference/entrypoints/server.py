@@ -1,6 +1,8 @@
 """Starts the engine process, with the command line that `berth.engines.builtin` writes."""
 
 import argparse
+import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -44,6 +46,10 @@ def _parse_arguments() -> dict[str, Any]:
     add_size("--threads", help="The number of CPU threads.")
     add_size("--context", dest="max_model_len", help="The most tokens in one sequence.")
     add_size("--kv-tokens", dest="kv_cache_tokens", help="The KV cache's capacity, in tokens.")
+    add_pool = partial(add, type=int, default=argparse.SUPPRESS)
+    add_pool("--window-tokens", dest="window_cache_tokens", help="Tokens in each window's pool.")
+    add_pool("--state-slots", dest="num_state_slots", help="Recurrent states, running or saved.")
+    add_pool("--max-num-seqs", help="The most sequences that run at once.")
     add("--windows", dest="max_encoder_outputs", type=int, default=0, help="Audio windows at once.")
     add("--split-reasoning", action="store_true", help="Return reasoning apart from content.")
     add("--no-speculation", dest="speculation", action="store_false", help="Turn off speculation.")
@@ -56,9 +62,16 @@ async def _serve(folder: Path, port: int, **settings: Any) -> None:
     config = EngineConfig(open_checkpoint(folder), **settings)
     frontend = _FRONTENDS[build_model_definition(config.checkpoint).task](config)
     gc.freeze()  # Everything loaded so far is permanent, so the collector need not scan it.
+    _release_freed_memory()
     access = AccessPolicy([key] if (key := os.environ.get("BERTH_ENGINE_KEY")) else [])
     async with serve_app(create_app([frontend], access), listener):
         await frontend.engine.failure
+
+
+def _release_freed_memory() -> None:
+    """Give back what loading freed and glibc would keep: 300 MiB, for Gemma's tokenizer."""
+    with contextlib.suppress(AttributeError):  # Other C libraries have no such function.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _convert(folder: Path, **settings: Any) -> None:

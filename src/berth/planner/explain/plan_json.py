@@ -57,6 +57,8 @@ def _replica_to_json(replica: ReplicaPlan) -> dict[str, Any]:
         "host_bytes": replica.host_bytes,
         "kv_tokens": replica.kv_tokens,
         "full_contexts": int(replica.full_contexts),
+        "max_num_seqs": replica.max_num_seqs,
+        "cache_pools": [asdict(pool) for pool in replica.cache_pools],
         "command": list(replica.command),
         "env": dict(replica.env),
     }

@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
-from berth.engines.base import MemoryUsage, ReplicaPlan
+from berth.engines.base import CachePool, MemoryUsage, ReplicaPlan
 from berth.hardware.inventory import Device
 from berth.planner.plan import ChatAbilities, ModelPlan, Plan, join_names
 from berth.utils.text import format_table, sanitize_line, shell_quote
-from berth.utils.units import format_ranges, format_size, pluralize
+from berth.utils.units import format_file_size, format_ranges, format_size, pluralize
 
 _LINE_WIDTH = 100
 _BAR_WIDTH = 30
@@ -53,6 +53,7 @@ def _format_model(model: ModelPlan) -> Iterator[list[str]]:
         rows.append([str(number), _format_devices(replica), parallel, *counts])
     yield _indent(format_table(rows, right_aligned=(3, 4, 5)) + _count_omitted(len(replicas)))
 
+    yield _section("Cache pools", _format_pools(replicas[:_MAX_ROWS]))
     groups = Counter(json.dumps(r.placement_group.bundles) for r in replicas if r.placement_group)
     bounds = "{} to {}".format(*model.replica_bounds) if model.replica_bounds else None
     lines = [f"{bounds or count} x {sanitize_line(bundles)}" for bundles, count in groups.items()]
@@ -75,6 +76,21 @@ def _format_model(model: ModelPlan) -> Iterator[list[str]]:
     yield _section("Other layouts", _bullets(alternatives))
     commands = [*map(format_command, replicas[:_MAX_ROWS]), *_count_omitted(len(replicas))]
     yield _section("Commands (Berth adds a private --port and API key to each at launch)", commands)
+
+
+def _format_pools(replicas: Sequence[ReplicaPlan]) -> list[str]:
+    """Lists the parts of each cache that has several. Replicas with equal caches share rows."""
+    numbers: dict[tuple[CachePool, ...], list[int]] = defaultdict(list)
+    for number, replica in enumerate(replicas, 1):
+        if len(replica.cache_pools) > 1:
+            numbers[replica.cache_pools].append(number)
+    rows = [["Replica", "Pool", "Capacity", "Size"]]
+    for pools, owners in numbers.items():
+        for pool in pools:
+            capacity = pluralize(pool.capacity, pool.unit.removesuffix("s"))
+            size = format_file_size(pool.size_bytes)
+            rows.append([format_ranges(owners), pool.kind.replace("_", " "), capacity, size])
+    return format_table(rows, right_aligned=(2, 3)) if numbers else []
 
 
 def _format_chat(chat: ChatAbilities) -> list[str]:

@@ -12,7 +12,7 @@ from berth.planner.layouts import count_contexts, find_layouts
 from berth.planner.memory_pool import MemoryPool, ReplicaPlacement
 from berth.planner.plan import DoesNotFitError, Message, join_names
 from berth.planner.topology import is_busy
-from berth.utils.units import format_size
+from berth.utils.units import format_size, pluralize
 
 _MAX_EXCLUDED_SHOWN = 4
 
@@ -89,6 +89,9 @@ def _explain_memory_shortage(model: ModelCandidates, pool: MemoryPool, context: 
         f"and a KV cache of {just}{config.kv_tokens or context:,} tokens takes "
         f"{format_size(sum(usage.kv_bytes for usage in usages))}."
     )
+    if states := [pool for pool in estimate.cache_pools if pool.unit == "states"]:
+        slots = pluralize(sum(pool.capacity for pool in states), "recurrent state")
+        text += f" Of that, {format_size(sum(pool.size_bytes for pool in states))} is for {slots}."
     if model.engine.capabilities.uniform_memory_share and any(map(is_busy, best.devices[1:])):
         text += " The engine takes the same fraction of each GPU, so the busiest sets the limit."
     return Message("insufficient_memory", text)

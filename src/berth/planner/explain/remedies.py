@@ -61,10 +61,10 @@ class RemedySearch:
             return bool(self._plan(MIN_CONTEXT, **{option: value}))
 
         minimums = {"replicas": 1, "concurrency": 1, "kv_tokens": model.context_up_to(MIN_CONTEXT)}
-        for option, minimum in minimums.items():
+        for option, minimum in (minimums | {"saved_states": 0}).items():
             current = getattr(config, option) or 0
             value: Any = find_largest(minimum, current - 1, partial(fits, option))
-            if value:
+            if value is not None:
                 text = f"Use --{option.replace('_', '-')} {value} in place of {current}"
                 yield from self._suggest(f"lower_{option}", text, self._plan(**{option: value}))
         if (config.tensor_parallel or config.pipeline_parallel) and not config.spread:
@@ -98,9 +98,9 @@ class RemedySearch:
                     yield from self._suggest("install_engine", text, context)
 
     def _try_other_engines(self) -> Iterator[Message]:
-        """Engines may hold the same weights in different sizes, if they are already quantized."""
+        """Another engine may split the model, or keep quantized weights at their stored size."""
         model = self._model
-        if model.shape.format != "gguf" and not model.shape.quantization:
+        if model.shape.format != "gguf" and not (model.shape.quantization or model.config.engine):
             return
         for name in sorted(model.machine.adapters.keys() - {model.engine.name}):
             text = f"Use --engine {name}"

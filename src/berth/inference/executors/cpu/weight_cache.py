@@ -86,7 +86,7 @@ def _load_from_cache(
                 return _map_file(copy.path, requests)
             converted.remove_stale_files(copy, checkpoint.path)
             _check_free_space(copy.path.parent, _count_bytes(requests))
-            form = "the CPU kernels' layout" if precision == "stored" else precision
+            form = "the CPU kernels' layout" if precision in ("stored", "mixed") else precision
             logger.info("Converting the weights to %s, and saving them in %s.", form, copy.path)
             _write_file(copy, checkpoint.path.resolve(), requests)
             return _map_if_valid(copy.path, requests)

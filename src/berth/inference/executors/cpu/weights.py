@@ -91,9 +91,11 @@ def _plan_matrices(loader: WeightLoader, spec: LinearSpec, precision: str) -> li
 def _choose_method(
     loader: WeightLoader, spec: LinearSpec, module: str, precision: str
 ) -> packing.LinearMethod:
-    if precision != "stored":
+    if precision not in ("stored", "mixed"):
         return packing.choose_converted_method(precision, spec.min_bits)
     scheme = loader.find_scheme(spec, module)
+    if precision == "mixed" and scheme and not scheme.scale_type:  # it is stored as plain floats
+        return packing.choose_converted_method("int8", spec.min_bits)
     # Float32 holds any stored value exactly, and its inputs are not rounded either.
     if scheme is None or scheme.code_type == "float32" or spec.min_bits == 32:
         return packing.LINEAR_METHODS["float32"]
