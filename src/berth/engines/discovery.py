@@ -38,14 +38,22 @@ def discover_machine(
     inventory = discover(listers, environ=environ)
     installs, warnings = [], list(inventory.warnings)
     for name, adapter in ADAPTERS.items():
-        if adapter.finder.is_slow and models is not None:
-            allowed = [(model, config) for model, config in models if config.engine in (None, name)]
-            if all(adapter.unsupported_reason(model, config) for model, config in allowed):
-                continue
+        is_skippable = adapter.finder.is_slow and models is not None
+        if is_skippable and not any(_may_need(name, *model) for model in models or ()):
+            continue
         found, problems = adapter.finder.inspect(programs[name], inventory, environ)
         installs += found
         warnings += problems
     return replace(inventory, warnings=tuple(warnings)), installs
+
+
+def _may_need(name: str, checkpoint: Checkpoint, config: DeploymentConfig) -> bool:
+    """Whether an engine may get the model, or be suggested because the chosen one refuses it."""
+    allowed = [each for each in ADAPTERS if config.engine in (None, each)]
+    usable = [each for each in allowed if not ADAPTERS[each].unsupported_reason(checkpoint, config)]
+    if usable:
+        return name in usable
+    return not ADAPTERS[name].unsupported_reason(checkpoint, replace(config, executor=None))
 
 
 def discover_devices(engine_paths: Sequence[str], environ: Mapping[str, str]) -> Inventory:

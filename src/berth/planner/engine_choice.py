@@ -10,6 +10,7 @@ from berth.engines.base import DeviceBackend, EngineAdapter, EnginePriority, Sup
 from berth.errors import InputError
 from berth.hardware.inventory import VENDOR_BACKENDS, Device, Inventory
 from berth.hardware.selectors import DeviceSelection, select_devices
+from berth.planner.explain.other_engines import suggest_other_engines
 from berth.planner.inputs import Machine, ModelRequest
 from berth.planner.memory_pool import usable_cpu
 
@@ -44,8 +45,8 @@ def list_usable_engines(
         return engines
     shown = [e for e in problems if checkpoint.format in e.capabilities.formats] or problems
     lines = [f"Model {name!r} cannot run on {e.title}, because {problems[e]}." for e in shown]
-    if config.engine:
-        lines.append("Name another checkpoint, or let Berth choose the engine.")
+    with contextlib.suppress(InputError):  # A bad --device must not hide the refusal.
+        lines += suggest_other_engines(checkpoint, config, machine)
     raise InputError("\n".join(lines), code="unsupported_model")
 
 

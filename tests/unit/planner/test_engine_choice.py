@@ -214,6 +214,39 @@ def test_engine_that_cannot_read_the_model_is_refused(refusal, tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("changes", "key", "claim"),
+    [
+        (
+            {"hidden_act": "relu"},
+            "hidden_act",
+            "can run on vLLM, which implements LlamaForCausalLM",
+        ),
+        (
+            {"model_type": "new", "architectures": ["NewForCausalLM"]},
+            "model_type",
+            "may run on vLLM",
+        ),
+        ({"quantization": {"bits": 4}}, "MLX", "may run on vLLM"),
+    ],
+)
+def test_a_refusal_names_the_key_and_the_engine_to_install(plan_here, changes, key, claim):
+    config = SMALL_LLAMA | {"architectures": ["LlamaForCausalLM"]} | changes
+    for options in ({}, {"engine": "builtin"}, {"executor": "torch"}):
+        with pytest.raises(InputError, match=f"(?s){key}.*{claim}.*berth engines install vllm"):
+            plan_here("cuda", config, **options)
+
+
+def test_a_refusal_points_to_an_installed_engine_for_the_format(plan_here, refusal, tmp_path):
+    vllm = FakeEngine(tmp_path / "bin", "vllm", version="0.19.0").program
+    with pytest.raises(InputError, match=r"Use --engine vllm\.$"):
+        plan_here("cuda", SMALL_LLAMA | {"hidden_act": "relu"}, engine="builtin", engine_path=vllm)
+    gguf = write_dense_gguf(tmp_path / "model.gguf", 4, family="olmo")
+    assert str(refusal("H100", gguf, engine="builtin")).splitlines()[1:] == [
+        "It can run on llama.cpp, which implements olmo. Use --engine llamacpp."
+    ]
+
+
 def test_gpu_precision_that_the_gpus_lack_does_not_fall_back_to_the_cpu(refusal):
     error = refusal("2xT4", SMALL_LLAMA, engine="builtin", precision="bfloat16")
     assert error.code == "no_usable_device" and "compute capability" in str(error)

@@ -72,6 +72,14 @@ class EngineAdapter(ABC):
             return f"{_describe_format(shape)}, and {self.title} needs {needed}"
         return None
 
+    def find_known_architecture(self, checkpoint: Checkpoint) -> str | None:
+        """Name the model's architecture, if the engine is known to implement it.
+
+        `unsupported_reason` may pass a model that the engine turns out to lack. So Berth promises
+        that an engine can run a model only if this confirms it.
+        """
+        return None
+
     def supports(
         self,
         checkpoint: Checkpoint,

@@ -18,6 +18,7 @@ from berth.engines.base import (
     Supported,
 )
 from berth.engines.base.errors import COMMON_CAUSES
+from berth.engines.llamacpp.architectures import find_known_architecture
 from berth.engines.llamacpp.command import build_command
 from berth.engines.llamacpp.flags import LlamaCppFlagTable
 from berth.engines.llamacpp.install import LlamaCppFinder
@@ -55,6 +56,7 @@ class LlamaCppAdapter(base.EngineAdapter):
     estimator_class = LlamaCppMemoryEstimator
     translator_class = LlamaCppTranslator
     build_command = staticmethod(build_command)
+    find_known_architecture = staticmethod(find_known_architecture)
 
     def _supports_device(
         self,

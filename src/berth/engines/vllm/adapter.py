@@ -11,6 +11,7 @@ from berth.engines.base.errors import COMMON_CAUSES
 from berth.engines.base.flags import has_command_line_flags
 from berth.engines.base.support import unmet_capability_reason
 from berth.engines.vllm import versions
+from berth.engines.vllm.architectures import find_known_architecture
 from berth.engines.vllm.command import build_command
 from berth.engines.vllm.flags import VllmFlagTable, VllmSettings
 from berth.engines.vllm.install import VllmFinder
@@ -69,6 +70,7 @@ class VllmAdapter(base.EngineAdapter):
     translator_class = VllmTranslator
     failure_causes = _FAILURE_CAUSES
     build_command = staticmethod(build_command)
+    find_known_architecture = staticmethod(find_known_architecture)
 
     def unsupported_reason(self, checkpoint: Checkpoint, config: DeploymentConfig) -> str | None:
         if config.executor and not config.engine:

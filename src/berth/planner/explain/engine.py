@@ -6,7 +6,8 @@ from dataclasses import replace
 from berth.engines.base import EngineAdapter, EnginePriority, Supported, Unsupported
 from berth.hardware.inventory import Device
 from berth.planner.candidates import ModelCandidates
-from berth.planner.explain.unusable import reaches, suggest_missing_engines
+from berth.planner.explain.other_engines import reaches
+from berth.planner.explain.unusable import suggest_missing_engines
 from berth.planner.memory_pool import ReplicaPlacement, usable_cpu
 from berth.planner.plan import Message, describe_backend
 

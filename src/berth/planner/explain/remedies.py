@@ -13,7 +13,7 @@ from berth.hardware.inventory import Device, Links
 from berth.planner.allocation import allocate, find_longest_context
 from berth.planner.candidates import MIN_CONTEXT, ModelCandidates
 from berth.planner.engine_choice import choose_engine_again
-from berth.planner.explain.unusable import reaches
+from berth.planner.explain.other_engines import reaches
 from berth.planner.inputs import Machine, ModelRequest
 from berth.planner.memory_pool import cpu_as_device
 from berth.planner.plan import Message

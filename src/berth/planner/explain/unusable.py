@@ -9,6 +9,7 @@ from berth.engines.base.flags import has_command_line_flags
 from berth.errors import InputError
 from berth.hardware.inventory import Device
 from berth.planner.engine_choice import EngineSupport, check_engines, check_support
+from berth.planner.explain.other_engines import describe_model_support, reaches
 from berth.planner.inputs import Machine, ModelRequest
 from berth.planner.memory_pool import CPU_ID
 from berth.planner.plan import Message, describe_backend, join_names
@@ -52,9 +53,10 @@ def explain_unusable_devices(
     subject = f"Model {request.name!r}"
     if not support.backends:
         lines = [f"{subject} has no device to run on."]
-        for engine, why in engines.items():
-            if why and engine in same_format:
-                lines.append(f"It cannot run on {engine.title}, because {why}.")
+        refusals = {e: why for e, why in engines.items() if why and e in same_format}
+        lines += (f"It cannot run on {e.title}, because {why}." for e, why in refusals.items())
+        if refusals:
+            lines += (describe_model_support(engine, request.checkpoint) for engine in usable)
         lines += (f"It {text}" for text in problems)  # These end with what to install.
         lines += _suggest_installed_engines(request, machine)
         raise InputError("\n".join(lines), code="no_usable_device")
@@ -81,11 +83,6 @@ def suggest_missing_engines(
                 f"With {engine.title} installed, Berth would choose that, because "
                 f"{verdict.reason}. {engine.finder.install_advice(device.backend)}.",
             )
-
-
-def reaches(engine: EngineAdapter, machine: Machine, device: Device) -> bool:
-    """Whether any installation of the engine reaches the device."""
-    return any(i.engine == engine.name and i.backends_for(device) for i in machine.installs)
 
 
 def _suggest_installed_engines(request: ModelRequest, machine: Machine) -> Iterator[str]:
