@@ -24,7 +24,7 @@ from berth.models.layers import (
     NormSpec,
     ParameterSpec,
 )
-from berth.models.moe import SparseMoeBlock, declare_experts, declare_router
+from berth.models.moe import SparseMoeBlock, check_expert_groups, declare_experts, declare_router
 from berth.models.operations import Operations, Tensor
 from berth.models.rope import RopeSpec
 from berth.utils.validation import Json
@@ -71,13 +71,8 @@ class DeepseekV3Config(DecoderConfig):
 
     @model_validator(mode="after")
     def _check_experts(self) -> Self:
-        group_size, remainder = divmod(self.n_routed_experts, self.n_group)
-        if remainder or (self.n_group > 1 and group_size < 2):
-            raise ValueError("n_group should divide n_routed_experts into groups of two or more")
-        if self.topk_group > self.n_group:
-            raise ValueError("topk_group should be at most n_group")
-        if self.num_experts_per_tok > self.topk_group * group_size:
-            raise ValueError("num_experts_per_tok should be at most the experts of the top groups")
+        top_k = self.num_experts_per_tok
+        check_expert_groups(self.n_routed_experts, self.n_group, self.topk_group, top_k)
         return self
 
     @property

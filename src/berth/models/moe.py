@@ -15,6 +15,18 @@ def declare_router(
     return LinearSpec({name: num_experts}, hidden_size, bias=bias, min_bits=32)
 
 
+def check_expert_groups(num_experts: int, num_groups: int, top_k_groups: int, top_k: int) -> None:
+    """Raise ValueError for a grouped router that could not choose, in DeepSeek's config keys."""
+    group_size, remainder = divmod(num_experts, num_groups)
+    if remainder or (num_groups > 1 and group_size < 2):
+        raise ValueError("n_group should divide n_routed_experts into groups of two or more")
+    if top_k_groups > num_groups:
+        raise ValueError("topk_group should be at most n_group")
+    if not 0 < top_k <= top_k_groups * group_size:
+        limit = "n_routed_experts / n_group * topk_group"
+        raise ValueError(f"num_experts_per_tok should be from 1 to {limit}")
+
+
 def declare_experts(
     prefix: str,
     num_experts: int,

@@ -20,7 +20,7 @@ from berth.models.base import Model, build_vocabulary_layers
 from berth.models.decoder import FeedForward, GatedMLP, SelfAttention, TokenMixer
 from berth.models.layers import Activation, LinearSpec, MoESpec, ParameterSpec
 from berth.models.mamba2 import Mamba2Config, Mamba2Mixer, TimeStepLimit
-from berth.models.moe import SparseMoeBlock, declare_experts, declare_router
+from berth.models.moe import SparseMoeBlock, check_expert_groups, declare_experts, declare_router
 from berth.models.operations import Operations, Tensor
 
 _MLP_NAMES = ("up_proj", "down_proj")
@@ -78,18 +78,9 @@ class NemotronHConfig(Mamba2Config):
     def _check_layers(self) -> Self:
         if len(self.pattern) != self.num_hidden_layers:
             raise ValueError("hybrid_override_pattern should have num_hidden_layers characters")
-        if "E" not in self.pattern:
-            return self
-        group_size, remainder = divmod(self.n_routed_experts, self.n_group)
-        if remainder or group_size < 2 or self.topk_group > self.n_group:
-            raise ValueError(
-                "n_group should be at least topk_group, and divide n_routed_experts into groups "
-                "of two or more"
-            )
-        if not 0 < self.num_experts_per_tok <= self.topk_group * group_size:
-            raise ValueError(
-                "num_experts_per_tok should be from 1 to n_routed_experts / n_group * topk_group"
-            )
+        if "E" in self.pattern:
+            top_k = self.num_experts_per_tok
+            check_expert_groups(self.n_routed_experts, self.n_group, self.topk_group, top_k)
         return self
 
     @property

@@ -94,7 +94,10 @@ FORMATS = {
 CASES = [("llama", name) for name in FORMATS]
 CASES += [("phi3", "awq"), ("phi3", "float8-block")]
 CASES += [("qwen3_moe", name) for name in ("gptq", "fp8-block", "mxfp4", "mixed")]
-FAMILY_CASES = [("deepseek_v3", "fp8-block"), ("deepseek_v3", "int4"), ("glm4_moe_lite", "awq")]
+FAMILY_CASES = [(name, "fp8-block") for name in ("qwen3_5_moe", "qwen3_next", "deepseek_v3")]
+FAMILY_CASES += [("glm4_moe_lite", "awq"), ("qwen3_next", "awq"), ("qwen3_5_moe", "gptq")]
+FAMILY_CASES += [("ministral3", "fp8-tensor"), ("mixtral", "gptq"), ("gemma4", "int4")]
+FAMILY_CASES += [("nemotron_h", "float8-channel"), ("granite4", "awq"), ("lfm2_moe", "gptq")]
 
 
 @pytest.fixture(scope="module")

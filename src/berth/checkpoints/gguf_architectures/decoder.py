@@ -1,10 +1,15 @@
 """What the GGUF architectures of decoder-only families share."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
 
 from berth.checkpoints.gguf_translation import GgufArchitecture, GgufContents
 from berth.utils.validation import Json
+
+SIGMOID_GATING = 2  # a value of `expert_gating_func`
+# GGUF's name for each of an MLP's projections, and transformers' usual one.
+MLP_PARTS = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 
 
 class Decoder(GgufArchitecture):
@@ -15,12 +20,14 @@ class Decoder(GgufArchitecture):
         interleaves_qk: The converter reorders the rows of each query and key head.
         norms: transformers' name for each of a layer's norms, and GGUF's.
         has_qk_norm: Each query and key head has an RMSNorm.
+        has_mtp_blocks: The last blocks may be for multi-token prediction, and are not loaded.
     """
 
     model_type: ClassVar[str]
     interleaves_qk = False
     norms: ClassVar = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
     has_qk_norm = False
+    has_mtp_blocks = False
 
     def __init__(self, contents: GgufContents) -> None:
         super().__init__(contents)
@@ -41,7 +48,13 @@ class Decoder(GgufArchitecture):
         self.has_mlp_bias = False
 
     def read_num_layers(self) -> int:
-        return self.contents.take_int("block_count")
+        num_blocks = self.contents.take_int("block_count")
+        num_mtp = self.contents.take_int("nextn_predict_layers", 0) if self.has_mtp_blocks else 0
+        if num_mtp >= num_blocks:
+            self.contents.refuse("nextn_predict_layers")
+        for index in range(num_blocks - num_mtp, num_blocks):
+            self.contents.skip_tensors(f"blk.{index}.")
+        return num_blocks - num_mtp
 
     def read_mlp_width(self) -> int:
         return self.contents.take_int("feed_forward_length")
@@ -149,16 +162,29 @@ class Decoder(GgufArchitecture):
                 self.tensors[name] = replace(self.tensors[name], interleaved_head_size=head_size)
 
     def map_mlp(self, mlp: str, block: str) -> None:
-        up = (self.mlp_width, self.hidden_size)
-        for part, shape in (("gate", up), ("up", up), ("down", up[::-1])):
-            module, name = f"{mlp}.{part}_proj", f"{block}.ffn_{part}"
-            self.map_module(module, name, *shape, bias=self.has_mlp_bias)
+        self.map_projections(mlp, f"{block}.ffn_{{}}", self.mlp_width, bias=self.has_mlp_bias)
+
+    def map_projections(
+        self,
+        mlp: str,
+        pattern: str,
+        *sizes: int,
+        parts: Mapping[str, str] = MLP_PARTS,
+        bias: bool = False,
+    ) -> None:
+        """Map an MLP, whose GGUF names are `pattern` with a key of `parts` in place of `{}`.
+
+        `sizes` is the MLP's width, after the number of experts if they are stacked.
+        """
+        *stack, width = sizes
+        for part, module in parts.items():
+            shape = (self.hidden_size, width) if part == "down" else (width, self.hidden_size)
+            self.map_module(f"{mlp}.{module}", pattern.format(part), *stack, *shape, bias=bias)
 
     def map_experts(self, experts: str, block: str, count: int, width: int) -> None:
         """Map gated experts without biases. The file may have fused their gate and up matrices."""
-        size = self.hidden_size
-        shapes = {"gate": (width, size), "up": (width, size)}
-        if self.contents.has_tensor(f"{block}.ffn_gate_up_exps.weight"):
-            shapes = {"gate_up": (2 * width, size)}
-        for part, shape in (*shapes.items(), ("down", (size, width))):
-            self.map_module(f"{experts}.*.{part}_proj", f"{block}.ffn_{part}_exps", count, *shape)
+        parts, fused = MLP_PARTS, f"{block}.ffn_gate_up_exps"
+        if self.contents.has_tensor(f"{fused}.weight"):
+            self.map_module(f"{experts}.*.gate_up_proj", fused, count, 2 * width, self.hidden_size)
+            parts = {"down": "down_proj"}
+        self.map_projections(f"{experts}.*", f"{block}.ffn_{{}}_exps", count, width, parts=parts)

@@ -1,10 +1,8 @@
 """DeepSeek-V3, Kimi K2 and GLM-4.7-Flash, which share DeepSeek-V2's architecture name."""
 
-from berth.checkpoints.gguf_architectures.decoder import Decoder
+from berth.checkpoints.gguf_architectures.decoder import SIGMOID_GATING, Decoder
 from berth.checkpoints.gguf_translation import GgufContents
 from berth.utils.validation import Json
-
-_SIGMOID = 2  # a value of `expert_gating_func`
 
 
 class Deepseek2(Decoder):
@@ -15,6 +13,7 @@ class Deepseek2(Decoder):
     """
 
     model_type = "deepseek_v3"
+    has_mtp_blocks = True
 
     def __init__(self, contents: GgufContents) -> None:
         self.latent_size = contents.take_int("attention.kv_lora_rank")
@@ -31,14 +30,6 @@ class Deepseek2(Decoder):
         self.num_shared_experts = contents.take_int("expert_shared_count", 0)
         self.expert_width = contents.take_int("expert_feed_forward_length")
 
-    def read_num_layers(self) -> int:
-        """Leave out the last layers, which are for multi-token prediction."""
-        num_stored = super().read_num_layers()
-        num_layers = num_stored - self.contents.take_int("nextn_predict_layers", 0)
-        for index in range(num_layers, num_stored):
-            self.contents.skip_tensors(f"blk.{index}.")
-        return num_layers
-
     def read_value_size(self) -> int:
         return self.latent_size if self.is_split else self.value_size
 
@@ -52,7 +43,8 @@ class Deepseek2(Decoder):
         contents.take("leading_dense_block_count")
         # GLM's files name no gating function. Only models with a sigmoid have a selection bias.
         has_bias = any(contents.has_tensor(f"{block}.exp_probs_b.bias") for block in blocks)
-        if contents.take("expert_gating_func", _SIGMOID if has_bias else None) != _SIGMOID:
+        gating = contents.take("expert_gating_func", SIGMOID_GATING if has_bias else None)
+        if gating != SIGMOID_GATING:
             contents.refuse("expert_gating_func")
         num_groups = contents.take_int("expert_group_count", 0) or 1
         return super().read_config() | {
@@ -110,7 +102,5 @@ class Deepseek2(Decoder):
         self.tensors[f"{mlp}.gate.e_score_correction_bias"] = bias
         self.map_experts(f"{mlp}.experts", block, count, width)
         if self.num_shared_experts:
-            up = (width * self.num_shared_experts, size)
-            for part, shape in (("gate", up), ("up", up), ("down", up[::-1])):
-                module = f"{mlp}.shared_experts.{part}_proj"
-                self.map_module(module, f"{block}.ffn_{part}_shexp", *shape)
+            shared_width = width * self.num_shared_experts
+            self.map_projections(f"{mlp}.shared_experts", f"{block}.ffn_{{}}_shexp", shared_width)

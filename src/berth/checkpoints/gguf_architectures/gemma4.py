@@ -131,9 +131,7 @@ class Gemma4(Decoder):
             self.map_qkv(block, sizes, hidden_size, bias=False)
 
     def map_mlp(self, mlp: str, block: str) -> None:
-        up = (self.mlp_widths[_read_index(block)], self.hidden_size)
-        for part, shape in (("gate", up), ("up", up), ("down", up[::-1])):
-            self.map_module(f"{mlp}.{part}_proj", f"{block}.ffn_{part}", *shape)
+        self.map_projections(mlp, f"{block}.ffn_{{}}", self.mlp_widths[_read_index(block)])
 
     def _map_moe(self, layer: str, block: str) -> None:
         hidden_size, count, take = self.hidden_size, self.num_experts, self.contents.take_tensor

@@ -43,8 +43,7 @@ class GptOss(Decoder):
         self.tensors[f"{attention}.sinks"] = sinks
 
     def map_mlp(self, mlp: str, block: str) -> None:
-        count, up = self.num_experts, (self.mlp_width, self.hidden_size)
-        self.map_module(f"{mlp}.router", f"{block}.ffn_gate_inp", count, up[1], bias=True)
-        for part, shape in (("gate", up), ("up", up), ("down", up[::-1])):
-            module, name = f"{mlp}.experts.*.{part}_proj", f"{block}.ffn_{part}_exps"
-            self.map_module(module, name, count, *shape, bias=True)
+        count, width = self.num_experts, self.mlp_width
+        router = f"{block}.ffn_gate_inp"
+        self.map_module(f"{mlp}.router", router, count, self.hidden_size, bias=True)
+        self.map_projections(f"{mlp}.experts.*", f"{block}.ffn_{{}}_exps", count, width, bias=True)

@@ -1,5 +1,6 @@
 """Granite's dense models, mixtures of experts and hybrids."""
 
+from berth.checkpoints.gguf_architectures.decoder import MLP_PARTS
 from berth.checkpoints.gguf_architectures.mamba2 import Mamba2Hybrid
 from berth.checkpoints.gguf_translation import GgufContents
 from berth.utils.validation import Json
@@ -62,10 +63,6 @@ class Granite(Mamba2Hybrid):
             self.map_module(f"{moe}.router.layer", f"{block}.ffn_gate_inp", count, self.hidden_size)
             self.map_experts(f"{moe}.experts", block, count, self.mlp_width)
         if self.shared_width:
-            self.map_shared_mlp(f"{layer}.shared_mlp", block)
-
-    def map_shared_mlp(self, mlp: str, block: str) -> None:
-        suffix, up = "_shexp" if self.num_experts else "", (self.shared_width, self.hidden_size)
-        self.map_module(f"{mlp}.gate_proj", f"{block}.ffn_gate{suffix}", *up)
-        self.map_module(f"{mlp}.up_proj", f"{block}.ffn_up{suffix}", *up)
-        self.map_module(f"{mlp}.output_linear", f"{block}.ffn_down{suffix}", *up[::-1])
+            pattern = f"{block}.ffn_{{}}_shexp" if self.num_experts else f"{block}.ffn_{{}}"
+            parts = MLP_PARTS | {"down": "output_linear"}
+            self.map_projections(f"{layer}.shared_mlp", pattern, self.shared_width, parts=parts)

@@ -2,12 +2,11 @@
 
 from typing import ClassVar
 
-from berth.checkpoints.gguf_architectures.decoder import Decoder
+from berth.checkpoints.gguf_architectures.decoder import SIGMOID_GATING, Decoder
 from berth.checkpoints.gguf_translation import GgufContents
 from berth.utils.validation import Json
 
-_MLP_PARTS = {"w1": "gate", "w3": "up", "w2": "down"}
-_SIGMOID = 2  # This is its number in `expert_gating_func`.
+_MLP_PARTS = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 class Lfm2(Decoder):
@@ -66,9 +65,7 @@ class Lfm2(Decoder):
         self.map_module(f"{module}.out_proj", f"{name}.out_proj", size, size)
 
     def map_feed_forward(self, module: str, index: int) -> None:
-        up = (self.mlp_width, self.hidden_size)
-        for (part, name), shape in zip(_MLP_PARTS.items(), (up, up, up[::-1]), strict=True):
-            self.map_module(f"{module}.{part}", f"blk.{index}.ffn_{name}", *shape)
+        self.map_projections(module, f"blk.{index}.ffn_{{}}", self.mlp_width, parts=_MLP_PARTS)
 
 
 class Lfm2Moe(Lfm2):
@@ -81,7 +78,7 @@ class Lfm2Moe(Lfm2):
         self.num_dense_layers = contents.take_int("leading_dense_block_count", 0)
         self.num_experts = contents.take_int("expert_count")
         self.expert_width = contents.take_int("expert_feed_forward_length")
-        contents.expect("expert_gating_func", _SIGMOID)
+        contents.expect("expert_gating_func", SIGMOID_GATING)
 
     def read_config(self) -> Json:
         return super().read_config() | {
@@ -95,9 +92,9 @@ class Lfm2Moe(Lfm2):
         if index < self.num_dense_layers:
             super().map_feed_forward(module, index)
             return
-        block, count, up = f"blk.{index}", self.num_experts, (self.expert_width, self.hidden_size)
+        block, count = f"blk.{index}", self.num_experts
         self.map_module(f"{module}.gate", f"{block}.ffn_gate_inp", count, self.hidden_size)
         bias = self.contents.take_tensor(f"{block}.exp_probs_b.bias", count)
         self.tensors[f"{module}.expert_bias"] = bias
-        for (part, name), shape in zip(_MLP_PARTS.items(), (up, up, up[::-1]), strict=True):
-            self.map_module(f"{module}.experts.*.{part}", f"{block}.ffn_{name}_exps", count, *shape)
+        experts, pattern = f"{module}.experts.*", f"{block}.ffn_{{}}_exps"
+        self.map_projections(experts, pattern, count, self.expert_width, parts=_MLP_PARTS)

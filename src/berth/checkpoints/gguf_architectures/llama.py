@@ -39,11 +39,9 @@ class Mixtral(Decoder):
         if not self.contents.has_tensor(f"{block}.ffn_down.0.weight"):
             self.map_experts(f"{mlp}.experts", block, self.num_experts, self.mlp_width)
             return
-        up = (self.mlp_width, self.hidden_size)
         for index in range(self.num_experts):
-            for part, shape in (("gate", up), ("up", up), ("down", up[::-1])):
-                module, name = f"{mlp}.experts.{index}.{part}_proj", f"{block}.ffn_{part}.{index}"
-                self.map_module(module, name, *shape)
+            pattern = f"{block}.ffn_{{}}.{index}"
+            self.map_projections(f"{mlp}.experts.{index}", pattern, self.mlp_width)
 
 
 def define_llama(contents: GgufContents) -> Decoder:

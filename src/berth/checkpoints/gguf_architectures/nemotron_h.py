@@ -9,6 +9,7 @@ class NemotronH(Mamba2Hybrid):
     """A layer has an MLP or experts if it has a width, or else attention, or else Mamba-2."""
 
     model_type = "nemotron_h"
+    has_mtp_blocks = True
 
     def __init__(self, contents: GgufContents) -> None:
         super().__init__(contents)
@@ -23,14 +24,6 @@ class NemotronH(Mamba2Hybrid):
             feed_forward if has_mlp else "*" if has_attention else "M"
             for has_mlp, has_attention in zip(self.has_mlp, self.has_attention, strict=True)
         )
-
-    def read_num_layers(self) -> int:
-        """Leave out the last layers, if they are for multi-token prediction."""
-        num_stored = super().read_num_layers()
-        num_layers = num_stored - self.contents.take_int("nextn_predict_layers", 0)
-        for index in range(num_layers, num_stored):
-            self.contents.skip_tensors(f"blk.{index}.")
-        return num_layers
 
     def read_mlp_width(self) -> int:
         width, self.has_mlp = self.contents.take_per_layer("feed_forward_length", self.num_layers)

@@ -21,6 +21,7 @@ class Qwen35(Qwen3):
         "input_layernorm": "attn_norm",
         "post_attention_layernorm": "post_attention_norm",
     }
+    has_mtp_blocks = True
     tiles_value_heads = True
 
     def __init__(self, contents: GgufContents) -> None:
@@ -36,10 +37,6 @@ class Qwen35(Qwen3):
         self.qkv_size = 2 * self.num_key_heads * self.key_head_size + self.value_size
         self.kernel_size = contents.take_int("ssm.conv_kernel")
         self.is_recurrent = self.read_recurrent_layers()
-
-    def read_num_layers(self) -> int:
-        """Count the blocks, without the last ones that are for multi-token prediction."""
-        return super().read_num_layers() - self.contents.take_int("nextn_predict_layers", 0)
 
     def read_recurrent_layers(self) -> dict[str, bool]:
         """Say of each block, by its name, whether it has Gated DeltaNet in place of attention."""
@@ -78,8 +75,6 @@ class Qwen35(Qwen3):
 
     def map_tensors(self) -> None:
         super().map_tensors()
-        for index in range(self.num_layers, self.num_blocks):
-            self.contents.skip_tensors(f"blk.{index}.")
         for name, source in self.tensors.items():
             if name.endswith("norm.weight") and ".linear_attn." not in name:
                 self.tensors[name] = replace(source, added=1)
@@ -140,13 +135,11 @@ class Qwen35Moe(Qwen35, Qwen3Moe):
         super().map_mlp(mlp, block)
         if not self.has_experts(block):
             return
-        size, up = self.hidden_size, (self.shared_width, self.hidden_size)
-        for part, shape in (("gate", up), ("up", up), ("down", up[::-1])):
-            self.map_module(f"{mlp}.shared_expert.{part}_proj", f"{block}.ffn_{part}_shexp", *shape)
+        self.map_projections(f"{mlp}.shared_expert", f"{block}.ffn_{{}}_shexp", self.shared_width)
         # The converter writes a matrix of one row, and llama-quantize makes that a vector.
         name = f"{block}.ffn_gate_inp_shexp"
         num_axes = len(self.contents.take_tensor(f"{name}.weight").shape)
-        self.map_module(f"{mlp}.shared_expert_gate", name, *(1, size)[-num_axes:])
+        self.map_module(f"{mlp}.shared_expert_gate", name, *(1, self.hidden_size)[-num_axes:])
 
 
 class Qwen3Next(Qwen35Moe):
