@@ -29,7 +29,7 @@ class ModelSizes:
         num_vocabulary_parameters: Those of the token embeddings and the LM head.
         matrices: The specs of the matrices, with only one of a tied pair.
         kv_caches: The spec of each layer that has a paged KV cache.
-        num_state_values: The values in all layers' recurrent states, for one sequence.
+        states: The spec of each layer that has a recurrent state.
         max_activation_width: The widest input of a linear layer outside the encoder.
         activation_widths: The distinct widths of those layers' inputs and outputs, except logits.
         max_expert_width: The most values that one token's experts produce in one product.
@@ -41,7 +41,7 @@ class ModelSizes:
     num_vocabulary_parameters: int = 0
     matrices: list[LinearSpec] = field(default_factory=list)
     kv_caches: tuple[AttentionSpec, ...] = ()
-    num_state_values: int = 0
+    states: tuple[RecurrentSpec, ...] = ()
     hidden_size: int = 0
     max_activation_width: int = 0
     activation_widths: set[int] = field(default_factory=set)
@@ -103,7 +103,7 @@ def compute_model_sizes(model: Model) -> ModelSizes:
     sizes = ModelSizes(encoder_positions=tracer.encoder_positions)
     for spec in tracer.specs:
         if isinstance(spec, RecurrentSpec):
-            sizes.num_state_values += math.prod(spec.state_shape)
+            sizes.states += (spec,)
         match spec:
             case LinearSpec():
                 _count_weights(sizes, spec)

@@ -4,6 +4,7 @@ Every pool starts at the least that the requested contexts need. Spare memory is
 equal bytes, and a pool stops growing when more would be of no use.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from berth.config.settings import DeploymentConfig
 from berth.engines.base import CachePool, CapacityRequest, find_largest
 from berth.engines.base.memory import DEFAULT_HOST_KV_TOKENS
 from berth.models.layers import AttentionSpec
+from berth.models.recurrent import CausalConvSpec, RecurrentSpec
 from berth.models.tracing import ModelSizes
 from berth.protocol import engine_limits
 from berth.protocol.engine_limits import BLOCK_SIZE, MAX_NUM_SEQS
@@ -54,6 +56,12 @@ def count_cache_values(spec: AttentionSpec, head_padding: int) -> int:
     return num_vectors * spec.num_kv_heads * round_up(spec.head_size, head_padding)
 
 
+def _count_state_values(spec: RecurrentSpec, head_padding: int) -> int:
+    *others, last = spec.state_shape
+    padding = 1 if isinstance(spec, CausalConvSpec) else head_padding
+    return max(1, math.prod(others) * round_up(last, padding))
+
+
 @dataclass
 class PoolSizer:
     """Sizes and describes the pools of one replica, for one request."""
@@ -67,7 +75,8 @@ class PoolSizer:
 
     def __post_init__(self) -> None:
         self._context = round_up(self.request.context, BLOCK_SIZE)
-        self._slot_bytes = self.model.num_state_values * _STATE_VALUE_BYTES
+        state_values = sum(_count_state_values(s, self.head_padding) for s in self.model.states)
+        self._slot_bytes = state_values * _STATE_VALUE_BYTES
         self._window = max((spec.sliding_window or 0 for spec in self.model.kv_caches), default=0)
         self._token_bytes = dict.fromkeys(("full_attention", "latent", "sliding_window"), 0)
         for spec in self.model.kv_caches:

@@ -16,6 +16,7 @@ NOTABLE_GROWTH = 1.1
 _FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 # The bytes of one weight with its share of a scale, and the multiple that a row is padded to.
 _INTEGER_FORMATS = {"int8": (1 + 2 / 64, 64), "int4": (1 / 2 + 2 / 32, 32)}
+_FLOAT32_FORMAT = (4, 64)
 _PANEL_WIDTH = 32  # The CPU kernels pad a matrix's outputs to a multiple of this.
 # A Q4_K_M file mixes several types, which average out below Q5_0 in all but the smallest models.
 _COMMON_GGUFS = {"Q8_0": GGML_SCHEMES["Q8_0"], "Q4_K_M": GGML_SCHEMES["Q5_0"]}
@@ -71,12 +72,14 @@ def count_weights_bytes(checkpoint: Checkpoint, precision: str) -> int:
     own = _INTEGER_FORMATS.get(precision) or _average_stored_format(
         checkpoint, num_float32, quantizes_floats=precision == "mixed"
     )
-    total_bytes = 4.0 * num_float32
-    for spec in (each for each in sizes.matrices if each.min_bits < 32):
-        is_raised = precision == "int4" and spec.min_bits > 4
-        weight_bytes, group_size = _INTEGER_FORMATS["int8"] if is_raised else own
-        if precision not in _INTEGER_FORMATS and _is_transposed_from_codes(checkpoint, spec):
-            weight_bytes = 4
+    total_bytes = 4.0 * (sizes.num_parameters - sum(spec.num_weights for spec in sizes.matrices))
+    for spec in sizes.matrices:
+        weight_bytes, group_size = own
+        is_stored = precision not in _INTEGER_FORMATS
+        if spec.min_bits == 32 or (is_stored and _is_transposed_from_codes(checkpoint, spec)):
+            weight_bytes, group_size = _FLOAT32_FORMAT
+        elif precision == "int4" and spec.min_bits > 4:
+            weight_bytes, group_size = _INTEGER_FORMATS["int8"]
         num_parts = spec.out_features // spec.output_width  # A gate is packed by itself.
         num_rows = spec.num_experts * num_parts * round_up(spec.output_width, _PANEL_WIDTH)
         total_bytes += num_rows * round_up(spec.in_features, group_size) * weight_bytes
