@@ -54,6 +54,8 @@ SHAPES = [
             None,
             _sizes(3072, 8192, 4, 32, 32, 49152) | {"original_max_position_embeddings": 32768},
         ),
+        ("SmolLM3-3B", "smollm3", "llama-bpe", _sizes(2048, 11008, 4, 16, 4, 128256) | _TIED),
+        ("Qwen2.5-3B", "qwen2", "qwen2", _sizes(2048, 11008, 4, 16, 2, 151936) | _TIED),
         ("Qwen3-4B", "qwen3", "qwen2", _sizes(2560, 9728, 4, 32, 8, 151936) | _TIED),
         (
             "Qwen3-30B-A3B",

@@ -57,6 +57,7 @@ def test_a_model_with_only_windows_counts_its_contexts_by_them(replica):
     found = replica(LAPTOP, mistral | {"sliding_window": 4096}, concurrency=20)
     assert "full_attention" not in found and found["full_contexts"] == 20
     assert 20 * 4096 < found["sliding_window"] < 21 * 4096
+    assert replica(LAPTOP, mistral, kv_tokens=300000)["sliding_window"] == 300000
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,11 @@ def test_saved_states_are_not_ignored_in_silence(plan, refusal):
     assert refusal("H100", QWEN3_5_9B, saved_states=4).code == "unsupported_option"
     (model,) = plan(LAPTOP, SMALL_LLAMA, saved_states=4).models
     assert any("--saved-states does not apply" in reason for reason in model.reasons)
+
+
+def test_a_hybrid_leaves_room_for_a_second_model_at_any_concurrency(plan):
+    hybrid, _ = plan(LAPTOP, QWEN3_5_9B, SMALL_LLAMA, context=1024, concurrency=32).models
+    assert hybrid.replicas[0].max_num_seqs == 32
 
 
 def test_whisper_has_a_pool_for_cross_attention(replica):

@@ -16,15 +16,14 @@ from berth.models.layers import AttentionSpec
 from berth.models.recurrent import CausalConvSpec, RecurrentSpec
 from berth.models.tracing import ModelSizes
 from berth.protocol import engine_limits
-from berth.protocol.engine_limits import BLOCK_SIZE, MAX_NUM_SEQS
+from berth.protocol.engine_limits import BLOCK_SIZE, MAX_NUM_SEQS, NUM_SAVED_STATES_PER_CONVERSATION
 from berth.utils.units import GIB, format_file_size, pluralize, round_up
 
 # The share of the remaining memory that a cache may take. A host's is also for other programs.
 HOST_SHARE, GPU_SHARE = 0.5, 0.9
 _STATE_VALUE_BYTES = 4  # Recurrent states are float32 in every precision.
-# Before any memory is spare, a cache gets these, for a few clients and their conversations. A
-# context is shortened for them only as far as they take half as much as its KV cache.
-_RESERVED_SEQS, _RESERVED_CONVERSATIONS = 16, 2
+# The running sequences and saved states that a model gets before any memory counts as spare.
+_RESERVED_SEQS, _RESERVED_STATES = 16, 2 * NUM_SAVED_STATES_PER_CONVERSATION
 # In host memory, each of the two stops growing at this many slots or bytes, whichever is more.
 _HOST_SLOTS, _HOST_SLOTS_BYTES = 32, GIB // 2
 
@@ -88,34 +87,8 @@ class PoolSizer:
 
     def choose_sizes(self, room_bytes: int, *, is_host: bool) -> PoolSizes:
         """Size the pools for the memory that the weights and overhead leave. They may exceed it."""
-        config, sizes = self.config, self._find_least_sizes()
-        reserve_limit = room_bytes
-        if not (config.context or config.own_context or config.kv_tokens):
-            reserve_limit = self.count_bytes(sizes) + sizes.kv_tokens * self._full_bytes // 2
-        num_conversations = max(_RESERVED_CONVERSATIONS, self.request.contexts)
-        num_saved = num_conversations * engine_limits.NUM_SAVED_STATES_PER_CONVERSATION
-        cheap_tokens = sizes.kv_tokens * self._full_bytes // 8 // max(1, self._window_bytes)
-        window_tokens = max(
-            self._count_window_tokens(2 * self.request.contexts),  # Each has one to resume from.
-            min(cheap_tokens, self._count_window_tokens(_RESERVED_SEQS + num_saved)),
-        )
-        reserved = PoolSizes(sizes.kv_tokens, window_tokens, _RESERVED_SEQS, num_saved)
-        sizes = self._grow(sizes, reserved, reserve_limit)
-        if not self.request.fill:
-            return sizes
-
-        max_tokens, num_slots = MAX_NUM_SEQS * self._context, MAX_NUM_SEQS
-        limit_bytes = int(GPU_SHARE * room_bytes)
-        if is_host:  # A long context takes more than the share, and must not starve the others.
-            num_slots = max(_HOST_SLOTS, _HOST_SLOTS_BYTES // max(1, self._slot_bytes))
-            share_tokens = int(HOST_SHARE * room_bytes) // max(1, self._full_bytes)
-            max_tokens = min(DEFAULT_HOST_KV_TOKENS, share_tokens) // BLOCK_SIZE * BLOCK_SIZE
-            used_bytes = self.count_bytes(sizes)
-            limit_bytes = used_bytes + int(HOST_SHARE * (room_bytes - used_bytes))
-        num_slots = min(num_slots, MAX_NUM_SEQS)
-        kv_tokens = sizes.kv_tokens if config.kv_tokens else max_tokens
-        most = PoolSizes(kv_tokens, max_tokens, num_slots, num_slots)
-        return self._grow(sizes, most, limit_bytes)
+        sizes = self._add_reserve(self._find_least_sizes(), room_bytes)
+        return self._fill(sizes, room_bytes, is_host=is_host) if self.request.fill else sizes
 
     def count_bytes(self, sizes: PoolSizes) -> int:
         kv_bytes = sizes.kv_tokens * self._full_bytes + sizes.window_tokens * self._window_bytes
@@ -174,8 +147,8 @@ class PoolSizer:
             f"and each beam counts as one.{more}"
         )
         yield (
-            "A cached prefix can be reused only where its state was saved. There is room for "
-            f"{pluralize(sizes.num_saved, 'saved state')}, and --saved-states sets that number."
+            "A cached prefix can be reused only where its state was saved. Slots that no sequence "
+            f"is using hold such states, as do {sizes.num_saved:,} more, which --saved-states sets."
         )
 
     def _find_least_sizes(self) -> PoolSizes:
@@ -183,10 +156,45 @@ class PoolSizer:
         kv_tokens = round_up(config.kv_tokens or contexts * self._context, BLOCK_SIZE)
         num_seqs = max(contexts, config.num_beams)
         window_tokens = min(kv_tokens, self._count_window_tokens(num_seqs)) if self._window else 0
+        if config.kv_tokens and not self._full_bytes:  # The option then has no other pool to size.
+            window_tokens = kv_tokens
         if not self._slot_bytes:
             return PoolSizes(kv_tokens, window_tokens, MAX_NUM_SEQS, 0)
         num_running = min(num_seqs, MAX_NUM_SEQS)
         return PoolSizes(kv_tokens, window_tokens, num_running, config.saved_states or 0)
+
+    def _add_reserve(self, least: PoolSizes, room_bytes: int) -> PoolSizes:
+        """Make room for a few clients. That may shorten a context, but never one that was given."""
+        config, kv_bytes = self.config, least.kv_tokens * self._full_bytes
+        is_given = config.context or config.own_context or config.kv_tokens
+        limit_bytes = room_bytes if is_given else self.count_bytes(least) + kv_bytes // 2
+        cheap_tokens = kv_bytes // 8 // max(1, self._window_bytes)
+        window_tokens = max(
+            self._count_window_tokens(2 * self.request.contexts),  # Each has one to resume from.
+            min(cheap_tokens, self._count_window_tokens(_RESERVED_SEQS + _RESERVED_STATES)),
+        )
+        most = PoolSizes(least.kv_tokens, window_tokens, _RESERVED_SEQS, _RESERVED_STATES)
+        return self._grow(least, most, limit_bytes)
+
+    def _fill(self, sizes: PoolSizes, room_bytes: int, *, is_host: bool) -> PoolSizes:
+        max_tokens, num_running, num_saved = (
+            MAX_NUM_SEQS * self._context,
+            MAX_NUM_SEQS,
+            MAX_NUM_SEQS,
+        )
+        limit_bytes = int(GPU_SHARE * room_bytes)
+        if is_host:
+            share_tokens = int(HOST_SHARE * room_bytes) // max(1, self._full_bytes)
+            max_tokens = min(DEFAULT_HOST_KV_TOKENS, share_tokens)
+            num_slots = max(_HOST_SLOTS, _HOST_SLOTS_BYTES // max(1, self._slot_bytes))
+            num_running = min(num_slots, MAX_NUM_SEQS)
+            num_saved = max(num_running, self.request.contexts * NUM_SAVED_STATES_PER_CONVERSATION)
+            # A long context takes more than the share, and must not starve the other pools.
+            used_bytes = self.count_bytes(sizes)
+            limit_bytes = used_bytes + int(HOST_SHARE * (room_bytes - used_bytes))
+        max_tokens = sizes.kv_tokens if self.config.kv_tokens else max_tokens
+        most = PoolSizes(max_tokens, max_tokens, num_running, num_saved)
+        return self._grow(sizes, most, limit_bytes)
 
     def _count_window_tokens(self, num_seqs: int) -> int:
         limits = (self._window, self._context, self.batch_tokens)
