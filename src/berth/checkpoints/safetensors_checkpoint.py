@@ -90,6 +90,9 @@ class SafetensorsCheckpoint(Checkpoint):
         else:
             shape, warnings = shape_from_config(config, config_path)
             tensors = _read_headers(folder, repository, warnings)
+            if _is_tied_by_outer_config(config, tensors):
+                config["text_config"]["tie_word_embeddings"] = True
+                shape = replace(shape, tied_embeddings=True)
             shape = replace(refine_shape(shape, tensors), is_embedding=has_modules)
             shape_source += " and the safetensors headers" if tensors else " alone"
             if repository:
@@ -237,6 +240,12 @@ class SafetensorsCheckpoint(Checkpoint):
     def _mismatch(self, problem: str) -> InputError:
         fix = "Check that its weights and config.json belong to the same model"
         return InputError(f"{self.path} {problem}. {fix}.", code="tensor_mismatch")
+
+
+def _is_tied_by_outer_config(config: Json, tensors: dict[str, shards.TensorEntry]) -> bool:
+    """transformers saves no LM head if a multimodal config ties it, whatever `text_config` says."""
+    is_tied = config.get("tie_word_embeddings") and isinstance(config.get("text_config"), dict)
+    return bool(is_tied and tensors) and not any("lm_head." in name for name in tensors)
 
 
 def _drop_encoders(tensors: dict[str, shards.TensorEntry]) -> dict[str, shards.TensorEntry]:

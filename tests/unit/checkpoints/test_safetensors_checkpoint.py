@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from berth.checkpoints.store import ModelStore, open_checkpoint
 from berth.checkpoints.templates import ChatTemplates
+from berth.models.registry import build_model_definition
 from tests.support.errors import raises_code
 from tests.support.shapes import LLAMA_8B, write_config
 
@@ -196,3 +197,14 @@ def test_a_processors_template_is_used_if_the_tokenizer_has_none(model_dir, file
     assert open_checkpoint(model_dir).chat_templates.default == "é"
     write_json(model_dir / "tokenizer_config.json", {"chat_template": None})
     assert open_checkpoint(model_dir).chat_templates == ChatTemplates("a", "a", file)
+
+
+@pytest.mark.parametrize(("head", "is_tied"), [("lm_head", False), ("model.norm", True)])
+def test_an_outer_config_ties_an_lm_head_that_was_not_saved(tmp_path, head, is_tied):
+    text_config = CONFIG | {"model_type": "mistral", "tie_word_embeddings": False}
+    config = {"model_type": "mistral3", "tie_word_embeddings": True, "text_config": text_config}
+    tensors = {f"language_model.{head}.weight": MLP}
+    save_file(tensors, write_config(tmp_path, config) / "model.safetensors")
+    checkpoint = open_checkpoint(tmp_path)
+    assert checkpoint.shape.tied_embeddings == is_tied
+    assert build_model_definition(checkpoint).config.tie_word_embeddings == is_tied
