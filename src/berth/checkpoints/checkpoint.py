@@ -134,7 +134,8 @@ class Checkpoint(ABC):
     def parse_config(self, schema: type[Schema]) -> Schema:
         """Validate `model_config`. An error names the file."""
         path = self.path / CONFIG_FILE if self.format == "safetensors" else self.path
-        return validate_file(schema, self.model_config, path)
+        config = self.model_config
+        return validate_file(schema, config, path, section=config.get("text_config"))
 
     def verify(self) -> None:
         """Raise InputError if the checkpoint cannot be served. Nothing is downloaded."""

@@ -79,11 +79,16 @@ def read_json(path: Path, *, optional: bool = False) -> Json:
     return content
 
 
-def validate_file(schema: type[Schema], content: object, path: Path) -> Schema:
-    """Validate `content`, which was read from `path`. An error names the file and the field."""
+def validate_file(
+    schema: type[Schema], content: object, path: Path, *, section: object = None
+) -> Schema:
+    """Validate `content`, which was read from `path`. An error names the file and the field.
+
+    `section` is a nested part of `content`, if the schema takes its fields from there.
+    """
     try:
         return schema.model_validate(content)
     except ValidationError as error:
-        field, problem = describe_error(error, content)
+        field, problem = describe_error(error, section or content)
         location = f"{path}: {field}" if field else path
         raise InputError(f"{location}: {problem}.", code="file_invalid") from error

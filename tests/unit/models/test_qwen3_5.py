@@ -46,6 +46,8 @@ def open_gguf(tmp_path):
 )
 def test_a_setting_that_is_not_implemented_is_named(make_checkpoint, model_type, key, value):
     assert key in unsupported_reason(make_checkpoint(model_type, **{key: value}))
+    text = SHAPE | {"model_type": model_type, key: value}
+    assert key in unsupported_reason(make_checkpoint(model_type, text_config=text))
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(True, False), (False, True), (False, False)])
