@@ -18,6 +18,7 @@ class BertConfig(BertDimensions, ModelConfig):
     layer_norm_eps: PositiveFloat = 1e-12
     hidden_act: str = "gelu"
     position_embedding_type: str = "absolute"
+    is_decoder: bool = False
     architectures: tuple[str, ...] = ()
 
     def unsupported_reason(self) -> str | None:
@@ -30,6 +31,8 @@ class BertConfig(BertDimensions, ModelConfig):
             return f"its pooling mode is {pooling!r}, not one of {', '.join(_POOLING_MODES)}"
         if any("Classification" in a or "QuestionAnswering" in a for a in self.architectures):
             return "it is a classifier, not an embedding model"
+        if self.is_decoder:
+            return "it sets is_decoder, which makes its attention causal"
         if self.hidden_act != "gelu":
             return f"its hidden_act is {self.hidden_act!r}, not gelu"
         if self.position_embedding_type != "absolute":

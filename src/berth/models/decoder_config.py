@@ -17,7 +17,7 @@ class DecoderConfig(ModelConfig):
     Attributes:
         default_rope: The family's `rope_parameters`, for a file that has no RoPE section.
         default_trained_len: The family's default for `original_max_position_embeddings`.
-        final_logit_softcapping: This and the next two are features that the shared decoder lacks.
+        final_logit_softcapping: This and the next three are features that the shared decoder lacks.
             They are read so that the model can be refused.
     """
 
@@ -47,6 +47,7 @@ class DecoderConfig(ModelConfig):
     final_logit_softcapping: float | None = None
     attn_logit_softcapping: float | None = None
     use_bidirectional_attention: bool | None = None
+    is_causal: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -135,4 +136,6 @@ class DecoderConfig(ModelConfig):
             return "it uses logit softcapping (final_logit_softcapping)"
         if self.attn_logit_softcapping:
             return "it uses logit softcapping (attn_logit_softcapping)"
+        if self.is_causal is False:  # transformers then makes any decoder bidirectional
+            return "its is_causal is false"
         return "it sets use_bidirectional_attention" if self.use_bidirectional_attention else None

@@ -12,7 +12,7 @@ from berth.utils.validation import Json
 
 
 class Ministral3Config(DecoderConfig):
-    """Ministral 3's config. Embedding models that are built on it set `is_causal` to false."""
+    """Ministral 3's config."""
 
     default_rope: ClassVar[Json] = {
         "rope_type": "yarn",
@@ -25,10 +25,6 @@ class Ministral3Config(DecoderConfig):
     }
 
     rms_norm_eps: PositiveFloat = 1e-5
-    is_causal: bool | None = None
-
-    def unsupported_reason(self) -> str | None:
-        return "its is_causal is false" if self.is_causal is False else super().unsupported_reason()
 
 
 class Ministral3Attention(SelfAttention):

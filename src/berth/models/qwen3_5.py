@@ -33,7 +33,7 @@ class Qwen35Config(DecoderConfig):
         tiled_value_heads: Only a GGUF sets this. llama.cpp's converter reorders the value heads, so
             that head `h` uses the key head `h % linear_num_key_heads`. The order stays, since it
             reaches the columns of `out_proj`, which quantized blocks tie together.
-        attn_output_gate: This and the next three are variants that only vLLM implements. They are
+        attn_output_gate: This and the next two are variants that only vLLM implements. They are
             read so that the model can be refused.
     """
 
@@ -49,7 +49,6 @@ class Qwen35Config(DecoderConfig):
     output_gate_type: str = "silu"
     tiled_value_heads: bool = False
     attn_output_gate: bool = True
-    is_causal: bool = True
     layer_scale: bool = False
     qkv_bias: bool = False
 
@@ -83,7 +82,7 @@ class Qwen35Config(DecoderConfig):
         if self.output_gate_type not in _GATE_TYPES:
             known = ", ".join(_GATE_TYPES)
             return f"its output_gate_type is {self.output_gate_type!r}, not one of {known}"
-        for key in ("attn_output_gate", "is_causal", "layer_scale", "qkv_bias"):
+        for key in ("attn_output_gate", "layer_scale", "qkv_bias"):
             if (value := getattr(self, key)) != Qwen35Config.model_fields[key].default:
                 return f"it sets {key} to {str(value).lower()}"
         return super().unsupported_reason()

@@ -15,7 +15,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, masking_utils
 from transformers.initialization import no_init_weights
 
 from berth.checkpoints.store import open_checkpoint
@@ -35,13 +35,14 @@ ROPE_KEYS = {"partial_rotary_factor": 0.5, "llama_4_scaling_beta": 0.5}
 
 def list_keys(model):
     """Return the type and the value of each key that transformers' or Berth's code may read."""
-    config, source = model.config, inspect.getsource(sys.modules[type(model).__module__])
+    config, modules = model.config, (sys.modules[type(model).__module__], masking_utils)
+    source = "".join(map(inspect.getsource, modules))
     common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
     ours = get_model_class(config.model_type).config_class.model_fields
     types = dict.fromkeys(re.findall(r'(?:get|has)attr\([a-z_.]*config, "([a-z]\w+)"', source), "")
     types |= {name: str(field.annotation) for name, field in ours.items()}
     types |= {field.name: str(field.type) for field in dataclasses.fields(config)}
-    saved = config.to_dict()
+    saved = {"is_causal": True} | config.to_dict()
     return {key: (kind, saved.get(key)) for key, kind in types.items() if key not in common}
 
 

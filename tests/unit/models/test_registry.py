@@ -49,6 +49,7 @@ def test_every_registered_type_loads_for_its_checkpoints_task(make_checkpoint, m
         ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
         ("ministral3", {"is_causal": False}, "is_causal"),
         ("bert", {"architectures": ["BertForSequenceClassification"]}, "classifier"),
+        ("bert", {"is_decoder": True}, "is_decoder"),
         ("bert", {"hidden_act": "relu"}, "hidden_act"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("bert", {"hidden_size": 6 * 600}, "heads"),
