@@ -34,11 +34,13 @@ class Simulation:
         self.expected = {}  # Maps an unfinished request to the tokens of each of its sequences.
         # New prompts start with these. Finished sequences replace them, as in a conversation.
         self.prefixes = [[rng.randrange(3) for _ in range(100)] for _ in range(3)]
+        self.last_finished = None
         self.events = Counter()
 
     def run(self, num_actions):
+        actions = {self._add: 10, self._repeat: 2, self._abort: 1, self._preempt: 2, self._step: 50}
         for _ in range(num_actions):
-            self.rng.choices([self._add, self._abort, self._step], [12, 1, 50])[0]()
+            self.rng.choices(list(actions), actions.values())[0]()
             self._check_ref_counts()
         while self.expected:
             self._step()
@@ -62,6 +64,21 @@ class Simulation:
                 request.unscored_positions = range(rng.randrange(len(prompt)), len(prompt) - 1)
             self.scheduler.add_request(request)
             self.expected[request] = [prompt]
+
+    def _repeat(self):
+        """Send the last finished prompt twice, so that two requests start from the same state."""
+        for _ in range(2 if self.last_finished else 0):
+            self.events["added"] += 1
+            prompt, salt = self.last_finished.prompt_token_ids, self.last_finished.cache_salt
+            request = SchedulerRequest(self.events["added"], prompt, 1, cache_salt=salt)
+            self.scheduler.add_request(request)
+            self.expected[request] = [prompt]
+
+    def _preempt(self):
+        """Preempt at any point, and not only when a pool runs out."""
+        if self.scheduler.running:
+            self.scheduler.preempt_youngest()
+            self.events["forced"] += 1
 
     def _abort(self):
         if self.expected:
@@ -187,6 +204,7 @@ class Simulation:
         assert num_generated <= request.max_tokens
         if num_generated == request.max_tokens or rng.random() < 0.01:
             self.prefixes[rng.randrange(3)] = self.expected.pop(request)[0]
+            self.last_finished = request
             return []
         # Requests with odd ids never merge their sequences, which takes the most blocks.
         parent_indices = [

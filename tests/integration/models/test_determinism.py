@@ -130,7 +130,7 @@ def test_speculation_changes_no_bit(random_checkpoint, variant):
         (outputs,) = run_requests(engine, [make_request([1, 2, 2, 1] * 9, **options)])
         results.append([x for output in outputs for each in output.outputs for x in each.logprobs])
     assert results[0] == results[1] and len(results[0]) == 40
-    assert engine.scheduler.make_stats().num_draft_tokens or has_state(executor)
+    assert engine.scheduler.make_stats().num_draft_tokens
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])

@@ -131,6 +131,15 @@ class Scheduler:
             self.kv_cache.free(seq)
         request.sequences = [self.kv_cache.create_sequence(prompt, request.cache_salt)]
 
+    def preempt_youngest(self) -> SchedulerRequest:
+        """Free the blocks of the youngest running request, and put it first among the waiting."""
+        request = self.running.pop()
+        request.num_preemptions += 1
+        self._num_preemptions += 1
+        self._free_blocks(request)
+        self.waiting.appendleft(request)
+        return request
+
     def make_stats(self) -> SchedulerStats:
         """Take a snapshot of the statistics. Any thread may call this."""
         pools = [cache.pool for cache in self.kv_cache.caches]
@@ -304,12 +313,8 @@ class Scheduler:
     def _preempt_to_fit(self, scheduled: ScheduledRequest) -> bool:
         """Preempt the youngest requests until this one fits. Returns False if it was preempted."""
         while not self.kv_cache.can_allocate(scheduled.chunks):
-            victim = self.running.pop()
+            victim = self.preempt_youngest()
             assert self.running, "A request did not fit in the KV cache on its own."
-            victim.num_preemptions += 1
-            self._num_preemptions += 1
-            self._free_blocks(victim)
-            self.waiting.appendleft(victim)
             if victim is scheduled.request:
                 return False
         return True

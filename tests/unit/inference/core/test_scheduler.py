@@ -23,6 +23,7 @@ def test_the_simulation_reaches_every_mechanism():
     simulation.run(300)
     mechanisms = "preempted", "cached", "copied", "speculated", "split", "failed"
     assert [name for name in mechanisms if not simulation.events[name]] == []
+    assert simulation.scheduler.make_stats().num_preemptions > simulation.events["forced"]
 
 
 def make_scheduler(*requests, spec=FULL, num_blocks=100):
