@@ -91,7 +91,6 @@ RANDOM = {
         draws=DRAWS,
         wrappers=("kimi_k25",),
         spellings={"as released": as_released, "Kimi": partial(as_released, model_type="kimi_k2")},
-        is_thorough=True,
     ),
     "glm4_moe_lite": Random(
         "glm4_moe_lite",
