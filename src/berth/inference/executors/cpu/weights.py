@@ -43,7 +43,7 @@ class PackRequest:
 
     @property
     def label(self) -> str:
-        return f"{self.spec.name} {self.rows} {self.method} {self.shape}"
+        return f"{self.spec.name} {self.spec.fused} {self.rows} {self.method} {self.shape}"
 
     def pack(self) -> Iterator[NDArray[Any]]:
         for expert in range(self.spec.num_experts):
