@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from typing import ClassVar
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
@@ -12,7 +12,7 @@ from berth.models.layers import LinearSpec
 from berth.models.operations import Operations, Tensor
 
 MAX_HEAD_SIZE = 576  # the limit of the CPU attention kernels
-VOCABULARY_MIN_BITS = 8  # token embeddings and LM heads lose too much accuracy below this
+_VOCABULARY_MIN_BITS = 8  # token embeddings and LM heads lose too much accuracy below this
 
 
 class ModelConfig(BaseModel):
@@ -50,10 +50,19 @@ class Model(ABC):
         """Describe one forward pass, and return its logits or, for embeddings, hidden states."""
 
 
+def declare_vocabulary(
+    name: str, vocab_size: int, width: int, tied_with: str | None = None
+) -> LinearSpec:
+    """Declare a matrix that has a row for each token."""
+    spec = LinearSpec({name: vocab_size}, width, tied_with=tied_with)
+    return replace(spec, min_bits=_VOCABULARY_MIN_BITS, is_vocabulary=True)
+
+
 def build_vocabulary_layers(
     embedding_name: str, head_name: str, vocab_size: int, hidden_size: int, *, tied: bool
 ) -> tuple[LinearSpec, LinearSpec]:
     """Declare a token embedding and an LM head, in that order."""
-    declare = partial(LinearSpec, in_features=hidden_size, min_bits=VOCABULARY_MIN_BITS)
-    embedding = declare({embedding_name: vocab_size}, tied_with=head_name if tied else None)
-    return embedding, declare({head_name: vocab_size}, tied_with=embedding_name if tied else None)
+    return (
+        declare_vocabulary(embedding_name, vocab_size, hidden_size, head_name if tied else None),
+        declare_vocabulary(head_name, vocab_size, hidden_size, embedding_name if tied else None),
+    )

@@ -3,7 +3,7 @@
 from pydantic import PositiveFloat, PositiveInt
 
 from berth.checkpoints.encoders import BertDimensions
-from berth.models.base import MAX_HEAD_SIZE, VOCABULARY_MIN_BITS, Model, ModelConfig
+from berth.models.base import MAX_HEAD_SIZE, Model, ModelConfig, declare_vocabulary
 from berth.models.layers import Activation, AttentionSpec, EmbeddingSpec, LinearSpec, NormSpec
 from berth.models.operations import Operations, Tensor
 
@@ -80,8 +80,7 @@ class BertModel(Model):
     def __init__(self, config: BertConfig) -> None:
         super().__init__(config)
         size, num_positions = config.hidden_size, config.max_position_embeddings
-        words = {"embeddings.word_embeddings": config.vocab_size}
-        self.words = LinearSpec(words, size, min_bits=VOCABULARY_MIN_BITS)
+        self.words = declare_vocabulary("embeddings.word_embeddings", config.vocab_size, size)
         self.positions = EmbeddingSpec(
             "embeddings.position_embeddings", num_positions, size, first_row=config.first_position
         )

@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from berth.models.base import VOCABULARY_MIN_BITS, Model, build_vocabulary_layers
+from berth.models.base import Model, build_vocabulary_layers, declare_vocabulary
 from berth.models.decoder import GatedMLP
 from berth.models.decoder_config import DecoderConfig
 from berth.models.layers import Activation, AttentionSpec, LinearSpec, MoESpec, ParameterSpec
@@ -221,8 +221,8 @@ class PerLayerEmbeddings:
     def __init__(self, config: Gemma4Config) -> None:
         size = config.hidden_size_per_layer_input
         width = config.num_hidden_layers * size
-        table = {"model.embed_tokens_per_layer": config.vocab_size_per_layer_input}
-        self.table = LinearSpec(table, width, min_bits=VOCABULARY_MIN_BITS)
+        vocab_size = config.vocab_size_per_layer_input
+        self.table = declare_vocabulary("model.embed_tokens_per_layer", vocab_size, width)
         self.proj = LinearSpec({"model.per_layer_model_projection": width}, config.hidden_size)
         norm = config.build_norm("model.per_layer_projection_norm", size)
         self.norm = replace(norm, weight_scale=size**-0.5)

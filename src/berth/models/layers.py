@@ -83,6 +83,7 @@ class LinearSpec:
     parts_without_bias: Collection[str] = ()
     activation: Activation = Activation.NONE
     min_bits: int = 4  # an executor that quantizes weights keeps at least this many bits
+    is_vocabulary: bool = False  # it has a row for each token, as an embedding or an LM head does
     tied_with: str | None = None  # the module that shares this one's weight
     num_experts: int = 1  # with experts, or a matrix for each head, `*` in a name is the index
     kernel_size: int = 1  # of a convolution, whose in_features is this times its input channels

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from berth.models.base import VOCABULARY_MIN_BITS, Model
+from berth.models.base import Model
 from berth.models.layers import (
     AttentionSpec,
     EmbeddingSpec,
@@ -130,7 +130,7 @@ def _count_weights(sizes: ModelSizes, spec: LinearSpec) -> None:
     sizes.matrices.append(spec)
     num_biases = sum(size for name, size in spec.parts.items() if spec.has_bias(name))
     sizes.num_parameters += spec.num_weights + spec.num_experts * num_biases
-    if spec.min_bits == VOCABULARY_MIN_BITS:
+    if spec.is_vocabulary:
         sizes.num_vocabulary_parameters += spec.num_weights
         sizes.hidden_size = sizes.hidden_size or spec.in_features  # the token embedding comes first
 
@@ -144,5 +144,5 @@ def _count_activations(sizes: ModelSizes, spec: LinearSpec, tracer: _Tracer) -> 
     else:  # here, `num_experts` counts the heads that each have a matrix
         sizes.max_activation_width = max(sizes.max_activation_width, spec.num_experts * width)
         sizes.activation_widths.add(spec.num_experts * width)
-        if spec.min_bits != VOCABULARY_MIN_BITS:
+        if not spec.is_vocabulary:
             sizes.activation_widths.add(spec.num_experts * spec.output_width)
