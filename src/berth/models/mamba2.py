@@ -1,14 +1,15 @@
 """The Mamba-2 mixer, which Granite 4 and Nemotron-H share."""
 
 import math
+from dataclasses import replace
 from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from berth.models.decoder_config import DecoderConfig
-from berth.models.layers import Activation, LinearSpec, NormSpec, ParameterSpec
+from berth.models.layers import Activation, FusedRows, LinearSpec, NormSpec, ParameterSpec
 from berth.models.operations import Operations, Tensor
-from berth.models.recurrent import CausalConvSpec, SelectiveScanSpec
+from berth.models.recurrent import DECAY_MIN_BITS, CausalConvSpec, SelectiveScanSpec
 
 
 def _unwrap_float(value: object) -> object:
@@ -62,9 +63,17 @@ class Mamba2Mixer:
         heads, groups, state = config.mamba_n_heads, config.mamba_n_groups, config.mamba_d_state
         hidden_size, inner_size = config.hidden_size, heads * head_size
         self.conv_widths = [inner_size, groups * state, groups * state]  # x, B and C
-        self.in_widths = [inner_size, sum(self.conv_widths), heads]  # the gate, those three, and dt
-        bias = config.mamba_proj_bias
-        self.in_proj = LinearSpec({f"{prefix}.in_proj": sum(self.in_widths)}, hidden_size, bias)
+        self.in_widths = [inner_size, sum(self.conv_widths)]  # the gate, and those three
+        bias, in_proj = config.mamba_proj_bias, f"{prefix}.in_proj"
+        all_rows = range(sum(self.in_widths) + heads)  # dt's rows come last
+
+        def declare(part: str, rows: range) -> LinearSpec:
+            name = f"{in_proj}.{part}"
+            fused = {name: FusedRows(in_proj, len(all_rows), rows)}
+            return LinearSpec({name: len(rows)}, hidden_size, bias, fused=fused)
+
+        self.in_proj = declare("zxbc", all_rows[:-heads])
+        self.dt_proj = replace(declare("dt", all_rows[-heads:]), min_bits=DECAY_MIN_BITS)
         self.conv = CausalConvSpec(
             f"{prefix}.conv1d",
             sum(self.conv_widths),
@@ -85,7 +94,8 @@ class Mamba2Mixer:
         self.o_proj = LinearSpec({f"{prefix}.out_proj": hidden_size}, inner_size, bias)
 
     def forward(self, ops: Operations, x: Tensor) -> Tensor:
-        gate, conv_input, dt = ops.split(ops.linear(x, self.in_proj), self.in_widths)
+        gate, conv_input = ops.split(ops.linear(x, self.in_proj), self.in_widths)
+        dt = ops.linear(x, self.dt_proj)
         x, b, c = ops.split(ops.causal_conv1d(conv_input, self.conv), self.conv_widths)
         scanned = ops.selective_scan(self.scan, x, b, c, dt)
         normed = ops.norm(ops.multiply(scanned, gate, Activation.SILU), self.norm)

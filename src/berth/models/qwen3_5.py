@@ -18,7 +18,7 @@ from berth.models.layers import Activation, FusedRows, LinearSpec, NormSpec, Par
 from berth.models.moe import declare_router
 from berth.models.operations import Operations, Tensor
 from berth.models.qwen3_moe import Qwen3MoeConfig, build_moe_block
-from berth.models.recurrent import CausalConvSpec, DeltaRuleSpec
+from berth.models.recurrent import DECAY_MIN_BITS, CausalConvSpec, DeltaRuleSpec
 from berth.utils.validation import Json
 
 _LayerType = Literal["full_attention", "linear_attention"]
@@ -134,8 +134,8 @@ class GatedDeltaNet:
         key_size = config.linear_num_key_heads * config.linear_key_head_dim
         value_size = num_heads * config.linear_value_head_dim
         self.qkv_sizes = [key_size, key_size, value_size]
-        self.sizes = {"qkv": sum(self.qkv_sizes), "z": value_size, "b": num_heads, "a": num_heads}
-        self.in_proj = self.declare_in_proj(config, f"{prefix}.in_proj")
+        self.in_proj, gates = self.declare_projections(config, f"{prefix}.in_proj")
+        self.gates_proj = replace(gates, min_bits=DECAY_MIN_BITS)
         self.conv = CausalConvSpec(
             f"{prefix}.conv1d",
             sum(self.qkv_sizes),
@@ -158,12 +158,16 @@ class GatedDeltaNet:
         self.gate_activation = _GATE_TYPES[config.output_gate_type]
         self.o_proj = LinearSpec({f"{prefix}.out_proj": config.hidden_size}, value_size)
 
-    def declare_in_proj(self, config: Qwen35Config, name: str) -> LinearSpec:
-        parts = {f"{name}_{part}": size for part, size in self.sizes.items()}
-        return LinearSpec(parts, config.hidden_size)
+    def declare_projections(self, config: Qwen35Config, name: str) -> tuple[LinearSpec, LinearSpec]:
+        """Declare the product that gives q, k, v and z, and the one that gives b and a."""
+        qkvz = {f"{name}_qkv": sum(self.qkv_sizes), f"{name}_z": self.qkv_sizes[-1]}
+        ba = {f"{name}_{letter}": config.linear_num_value_heads for letter in "ba"}
+        return LinearSpec(qkvz, config.hidden_size), LinearSpec(ba, config.hidden_size)
 
     def forward(self, ops: Operations, x: Tensor) -> Tensor:
-        qkv, gate, b, a = ops.split(ops.linear(x, self.in_proj), list(self.sizes.values()))
+        widths = [self.conv.num_channels, self.qkv_sizes[-1]]
+        qkv, gate = ops.split(ops.linear(x, self.in_proj), widths)
+        b, a = ops.split(ops.linear(x, self.gates_proj), list(self.gates_proj.parts.values()))
         query, key, value = ops.split(ops.causal_conv1d(qkv, self.conv), self.qkv_sizes)
         if self.num_copies > 1:
             columns = [*range(self.qkv_sizes[0])] * self.num_copies

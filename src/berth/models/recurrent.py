@@ -9,6 +9,9 @@ from typing import TypeAlias
 
 from berth.models.layers import Activation, ParameterSpec
 
+# The rows that give each head's decay and step are few, and their error compounds over the tokens.
+DECAY_MIN_BITS = 8
+
 
 @dataclass(frozen=True, eq=False)
 class CausalConvSpec:
