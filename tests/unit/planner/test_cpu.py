@@ -69,6 +69,7 @@ def test_vllm_is_told_its_cache_and_cores(on_cpu):
         (16, {"precision": "float32"}, "insufficient_memory", "lower_precision"),
         (16, {"replicas": 2}, "too_many_replicas", "lower_replicas"),
         (16, {"kv_tokens": 131072}, "insufficient_memory", "lower_kv_tokens"),
+        (64, {"kv_tokens": 1024, "concurrency": 8}, "concurrency_too_high", "automatic_kv_tokens"),
         (4, {}, "insufficient_memory", "smaller_model"),
     ],
 )
@@ -86,6 +87,12 @@ def test_model_that_does_not_fit_is_refused_with_a_remedy(refusal, gib, options,
 )
 def test_impossible_settings_are_refused(refusal, options, code):
     assert refusal({"cpu": describe_cpu(64), "devices": []}, LLAMA_8B, **options).code == code
+
+
+def test_a_kv_cache_below_the_shortest_context_is_not_blamed_on_memory(refusal):
+    error = refusal({"cpu": describe_cpu(64), "devices": []}, LLAMA_8B, kv_tokens=64)
+    assert "--kv-tokens 64 cannot hold one context of 256 tokens" in str(error)
+    assert codes(error.remedies) == ["automatic_kv_tokens"]
 
 
 def test_more_threads_than_cores_get_a_warning(plan):

@@ -124,6 +124,12 @@ def test_the_engine_and_its_reason(plan_file, name, hardware, options, expected,
     assert re.search(reason, result.models[0].reasons[0])
 
 
+def test_the_builtin_engines_cache_options_never_send_a_file_to_llamacpp(plan_file):
+    assert locate(plan_file("IQ2_XS", SMALL_CPU, saved_states=0)) == "builtin cpu"
+    with pytest.raises(InputError, match="--kv-tokens 1024 cannot hold one --context of 2048"):
+        plan_file("Q4_K", kv_tokens=1024, context=2048)
+
+
 @pytest.mark.parametrize("variable", ["LLAMA_ARG_CTX_SIZE", "LLAMA_ARG_TOP_K"])
 def test_llamacpps_variables_choose_it_only_where_it_is_installed(plan_file, monkeypatch, variable):
     monkeypatch.setenv("LLAMA_ARG_HOST", "0.0.0.0")

@@ -34,12 +34,15 @@ def rate_prequantized(
 ) -> Supported | Unsupported:
     """Implement `EngineAdapter.supports`, for a device that the settings allow."""
     is_cpu, is_chosen = device.backend == "cpu", bool(config.engine or config.executor)
+    # Every other engine refuses these options, so giving way would only hide the real problem.
+    sizes_own_cache = bool(config.kv_tokens) or config.saved_states is not None
     try:
         estimator = BuiltinMemoryEstimator(checkpoint, config, install)
         estimator.parallel_configs()
         estimate = _estimate(estimator, device, _USEFUL_CONTEXT)
     except InputError:  # If no other engine is there to take the model, planning reports this.
-        priority = EnginePriority.PREFERRED if is_chosen else EnginePriority.LIMITED
+        must_run = is_chosen or sizes_own_cache
+        priority = EnginePriority.PREFERRED if must_run else EnginePriority.LIMITED
         return Supported(
             priority, "no other engine can run it", f"{_SUBJECT} cannot take these settings"
         )
@@ -59,7 +62,7 @@ def rate_prequantized(
         if has_grown:  # The added size must not cost any of the context either.
             estimate = _estimate(estimator, device, checkpoint.shape.context)
         is_short = estimate.shortfall_bytes and usage.weights_bytes > _PADDING * stored_bytes
-        if is_short and not (is_chosen or config.precision or config.kv_tokens):
+        if is_short and not (is_chosen or config.precision or sizes_own_cache):
             growth = f"{_SUBJECT} needs {loaded} for weights that are stored in {stored}"
             drawback = drawback or f"memory is short, and {growth}"
     else:

@@ -76,6 +76,10 @@ def _explain_memory_shortage(model: ModelCandidates, pool: MemoryPool, context: 
         text = f"It also needs {needed} of host memory, and only {free} is free."
         return Message("insufficient_host_memory", text)
 
+    if config.kv_tokens and estimate.kv_tokens < context:
+        text = f"--kv-tokens {config.kv_tokens} cannot hold one context of {context:,} tokens."
+        return Message("insufficient_memory", text)
+
     where = join_names([device.id for device in best.devices])
     if len(best.devices) > 1:
         where += f" ({best.capacity.parallel})"

@@ -67,6 +67,10 @@ class RemedySearch:
             if value is not None:
                 text = f"Use --{option.replace('_', '-')} {value} in place of {current}"
                 yield from self._suggest(f"lower_{option}", text, self._plan(**{option: value}))
+        needed_tokens = minimums["kv_tokens"] * (config.concurrency or 1)
+        if config.kv_tokens and config.kv_tokens < needed_tokens:
+            context = self._plan(kv_tokens=None)
+            yield from self._suggest("automatic_kv_tokens", "Leave out --kv-tokens", context)
         if (config.tensor_parallel or config.pipeline_parallel) and not config.spread:
             context = self._plan(tensor_parallel=None, pipeline_parallel=None)
             text = "Leave out --tensor-parallel and --pipeline-parallel"
