@@ -3,7 +3,7 @@
 import pytest
 
 from berth.checkpoints.store import open_checkpoint
-from berth.protocol.engine_limits import MAX_NUM_SEQS, count_state_slots
+from berth.protocol.engine_limits import GPU_MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, count_state_slots
 from tests.support.adapters import CPU, estimate, gpu, make_config
 from tests.support.plans import GIB, SMALL_LLAMA, WHISPER_LARGE, codes, flag_value
 from tests.support.shapes import AWQ, GEMMA3_27B, QWEN3_5_9B, write_config
@@ -44,12 +44,19 @@ def test_sliding_layers_keep_only_their_windows(replica, tmp_path):
     least = estimate("builtin", gemma, [tight], make_config(context=131072), context=131072)
     full, window = least.cache_pools
     assert (full.capacity, full.size_bytes) == (131072, 10 * GIB) and not least.shortfall_bytes
-    assert window.size_bytes == 52 * window.capacity * layer_bytes < 2 * GIB
+    assert window.size_bytes == 52 * window.capacity * layer_bytes
+    assert 4 * 1024 < window.capacity < 5 * 1024 + GPU_MAX_NUM_BATCHED_TOKENS  # 4 beams, 1 step
 
     h100 = replica("H100", GEMMA3_27B)
     assert h100["context"] == 131072 <= h100["full_attention"] == read_flag(h100, "--kv-tokens")
     assert 16 * 1024 < h100["sliding_window"] == read_flag(h100, "--window-tokens")
     assert h100["memory"]["weights_bytes"] == pytest.approx(2 * 27.01e9, rel=0.001)  # text only
+
+
+@pytest.mark.parametrize("options", [{}, {"context": 8192}])
+def test_a_context_that_fills_the_memory_leaves_windows_for_four_beams(replica, options):
+    found = replica("8 cores+31GiB RAM", GEMMA3_27B, **options)
+    assert found["context"] < 131072 and found["sliding_window"] > 4 * 1024
 
 
 def test_a_model_with_only_windows_counts_its_contexts_by_them(replica):

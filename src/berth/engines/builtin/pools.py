@@ -24,6 +24,7 @@ HOST_SHARE, GPU_SHARE = 0.5, 0.9
 _STATE_VALUE_BYTES = 4  # Recurrent states are float32 in every precision.
 # The running sequences and saved states that a model gets before any memory counts as spare.
 _RESERVED_SEQS, _RESERVED_STATES = 16, 2 * NUM_SAVED_STATES_PER_CONVERSATION
+_RESERVED_BEAMS = 4  # A request this wide gets its windows, however much context that costs.
 # In host memory, each of the two stops growing at this many slots or bytes, whichever is more.
 _HOST_SLOTS, _HOST_SLOTS_BYTES = 32, GIB // 2
 
@@ -167,9 +168,13 @@ class PoolSizer:
         """Make room for a few clients. That may shorten a context, but never one that was given."""
         config, kv_bytes = self.config, least.kv_tokens * self._full_bytes
         is_given = config.context or config.own_context or config.kv_tokens
-        limit_bytes = room_bytes if is_given else self.count_bytes(least) + kv_bytes // 2
+        beam_tokens = min(least.kv_tokens, self._count_window_tokens(_RESERVED_BEAMS))
+        beam_bytes = (beam_tokens - least.window_tokens) * self._window_bytes if kv_bytes else 0
+        extra_bytes = max(kv_bytes // 2, beam_bytes)
+        limit_bytes = room_bytes if is_given else self.count_bytes(least) + extra_bytes
         cheap_tokens = kv_bytes // 8 // max(1, self._window_bytes)
         window_tokens = max(
+            beam_tokens,
             self._count_window_tokens(2 * self.request.contexts),  # Each has one to resume from.
             min(cheap_tokens, self._count_window_tokens(_RESERVED_SEQS + _RESERVED_STATES)),
         )
