@@ -16,7 +16,10 @@ from tests.support.variants import RANDOM
 if os.environ.get("BERTH_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # it must be set before Triton is imported
 
-# Two files are tested at once, and PyTorch's idle threads would spin on the other's core.
+# Two files are tested at once. On a busy machine, a tiny model runs many times slower in PyTorch
+# with a second thread, and idle threads would spin on the other file's core.
+assert "torch" not in sys.modules, "PyTorch reads these variables when it is imported."
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # A background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.

@@ -245,7 +245,7 @@ class SafetensorsCheckpoint(Checkpoint):
 def _is_tied_by_outer_config(config: Json, tensors: dict[str, shards.TensorEntry]) -> bool:
     """transformers saves no LM head if a multimodal config ties it, whatever `text_config` says."""
     is_tied = config.get("tie_word_embeddings") and isinstance(config.get("text_config"), dict)
-    return bool(is_tied and tensors) and not any("lm_head." in name for name in tensors)
+    return bool(is_tied) and not any("lm_head." in name for name in tensors)
 
 
 def _drop_encoders(tensors: dict[str, shards.TensorEntry]) -> dict[str, shards.TensorEntry]:

@@ -223,7 +223,9 @@ class PerLayerEmbeddings:
         width = config.num_hidden_layers * size
         vocab_size = config.vocab_size_per_layer_input
         self.table = declare_vocabulary("model.embed_tokens_per_layer", vocab_size, width)
-        self.proj = LinearSpec({"model.per_layer_model_projection": width}, config.hidden_size)
+        self.proj = LinearSpec(
+            {"model.per_layer_model_projection": width}, config.hidden_size, min_bits=8
+        )
         norm = config.build_norm("model.per_layer_projection_norm", size)
         self.norm = replace(norm, weight_scale=size**-0.5)
 

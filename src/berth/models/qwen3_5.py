@@ -19,7 +19,6 @@ from berth.models.moe import declare_router
 from berth.models.operations import Operations, Tensor
 from berth.models.qwen3_moe import Qwen3MoeConfig, build_moe_block
 from berth.models.recurrent import DECAY_MIN_BITS, CausalConvSpec, DeltaRuleSpec
-from berth.utils.validation import Json
 
 _LayerType = Literal["full_attention", "linear_attention"]
 _GATE_TYPES = {"silu": Activation.SILU, "swish": Activation.SILU, "sigmoid": Activation.SIGMOID}
@@ -51,14 +50,6 @@ class Qwen35Config(DecoderConfig):
     attn_output_gate: bool = True
     layer_scale: bool = False
     qkv_bias: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _inherit_tie(cls, content: Json) -> Json:
-        """Tie the embeddings if the outer config says so, since transformers reads that one."""
-        if content.get("tie_word_embeddings") and isinstance(content.get("text_config"), dict):
-            return content | {"text_config": content["text_config"] | {"tie_word_embeddings": True}}
-        return content
 
     @model_validator(mode="after")
     def _check_linear_heads(self) -> Self:

@@ -3,7 +3,6 @@
 import json
 import string
 
-import torch
 from tokenizers import Tokenizer, decoders, models
 
 from tests.support.variants.definitions import GELU_TOLERANCE, Converted, Published, Random
@@ -35,7 +34,9 @@ def spell_as_published(config, tensors):
     config["num_global_key_value_heads"] = overrides.get("num_key_value_heads")
     for index in range(config["num_hidden_layers"])[::-1][: config["num_kv_shared_layers"]]:
         for name in ("k_proj", "v_proj", "k_norm"):
-            tensors[f"model.layers.{index}.self_attn.{name}.weight"] = torch.ones(2)
+            tensors[f"model.layers.{index}.self_attn.{name}.weight"] = tensors["model.norm.weight"][
+                :2
+            ].clone()
 
 
 def unstack_experts(config, tensors):
