@@ -89,7 +89,8 @@ def _plan_replica(record, **options):
     inventory = Inventory(make_default_cpu([size_bytes] * len(devices)), devices)
     config = DeploymentConfig(context=record["max_model_len"], **options)
     request = ModelRequest("model", _read_checkpoint(record["config"]), config, ADAPTERS["vllm"])
-    return make_plan([request], Machine(inventory, [install], ADAPTERS)).models[0].replicas[0]
+    machine = Machine(inventory, [install], {"vllm": ADAPTERS["vllm"]})
+    return make_plan([request], machine).models[0].replicas[0]
 
 
 def compute_errors(record, measured=overhead.MEASURED):

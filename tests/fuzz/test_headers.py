@@ -9,6 +9,7 @@ import json
 import math
 
 import gguf
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -109,7 +110,11 @@ gguf_values = st.sampled_from([None, 0, -1, 1, 3, 64, 2**30, 0.5, math.nan, True
     keys=st.dictionaries(st.sampled_from(GGUF_KEYS), gguf_values, max_size=3),
 )
 def test_any_gguf_keys_give_a_model_a_reason_or_an_input_error(scratch, family, keys):
-    path = tiny_gguf.write_tiny_gguf(scratch / "keys.gguf", keys, family=family)
+    # In every family, the file has one attention layer and the family's own name for its last norm.
+    own_keys = {"full_attention_interval": 1} if family.startswith(("qwen35", "qwen3next")) else {}
+    norm = {"output_norm.weight": None, "token_embd_norm.weight": np.ones(32, np.float32)}
+    tensors = norm if family == "lfm2" else {}
+    path = tiny_gguf.write_tiny_gguf(scratch / "keys.gguf", own_keys | keys, tensors, family)
     try:
         checkpoint = open_checkpoint(path)
     except InputError as error:

@@ -18,7 +18,8 @@ from tests.support.servers import (
 )
 
 KEY, ADMIN = {"Authorization": "Bearer key"}, {"Authorization": "Bearer admin"}
-MEMORY_FOR_TWO = berth_with_free_memory(760 * 2**20)
+MODEL_BYTES = 130 * 2**20  # An engine with a tiny model needs about 90 MiB.
+MEMORY_FOR_TWO = berth_with_free_memory(2 * MODEL_BYTES)
 
 
 @pytest.fixture
@@ -128,7 +129,7 @@ def test_a_busy_model_finishes_its_requests_before_it_is_evicted(three_models):
 @pytest.mark.parametrize("room", [2, 1])
 def test_a_reload_with_new_options_fails_no_request(folder, room):
     with run_server(
-        folder, "--name", "a", berth=berth_with_free_memory(room * 380 * 2**20)
+        folder, "--name", "a", berth=berth_with_free_memory(room * MODEL_BYTES)
     ) as server:
         before = server.replicas()[0]["pid"]
         with under_load(server, "a") as answers:
