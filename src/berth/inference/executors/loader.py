@@ -28,8 +28,9 @@ class WeightLoader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self._tied_specs: dict[frozenset[str], LinearSpec | None] = {}
-        self._names = TensorNames(checkpoint, model := build_model_definition(checkpoint))
-        if model.task == "text":
+        self.model = build_model_definition(checkpoint)
+        self._names = TensorNames(checkpoint, self.model)
+        if self.model.task == "text":
             self._names.check_nothing_is_left_over()
         # A quantized matrix is read whole as it is opened, and may have rows for every head.
         self._open_shared = lru_cache(maxsize=1)(checkpoint.tensor)

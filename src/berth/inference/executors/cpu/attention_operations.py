@@ -62,17 +62,16 @@ class AttentionOperations(Recorder):
         # Each row attends to the cache from its entry in `positions` backwards.
         if spec.kind == "cross":
             assert self.encoder
-            assert tokens is inputs.tokens
             kv, last_position = self.encoder.cross_kv, self.encoder.num_positions - 1
             positions = np.full(inputs.max_num_tokens, last_position, np.int32)
-            table_starts = kv.table_starts
         elif spec.kind == "bidirectional":
             kv, positions = inputs.scratch_kv, inputs.last_positions.values
-            table_starts = kv.table_starts
         else:
-            pool = KVCacheSpec(spec.sliding_window)
-            kv, positions = inputs.kv[pool], tokens.positions.values
-            table_starts = tokens.table_starts[pool]
+            kv, positions = inputs.kv[KVCacheSpec(spec.sliding_window)], tokens.positions.values
+        table_starts = kv.table_starts
+        if tokens is not inputs.tokens:  # the queries are only the rows that need logits
+            assert spec.kind == "causal"
+            table_starts = tokens.table_starts[KVCacheSpec(spec.sliding_window)]
         self._current_program.paged_attention(
             out.counter,
             out.array,

@@ -15,7 +15,6 @@ from berth.inference.executors.cpu.row_operations import RowOperations
 from berth.inference.executors.cpu.weights import load_packed_weights
 from berth.inference.executors.loader import Floats
 from berth.models.layers import LinearSpec
-from berth.models.registry import build_model_definition
 from berth.models.tracing import collect_layer_specs
 
 
@@ -33,7 +32,7 @@ class CpuGraphBuilder(ProductOperations, RowOperations, AttentionOperations, Rec
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         _kernels.set_threads(config.threads)
-        model = build_model_definition(config.checkpoint)
+        model = self._loader.model
         matrices = [spec for spec in collect_layer_specs(model) if isinstance(spec, LinearSpec)]
         self._weights = load_packed_weights(self._loader, matrices, config.precision)
         self.output: Floats = model.forward(self).array

@@ -46,7 +46,11 @@ class KVCacheInputs:
 
 
 class TokenInputs:
-    """What RoPE and causal attention must know of each row of a buffer."""
+    """What RoPE and causal attention must know of each row of a buffer.
+
+    Attributes:
+        table_starts: Only for the rows that need logits. `KVCacheInputs` has those of all tokens.
+    """
 
     def __init__(self, max_num_tokens: int) -> None:
         self.positions = IndexArray(max_num_tokens)

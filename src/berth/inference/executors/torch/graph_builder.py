@@ -34,7 +34,6 @@ from berth.models.layers import (
     ParameterSpec,
 )
 from berth.models.recurrent import CausalConvSpec, DeltaRuleSpec, RecurrentSpec, SelectiveScanSpec
-from berth.models.registry import build_model_definition
 from berth.models.rope import RopeSpec
 
 
@@ -61,7 +60,8 @@ class TorchGraphBuilder:
     def __init__(self, config: EngineConfig) -> None:
         self.device, self.dtype = torch.device(config.device), getattr(torch, config.precision)
         self._max_model_len = config.max_model_len
-        self._weights = DeviceWeights(WeightLoader(config.checkpoint), self.device, self.dtype)
+        loader = WeightLoader(config.checkpoint)
+        self._weights = DeviceWeights(loader, self.device, self.dtype)
         self._cos_sin: dict[tuple[RopeSpec, bool], Handle] = {}
         self.kv_cache = KVCache(config.count_pool_blocks)
         self.attention_layers: list[attention.AttentionLayer] = []
@@ -75,7 +75,7 @@ class TorchGraphBuilder:
         self.is_capturable = True
         self.tape = self._current_tape = Tape()  # an encoder records on tapes of its own
         self._is_recording_encoder = False
-        self._output: Handle = build_model_definition(config.checkpoint).forward(self)
+        self._output: Handle = loader.model.forward(self)
 
     def run(self) -> Tensor:
         self.tape.play()

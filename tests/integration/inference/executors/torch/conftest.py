@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from berth.inference.executors.torch import graph_builder
+from berth.inference.executors import loader
 from berth.inference.executors.torch.executor import TorchExecutor
 from berth.models.layers import LinearSpec
 from tests.support.engines import DEVICE, make_config
@@ -33,8 +33,8 @@ def load_operations(tmp_path_factory, monkeypatch):
             rows = ops.embed(LinearSpec({"inputs": len(table)}, table.shape[1]))
             return forward(ops, *ops.split(rows, [x.shape[1] for x in inputs]))
 
-        model = SimpleNamespace(forward=run)
-        monkeypatch.setattr(graph_builder, "build_model_definition", lambda _: model)
+        model = SimpleNamespace(forward=run, task=None, renames=())
+        monkeypatch.setattr(loader, "build_model_definition", lambda _: model)
         return TorchExecutor(make_config(folder, executor="torch", device=DEVICE, **settings))
 
     return load
