@@ -4,70 +4,7 @@
  * multiplied by that. Float codes are decoded to float32, for the float32 tile. Integer codes are
  * decoded to bytes, and multiply inputs that are rounded to int8 with a scale for each span. */
 #include "stored_decoding.h"
-
-/* One row's inputs for one slab. A band holds these as [slab][row in band]. */
-typedef struct {
-    int8_t values[SLAB_CHUNKS * CHUNK];
-    struct {
-        float scale;
-        float sum;     /* of the rounded inputs, times the scale, for the weights' offsets */
-        int32_t start; /* what cancels the zero point in the span's integer sum */
-    } spans[SLAB_CHUNKS * 2];
-} ByteInputs;
-
-_Static_assert(sizeof(ByteInputs) <= SLAB_CHUNKS * CHUNK * sizeof(float) &&
-                   sizeof(ByteInputs) <= MIN_INPUT_BYTES,
-               "input_bytes must allow for every slab");
-
-INLINE CodeRange code_range(const Scheme *scheme) {
-    if (scheme->code_type == I8 || scheme->has_levels) return SIGNED_CODES;
-    return scheme->code_type == U4 ? BELOW_16 : BELOW_64;
-}
-
-INLINE int count_chunks(const PackedMatrix *matrix) {
-    return matrix->num_groups * (matrix->group_size / CHUNK);
-}
-
-/* Rounds a slab of one row, of which `count` inputs exist. The rest are zeros. */
-INLINE void round_slab(ByteInputs *out, const float *x, ptrdiff_t count, int zero_point,
-                       const int span_size) {
-    for (ptrdiff_t s = 0; s < SLAB_CHUNKS * CHUNK / span_size; s++) {
-        Floats values[CHUNK / LANES];
-        ValueRange range = empty_range();
-        UNROLL for (int v = 0; v < span_size / LANES; v++) {
-            ptrdiff_t i = s * span_size + v * LANES;
-            values[v] = i < count ? load_partial(x + i, (int)(count - i), 0) : splat(0);
-            extend_range(&range, values[v]);
-        }
-        float abs_max = max_lanes(range.abs_max), inverse = 127 / abs_max;
-        Floats sums = range.nan_probe;
-        UNROLL for (int v = 0; v < span_size / LANES; v++) {
-            Floats shifted = values[v] * inverse + ROUNDING_MAGIC;
-            store_low_bytes(out->values + s * span_size + v * LANES, (Ints)shifted);
-            sums += shifted - ROUNDING_MAGIC;
-        }
-        /* If an input is not finite, the sum is NaN, and the scale carries that to the output. */
-        float sum = sum_lanes(sums), scale = abs_max * (1.f / 127) + sum * 0;
-        out->spans[s].scale = scale;
-        out->spans[s].sum = sum * scale;
-        out->spans[s].start = sum == sum ? -zero_point * (int)sum : 0;
-    }
-}
-
-static void pack_byte_inputs(const Product *product, int row) {
-    const Scheme *scheme = &product->matrix->scheme;
-    int zero_point = code_range(scheme) == SIGNED_CODES ? SIGNED_CODE_BIAS : scheme->zero_point;
-    int num_slabs = ceil_div(count_chunks(product->matrix), SLAB_CHUNKS), width = product->x.width;
-    int height = band_height(product, row / BAND_ROWS), band_row = row % BAND_ROWS;
-    ByteInputs *out = (ByteInputs *)product->inputs + (size_t)(row - band_row) * num_slabs;
-    out += band_row;
-    for (int slab = 0; slab < num_slabs; slab++, out += height) {
-        int first = min_int(slab * SLAB_CHUNKS * CHUNK, width);
-        const float *x = row_at(product->x, row) + first;
-        if (spans_per_chunk(scheme) == 2) round_slab(out, x, width - first, zero_point, CHUNK / 2);
-        else round_slab(out, x, width - first, zero_point, CHUNK);
-    }
-}
+#include "input_rounding.h"
 
 /* A tile's arguments: the decoder's slab, from the column of vector `first` on, and a few rows. */
 typedef struct {
