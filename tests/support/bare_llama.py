@@ -32,7 +32,8 @@ def run_bare_server(model, *flags):
 
 
 def open_client(url, key="unused"):
-    headers = {"Authorization": f"Bearer {key}"}
+    """No connection is reused, as llama-server closes one after a stream without saying so."""
+    headers = {"Authorization": f"Bearer {key}", "Connection": "close"}
     return httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)
 
 
