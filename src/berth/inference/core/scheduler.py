@@ -13,6 +13,7 @@ from berth.inference.core.capacity import Capacity
 from berth.inference.core.kv_cache_manager import KVCacheManager
 from berth.inference.core.request import SchedulerStats
 from berth.inference.core.scheduler_request import ScheduledRequest, SchedulerRequest
+from berth.inference.core.step_time import StepTimeModel
 from berth.inference.executor_interface import EncoderStage, ForwardBatch
 from berth.inference.sampling.strategy import Branch
 from berth.protocol.engine_limits import MAX_NUM_SEQS
@@ -32,6 +33,8 @@ class Scheduler:
         self.capacity, self.kv_cache = capacity, KVCacheManager(capacity)
         self._max_num_batched_tokens = capacity.max_num_batched_tokens
         self._max_num_scored_tokens = max_num_scored_tokens
+        window = max((spec.sliding_window or 0 for spec in capacity.num_blocks), default=0)
+        self.step_time = StepTimeModel(capacity.max_num_batched_tokens, window)
         # Both are oldest first, and every running request is older than every waiting one.
         self.running: list[SchedulerRequest] = []
         self.waiting: deque[SchedulerRequest] = deque()
@@ -78,6 +81,14 @@ class Scheduler:
                 request.next_encoder_stage += 1
                 break
         return batch, scheduled_requests
+
+    def record_step_time(
+        self, batch: ForwardBatch, scheduled_requests: list[ScheduledRequest], seconds: float
+    ) -> None:
+        """Fit `step_time` to the executor's time for a batch, before its outputs are recorded."""
+        if scheduled_requests and not batch.encoder_stage:
+            spans = [span for scheduled in scheduled_requests for span in scheduled.spans]
+            self.step_time.observe(spans, len(batch.logits_indices), seconds)
 
     def update_from_output(self, scheduled: ScheduledRequest, branches: list[Branch]) -> None:
         """Record a step's result, and fork or free sequences to match the branches.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from berth.inference.core.sequence import Chunk, Sequence
+from berth.inference.core.step_time import Span
 
 
 @dataclass(eq=False)
@@ -65,3 +66,8 @@ class ScheduledRequest:
     @property
     def num_tokens(self) -> int:
         return sum(num_tokens for _, num_tokens in self.chunks)
+
+    @property
+    def spans(self) -> list[Span]:
+        """The positions that the chunks cover. They are valid until the step is committed."""
+        return [(seq.num_computed, num_tokens) for seq, num_tokens in self.chunks]
