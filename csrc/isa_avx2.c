@@ -19,8 +19,8 @@ INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
 }
 
 /* AVX2 multiplies unsigned bytes by signed ones, and adds each pair of products in a saturating
- * int16. Codes below 16 can sum a whole chunk in those, as 16 x 15 x 127 < 2^15. Other codes widen
- * each pair to int32, and signed codes first give their signs to the inputs. */
+ * int16. SHORT_SUMS stay in those for a whole span: they may wrap around, and still end up right.
+ * Other codes widen each pair to int32, and signed codes first give their signs to the inputs. */
 #define RANGE_MATTERS true
 #define BYTE_ROWS 4
 #define SIGNED_CODE_BIAS 0
@@ -29,22 +29,18 @@ INLINE Ints add_pairs(__m256i shorts) {
     return (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
 }
 
-INLINE Ints begin_quads(int32_t start, CodeRange range) {
-    return (range == BELOW_64 ? start : 0) + (Ints){0};
-}
-
 INLINE Ints dot_quads(Ints sums, Ints codes, Ints inputs, CodeRange range) {
     __m256i a = (__m256i)codes, b = (__m256i)inputs;
     if (range == SIGNED_CODES) b = _mm256_sign_epi8(b, a), a = _mm256_abs_epi8(a);
     __m256i pairs = _mm256_maddubs_epi16(a, b);
-    if (range == BELOW_16) sums = (Ints)_mm256_add_epi16((__m256i)sums, pairs);
+    if (range == SHORT_SUMS) sums = (Ints)_mm256_add_epi16((__m256i)sums, pairs);
     else sums += add_pairs(pairs);
     __asm__ volatile("" : "+x"(sums)); /* keeps the compiler from holding products, as above */
     return sums;
 }
 
-INLINE Ints finish_quads(Ints sums, int32_t start, CodeRange range) {
-    return range == BELOW_16 ? add_pairs((__m256i)sums) + start : sums;
+INLINE Ints finish_quads(Ints sums, CodeRange range) {
+    return range == SHORT_SUMS ? add_pairs((__m256i)sums) : sums;
 }
 
 #include "generic/all_kernels.h"

@@ -22,8 +22,7 @@ INLINE Ints finish_sums(Sums sums) { return sums; }
 
 #ifndef RANGE_MATTERS /* otherwise a narrow range of codes has accumulators of another type */
 #define RANGE_MATTERS false
-#define begin_quads(start, range) ((void)(range), (start) + (Ints){0})
-#define finish_quads(sums, start, range) (sums)
+#define finish_quads(sums, range) (sums)
 #endif
 
 INLINE Floats sums_to_floats(Sums sums) {

@@ -1,30 +1,36 @@
 /* Rounds a product's inputs to int8, with a scale for each row and span. */
 
+typedef struct {
+    float scale;
+    float sum;     /* of the rounded inputs, times the scale, for the weights' offsets */
+    int32_t start; /* what cancels the zero point in the span's integer sum */
+} InputSpan;
+
 /* One row's inputs for one slab. A band holds these as [slab][row in band]. */
 typedef struct {
     int8_t values[SLAB_CHUNKS * CHUNK];
-    struct {
-        float scale;
-        float sum;     /* of the rounded inputs, times the scale, for the weights' offsets */
-        int32_t start; /* what cancels the zero point in the span's integer sum */
-    } spans[SLAB_CHUNKS * 2];
+    InputSpan spans[SLAB_CHUNKS * 2];
 } ByteInputs;
 
 _Static_assert(sizeof(ByteInputs) <= SLAB_CHUNKS * CHUNK * sizeof(float) &&
                    sizeof(ByteInputs) <= MIN_INPUT_BYTES,
                "input_bytes must allow for every slab");
 
-INLINE CodeRange code_range(const Scheme *scheme) {
-    if (scheme->code_type == I8 || scheme->has_levels) return SIGNED_CODES;
-    return scheme->code_type == U4 ? BELOW_16 : BELOW_64;
-}
-
 INLINE int count_chunks(const PackedMatrix *matrix) {
     return matrix->num_groups * (matrix->group_size / CHUNK);
 }
 
+/* With SHORT_SUMS, a lane is two int16 sums: one for the first half of each quad, and one for the
+ * second. */
+INLINE int32_t compute_start(Quad input_sums, CodeForm form) {
+    int first = -form.zero_point * (int)(input_sums[0] + input_sums[1]);
+    int second = -form.zero_point * (int)(input_sums[2] + input_sums[3]);
+    if (form.range != SHORT_SUMS) return first + second;
+    return (int32_t)((uint16_t)first | (uint32_t)second << 16);
+}
+
 /* Rounds a slab of one row, of which `count` inputs exist. The rest are zeros. */
-INLINE void round_slab(ByteInputs *out, const float *x, ptrdiff_t count, int zero_point,
+INLINE void round_slab(ByteInputs *out, const float *x, ptrdiff_t count, CodeForm form,
                        const int span_size) {
     for (ptrdiff_t s = 0; s < SLAB_CHUNKS * CHUNK / span_size; s++) {
         Floats values[CHUNK / LANES];
@@ -45,13 +51,13 @@ INLINE void round_slab(ByteInputs *out, const float *x, ptrdiff_t count, int zer
         float sum = sum_lanes(sums), scale = abs_max * (1.f / 127) + sum * 0;
         out->spans[s].scale = scale;
         out->spans[s].sum = sum * scale;
-        out->spans[s].start = sum == sum ? -zero_point * (int)sum : 0;
+        out->spans[s].start = sum == sum ? compute_start(sum_quads(sums), form) : 0;
     }
 }
 
 static void pack_byte_inputs(const Product *product, int row) {
     const Scheme *scheme = &product->matrix->scheme;
-    int zero_point = code_range(scheme) == SIGNED_CODES ? SIGNED_CODE_BIAS : scheme->zero_point;
+    CodeForm form = choose_code_form(scheme);
     int num_slabs = ceil_div(count_chunks(product->matrix), SLAB_CHUNKS), width = product->x.width;
     int height = band_height(product, row / BAND_ROWS), band_row = row % BAND_ROWS;
     ByteInputs *out = (ByteInputs *)product->inputs + (size_t)(row - band_row) * num_slabs;
@@ -59,7 +65,7 @@ static void pack_byte_inputs(const Product *product, int row) {
     for (int slab = 0; slab < num_slabs; slab++, out += height) {
         int first = min_int(slab * SLAB_CHUNKS * CHUNK, width);
         const float *x = row_at(product->x, row) + first;
-        if (spans_per_chunk(scheme) == 2) round_slab(out, x, width - first, zero_point, CHUNK / 2);
-        else round_slab(out, x, width - first, zero_point, CHUNK);
+        if (spans_per_chunk(scheme) == 2) round_slab(out, x, width - first, form, CHUNK / 2);
+        else round_slab(out, x, width - first, form, CHUNK);
     }
 }

@@ -3,6 +3,7 @@
  * that. */
 #include <float.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "../kernels.h"
@@ -13,8 +14,9 @@ typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
 typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
 typedef int16_t Shorts __attribute__((vector_size(LANES * 2)));
 
-/* What is known of the weights' codes in a product of bytes. Inputs are from -127 to 127. */
-typedef enum { BELOW_16, BELOW_64, SIGNED_CODES } CodeRange;
+/* What is known of the weights' codes in a product of bytes. Inputs are from -127 to 127. With
+ * SHORT_SUMS, half of a span's products add up to an int16, once the zero point is subtracted. */
+typedef enum { SHORT_SUMS, BELOW_64, SIGNED_CODES } CodeRange;
 
 #ifdef EMULATED /* an emulated instruction is long, and inlining every one takes many minutes */
 #define INLINE static inline

@@ -7,6 +7,31 @@
 
 INLINE int spans_per_chunk(const Scheme *scheme) { return max_int(1, subgroups_per_chunk(scheme)); }
 
+INLINE bool adds_offsets(const Scheme *scheme) {
+    return scheme->has_offsets || scheme->has_zero_points;
+}
+
+/* How a scheme's codes are multiplied. A decoded code stands for its value minus `zero_point`. */
+typedef struct {
+    CodeRange range;
+    int zero_point;
+} CodeForm;
+
+INLINE CodeForm choose_code_form(const Scheme *scheme) {
+    int lowest = -scheme->zero_point, highest = lowest + (1 << type_bits(scheme->code_type)) - 1;
+    int magnitude = max_int(-lowest, highest), zero_point = scheme->zero_point;
+    if (scheme->has_levels && RANGE_MATTERS) {
+        magnitude = 0;
+        for (int i = 0; i < 16; i++) magnitude = max_int(magnitude, abs(scheme->levels[i]));
+        zero_point = magnitude;
+    }
+    if (RANGE_MATTERS && magnitude * 127 * CHUNK / 2 / spans_per_chunk(scheme) <= INT16_MAX)
+        return (CodeForm){SHORT_SUMS, zero_point};
+    if (scheme->code_type == I8 || scheme->has_levels)
+        return (CodeForm){SIGNED_CODES, SIGNED_CODE_BIAS};
+    return (CodeForm){BELOW_64, zero_point};
+}
+
 /* Loads LANES numbers of a float type, from the one at `index` on. */
 INLINE Floats load_floats(const char *source, int index, NumberType type) {
     if (type == F16) return load_halves((const uint16_t *)source + index);
@@ -48,8 +73,8 @@ INLINE void decode_subgroup(ColumnScales *out, const ColumnScales *group, const 
     const char *offsets = scales + subgroups_per_chunk(scheme) * PANEL_WIDTH;
     UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
         out->scales[v] = group->scales[v] * load_int8_as_floats(scales + v * LANES);
-        if (scheme->has_offsets)
-            out->offsets[v] = group->offsets[v] * load_int8_as_floats(offsets + v * LANES);
+        out->offsets[v] = group->offsets[v];
+        if (scheme->has_offsets) out->offsets[v] *= load_int8_as_floats(offsets + v * LANES);
     }
 }
 
@@ -75,6 +100,42 @@ INLINE Ints decode_quad(const char *planes, const int q, const int v, const Numb
     return has_levels ? look_up_bytes(levels, (Ints)codes) : (Ints)codes;
 }
 
+/* A position in a panel of integer codes. */
+typedef struct {
+    const PackedMatrix *matrix;
+    const char *next;
+    int chunks_left; /* in the present group */
+    ColumnScales group;
+    Ints levels;
+} PanelReader;
+
+INLINE PanelReader open_panel(const PackedMatrix *matrix, int panel) {
+    PanelReader reader = {matrix, group_at(matrix, panel, 0)};
+    uint8_t levels[16];
+    int zero_point = choose_code_form(&matrix->scheme).zero_point;
+    for (int i = 0; i < 16; i++) levels[i] = (uint8_t)(matrix->scheme.levels[i] + zero_point);
+    for (int i = 0; i < LANES * 4; i += 16) memcpy((char *)&reader.levels + i, levels, 16);
+    return reader;
+}
+
+/* Advances over one chunk. Decodes the scales of its spans, and returns its planes of codes. */
+INLINE const char *read_chunk(PanelReader *reader, ColumnScales *spans, const Scheme *scheme,
+                              const NumberType type) {
+    if (!reader->chunks_left) {
+        decode_header(&reader->group, reader->next, scheme);
+        reader->next += header_bytes(scheme);
+        reader->chunks_left = reader->matrix->group_size / CHUNK;
+    }
+    reader->chunks_left--;
+    int num_subgroups = subgroups_per_chunk(scheme);
+    if (num_subgroups == 0) spans[0] = reader->group;
+    if (num_subgroups >= 1) decode_subgroup(spans, &reader->group, reader->next, 0, scheme);
+    if (num_subgroups == 2) decode_subgroup(spans + 1, &reader->group, reader->next, 1, scheme);
+    const char *planes = reader->next + subgroup_bytes(scheme);
+    reader->next = planes + type_bits(type) * PLANE_BYTES;
+    return planes;
+}
+
 /* Some consecutive chunks of a panel, with one byte for each code. */
 typedef struct {
     Ints quads[SLAB_CHUNKS * CHUNK / 4][PANEL_VECTORS];
@@ -93,13 +154,10 @@ INLINE void prefetch_share(Prefetcher *prefetcher) {
     prefetcher->next += prefetcher->step;
 }
 
-/* A position in a panel of integer codes, and the slab that was decoded last. */
+/* The slab of a panel that was decoded last. */
 typedef struct {
-    const PackedMatrix *matrix;
-    const char *next;
-    int chunks_left; /* in the present group */
-    ColumnScales group;
-    Ints levels;
+    PanelReader reader;
+    CodeRange range;
     Prefetcher prefetcher;
     Slab slab;
     ptrdiff_t num_spans; /* in `slab` */
@@ -107,49 +165,37 @@ typedef struct {
 
 INLINE void begin_panel(SlabDecoder *decoder, const PackedMatrix *matrix, int panel,
                         int tiles_per_slab) {
-    decoder->matrix = matrix, decoder->next = group_at(matrix, panel, 0), decoder->chunks_left = 0;
+    decoder->reader = open_panel(matrix, panel);
+    decoder->range = choose_code_form(&matrix->scheme).range;
     int group_spans = matrix->group_size / CHUNK * spans_per_chunk(&matrix->scheme);
     decoder->prefetcher.step = 1 + group_bytes(matrix) / (group_spans * (tiles_per_slab + 1u));
-    for (int i = 0; i < LANES * 4; i += 16)
-        memcpy((char *)&decoder->levels + i, matrix->scheme.levels, 16);
-    decoder->levels ^= (int32_t)(SIGNED_CODE_BIAS * 0x01010101u);
 }
 
 INLINE void decode_slab_as(SlabDecoder *decoder, int num_chunks, const NumberType type,
                            const bool has_levels) {
-    const Scheme *scheme = &decoder->matrix->scheme;
-    const char *next = decoder->next;
-    size_t header_size = header_bytes(scheme), subgroup_size = subgroup_bytes(scheme);
-    int num_subgroups = subgroups_per_chunk(scheme), chunks_left = decoder->chunks_left;
-    ColumnScales group = decoder->group, *span = decoder->slab.spans;
+    PanelReader reader = decoder->reader;
+    const Scheme scheme = reader.matrix->scheme;
+    ColumnScales *span = decoder->slab.spans;
     Ints(*quads)[PANEL_VECTORS] = decoder->slab.quads;
     Prefetcher prefetcher = decoder->prefetcher;
-    prefetcher.next = next + 2 * SLAB_CHUNKS * chunk_bytes(scheme);
-    for (; num_chunks; num_chunks--, chunks_left--, quads += CHUNK / 4) {
-        if (!chunks_left) {
-            decode_header(&group, next, scheme);
-            next += header_size, chunks_left = decoder->matrix->group_size / CHUNK;
-        }
+    prefetcher.next = reader.next + 2 * SLAB_CHUNKS * chunk_bytes(&scheme);
+    for (; num_chunks; num_chunks--, quads += CHUNK / 4, span += spans_per_chunk(&scheme)) {
+        const char *planes = read_chunk(&reader, span, &scheme, type);
         prefetch_share(&prefetcher);
-        if (num_subgroups == 2) prefetch_share(&prefetcher);
-        if (num_subgroups == 0) *span++ = group;
-        if (num_subgroups >= 1) decode_subgroup(span++, &group, next, 0, scheme);
-        if (num_subgroups == 2) decode_subgroup(span++, &group, next, 1, scheme);
-        next += subgroup_size;
+        if (spans_per_chunk(&scheme) == 2) prefetch_share(&prefetcher);
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
             Ints decoded[CHUNK / 4];
             UNROLL for (int q = 0; q < CHUNK / 4; q++)
-                decoded[q] = decode_quad(next, q, v, type, has_levels, decoder->levels);
+                decoded[q] = decode_quad(planes, q, v, type, has_levels, reader.levels);
             UNROLL for (int q = 0; q < CHUNK / 4; q++) quads[q][v] = decoded[q];
         }
-        next += type_bits(type) * PLANE_BYTES;
     }
-    decoder->next = next, decoder->chunks_left = chunks_left, decoder->group = group;
-    decoder->prefetcher = prefetcher, decoder->num_spans = span - decoder->slab.spans;
+    decoder->reader = reader, decoder->prefetcher = prefetcher;
+    decoder->num_spans = span - decoder->slab.spans;
 }
 
 NOINLINE void decode_slab(SlabDecoder *decoder, int num_chunks) {
-    const Scheme *scheme = &decoder->matrix->scheme;
+    const Scheme *scheme = &decoder->reader.matrix->scheme;
     if (scheme->has_levels) decode_slab_as(decoder, num_chunks, U4, true);
     else if (scheme->code_type == U4) decode_slab_as(decoder, num_chunks, U4, false);
     else if (scheme->code_type == U5) decode_slab_as(decoder, num_chunks, U5, false);

@@ -6,6 +6,51 @@
 #include "stored_decoding.h"
 #include "input_rounding.h"
 
+/* The integer sums of one span, and the float totals of all so far. */
+typedef Ints SpanSums[BYTE_ROWS][PANEL_VECTORS];
+typedef Floats TileTotals[BYTE_ROWS][PANEL_VECTORS];
+
+INLINE void begin_span(SpanSums sums, const ByteInputs *inputs, ptrdiff_t span, const int num_rows,
+                       const CodeRange range) {
+    const bool has_start = range != SIGNED_CODES || SIGNED_CODE_BIAS;
+    UNROLL for (int r = 0; r < num_rows; r++)
+        UNROLL for (int v = 0; v < TILE_VECTORS(num_rows); v++)
+            sums[r][v] = (has_start ? inputs[r].spans[span].start : 0) + (Ints){0};
+}
+
+/* Multiplies quad `q` of a span, whose inputs for the first row begin at `values`. */
+INLINE void add_quad(SpanSums sums, const Ints *codes, const int8_t *values, const int q,
+                     const int num_rows, const CodeRange range) {
+    UNROLL for (int r = 0; r < num_rows; r++) {
+        int32_t quad;
+        memcpy(&quad, values + r * sizeof(ByteInputs) + 4 * q, sizeof quad);
+        UNROLL for (int v = 0; v < TILE_VECTORS(num_rows); v++)
+            sums[r][v] = dot_quads(sums[r][v], codes[v], quad + (Ints){0}, range);
+    }
+}
+
+/* Every tile adds a span to a total with these operations, so all tiles give the same bits. */
+INLINE Floats add_span(Floats total, Ints sum, Floats scale, Floats offset, Floats input_scale,
+                       Floats input_sum, bool has_offsets) {
+    total = multiply_add(__builtin_convertvector(sum, Floats), scale * input_scale, total);
+    return has_offsets ? multiply_add(offset, input_sum, total) : total;
+}
+
+/* Adds a span to the totals of the columns from vector `first` on. */
+INLINE void finish_span(TileTotals totals, SpanSums sums, const ColumnScales *scales,
+                        ptrdiff_t first, const ByteInputs *inputs, ptrdiff_t span,
+                        const int num_rows, const bool has_offsets, const CodeRange range) {
+    UNROLL for (int r = 0; r < num_rows; r++) {
+        InputSpan input = inputs[r].spans[span];
+        UNROLL for (int v = 0; v < TILE_VECTORS(num_rows); v++)
+            totals[r][v] = add_span(totals[r][v], finish_quads(sums[r][v], range),
+                                    scales->scales[first + v], scales->offsets[first + v],
+                                    splat(input.scale), splat(input.sum), has_offsets);
+    }
+}
+
+#include "direct_product.h"
+
 /* A tile's arguments: the decoder's slab, from the column of vector `first` on, and a few rows. */
 typedef struct {
     SlabDecoder *decoder;
@@ -21,7 +66,7 @@ INLINE void byte_tile(const ByteTile *tile, const int num_rows, const int span_s
     SlabDecoder *decoder = tile->decoder;
     const ByteInputs *inputs = tile->inputs;
     float *accumulators = tile->accumulators + first * LANES;
-    Floats totals[BYTE_ROWS][PANEL_VECTORS];
+    TileTotals totals;
     UNROLL for (int r = 0; r < num_rows; r++)
         UNROLL for (int v = 0; v < num_vectors; v++)
             totals[r][v] = load(accumulators + r * PANEL_WIDTH + v * LANES);
@@ -31,29 +76,11 @@ INLINE void byte_tile(const ByteTile *tile, const int num_rows, const int span_s
     Prefetcher prefetcher = decoder->prefetcher;
     for (ptrdiff_t s = 0; s < decoder->num_spans; s++, scales++) {
         prefetch_share(&prefetcher);
-        Ints sums[BYTE_ROWS][PANEL_VECTORS];
-        UNROLL for (int r = 0; r < num_rows; r++)
-            UNROLL for (int v = 0; v < num_vectors; v++)
-                sums[r][v] = begin_quads(inputs[r].spans[s].start, range);
-        const int8_t *values = inputs->values + s * span_size;
-        UNROLL for (int i = 0; i < span_size; i += 4, codes += PANEL_VECTORS)
-            UNROLL for (int r = 0; r < num_rows; r++) {
-                int32_t quad;
-                memcpy(&quad, (const char *)values + r * sizeof *inputs + i, sizeof quad);
-                UNROLL for (int v = 0; v < num_vectors; v++)
-                    sums[r][v] = dot_quads(sums[r][v], codes[v], quad + (Ints){0}, range);
-            }
-
-        UNROLL for (int r = 0; r < num_rows; r++)
-            UNROLL for (int v = 0; v < num_vectors; v++) {
-                Ints sum = finish_quads(sums[r][v], inputs[r].spans[s].start, range);
-                Floats scale = scales->scales[first + v] * inputs[r].spans[s].scale;
-                Floats *total = &totals[r][v];
-                *total = multiply_add(__builtin_convertvector(sum, Floats), scale, *total);
-                Floats input_sum = splat(inputs[r].spans[s].sum);
-                if (has_offsets)
-                    *total = multiply_add(scales->offsets[first + v], input_sum, *total);
-            }
+        SpanSums sums;
+        begin_span(sums, inputs, s, num_rows, range);
+        UNROLL for (int q = 0; q < span_size / 4; q++, codes += PANEL_VECTORS)
+            add_quad(sums, codes, inputs->values + s * span_size, q, num_rows, range);
+        finish_span(totals, sums, scales, first, inputs, s, num_rows, has_offsets, range);
     }
     decoder->prefetcher = prefetcher;
 
@@ -77,8 +104,8 @@ INLINE void run_tile_for_range(const ByteTile *tile, const int span_size, const 
 }
 
 INLINE void run_byte_tile(const ByteTile *tile, const int span_size, const bool has_offsets) {
-    CodeRange range = RANGE_MATTERS ? code_range(&tile->decoder->matrix->scheme) : SIGNED_CODES;
-    if (range == BELOW_16) run_tile_for_range(tile, span_size, has_offsets, BELOW_16);
+    CodeRange range = RANGE_MATTERS ? tile->decoder->range : SIGNED_CODES;
+    if (range == SHORT_SUMS) run_tile_for_range(tile, span_size, has_offsets, SHORT_SUMS);
     else if (range == BELOW_64) run_tile_for_range(tile, span_size, has_offsets, BELOW_64);
     else run_tile_for_range(tile, span_size, has_offsets, SIGNED_CODES);
 }
@@ -95,13 +122,14 @@ static void multiply_integer_codes(const Product *product, int panel, int band,
                                                           {half_tile, half_tile_with_offsets}};
     const PackedMatrix *matrix = product->matrix;
     const Scheme *scheme = &matrix->scheme;
-    bool has_offsets = scheme->has_offsets || scheme->has_zero_points;
-    void (*run)(const ByteTile *) = tiles[spans_per_chunk(scheme) - 1][has_offsets];
+    void (*run)(const ByteTile *) = tiles[spans_per_chunk(scheme) - 1][adds_offsets(scheme)];
 
     int height = band_height(product, band), num_row_tiles = ceil_div(height, BYTE_ROWS);
     int tile_rows = ceil_div(height, num_row_tiles), num_chunks = count_chunks(matrix);
     const ByteInputs *inputs = (const ByteInputs *)product->inputs +
                                (size_t)band * BAND_ROWS * ceil_div(num_chunks, SLAB_CHUNKS);
+    if (multiply_directly(matrix, panel, inputs, height, accumulators)) return;
+
     SlabDecoder decoder;
     begin_panel(&decoder, matrix, panel, num_row_tiles * (PANEL_VECTORS / TILE_VECTORS(tile_rows)));
     for (; num_chunks > 0; num_chunks -= SLAB_CHUNKS, inputs += height) {

@@ -57,11 +57,17 @@ INLINE void store_low_bytes(int8_t *target, Ints x) {
 typedef float Quad __attribute__((vector_size(16)));
 typedef int32_t QuadMask __attribute__((vector_size(16)));
 
-INLINE float sum_lanes(Floats x) {
+/* Adds up the lanes that are equal modulo 4. */
+INLINE Quad sum_quads(Floats x) {
     Quad quads[LANES / 4];
     memcpy(quads, &x, sizeof x);
     UNROLL for (int i = 1; i < LANES / 4; i++) quads[0] += quads[i];
-    return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+    return quads[0];
+}
+
+INLINE float sum_lanes(Floats x) {
+    Quad quad = sum_quads(x);
+    return (quad[0] + quad[2]) + (quad[1] + quad[3]);
 }
 
 INLINE float max_float(float a, float b) { return a > b ? a : b; }
