@@ -12,19 +12,21 @@ typedef Floats TileTotals[BYTE_ROWS][PANEL_VECTORS];
 
 INLINE void begin_span(SpanSums sums, const ByteInputs *inputs, ptrdiff_t span, const int num_rows,
                        const CodeRange range) {
+    const int num_vectors = TILE_VECTORS(num_rows);
     const bool has_start = range != SIGNED_CODES || SIGNED_CODE_BIAS;
     UNROLL for (int r = 0; r < num_rows; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS(num_rows); v++)
+        UNROLL for (int v = 0; v < num_vectors; v++)
             sums[r][v] = (has_start ? inputs[r].spans[span].start : 0) + (Ints){0};
 }
 
 /* Multiplies quad `q` of a span, whose inputs for the first row begin at `values`. */
 INLINE void add_quad(SpanSums sums, const Ints *codes, const int8_t *values, const int q,
                      const int num_rows, const CodeRange range) {
+    const int num_vectors = TILE_VECTORS(num_rows);
     UNROLL for (int r = 0; r < num_rows; r++) {
         int32_t quad;
         memcpy(&quad, values + r * sizeof(ByteInputs) + 4 * q, sizeof quad);
-        UNROLL for (int v = 0; v < TILE_VECTORS(num_rows); v++)
+        UNROLL for (int v = 0; v < num_vectors; v++)
             sums[r][v] = dot_quads(sums[r][v], codes[v], quad + (Ints){0}, range);
     }
 }
@@ -40,9 +42,10 @@ INLINE Floats add_span(Floats total, Ints sum, Floats scale, Floats offset, Floa
 INLINE void finish_span(TileTotals totals, SpanSums sums, const ColumnScales *scales,
                         ptrdiff_t first, const ByteInputs *inputs, ptrdiff_t span,
                         const int num_rows, const bool has_offsets, const CodeRange range) {
+    const int num_vectors = TILE_VECTORS(num_rows);
     UNROLL for (int r = 0; r < num_rows; r++) {
         InputSpan input = inputs[r].spans[span];
-        UNROLL for (int v = 0; v < TILE_VECTORS(num_rows); v++)
+        UNROLL for (int v = 0; v < num_vectors; v++)
             totals[r][v] = add_span(totals[r][v], finish_quads(sums[r][v], range),
                                     scales->scales[first + v], scales->offsets[first + v],
                                     splat(input.scale), splat(input.sum), has_offsets);
@@ -104,7 +107,7 @@ INLINE void run_tile_for_range(const ByteTile *tile, const int span_size, const 
 }
 
 INLINE void run_byte_tile(const ByteTile *tile, const int span_size, const bool has_offsets) {
-    CodeRange range = RANGE_MATTERS ? tile->decoder->range : SIGNED_CODES;
+    CodeRange range = RANGE_MATTERS ? tile->decoder->range : BELOW_64;
     if (range == SHORT_SUMS) run_tile_for_range(tile, span_size, has_offsets, SHORT_SUMS);
     else if (range == BELOW_64) run_tile_for_range(tile, span_size, has_offsets, BELOW_64);
     else run_tile_for_range(tile, span_size, has_offsets, SIGNED_CODES);
