@@ -1,149 +1,148 @@
-"""Times Berth and a peer in alternation, and prints a table. Run nothing else meanwhile."""
+"""Times Berth and its peers in alternation, and records the tables. Run nothing else meanwhile."""
 
 import argparse
-import math
 import sys
+import traceback
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
+from pathlib import Path
 
-import psutil
-
-from benchmarks import limits, peers, servers, speculation
-from benchmarks.pairs import HEADING, alternate, format_row
-from benchmarks.shapes import write_checkpoint
-from benchmarks.workloads import (
-    LARGE_WORKLOADS,
-    WIDTH_WORKLOADS,
-    WORKLOADS,
-    Prompts,
-    Workload,
-    download_model,
-)
-from berth.checkpoints.store import open_checkpoint
+from benchmarks import beams, limits, peers, resident_memory, results, servers, speculation
+from benchmarks.cases import CASES
+from benchmarks.comparison import Comparison
+from benchmarks.workloads import download_model
 from berth.hardware.cpu import probe_cpu
-from berth.models.registry import build_model_definition
-from berth.models.tracing import compute_model_sizes
-
-_ALLOWANCE_BYTES = 300e6
-_LONG_TRIAL_SECONDS = 20  # A run this long averages out the drift, and is not repeated.
-_PEER_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}  # the GGUF type closest to each of Berth's formats
 
 
-def find_best_setup(setups: list[servers.Setup], work: Workload, prompts: Prompts) -> servers.Setup:
-    """Tries the set-ups in rounds, so that a slow minute does not count against only one."""
-    best = [math.inf] * len(setups)
-    for _ in range(1 if work.clients * work.prompt_tokens > 1024 else 2):
-        for index, setup in enumerate(setups):
-            if min(1.5 * min(best), _LONG_TRIAL_SECONDS) < best[index] < math.inf:
-                continue
-            with servers.run_server(setup) as server:
-                _warm_up(server, work, prompts)
-                best[index] = min(best[index], work.run(server.url, work.make_prompts(prompts)))
-    for setup, seconds in zip(setups, best, strict=True):
-        print(f"  {setup.label}: {work.format_result(seconds)}", file=sys.stderr)
-    return setups[best.index(min(best))]
+def _record(table: results.Table, rows: Iterable[list[str]]) -> None:
+    for cells in rows:
+        table.write_row(cells)
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def _warm_up(server: servers.Server, work: Workload, prompts: Prompts) -> None:
-    replace(work, new_tokens=4, clients=1, times_decode_only=False).run(
-        server.url, [prompts.take(16)]
-    )
+def _run_beams(run: Comparison) -> None:
+    peer = f"CTranslate2 {version('ctranslate2')}"
+    rows = beams.compare_with_ctranslate2(run.contenders, run.pairs, run.trials_path, peer)
+    _record(run.open_table("beams", beams.PEER_COLUMNS, [peer]), rows)
 
 
-def compare(work: Workload, contenders: servers.Contenders, pairs: int) -> str:
-    print(work.title, file=sys.stderr)
-    prompts = Prompts(contenders.model)
-    tokens = work.prompt_tokens + work.new_tokens
-    setups = (
-        contenders.ctranslate2()
-        if work.width > 1
-        else contenders.llama(work.clients, tokens, work.gguf_type or _PEER_TYPES[work.precision])
-    )
-    if work.times_decode_only:  # only the attention setting affects this workload
-        setups = [setups[0], setups[-1]]
-    peer = find_best_setup(setups, work, prompts)
-    batches = [work.make_prompts(prompts) for _ in range(pairs)]
-    with (
-        servers.run_server(contenders.berth(work.precision, gguf_type=work.gguf_type)) as berth,
-        servers.run_server(peer) as other,
-    ):
-        for server in (berth, other):
-            _warm_up(server, work, prompts)
-        timed = (partial(work.run, server.url) for server in (berth, other))
-        times = alternate(*timed, batches[:1] * pairs if work.times_decode_only else batches)
-    return format_row(work.title, peer.label, times, work.format_result, work.target)
+def _run_widths(run: Comparison) -> None:
+    rows = beams.compare_widths(run.contenders, run.pairs)
+    _record(run.open_table("hybrid-beams", beams.WIDTH_COLUMNS, []), rows)
 
 
-def compare_widths(work: Workload, contenders: servers.Contenders, pairs: int) -> str:
-    """Times beam search against greedy decoding. The ratio is the time that the beams take."""
-    prompts, greedy = Prompts(contenders.model), replace(work, width=1)
-    with servers.run_server(contenders.berth(gguf_type=work.gguf_type)) as berth:
-        _warm_up(berth, work, prompts)
-
-        def run(each: Workload, _: int) -> float:
-            return each.run(berth.url, each.make_prompts(prompts))
-
-        times = alternate(partial(run, greedy), partial(run, work), range(pairs))
-    label = f"Berth at width {work.width}"
-    return format_row(work.title, label, times, work.format_result, f"at most {work.target}")
+def _run_speculation(run: Comparison) -> None:
+    rows = speculation.compare(run.contenders, run.pairs)
+    _record(run.open_table("speculation", speculation.COLUMNS, []), rows)
 
 
-def prepare_model(work: Workload, contenders: servers.Contenders) -> servers.Contenders:
-    if not work.shape:
-        return contenders
-    model = write_checkpoint(work.shape, contenders.model)
-    if work.gguf_type:
-        peers.gguf(model, work.gguf_type, *work.shape.converter_flags)
-    return replace(contenders, model=model)
+def _run_memory(run: Comparison) -> None:
+    table = replace(run, pairs=0).open_table("resident-memory", resident_memory.COLUMNS, [])
+    _record(table, resident_memory.measure(run.contenders))
 
 
-def measure_memory(contenders: servers.Contenders) -> str:
-    sizes, work = (
-        compute_model_sizes(build_model_definition(open_checkpoint(contenders.model))),
-        WORKLOADS["batch"],
-    )
-    weights_bytes = sizes.num_parameters  # their int8 scales count against the allowance
-    # Each token has a key and a value, in float16.
-    token_bytes = sum(2 * 2 * cache.num_kv_heads * cache.head_size for cache in sizes.kv_caches)
-    cache_bytes = work.clients * (work.prompt_tokens + work.new_tokens) * token_bytes
+def _print_limits(run: Comparison) -> None:
+    threads, instruction_set = run.contenders.threads, run.contenders.instruction_set
+    print(f"Memory reads at {limits.measure_memory_rate(threads) / 1e9:.1f} GB/s.")
+    if rate := limits.measure_multiply_add_rate(threads, instruction_set):
+        print(f"With {instruction_set}, the int8 peak is {rate / 1e9:,.0f} GMAC/s.")
 
-    def line(when: str, pid: int, in_use_bytes: int) -> str:
-        root = psutil.Process(pid)
-        resident = sum(p.memory_info().rss for p in [root, *root.children(recursive=True)])
-        limit = weights_bytes + in_use_bytes + _ALLOWANCE_BYTES
-        return f"| {when} | {resident / 1e6:.0f} MB | {limit / 1e6:.0f} MB |"
 
-    with servers.run_server(contenders.berth()) as berth:
-        print(berth.log.splitlines()[-1], file=sys.stderr)
-        rows = [line("Once loaded", berth.pid, 0)]
-        work.run(berth.url, work.make_prompts(Prompts(contenders.model)))
-        rows.append(line(f"After {work.title}", berth.pid, cache_bytes))
-    header = "| Resident, all processes | Berth | Weights + cache in use + 300 MB |\n|---|---|---|"
-    return "\n".join([header, *rows])
+_PARTS: dict[str, Callable[[Comparison], None]] = {
+    **{name: partial(Comparison.run, case=case) for name, case in CASES.items()},
+    "beams": _run_beams,
+    "widths": _run_widths,
+    "speculation": _run_speculation,
+    "memory": _run_memory,
+    "limits": _print_limits,
+}
+_TABLES = {
+    table: [name for name, case in CASES.items() if case.table == table]
+    for table in dict.fromkeys(case.table for case in CASES.values())
+}
+
+
+def _split_assignment(text: str) -> tuple[str, str]:
+    name, separator, value = text.partition("=")
+    if not separator:
+        raise argparse.ArgumentTypeError(f"{text!r} must start with a peer's name and '='.")
+    return name, value
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=[*_TABLES, *_PARTS], default=list(_PARTS))
+    add("--pairs", type=int, default=5)
+    add("--threads", type=int, default=probe_cpu().cores)
+    add("--results", type=Path, default=results.PUBLISHED, help="the file to write the rows in")
+    add("--resume", action="store_true", help="skip the peers' rows that the file already has")
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--avx2", action="store_true", help="hold every server to AVX2")
+    group.add_argument("--no-avx2", action="store_true", help="leave out the rows for AVX2")
+    for flag, value, text in [
+        ("--peer", "PROGRAM", "another server that has llama-server's options and API"),
+        ("--peer-avx2", "PROGRAM", "the peer's build for AVX2"),
+        ("--peer-flags", "FLAGS", "the sets of flags to try, with commas between the sets"),
+        ("--peer-version", "TEXT", "the version to record, in place of what --version prints"),
+    ]:
+        metavar = f"NAME={value}"
+        add(flag, action="append", default=[], type=_split_assignment, metavar=metavar, help=text)
+    options = parser.parse_args()
+    names = {servers.LLAMA_CPP, *dict(options.peer)}
+    for name, _ in options.peer_avx2 + options.peer_flags + options.peer_version:
+        if name not in names:
+            parser.error(f"No peer is called {name}. Add it with --peer {name}=PROGRAM.")
+    return options
+
+
+def _list_peers(options: argparse.Namespace, avx2: bool) -> list[servers.Peer]:
+    programs = dict(options.peer_avx2 if avx2 else options.peer)
+    found = []
+    for name in dict.fromkeys([servers.LLAMA_CPP, *dict(options.peer)]):
+        flags, version = (
+            dict(options.peer_flags).get(name, ""),
+            dict(options.peer_version).get(name),
+        )
+        if name == servers.LLAMA_CPP:
+            flags = flags or servers.LLAMA_CPP_FLAGS
+            if name not in programs:
+                programs[name] = peers.llama_server(avx2)
+                version = version or f"from {peers.LLAMA_PACKAGE}"
+        elif name not in programs:
+            sys.exit(f"{name} has no AVX2 build. Add --peer-avx2 {name}=PROGRAM, or --no-avx2.")
+        program, flag_sets = Path(programs[name]), tuple(map(str.strip, flags.split(",")))
+        found.append(servers.Peer(name, program, flag_sets, version or peers.read_version(program)))
+    return found
 
 
 def main() -> None:
-    parts = [*WORKLOADS, *LARGE_WORKLOADS, *WIDTH_WORKLOADS, "speculation", "limits", "memory"]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--pairs", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=probe_cpu().cores)
-    parser.add_argument("--avx2", action="store_true", help="restrict both servers to AVX2")
-    options = parser.parse_args()
-    model = download_model()
-    contenders = servers.Contenders(model, options.threads, options.avx2)
+    options = _parse_options()
+    names = list(dict.fromkeys(part for name in options.only for part in _TABLES.get(name, [name])))
+    contenders = servers.Contenders(download_model(), options.threads, options.avx2)
+    passes = [(contenders, names)]
+    if contenders.instruction_set.startswith("avx") and contenders.instruction_set != "avx2":
+        repeated = [name for name in names if name in CASES and CASES[name].has_avx2_rows]
+        passes += [] if options.no_avx2 else [(replace(contenders, avx2=True), repeated)]
 
-    print(HEADING)
-    for name, work in (WORKLOADS | LARGE_WORKLOADS | WIDTH_WORKLOADS).items():
-        if name in options.only:
-            measure = compare_widths if name in WIDTH_WORKLOADS else compare
-            print(measure(work, prepare_model(work, contenders), options.pairs), flush=True)
-    if "speculation" in options.only:
-        print(*speculation.compare(contenders, options.pairs), sep="\n")
-    if "limits" in options.only:
-        print(limits.measure(options.threads))
-    if "memory" in options.only:
-        print(measure_memory(contenders))
+    peers.FOLDER.mkdir(parents=True, exist_ok=True)
+    files, jobs = (options.results, peers.FOLDER / "trials.json"), []
+    for each, parts in passes:
+        others = _list_peers(options, each.avx2) if CASES.keys() & parts else []
+        run = Comparison(each, others, options.pairs, *files, options.resume)
+        jobs += [(name, run) for name in parts]
+
+    failed = []
+    for name, run in jobs:
+        try:
+            _PARTS[name](run)
+        except RuntimeError:  # A run is long, so the other parts go on.
+            traceback.print_exc()
+            failed.append(f"{name} ({run.contenders.instruction_set})")
+    if failed:
+        sys.exit(f"These parts failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

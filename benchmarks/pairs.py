@@ -3,7 +3,7 @@
 import statistics
 import time
 
-_SETTLE_SECONDS = 0.3  # lets the other server's threads stop spinning
+_SETTLE_SECONDS = 0.15  # lets the other server's threads stop spinning
 
 HEADING = (
     "| Workload | Peer at its best | Berth | Peer | Speed-up (range) | Target |\n"
@@ -13,11 +13,16 @@ HEADING = (
 
 def alternate(ours, theirs, inputs):
     """Calls both functions on each input, swapping their order. Returns each one's results."""
-    results = [], []
+    return alternate_all([ours, theirs], inputs)
+
+
+def alternate_all(functions, inputs):
+    """Calls every function on each input, and reverses their order from one input to the next."""
+    results = [[] for _ in functions]
     for index, item in enumerate(inputs):
-        for side in (0, 1) if index % 2 else (1, 0):
+        for side in range(len(functions))[:: 1 if index % 2 else -1]:
             time.sleep(_SETTLE_SECONDS)
-            results[side].append((ours, theirs)[side](item))
+            results[side].append(functions[side](item))
     return results
 
 
@@ -27,8 +32,11 @@ def format_spread(values, style=".2f", unit=""):
     return f"{median:{style}}{unit} ({min(values):{style}} to {max(values):{style}})"
 
 
-def format_row(title, peer, times, format_result, target):
+def format_cells(title, peer, times, format_result):
     ratios = [theirs / ours for ours, theirs in zip(*times, strict=True)]
     medians = [format_result(statistics.median(each)) for each in times]
-    cells = [title, peer, *medians, format_spread(ratios, unit="x"), f"{target}x"]
-    return f"| {' | '.join(cells)} |"
+    return [title, peer, *medians, format_spread(ratios, unit="x")]
+
+
+def format_row(title, peer, times, format_result, target):
+    return f"| {' | '.join(format_cells(title, peer, times, format_result))} | {target}x |"

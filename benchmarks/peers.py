@@ -1,6 +1,7 @@
 """Builds the peers and converts models for them, once, in a folder outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -45,13 +46,20 @@ def llama_server(avx2: bool) -> Path:
     return build / "bin/llama-server"
 
 
-def gguf(model: Path, kind: str, *converter_flags: str) -> Path:
+def read_version(program: Path) -> str:
+    output = subprocess.run([program, "--version"], capture_output=True, text=True, check=False)
+    if not (match := re.search(r"version: (.+)", output.stdout + output.stderr)):
+        sys.exit(f"{program} --version printed no version. Give it with --peer-version.")
+    return match[1].strip()
+
+
+def gguf(model: Path, kind: str) -> Path:
     """Makes a GGUF in the usual way: converted at 16 bits, and then put through llama-quantize."""
     whole, path = (FOLDER / f"{model.name}-{each}.gguf" for each in ("BF16", kind))
     partial = path.with_suffix(".partial")
     if not path.exists() and not whole.exists():
         script, flags = llama_source() / "convert_hf_to_gguf.py", ["--outtype", "bf16"]
-        _run(sys.executable, script, model, *flags, *converter_flags, "--outfile", partial)
+        _run(sys.executable, script, model, *flags, "--outfile", partial)
         partial.rename(whole)
     if not path.exists():
         _run(llama_server(False).with_name("llama-quantize"), whole, partial, kind)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -12,7 +13,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks import peers
+from benchmarks.workloads import Workload
+from berth.inference.executors.cpu import _kernels
 
+LLAMA_CPP = "llama.cpp"
+LLAMA_CPP_FLAGS = (
+    "-fa on, -fa off, -fa on --no-repack, -fa on -ub 128, -fa on -kvu, -fa on -kvu --no-repack"
+)
+# Berth keeps its weights on huge pages. With this, glibc gives them to a peer's weights too.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 CTRANSLATE2_LIBRARIES = {
     "oneDNN": {"CT2_USE_MKL": "0"},
     "MKL packed": {"CT2_USE_MKL": "1", "CT2_USE_EXPERIMENTAL_PACKED_GEMM": "1"},
@@ -35,37 +44,23 @@ class Server:
 
 @dataclass(frozen=True)
 class Contenders:
-    """Berth's set-up, and each peer's candidate set-ups, of which a trial picks the fastest."""
+    """Berth's set-up and CTranslate2's, with the threads and instructions that all servers get."""
 
     model: Path
     threads: int
     avx2: bool
 
-    def berth(
-        self, precision: str = "int8", speculation: str = "off", gguf_type: str | None = None
-    ) -> Setup:
+    @property
+    def instruction_set(self) -> str:
+        return "avx2" if self.avx2 else _kernels.instruction_sets()[0]
+
+    def berth(self, precision: str = "int8", speculation: str = "off") -> Setup:
         """Speculation is off by default, because answers of a forced length often repeat."""
-        model = peers.gguf(self.model, gguf_type) if gguf_type else self.model
-        command = [sys.executable, "-m", "berth", "serve", model, "--threads", self.threads]
-        command += ["--engine", "builtin", "--precision", "stored" if gguf_type else precision]
+        command = [sys.executable, "-m", "berth", "serve", self.model, "--threads", self.threads]
+        command += ["--engine", "builtin", "--precision", precision]
         command += ["--speculation", speculation, "--port"]
         label = "Berth without speculation" if speculation == "off" else "Berth"
-        return Setup(label, command, {"BERTH_KERNELS": "avx2"} if self.avx2 else {})
-
-    def llama(self, slots: int, tokens: int, gguf_type: str) -> list[Setup]:
-        file = peers.gguf(self.model, gguf_type)
-        common = [peers.llama_server(self.avx2), "-m", file, "-t", self.threads, "-np", slots]
-        common += ["-c", max(1024, tokens + 256) * slots, "--cache-ram", 0]
-        common += ["--ctx-checkpoints", 0]  # no prompt is repeated, so saving states is a waste
-        extras = [
-            "",
-            "-ub 128",
-            "--load-mode none",
-            "--no-repack",
-            *(["-kvu"] if slots > 1 else []),
-        ]
-        choices = [f"-fa on {extra}".strip() for extra in extras] + ["-fa off"]
-        return [Setup(f"llama-server {c}", [*common, *c.split(), "--port"]) for c in choices]
+        return Setup(label, command, {"BERTH_KERNELS": self.instruction_set})
 
     def ctranslate2(self) -> list[Setup]:
         script = Path(__file__).with_name("ctranslate2_server.py")
@@ -81,6 +76,33 @@ class Contenders:
         ]
 
 
+@dataclass(frozen=True)
+class Peer:
+    """A server that has llama-server's options and API, with the sets of flags to try on it."""
+
+    name: str
+    program: Path
+    flag_sets: tuple[str, ...]
+    version: str
+
+    def list_setups(self, gguf: Path, work: Workload, contenders: Contenders) -> list[Setup]:
+        # A slot for each client, and no more context than they need, since spare room costs time.
+        slot_tokens = (work.prompt_tokens + work.new_tokens) // 256 * 256 + 256
+        command = [self.program, "-m", gguf, "-t", contenders.threads, "-tb", contenders.threads]
+        command += ["-np", work.clients, "-c", work.clients * slot_tokens, "--host", "127.0.0.1"]
+        # No prompt is repeated, so saving prompts and states would only waste the peer's time.
+        command += ["--cache-ram", 0, "--ctx-checkpoints", 0]
+        return [
+            Setup(
+                f"{self.name} `{flags}`" if flags else self.name,
+                [*command, *shlex.split(flags), "--port"],
+                _HUGE_PAGES,
+            )
+            for flags in self.flag_sets
+            if work.clients > 1 or "-kvu" not in flags  # One slot has no cache to unify.
+        ]
+
+
 @contextlib.contextmanager
 def run_server(setup: Setup):
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -93,9 +115,10 @@ def run_server(setup: Setup):
             deadline = time.monotonic() + 900
             while not is_healthy(url):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    sys.exit(f"{setup.label} did not start:\n{Path(log.name).read_text()[-2000:]}")
-                time.sleep(0.2)
-            yield Server(url, process.pid, Path(log.name).read_text())
+                    ending = Path(log.name).read_text(errors="replace")[-2000:]
+                    raise RuntimeError(f"{setup.label} did not start:\n{ending}")
+                time.sleep(0.05)
+            yield Server(url, process.pid, Path(log.name).read_text(errors="replace"))
         finally:
             process.terminate()
             process.wait()

@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import servers
-from benchmarks.pairs import alternate, format_row
+from benchmarks.pairs import alternate, format_cells
 from berth.client.connection import Connection
 
+COLUMNS = ["Workload", "With speculation", "Without", "Speed-up (range)"]
 _TOPICS = ["the sea", "a city", "an old clock", "bread", "a long winter", "a bridge", "music"]
 
 
@@ -25,8 +26,8 @@ def _rewrites(count):
 
 def compare(contenders, pairs):
     works = {
-        "Rewriting 130 words with small edits": (1.8, list(_rewrites(pairs))),
-        "Free writing": (1, [f"Write a story about {_TOPICS[n % 7]}." for n in range(pairs)]),
+        "Rewriting 130 words with small edits": list(_rewrites(pairs)),
+        "Free writing": [f"Write a story about {_TOPICS[n % 7]}." for n in range(pairs)],
     }
     answers = {}
 
@@ -48,7 +49,7 @@ def compare(contenders, pairs):
         servers.run_server(contenders.berth(speculation="auto")) as ours,
         servers.run_server(peer) as plain,
     ):
-        for title, (target, texts) in works.items():
+        for title, texts in works.items():
             times = alternate(partial(seconds, ours), partial(seconds, plain), texts)
             similarity = [
                 difflib.SequenceMatcher(a=t.split(), b=answers[t].split()).ratio() for t in texts
@@ -58,4 +59,4 @@ def compare(contenders, pairs):
                 *(f"{r:.2f}" for r in similarity),
                 file=sys.stderr,
             )
-            yield format_row(title, peer.label, times, "{:.2f} s".format, target)
+            yield [title, *format_cells(title, peer.label, times, "{:.2f} s".format)[2:]]

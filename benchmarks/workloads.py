@@ -1,14 +1,12 @@
 """The timed workloads. Both servers get the same prompts, and must generate every token."""
 
 import random
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-from benchmarks import shapes
 from berth.client.connection import Connection
 from berth.client.load_test import run_load
 
@@ -41,14 +39,19 @@ class Workload:
     new_tokens: int
     clients: int = 1
     width: int = 1
-    precision: str = "int8"
-    gguf_type: str | None = None  # Berth then runs the same file as llama-server, as it is stored
-    shape: shapes.Shape | None = None  # random weights to run, in place of SmolLM2-360M
     times_decode_only: bool = False  # repeats one prompt, which stays in the prefix cache
 
     @property
     def times_first_token(self) -> bool:
         return self.new_tokens == 1
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.prompt_tokens, self.new_tokens, self.clients, self.width
+
+    def warm_up(self, url: str, source: Prompts) -> None:
+        short = replace(self, prompt_tokens=16, new_tokens=4, clients=1, times_decode_only=False)
+        short.run(url, short.make_prompts(source))
 
     def make_prompts(self, source: Prompts) -> list[list[int]]:
         return [source.take(self.prompt_tokens) for _ in range(self.clients)]
@@ -64,7 +67,9 @@ class Workload:
         outcomes, seconds = run_load(Connection(url, None), bodies, len(bodies), 3600)
         for outcome in outcomes:
             is_cached = outcome.cached_tokens and not self.times_decode_only
-            if outcome.error or outcome.output_tokens != self.new_tokens or is_cached:
+            prompt_tokens = outcome.usage.get("prompt_tokens")
+            is_cut = prompt_tokens is not None and prompt_tokens not in map(len, prompts)
+            if outcome.error or outcome.output_tokens != self.new_tokens or is_cached or is_cut:
                 problem = outcome.error or outcome.usage
                 raise RuntimeError(f"A server did not do the requested work: {problem}")
         if self.times_decode_only:
@@ -81,40 +86,3 @@ class Workload:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-
-
-WORKLOADS = {
-    "single": Workload("1 client, 16 in, 128 out", 1.25, 16, 128),
-    "int4": Workload("1 client, int4 against Q4_0", 1.15, 16, 128, precision="int4"),
-    "batch": Workload("16 clients, 128 in, 64 out", 1.8, 128, 64, clients=16),
-    "prompt": Workload("First token of a 512-token prompt", 1.5, 512, 1),
-    "long": Workload("First token of a 4,096-token prompt", 1.5, 4096, 1),
-    "deep": Workload("1 client at 4,096 tokens of context", 1.2, 4096, 48, times_decode_only=True),
-    "width4": Workload("Width 4, 32 in, 64 out", 2.2, 32, 64, width=4),
-    "width8": Workload("Width 8, 32 in, 64 out", 2.2, 32, 64, width=8),
-}
-_LLAMA = partial(Workload, shape=shapes.LLAMA_3B)
-LARGE_WORKLOADS = {
-    "3b": _LLAMA("3B shape, 1 client, 4 in, 32 out", 1.25, 4, 32),
-    "3b-int4": _LLAMA("3B shape, 1 client, int4 against Q4_0", 1.15, 4, 32, precision="int4"),
-}
-for _type in ("Q4_K_M", "Q8_0"):
-    _make = partial(_LLAMA, gguf_type=_type)
-    LARGE_WORKLOADS |= {
-        f"{_type}-single": _make(f"{_type}, 1 client, 8 in, 48 out", 1, 8, 48),
-        f"{_type}-batch": _make(f"{_type}, 16 clients, 32 in, 24 out", 2, 32, 24, clients=16),
-    }
-# Each of these is compared with Berth at width 1, since llama-server has no beam search.
-WIDTH_WORKLOADS = {}
-for _name, _shape, _type in [
-    ("qwen3.5", shapes.QWEN3_5_4B, "Q4_K_M"),
-    ("gemma-4", shapes.GEMMA_4_E2B, "Q4_K_M"),
-    ("gpt-oss", shapes.GPT_OSS_20B, "MXFP4_MOE"),
-]:
-    _make = partial(Workload, shape=_shape, gguf_type=_type)
-    LARGE_WORKLOADS |= {
-        f"{_name}-single": _make(f"{_name}, 1 client, 8 in, 48 out", 1.1, 8, 48),
-        f"{_name}-prompt": _make(f"{_name}, first token of a 512-token prompt", 1.5, 512, 1),
-        f"{_name}-batch": _make(f"{_name}, 16 clients, 32 in, 24 out", 2, 32, 24, clients=16),
-    }
-    WIDTH_WORKLOADS[f"{_name}-width"] = _make(f"{_name}, 8 in, 48 out", 1.6, 8, 48, width=4)

@@ -213,20 +213,26 @@ def format_error_codes():
 
 
 def format_results(name):
-    table = RESULTS["tables"][name]
+    if not (table := RESULTS["tables"].get(name)):
+        return "This has not been measured."
     cpu = f" on {table['cpu']}" if "cpu" in table else ""
-    caption = f"Measured{cpu} with {' and '.join(f'`{c}`' for c in table['commands'])}."
-    return f"{format_table(table['columns'], table['rows'])}\n\n{caption}"
+    caption = f"Measured{cpu} with {' and '.join(f'`{c}`' for c in table['commands'])}"
+    caption += f", on {table['threads']} threads" if "threads" in table else ""
+    caption += f", in {table['pairs']} pairs" if table.get("pairs") else ""
+    caption += f", against {' and '.join(table['peers'])}" if table.get("peers") else ""
+    return f"{format_table(table['columns'], table['rows'])}\n\n{caption}."
 
 
 def format_headline():
     rows = []
     for label, peer, name, first_cell in RESULTS["headline"]:
-        table = RESULTS["tables"][name]
-        (row,) = (row for row in table["rows"] if row[0] == first_cell)
-        cells = dict(zip(table["columns"], row, strict=True))
-        rows.append((label, cells["Berth"], peer, cells["Speed-up (range)"]))
-    return format_table(("Workload", "Berth", "Peer at its best", "Speed-up (range)"), rows)
+        table = RESULTS["tables"].get(name, {"rows": []})
+        for row in (row for row in table["rows"] if row[0] == first_cell):
+            cells = dict(zip(table["columns"], row, strict=True))
+            fastest = peer or cells["Fastest peer"].partition(" `")[0]
+            cpu = table["cpu"].partition(" (")[0]
+            rows.append((label, cells["Berth"], fastest, cells["Speed-up (range)"], cpu))
+    return format_table(("Workload", "Berth", "Peer at its best", "Speed-up (range)", "CPU"), rows)
 
 
 def format_call_formats():

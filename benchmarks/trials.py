@@ -1,0 +1,51 @@
+"""Finds the peer and the flags that are fastest for a workload, and remembers the trials."""
+
+import json
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import results, servers
+from benchmarks.workloads import Prompts, Workload
+
+_RETRY_MARGIN = (
+    1.1  # A set-up this close to the best gets more runs, so that noise does not choose.
+)
+_RETRY_SETUPS, _RETRY_RUNS = 3, 2
+_LONG_TRIAL_SECONDS = 20  # A run this long averages out the drift, and is not repeated.
+
+
+def find_fastest(
+    setups: Sequence[servers.Setup],
+    work: Workload,
+    prompts: Prompts,
+    record: Path,
+    versions: object,
+) -> int:
+    """Returns a set-up's index. Trials are kept in `record`, and reused under equal conditions."""
+    if len(setups) == 1:
+        return 0
+    key = repr((results.describe_cpu(), versions, work.sizes, setups))
+    trials = json.loads(record.read_text()) if record.exists() else {}
+    if key not in trials:
+        trials[key] = _run_trials(setups, work, prompts)
+        record.write_text(json.dumps(trials, indent=1))
+    for setup, seconds in zip(setups, trials[key], strict=True):
+        print(f"  trial: {setup.label}: {work.format_result(seconds)}", file=sys.stderr)
+    return trials[key].index(min(trials[key]))
+
+
+def _run_trials(setups: Sequence[servers.Setup], work: Workload, prompts: Prompts) -> list[float]:
+    def measure(setup: servers.Setup, runs: int) -> float:
+        with servers.run_server(setup) as server:
+            work.warm_up(server.url, prompts)
+            return min(work.run(server.url, work.make_prompts(prompts)) for _ in range(runs))
+
+    best = [measure(setup, 1) for setup in setups]
+    limit = min(best) * _RETRY_MARGIN if min(best) < _LONG_TRIAL_SECONDS else -math.inf
+    close = sorted((seconds, index) for index, seconds in enumerate(best) if seconds <= limit)
+    if len(close) > 1:
+        for seconds, index in close[:_RETRY_SETUPS]:
+            best[index] = min(seconds, measure(setups[index], _RETRY_RUNS))
+    return best
