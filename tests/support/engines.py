@@ -85,6 +85,27 @@ def compute_all_logits(executor, token_ids, chunk=256):
     return np.concatenate(rows)
 
 
+class SimulatedClock:
+    """A clock for an engine, on which only the chosen executors' steps take time."""
+
+    def __init__(self):
+        self.seconds = 0.0
+
+    def __call__(self):
+        return self.seconds
+
+    def charge(self, executor, step_seconds, row_seconds=0.0):
+        """Make each of an executor's steps advance the clock, and return the executor."""
+        execute_model = executor.execute_model
+
+        def execute_and_charge(batch, sampling_rows):
+            self.seconds += step_seconds + row_seconds * len(batch.input_ids)
+            return execute_model(batch, sampling_rows)
+
+        executor.execute_model = execute_and_charge
+        return executor
+
+
 class FakeExecutor:
     """An executor with no model, whose logits are `compute_logits(token_ids)`.
 

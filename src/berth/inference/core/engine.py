@@ -1,8 +1,9 @@
 """The engine's inner loop: schedule a batch, execute it, and give each request its new tokens."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Self
 
 from berth.inference.config import CPU_MAX_NUM_SCORED_TOKENS, EngineConfig
@@ -16,6 +17,9 @@ from berth.inference.core.request import (
 )
 from berth.inference.core.scheduler import Scheduler
 from berth.inference.core.scheduler_request import ScheduledRequest, SchedulerRequest
+from berth.inference.core.speculation.ngram_proposer import NgramProposer
+from berth.inference.core.speculation.proposer import Proposer
+from berth.inference.core.speculation.speculator import Speculator
 from berth.inference.executor_interface import (
     DeviceOutOfMemory,
     EncoderSpec,
@@ -32,8 +36,8 @@ from berth.inference.sampling.sampling_strategy import SamplingStrategy, Specula
 from berth.inference.sampling.strategy import PromptOnlyStrategy, SearchStrategy
 from berth.protocol.engine_limits import CPU_MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, count_blocks
 
-# Up to about this many tokens, a CPU step is memory-bound, so draft tokens cost little.
-MAX_SPECULATIVE_BATCH_TOKENS = 12
+# Beyond this many tokens, a CPU step is compute-bound, so a draft token costs what it could save.
+MAX_SPECULATIVE_BATCH_TOKENS = 32
 _OUT_OF_MEMORY_MESSAGE = (
     "The device ran out of memory during this request. Try again. If this happens often, stop "
     "other programs that use the device, or restart with a lower --kv-tokens."
@@ -56,6 +60,8 @@ class EngineCore:
 
     `num_blocks` gives the size of each of the executor's pools, or one size for all of them.
     Draft tokens fill a batch up to `max_speculative_batch_tokens`; 0 turns speculation off.
+    They come from n-gram lookup, and from `proposers`. Without a `clock`, step times are
+    predicted but never measured, so every run is scheduled alike.
     """
 
     def __init__(
@@ -68,10 +74,11 @@ class EngineCore:
         max_num_scored_tokens: int = CPU_MAX_NUM_SCORED_TOKENS,
         num_state_slots: int = EngineConfig.num_state_slots,
         max_num_seqs: int = MAX_NUM_SEQS,
+        proposers: Sequence[Proposer] = (),
+        clock: Callable[[], float] | None = None,
     ) -> None:
-        self.executor = executor
+        self.executor, self._clock = executor, clock
         self._encoder_spec = spec = encoder_spec
-        self._max_speculative_batch_tokens = max_speculative_batch_tokens
         if isinstance(num_blocks, int):
             num_blocks = dict.fromkeys(executor.kv_cache_specs, num_blocks)
         capacity = Capacity(
@@ -82,6 +89,10 @@ class EngineCore:
             spec.max_num_outputs * count_blocks(spec.num_positions) if spec else 0,
         )
         self.scheduler = Scheduler(capacity, max_num_scored_tokens)
+        self._speculator: Speculator | None = None
+        if limit := max_speculative_batch_tokens:
+            proposers = [NgramProposer(), *proposers]
+            self._speculator = Speculator(proposers, limit, self.scheduler.step_time, clock)
         self._states: dict[int, _RequestState] = {}
         self._scorers: dict[int, PromptScorer] = {}  # For the requests with `prompt_logprobs`.
         self._score_cache = ScoreCache()
@@ -102,6 +113,7 @@ class EngineCore:
             config.max_num_scored_tokens,
             config.num_state_slots,
             config.max_num_seqs,
+            clock=time.perf_counter,
         )
 
     @property
@@ -122,6 +134,8 @@ class EngineCore:
         self._scorers.pop(request_id, None)
         if state := self._states.pop(request_id, None):
             self.scheduler.remove_request(state.request)
+        if self._speculator:
+            self._speculator.remove_request(request_id)
 
     def step(self) -> list[RequestOutput]:
         """Run one batch, and return an output for each request that has new text or finished."""
@@ -129,6 +143,8 @@ class EngineCore:
         for scorer in self._scorers.values():
             scorer.reuse_cached_scores()
         batch, scheduled_requests = self.scheduler.schedule()
+        if self._speculator:
+            self._speculator.predict_step(batch, scheduled_requests)
         sampling_rows: list[SamplingRow] = []
         spans = []  # Each scheduled request's slice of the rows, and so of the sampler outputs.
         for scheduled in scheduled_requests:
@@ -139,6 +155,7 @@ class EngineCore:
                 sampling_rows += self._make_sampling_rows(scheduled)
             spans.append(slice(start, len(sampling_rows)))
 
+        started_at = self._clock() if self._clock else 0
         try:
             sampler_outputs = self.executor.execute_model(batch, sampling_rows)
         except DeviceOutOfMemory:
@@ -148,11 +165,19 @@ class EngineCore:
             for request_id in failed_ids:
                 self.abort(request_id)
             return [RequestOutput(i, (), True, error=_OUT_OF_MEMORY_MESSAGE) for i in failed_ids]
+        if self._clock:
+            seconds = self._clock() - started_at
+            self.scheduler.record_step_time(batch, scheduled_requests, seconds)
 
         outputs = []
         for scheduled, span in zip(scheduled_requests, spans, strict=True):
             if output := self._update_request(scheduled, sampler_outputs[span]):
                 outputs.append(output)
+        if self._speculator:
+            self._speculator.observe(batch, scheduled_requests)
+            for output in outputs:
+                if output.finished:
+                    self._speculator.remove_request(output.request_id)
         return outputs
 
     def _add_decoder_request(self, request_id: int, engine_request: EngineRequest) -> _RequestState:
@@ -174,12 +199,8 @@ class EngineCore:
             return _RequestState(request, PromptOnlyStrategy(params.n))
         if params.is_beam_search:
             return _RequestState(request, BeamSearch(policy))
-        if (
-            self._max_speculative_batch_tokens
-            and params.num_seqs == 1
-            and not engine_request.grammar
-        ):
-            return _RequestState(request, SpeculativeStrategy(policy, prompt))
+        if self._speculator and params.num_seqs == 1:
+            return _RequestState(request, SpeculativeStrategy(policy))
         return _RequestState(request, SamplingStrategy(policy))
 
     def _add_encoder_decoder_request(
@@ -208,25 +229,23 @@ class EngineCore:
         return _RequestState(request, strategy, engine_request.passes)
 
     def _propose_drafts(self) -> None:
-        """Fill a small batch with draft tokens. A large batch has no spare compute for them."""
-        running, limit = self.scheduler.running, self._max_speculative_batch_tokens
-        # Each request needs room for one real token and one draft token.
-        if not running or len(running) > limit // 2:
+        if not self._speculator:
             return
-        num_tokens = sum(seq.num_uncomputed for request in running for seq in request.sequences)
-        max_drafts = (limit - num_tokens) // len(running)
+        running, strategies = self.scheduler.running, {}
+        accepts_drafts = all(self._states[request.id].prefilled_at for request in running)
         for request in running:
-            strategy = self._states[request.id].strategy
-            if isinstance(strategy, SpeculativeStrategy):
-                drafts = strategy.proposer.propose(max_drafts) if max_drafts > 0 else []
-                request.draft_token_ids = drafts
+            request.draft_token_ids = []
+            state = self._states[request.id]
+            if isinstance(state.strategy, SpeculativeStrategy) and accepts_drafts:
+                strategies[request] = state.strategy
+        self._speculator.propose(running, strategies)
 
     def _make_sampling_rows(self, scheduled: ScheduledRequest) -> list[SamplingRow]:
         """Return a request's sampling metadata, each with its row in the batch's logits."""
         state, first_row = self._states[scheduled.request.id], scheduled.first_logits_row
         if isinstance(state.strategy, SpeculativeStrategy):
             # The scheduler may have shortened the draft.
-            state.strategy.draft_token_ids = state.request.draft_token_ids
+            state.strategy.truncate_draft(len(state.request.draft_token_ids))
         try:
             return [(first_row + row, each) for row, each in state.strategy.make_sampling_rows()]
         except GrammarError as error:
@@ -260,6 +279,9 @@ class EngineCore:
         request, state = scheduled.request, self._states[scheduled.request.id]
         state.prefilled_at = state.prefilled_at or time.monotonic()
         error, result = state.grammar_error, None
+        if request.draft_token_ids:
+            # A row after a draft token is no reason to fail, since the output may never reach it.
+            sampler_outputs[1:] = takewhile(lambda output: output.token_ids, sampler_outputs[1:])
         if not all(output.token_ids for output in sampler_outputs):
             error = "The model produced no allowed token with a finite score."
         branches, completions = ([], []) if error else state.strategy.advance(sampler_outputs)

@@ -1,4 +1,4 @@
-"""Sampling, beam search, speculation, stop conditions and streaming.
+"""Sampling, beam search, draft verification, stop conditions and streaming.
 
 A `SearchStrategy` (`SamplingStrategy` or `BeamSearch`) decides which sequences continue. A
 `DecodingPolicy` decides what one sequence may generate next, when it stops, and how it is scored.

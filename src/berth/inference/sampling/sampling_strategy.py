@@ -6,7 +6,6 @@ They decide what to sample and what continues. The executor's sampler picks the 
 import hashlib
 import secrets
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from berth.inference.executor_interface import (
@@ -15,7 +14,7 @@ from berth.inference.executor_interface import (
     SamplingMetadata,
     SamplingRow,
 )
-from berth.inference.sampling.ngram_proposer import NgramProposer
+from berth.inference.sampling.grammar_state import GrammarError
 from berth.inference.sampling.policy import DecodingPolicy, Hypothesis
 from berth.inference.sampling.strategy import Branch, SearchStep
 from berth.inference.sampling.stream_buffer import StreamBuffer
@@ -91,22 +90,50 @@ class SpeculativeStrategy(SamplingStrategy):
     speculation as without it.
     """
 
-    def __init__(self, policy: DecodingPolicy, prompt_token_ids: Sequence[int]) -> None:
+    def __init__(self, policy: DecodingPolicy) -> None:
         super().__init__(policy)
-        self.proposer = NgramProposer(prompt_token_ids)
-        self.draft_token_ids: Sequence[int] = ()  # The engine sets these to what was scheduled.
+        self._draft_token_ids: list[int] = []
+        self._draft_end = policy.empty_hypothesis  # Only its tokens and its grammar are kept.
+        self._metadata: list[SamplingMetadata] = []  # For the last real token and each draft token.
+
+    def begin_draft(self) -> SamplingMetadata | None:
+        """Empty the draft, and return how the next token will be sampled, if it can be."""
+        (choice,) = self._choices
+        self._draft_token_ids, self._draft_end = [], choice.hypothesis
+        del self._metadata[1:]
+        return self._metadata[0] if self._metadata else self._add_row(choice.hypothesis)
+
+    def extend_draft(self, token_id: int) -> SamplingMetadata | None:
+        """Append a draft token, and return how the token after it will be sampled.
+
+        It returns None and leaves the draft as it was if the grammar forbids the token, or if the
+        token would end the output, since then no token after it is needed.
+        """
+        end, filters, policy = self._draft_end, self._metadata[-1].filters, self._policy
+        if token_id in policy.params.stop_token_ids or len(end.token_ids) + 1 >= policy.max_tokens:
+            return None
+        mask = filters.grammar_bitmask if filters else None
+        if mask and not int.from_bytes(mask[token_id // 8 :][:1]) >> token_id % 8 & 1:
+            return None
+        grammar = end.grammar.advance(token_id) if end.grammar else None
+        end = Hypothesis(end.token_ids + array("i", (token_id,)), grammar=grammar)
+        if metadata := self._add_row(end):
+            self._draft_token_ids.append(token_id)
+            self._draft_end = end
+        return metadata
+
+    def truncate_draft(self, num_tokens: int) -> None:
+        """Keep only the draft tokens that the step verifies."""
+        del self._draft_token_ids[num_tokens:], self._metadata[num_tokens + 1 :]
 
     def make_sampling_rows(self) -> list[SamplingRow]:
-        (choice,) = self._choices
-        hypotheses = [choice.hypothesis]
-        for token_id in self.draft_token_ids:
-            # Without a grammar, sampling depends only on a hypothesis's tokens.
-            hypotheses.append(Hypothesis(hypotheses[-1].token_ids + array("i", (token_id,))))
-        return [(row, self._make_metadata(choice, each)) for row, each in enumerate(hypotheses)]
+        return list(enumerate(self._metadata)) or super().make_sampling_rows()
 
     def advance(self, outputs: list[SamplerOutput]) -> SearchStep:
+        """Consume the outputs up to the first rejection. There may be fewer of them than rows."""
         (choice,), token_ids = self._choices, []
-        for output, draft_token_id in zip(outputs, [*self.draft_token_ids, None], strict=True):
+        draft, self._draft_token_ids, self._metadata = self._draft_token_ids, [], []
+        for output, draft_token_id in zip(outputs, [*draft, None], strict=False):
             choice.hypothesis = self._policy.extend(choice.hypothesis, output)
             if choice.hypothesis.finish_reason:
                 self._choices, self.finished = [], [choice.hypothesis]
@@ -114,5 +141,11 @@ class SpeculativeStrategy(SamplingStrategy):
             token_ids.append(output.token_ids[0])
             if token_ids[-1] != draft_token_id:
                 break
-        self.proposer.accept(token_ids, len(self.draft_token_ids))
         return [Branch(0, token_ids)], choice.buffer.flush([choice.hypothesis], [0])
+
+    def _add_row(self, hypothesis: Hypothesis) -> SamplingMetadata | None:
+        try:
+            self._metadata.append(self._make_metadata(self._choices[0], hypothesis))
+        except GrammarError:  # It is raised again if the output really reaches this position.
+            return None
+        return self._metadata[-1]
