@@ -35,6 +35,7 @@ class Table:
     name: str
     columns: Sequence[str]
     conditions: dict[str, object]
+    command: str = "make bench"
 
     def has_row(self, title: str) -> bool:
         return any(row[0] == title for row in self._get_comparable_rows(self._read()))
@@ -57,7 +58,7 @@ class Table:
 
     @property
     def _heading(self) -> dict[str, object]:
-        return self.conditions | {"commands": ["make bench"], "columns": list(self.columns)}
+        return self.conditions | {"commands": [self.command], "columns": list(self.columns)}
 
     def _read(self) -> tomlkit.TOMLDocument:
         return tomlkit.parse(self.path.read_text() if self.path.exists() else "")
