@@ -27,6 +27,11 @@ typedef struct {
 
 static inline float *row_at(Rows x, int row) { return x.data + row * x.stride; }
 
+/* Returns the matrix from one of its rows on. A matrix with no data stays as it is. */
+static inline Rows skip_rows(Rows x, int count) {
+    return (Rows){x.data ? row_at(x, count) : NULL, x.stride, x.width};
+}
+
 /* One layer's paged KV cache is [heads][blocks]. Each block holds its keys as
  * [padded head][BLOCK_SIZE], and then its values as [BLOCK_SIZE][padded head]. A latent cache has
  * only the second array, whose rows serve as both keys and values. */
@@ -69,13 +74,21 @@ typedef enum {
 
 static inline bool is_gated(Activation activation) { return activation >= SILU_AND_MUL; }
 
+#define MAX_JOINED_LAYERS 4
+
 /* out = activation(x @ matrix.T + bias) + residual. A gated activation multiplies its result by
  * x @ up.T + up's bias. Rows of x may overlap, as the patches of a convolution do. */
-typedef struct {
+typedef struct LinearOp {
     Rows out, x, residual;
     PackedMatrix matrix, up;
     const float *bias; /* [num_panels * PANEL_WIDTH] for each matrix, or NULL */
     Activation activation;
+    /* If this is not NULL, it computes a row of x, in the task that then packs that row. */
+    void (*prepare_row)(const void *context, int row);
+    const void *prepare_context;
+    /* NULL, or another layer of the same x, which shares the parallel region. Its scratch memory
+     * follows this layer's. The list has at most MAX_JOINED_LAYERS. */
+    const struct LinearOp *next;
 } LinearOp;
 
 #define MIN_INPUT_BYTES 512
@@ -92,24 +105,14 @@ static inline size_t linear_scratch_bytes(const LinearOp *op, int num_rows) {
 
 #define BAND_ROWS 72 /* the most input rows that one task multiplies */
 
-/* Where one row of a grouped product comes from and goes to. */
-typedef struct {
-    float *out, *x;
-} RowAddresses;
-
-/* Up to BAND_ROWS consecutive rows of a grouped product, which all go through one expert. */
-typedef struct {
-    int expert, first_row, num_rows;
-} Band;
-
-/* A linear layer whose matrices and biases hold those of every expert, one after another. Of
- * `linear`'s rows, only the widths are used. The bands cover `rows` in order. */
+/* The rows that go through one expert. The matrices and biases of `linear` hold those of every
+ * expert, one after another, and of its rows only the widths are used. */
 typedef struct {
     const LinearOp *linear;
-    const RowAddresses *rows;
-    const Band *bands;
-    int num_bands;
-} GroupedLinearOp;
+    int expert, num_rows;
+    char *inputs; /* linear_scratch_bytes(linear, num_rows), for the packed rows */
+    Rows out;
+} ExpertProduct;
 
 /* out = x * activation(gate) + residual. The gate is as wide as x, or has one column. */
 typedef struct {
@@ -245,7 +248,11 @@ typedef struct {
     const char *name;
     bool (*is_supported)(void);
     void (*linear)(const LinearOp *, int num_rows, void *scratch);
-    void (*grouped_linear)(const GroupedLinearOp *, void *scratch);
+    /* Packs `x` as one row. `packed` is NULL, or the inputs of a product whose only row is `x`,
+     * from which the row is then copied. */
+    void (*pack_expert_row)(const ExpertProduct *, int row, float *x, const char *packed);
+    /* Multiplies one panel by one band. There is a task for each pair, panel by panel. */
+    void (*run_expert_task)(const ExpertProduct *, int task);
     void (*multiply)(const MultiplyOp *, int num_rows);
     void (*softcap)(const SoftcapOp *, int num_rows);
     void (*causal_conv1d)(const CausalConvOp *, int num_runs);
@@ -296,7 +303,7 @@ typedef struct {
 } Routing;
 
 /* A mixture of experts: out = residual + the weighted outputs of each row's chosen experts. `up`
- * and `down` are as in `GroupedLinearOp`. */
+ * and `down` are as in `ExpertProduct`. */
 typedef struct {
     Rows out, x, router_logits, residual;
     LinearOp up, down;
@@ -306,7 +313,7 @@ typedef struct {
 size_t moe_scratch_bytes(const MoEOp *, int num_rows);
 void fused_moe(const Kernels *, const MoEOp *, int num_rows, void *scratch);
 
-/* Multiplies each head of x by its own matrix. `linear` is as in `GroupedLinearOp`. */
+/* Multiplies each head of x by its own matrix. `linear` is as in `ExpertProduct`. */
 typedef struct {
     Rows out, x;
     LinearOp linear;

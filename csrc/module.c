@@ -54,6 +54,28 @@ static PyObject *set_threads(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *bind_thread(PyObject *module, PyObject *args) {
+    (void)module;
+    int thread, error;
+    const char *mask;
+    Py_ssize_t mask_bytes;
+    if (!PyArg_ParseTuple(args, "iy#", &thread, &mask, &mask_bytes)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    error = pool_bind(thread, mask, mask_bytes);
+    Py_END_ALLOW_THREADS
+    if (error) return errno = error, PyErr_SetFromErrno(PyExc_OSError);
+    Py_RETURN_NONE;
+}
+
+static PyObject *profile_threads(PyObject *module, PyObject *args) {
+    (void)module;
+    int enable;
+    if (!PyArg_ParseTuple(args, "p", &enable)) return NULL;
+    PoolProfile totals = pool_profile(enable);
+    return Py_BuildValue("LLdd", (long long)totals.regions, (long long)totals.waiting_phases,
+                         totals.region_nanoseconds * 1e-9, totals.task_nanoseconds * 1e-9);
+}
+
 static PyObject *release_and_return(BufferSet *buffers) {
     release_buffers(buffers);
     if (PyErr_Occurred()) return NULL;
@@ -190,6 +212,8 @@ static PyObject *sample(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {
     {"instruction_sets", list_instruction_sets, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
+    {"bind_thread", bind_thread, METH_VARARGS, NULL},
+    {"profile_threads", profile_threads, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
     {"pack_stored", pack_stored, METH_VARARGS, NULL},
     {"top_k", top_k, METH_VARARGS, NULL},

@@ -1,85 +1,169 @@
 /* Mixtures of experts, and other layers with a matrix for each group of rows.
  *
  * A choice is one row's use of one expert. The choices are sorted by expert, and computed in
- * passes of up to PASS_ROWS, each of which is one grouped product for each of the experts' layers.
- * A row's results are added in order of expert, so its sum never depends on its batch. */
+ * passes of up to PASS_ROWS. A pass is one parallel region with no barrier in it: each task waits
+ * only for the earlier tasks of its own expert. A row's results are added in order of expert, so
+ * its sum never depends on its batch. */
 #include <math.h>
 #include <string.h>
 
 #include "kernels.h"
 #include "thread_pool.h"
 
-#define PASS_ROWS 192 /* bounds the scratch memory, and keeps most of it in the L2 cache */
-#define SUM_COLUMNS 512 /* output columns that one task adds up */
+#define PASS_ROWS 256   /* bounds the scratch memory; in a step, no expert has more rows */
+#define SUM_COLUMNS 256 /* output columns that one task adds up */
 
 typedef struct {
     int row, expert;
     float weight;
 } Choice;
 
-/* The rows and bands of one grouped product. */
+/* One expert's choices in a pass. They are consecutive. */
 typedef struct {
-    RowAddresses rows[PASS_ROWS];
-    Band bands[PASS_ROWS];
-    int num_rows, num_bands;
+    _Alignas(64) atomic_int num_done; /* the expert's finished tasks, in all phases */
+    int expert, first_row, num_rows, first_band;
+} ExpertRows;
+
+typedef struct {
+    ExpertRows experts[PASS_ROWS];
+    ExpertRows *expert_of_row[PASS_ROWS], *expert_of_band[PASS_ROWS];
+    int num_experts, num_rows, num_bands;
 } Pass;
 
-static void add_to_pass(Pass *pass, int expert, RowAddresses row) {
-    Band *last = pass->num_bands ? &pass->bands[pass->num_bands - 1] : NULL;
-    if (last && last->expert == expert && last->num_rows < BAND_ROWS) last->num_rows++;
-    else pass->bands[pass->num_bands++] = (Band){expert, pass->num_rows, 1};
-    pass->rows[pass->num_rows++] = row;
+static void clear_pass(Pass *pass) { pass->num_experts = pass->num_rows = pass->num_bands = 0; }
+
+static void add_to_pass(Pass *pass, int expert) {
+    if (!pass->num_experts || pass->experts[pass->num_experts - 1].expert != expert)
+        pass->experts[pass->num_experts++] =
+            (ExpertRows){0, expert, pass->num_rows, 0, pass->num_bands};
+    ExpertRows *last = &pass->experts[pass->num_experts - 1];
+    if (last->num_rows++ % BAND_ROWS == 0) pass->expert_of_band[pass->num_bands++] = last;
+    pass->expert_of_row[pass->num_rows++] = last;
 }
 
-static void run_pass(const Kernels *kernels, const LinearOp *linear, const Pass *pass,
-                     void *scratch) {
-    GroupedLinearOp op = {linear, pass->rows, pass->bands, pass->num_bands};
-    kernels->grouped_linear(&op, scratch);
+/* One linear layer of a pass. It takes two phases: a task for each row packs that row, and then a
+ * task for each panel and band multiplies. Those of one panel are adjacent, so that the panel is
+ * read from memory once. */
+typedef struct Layer {
+    const Kernels *kernels;
+    const LinearOp *linear;
+    Pass *pass;
+    char *inputs;                 /* for the packed rows */
+    Rows out;                     /* a row for each of the pass's rows */
+    const struct Layer *previous; /* the layer whose output this one reads, or NULL */
+} Layer;
+
+static int count_panels(const Layer *layer) {
+    return ceil_div(layer->linear->out.width, PANEL_WIDTH);
+}
+
+/* Returns how many tasks an expert has in a layer and in those before it. */
+static int count_tasks(const Layer *layer, const ExpertRows *rows) {
+    if (!layer) return 0;
+    return count_tasks(layer->previous, rows) + rows->num_rows +
+           count_panels(layer) * ceil_div(rows->num_rows, BAND_ROWS);
+}
+
+static ExpertProduct describe_product(const Layer *layer, const ExpertRows *rows) {
+    char *inputs = layer->inputs + linear_scratch_bytes(layer->linear, rows->first_row);
+    return (ExpertProduct){layer->linear, rows->expert, rows->num_rows, inputs,
+                           skip_rows(layer->out, rows->first_row)};
+}
+
+static void pack_row(const Layer *layer, int row, float *x, const char *packed) {
+    ExpertRows *rows = layer->pass->expert_of_row[row];
+    ExpertProduct product = describe_product(layer, rows);
+    pool_wait(&rows->num_done, count_tasks(layer->previous, rows), NULL);
+    layer->kernels->pack_expert_row(&product, row - rows->first_row, x, packed);
+    rows->num_done++;
+}
+
+static void multiply_panel(const void *context, int task) {
+    const Layer *layer = context;
+    int num_panels = count_panels(layer);
+    ExpertRows *rows = layer->pass->expert_of_band[task / num_panels];
+    task -= rows->first_band * num_panels;
+    int panel = rows->expert * num_panels + task / ceil_div(rows->num_rows, BAND_ROWS);
+    ExpertProduct product = describe_product(layer, rows);
+    pool_wait(&rows->num_done, count_tasks(layer->previous, rows) + rows->num_rows,
+              group_at(&layer->linear->matrix, panel, 0));
+    layer->kernels->run_expert_task(&product, task);
+    rows->num_done++;
+}
+
+static Phase multiply_phase(const Layer *layer) {
+    return (Phase){multiply_panel, layer, layer->pass->num_bands * count_panels(layer)};
+}
+
+/* A pass over some heads of a few rows. Every head has the same rows, so no sorting is needed. */
+typedef struct {
+    Layer layer;
+    Rows out, x; /* from the pass's first row on */
+} PerHeadJob;
+
+static void pack_head_row(const void *context, int row) {
+    const PerHeadJob *job = context;
+    const ExpertRows *rows = job->layer.pass->expert_of_row[row];
+    float *x = row_at(job->x, row - rows->first_row) + rows->expert * job->layer.linear->x.width;
+    pack_row(&job->layer, row, x, NULL);
+}
+
+static void multiply_head_panel(const void *context, int task) {
+    const PerHeadJob *job = context;
+    int num_panels = count_panels(&job->layer), width = job->layer.linear->out.width;
+    const ExpertRows *rows = job->layer.pass->expert_of_band[task / num_panels];
+    ExpertProduct product = describe_product(&job->layer, rows);
+    product.out = (Rows){job->out.data + rows->expert * width, job->out.stride, width};
+    pool_wait(&rows->num_done, rows->num_rows, NULL);
+    job->layer.kernels->run_expert_task(&product, task - rows->first_band * num_panels);
 }
 
 size_t per_head_scratch_bytes(const PerHeadLinearOp *op) {
-    return linear_scratch_bytes(&op->linear, PASS_ROWS);
+    return sizeof(Pass) + linear_scratch_bytes(&op->linear, PASS_ROWS);
 }
 
 void linear_per_head(const Kernels *kernels, const PerHeadLinearOp *op, int num_rows,
                      void *scratch) {
-    int in_size = op->linear.x.width, out_size = op->linear.out.width;
-    Pass pass = {.num_rows = 0};
-    for (int head = 0; head < op->x.width / in_size; head++)
-        for (int row = 0; row < num_rows; row++) {
-            if (pass.num_rows == PASS_ROWS) {
-                run_pass(kernels, &op->linear, &pass, scratch);
-                pass.num_rows = pass.num_bands = 0;
-            }
-            float *out = row_at(op->out, row) + head * out_size;
-            add_to_pass(&pass, head, (RowAddresses){out, row_at(op->x, row) + head * in_size});
+    Pass *pass = scratch;
+    int num_heads = op->x.width / op->linear.x.width;
+    for (int first = 0; first < num_rows; first += PASS_ROWS) {
+        int height = min_int(PASS_ROWS, num_rows - first);
+        PerHeadJob job = {{kernels, &op->linear, pass, (char *)(pass + 1)},
+                          skip_rows(op->out, first), skip_rows(op->x, first)};
+        for (int head = 0; head < num_heads;) {
+            for (clear_pass(pass); head < num_heads && pass->num_rows + height <= PASS_ROWS; head++)
+                for (int row = 0; row < height; row++) add_to_pass(pass, head);
+            Phase phases[] = {{pack_head_row, &job, pass->num_rows},
+                              {multiply_head_panel, &job, multiply_phase(&job.layer).count}};
+            pool_run_phases(phases, 2);
         }
-    run_pass(kernels, &op->linear, &pass, scratch);
+    }
 }
 
 /* The parts of a mixture's scratch memory. */
 typedef struct {
     const MoEOp *op;
-    Rows inner, results;  /* for one pass */
+    Layer up, down;
+    char *packed_rows;    /* each row of x, packed once for all of its experts */
     Rows scores;          /* for each row: every expert's score, and then its rank key */
     Choice *by_row;       /* [rows][top_k] */
     Choice *by_expert;    /* the same, sorted */
     int *expert_ends;     /* the end of each expert's choices in `by_expert` */
     const Choice *chosen; /* the present pass's part of `by_expert` */
-    int num_chosen;
+    int num_row_sets;     /* a task adds up the rows that are equal modulo this power of two */
 } MoEJob;
-
-static size_t linear_bytes(const MoEOp *op) {
-    size_t up = linear_scratch_bytes(&op->up, PASS_ROWS);
-    size_t down = linear_scratch_bytes(&op->down, PASS_ROWS);
-    return up > down ? up : down;
-}
 
 size_t moe_scratch_bytes(const MoEOp *op, int num_rows) {
     size_t num_experts = op->router_logits.width;
     size_t floats = PASS_ROWS * ((size_t)op->up.out.width + op->out.width);
-    return linear_bytes(op) + (floats + num_rows * 2 * num_experts) * sizeof(float) +
+    return sizeof(Pass) + linear_scratch_bytes(&op->up, PASS_ROWS + num_rows) +
+           linear_scratch_bytes(&op->down, PASS_ROWS) +
+           (floats + num_rows * 2 * num_experts) * sizeof(float) +
            (size_t)num_rows * 2 * op->routing.top_k * sizeof(Choice) + num_experts * sizeof(int);
+}
+
+static char *find_packed_row(const MoEJob *job, int row) {
+    return job->packed_rows + linear_scratch_bytes(&job->op->up, row);
 }
 
 static void compute_scores(float *scores, const float *logits, int count, bool uses_sigmoid) {
@@ -116,7 +200,7 @@ static void mask_groups(float *keys, int num_experts, const Routing *routing) {
     }
 }
 
-/* Chooses one row's experts, and starts its output. A score that is NaN makes the weights NaN. */
+/* Chooses one row's experts, packs it and starts its output. A NaN score makes the weights NaN. */
 static void route_row(const void *context, int row) {
     const MoEJob *job = context;
     const MoEOp *op = job->op;
@@ -140,6 +224,8 @@ static void route_row(const void *context, int row) {
         choice->weight *= routing->scales[choice->expert];
     }
 
+    ExpertProduct alone = {&op->up, .num_rows = 1, .inputs = find_packed_row(job, row)};
+    job->up.kernels->pack_expert_row(&alone, 0, row_at(op->x, row), NULL);
     size_t row_bytes = op->out.width * sizeof(float);
     if (op->residual.data) memmove(row_at(op->out, row), row_at(op->residual, row), row_bytes);
     else memset(row_at(op->out, row), 0, row_bytes);
@@ -155,12 +241,29 @@ static void sort_by_expert(const MoEJob *job, size_t num_choices) {
         job->by_expert[ends[job->by_row[i].expert]++] = job->by_row[i];
 }
 
+static void gather_row(const void *context, int row) {
+    const MoEJob *job = context;
+    int source = job->chosen[row].row;
+    pack_row(&job->up, row, row_at(job->op->x, source), find_packed_row(job, source));
+}
+
+static void pack_inner_row(const void *context, int row) {
+    const Layer *down = context;
+    pack_row(down, row, row_at(down->previous->out, row), NULL);
+}
+
 static void add_results(const void *context, int task) {
     const MoEJob *job = context;
-    int first = task * SUM_COLUMNS, count = min_int(SUM_COLUMNS, job->results.width - first);
-    for (int i = 0; i < job->num_chosen; i++) {
+    const Layer *down = &job->down;
+    int num_parts = ceil_div(down->out.width, SUM_COLUMNS), row_set = task / num_parts;
+    int first = task % num_parts * SUM_COLUMNS;
+    int count = min_int(SUM_COLUMNS, down->out.width - first);
+    for (int i = 0; i < down->pass->num_rows; i++) {
+        if ((job->chosen[i].row & (job->num_row_sets - 1)) != row_set) continue;
+        const ExpertRows *rows = down->pass->expert_of_row[i];
+        pool_wait(&rows->num_done, count_tasks(down, rows), NULL);
         float *restrict out = row_at(job->op->out, job->chosen[i].row) + first;
-        const float *result = row_at(job->results, i) + first, weight = job->chosen[i].weight;
+        const float *result = row_at(down->out, i) + first, weight = job->chosen[i].weight;
         for (int column = 0; column < count; column++) out[column] += weight * result[column];
     }
 }
@@ -174,31 +277,43 @@ static int count_pass_rows(const Choice *choices, size_t num_left) {
     return count ? count : PASS_ROWS / BAND_ROWS * BAND_ROWS;
 }
 
-void fused_moe(const Kernels *kernels, const MoEOp *op, int num_rows, void *scratch) {
+static MoEJob divide_scratch(const Kernels *kernels, const MoEOp *op, int num_rows, Pass *pass) {
     int num_experts = op->router_logits.width, width = op->out.width, inner = op->up.out.width;
     size_t num_choices = (size_t)num_rows * op->routing.top_k;
-    MoEJob job = {op, .inner = {(float *)((char *)scratch + linear_bytes(op)), inner, inner}};
-    job.results = (Rows){row_at(job.inner, PASS_ROWS), width, width};
-    job.scores = (Rows){row_at(job.results, PASS_ROWS), 2 * num_experts, 2 * num_experts};
+    MoEJob job = {op, {kernels, &op->up, pass, (char *)(pass + 1)}, {kernels, &op->down, pass}};
+    job.down.inputs = job.up.inputs + linear_scratch_bytes(&op->up, PASS_ROWS);
+    job.packed_rows = job.down.inputs + linear_scratch_bytes(&op->down, PASS_ROWS);
+    job.up.out = (Rows){(float *)find_packed_row(&job, num_rows), inner, inner};
+    job.down.out = (Rows){row_at(job.up.out, PASS_ROWS), width, width};
+    job.scores = (Rows){row_at(job.down.out, PASS_ROWS), 2 * num_experts, 2 * num_experts};
     job.by_row = (Choice *)row_at(job.scores, num_rows);
     job.by_expert = job.by_row + num_choices;
     job.expert_ends = (int *)(job.by_expert + num_choices);
+    return job;
+}
+
+void fused_moe(const Kernels *kernels, const MoEOp *op, int num_rows, void *scratch) {
+    Pass *pass = scratch;
+    MoEJob job = divide_scratch(kernels, op, num_rows, pass);
+    job.down.previous = &job.up;
+    int num_parts = ceil_div(op->out.width, SUM_COLUMNS);
+    job.num_row_sets = 1;
+    while (2 * job.num_row_sets <= num_rows && job.num_row_sets * num_parts < pool_threads())
+        job.num_row_sets *= 2;
+    size_t num_choices = (size_t)num_rows * op->routing.top_k;
     pool_run(route_row, &job, num_rows);
     sort_by_expert(&job, num_choices);
 
-    for (size_t done = 0; done < num_choices; done += job.num_chosen) {
+    for (size_t done = 0; done < num_choices; done += pass->num_rows) {
         job.chosen = job.by_expert + done;
-        job.num_chosen = count_pass_rows(job.chosen, num_choices - done);
-        Pass pass;
-        pass.num_rows = pass.num_bands = 0;
-        for (int i = 0; i < job.num_chosen; i++) {
-            RowAddresses row = {row_at(job.inner, i), row_at(op->x, job.chosen[i].row)};
-            add_to_pass(&pass, job.chosen[i].expert, row);
-        }
-        run_pass(kernels, &op->up, &pass, scratch);
-        for (int i = 0; i < job.num_chosen; i++)
-            pass.rows[i] = (RowAddresses){row_at(job.results, i), row_at(job.inner, i)};
-        run_pass(kernels, &op->down, &pass, scratch);
-        pool_run(add_results, &job, ceil_div(width, SUM_COLUMNS));
+        int count = count_pass_rows(job.chosen, num_choices - done);
+        clear_pass(pass);
+        for (int i = 0; i < count; i++) add_to_pass(pass, job.chosen[i].expert);
+        Phase phases[] = {{gather_row, &job, count},
+                          multiply_phase(&job.up),
+                          {pack_inner_row, &job.down, count},
+                          multiply_phase(&job.down),
+                          {add_results, &job, job.num_row_sets * num_parts}};
+        pool_run_phases(phases, 5);
     }
 }

@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "thread_pool.h"
+
 bool all_below(const int32_t *indices, int count, int limit) {
     bool outside = false;
     for (int i = 0; i < count; i++) outside |= (unsigned)indices[i] >= (unsigned)limit;
@@ -56,19 +58,75 @@ PyObject *append_operation(Program *self, const Operation *op, size_t scratch_by
     Py_RETURN_NONE;
 }
 
+/* Consecutive operations that treat each row alone. Those with no rows in this run are skipped. */
+typedef struct {
+    const Program *program;
+    const Operation *first, *end;
+    const char *_Atomic *problem;
+} FusedRows;
+
+static void run_fused_row(const void *context, int row) {
+    const FusedRows *fused = context;
+    for (const Operation *op = fused->first; op < fused->end; op++) {
+        if (!*op->counter) continue;
+        Operation shifted = *op;
+        op->skip_rows(&shifted, row);
+        const char *problem = op->run(fused->program, &shifted, 1);
+        if (problem) *fused->problem = problem;
+    }
+}
+
+/* Runs a linear layer, those that are joined to it, and the row operations that lead to it. Returns
+ * the next operation. */
+static const Operation *run_linear_layers(const Program *self, const FusedRows *before) {
+    const Operation *op = before->end, *end = self->operations + self->count;
+    LinearOp layers[MAX_JOINED_LAYERS];
+    int count = 0;
+    do {
+        layers[count] = op[count].linear;
+        if (count) layers[count - 1].next = &layers[count];
+    } while (op + ++count < end && op[count].num_joined);
+    layers->prepare_row = run_fused_row, layers->prepare_context = before;
+    self->kernels->linear(layers, *op->counter, self->scratch);
+    return op + count;
+}
+
+static const char *run_operations(const Program *self) {
+    const Operation *op = self->operations, *end = op + self->count;
+    for (const Operation *each = op; each < end; each++)
+        if (*each->counter < 0 || *each->counter > each->capacity)
+            return "a row count does not fit its arrays";
+    const char *_Atomic problem = NULL;
+    while (op < end && !problem) {
+        const int32_t *counter = op->counter;
+        if (!*counter) {
+            op++;
+            continue;
+        }
+        FusedRows fused = {self, op, op, &problem};
+        while (op < end && (!*op->counter || (op->skip_rows && op->counter == counter))) op++;
+        fused.end = op;
+        /* A convolution's rows overlap, so none of them is ready until all are. */
+        if (op < end && op->is_linear && op->counter == counter &&
+            (op == fused.first || op->linear.x.stride >= op->linear.x.width)) {
+            op = run_linear_layers(self, &fused);
+        } else if (op > fused.first) {
+            pool_run(run_fused_row, &fused, *counter);
+        } else {
+            problem = op->run(self, op, *counter);
+            op++;
+        }
+    }
+    return problem;
+}
+
 static PyObject *run(Program *self, PyObject *unused) {
     (void)unused;
     if (!require(!self->running, "the program is running")) return NULL;
     self->running = true;
-    const char *problem = NULL;
+    const char *problem;
     Py_BEGIN_ALLOW_THREADS
-    for (const Operation *op = self->operations; !problem && op < self->operations + self->count;
-         op++) {
-        int num_rows = *op->counter;
-        if (num_rows < 0 || num_rows > op->capacity)
-            problem = "a row count does not fit its arrays";
-        else if (num_rows) problem = op->run(self, op, num_rows);
-    }
+    problem = run_operations(self);
     Py_END_ALLOW_THREADS
     self->running = false;
     if (!require(!problem, problem)) return NULL;

@@ -1,7 +1,10 @@
 /* The Program type: a list of operations that is recorded once, on fixed arrays, and then run
  * many times without the GIL. In the record_*.c files, each operation has a `record_*` function,
  * which checks its shapes, and a `run_*` function. Row counts and indices change between runs, so
- * every run checks them. */
+ * every run checks them.
+ *
+ * Consecutive operations that treat each row alone are fused: one task takes a row through all of
+ * them. So two arrays that such operations use may overlap only in rows of the same index. */
 #ifndef BERTH_PROGRAM_H
 #define BERTH_PROGRAM_H
 
@@ -33,6 +36,10 @@ typedef struct {
 struct Operation {
     /* Returns NULL, or a message that says what is wrong with this run's indices. */
     const char *(*run)(const Program *, const Operation *, int num_rows);
+    /* Moves the operation's arrays on by some rows. It is NULL unless each row is independent. */
+    void (*skip_rows)(Operation *, int count);
+    bool is_linear;
+    int num_joined; /* for a linear layer: how many before it share its parallel region */
     const int32_t *counter; /* each run reads its number of rows from here */
     int capacity;
     int max_tokens, num_slots; /* for a recurrent layer, whose `counter` counts runs */

@@ -26,9 +26,31 @@ static LinearOp layer_argument(Program *self, LayerArguments layer, int in_featu
     return linear;
 }
 
-static const char *run_linear(const Program *self, const Operation *op, int num_rows) {
-    self->kernels->linear(&op->linear, num_rows, self->scratch);
-    return NULL;
+static bool overlap(Rows a, Rows b) {
+    return a.data && b.data && a.data < b.data + b.width && b.data < a.data + a.width;
+}
+
+/* Says whether a layer reads the same rows as an earlier one, and neither needs the other. */
+static bool can_join(const Operation *earlier, const Operation *op) {
+    const LinearOp *a = &earlier->linear, *b = &op->linear;
+    return earlier->is_linear && earlier->counter == op->counter && a->x.data == b->x.data &&
+           a->x.width == b->x.width && a->x.stride == b->x.stride && !overlap(a->out, b->x) &&
+           !overlap(a->out, b->out) && !overlap(a->out, b->residual) &&
+           !overlap(a->residual, b->out);
+}
+
+/* Joins a layer to the previous ones if it can. Returns the scratch bytes of all that are joined. */
+static size_t join_layers(const Program *self, Operation *op) {
+    size_t own_bytes = linear_scratch_bytes(&op->linear, op->capacity), bytes = own_bytes;
+    int count = self->count ? self->operations[self->count - 1].num_joined + 1 : 0;
+    if (count == MAX_JOINED_LAYERS) return own_bytes;
+    for (int i = 1; i <= count; i++) {
+        const Operation *earlier = &self->operations[self->count - i];
+        if (!can_join(earlier, op)) return own_bytes;
+        bytes += linear_scratch_bytes(&earlier->linear, op->capacity);
+    }
+    op->num_joined = count;
+    return bytes;
 }
 
 PyObject *record_linear(Program *self, PyObject *args) {
@@ -38,13 +60,13 @@ PyObject *record_linear(Program *self, PyObject *args) {
                           &residual, &layer.activation, &layer.up))
         return NULL;
     Operation op = begin_operation(self, counter);
-    op.run = run_linear;
+    op.is_linear = true; /* so `run_linear_layers` in program.c runs it */
     Rows outputs = rows_argument(self, &op, out, "out", WRITE);
     Rows inputs = rows_argument(self, &op, x, "x", READ);
     op.linear = layer_argument(self, layer, inputs.width, outputs.width, 1);
     op.linear.out = outputs, op.linear.x = inputs;
     op.linear.residual = residual_argument(self, &op, residual, outputs);
-    return append_operation(self, &op, linear_scratch_bytes(&op.linear, op.capacity));
+    return append_operation(self, &op, join_layers(self, &op));
 }
 
 static const char *run_linear_per_head(const Program *self, const Operation *op, int num_rows) {

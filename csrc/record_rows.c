@@ -31,10 +31,16 @@ static const char *run_lookup(const Program *self, const Operation *op, int num_
     return NULL;
 }
 
+static void skip_lookup_rows(Operation *op, int count) {
+    op->lookup.out = skip_rows(op->lookup.out, count);
+    op->lookup.indices += count;
+}
+
 static Operation begin_lookup(Program *self, LookupKind kind, PyObject *counter, PyObject *out,
                               PyObject *indices) {
     Operation op = begin_operation(self, counter);
     op.run = run_lookup;
+    if (kind != GATHER) op.skip_rows = skip_lookup_rows; /* a gather reads other rows */
     op.lookup = (Lookup){.kind = kind, .limit = INT_MAX};
     op.lookup.out = rows_argument(self, &op, out, "out", WRITE);
     op.lookup.indices = indices_argument(self, &op, indices, "indices");
@@ -95,11 +101,16 @@ static const char *run_copy_columns(const Program *self, const Operation *op, in
     return NULL;
 }
 
+static void skip_columns_rows(Operation *op, int count) {
+    op->columns.out = skip_rows(op->columns.out, count);
+    op->columns.x = skip_rows(op->columns.x, count);
+}
+
 PyObject *record_copy_columns(Program *self, PyObject *args) {
     PyObject *counter, *out, *x, *ranges;
     if (!PyArg_ParseTuple(args, "OOOO", &counter, &out, &x, &ranges)) return NULL;
     Operation op = begin_operation(self, counter);
-    op.run = run_copy_columns;
+    op.run = run_copy_columns, op.skip_rows = skip_columns_rows;
     Vector numbers = acquire_vector(&self->buffers, ranges, "ranges", 'i', READ);
     op.columns = (CopyColumnsOp){.ranges = numbers.data, .num_ranges = numbers.length / 3};
     op.columns.out = rows_argument(self, &op, out, "out", WRITE);
@@ -112,13 +123,20 @@ static const char *run_multiply(const Program *self, const Operation *op, int nu
     return NULL;
 }
 
+static void skip_multiply_rows(Operation *op, int count) {
+    op->multiply.out = skip_rows(op->multiply.out, count);
+    op->multiply.x = skip_rows(op->multiply.x, count);
+    op->multiply.gate = skip_rows(op->multiply.gate, count);
+    op->multiply.residual = skip_rows(op->multiply.residual, count);
+}
+
 PyObject *record_multiply(Program *self, PyObject *args) {
     PyObject *counter, *out, *x, *gate, *residual;
     int activation;
     if (!PyArg_ParseTuple(args, "OOOOOi", &counter, &out, &x, &gate, &residual, &activation))
         return NULL;
     Operation op = begin_operation(self, counter);
-    op.run = run_multiply;
+    op.run = run_multiply, op.skip_rows = skip_multiply_rows;
     MultiplyOp *multiply = &op.multiply;
     require(activation >= 0 && !is_gated(activation), "the activation must have no gate");
     multiply->activation = activation;
@@ -155,13 +173,19 @@ static const char *run_norm(const Program *self, const Operation *op, int num_ro
     return NULL;
 }
 
+static void skip_norm_rows(Operation *op, int count) {
+    op->norm.out = skip_rows(op->norm.out, count);
+    op->norm.x = skip_rows(op->norm.x, count);
+    op->norm.residual = skip_rows(op->norm.residual, count);
+}
+
 PyObject *record_norm(Program *self, PyObject *args) {
     PyObject *counter, *out, *x, *weight, *bias, *residual = Py_None;
     float eps;
     if (!PyArg_ParseTuple(args, "OOOOOf|O", &counter, &out, &x, &weight, &bias, &eps, &residual))
         return NULL;
     Operation op = begin_operation(self, counter);
-    op.run = run_norm;
+    op.run = run_norm, op.skip_rows = skip_norm_rows;
     Vector weights = acquire_vector(&self->buffers, weight, "weight", 'f', READ);
     op.norm = (NormOp){.weight = weights.data, .size = weights.length, .eps = eps};
     if (bias != Py_None) op.norm.bias = floats_argument(self, bias, "bias", weights.length);
@@ -179,12 +203,18 @@ static const char *run_apply_rope(const Program *self, const Operation *op, int 
     return NULL;
 }
 
+static void skip_rope_rows(Operation *op, int count) {
+    op->rope.out = skip_rows(op->rope.out, count);
+    op->rope.x = skip_rows(op->rope.x, count);
+    op->rope.cos_sin = skip_rows(op->rope.cos_sin, count);
+}
+
 PyObject *record_apply_rope(Program *self, PyObject *args) {
     PyObject *counter, *out, *x, *cos_sin;
     int head_size;
     if (!PyArg_ParseTuple(args, "OOOOi", &counter, &out, &x, &cos_sin, &head_size)) return NULL;
     Operation op = begin_operation(self, counter);
-    op.run = run_apply_rope;
+    op.run = run_apply_rope, op.skip_rows = skip_rope_rows;
     op.rope.out = rows_argument(self, &op, out, "out", WRITE);
     op.rope.x = rows_argument(self, &op, x, "x", READ);
     op.rope.cos_sin = rows_argument(self, &op, cos_sin, "cos_sin", READ);

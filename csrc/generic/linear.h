@@ -50,7 +50,9 @@ INLINE ProductKernel choose_product_kernel(const PackedMatrix *matrix) {
 /* A gated layer has a second product, with `up`. Two matrices of one format share their inputs. */
 typedef struct {
     const LinearOp *op;
-    int num_products, num_panels;
+    int num_products, num_panels; /* the panels are those of one expert */
+    int first_panel;              /* the expert's first */
+    Rows out;
     Product products[2];
     ProductKernel kernels[2];
 } LinearJob;
@@ -62,6 +64,7 @@ INLINE bool have_one_format(const PackedMatrix *a, const PackedMatrix *b) {
 
 INLINE LinearJob plan_products(const LinearOp *op, int num_rows, char *scratch) {
     LinearJob job = {op, .num_products = 1, .num_panels = ceil_div(op->out.width, PANEL_WIDTH)};
+    job.out = op->out;
     job.products[0] = (Product){&op->matrix, op->x, num_rows, scratch};
     job.kernels[0] = choose_product_kernel(&op->matrix);
     if (is_gated(op->activation)) {
@@ -72,8 +75,7 @@ INLINE LinearJob plan_products(const LinearOp *op, int num_rows, char *scratch) 
     return job;
 }
 
-static void pack_input_row(const void *context, int row) {
-    const LinearJob *job = context;
+static void pack_input_row(const LinearJob *job, int row) {
     for (int i = 0; i < job->num_products; i++)
         if (!i || job->products[i].inputs != job->products[0].inputs)
             job->kernels[i].pack_inputs(&job->products[i], row);
@@ -114,62 +116,99 @@ static void finish_row(float *out, const float *residual, const LinearJob *job, 
     }
 }
 
-static void linear_task(const void *context, int task) {
-    const LinearJob *job = context;
+static void linear_task(const LinearJob *job, int task) {
     const LinearOp *op = job->op;
     int num_bands = ceil_div(job->products->num_rows, BAND_ROWS);
-    int panel = task / num_bands, band = task % num_bands;
+    int panel = job->first_panel + task / num_bands, band = task % num_bands;
     BandSums sums;
     multiply_band(&sums, job, panel, band);
     for (int i = 0, row = band * BAND_ROWS; i < band_height(job->products, band); i++, row++) {
         const float *residual = op->residual.data ? row_at(op->residual, row) : NULL;
-        finish_row(row_at(op->out, row), residual, job, panel, &sums, i);
+        finish_row(row_at(job->out, row), residual, job, panel, &sums, i);
     }
 }
 
-static void linear(const LinearOp *op, int num_rows, void *scratch) {
-    LinearJob job = plan_products(op, num_rows, scratch);
-    for_each_row(pack_input_row, &job, num_rows);
-    pool_run(linear_task, &job, job.num_panels * ceil_div(num_rows, BAND_ROWS));
-}
-
-/* In a grouped product, each band is a product of its own, with its own part of `scratch`. */
+/* The layers that read one x. Their tasks are numbered through, one layer after another. */
 typedef struct {
-    const GroupedLinearOp *op;
-    char *scratch;
-    int num_panels; /* for each expert */
-} GroupedJob;
+    LinearJob jobs[MAX_JOINED_LAYERS];
+    int num_jobs, num_bands;
+} JoinedJobs;
 
-INLINE LinearJob plan_band(const GroupedJob *job, const Band *band) {
-    const LinearOp *op = job->op->linear;
-    char *scratch = job->scratch + linear_scratch_bytes(op, band->first_row);
-    return plan_products(op, band->num_rows, scratch);
+static void pack_joined_row(const void *context, int row) {
+    const JoinedJobs *joined = context;
+    const LinearJob *first = joined->jobs;
+    if (first->op->prepare_row) first->op->prepare_row(first->op->prepare_context, row);
+    for (const LinearJob *job = first; job < first + joined->num_jobs; job++)
+        if (job == first || job->products->inputs != first->products->inputs)
+            pack_input_row(job, row);
 }
 
-static void pack_grouped_row(const void *context, int row) {
-    const GroupedJob *job = context;
-    const Band *band = job->op->bands;
-    while (row >= band->first_row + band->num_rows) band++;
-    LinearJob own = plan_band(job, band);
-    /* With a stride of 0, the row is found at its own address whatever its index. */
-    own.products[0].x = own.products[1].x = (Rows){job->op->rows[row].x, 0, own.op->x.width};
-    pack_input_row(&own, row - band->first_row);
+/* Returns a task's layer, and changes `task` to its number within that layer. */
+INLINE const LinearJob *find_job(const JoinedJobs *joined, int *task) {
+    const LinearJob *job = joined->jobs;
+    while (*task >= job->num_panels * joined->num_bands)
+        *task -= job++->num_panels * joined->num_bands;
+    return job;
 }
 
-static void grouped_task(const void *context, int task) {
-    const GroupedJob *job = context;
-    const Band *band = job->op->bands + task / job->num_panels;
-    int panel = band->expert * job->num_panels + task % job->num_panels;
-    LinearJob own = plan_band(job, band);
-    BandSums sums;
-    multiply_band(&sums, &own, panel, 0);
-    for (int i = 0; i < band->num_rows; i++)
-        finish_row(job->op->rows[band->first_row + i].out, NULL, &own, panel, &sums, i);
+static void joined_task(const void *context, int task) {
+    const LinearJob *job = find_job(context, &task);
+    linear_task(job, task);
 }
 
-static void grouped_linear(const GroupedLinearOp *op, void *scratch) {
-    GroupedJob job = {op, scratch, ceil_div(op->linear->out.width, PANEL_WIDTH)};
-    const Band *last = op->bands + op->num_bands - 1;
-    for_each_row(pack_grouped_row, &job, last->first_row + last->num_rows);
-    pool_run(grouped_task, &job, op->num_bands * job.num_panels);
+static const char *find_panel(const void *context, int task) {
+    const JoinedJobs *joined = context;
+    const LinearJob *job = find_job(joined, &task);
+    return group_at(&job->op->matrix, task / joined->num_bands, 0);
+}
+
+static void linear(const LinearOp *first, int num_rows, void *scratch) {
+    JoinedJobs joined = {.num_bands = ceil_div(num_rows, BAND_ROWS)};
+    int num_panels = 0;
+    char *inputs = scratch;
+    for (const LinearOp *op = first; op; op = op->next) {
+        bool shares_inputs =
+            !is_gated(op->activation) && have_one_format(&op->matrix, &first->matrix);
+        LinearJob *job = &joined.jobs[joined.num_jobs++];
+        *job = plan_products(op, num_rows, shares_inputs ? scratch : inputs);
+        inputs += linear_scratch_bytes(op, num_rows);
+        num_panels += job->num_panels;
+    }
+    Phase phases[] = {{pack_joined_row, &joined, num_rows},
+                      {joined_task, &joined, num_panels * joined.num_bands, true, find_panel}};
+    pool_run_phases(phases, 2);
+}
+
+INLINE LinearJob plan_expert(const ExpertProduct *product) {
+    LinearJob job = plan_products(product->linear, product->num_rows, product->inputs);
+    job.first_panel = product->expert * job.num_panels;
+    job.out = product->out;
+    return job;
+}
+
+/* Copies the rounded inputs of a product of one row to a row of a larger product. */
+static void copy_byte_inputs(const Product *product, int row, const char *packed) {
+    int num_slabs = ceil_div(count_chunks(product->matrix), SLAB_CHUNKS);
+    int height = band_height(product, row / BAND_ROWS), band_row = row % BAND_ROWS;
+    ByteInputs *out = (ByteInputs *)product->inputs + (size_t)(row - band_row) * num_slabs;
+    for (int slab = 0; slab < num_slabs; slab++)
+        out[(size_t)slab * height + band_row] = ((const ByteInputs *)packed)[slab];
+}
+
+static void pack_expert_row(const ExpertProduct *expert, int row, float *x, const char *packed) {
+    LinearJob job = plan_expert(expert);
+    for (int i = 0; i < job.num_products; i++) {
+        Product *product = &job.products[i];
+        if (i && product->inputs == job.products->inputs) break;
+        /* With a stride of 0, the row is found at its own address whatever its index. */
+        product->x = (Rows){x, 0, product->x.width};
+        if (packed && job.kernels[i].pack_inputs == pack_byte_inputs)
+            copy_byte_inputs(product, row, packed + i * input_bytes(&job.op->matrix, 1));
+        else job.kernels[i].pack_inputs(product, row);
+    }
+}
+
+static void run_expert_task(const ExpertProduct *product, int task) {
+    LinearJob job = plan_expert(product);
+    linear_task(&job, task);
 }

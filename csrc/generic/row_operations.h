@@ -13,13 +13,18 @@ static void multiply_row(const void *context, int row) {
 }
 
 static void multiply(const MultiplyOp *op, int num_rows) {
-    for_each_row(multiply_row, op, num_rows);
+    pool_run(multiply_row, op, num_rows);
 }
 
-static void softcap_row(const void *context, int row) {
+#define SOFTCAP_COLUMNS 4096 /* a row is a whole vocabulary, which is work for many tasks */
+
+static void softcap_part(const void *context, int task) {
     const SoftcapOp *op = context;
-    float *x = row_at(op->x, row);
-    for (int i = 0, left = op->x.width; left > 0; i += LANES, left -= LANES) {
+    int num_parts = ceil_div(op->x.width, SOFTCAP_COLUMNS);
+    int first = task % num_parts * SOFTCAP_COLUMNS;
+    int left = min_int(SOFTCAP_COLUMNS, op->x.width - first);
+    float *x = row_at(op->x, task / num_parts) + first;
+    for (int i = 0; left > 0; i += LANES, left -= LANES) {
         Floats values = load_partial(x + i, left, 0);
         Floats decay = exp_nonpositive(absolute(values) * (-2 / op->cap));
         Floats magnitude = op->cap * (1 - decay) / (1 + decay);
@@ -27,8 +32,9 @@ static void softcap_row(const void *context, int row) {
     }
 }
 
-/* A row is a whole vocabulary, which is enough work for a task. */
-static void softcap(const SoftcapOp *op, int num_rows) { pool_run(softcap_row, op, num_rows); }
+static void softcap(const SoftcapOp *op, int num_rows) {
+    pool_run(softcap_part, op, num_rows * ceil_div(op->x.width, SOFTCAP_COLUMNS));
+}
 
 static void norm_row(const void *context, int row) {
     const NormOp *op = context;
@@ -55,7 +61,7 @@ static void norm_row(const void *context, int row) {
     }
 }
 
-static void norm(const NormOp *op, int num_rows) { for_each_row(norm_row, op, num_rows); }
+static void norm(const NormOp *op, int num_rows) { pool_run(norm_row, op, num_rows); }
 
 static void apply_rope_row(const void *context, int row) {
     const RopeOp *op = context;
@@ -78,7 +84,7 @@ static void apply_rope_row(const void *context, int row) {
 }
 
 static void apply_rope(const RopeOp *op, int num_rows) {
-    for_each_row(apply_rope_row, op, num_rows);
+    pool_run(apply_rope_row, op, num_rows);
 }
 
 /* Writes `count` values, `step` elements apart. In float16, large values saturate. */

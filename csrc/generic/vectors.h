@@ -155,24 +155,3 @@ INLINE Floats activate_gated(Floats gate, Floats up, Activation activation) {
     gate = at_most(gate, 7);
     return times_sigmoid(gate, 1.702f * gate) * (at_least(at_most(up, 7), -7) + 1);
 }
-
-/* Row operations go to the thread pool in batches. A single batch runs on the calling thread. */
-#define BATCH_ROWS 8
-
-typedef void (*RowFunction)(const void *context, int row);
-
-typedef struct {
-    RowFunction function;
-    const void *context;
-    int num_rows;
-} RowJob;
-
-static void run_row_batch(const void *context, int batch) {
-    const RowJob *job = context;
-    int end = min_int(job->num_rows, (batch + 1) * BATCH_ROWS);
-    for (int row = batch * BATCH_ROWS; row < end; row++) job->function(job->context, row);
-}
-
-static void for_each_row(RowFunction function, const void *context, int num_rows) {
-    pool_run(run_row_batch, &(RowJob){function, context, num_rows}, ceil_div(num_rows, BATCH_ROWS));
-}

@@ -28,6 +28,16 @@ def instruction_sets() -> list[str]:
     """List the instruction sets that this CPU supports and that pass their check, fastest first."""
 
 def set_threads(threads: int, /) -> None: ...
+def bind_thread(thread: int, cpu_mask: bytes, /) -> None:
+    """Confine a worker, from 1 up, to the CPUs in a little-endian bit mask. Only Linux can."""
+
+def profile_threads(enable: bool, /) -> tuple[int, int, float, float]:
+    """Return the thread pool's totals since the last call, and turn their collection on or off.
+
+    They are the parallel regions, the barriers within them, the seconds that the regions took, and
+    the seconds that all threads together spent in their tasks.
+    """
+
 def pack(packed: _Packed, weights: _F32, /) -> None: ...
 def pack_stored(
     packed: tuple[_Packed, Scheme], num_inputs: int, terms: list[NDArray[np.uint8] | None], /
