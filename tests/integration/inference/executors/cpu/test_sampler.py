@@ -28,6 +28,16 @@ def test_candidates_are_the_best_tokens_with_their_logprobs(instruction_set, siz
     assert output.top_logprobs == list(zip(output.token_ids, output.logprobs, strict=True))[:3]
 
 
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_few_candidates_are_found_in_any_part_of_a_row(instruction_set, count):
+    row = random_logits(51865)
+    row[:8192], row[[9000, 30000, 30001, 51864]] = -np.inf, [20, 21, 21, 21]
+    output = sample_row(instruction_set, row, num_candidates=count)
+    assert output.token_ids == np.argsort(-row, kind="stable")[:count].tolist()
+    expected = np.log(softmax(row.astype(float))[output.token_ids])
+    np.testing.assert_allclose(output.logprobs, expected, atol=3e-6)
+
+
 def test_ties_go_to_the_lower_id(instruction_set):
     output = sample_row(instruction_set, np.zeros(100, np.float32), num_candidates=3)
     assert output.token_ids == [0, 1, 2]
@@ -65,6 +75,39 @@ def test_samples_follow_the_distribution_that_transformers_uses(instruction_set,
     token_ids = [output.token_ids[0] for output in outputs]
     assert np.abs(np.bincount(token_ids, minlength=len(row)) - expected * num_samples).max() < 1.01
     assert expected[token_ids].all()
+
+
+@pytest.mark.parametrize(
+    ("spread", "step", "top_k", "top_p"),
+    [
+        (1, 0, 0, 0.9),
+        (1, 0, 40, 1),
+        (1, 0, 9000, 0.5),
+        (1e-4, 0, 5000, 1),
+        (99, 0, 30000, 1),
+        (1, 1, 10000, 1),
+        (1, 100, 5, 0.5),
+    ],
+)
+def test_a_large_row_is_cut_where_a_sort_would_cut_it(instruction_set, spread, step, top_k, top_p):
+    """With a step, logits are rounded to it, so that thousands of them tie at the limit."""
+    row, temperature = random_logits(40001) * np.float32(spread), 4 * spread
+    row = np.round(row / step) * step if step else row
+    row[8192:16384] = -np.inf
+    ordered = np.sort(row)[::-1]
+    limit = ordered[top_k - 1] if top_k else -np.inf
+    weights = np.exp(np.where(row >= limit, row.astype(float), -np.inf) / temperature)
+    if top_p < 1:
+        limit = ordered[np.searchsorted(np.sort(weights)[::-1].cumsum(), top_p * weights.sum())]
+    weights[row < limit] = 0
+    ends = weights.cumsum() / weights.sum()
+    # These draws fall in the middle of the least likely tokens that are kept, and of a few others.
+    kept = np.flatnonzero(weights)
+    token_ids = [*kept[np.argsort(row[kept])[:3]], *kept[:: len(kept) // 8]]
+    for token_id in token_ids:
+        uniform = ends[token_id] - weights[token_id] / weights.sum() / 2
+        settings = RandomSamplingParams(temperature, top_k, top_p, 0, uniform)
+        assert sample_row(instruction_set, row, random_sample=settings).token_ids == [token_id]
 
 
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-53])
