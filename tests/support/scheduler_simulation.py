@@ -10,6 +10,7 @@ from berth.inference.core.scheduler import Scheduler, SchedulerRequest
 from berth.inference.executor_interface import NO_BLOCK, NO_STATE, KVCacheSpec
 from berth.inference.sampling.strategy import Branch
 from berth.protocol.engine_limits import BLOCK_SIZE
+from tests.support.step_times import Machine
 
 
 class Simulation:
@@ -17,10 +18,10 @@ class Simulation:
 
     Each simulated cache slot and recurrent state holds a hash of everything that it depends on, so
     any read of a wrong or stale one is detected. `pools` maps each sliding window, or None, to the
-    size of its pool.
+    size of its pool. With `is_timed`, steps report times by which most prompts count as long.
     """
 
-    def __init__(self, seed, pools, token_budget, num_state_slots=None):
+    def __init__(self, seed, pools, token_budget, num_state_slots=None, is_timed=False):
         self.rng = rng = random.Random(seed)
         num_blocks = {KVCacheSpec(window): size for window, size in pools.items()}
         self.capacity = Capacity(
@@ -36,6 +37,8 @@ class Simulation:
         self.prefixes = [[rng.randrange(3) for _ in range(100)] for _ in range(3)]
         self.last_finished = None
         self.events = Counter()
+        self.machine = Machine(weights=1e-4, pair=1e-4) if is_timed else None
+        self.num_skipped_steps = Counter()  # For each request, in a row and as the oldest one.
 
     def run(self, num_actions):
         actions = {self._add: 10, self._repeat: 2, self._abort: 1, self._preempt: 2, self._step: 50}
@@ -95,7 +98,14 @@ class Simulation:
         assert len(batch.input_ids) <= self.capacity.max_num_batched_tokens
         if oldest:
             is_encoding = batch.encoder_stage and batch.encoder_stage.request_id == oldest.id
-            assert is_encoding or scheduled_requests[0].request is oldest, "The oldest one starved."
+            if is_encoding or (scheduled_requests and scheduled_requests[0].request is oldest):
+                self.num_skipped_steps[oldest] = 0
+            else:
+                self._check_skipped_step(oldest)
+        if self.machine:
+            spans = [span for scheduled in scheduled_requests for span in scheduled.spans]
+            seconds = self.machine.time_step(spans, len(batch.logits_indices))
+            self.scheduler.record_step_time(batch, scheduled_requests, seconds)
         tokens = self._check_inputs(batch, scheduled_requests)
         self._check_self_attention(batch, [hashes for _, hashes in tokens])
         self._check_cross_attention(batch, [request for request, _ in tokens])
@@ -112,6 +122,13 @@ class Simulation:
             self.scheduler.update_from_output(
                 scheduled, self._branch(request) if scheduled.needs_logits else []
             )
+
+    def _check_skipped_step(self, oldest):
+        """Only a long prompt may miss a step, while it earns the time for its next chunk."""
+        self.events["skipped"] += 1
+        self.num_skipped_steps[oldest] += 1
+        is_long = self.machine and oldest.is_prefilling
+        assert is_long and self.num_skipped_steps[oldest] < 200, "The oldest one starved."
 
     def _run_out_of_memory(self, batch, scheduled_requests):
         """Spoil all that the step wrote, and drop its requests as the engine does."""
@@ -248,4 +265,5 @@ SIMULATIONS = st.builds(
     ),
     token_budget=st.sampled_from([2, 9, 33, 256]),
     num_state_slots=st.sampled_from([None, None, 1, 2, 3, 5, 9, 24]),
+    is_timed=st.booleans(),
 )

@@ -232,7 +232,7 @@ class EngineCore:
         if not self._speculator:
             return
         running, strategies = self.scheduler.running, {}
-        accepts_drafts = all(self._states[request.id].prefilled_at for request in running)
+        accepts_drafts = self.scheduler.accepts_drafts
         for request in running:
             request.draft_token_ids = []
             state = self._states[request.id]

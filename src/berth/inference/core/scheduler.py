@@ -2,7 +2,7 @@
 
 It schedules whole requests, each with all of its sequences. Requests are admitted in order of
 arrival, and the youngest is preempted first. Every request fits in the KV cache on its own, so the
-oldest one always makes progress and none starves.
+oldest one is never preempted and none starves. `StepBudget` decides how many tokens each one gets.
 """
 
 import operator
@@ -13,13 +13,10 @@ from berth.inference.core.capacity import Capacity
 from berth.inference.core.kv_cache_manager import KVCacheManager
 from berth.inference.core.request import SchedulerStats
 from berth.inference.core.scheduler_request import ScheduledRequest, SchedulerRequest
+from berth.inference.core.step_budget import StepBudget
 from berth.inference.core.step_time import StepTimeModel
 from berth.inference.executor_interface import EncoderStage, ForwardBatch
 from berth.inference.sampling.strategy import Branch
-from berth.protocol.engine_limits import MAX_NUM_SEQS
-
-_LONG_PROMPT_STEPS = 4  # A prompt is long if it would fill more steps than this.
-_LONG_PROMPT_SHARE = 1 / 8  # The part of a step that long prompts get while other requests run.
 
 
 class Scheduler:
@@ -31,14 +28,23 @@ class Scheduler:
 
     def __init__(self, capacity: Capacity, max_num_scored_tokens: int = 1) -> None:
         self.capacity, self.kv_cache = capacity, KVCacheManager(capacity)
-        self._max_num_batched_tokens = capacity.max_num_batched_tokens
-        self._max_num_scored_tokens = max_num_scored_tokens
         window = max((spec.sliding_window or 0 for spec in capacity.num_blocks), default=0)
         self.step_time = StepTimeModel(capacity.max_num_batched_tokens, window)
+        self._budget = StepBudget(
+            capacity.max_num_batched_tokens, max_num_scored_tokens, self.step_time
+        )
         # Both are oldest first, and every running request is older than every waiting one.
         self.running: list[SchedulerRequest] = []
         self.waiting: deque[SchedulerRequest] = deque()
         self._num_preemptions = self._num_draft_tokens = self._num_accepted_tokens = 0
+        self._is_queue_blocked = False  # Whether the first waiting request is known not to fit.
+
+    @property
+    def accepts_drafts(self) -> bool:
+        """Whether the next step may have draft tokens, which it may not if a prompt needs it."""
+        if self.waiting and not self._is_queue_blocked:
+            return False
+        return not any(request.is_prefilling for request in self.running)
 
     def add_request(self, request: SchedulerRequest) -> None:
         """Queue a request. Raises `ValueError` if it could not run even on its own."""
@@ -58,12 +64,19 @@ class Scheduler:
         """Remove a request, finished or not, and free its blocks."""
         (self.running if request in self.running else self.waiting).remove(request)
         self.kv_cache.remove_request(request)
+        self._is_queue_blocked = False
 
     def schedule(self) -> tuple[ForwardBatch, list[ScheduledRequest]]:
         """Build the next batch, and return it with each request's part of it."""
         self._admit_waiting()
+        self._is_queue_blocked = bool(self.waiting)
         batch = self.kv_cache.begin_step(self.running)
-        planned = self._divide_token_budget()
+        for request in self.running:
+            if not request.is_decoding:
+                self._skip_cached_tokens(request)
+        plan = self._budget.divide(self.running)
+        self._add_drafts(plan)
+        planned = {scheduled.request: scheduled for scheduled in plan}
         scheduled_requests = []
         # Preemption pops from the end of this list, so it never hits a request in the batch.
         for request in self.running:
@@ -210,116 +223,30 @@ class Scheduler:
             if not request.num_preemptions and len(seq.token_ids) == len(request.prompt_token_ids):
                 request.num_cached_tokens += num_skipped
 
-    def _divide_token_budget(self) -> dict[SchedulerRequest, ScheduledRequest]:
-        """Divide a step's tokens among decodes, then prefills, and then draft tokens.
+    def _add_drafts(self, planned: list[ScheduledRequest]) -> None:
+        """Add the draft tokens for which the step has room, and drop the others.
 
-        Half of the prefill budget is reserved for the oldest prompt, and the rest goes to the
-        shortest ones. A long prompt then neither starves nor blocks the others. The rows of logits
-        that score prompts are divided in the same way.
+        Drafts take nothing that another request needs. They get only the tokens that are left
+        over, none in a step that a prompt waits for, and no block that would cause a preemption.
         """
-        planned = {}
-        prefills = {}  # Maps each request in prefill to the number of tokens that it has left.
-        for request in self.running:
-            if request.next_encoder_stage < request.num_encoder_stages:
-                continue
-            if all(seq.num_uncomputed == 1 for seq in request.sequences):
-                chunks = [(seq, 1) for seq in request.sequences]
-                planned[request] = ScheduledRequest(request, chunks, needs_logits=True)
+        if not (drafting := [request for request in self.running if request.draft_token_ids]):
+            return
+        chunks = [chunk for scheduled in planned for chunk in scheduled.chunks]
+        budget = self.capacity.max_num_batched_tokens - sum(n for _, n in chunks)
+        ready = {s.request: s for s in planned if s.needs_logits} if self.accepts_drafts else {}
+        for request in drafting:
+            draft, seq = request.draft_token_ids, request.sequences[0]
+            room = len(request.prompt_token_ids) + request.max_tokens - len(seq.token_ids) - 1
+            del draft[min(budget, room) if request in ready else 0 :]
+            budget -= len(draft)
+        drafted = {request.sequences[0]: len(request.draft_token_ids) for request in drafting}
+        fits = self.kv_cache.can_allocate([(seq, n + drafted.get(seq, 0)) for seq, n in chunks])
+        for request in drafting:
+            if fits and request.draft_token_ids and self.kv_cache.reserve_for_drafts():
+                ((seq, num_tokens),) = ready[request].chunks
+                ready[request].chunks = [(seq, num_tokens + len(request.draft_token_ids))]
             else:
-                self._skip_cached_tokens(request)
-                prefills[request] = sum(seq.num_uncomputed for seq in request.sequences)
-        num_decode_tokens = sum(scheduled.num_tokens for scheduled in planned.values())
-        budget = self._max_num_batched_tokens - num_decode_tokens
-
-        if prefills:
-            budget = min(budget, self._limit_prefill_tokens(prefills, num_decode_tokens))
-            oldest = next(iter(prefills))
-            reserved = min(prefills[oldest], -(-budget // 2))
-            num_rows = self._limit_scored_tokens()
-            reserved_rows = min(len(oldest.unscored_positions), -(-num_rows // 2))
-            for request in sorted(prefills, key=prefills.__getitem__):
-                if request is oldest:
-                    reserved = reserved_rows = 0
-                if request.unscored_positions:
-                    scheduled = self._chunk_scoring(
-                        request, budget - reserved, num_rows - reserved_rows
-                    )
-                else:
-                    scheduled = self._chunk_prefill(request, budget - reserved)
-                if scheduled.chunks:
-                    planned[request] = scheduled
-                    budget -= scheduled.num_tokens
-                    num_rows -= scheduled.num_scored_tokens
-
-        for request, scheduled in planned.items():
-            if draft := request.draft_token_ids:
-                (seq,) = request.sequences
-                room = len(request.prompt_token_ids) + request.max_tokens - len(seq.token_ids) - 1
-                del draft[min(budget, room) if scheduled.needs_logits else 0 :]
-                if draft and not self.kv_cache.reserve_for_drafts():
-                    draft.clear()
-                scheduled.chunks = [(seq, scheduled.num_tokens + len(draft))]
-                budget -= len(draft)
-        return planned
-
-    def _limit_prefill_tokens(
-        self, prefills: dict[SchedulerRequest, int], num_decode_tokens: int
-    ) -> int:
-        """Return the most prefill tokens for this step, given how many each prefill has left.
-
-        A step's time grows with its tokens, and a long prompt would fill many steps in a row. So
-        while any other request runs, long prompts get only a small share of a full step. On a CPU
-        that share is 32 tokens, which still keeps the matmuls efficient.
-        """
-        full_step = self._max_num_batched_tokens
-        num_short_tokens = sum(
-            num_tokens
-            for request, num_tokens in prefills.items()
-            if len(request.sequences[0].token_ids) <= _LONG_PROMPT_STEPS * full_step
-        )
-        if not num_decode_tokens and not num_short_tokens:
-            return full_step
-        return num_short_tokens + max(num_decode_tokens, int(_LONG_PROMPT_SHARE * full_step), 1)
-
-    def _limit_scored_tokens(self) -> int:
-        """Return the most prompt tokens to score in this step.
-
-        Memory is planned for the logits of MAX_NUM_SEQS sequences. Scoring uses the share of it
-        that the running sequences leave, and always gets one row.
-        """
-        num_free_seqs = MAX_NUM_SEQS - sum(request.num_seqs for request in self.running)
-        return max(1, -(-self._max_num_scored_tokens * num_free_seqs // MAX_NUM_SEQS))
-
-    def _chunk_scoring(
-        self, request: SchedulerRequest, budget: int, max_rows: int
-    ) -> ScheduledRequest:
-        """Schedule a prefill chunk that reaches at most `max_rows` of the unscored positions."""
-        (seq,), unscored = request.sequences, request.unscored_positions
-        num_tokens_before = unscored.start - seq.num_computed
-        if len(unscored) > max_rows:
-            budget = min(budget, num_tokens_before + max_rows)
-        scheduled = self._chunk_prefill(request, budget)
-        num_reached = max(0, scheduled.num_tokens - num_tokens_before)
-        scheduled.num_scored_tokens = min(num_reached, len(unscored))
-        return scheduled
-
-    def _chunk_prefill(self, request: SchedulerRequest, budget: int) -> ScheduledRequest:
-        """Schedule as much of a request's prefill as fits in `budget` tokens."""
-        seqs = request.sequences
-        if request.shared_prefix_len is not None:
-            remaining = [(seqs[0], request.shared_prefix_len - seqs[0].num_computed)]
-        elif sum(seq.num_uncomputed for seq in seqs) <= budget:
-            chunks = [(seq, seq.num_uncomputed) for seq in seqs]
-            return ScheduledRequest(request, chunks, needs_logits=True)
-        else:
-            # Hold back each last token, since a search needs all of its logits in the same step.
-            remaining = [(seq, seq.num_uncomputed - 1) for seq in seqs]
-        chunks = []
-        for seq, num_remaining in remaining:
-            if num_tokens := min(num_remaining, budget):
-                chunks.append((seq, num_tokens))
-                budget -= num_tokens
-        return ScheduledRequest(request, chunks, needs_logits=False)
+                request.draft_token_ids.clear()
 
     def _preempt_to_fit(self, scheduled: ScheduledRequest) -> bool:
         """Preempt the youngest requests until this one fits. Returns False if it was preempted."""

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from berth.inference.core.sequence import Chunk, Sequence
 from berth.inference.core.step_time import Span
 
+# After a partly accepted draft, a hybrid model computes the accepted tokens again. Up to this many
+# uncomputed output tokens therefore do not count as a prefill.
+_MAX_CATCH_UP = 32
+
 
 @dataclass(eq=False)
 class SchedulerRequest:
@@ -43,6 +47,21 @@ class SchedulerRequest:
     shared_prefix_len: int | None = None
     num_cached_tokens: int = 0
     num_preemptions: int = 0
+
+    @property
+    def num_uncomputed(self) -> int:
+        return sum(seq.num_uncomputed for seq in self.sequences)
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether each sequence has only its last token left to compute."""
+        return self.num_uncomputed == len(self.sequences)
+
+    @property
+    def is_prefilling(self) -> bool:
+        """Whether it is computing its prompt, or recomputing its output after a preemption."""
+        seq = self.sequences[0]
+        return seq.num_computed < len(self.prompt_token_ids) or seq.num_uncomputed > _MAX_CATCH_UP
 
 
 @dataclass

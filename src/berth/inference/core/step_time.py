@@ -1,11 +1,13 @@
 """Predicts how long a step takes, from a model that is fitted to the steps measured so far."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import mul
 
 import numpy as np
 from numpy.typing import NDArray
+
+from berth.protocol.engine_limits import GPU_MAX_NUM_BATCHED_TOKENS
 
 Span = tuple[int, int]  # One sequence's part of a step: its first position, and its token count.
 
@@ -26,6 +28,7 @@ class StepTimeModel:
     of a query and a key, and cached position that is read. A token's cost is separate in each
     range of batch sizes: the 2nd token, the 3rd and 4th, the 5th to 8th, and so on. The curve can
     therefore be flat while a step is memory-bound, or steep while each token loads other experts.
+    On a GPU, a step with a prefill also pays for launching kernels, as it replays no CUDA graph.
 
     An extended Kalman filter estimates the costs' logarithms. That keeps every cost positive, so
     more work never predicts less time. It also tells a change in the machine's speed, which scales
@@ -36,7 +39,9 @@ class StepTimeModel:
 
     def __init__(self, max_num_batched_tokens: int, sliding_window: int | None = None) -> None:
         self.num_measured_steps = 0
+        self.max_measured_tokens = 0  # The size of the largest step that it has learned from.
         self._window = sliding_window or 0
+        self._is_gpu = max_num_batched_tokens >= GPU_MAX_NUM_BATCHED_TOKENS
         self._range_starts = [2**i for i in range((max_num_batched_tokens - 1).bit_length())]
         self._num_outliers = 0  # The length of the current run, negative if its steps were fast.
 
@@ -45,7 +50,8 @@ class StepTimeModel:
         weights = max(12, max_num_batched_tokens / 20)
         tokens = [0.4 if start < weights / 2 else 1 for start in self._range_starts]
         logits_row, pair, cached_position = 0.15, 1 / 3000, weights / 20_000
-        prior = [*tokens, weights, logits_row, pair, pair, cached_position]
+        launches = 4 * weights
+        prior = [*tokens, weights, launches, logits_row, pair, pair, cached_position]
         self._costs: list[float] = [cost * 1e-3 for cost in prior]  # In seconds.
 
         # Tokens in neighboring ranges have similar costs.
@@ -58,12 +64,13 @@ class StepTimeModel:
         """Return the seconds that a step would take."""
         return float(sum(map(mul, self._costs, self._count_work(spans, num_logits_rows))))
 
-    def observe(self, spans: Iterable[Span], num_logits_rows: int, seconds: float) -> None:
+    def observe(self, spans: Sequence[Span], num_logits_rows: int, seconds: float) -> None:
         """Learn from a step that took `seconds`."""
         self.num_measured_steps += 1
         # The first step also pages in the weights or compiles kernels.
         if self.num_measured_steps == 1 or seconds <= 0:
             return
+        self.max_measured_tokens = max(self.max_measured_tokens, sum(n for _, n in spans))
         costs = np.array(self._costs)
         parts = costs * self._count_work(spans, num_logits_rows)
         predicted = parts.sum()
@@ -97,13 +104,15 @@ class StepTimeModel:
 
     def _count_work(self, spans: Iterable[Span], num_logits_rows: int) -> list[float]:
         """Return how many times a step pays each cost."""
-        num_tokens = num_cached = 0
+        num_tokens = num_cached = num_seqs = 0
         num_pairs = num_window_pairs = 0.0
         for start, length in spans:
             mean_context = start + (length + 1) / 2
+            num_seqs += 1
             num_tokens += length
             num_cached += start
             num_pairs += length * mean_context
             num_window_pairs += length * min(mean_context, self._window)
         tokens = [min(max(num_tokens - start, 0), start) for start in self._range_starts]
-        return [*tokens, 1, num_logits_rows, num_pairs, num_window_pairs, num_cached]
+        is_eager = self._is_gpu and num_tokens > num_seqs
+        return [*tokens, 1, is_eager, num_logits_rows, num_pairs, num_window_pairs, num_cached]

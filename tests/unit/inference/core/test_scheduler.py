@@ -26,6 +26,12 @@ def test_the_simulation_reaches_every_mechanism():
     assert simulation.scheduler.make_stats().num_preemptions > simulation.events["forced"]
 
 
+def test_the_simulation_reaches_long_prompts_that_wait_for_their_time():
+    simulation = Simulation(2, {None: 60}, 9, num_state_slots=16, is_timed=True)
+    simulation.run(150)
+    assert simulation.events["skipped"] and simulation.events["split"]
+
+
 def make_scheduler(*requests, spec=FULL, num_blocks=100):
     scheduler = Scheduler(Capacity({spec: num_blocks}, 64, 32))
     for request in requests:
@@ -48,21 +54,6 @@ def test_a_long_prefill_shares_steps_with_short_prefills_and_decodes():
     )
     assert run_step(scheduler) == {0: 44, 1: 20}
     assert run_step(scheduler) == {0: 60, 1: 4}
-
-
-def test_a_huge_prefill_gets_small_chunks_only_while_other_requests_run():
-    huge, small = SchedulerRequest(0, [2] * 1000, 9), SchedulerRequest(1, [3] * 6, 9, num_seqs=2)
-    scheduler = make_scheduler(huge)
-    assert run_step(scheduler) == {0: 64}
-    scheduler.add_request(small)
-    assert run_step(scheduler) == {0: 8, 1: 6}
-    assert run_step(scheduler) == {0: 8, 1: 2}
-    scheduler.add_request(wide := SchedulerRequest(2, [4], 9, num_seqs=20))
-    run_step(scheduler)
-    assert run_step(scheduler) == {0: 22, 1: 2, 2: 20}
-    scheduler.remove_request(small)
-    scheduler.remove_request(wide)
-    assert run_step(scheduler) == {0: 64}
 
 
 def test_beams_share_their_prompt_and_each_fork_copies_one_block():
@@ -108,9 +99,11 @@ def test_a_request_that_could_never_fit_is_refused():
 def test_a_small_window_pool_serves_one_long_sequence_or_many_short_ones():
     capacity = Capacity({FULL: 512, KVCacheSpec(64): 32}, 64)
     scheduler = Scheduler(capacity)
-    scheduler.add_request(SchedulerRequest(0, list(range(8000)), 192))
-    for _ in range(125):
-        assert run_step(scheduler) == {0: 64}
+    scheduler.add_request(long := SchedulerRequest(0, list(range(8000)), 192))
+    sizes = []
+    while long.is_prefilling:
+        sizes.append(run_step(scheduler)[0])
+    assert sizes[:50] == [64] * 50 and sum(sizes) == 8000
     for request_id in range(1, 13):
         scheduler.add_request(SchedulerRequest(request_id, [request_id] * 4, 9))
     scheduler.remove_request(scheduler.running[0])
