@@ -68,11 +68,13 @@ static bool is_supported_scheme(const Scheme *scheme) {
     bool has_subgroups = scheme->subgroup_size != 0;
     if (!has_integer_codes(scheme))
         return !(has_subgroups || scheme->zero_point || scheme->has_zero_points ||
-                 scheme->has_offsets || scheme->has_levels);
+                 scheme->has_offsets || scheme->has_levels || scheme->scale_type == QPARAM);
     bool is_signed = scheme->code_type == I8 || scheme->has_levels;
     return scheme->scale_type != NO_TYPE && has_subgroups == (subgroups_per_chunk(scheme) > 0) &&
            (!scheme->has_levels || scheme->code_type == U4) &&
            scheme->zero_point >= 0 && scheme->zero_point <= (is_signed ? 0 : 64) &&
+           !(scheme->scale_type == QPARAM &&
+             (has_subgroups || scheme->has_offsets || scheme->has_zero_points)) &&
            !(scheme->has_zero_points && (has_subgroups || scheme->has_offsets));
 }
 
@@ -80,13 +82,14 @@ static PackedMatrix acquire_stored_matrix(BufferSet *buffers, PyObject *pair, in
                                           Access access) {
     PackedMatrix matrix = {.format = STORED};
     Scheme *scheme = &matrix.scheme;
-    PyObject *array;
+    PyObject *array, *column_scales = NULL;
     const char *levels;
     Py_ssize_t num_levels;
     if (PyErr_Occurred() ||
-        !PyArg_ParseTuple(pair, "O(iiiiippy#)", &array, &scheme->code_type, &scheme->scale_type,
+        !PyArg_ParseTuple(pair, "O(iiiiippy#)|O", &array, &scheme->code_type, &scheme->scale_type,
                           &matrix.group_size, &scheme->subgroup_size, &scheme->zero_point,
-                          &scheme->has_zero_points, &scheme->has_offsets, &levels, &num_levels))
+                          &scheme->has_zero_points, &scheme->has_offsets, &levels, &num_levels,
+                          &column_scales))
         return (PackedMatrix){0};
     scheme->has_levels = num_levels == sizeof scheme->levels;
     if (scheme->has_levels) memcpy(scheme->levels, levels, sizeof scheme->levels);
@@ -102,23 +105,23 @@ static PackedMatrix acquire_stored_matrix(BufferSet *buffers, PyObject *pair, in
         return (PackedMatrix){0};
     matrix.data = view->buf;
     matrix.num_panels = (int)view->shape[0], matrix.num_groups = (int)view->shape[1];
+    if (column_scales) {
+        Vector scales = acquire_vector(buffers, column_scales, "column_scales", 'f', READ);
+        require(has_integer_codes(scheme) && scales.length == padded_inputs(&matrix),
+                "column scales need integer codes, and there must be one for each padded input");
+        matrix.column_scales = scales.data;
+    }
     return matrix;
 }
 
 PackedMatrix acquire_matrix(BufferSet *buffers, PyObject *object, int num_inputs, Access access) {
     if (PyTuple_Check(object)) return acquire_stored_matrix(buffers, object, num_inputs, access);
-    const Py_buffer *view = acquire_buffer(buffers, object, "matrix", "bBf", 3, access, true);
+    const Py_buffer *view = acquire_buffer(buffers, object, "matrix", "f", 3, access, true);
     if (!view) return (PackedMatrix){0};
-    WeightFormat format = view->format[0] == 'B' ? INT4 : view->format[0] == 'b' ? INT8 : FLOAT32;
-    int column_size = (int)view->shape[2] / PANEL_WIDTH;
-    int group_size = format == INT4   ? (column_size - 2) * 2
-                     : format == INT8 ? column_size - 2
-                                      : column_size;
-    PackedMatrix matrix = {view->buf, (int)view->shape[0], (int)view->shape[1], group_size, format};
-    if (require(view->shape[2] % PANEL_WIDTH == 0 && matrix.group_size > 0 &&
-                    matrix.group_size % CHUNK == 0 && matrix.group_size <= MAX_GROUP_SIZE &&
-                    (uintptr_t)view->buf % 2 == 0,
-                "a matrix's group size must be a multiple of 32, up to 512"))
+    int group_size = (int)view->shape[2] / PANEL_WIDTH;
+    PackedMatrix matrix = {view->buf, (int)view->shape[0], (int)view->shape[1], group_size};
+    if (require(view->shape[2] % PANEL_WIDTH == 0 && group_size > 0 && group_size % CHUNK == 0,
+                "a matrix's group size must be a multiple of 32"))
         require(matrix.num_groups == ceil_div(num_inputs, matrix.group_size),
                 "the matrix was packed for another number of inputs");
     return matrix;

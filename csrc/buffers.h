@@ -36,9 +36,9 @@ Rows acquire_rows(BufferSet *, PyObject *, const char *name, Access, int *capaci
 /* Acquires the bytes of a contiguous array, and sets `*size` to their number. */
 const char *acquire_bytes(BufferSet *, PyObject *, const char *name, size_t *size);
 
-/* Acquires packed weights for `num_inputs` inputs, as [panels][groups][one group]. The array's type
- * gives the format: float32, int8, or uint8 for int4. A STORED matrix is a pair of a uint8 array
- * and its scheme. */
+/* Acquires packed weights for `num_inputs` inputs, as [panels][groups][one group]. A FLOAT32
+ * matrix is a float32 array. A STORED one is a tuple of a uint8 array, its scheme, and perhaps its
+ * column scales. */
 PackedMatrix acquire_matrix(BufferSet *, PyObject *, int num_inputs, Access);
 
 /* Acquires a float16 or float32 array [heads][blocks][2][BLOCK_SIZE * padded head]. A latent

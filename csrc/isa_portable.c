@@ -12,7 +12,6 @@ static bool is_supported(void) { return true; }
 #define ATTENTION_VECTORS 2
 
 typedef uint16_t ShortBits __attribute__((vector_size(LANES * 2)));
-typedef int8_t BytePairs __attribute__((vector_size(LANES * 2)));
 typedef int16_t ShortPairs __attribute__((vector_size(LANES * 4)));
 
 INLINE Bits blend_bits(Ints mask, Bits chosen, Bits otherwise) {
@@ -51,12 +50,6 @@ INLINE Shorts to_halves(Floats x) {
     Bits half = blend_bits((Floats)abs_bits < 0x1p-14f, subnormal, normal);
     half = blend_bits(abs_bits > 0x7F800000, 0x7E00 + (Bits){0}, half);
     return __builtin_convertvector(half | ((Bits)x ^ abs_bits) >> 16, Shorts);
-}
-
-INLINE Ints load_pairs(const int8_t *source) {
-    BytePairs pairs;
-    memcpy(&pairs, source, sizeof pairs);
-    return (Ints) __builtin_convertvector(pairs, ShortPairs);
 }
 
 INLINE Floats high_shorts(Ints pairs) { return __builtin_convertvector(pairs >> 16, Floats); }

@@ -335,6 +335,8 @@ typedef struct {
 
 /* These are the same for every instruction set. See packing.c and scalar.c. */
 
+/* Whether `pack_matrix` writes this format: float32, or Berth's int8 or int4. */
+bool can_pack(const PackedMatrix *matrix);
 /* Packs `source`, which has a row for each output. Returns false if a weight is not finite. */
 bool pack_matrix(const PackedMatrix *matrix, Rows source, int num_outputs);
 void unpack_row(float *out, int width, const PackedMatrix *matrix, int row);

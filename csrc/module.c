@@ -90,7 +90,7 @@ static PyObject *pack(PyObject *module, PyObject *args) {
     int num_outputs = INT_MAX;
     Rows source = acquire_rows(&buffers, weights, "weights", READ, &num_outputs);
     PackedMatrix matrix = acquire_matrix(&buffers, packed, source.width, WRITE);
-    if (require(matrix.format != STORED, "a stored matrix is packed from its terms") &&
+    if (require(can_pack(&matrix), "a stored matrix is packed from its terms") &&
         require(matrix.num_panels == ceil_div(num_outputs, PANEL_WIDTH),
                 "wrong number of panels")) {
         bool finite;

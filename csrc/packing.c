@@ -7,37 +7,12 @@
 #include "kernels.h"
 #include "thread_pool.h"
 
-static float from_bfloat16(uint16_t bfloat) {
-    uint32_t bits = (uint32_t)bfloat << 16;
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
 /* Rounds a scale up, so that no weight divided by it exceeds 127. */
 static uint16_t ceil_bfloat16(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return (uint16_t)((bits + 0xFFFF) >> 16);
 }
-
-static size_t int8_offset(int input, int column) {
-    return ((size_t)(input / 2) * PANEL_WIDTH + column) * 2 + input % 2;
-}
-
-static uint16_t *group_scales(const PackedMatrix *matrix, char *packed) {
-    return (uint16_t *)(packed +
-                        matrix->group_size * PANEL_WIDTH / (matrix->format == INT4 ? 2 : 1));
-}
-
-static float int4_scale(uint16_t qparam) {
-    uint32_t bits = ((uint32_t)(qparam >> 6) << 18) + INT4_SCALE_BIAS;
-    float scale;
-    memcpy(&scale, &bits, sizeof scale);
-    return scale;
-}
-
-static float int4_zero_point(uint16_t qparam) { return (float)(qparam & 63) / 4; }
 
 static inline float clamp(float x, float lowest, float highest) {
     x = x > lowest ? x : lowest;
@@ -46,22 +21,17 @@ static inline float clamp(float x, float lowest, float highest) {
 
 /* Encodes the qparam that is closest to `level * scale + offset` around the middle level. */
 static inline uint16_t encode_qparam(float scale, float offset) {
-    float bounded = clamp(scale, int4_scale(0), int4_scale(0xFFFF));
+    float bounded = clamp(scale, qparam_scale(0), qparam_scale(0xFFFF));
     uint32_t bits;
     memcpy(&bits, &bounded, sizeof bits);
-    uint16_t qparam = (uint16_t)((bits - INT4_SCALE_BIAS + (1 << 17)) >> 18 << 6);
-    float zero = 7.5f - (offset + 7.5f * scale) / int4_scale(qparam);
+    uint16_t qparam = (uint16_t)((bits - QPARAM_BIAS + (1 << 17)) >> 18 << 6);
+    float zero = 7.5f - (offset + 7.5f * scale) / qparam_scale(qparam);
     return qparam | (scale > 0 ? (int)(clamp(4 * zero, 0, 63) + 0.5f) : 0);
 }
 
-static uint16_t *nibble_word(char *packed, int input, int column) {
-    return (uint16_t *)packed + ((size_t)(input / 8) * PANEL_WIDTH + column) * 2 + input % 2;
-}
-
-static int nibble_shift(int input) { return input % 8 / 2 * 4; }
-
-/* One group's weights as [input][column], so that the loops over columns can be vectorized. */
-typedef float GroupWeights[MAX_GROUP_SIZE][PANEL_WIDTH];
+/* A panel's weights for one input. With these as rows, the loops over columns are vectorized. */
+typedef float Columns[PANEL_WIDTH];
+typedef int8_t GroupCodes[PANEL_WIDTH][ROTATION_SIZE];
 
 /* For each column of a panel, a quantized level stands for level * scale + offset. */
 typedef struct {
@@ -75,7 +45,7 @@ static inline float quantize_int4(float weight, float offset, float inverse) {
 }
 
 /* Quantizes with the fit, and then replaces it with the least-squares line through those levels. */
-static void refit(AffineFit *fit, const GroupWeights weights, int count) {
+static void refit(AffineFit *fit, const Columns *weights, int count) {
     float inverse[PANEL_WIDTH];
     /* Sums of the levels (q), the weights (w) and their products. */
     float sum_q[PANEL_WIDTH] = {0}, sum_qq[PANEL_WIDTH] = {0};
@@ -97,13 +67,13 @@ static void refit(AffineFit *fit, const GroupWeights weights, int count) {
 
 /* Encodes the fit, and keeps it for each column where its squared error is the lowest so far. */
 static void keep_if_better(uint16_t *best, float *min_error, const AffineFit *fit,
-                           const GroupWeights weights, int count) {
+                           const Columns *weights, int count) {
     uint16_t qparams[PANEL_WIDTH];
     float scale[PANEL_WIDTH], inverse[PANEL_WIDTH], offset[PANEL_WIDTH], error[PANEL_WIDTH] = {0};
     for (int c = 0; c < PANEL_WIDTH; c++) {
         qparams[c] = encode_qparam(fit->scale[c], fit->offset[c]);
-        scale[c] = int4_scale(qparams[c]), inverse[c] = 1 / scale[c];
-        offset[c] = -int4_zero_point(qparams[c]) * scale[c];
+        scale[c] = qparam_scale(qparams[c]), inverse[c] = 1 / scale[c];
+        offset[c] = -qparam_zero_point(qparams[c]) * scale[c];
     }
     for (int i = 0; i < count; i++)
         for (int c = 0; c < PANEL_WIDTH; c++) {
@@ -118,8 +88,7 @@ static void keep_if_better(uint16_t *best, float *min_error, const AffineFit *fi
 
 /* Quantizes one group to int4. It tries several ranges, since a little clipping or slack at
  * either end often lowers the total error. */
-static void pack_int4_group(const PackedMatrix *matrix, char *packed, const GroupWeights weights,
-                            int count) {
+static void round_to_int4(uint16_t *qparams, GroupCodes codes, const Columns *weights, int count) {
     static const float clips[][2] = {{0, 0},      {.4f, 0},    {0, .4f},    {.4f, .4f},
                                      {-.3f, .3f}, {.3f, -.3f}, {-.3f, -.3f}};
     float low[PANEL_WIDTH] = {0}, high[PANEL_WIDTH] = {0}; /* the range always includes 0 */
@@ -130,7 +99,6 @@ static void pack_int4_group(const PackedMatrix *matrix, char *packed, const Grou
             high[c] = weights[i][c] > high[c] ? weights[i][c] : high[c];
         }
     for (int c = 0; c < PANEL_WIDTH; c++) min_error[c] = INFINITY;
-    uint16_t *qparams = group_scales(matrix, packed);
     for (size_t trial = 0; trial < sizeof clips / sizeof *clips; trial++) {
         AffineFit fit;
         for (int c = 0; c < PANEL_WIDTH; c++) {
@@ -143,12 +111,54 @@ static void pack_int4_group(const PackedMatrix *matrix, char *packed, const Grou
     }
 
     for (int c = 0; c < PANEL_WIDTH; c++) {
-        float inverse = 1 / int4_scale(qparams[c]), offset = -int4_zero_point(qparams[c]) / inverse;
-        for (int i = 0; i < count; i++) {
-            int level = (int)quantize_int4(weights[i][c], offset, inverse);
-            *nibble_word(packed, i, c) |= (uint16_t)(level << nibble_shift(i));
-        }
+        float inverse = 1 / qparam_scale(qparams[c]), offset = -qparam_zero_point(qparams[c]) / inverse;
+        for (int i = 0; i < count; i++)
+            codes[c][i] = (int8_t)quantize_int4(weights[i][c], offset, inverse);
     }
+}
+
+/* Quantizes one group to codes from -127 to 127. */
+static void round_to_int8(uint16_t *scales, GroupCodes codes, const Columns *weights, int count) {
+    float abs_max[PANEL_WIDTH] = {0}, steps[PANEL_WIDTH];
+    for (int i = 0; i < count; i++)
+        for (int c = 0; c < PANEL_WIDTH; c++)
+            abs_max[c] = fabsf(weights[i][c]) > abs_max[c] ? fabsf(weights[i][c]) : abs_max[c];
+    for (int c = 0; c < PANEL_WIDTH; c++) {
+        scales[c] = ceil_bfloat16(clamp(abs_max[c] / 127, 1e-30f, INFINITY));
+        steps[c] = float_from_bits((uint32_t)scales[c] << 16);
+    }
+    for (int i = 0; i < count; i++) {
+        int32_t levels[PANEL_WIDTH];
+        for (int c = 0; c < PANEL_WIDTH; c++)
+            levels[c] = (int32_t)(weights[i][c] / steps[c] + 0x1.8p23f - 0x1.8p23f);
+        for (int c = 0; c < PANEL_WIDTH; c++) codes[c][i] = (int8_t)levels[c];
+    }
+}
+
+static void pack_group(const PackedMatrix *matrix, char *target, const Columns *weights) {
+    NumberType type = matrix->scheme.code_type;
+    GroupCodes codes;
+    if (type == U4) round_to_int4((uint16_t *)target, codes, weights, matrix->group_size);
+    else round_to_int8((uint16_t *)target, codes, weights, matrix->group_size);
+    target += header_bytes(&matrix->scheme);
+    for (int i = 0; i < matrix->group_size; i += CHUNK)
+        target = pack_codes(target, (const char *)codes + i, sizeof *codes, type);
+}
+
+/* Applies the Hadamard transform, without normalization, down each column of [size][width]. */
+static inline void rotate(float *values, int size, int width) {
+    for (int distance = width; distance < size * width; distance *= 2)
+        for (float *low = values; low < values + size * width; low += 2 * distance)
+            for (int i = 0; i < distance; i++) {
+                float a = low[i], b = low[i + distance];
+                low[i] = a + b, low[i + distance] = a - b;
+            }
+}
+
+static bool all_finite(const float *values, int count) {
+    int finite = 1;
+    for (int i = 0; i < count; i++) finite &= fabsf(values[i]) < INFINITY;
+    return finite;
 }
 
 typedef struct {
@@ -158,78 +168,77 @@ typedef struct {
     atomic_bool *finite;
 } PackJob;
 
-static void pack_panel(const void *context, int panel) {
+/* Reads `size` inputs of a panel from input `first` on, with zeros beyond the matrix. */
+static void read_inputs(Columns *out, const PackJob *job, int panel, int first, int size) {
+    int num_columns = min_int(PANEL_WIDTH, job->num_outputs - panel * PANEL_WIDTH);
+    int count = min_int(size, job->source.width - first);
+    if (num_columns < PANEL_WIDTH || count < size) memset(out, 0, size * sizeof *out);
+    for (int c = 0; c < num_columns; c++) {
+        const float *weights = row_at(job->source, panel * PANEL_WIDTH + c) + first;
+        for (int i = 0; i < count; i++) out[i][c] = weights[i];
+    }
+}
+
+static void pack_float_panel(const void *context, int panel) {
+    const PackJob *job = context;
+    int size = job->matrix->group_size;
+    for (int group_index = 0; group_index < job->matrix->num_groups; group_index++) {
+        Columns *target = (Columns *)group_at(job->matrix, panel, group_index);
+        read_inputs(target, job, panel, group_index * size, size);
+        if (!all_finite((float *)target, size * PANEL_WIDTH)) *job->finite = false;
+    }
+}
+
+static void pack_integer_panel(const void *context, int panel) {
     const PackJob *job = context;
     const PackedMatrix *matrix = job->matrix;
-    int num_columns = min_int(PANEL_WIDTH, job->num_outputs - panel * PANEL_WIDTH);
-    for (int group_index = 0; group_index < matrix->num_groups; group_index++) {
-        char *packed = group_at(matrix, panel, group_index);
-        memset(packed, 0, group_bytes(matrix));
-        int first = group_index * matrix->group_size;
-        int count = min_int(matrix->group_size, job->source.width - first);
-        GroupWeights group_weights;
-        if (matrix->format == INT4) memset(group_weights, 0, count * sizeof *group_weights);
-        for (int column = 0; column < num_columns; column++) {
-            const float *weights = row_at(job->source, panel * PANEL_WIDTH + column) + first;
-            /* Absolute values compare as their bits do, and NaN compares above infinity. */
-            uint32_t abs_max_bits = 0;
-            for (int i = 0; i < count; i++) {
-                uint32_t bits;
-                memcpy(&bits, weights + i, sizeof bits);
-                bits &= 0x7FFFFFFF;
-                if (bits > abs_max_bits) abs_max_bits = bits;
-            }
-            float abs_max;
-            memcpy(&abs_max, &abs_max_bits, sizeof abs_max);
-            if (!isfinite(abs_max)) {
-                *job->finite = false;
-            } else if (matrix->format == INT4) {
-                for (int i = 0; i < count; i++) group_weights[i][column] = weights[i];
-            } else if (matrix->format == FLOAT32) {
-                for (int i = 0; i < count; i++)
-                    ((float *)packed)[i * PANEL_WIDTH + column] = weights[i];
-            } else if (abs_max > 0) {
-                uint16_t scale = ceil_bfloat16(fmaxf(abs_max / 127, 1e-30f));
-                group_scales(matrix, packed)[column] = scale;
-                float step = from_bfloat16(scale);
-                for (int i = 0; i < count; i++) {
-                    float rounded = weights[i] / step + 0x1.8p23f - 0x1.8p23f;
-                    ((int8_t *)packed)[int8_offset(i, column)] = (int8_t)rounded;
-                }
-            }
+    for (int first = 0; first < padded_inputs(matrix); first += ROTATION_SIZE) {
+        int size = rotation_size_at(matrix, first);
+        Columns block[ROTATION_SIZE];
+        read_inputs(block, job, panel, first, size);
+        for (int i = 0; i < size; i++) {
+            float factor = 1 / (matrix->column_scales[first + i] * (float)size);
+            for (int c = 0; c < PANEL_WIDTH; c++) block[i][c] *= factor;
         }
-        if (matrix->format == INT4) pack_int4_group(matrix, packed, group_weights, count);
+        rotate((float *)block, size, PANEL_WIDTH);
+        if (!all_finite((float *)block, size * PANEL_WIDTH)) {
+            *job->finite = false;
+            return;
+        }
+        for (int i = 0; i < size; i += matrix->group_size)
+            pack_group(matrix, group_at(matrix, panel, (first + i) / matrix->group_size), block + i);
     }
+}
+
+bool can_pack(const PackedMatrix *matrix) {
+    static const Scheme int8 = {I8, BF16}, int4 = {U4, QPARAM};
+    bool is_own = !memcmp(&matrix->scheme, &int8, sizeof int8) ||
+                  !memcmp(&matrix->scheme, &int4, sizeof int4);
+    return matrix->format == FLOAT32 ||
+           (is_own && matrix->column_scales && matrix->group_size <= ROTATION_SIZE);
 }
 
 bool pack_matrix(const PackedMatrix *matrix, Rows source, int num_outputs) {
     atomic_bool finite = true;
+    TaskFunction pack_panel = matrix->format == FLOAT32 ? pack_float_panel : pack_integer_panel;
     pool_run(pack_panel, &(PackJob){matrix, source, num_outputs, &finite}, matrix->num_panels);
     return finite;
 }
 
 void unpack_row(float *out, int width, const PackedMatrix *matrix, int row) {
-    if (matrix->format == STORED) {
-        unpack_stored_row(out, width, matrix, row);
-        return;
-    }
-    int column = row % PANEL_WIDTH;
-    for (int first = 0; first < width; first += matrix->group_size) {
-        char *packed = group_at(matrix, row / PANEL_WIDTH, first / matrix->group_size);
-        int count = min_int(matrix->group_size, width - first);
-        if (matrix->format == INT4) {
-            uint16_t qparam = group_scales(matrix, packed)[column];
-            for (int i = 0; i < count; i++) {
-                float level = (float)(*nibble_word(packed, i, column) >> nibble_shift(i) & 15);
-                out[first + i] = (level - int4_zero_point(qparam)) * int4_scale(qparam);
-            }
-        } else if (matrix->format == INT8) {
-            float scale = from_bfloat16(group_scales(matrix, packed)[column]);
-            for (int i = 0; i < count; i++)
-                out[first + i] = scale * ((int8_t *)packed)[int8_offset(i, column)];
-        } else {
-            for (int i = 0; i < count; i++)
-                out[first + i] = ((float *)packed)[i * PANEL_WIDTH + column];
+    if (matrix->format == FLOAT32) {
+        const Columns *weights = (const Columns *)group_at(matrix, row / PANEL_WIDTH, 0);
+        for (int i = 0; i < width; i++) out[i] = weights[i][row % PANEL_WIDTH];
+    } else if (!matrix->column_scales) {
+        unpack_stored_row(out, matrix, row, 0, width);
+    } else {
+        for (int first = 0; first < width; first += ROTATION_SIZE) {
+            int size = rotation_size_at(matrix, first);
+            float block[ROTATION_SIZE];
+            unpack_stored_row(block, matrix, row, first, first + size);
+            rotate(block, size, 1);
+            for (int i = first; i < min_int(first + size, width); i++)
+                out[i] = block[i - first] * matrix->column_scales[i];
         }
     }
 }

@@ -49,7 +49,15 @@ static PackedMatrix empty_matrix(CheckData *data, WeightFormat format) {
 }
 
 static void check_linear(const Kernels *kernels, CheckData *data, int variant, float *out) {
-    PackedMatrix matrix = empty_matrix(data, variant % 3);
+    PackedMatrix matrix = empty_matrix(data, variant % 3 ? STORED : FLOAT32);
+    float column_scales[2 * GROUP];
+    for (int i = 0; i < 2 * GROUP; i++) column_scales[i] = data->random[i] < 0 ? -0.1f : 0.2f;
+    if (variant % 3) matrix.column_scales = column_scales;
+    if (variant % 3 == 1) matrix.scheme = (Scheme){I8, BF16};
+    if (variant % 3 == 2) {
+        matrix.scheme = (Scheme){U4, QPARAM};
+        matrix.group_size = CHUNK, matrix.num_groups = ceil_div(WIDTH, CHUNK);
+    }
     pack_matrix(&matrix, (Rows){data->random + VALUES, WIDTH, WIDTH}, OUTPUTS);
     multiply(kernels, data, matrix, variant / 3 + 1, variant % NUM_ACTIVATIONS, out);
 }

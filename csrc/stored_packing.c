@@ -29,7 +29,7 @@ static char *gather_columns(char *target, const char *source, size_t row_bytes, 
     return target;
 }
 
-static char *pack_codes(char *target, const char *codes, size_t row_bytes, NumberType type) {
+char *pack_codes(char *target, const char *codes, size_t row_bytes, NumberType type) {
     int bits = type_bits(type);
     if (bits >= 8) {
         int step = type == I8 ? 4 : bits / 8;
@@ -88,18 +88,13 @@ void pack_stored_matrix(const PackedMatrix *matrix, const char *const terms[NUM_
     pool_run(pack_panel, &(PackJob){matrix, terms}, matrix->num_panels);
 }
 
-static float float_from_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
 /* Reads a finite number. A narrow float's bits are moved to a float32's positions, and one product
  * then corrects the exponent's bias, for subnormals too. */
 static float read_float(const char *values, int index, NumberType type) {
     uint32_t bits = type == F8    ? ((const uint8_t *)values)[index]
                     : type == F32 ? ((const uint32_t *)values)[index]
                                   : ((const uint16_t *)values)[index];
+    if (type == QPARAM) return qparam_scale((uint16_t)bits);
     if (type == F8) return float_from_bits(bits >> 7 << 31 | (bits & 0x7F) << 20) * 0x1p120f;
     if (type == F16) return float_from_bits(bits >> 15 << 31 | (bits & 0x7FFF) << 13) * 0x1p112f;
     return float_from_bits(type == BF16 ? bits << 16 : bits);
@@ -117,25 +112,26 @@ static float read_level(const char *codes, int input, int column, const Scheme *
     return (float)(scheme->has_levels ? scheme->levels[code] : code - scheme->zero_point);
 }
 
-void unpack_stored_row(float *out, int width, const PackedMatrix *matrix, int row) {
+void unpack_stored_row(float *out, const PackedMatrix *matrix, int row, int first, int end) {
     const Scheme *scheme = &matrix->scheme;
     NumberType type = scheme->scale_type;
     int column = row % PANEL_WIDTH, num_subgroups = subgroups_per_chunk(scheme);
-    for (int first = 0; first < width; first += CHUNK) {
+    for (; first < end; first += CHUNK) {
         const char *header = group_at(matrix, row / PANEL_WIDTH, first / matrix->group_size);
         const char *chunks = header + header_bytes(scheme);
         const char *chunk = chunks + first % matrix->group_size / CHUNK * chunk_bytes(scheme);
         float scale = type == NO_TYPE ? 1 : read_float(header, column, type);
         float offset = scheme->has_offsets ? read_float(header, PANEL_WIDTH + column, type) : 0;
         float zero_point = scheme->has_zero_points ? (int8_t)chunks[column - PANEL_WIDTH] : 0;
-        for (int i = 0; i < min_int(CHUNK, width - first); i++) {
+        if (type == QPARAM) zero_point = qparam_zero_point(((const uint16_t *)header)[column]);
+        for (int i = 0; i < min_int(CHUNK, end - first); i++) {
             const int8_t *subgroup =
                 (const int8_t *)chunk + i * num_subgroups / CHUNK * PANEL_WIDTH + column;
             float level = read_level(chunk + subgroup_bytes(scheme), i, column, scheme);
             float weight = (level - zero_point) * (num_subgroups ? scale * subgroup[0] : scale);
             if (scheme->has_offsets)
                 weight += num_subgroups ? offset * subgroup[num_subgroups * PANEL_WIDTH] : offset;
-            out[first + i] = weight;
+            *out++ = weight;
         }
     }
 }

@@ -9,28 +9,37 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #define PANEL_WIDTH 32     /* output columns that are packed together */
 #define CHUNK 32           /* inputs that are packed together; a group is one or more chunks */
-#define MAX_GROUP_SIZE 512 /* inputs that share a scale; 512 x 127 x 32767 still fits an int32 */
+#define ROTATION_SIZE 64   /* inputs that one Hadamard transform mixes */
 
-/* Berth converts weights to the first three formats. One group of a panel is then:
- *   float32: float [group_size][PANEL_WIDTH]
- *   int8:    int8 [group_size / 2][PANEL_WIDTH][2], and then a bfloat16 scale for each column.
- *   int4:    uint16 [group_size / 8][PANEL_WIDTH][2], and then a qparam for each column.
- *            Nibble n of word w is input 2n + w of its eight, and stands for
- *            (nibble - zero point) * scale.
- * A STORED matrix keeps the checkpoint's own values, as its `Scheme` describes them. */
-typedef enum { FLOAT32, INT8, INT4, STORED } WeightFormat;
+/* One group of a FLOAT32 panel is float [group_size][PANEL_WIDTH]. A STORED matrix has codes and
+ * scales, as its `Scheme` describes them. They are the checkpoint's own, or Berth's int8 or int4. */
+typedef enum { FLOAT32, STORED } WeightFormat;
 
-/* An int4 qparam has 16 bits. The top ten are a scale, with five bits of exponent and five of
- * fraction, and the low six are four times the zero point. Shifting the scale to a float's bit
- * positions and adding this constant gives that float. */
-#define INT4_SCALE_BIAS (103u << 23)
+/* QPARAM is the scale type of Berth's int4. Of its 16 bits, the top ten are a scale, with five bits
+ * of exponent and five of fraction, and the low six are four times a zero point. Shifting the scale
+ * to a float's bit positions and adding QPARAM_BIAS gives that float. */
+typedef enum { U4, U5, U6, I8, F8, F16, BF16, F32, QPARAM, NO_TYPE } NumberType;
+#define QPARAM_BIAS (103u << 23)
 
-typedef enum { U4, U5, U6, I8, F8, F16, BF16, F32, NO_TYPE } NumberType;
+static inline int type_bits(NumberType type) {
+    return (int[]){4, 5, 6, 8, 8, 16, 16, 32, 16, 0}[type];
+}
 
-static inline int type_bits(NumberType type) { return (int[]){4, 5, 6, 8, 8, 16, 16, 32, 0}[type]; }
+static inline float float_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline float qparam_scale(uint16_t qparam) {
+    return float_from_bits(((uint32_t)(qparam >> 6) << 18) + QPARAM_BIAS);
+}
+
+static inline float qparam_zero_point(uint16_t qparam) { return (float)(qparam & 63) / 4; }
 
 /* The fields of `WeightScheme` in checkpoints/schemes.py, which defines a weight's value.
  *
@@ -76,20 +85,31 @@ static inline int chunk_bytes(const Scheme *scheme) {
     return subgroup_bytes(scheme) + CHUNK * PANEL_WIDTH * type_bits(scheme->code_type) / 8;
 }
 
+/* Berth's int8 and int4 have column scales, one for each padded input. Such a matrix multiplies
+ * H (column_scales * x) in place of x, where H is the Hadamard transform of each block of
+ * ROTATION_SIZE inputs, without normalization. It holds the weights with the inverse applied. */
 typedef struct {
     char *data;
     int num_panels, num_groups, group_size;
     WeightFormat format;
     Scheme scheme; /* only for STORED */
+    const float *column_scales; /* or NULL, if the inputs are not transformed */
 } PackedMatrix;
+
+static inline int padded_inputs(const PackedMatrix *matrix) {
+    return matrix->num_groups * matrix->group_size;
+}
+
+/* The size of the rotated block that begins at input `first`. The last may be a single chunk. */
+static inline int rotation_size_at(const PackedMatrix *matrix, int first) {
+    return padded_inputs(matrix) - first < ROTATION_SIZE ? CHUNK : ROTATION_SIZE;
+}
 
 static inline size_t group_bytes(const PackedMatrix *matrix) {
     size_t group_size = matrix->group_size;
     if (matrix->format == STORED)
         return header_bytes(&matrix->scheme) + group_size / CHUNK * chunk_bytes(&matrix->scheme);
-    return PANEL_WIDTH * (matrix->format == INT4   ? group_size / 2 + 2
-                          : matrix->format == INT8 ? group_size + 2
-                                                   : group_size * 4);
+    return PANEL_WIDTH * group_size * sizeof(float);
 }
 
 static inline char *group_at(const PackedMatrix *matrix, int panel, int group_index) {
@@ -111,7 +131,12 @@ typedef enum {
 /* Returns the bytes that one group of one row takes in a term's array, or 0 if there is none. */
 int term_bytes(const PackedMatrix *matrix, Term term);
 
+/* Packs a chunk of codes from each of a panel's rows, and returns the end of what it wrote. */
+char *pack_codes(char *target, const char *codes, size_t row_bytes, NumberType type);
+
 void pack_stored_matrix(const PackedMatrix *matrix, const char *const terms[NUM_TERMS]);
-void unpack_stored_row(float *out, int width, const PackedMatrix *matrix, int row);
+/* Reads the values that a row holds, without undoing any transform. It writes those of the inputs
+ * from `first`, which begins a chunk, up to `end`. */
+void unpack_stored_row(float *out, const PackedMatrix *matrix, int row, int first, int end);
 
 #endif

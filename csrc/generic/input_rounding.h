@@ -6,6 +6,8 @@ typedef struct {
     int32_t start; /* what cancels the zero point in the span's integer sum */
 } InputSpan;
 
+#include "input_transform.h"
+
 /* One row's inputs for one slab. A band holds these as [slab][row in band]. */
 typedef struct {
     int8_t values[SLAB_CHUNKS * CHUNK];
@@ -65,7 +67,14 @@ static void pack_byte_inputs(const Product *product, int row) {
     for (int slab = 0; slab < num_slabs; slab++, out += height) {
         int first = min_int(slab * SLAB_CHUNKS * CHUNK, width);
         const float *x = row_at(product->x, row) + first;
-        if (spans_per_chunk(scheme) == 2) round_slab(out, x, width - first, form, CHUNK / 2);
-        else round_slab(out, x, width - first, form, CHUNK);
+        _Alignas(64) float transformed[SLAB_CHUNKS * CHUNK];
+        int count = width - first;
+        if (product->matrix->column_scales) {
+            count = transform_inputs(transformed, SLAB_CHUNKS * CHUNK, product->matrix, x - first,
+                                     width, slab * SLAB_CHUNKS * CHUNK);
+            x = transformed;
+        }
+        if (spans_per_chunk(scheme) == 2) round_slab(out, x, count, form, CHUNK / 2);
+        else round_slab(out, x, count, form, CHUNK);
     }
 }

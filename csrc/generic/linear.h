@@ -40,8 +40,6 @@ typedef struct {
 
 INLINE ProductKernel choose_product_kernel(const PackedMatrix *matrix) {
     if (matrix->format == FLOAT32) return (ProductKernel){pack_float_inputs, multiply_float32};
-    if (matrix->format == INT8) return (ProductKernel){pack_short_inputs, multiply_int8};
-    if (matrix->format == INT4) return (ProductKernel){pack_short_inputs, multiply_int4};
     if (has_integer_codes(&matrix->scheme))
         return (ProductKernel){pack_byte_inputs, multiply_integer_codes};
     return (ProductKernel){pack_float_inputs, multiply_float_codes};
@@ -59,7 +57,7 @@ typedef struct {
 
 INLINE bool have_one_format(const PackedMatrix *a, const PackedMatrix *b) {
     return a->format == b->format && a->group_size == b->group_size &&
-           !memcmp(&a->scheme, &b->scheme, sizeof a->scheme);
+           a->column_scales == b->column_scales && !memcmp(&a->scheme, &b->scheme, sizeof a->scheme);
 }
 
 INLINE LinearJob plan_products(const LinearOp *op, int num_rows, char *scratch) {

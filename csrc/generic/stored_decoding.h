@@ -8,7 +8,7 @@
 INLINE int spans_per_chunk(const Scheme *scheme) { return max_int(1, subgroups_per_chunk(scheme)); }
 
 INLINE bool adds_offsets(const Scheme *scheme) {
-    return scheme->has_offsets || scheme->has_zero_points;
+    return scheme->has_offsets || scheme->has_zero_points || scheme->scale_type == QPARAM;
 }
 
 /* How a scheme's codes are multiplied. A decoded code stands for its value minus `zero_point`. */
@@ -57,6 +57,13 @@ INLINE Floats load_int8_as_floats(const char *source) {
 INLINE void decode_header(ColumnScales *out, const char *header, const Scheme *scheme) {
     NumberType type = scheme->scale_type;
     UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+        if (type == QPARAM) {
+            Bits qparams = (Bits)load_bfloats((const uint16_t *)header + v * LANES) >> 16;
+            out->scales[v] = (Floats)((qparams >> 6 << 18) + QPARAM_BIAS);
+            out->offsets[v] =
+                out->scales[v] * (-0.25f * __builtin_convertvector((Ints)qparams & 63, Floats));
+            continue;
+        }
         out->scales[v] = type == NO_TYPE ? splat(1) : load_floats(header, v * LANES, type);
         if (scheme->has_offsets)
             out->offsets[v] = load_floats(header, PANEL_WIDTH + v * LANES, type);

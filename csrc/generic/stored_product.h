@@ -171,7 +171,7 @@ static void multiply_float_codes(const Product *product, int panel, int band, fl
                 tile.inputs = (const char *)(inputs + row * CHUNK);
                 for (tile.column = 0; tile.column < PANEL_WIDTH;
                      tile.column += TILE_VECTORS(num_rows) * LANES)
-                    run_tile(&tile, num_rows, FLOAT32);
+                    run_tile(&tile, num_rows);
             }
         }
     }

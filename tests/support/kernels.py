@@ -28,9 +28,8 @@ def run_kernel(instruction_set, name, num_rows, *arguments):
     program.run()
 
 
-def pack(weights, precision, group_size=None):
-    method = packing.LINEAR_METHODS[precision]
-    method = replace(method, group_size=group_size or method.group_size)
+def pack(weights, precision, **fields):
+    method = replace(packing.LINEAR_METHODS[precision], **fields)
     return method.as_matrix(method.pack(DenseTensor(weights), slice(None)))
 
 
@@ -50,13 +49,23 @@ def random_ggml_bytes(name, outputs, inputs, seed=0):
     return blocks[:count].reshape(outputs, -1)
 
 
-def quantize(weights, precision, group_size=None):
+def quantize(weights, precision, **fields):
     """Return the values that packed weights stand for."""
-    if precision == "int4":
-        return numpy_kernels.unpack_int4(pack(weights, precision, group_size), *weights.shape)
-    if precision == "int8":
-        return numpy_kernels.round_to_int8(weights, group_size or 64)
-    return weights.astype(float)
+    if precision == "float32":
+        return weights.astype(float)
+    matrix = pack(weights, precision, **fields)
+    rotated = numpy_kernels.unpack_integers(matrix, packing.LINEAR_METHODS[precision].bits)
+    values = rotated @ numpy_kernels.rotation_matrix(rotated.shape[1]) * matrix[2]
+    return values[: len(weights), : weights.shape[1]]
+
+
+def product_tolerance(precision, inputs):
+    """Bound the error of a product of standard normal numbers.
+
+    Rounding inputs to int8 gives an error with a deviation of 0.006 for each square root of an
+    input, and this allows for the largest of a million such errors.
+    """
+    return (5e-6 if precision == "float32" else 0.05) * inputs**0.5
 
 
 def run_encoder_attention(instruction_set, queries, keys, values):

@@ -5,29 +5,28 @@ import math
 import numpy as np
 
 
-def round_to_int8(weights, group_size):
-    """Round as int8 packing does, with a bfloat16 scale, rounded up, for each group of a row."""
-    rounded = np.zeros(weights.shape)
-    for start in range(0, weights.shape[1], group_size):
-        part = weights[:, start : start + group_size]
-        scale = np.maximum(np.abs(part).max(1, keepdims=True) / np.float32(127), np.float32(1e-30))
-        scale = ((scale.view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
-        rounded[:, start : start + group_size] = np.rint(part / scale) * scale
-    return rounded
+def rotation_matrix(width):
+    """Return the Hadamard transform of csrc/weights.h, for a width that is a multiple of 32."""
+    index = np.arange(width)
+    shared_bits = (index[:, None] & index) % 64
+    signs = (-1.0) ** sum(shared_bits >> bit & 1 for bit in range(6))
+    return signs * (index[:, None] // 64 == index // 64)
 
 
-def unpack_int4(packed, out_features, in_features):
-    """Read the int4 layout of csrc/kernels.h back into [out_features, in_features]."""
+def unpack_integers(matrix, bits):
+    """Read int8 or int4 weights from the layout of csrc/weights.h, still scaled and rotated."""
+    packed = matrix[0]
     panels, groups, _ = packed.shape
-    words = packed.view(np.uint16)
-    qparams = words[..., -32:, None].astype(int)
-    scales = 2.0 ** ((qparams >> 11) - 24) * (1 + (qparams >> 6 & 31) / 32)
-    zero_points = (qparams & 63) / 4
-    pairs = words[..., :-32].reshape(panels, groups, -1, 1, 32, 2)
-    levels = pairs >> np.uint16([0, 4, 8, 12])[:, None, None] & 15
+    headers = packed[..., :64].copy().view(np.uint16)[..., None].astype(int)
+    planes = packed[..., 64:].reshape(panels, groups, -1, 1, 32, 4)
+    if bits == 8:
+        levels, zero_points = planes.view(np.int8), 0
+        scales = 2.0 ** ((headers >> 7) - 127) * (1 + (headers & 127) / 128)
+    else:
+        levels, zero_points = planes >> np.uint8([0, 4])[:, None, None] & 15, (headers & 63) / 4
+        scales = 2.0 ** ((headers >> 11) - 24) * (1 + (headers >> 6 & 31) / 32)
     levels = levels.transpose(0, 1, 4, 2, 3, 5).reshape(panels, groups, 32, -1)
-    values = ((levels - zero_points) * scales).transpose(0, 2, 1, 3).reshape(panels * 32, -1)
-    return values[:out_features, :in_features].astype(float)
+    return ((levels - zero_points) * scales).transpose(0, 2, 1, 3).reshape(panels * 32, -1)
 
 
 def sigmoid(x):

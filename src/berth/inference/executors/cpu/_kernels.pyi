@@ -11,7 +11,8 @@ _Packed: TypeAlias = NDArray[Any]
 # The types of the codes and the scales, the group and subgroup sizes, the zero point, whether there
 # are zero points and offsets, and the levels.
 Scheme: TypeAlias = tuple[int, int, int, int, int, bool, bool, bytes]
-Matrix: TypeAlias = _Packed | tuple[_Packed, Scheme]
+# Float32 weights, or codes with their scheme and perhaps their column scales.
+Matrix: TypeAlias = _Packed | tuple[_Packed, Scheme] | tuple[_Packed, Scheme, _F32]
 # The matrix, the up projection of a gated layer, the padded biases, and the activation.
 Layer: TypeAlias = tuple[Matrix, Matrix | None, _F32 | None, int]
 # The fields of `Routing` in csrc/kernels.h.
@@ -28,6 +29,7 @@ def instruction_sets() -> list[str]:
     """List the instruction sets that this CPU supports and that pass their check, fastest first."""
 
 def set_threads(threads: int, /) -> None: ...
+<<<<<<< HEAD
 def bind_thread(thread: int, cpu_mask: bytes, /) -> None:
     """Confine a worker, from 1 up, to the CPUs in a little-endian bit mask. Only Linux can."""
 
@@ -39,6 +41,9 @@ def profile_threads(enable: bool, /) -> tuple[int, int, float, float]:
     """
 
 def pack(packed: _Packed, weights: _F32, /) -> None: ...
+=======
+def pack(packed: Matrix, weights: _F32, /) -> None: ...
+>>>>>>> 4793885 (Multiply int8 and int4 weights with 8-bit inputs, after a Hadamard rotation)
 def pack_stored(
     packed: tuple[_Packed, Scheme], num_inputs: int, terms: list[NDArray[np.uint8] | None], /
 ) -> None:

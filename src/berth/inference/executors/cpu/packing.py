@@ -1,7 +1,7 @@
 """Weights and KV caches in the layouts that the kernels read. Headers in csrc/ describe them."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from berth.checkpoints.ggml_blocks import read_ggml_tensor
 from berth.checkpoints.schemes import GGML_SCHEMES, WeightScheme
 from berth.checkpoints.tensors import ALL_ROWS, DenseTensor, Tensor
 from berth.inference.executors.cpu import _kernels
+from berth.inference.executors.cpu.column_scales import make_uniform_scales
 from berth.inference.executors.cpu.memory import allocate_lazily
 from berth.models.layers import Activation
 
@@ -24,6 +25,7 @@ _NUMBER_TYPES = (
     "float16",
     "bfloat16",
     "float32",
+    "qparam",
     None,
 )
 
@@ -54,18 +56,10 @@ class LinearMethod(ABC):
         """Return packed weights in the form from which the kernels recognize their format."""
 
 
-@dataclass(frozen=True)
 class ConvertedMethod(LinearMethod):
-    """One of Berth's own formats, which it rounds any weights to."""
+    """One of Berth's own formats, which it converts any weights to."""
 
     bits: int
-    dtype: str
-    group_size: int
-    scale_bytes: int  # for each group of each output
-
-    @property
-    def group(self) -> tuple[int, float]:
-        return self.group_size, self.group_size * self.bits / 8 + self.scale_bytes
 
     def pack(self, weight: Tensor, rows: slice) -> NDArray[np.uint8]:
         values = np.ascontiguousarray(weight.values(rows), np.float32)
@@ -73,8 +67,46 @@ class ConvertedMethod(LinearMethod):
         _kernels.pack(self.as_matrix(packed), values)
         return packed
 
+
+@dataclass(frozen=True)
+class FloatMethod(ConvertedMethod):
+    """Plain float32. A group is only a run of products that are summed together."""
+
+    bits: int = 32
+    group_size: int = 64
+
+    @property
+    def group(self) -> tuple[int, float]:
+        return self.group_size, 4 * self.group_size
+
     def as_matrix(self, packed: NDArray[np.uint8]) -> NDArray[Any]:
-        return packed.view(self.dtype)
+        return packed.view(np.float32)
+
+
+@dataclass(frozen=True)
+class IntegerMethod(ConvertedMethod):
+    """Berth's int8 or int4. The inputs are scaled and rotated, as csrc/weights.h describes.
+
+    Attributes:
+        column_scales: A layer's own, for each padded input. By default they are all of one size.
+    """
+
+    bits: int
+    code_type: str
+    scale_type: str
+    group_size: int
+    column_scales: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def group(self) -> tuple[int, float]:
+        return self.group_size, self.group_size * self.bits / 8 + 2
+
+    def as_matrix(self, packed: NDArray[np.uint8]) -> "_kernels.Matrix":
+        code_type, scale_type = map(_NUMBER_TYPES.index, (self.code_type, self.scale_type))
+        scales = self.column_scales
+        if scales is None:
+            scales = make_uniform_scales(packed.shape[1] * self.group_size)
+        return packed, (code_type, scale_type, self.group_size, 0, 0, False, False, b""), scales
 
 
 @dataclass(frozen=True)
@@ -117,10 +149,10 @@ class StoredMethod(LinearMethod):
         )
 
 
-LINEAR_METHODS = {
-    "int4": ConvertedMethod(bits=4, dtype="uint8", group_size=32, scale_bytes=2),
-    "int8": ConvertedMethod(bits=8, dtype="int8", group_size=64, scale_bytes=2),
-    "float32": ConvertedMethod(bits=32, dtype="float32", group_size=64, scale_bytes=0),
+LINEAR_METHODS: dict[str, ConvertedMethod] = {
+    "int4": IntegerMethod(bits=4, code_type="uint4", scale_type="qparam", group_size=32),
+    "int8": IntegerMethod(bits=8, code_type="int8", scale_type="bfloat16", group_size=64),
+    "float32": FloatMethod(),
 }
 
 

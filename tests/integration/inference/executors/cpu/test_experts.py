@@ -5,16 +5,26 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from berth.checkpoints.tensors import ALL_ROWS, DenseTensor
 from berth.inference.executors.cpu import _kernels, packing
 from tests.support import numpy_kernels
-from tests.support.kernels import ACTIVATIONS, pack, quantize, random_normal, run_kernel
+from tests.support.kernels import (
+    ACTIVATIONS,
+    product_tolerance,
+    quantize,
+    random_normal,
+    run_kernel,
+)
 
 pytestmark = pytest.mark.parametrize("isa", _kernels.instruction_sets())
 fewer_examples = settings(max_examples=settings().max_examples // 4)
 
 
 def pack_experts(weights, precision="float32"):
-    return np.concatenate([pack(each, precision) for each in weights])
+    method = packing.LINEAR_METHODS[precision]
+    return method.as_matrix(
+        np.concatenate([method.pack(DenseTensor(w), ALL_ROWS) for w in weights])
+    )
 
 
 def route(logits, top_k, num_groups, top_k_groups, uses_sigmoid, renormalize, eps, bias, scales):
@@ -82,4 +92,6 @@ def test_linear_per_head_matches_the_reference(isa, precision, rows, heads):
     layer = (pack_experts(weights, precision), None, None, 0)
     run_kernel(isa, "linear_per_head", rows, out, x.reshape(rows, -1), layer, heads)
     expected = np.einsum("rhi,hoi->rho", x, [quantize(each, precision) for each in weights])
-    np.testing.assert_allclose(out, expected.reshape(rows, -1), atol=2e-3)
+    np.testing.assert_allclose(
+        out, expected.reshape(rows, -1), atol=product_tolerance(precision, 37)
+    )

@@ -15,6 +15,7 @@ from tests.support.kernels import (
     RandomKVCache,
     int32,
     pack,
+    product_tolerance,
     quantize,
     random_normal,
     run_encoder_attention,
@@ -36,11 +37,13 @@ def test_linear_matches_the_reference(isa, threads, precision, rows, inputs, out
     residual = random_normal(rows, outputs)
     out = np.empty_like(residual)
     run_kernel(isa, "linear", rows, out, x, pack(weights, precision), None, residual, 0)
-    np.testing.assert_allclose(out, x @ quantize(weights, precision).T + residual, atol=0.01)
+    expected = x @ quantize(weights, precision).T + residual
+    np.testing.assert_allclose(out, expected, atol=2 * product_tolerance(precision, inputs))
 
 
-@pytest.mark.parametrize(("precision", "atol"), [("float32", 8e-5), ("int8", 3e-3), ("int4", 3e-3)])
-def test_linear_matches_the_reference_for_whispers_odd_vocabulary(isa, precision, atol):
+@pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
+def test_linear_matches_the_reference_for_whispers_odd_vocabulary(isa, precision):
+    atol = product_tolerance(precision, 240)
     x, weights = random_normal(5, 240), random_normal(51865, 240)
     out = np.empty((5, 51865), np.float32)
     run_kernel(isa, "linear", 5, out, x, pack(weights, precision), None, None, 0)

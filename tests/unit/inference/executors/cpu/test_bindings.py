@@ -13,7 +13,7 @@ def rows(width, dtype=np.float32):
 
 
 MATRIX = pack(np.ones((40, 70), np.float32), "int8")
-BYTES, Q8_0 = packing.StoredMethod(GGML_SCHEMES["Q8_0"]).as_matrix(MATRIX.view(np.uint8))
+BYTES, Q8_0 = packing.StoredMethod(GGML_SCHEMES["Q8_0"]).as_matrix(MATRIX[0])
 CACHE = packing.allocate_kv_cache(2, 8, 3, "int8")
 
 
@@ -66,6 +66,7 @@ INVALID_CALLS = {
     ),
     "another scheme": ("linear", 1, rows(40), rows(70), (BYTES, Q8_0), None, None, 0),
     "not supported": ("linear", 1, rows(40), rows(70), (BYTES, (99, *Q8_0[1:])), None, None, 0),
+    "each padded input": ("embed", 1, rows(70), int32([0]), (*MATRIX[:2], rows(70)[0])),
     "multiple of the weight": ("norm", 1, rows(8), rows(8), rows(5)[0], None, 1.0),
     "index is out": ("embed", 1, rows(70), int32([64]), MATRIX),
     "an index is out": ("gather", 1, rows(4), int32([-1]), rows(4)),

@@ -5,15 +5,24 @@ import pytest
 
 from berth.inference.executors.cpu import _kernels, packing
 from tests.support import numpy_kernels
-from tests.support.kernels import ACTIVATIONS, int32, pack, quantize, random_normal, run_kernel
+from tests.support.kernels import (
+    ACTIVATIONS,
+    int32,
+    pack,
+    product_tolerance,
+    quantize,
+    random_normal,
+    run_kernel,
+)
 
 each_precision = pytest.mark.parametrize("precision", packing.LINEAR_METHODS)
+each_integer_precision = pytest.mark.parametrize("precision", ["int8", "int4"])
 
 
-def run_linear(instruction_set, x, weights, precision, group_size=None, bias=None, residual=None):
+def run_linear(instruction_set, x, weights, precision, bias=None, residual=None, **fields):
     """Also check that the kernel writes nothing beyond the rows and columns of its output."""
     out = np.full((len(x) + 1, len(weights) + 3), 7, np.float32)
-    packed = pack(weights, precision, group_size)
+    packed = pack(weights, precision, **fields)
     arguments = (out[:, :-3], x, packed, bias, residual, ACTIVATIONS["NONE"])
     run_kernel(instruction_set, "linear", len(x), *arguments)
     assert (out[-1] == 7).all() and (out[:, -3:] == 7).all()
@@ -22,19 +31,32 @@ def run_linear(instruction_set, x, weights, precision, group_size=None, bias=Non
 
 @each_precision
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs", "group_size"),
-    [(1, 1, 1, 64), (13, 961, 33, 32), (150, 300, 70, 128), (3, 1024, 40, 512)],
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (13, 961, 33), (150, 300, 70), (3, 1024, 40)]
 )
-def test_the_product_matches_the_reference(
-    instruction_set, precision, rows, inputs, outputs, group_size
-):
+def test_the_product_matches_the_reference(instruction_set, precision, rows, inputs, outputs):
     x, weights = random_normal(rows, inputs), random_normal(outputs, inputs, seed=1)
     bias, residual = random_normal(outputs), random_normal(rows, outputs, seed=2)
     packed_bias = packing.pack_bias(bias)
-    actual = run_linear(instruction_set, x, weights, precision, group_size, packed_bias, residual)
-    expected = x @ quantize(weights, precision, group_size).T + bias + residual
-    tolerance = (5e-6 if precision == "float32" else 2e-4) * inputs**0.5
-    np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=0)
+    actual = run_linear(instruction_set, x, weights, precision, packed_bias, residual)
+    expected = x @ quantize(weights, precision).T + bias + residual
+    np.testing.assert_allclose(actual, expected, atol=product_tolerance(precision, inputs), rtol=0)
+    if inputs > 1:
+        assert (actual - expected).std() < 0.007 * expected.std()
+
+
+@pytest.mark.parametrize(("precision", "inputs"), [("int8", 320), ("int4", 320), ("int4", 288)])
+@pytest.mark.parametrize("rows", [1, 13])
+def test_rounding_the_transformed_inputs_is_the_only_error(
+    instruction_set, precision, inputs, rows
+):
+    rng, weights = np.random.default_rng(0), random_normal(40, inputs)
+    scales = np.float32(rng.uniform(0.05, 1, inputs) * rng.choice([-1, 1], inputs))
+    levels = rng.integers(-127, 128, (rows, inputs))
+    levels[:, ::32] = 127
+    x = np.float32(levels @ np.linalg.inv(numpy_kernels.rotation_matrix(inputs)) / scales)
+    expected = x @ quantize(weights, precision, column_scales=scales).T
+    actual = run_linear(instruction_set, x, weights, precision, column_scales=scales)
+    np.testing.assert_allclose(actual, expected, atol=1e-5 * expected.std(), rtol=0)
 
 
 @each_precision
@@ -44,9 +66,10 @@ def test_a_gated_product_is_silu_of_the_gate_times_up(instruction_set, precision
     gate, up = (pack(half, precision) for half in np.split(stacked, 2))
     arguments = (out[:, :41], x, gate, None, None, ACTIVATIONS["SILU_AND_MUL"], up)
     run_kernel(instruction_set, "linear", 9, *arguments)
-    gate, up = np.split(x @ quantize(stacked, precision).T, 2, axis=1)
-    tolerance = 0.005 if precision == "float32" else 0.5
-    np.testing.assert_allclose(out[:9, :41], numpy_kernels.silu(gate) * up, atol=tolerance)
+    gate, up = (run_linear(instruction_set, x, half, precision) for half in np.split(stacked, 2))
+    np.testing.assert_allclose(
+        out[:9, :41], numpy_kernels.silu(gate.astype(float)) * up, atol=0.005
+    )
     assert (out[9] == 7).all() and (out[:, 41:] == 7).all()
 
 
@@ -67,18 +90,19 @@ def test_a_row_does_not_depend_on_its_batch_or_the_thread_count(instruction_set,
             np.testing.assert_array_equal(multiply(x[:size]), alone[:size])
 
 
-def test_an_outlier_input_costs_accuracy_only_in_its_own_group(instruction_set):
-    x, weights = random_normal(4, 2560), random_normal(64, 2560)
-    x[:, 5] = 10_000
-    weights[:, 5] = 0  # so that the outlier cannot hide the error in the rest
-    expected = x @ quantize(weights, "int8").T
-    error = run_linear(instruction_set, x, weights, "int8") - expected
-    assert error.std() < 0.02 * expected.std()
+def test_the_rotation_spreads_an_outlier_input(instruction_set):
+    """Without it, all other inputs of the outlier's group would have errors of 100 / 127 / 3.5."""
+    x, weights = random_normal(16, 64), random_normal(64, 64)
+    x[:, 5] = 100
+    error = run_linear(instruction_set, x, weights, "int8") - x @ quantize(weights, "int8").T
+    assert error.std() < 0.4 * (100 / 127 / 12**0.5) * 31**0.5
 
 
-def test_the_largest_group_does_not_overflow(instruction_set):
-    x, weights = np.ones((1, 512), np.float32), np.full((1, 512), 127, np.float32)
-    assert run_linear(instruction_set, x, weights, "int8", 512) == pytest.approx(512 * 127)
+@each_integer_precision
+def test_a_constant_row_is_as_accurate_as_a_random_one(precision):
+    weights = np.stack([np.ones(640, np.float32), random_normal(640)])
+    constant, random = (quantize(weights, precision) - weights).std(axis=1)
+    assert constant < 1.2 * random
 
 
 @each_precision
@@ -95,15 +119,13 @@ def test_embedding_unpacks_the_rows_of_a_packed_table(precision):
     table, token_ids = random_normal(70, 100), int32([69, 0, 33])
     out = np.zeros((3, 100), np.float32)
     run_kernel("portable", "embed", 3, out, token_ids, pack(table, precision))
-    np.testing.assert_array_equal(out, quantize(table, precision)[token_ids])
+    np.testing.assert_allclose(out, quantize(table, precision)[token_ids], atol=1e-6, rtol=0)
 
 
-def test_int4_beats_min_max_quantization_and_keeps_constant_rows():
+def test_int4_beats_min_max_quantization():
     weights = random_normal(64, 640)
     min_max_error = (np.ptp(weights.reshape(-1, 32), axis=1) / 15 / 12**0.5).mean()
     assert (quantize(weights, "int4") - weights).std() < 0.95 * min_max_error
-    constant = np.repeat(np.float32([[0], [0.5], [-3]]), 70, axis=1)
-    np.testing.assert_allclose(quantize(constant, "int4"), constant, rtol=0.02)
 
 
 @pytest.mark.parametrize(
