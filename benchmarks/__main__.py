@@ -15,6 +15,9 @@ from benchmarks.comparison import Comparison
 from benchmarks.workloads import download_model
 from berth.hardware.cpu import probe_cpu
 
+# OpenVINO defaults to bfloat16 on a CPU that has it, which is not always faster.
+_OPENVINO_FLAGS = ("", "INFERENCE_PRECISION_HINT=f32")
+
 
 def _record(table: results.Table, rows: Iterable[list[str]]) -> None:
     for cells in rows:
@@ -41,6 +44,15 @@ def _run_speculation(run: Comparison) -> None:
 def _run_memory(run: Comparison) -> None:
     table = replace(run, pairs=0).open_table("resident-memory", resident_memory.COLUMNS, [])
     _record(table, resident_memory.measure(run.contenders))
+
+
+def _run_openvino(run: Comparison, python: Path) -> None:
+    """OpenVINO has a table of its own, since it reads few models and converts the weights."""
+    command = (python, Path(__file__).with_name("openvino_server.py"))
+    peer = servers.Peer("OpenVINO GenAI", command, _OPENVINO_FLAGS, peers.read_version(command))
+    for name in ("1b-q4", "1b-q8"):
+        case = replace(CASES[name], table="openvino", precisions=("stored",))
+        replace(run, peers=[peer]).run(case)
 
 
 def _print_limits(run: Comparison) -> None:
@@ -74,11 +86,12 @@ def _split_assignment(text: str) -> tuple[str, str]:
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=[*_TABLES, *_PARTS], default=list(_PARTS))
+    add("--only", nargs="*", choices=[*_TABLES, *_PARTS], default=list(_PARTS))
     add("--pairs", type=int, default=5)
     add("--threads", type=int, default=probe_cpu().cores)
     add("--results", type=Path, default=results.PUBLISHED, help="the file to write the rows in")
     add("--resume", action="store_true", help="skip the peers' rows that the file already has")
+    add("--openvino", type=Path, metavar="PYTHON", help="an interpreter that has openvino-genai")
     group = parser.add_mutually_exclusive_group()
     group.add_argument("--avx2", action="store_true", help="hold every server to AVX2")
     group.add_argument("--no-avx2", action="store_true", help="leave out the rows for AVX2")
@@ -91,6 +104,8 @@ def _parse_options() -> argparse.Namespace:
         metavar = f"NAME={value}"
         add(flag, action="append", default=[], type=_split_assignment, metavar=metavar, help=text)
     options = parser.parse_args()
+    if options.openvino and options.avx2:
+        parser.error("OpenVINO cannot be held to AVX2. Leave out --openvino or --avx2.")
     names = {servers.LLAMA_CPP, *dict(options.peer)}
     for name, _ in options.peer_avx2 + options.peer_flags + options.peer_version:
         if name not in names:
@@ -113,8 +128,8 @@ def _list_peers(options: argparse.Namespace, avx2: bool) -> list[servers.Peer]:
                 version = version or f"from {peers.LLAMA_PACKAGE}"
         elif name not in programs:
             sys.exit(f"{name} has no AVX2 build. Add --peer-avx2 {name}=PROGRAM, or --no-avx2.")
-        program, flag_sets = Path(programs[name]), tuple(map(str.strip, flags.split(",")))
-        found.append(servers.Peer(name, program, flag_sets, version or peers.read_version(program)))
+        command, flag_sets = (Path(programs[name]),), tuple(map(str.strip, flags.split(",")))
+        found.append(servers.Peer(name, command, flag_sets, version or peers.read_version(command)))
     return found
 
 
@@ -132,12 +147,14 @@ def main() -> None:
     for each, parts in passes:
         others = _list_peers(options, each.avx2) if CASES.keys() & parts else []
         run = Comparison(each, others, options.pairs, *files, options.resume)
-        jobs += [(name, run) for name in parts]
+        jobs += [(name, _PARTS[name], run) for name in parts]
+        if options.openvino and not each.avx2:
+            jobs.append(("openvino", partial(_run_openvino, python=options.openvino), run))
 
     failed = []
-    for name, run in jobs:
+    for name, part, run in jobs:
         try:
-            _PARTS[name](run)
+            part(run)
         except RuntimeError:  # A run is long, so the other parts go on.
             traceback.print_exc()
             failed.append(f"{name} ({run.contenders.instruction_set})")

@@ -46,10 +46,10 @@ def llama_server(avx2: bool) -> Path:
     return build / "bin/llama-server"
 
 
-def read_version(program: Path) -> str:
-    output = subprocess.run([program, "--version"], capture_output=True, text=True, check=False)
+def read_version(command: tuple[Path, ...]) -> str:
+    output = subprocess.run([*command, "--version"], capture_output=True, text=True, check=False)
     if not (match := re.search(r"version: (.+)", output.stdout + output.stderr)):
-        sys.exit(f"{program} --version printed no version. Give it with --peer-version.")
+        sys.exit(f"{command[-1]} --version printed no version. Give it with --peer-version.")
     return match[1].strip()
 
 

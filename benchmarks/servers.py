@@ -81,14 +81,14 @@ class Peer:
     """A server that has llama-server's options and API, with the sets of flags to try on it."""
 
     name: str
-    program: Path
+    command: tuple[Path, ...]
     flag_sets: tuple[str, ...]
     version: str
 
     def list_setups(self, gguf: Path, work: Workload, contenders: Contenders) -> list[Setup]:
         # A slot for each client, and no more context than they need, since spare room costs time.
         slot_tokens = (work.prompt_tokens + work.new_tokens) // 256 * 256 + 256
-        command = [self.program, "-m", gguf, "-t", contenders.threads, "-tb", contenders.threads]
+        command = [*self.command, "-m", gguf, "-t", contenders.threads, "-tb", contenders.threads]
         command += ["-np", work.clients, "-c", work.clients * slot_tokens, "--host", "127.0.0.1"]
         # No prompt is repeated, so saving prompts and states would only waste the peer's time.
         command += ["--cache-ram", 0, "--ctx-checkpoints", 0]

@@ -18,7 +18,7 @@ def test_a_comparison_records_a_row_and_resumes_after_it(
     monkeypatch.setattr(Case, "write_gguf", lambda *_: smollm_gguf)
     monkeypatch.setattr(limits, "_READ_BYTES", 2**22)
     case = Case("tiny", "135M", "F16", workloads=(Workload("1 client", 1, 4, 2),))
-    peer = servers.Peer("peer", real_server(), ("-fa off",), "1.0")
+    peer = servers.Peer("peer", (real_server(),), ("-fa off",), "1.0")
     contenders, path = servers.Contenders(smollm, 1, avx2=False), tmp_path / "results.toml"
     comparison = Comparison(contenders, [peer], 2, path, tmp_path / "trials.json", resumes=True)
     comparison.run(case)
