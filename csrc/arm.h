@@ -22,6 +22,8 @@ INLINE Floats load_bfloats(const uint16_t *source) {
     return (Floats)vshll_n_u16(vld1_u16(source), 16);
 }
 
+INLINE Ints load_pairs(const int8_t *source) { return (Ints)vmovl_s8(vld1_s8(source)); }
+
 INLINE Ints load_bytes(const int8_t *source) {
     uint32_t bytes;
     memcpy(&bytes, source, sizeof bytes);

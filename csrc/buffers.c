@@ -128,13 +128,17 @@ PackedMatrix acquire_matrix(BufferSet *buffers, PyObject *object, int num_inputs
 }
 
 KVCache acquire_cache(BufferSet *buffers, PyObject *object, int head_size) {
-    const Py_buffer *view = acquire_buffer(buffers, object, "cache", "ef", 4, WRITE, true);
+    const Py_buffer *view = acquire_buffer(buffers, object, "cache", "bef", 4, WRITE, true);
     if (!view || !require_head_size(head_size)) return (KVCache){0};
+    CacheType type = view->itemsize == 1   ? CACHE_INT8
+                     : view->itemsize == 2 ? CACHE_FLOAT16
+                                           : CACHE_FLOAT32;
     KVCache cache = {view->buf, (int)view->shape[0], (int)view->shape[1],
-                     head_size, pad_head(head_size), view->itemsize == 2,
-                     view->shape[2] == 1};
+                     head_size, pad_head(head_size), type, view->shape[2] == 1};
+    require(type != CACHE_INT8 || (uintptr_t)view->buf % sizeof(float) == 0,
+            "an int8 cache must be aligned for its scales");
     require(cache.num_heads > 0 && cache.num_blocks > 0 && view->shape[2] == 2 - cache.is_latent &&
-                view->shape[3] == BLOCK_SIZE * cache.padded_head,
+                (size_t)(view->shape[3] * view->itemsize) == values_bytes(&cache),
             "the cache's shape does not match the head size");
     return cache;
 }

@@ -62,6 +62,12 @@ INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
     return sums + __builtin_convertvector(products, Ints);
 }
 
+INLINE Ints load_pairs(const int8_t *source) {
+    int8_t pairs __attribute__((vector_size(LANES * 2)));
+    memcpy(&pairs, source, sizeof pairs);
+    return (Ints) __builtin_convertvector(pairs, ShortPairs);
+}
+
 INLINE Ints load_bytes(const int8_t *source) {
     return (Ints){source[0], source[1], source[2], source[3]};
 }

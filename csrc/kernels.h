@@ -32,18 +32,35 @@ static inline Rows skip_rows(Rows x, int count) {
     return (Rows){x.data ? row_at(x, count) : NULL, x.stride, x.width};
 }
 
+typedef enum { CACHE_FLOAT32, CACHE_FLOAT16, CACHE_INT8 } CacheType;
+
+#define LATENT_GROUP 64 /* columns of an int8 latent that share a scale */
+
 /* One layer's paged KV cache is [heads][blocks]. Each block holds its keys as
  * [padded head][BLOCK_SIZE], and then its values as [BLOCK_SIZE][padded head]. A latent cache has
- * only the second array, whose rows serve as both keys and values. */
+ * only the second array, whose rows serve as both keys and values.
+ *
+ * An int8 cache holds rotated heads, as generic/kv_cache.h describes. Its keys are
+ * [padded head / 4][BLOCK_SIZE][4] and its values [BLOCK_SIZE / 2][padded head][2], and each array
+ * is followed by a float32 scale for each token. Its latents are [BLOCK_SIZE][padded head],
+ * followed by [BLOCK_SIZE][groups] scales. */
 typedef struct {
     char *data;
     int num_heads, num_blocks, head_size, padded_head;
-    bool is_float16; /* otherwise the values are float32 */
+    CacheType type;
     bool is_latent;
 } KVCache;
 
+static inline int element_bytes(CacheType type) { return 4 >> type; }
+
+static inline int scales_per_head(const KVCache *cache) {
+    if (cache->type != CACHE_INT8) return 0;
+    return cache->is_latent ? ceil_div(cache->padded_head, LATENT_GROUP) : 1;
+}
+
 static inline size_t values_bytes(const KVCache *cache) {
-    return (size_t)cache->padded_head * BLOCK_SIZE * (cache->is_float16 ? 2 : 4);
+    return BLOCK_SIZE * ((size_t)cache->padded_head * element_bytes(cache->type) +
+                         scales_per_head(cache) * sizeof(float));
 }
 
 static inline size_t keys_bytes(const KVCache *cache) {
@@ -164,10 +181,11 @@ typedef struct {
 } AttentionOp;
 
 #define PARTIALS_BYTES (8 << 20) /* for partial results that are merged across threads */
+#define SPAN_BYTES 32            /* for the plan of each span of queries, and its counters */
 
 static inline size_t attention_scratch_bytes(const AttentionOp *attention, int num_rows) {
     size_t query_heads = (size_t)(attention->queries.width / attention->cache.head_size);
-    return PARTIALS_BYTES + ((size_t)num_rows * query_heads + 1) * sizeof(int);
+    return PARTIALS_BYTES + ((size_t)num_rows * query_heads + 1) * SPAN_BYTES;
 }
 
 static inline int first_visible(const AttentionOp *attention, int position) {

@@ -28,6 +28,12 @@ static const char *run_write_kv(const Program *self, const Operation *op, int nu
     return NULL;
 }
 
+static void skip_write_kv_rows(Operation *op, int count) {
+    op->write_kv.keys = skip_rows(op->write_kv.keys, count);
+    op->write_kv.values = skip_rows(op->write_kv.values, count);
+    op->write_kv.slot_mapping += count;
+}
+
 PyObject *record_write_kv(Program *self, PyObject *args) {
     PyObject *counter, *cache, *keys, *values, *slot_mapping;
     int head_size;
@@ -36,6 +42,7 @@ PyObject *record_write_kv(Program *self, PyObject *args) {
         return NULL;
     Operation op = begin_operation(self, counter);
     op.run = run_write_kv;
+    op.skip_rows = skip_write_kv_rows;
     op.write_kv.cache = acquire_cache(&self->buffers, cache, head_size);
     op.write_kv.keys = rows_argument(self, &op, keys, "keys", READ);
     op.write_kv.values = rows_argument(self, &op, values, "values", READ);

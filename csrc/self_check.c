@@ -96,9 +96,10 @@ static void check_stored_linear(const Kernels *kernels, CheckData *data, int var
 
 static void check_paged_attention(const Kernels *kernels, CheckData *data, int variant,
                                   float *out) {
-    KVCache cache = {data->cache, 1, BLOCKS, HEAD, PADDED, variant % 2, variant % 5 == 4};
+    KVCache cache = {data->cache, 1, BLOCKS, HEAD, PADDED, variant / 14 ? CACHE_INT8 : variant % 2,
+                     variant % 5 == 4};
     Rows stored = {data->random, HEAD, HEAD};
-    int num_rows = variant / 2 + 1;
+    int num_rows = variant < 14 ? variant / 2 + 1 : variant - 13;
     memset(data->cache, 0, sizeof data->cache);
     kernels->write_kv(&(WriteKVOp){cache, stored, stored, data->iota}, TOKENS);
     int width = variant % 4 < 2 ? HEAD : WIDTH;
@@ -173,7 +174,7 @@ static const struct {
 } checks[] = {
     {"matrix product", check_linear, 3 * ROWS},
     {"matrix product of stored weights", check_stored_linear, NUM_SCHEMES * 9},
-    {"paged attention", check_paged_attention, 14},
+    {"paged attention", check_paged_attention, 21},
     {"encoder attention", check_encoder_attention, 2},
     {"norm or RoPE", check_row_operations, 3},
     {"elementwise operation", check_elementwise, SILU_AND_MUL},

@@ -19,6 +19,10 @@ INLINE Floats load_bfloats(const uint16_t *source) {
     return (Floats)_mm256_slli_epi32(words, 16);
 }
 
+INLINE Ints load_pairs(const int8_t *source) {
+    return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)source));
+}
+
 INLINE Ints load_bytes(const int8_t *source) {
     return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)source));
 }

@@ -4,6 +4,7 @@
  *   BYTE_ROWS x LINEAR_VECTORS          accumulators of a tile of bytes (at most 6 rows)
  *   ATTENTION_ROWS x ATTENTION_VECTORS  accumulators of an attention tile (at most 6 x 4)
  *   multiply_add, maximum, any_greater, load_halves, to_halves, load_bfloats
+ *   load_pairs   loads LANES pairs of int8, widened to pairs of int16
  *   dot_pairs    adds to each int32 lane the dot product of two pairs of int16
  *   load_bytes   loads LANES of int8, widened to int32
  *   dot_quads    adds to each int32 lane the dot product of four codes and four int8 inputs
@@ -28,6 +29,8 @@ INLINE Floats sums_to_floats(Sums sums) {
     return __builtin_convertvector(finish_sums(sums), Floats);
 }
 
+#include "kv_cache.h"
+#include "attention_tile.h"
 #include "paged_attention.h"
 #include "encoder_attention.h"
 #include "linear.h"

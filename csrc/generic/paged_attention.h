@@ -8,203 +8,89 @@
  * A task is one span. Within it, queries whose block tables agree on a tile process that tile
  * together.
  *
- * The softmax restarts for each segment of positions, and the segments are merged in order. So
- * when there are too few tasks for the threads, each segment can be a task, with the same
+ * The softmax restarts for each segment of positions, and the segments are merged in order. So a
+ * span that is too much work for one thread is split into a task for each segment, with the same
  * result. */
 
-#define TILE_BLOCKS 4 /* cache blocks whose scores are computed together */
-#define TILE_TOKENS (TILE_BLOCKS * BLOCK_SIZE)
 #define SEGMENT_TOKENS 512
 #define SPAN_QUERIES 48 /* the most queries that one task takes */
 
 /* One query's unnormalized output over some segments. */
 typedef struct {
-    float max_score, exp_sum;
-    _Alignas(64) float acc[MAX_HEAD_SIZE];
+    float base_score, exp_sum;
+    _Alignas(64) float acc[]; /* [value_width] */
 } PartialResult;
+
+/* Each KV head has the same spans. Query q is head q % queries_per_kv of row q / queries_per_kv. */
+typedef struct {
+    int first_query, num_queries;
+    int begin, end;    /* the positions that some query attends to */
+    int first_task;    /* among one KV head's tasks */
+    int first_partial; /* of its [segment][query] among one KV head's, or -1 if it is not split */
+} Span;
+
+_Static_assert(sizeof(Span) + sizeof(int) <= SPAN_BYTES, "the scratch memory holds the plan");
 
 typedef struct {
     const AttentionOp *op;
     int queries_per_kv; /* query heads for each KV head */
-    int num_spans;
-    const int *span_starts;  /* query q is head q % queries_per_kv of row q / queries_per_kv */
-    int num_segments;        /* tasks for each head and span */
-    PartialResult *partials; /* [head][query][segment], if there are several segments */
+    int value_width;
+    int num_spans, tasks_per_head, partials_per_head;
+    Span *spans;
+    int *num_finished; /* [head][span]: the segments of a split span that are done */
+    char *partials;    /* [head][partials_per_head] */
 } AttentionJob;
 
-/* One query's online softmax within a segment. */
 typedef struct {
-    Floats exp_sum; /* summed across lanes at the end */
-    float max_score;
-    int position;
-    const int32_t *table;
-    _Alignas(64) float scaled_query[MAX_HEAD_SIZE]; /* the query, times the attention scale */
-    _Alignas(64) float acc[MAX_HEAD_SIZE];
-    _Alignas(64) float scores[TILE_TOKENS]; /* `update_softmax` exponentiates them in place */
-} QueryState;
+    int kv_head;
+    const Span *span;
+    int segment;    /* counted from the span's first */
+    int begin, end; /* positions */
+} AttentionTask;
 
-typedef struct {
-    const char *blocks[TILE_BLOCKS];
-    const char *next_blocks[TILE_BLOCKS]; /* used only for prefetching */
-    size_t values_offset;                 /* from the start of a block */
-    int tile_start;                       /* the tile's first position */
-    int begin, end;                       /* the offsets in the tile that some query attends to */
-} KeyTile;
-
-INLINE Floats load_cached(const char *source, int index, const bool is_float16) {
-    return is_float16 ? load_halves((const uint16_t *)source + index)
-                      : load((const float *)source + index);
+INLINE int count_segments(const Span *span) {
+    return (span->end - 1) / SEGMENT_TOKENS - span->begin / SEGMENT_TOKENS + 1;
 }
 
-/* Blocks are too small and scattered for the hardware prefetcher. A tile with few queries is
- * memory-bound, so `score_keys` prefetches this tile's values, and `accumulate_values`
- * prefetches the next tile's keys. */
-INLINE void score_keys(QueryState *states, const int num_queries, const KeyTile *tile,
-                       int head_size, int padded_head, const bool is_float16) {
-    for (int first_key = 0; first_key < tile->end; first_key += ATTENTION_VECTORS * LANES) {
-        Floats sums[ATTENTION_ROWS][ATTENTION_VECTORS];
-        const char *keys[ATTENTION_VECTORS];
-    UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++) {
-            int offset = first_key + v * LANES;
-            keys[v] =
-                tile->blocks[offset / BLOCK_SIZE] + offset % BLOCK_SIZE * (is_float16 ? 2 : 4);
-            UNROLL for (int q = 0; q < num_queries; q++) sums[q][v] = splat(0);
+static AttentionTask find_task(const AttentionJob *job, int index) {
+    int kv_head = index / job->tasks_per_head, low = 0;
+    index %= job->tasks_per_head;
+    if (job->tasks_per_head == job->num_spans) low = index;
+    else
+        for (int high = job->num_spans; high - low > 1;) {
+            int middle = (low + high) / 2;
+            if (job->spans[middle].first_task <= index) low = middle;
+            else high = middle;
         }
-        for (int i = 0; i < head_size; i++) {
-            Floats column[ATTENTION_VECTORS];
-            UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++) {
-                column[v] = load_cached(keys[v], i * BLOCK_SIZE, is_float16);
-                if (num_queries < ATTENTION_ROWS && v * LANES % BLOCK_SIZE == 0)
-                    __builtin_prefetch(keys[v] +
-                                       (padded_head + i) * BLOCK_SIZE * (is_float16 ? 2 : 4));
-            }
-            UNROLL for (int q = 0; q < num_queries; q++)
-                UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++)
-                    sums[q][v] =
-                        multiply_add(column[v], splat(states[q].scaled_query[i]), sums[q][v]);
-        }
-        UNROLL for (int q = 0; q < num_queries; q++)
-            UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++)
-                store(states[q].scores + first_key + v * LANES, sums[q][v]);
+    const Span *span = job->spans + low;
+    AttentionTask task = {kv_head, span, index - span->first_task, span->begin, span->end};
+    if (span->first_partial >= 0) {
+        int start = (span->begin / SEGMENT_TOKENS + task.segment) * SEGMENT_TOKENS;
+        task.begin = max_int(task.begin, start);
+        task.end = min_int(task.end, start + SEGMENT_TOKENS);
+    }
+    return task;
+}
+
+/* Finds the blocks of the tile at `tile_start`, in a table that ends at `last_position`. */
+INLINE void find_blocks(const char **blocks, const KVCache *cache, int kv_head,
+                        const int32_t *table, int tile_start, int last_position) {
+    for (int i = 0; i < TILE_BLOCKS; i++) {
+        int block = table[min_int(tile_start + i * BLOCK_SIZE, last_position) / BLOCK_SIZE];
+        /* Under a sliding window, a table has holes. They are masked, so any block can be read. */
+        if ((unsigned)block >= (unsigned)cache->num_blocks) block = 0;
+        blocks[i] = block_at(cache, kv_head, block);
     }
 }
 
-/* A latent cache holds each token's key as a row, so a score is a dot product along the lanes. */
-INLINE void score_latents(QueryState *states, const int num_queries, const KeyTile *tile,
-                          int head_size, int padded_head, const bool is_float16) {
-    for (int first_key = 0; first_key < tile->end; first_key += ATTENTION_VECTORS) {
-        Floats sums[ATTENTION_ROWS][ATTENTION_VECTORS];
-        const char *keys[ATTENTION_VECTORS];
-        UNROLL for (int k = 0; k < ATTENTION_VECTORS; k++) {
-            int offset = min_int(first_key + k, TILE_TOKENS - 1);
-            keys[k] = tile->blocks[offset / BLOCK_SIZE] +
-                      offset % BLOCK_SIZE * padded_head * (is_float16 ? 2 : 4);
-            UNROLL for (int q = 0; q < num_queries; q++) sums[q][k] = splat(0);
-        }
-        for (int i = 0; i < head_size; i += LANES) {
-            Floats parts[ATTENTION_VECTORS];
-            UNROLL for (int k = 0; k < ATTENTION_VECTORS; k++)
-                parts[k] = load_cached(keys[k], i, is_float16);
-            UNROLL for (int q = 0; q < num_queries; q++)
-                UNROLL for (int k = 0; k < ATTENTION_VECTORS; k++)
-                    sums[q][k] = multiply_add(parts[k], load(states[q].scaled_query + i), sums[q][k]);
-        }
-        UNROLL for (int q = 0; q < num_queries; q++)
-            UNROLL for (int k = 0; k < ATTENTION_VECTORS; k++)
-                states[q].scores[min_int(first_key + k, TILE_TOKENS - 1)] = sum_lanes(sums[q][k]);
-    }
-}
-
-/* Masks a tile's scores and turns them into unnormalized probabilities. A tile that is wholly
- * masked leaves the query's state unchanged. */
-INLINE void update_softmax(QueryState *state, const AttentionOp *op, int tile_start) {
-    float *scores = state->scores;
-    int begin = min_int(first_visible(op, state->position) - tile_start, TILE_TOKENS);
-    for (int i = 0; i < begin; i++) scores[i] = -INFINITY;
-    for (int i = max_int(state->position + 1 - tile_start, 0); i < TILE_TOKENS; i++)
-        scores[i] = -INFINITY;
-
-    Floats maxima = load(scores);
-    UNROLL for (int i = LANES; i < TILE_TOKENS; i += LANES)
-        maxima = maximum(maxima, load(scores + i));
-    if (any_greater(maxima, splat(state->max_score))) {
-        float max_score = max_lanes(maxima);
-        Floats rescale = exp_nonpositive(splat(state->max_score - max_score));
-        state->max_score = max_score;
-        state->exp_sum *= rescale;
-        for (int i = 0; i < op->cache.padded_head; i += LANES)
-            store(state->acc + i, load(state->acc + i) * rescale);
-    }
-    Floats sum = state->exp_sum, max_score = splat(state->max_score);
-    UNROLL for (int i = 0; i < TILE_TOKENS; i += LANES) {
-        Floats probability = exp_nonpositive(load(scores + i) - max_score);
-        store(scores + i, probability);
-        sum += probability;
-    }
-    state->exp_sum = sum;
-}
-
-INLINE void accumulate_values(QueryState *states, const int num_queries, const KeyTile *tile,
-                              int padded_head, int first_column, const int num_vectors,
-                              const bool is_float16) {
-    Floats sums[ATTENTION_ROWS][ATTENTION_VECTORS];
-    UNROLL for (int q = 0; q < num_queries; q++)
-        UNROLL for (int v = 0; v < num_vectors; v++)
-            sums[q][v] = load(states[q].acc + first_column + v * LANES);
-    /* Slots outside [begin, end) may hold other requests' stale data, and are never read. */
-    for (int i = tile->begin; i < tile->end;) {
-        int stop = min_int(tile->end, (i / BLOCK_SIZE + 1) * BLOCK_SIZE);
-        const int bytes = is_float16 ? 2 : 4;
-        int offset = (i % BLOCK_SIZE * padded_head + first_column) * bytes;
-        const char *values = tile->blocks[i / BLOCK_SIZE] + tile->values_offset;
-        const char *next_keys = tile->next_blocks[i / BLOCK_SIZE];
-        for (; i < stop; i++, offset += padded_head * bytes) {
-            if (num_queries < ATTENTION_ROWS)
-                UNROLL for (int line = 0; line < num_vectors * LANES * bytes; line += 64)
-                    __builtin_prefetch(next_keys + offset + line);
-            Floats value[ATTENTION_VECTORS];
-            UNROLL for (int v = 0; v < num_vectors; v++)
-                value[v] = load_cached(values + offset, v * LANES, is_float16);
-            UNROLL for (int q = 0; q < num_queries; q++)
-                UNROLL for (int v = 0; v < num_vectors; v++)
-                    sums[q][v] = multiply_add(value[v], splat(states[q].scores[i]), sums[q][v]);
-        }
-    }
-    UNROLL for (int q = 0; q < num_queries; q++)
-        UNROLL for (int v = 0; v < num_vectors; v++)
-            store(states[q].acc + first_column + v * LANES, sums[q][v]);
-}
-
-INLINE void attend_tile(QueryState *states, const int num_queries, const KeyTile *tile,
-                        const AttentionOp *op, const bool is_float16) {
-    int head_size = op->cache.head_size, padded_head = op->cache.padded_head, first_column = 0;
-    if (op->cache.is_latent)
-        score_latents(states, num_queries, tile, head_size, padded_head, is_float16);
-    else score_keys(states, num_queries, tile, head_size, padded_head, is_float16);
-    for (int q = 0; q < num_queries; q++) update_softmax(states + q, op, tile->tile_start);
-    for (; first_column + ATTENTION_VECTORS * LANES <= pad_head(op->value_size);
-         first_column += ATTENTION_VECTORS * LANES)
-        accumulate_values(states, num_queries, tile, padded_head, first_column, ATTENTION_VECTORS,
-                          is_float16);
-    for (; first_column < op->value_size; first_column += LANES)
-        accumulate_values(states, num_queries, tile, padded_head, first_column, 1, is_float16);
-}
-
-/* A constant count lets the compiler keep the accumulators in registers. */
-#define QUERY_COUNT_CASE(count)                                                    \
-    case count:                                                                    \
-        if (count > ATTENTION_ROWS) break;                                         \
-        if (op->cache.is_float16)                                                  \
-            attend_tile(states, min_int(count, ATTENTION_ROWS), tile, op, true);   \
-        else attend_tile(states, min_int(count, ATTENTION_ROWS), tile, op, false); \
-        break;
-
-static void dispatch_tile(QueryState *states, int num_queries, const KeyTile *tile,
-                          const AttentionOp *op) {
-    switch (num_queries) {
-        QUERY_COUNT_CASE(1) QUERY_COUNT_CASE(2) QUERY_COUNT_CASE(3)
-        QUERY_COUNT_CASE(4) QUERY_COUNT_CASE(5) QUERY_COUNT_CASE(6)
-    }
+/* A thread takes consecutive tasks, so a task's last tile prefetches the next task's first. */
+static void find_first_blocks(const char **blocks, const AttentionJob *job, int index) {
+    const AttentionOp *op = job->op;
+    int num_tasks = job->tasks_per_head * op->cache.num_heads;
+    AttentionTask task = find_task(job, min_int(index, num_tasks - 1));
+    int row = (task.span->first_query + task.span->num_queries - 1) / job->queries_per_kv;
+    find_blocks(blocks, &op->cache, task.kv_head, op->block_tables + op->table_starts[row],
+                task.begin - task.begin % TILE_TOKENS, op->positions[row]);
 }
 
 INLINE bool shares_tile(const QueryState *a, const QueryState *b, int tile_start) {
@@ -214,165 +100,222 @@ INLINE bool shares_tile(const QueryState *a, const QueryState *b, int tile_start
            !memcmp(a->table + block, b->table + block, TILE_BLOCKS * sizeof(int32_t));
 }
 
-INLINE const char *find_block(const AttentionOp *op, int kv_head, const int32_t *table,
-                              int offset) {
-    /* Under a sliding window, a table has holes. They are masked, so any block can be read. */
-    int block = table[offset / BLOCK_SIZE];
-    return block_at(&op->cache, kv_head,
-                    (unsigned)block < (unsigned)op->cache.num_blocks ? block : 0);
+/* Runs one tile for all of a task's queries, in groups that share its blocks. */
+static void attend_groups(QueryState *states, const AttentionJob *job, int index,
+                          const AttentionTask *task, KeyTile *tile, bool has_one_table) {
+    const KVCache *cache = &job->op->cache;
+    int num_queries = task->span->num_queries, tile_start = tile->tile_start;
+    for (int q = 0, next; q < num_queries; q = next) {
+        int begin = task->begin, end = task->end, table_end = end;
+        next = num_queries;
+        if (!has_one_table) {
+            begin = states[q].first, end = table_end = states[q].position + 1;
+            for (next = q + 1;
+                 next < num_queries && shares_tile(states + q, states + next, tile_start); next++) {
+                begin = min_int(begin, states[next].first);
+                end = max_int(end, states[next].position + 1);
+            }
+        }
+        tile->begin = max_int(begin - tile_start, 0);
+        tile->end = min_int(end - tile_start, TILE_TOKENS);
+        if (tile->begin >= tile->end) continue;
+        const int32_t *table = states[q].table;
+        find_blocks(tile->blocks, cache, task->kv_head, table, tile_start, end - 1);
+        if (tile_start + TILE_TOKENS < task->end)
+            find_blocks(tile->next_blocks, cache, task->kv_head, table, tile_start + TILE_TOKENS,
+                        table_end - 1);
+        else find_first_blocks(tile->next_blocks, job, index + 1);
+        if (cache->is_latent && cache->type == CACHE_INT8)
+            attend_int8_latents(states + q, next - q, *tile);
+        else attend_tile(states + q, next - q, tile);
+    }
 }
 
-/* Processes the tile at `tile_start` for `num_queries` queries that share its blocks. */
-static void attend_shared_tile(QueryState *states, int num_queries, const AttentionOp *op,
-                               int kv_head, int tile_start) {
-    int begin = INT32_MAX, end = 0;
-    for (int q = 0; q < num_queries; q++) {
-        begin = min_int(begin, first_visible(op, states[q].position));
-        end = max_int(end, states[q].position + 1);
-    }
-    KeyTile tile = {.values_offset = keys_bytes(&op->cache), .tile_start = tile_start};
-    tile.begin = max_int(begin - tile_start, 0);
-    tile.end = min_int(end - tile_start, TILE_TOKENS);
-    if (tile.begin >= tile.end) return;
-    for (int block = 0; block < TILE_BLOCKS; block++) {
-        int offset = tile_start + min_int(block * BLOCK_SIZE, tile.end - 1);
-        tile.blocks[block] = find_block(op, kv_head, states->table, offset);
-        offset = min_int(offset + TILE_TOKENS, states->position); /* the table may end there */
-        tile.next_blocks[block] = find_block(op, kv_head, states->table, offset);
-    }
-    int queries_per_call = ceil_div(num_queries, ceil_div(num_queries, ATTENTION_ROWS));
-    for (int q = 0; q < num_queries; q += queries_per_call)
-        dispatch_tile(states + q, min_int(queries_per_call, num_queries - q), &tile, op);
+INLINE size_t partial_bytes(int value_width) {
+    return sizeof(PartialResult) + value_width * sizeof(float);
 }
 
-INLINE void clear_partial(PartialResult *partial, int padded_head) {
-    partial->max_score = -FLT_MAX;
-    partial->exp_sum = 0;
-    memset(partial->acc, 0, padded_head * sizeof(float));
+INLINE PartialResult *partial_at(char *partials, size_t index, int value_width) {
+    return (PartialResult *)(partials + index * partial_bytes(value_width));
 }
 
 /* Merges one segment's softmax into a total. This is exact if either of them is empty. */
-INLINE void merge_partial(PartialResult *total, float max_score, float exp_sum, const float *acc,
-                          int padded_head) {
-    float new_max = max_float(total->max_score, max_score);
-    Floats old_scale = exp_nonpositive(splat(total->max_score - new_max));
-    Floats new_scale = exp_nonpositive(splat(max_score - new_max));
-    total->max_score = new_max;
+INLINE void merge_partial(PartialResult *total, float base_score, float exp_sum, const float *acc,
+                          int value_width) {
+    float new_base = max_float(total->base_score, base_score);
+    Floats old_scale = power_of_two(splat(total->base_score - new_base));
+    Floats new_scale = power_of_two(splat(base_score - new_base));
+    total->base_score = new_base;
     total->exp_sum = total->exp_sum * old_scale[0] + exp_sum * new_scale[0];
-    for (int i = 0; i < padded_head; i += LANES)
+    for (int i = 0; i < value_width; i += LANES)
         store(total->acc + i, load(total->acc + i) * old_scale + load(acc + i) * new_scale);
 }
 
-INLINE int query_head(const AttentionJob *job, int kv_head, int query) {
-    return kv_head * job->queries_per_kv + query % job->queries_per_kv;
-}
-
-INLINE void write_output(const AttentionJob *job, int kv_head, int query,
-                         const PartialResult *total) {
+/* Normalizes a span's totals, which it may overwrite, into the output. */
+static void write_outputs(const AttentionJob *job, const AttentionTask *task, char *totals) {
     const AttentionOp *op = job->op;
-    int head = query_head(job, kv_head, query), size = op->value_size;
-    float *out = row_at(op->out, query / job->queries_per_kv) + head * size;
-    /* If a sink's term overflows, the output is 0, which is also its limit. */
-    float sink_term = op->sinks ? expf(op->sinks[head] - total->max_score) : 0;
-    float inverse = 1 / (total->exp_sum + sink_term);
-    for (int i = 0; i < size; i += LANES)
-        store_partial(out + i, load(total->acc + i) * inverse, size - i);
+    int row = task->span->first_query / job->queries_per_kv, size = op->value_size;
+    int member = task->span->first_query % job->queries_per_kv;
+    for (int q = 0; q < task->span->num_queries; q++) {
+        PartialResult *total = partial_at(totals, q, job->value_width);
+        int head = task->kv_head * job->queries_per_kv + member;
+        /* If a sink's term overflows, the output is 0, which is also its limit. */
+        float sink_term = op->sinks ? exp2f(op->sinks[head] * LOG2_E - total->base_score) : 0;
+        float inverse = 1 / (total->exp_sum + sink_term);
+        if (op->cache.type == CACHE_INT8) {
+            rotate_head(total->acc, job->value_width, &op->cache);
+            inverse /= (float)rotation_size(&op->cache);
+        }
+        float *out = row_at(op->out, row) + head * size;
+        for (int i = 0; i < size; i += LANES)
+            store_partial(out + i, load(total->acc + i) * inverse, size - i);
+        if (++member == job->queries_per_kv) member = 0, row++;
+    }
 }
 
-INLINE PartialResult *find_partials(const AttentionJob *job, int kv_head, int query) {
-    return job->partials + (kv_head * job->span_starts[job->num_spans] + query) * job->num_segments;
-}
-
-/* Runs one task: one KV head and one span of queries, over one segment or all of them. */
-static void attend_span(const void *context, int task) {
-    const AttentionJob *job = context;
+/* Returns whether all the queries have the same block table. */
+static bool load_queries(QueryState *states, const AttentionJob *job, const AttentionTask *task) {
     const AttentionOp *op = job->op;
-    int segment = task % job->num_segments, span = task / job->num_segments % job->num_spans;
-    int kv_head = task / job->num_segments / job->num_spans;
-    int head_size = op->cache.head_size, padded_head = op->cache.padded_head;
-    int first_query = job->span_starts[span];
-    int num_queries = job->span_starts[span + 1] - first_query;
-    bool is_unsplit = job->num_segments == 1;
-
-    QueryState states[SPAN_QUERIES];
-    PartialResult local[SPAN_QUERIES], *totals[SPAN_QUERIES];
-    int begin = INT32_MAX, last_position = 0;
-    for (int q = 0; q < num_queries; q++) {
-        int row = (first_query + q) / job->queries_per_kv;
-        QueryState *state = states + q;
+    const KVCache *cache = &op->cache;
+    float scale = op->scale * LOG2_E / (cache->type == CACHE_INT8 ? rotation_size(cache) : 1);
+    int row = task->span->first_query / job->queries_per_kv;
+    int member = task->span->first_query % job->queries_per_kv;
+    bool has_one_table = true;
+    for (QueryState *state = states; state < states + task->span->num_queries; state++) {
         state->position = op->positions[row];
+        state->first = first_visible(op, state->position);
         state->table = op->block_tables + op->table_starts[row];
-        const float *source =
-            row_at(op->queries, row) + query_head(job, kv_head, first_query + q) * head_size;
-        for (int i = 0; i < head_size; i += LANES)
-            store(state->scaled_query + i, load_partial(source + i, head_size - i, 0) * op->scale);
-        totals[q] = is_unsplit ? local + q : find_partials(job, kv_head, first_query + q) + segment;
-        clear_partial(totals[q], padded_head);
-        begin = min_int(begin, first_visible(op, state->position));
-        last_position = max_int(last_position, state->position);
+        has_one_table &= state->table == states->table;
+        int head = task->kv_head * job->queries_per_kv + member;
+        const float *source = row_at(op->queries, row) + head * cache->head_size;
+        if (cache->type == CACHE_INT8 && !cache->is_latent) {
+            load_padded_head(state->acc, source, scale, cache);
+            state->code_scale = round_to_codes(state->codes, state->acc, cache->padded_head);
+            int32_t sum = 0;
+            for (int i = 0; SIGNED_CODE_BIAS && i < cache->padded_head; i++) sum += state->codes[i];
+            state->code_offset = -SIGNED_CODE_BIAS * sum;
+        } else {
+            load_padded_head(state->query, source, scale, cache);
+        }
+        if (++member == job->queries_per_kv) member = 0, row++;
     }
-    if (!is_unsplit) {
-        begin = max_int(begin, segment * SEGMENT_TOKENS);
-        last_position = min_int(last_position, (segment + 1) * SEGMENT_TOKENS - 1);
-    }
+    return has_one_table;
+}
 
-    for (int tile_start = begin - begin % TILE_TOKENS; tile_start <= last_position;) {
+static void attend_span(const void *context, int index) {
+    const AttentionJob *job = context;
+    const KVCache *cache = &job->op->cache;
+    AttentionTask task = find_task(job, index);
+    const Span *span = task.span;
+    int num_queries = span->num_queries, width = job->value_width;
+    QueryState states[SPAN_QUERIES];
+    bool has_one_table = load_queries(states, job, &task);
+
+    _Alignas(64) char local[SPAN_QUERIES * (sizeof(PartialResult) + MAX_HEAD_SIZE * sizeof(float))];
+    char *partials = local; /* [segment][query] */
+    if (span->first_partial >= 0)
+        partials = job->partials + (task.kv_head * job->partials_per_head + span->first_partial) *
+                                       partial_bytes(width);
+    KeyTile tile = {cache->type, cache->is_latent, cache->head_size, cache->padded_head, width,
+                    keys_bytes(cache), .tile_start = task.begin - task.begin % TILE_TOKENS};
+    for (bool is_first = true; tile.tile_start < task.end; is_first = false) {
         for (QueryState *state = states; state < states + num_queries; state++) {
             state->exp_sum = splat(0);
-            state->max_score = -FLT_MAX;
-            memset(state->acc, 0, padded_head * sizeof(float));
+            state->base_score = -FLT_MAX;
+            memset(state->acc, 0, width * sizeof(float));
         }
         do {
-            for (int q = 0, next; q < num_queries; q = next) {
-                next = q + 1;
-                while (next < num_queries && shares_tile(states + q, states + next, tile_start))
-                    next++;
-                attend_shared_tile(states + q, next - q, op, kv_head, tile_start);
+            attend_groups(states, job, index, &task, &tile, has_one_table);
+            tile.tile_start += TILE_TOKENS;
+        } while (tile.tile_start < task.end && tile.tile_start % SEGMENT_TOKENS);
+        for (int q = 0; q < num_queries; q++) {
+            PartialResult *total = partial_at(partials, task.segment * num_queries + q, width);
+            float exp_sum = sum_lanes(states[q].exp_sum);
+            if (is_first) {
+                total->base_score = states[q].base_score, total->exp_sum = exp_sum;
+                memcpy(total->acc, states[q].acc, width * sizeof(float));
+            } else {
+                merge_partial(total, states[q].base_score, exp_sum, states[q].acc, width);
             }
-            tile_start += TILE_TOKENS;
-        } while (tile_start <= last_position && tile_start % SEGMENT_TOKENS);
-        for (int q = 0; q < num_queries; q++)
-            merge_partial(totals[q], states[q].max_score, sum_lanes(states[q].exp_sum),
-                          states[q].acc, padded_head);
+        }
     }
-    for (int q = 0; is_unsplit && q < num_queries; q++)
-        write_output(job, kv_head, first_query + q, totals[q]);
+    if (span->first_partial >= 0) {
+        /* Whichever thread finishes the last segment merges them all, so none has to wait. */
+        int *num_finished = job->num_finished + task.kv_head * job->num_spans + (span - job->spans);
+        int num_segments = count_segments(span);
+        if (__atomic_add_fetch(num_finished, 1, __ATOMIC_ACQ_REL) < num_segments) return;
+        for (int i = num_queries; i < num_segments * num_queries; i++) {
+            const PartialResult *part = partial_at(partials, i, width);
+            merge_partial(partial_at(partials, i % num_queries, width), part->base_score,
+                          part->exp_sum, part->acc, width);
+        }
+    }
+    write_outputs(job, &task, partials);
 }
 
-static void merge_segments(const void *context, int kv_head) {
-    const AttentionJob *job = context;
-    for (int query = 0; query < job->span_starts[job->num_spans]; query++) {
-        PartialResult *parts = find_partials(job, kv_head, query);
-        for (int s = 1; s < job->num_segments; s++)
-            merge_partial(parts, parts[s].max_score, parts[s].exp_sum, parts[s].acc,
-                  job->op->cache.padded_head);
-        write_output(job, kv_head, query, parts);
+/* A span reads its keys once, which costs about as much as the arithmetic of a few queries. */
+INLINE int64_t span_cost(const Span *span) {
+    return (int64_t)(span->num_queries + 4) * (span->end - span->begin);
+}
+
+/* Cuts each request's queries into spans of at most `size`, and returns their total cost. */
+static int64_t cut_spans(AttentionJob *job, int num_rows, int size) {
+    const AttentionOp *op = job->op;
+    const int32_t *starts = op->request_start_per_token;
+    int per_row = job->queries_per_kv;
+    int64_t cost = 0;
+    job->num_spans = 0;
+    for (int row = 0, end; row < num_rows; row = end) {
+        for (end = row + 1; end < num_rows && starts[end] == starts[row];) end++;
+        for (int query = row * per_row; query < end * per_row; query += size) {
+            Span span = {query, min_int(size, end * per_row - query), .begin = INT32_MAX};
+            for (int i = query / per_row; i * per_row < query + span.num_queries; i++) {
+                span.begin = min_int(span.begin, first_visible(op, op->positions[i]));
+                span.end = max_int(span.end, op->positions[i] + 1);
+            }
+            cost += span_cost(&span);
+            job->spans[job->num_spans++] = span;
+        }
+    }
+    return cost;
+}
+
+/* Splits each span that would take more than a quarter of one thread's share of the work, as far
+ * as there is room for partial results. */
+static void plan_tasks(AttentionJob *job, int num_rows, int span_size, int num_threads) {
+    int num_heads = job->op->cache.num_heads;
+    int64_t total_cost = cut_spans(job, num_rows, span_size) * num_heads;
+    int64_t max_partials = PARTIALS_BYTES / partial_bytes(job->value_width) / num_heads;
+    job->tasks_per_head = job->partials_per_head = 0;
+    for (Span *span = job->spans; span < job->spans + job->num_spans; span++) {
+        int num_segments = count_segments(span);
+        int64_t num_partials = (int64_t)num_segments * span->num_queries;
+        bool is_split = num_threads > 1 && num_segments > 1 &&
+                        span_cost(span) * 4 * num_threads > total_cost &&
+                        job->partials_per_head + num_partials <= max_partials;
+        span->first_task = job->tasks_per_head;
+        span->first_partial = is_split ? job->partials_per_head : -1;
+        job->tasks_per_head += is_split ? num_segments : 1;
+        job->partials_per_head += is_split ? (int)num_partials : 0;
     }
 }
 
 static void paged_attention(const AttentionOp *op, int num_rows, void *scratch) {
-    int num_heads = op->cache.num_heads;
-    int queries_per_kv = op->queries.width / op->cache.head_size / num_heads;
-    int *span_starts = (int *)((char *)scratch + PARTIALS_BYTES), num_spans = 0, last_position = 0;
-    for (int row = 0; row < num_rows; row++)
-        last_position = max_int(last_position, op->positions[row]);
-    int num_segments = last_position / SEGMENT_TOKENS + 1;
-    /* With few KV heads and a short context, only shorter spans give each thread a task. */
-    int min_spans = ceil_div(pool_threads(), num_heads * num_segments);
-    int span_size = min_int(SPAN_QUERIES, ceil_div(num_rows * queries_per_kv, min_spans));
-    for (int row = 0, end; row < num_rows; row = end) {
-        end = row + 1;
-        const int32_t *starts = op->request_start_per_token;
-        while (end < num_rows && starts[end] == starts[row]) end++;
-        for (int query = row * queries_per_kv; query < end * queries_per_kv; query += span_size)
-            span_starts[num_spans++] = query;
+    if (!num_rows) return;
+    const KVCache *cache = &op->cache;
+    int num_heads = cache->num_heads, num_threads = pool_threads();
+    /* Rotated values can be turned back only in whole runs of columns. */
+    int step = cache->type == CACHE_INT8 ? rotation_size(cache) : HEAD_ALIGN;
+    AttentionJob job = {op, op->queries.width / cache->head_size / num_heads,
+                        ceil_div(op->value_size, step) * step,
+                        .spans = (Span *)((char *)scratch + PARTIALS_BYTES), .partials = scratch};
+    /* With few KV heads and few segments, only shorter spans give each thread a task. */
+    int span_size = min_int(SPAN_QUERIES, num_rows * job.queries_per_kv);
+    for (;; span_size = ceil_div(span_size, 2)) {
+        plan_tasks(&job, num_rows, span_size, num_threads);
+        if (span_size == 1 || job.tasks_per_head * num_heads >= num_threads) break;
     }
-    span_starts[num_spans] = num_rows * queries_per_kv;
-    int64_t num_partials = (int64_t)num_heads * num_rows * queries_per_kv * num_segments;
-    bool fits = num_partials <= PARTIALS_BYTES / (int)sizeof(PartialResult);
-    if (!fits || num_spans * num_heads >= 4 * pool_threads()) num_segments = 1;
-
-    AttentionJob job = {op, queries_per_kv, num_spans, span_starts, num_segments, scratch};
-    pool_run(attend_span, &job, num_spans * num_heads * num_segments);
-    if (num_segments > 1) pool_run(merge_segments, &job, num_heads);
+    job.num_finished = (int *)(job.spans + job.num_spans);
+    if (job.partials_per_head) memset(job.num_finished, 0, sizeof(int) * num_heads * job.num_spans);
+    pool_run(attend_span, &job, job.tasks_per_head * num_heads);
 }

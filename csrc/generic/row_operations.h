@@ -1,4 +1,4 @@
-/* Elementwise operations, normalization, RoPE and writes to the KV cache. */
+/* Elementwise operations, normalization and RoPE. */
 
 static void multiply_row(const void *context, int row) {
     const MultiplyOp *op = context;
@@ -85,48 +85,4 @@ static void apply_rope_row(const void *context, int row) {
 
 static void apply_rope(const RopeOp *op, int num_rows) {
     pool_run(apply_rope_row, op, num_rows);
-}
-
-/* Writes `count` values, `step` elements apart. In float16, large values saturate. */
-INLINE void write_elements(char *target, int step, const float *source, int count,
-                           bool is_float16) {
-    if (!is_float16) {
-        for (int i = 0; i < count; i++) ((float *)target)[i * step] = source[i];
-        return;
-    }
-    for (int i = 0; i < count; i += LANES) {
-        Floats values = load_partial(source + i, count - i, 0);
-        Shorts halves = to_halves(at_least(at_most(values, 65504), -65504));
-        int16_t lanes[LANES];
-        memcpy(lanes, &halves, sizeof lanes);
-        if (step == 1) memcpy((int16_t *)target + i, lanes, sizeof lanes); /* heads are padded */
-        else UNROLL for (int j = 0; j < LANES; j++) ((int16_t *)target)[(i + j) * step] = lanes[j];
-    }
-}
-
-typedef struct {
-    const WriteKVOp *op;
-    int num_rows;
-} WriteKVJob;
-
-/* Each task takes a head and not a row, since neighboring tokens' keys share cache lines. */
-static void write_kv_head(const void *context, int head) {
-    const WriteKVJob *job = context;
-    const WriteKVOp *op = job->op;
-    const KVCache *cache = &op->cache;
-    int size = cache->head_size, element_bytes = cache->is_float16 ? 2 : 4;
-    for (int row = 0; row < job->num_rows; row++) {
-        int offset = op->slot_mapping[row] % BLOCK_SIZE;
-        char *keys = block_at(cache, head, op->slot_mapping[row] / BLOCK_SIZE);
-        char *values = keys + keys_bytes(cache);
-        if (!cache->is_latent)
-            write_elements(keys + offset * element_bytes, BLOCK_SIZE,
-                           row_at(op->keys, row) + head * size, size, cache->is_float16);
-        write_elements(values + offset * cache->padded_head * element_bytes, 1,
-                       row_at(op->values, row) + head * size, size, cache->is_float16);
-    }
-}
-
-static void write_kv(const WriteKVOp *op, int num_rows) {
-    pool_run(write_kv_head, &(WriteKVJob){op, num_rows}, op->cache.num_heads);
 }

@@ -25,12 +25,12 @@ DEVICE = os.environ.get("BERTH_TEST_DEVICE", "cpu")  # The device's name in PyTo
 EXECUTORS = ("cpu", "torch")
 
 
-def load_executor(folder, precision="float32", *, threads=None, blocks=512, kind="cpu"):
+def load_executor(folder, precision="float32", *, threads=None, blocks=512, kind="cpu", **others):
     threads = threads or (1 if kind == "torch" else 2)
     device = DEVICE if kind == "torch" else "cpu"
     settings = {"executor": kind, "device": device, "precision": precision, "threads": threads}
     sizes = {"max_model_len": 1024, "kv_cache_tokens": blocks * BLOCK_SIZE}
-    return factory.load_executor(make_config(folder, **settings, **sizes))
+    return factory.load_executor(make_config(folder, **settings, **sizes | others))
 
 
 def make_config(folder, **settings):

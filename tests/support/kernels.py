@@ -7,6 +7,7 @@ import numpy as np
 
 from berth.checkpoints.tensors import DenseTensor
 from berth.inference.executors.cpu import _kernels, packing
+from berth.inference.executors.cpu.kv_cache import allocate_kv_cache
 from berth.protocol.engine_limits import BLOCK_SIZE
 from tests.support import numpy_kernels
 
@@ -80,10 +81,10 @@ def run_encoder_attention(instruction_set, queries, keys, values):
 class RandomKVCache:
     """A paged cache in which every slot holds a random key and value."""
 
-    def __init__(self, instruction_set, precision, num_kv_heads, head_size, std=1, latent_size=0):
+    def __init__(self, instruction_set, dtype, num_kv_heads, head_size, std=1, latent_size=0):
         self.instruction_set, self.head_size = instruction_set, head_size
         self.value_size, sizes = latent_size or head_size, (num_kv_heads, head_size, NUM_BLOCKS)
-        self.data = packing.allocate_kv_cache(*sizes, precision, is_latent=latent_size > 0)
+        self.data = allocate_kv_cache(*sizes, dtype, is_latent=latent_size > 0)
         shape = (2, NUM_BLOCKS * BLOCK_SIZE, num_kv_heads, head_size)
         self.keys, self.values = np.random.default_rng(0).standard_normal(shape, np.float32) * std
         if latent_size:
@@ -111,5 +112,6 @@ class RandomKVCache:
     def attend_with_reference(self, query, table, position, window=0, sinks=None):
         visible = range(max(0, position - window + 1) if window else 0, position + 1)
         slots = [table[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for p in visible]
-        stored = (a[slots].astype(self.data.dtype) for a in (self.keys, self.values))
+        dtype = np.float16 if self.data.dtype == np.float16 else np.float32
+        stored = (a[slots].astype(dtype) for a in (self.keys, self.values))
         return numpy_kernels.attention(query, *stored, sinks)[:, : self.value_size]

@@ -118,6 +118,8 @@ class ModelOptions:
     """Whether the built-in engine computes with its own CPU kernels or with PyTorch."""
     kv_tokens: Annotated[int | None, count()] = None
     """Size of the KV cache of each built-in engine replica, in tokens."""
+    kv_precision: Annotated[str | None, choice("TYPE", "float16", "int8")] = None
+    """The KV cache's type, on the CPU kernels or llama.cpp. int8 takes about half the memory."""
     saved_states: Annotated[int | None, count(0, 16384)] = None
     """Number of recurrent states that a built-in replica of a hybrid model caches for prefixes."""
     speculation: Annotated[str | None, choice("MODE", "off")] = None

@@ -21,6 +21,7 @@ class EngineConfig:
         max_model_len: The most tokens in one sequence, prompt and output together.
         kv_cache_tokens: The capacity of the KV cache. An embedding model has no cache, and takes
             this as the most tokens in one batch.
+        kv_precision: The type of the CPU kernels' KV cache, if not the default for `precision`.
         executor: "cpu" for Berth's C kernels, or "torch" for PyTorch.
         device: The device's type in PyTorch, such as "cuda".
         max_encoder_outputs: How many audio windows a speech model decodes at once.
@@ -44,6 +45,7 @@ class EngineConfig:
     speculation: bool = True
     num_state_slots: int = 32
     window_cache_tokens: int | None = None
+    kv_precision: str | None = None
     max_num_seqs: int = engine_limits.MAX_NUM_SEQS
 
     @property

@@ -34,7 +34,7 @@ class ModelSizes:
         activation_widths: The distinct widths of those layers' inputs and outputs, except logits.
         max_expert_width: The most values that one token's experts produce in one product.
         encoder_positions: The length of the encoder's output, or 0 if there is no encoder.
-        cross_kv_values: The values in all layers' cross-attention caches, for one encoder output.
+        cross_kv_caches: The spec of each layer that caches keys and values of the encoder's output.
     """
 
     num_parameters: int = 0
@@ -48,7 +48,7 @@ class ModelSizes:
     max_expert_width: int = 0
     encoder_positions: int = 0
     max_encoder_activation_width: int = 0
-    cross_kv_values: int = 0
+    cross_kv_caches: tuple[AttentionSpec, ...] = ()
 
 
 class _Tracer:
@@ -119,8 +119,7 @@ def compute_model_sizes(model: Model) -> ModelSizes:
             case AttentionSpec(kind="causal"):
                 sizes.kv_caches += (spec,)
             case AttentionSpec(kind="cross"):
-                kv_width = 2 * spec.num_kv_heads * spec.head_size
-                sizes.cross_kv_values += sizes.encoder_positions * kv_width
+                sizes.cross_kv_caches += (spec,)
     return sizes
 
 

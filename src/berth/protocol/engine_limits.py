@@ -37,3 +37,15 @@ def count_window_blocks(
 def count_state_slots(num_seqs: int) -> int:
     """Return the slots for the recurrent states of running sequences, and one for draft tokens."""
     return num_seqs + 1
+
+
+def choose_kv_precision(precision: str, requested: str | None) -> str:
+    """Return the type of the KV cache on the CPU kernels, for weights of the type `precision`."""
+    return requested or ("float32" if precision == "float32" else "float16")
+
+
+def count_cached_head_bytes(width: int, kv_precision: str, *, is_latent: bool = False) -> int:
+    """Return what one head of one token's key, value or latent takes in the KV cache."""
+    if kv_precision == "int8":  # A head has one float32 scale, and a latent one for each 64 values.
+        return width + 4 * (-(-width // 64) if is_latent else 1)
+    return width * (4 if kv_precision == "float32" else 2)

@@ -1,5 +1,7 @@
 """BERT and Whisper against transformers, on both executors, with every parameter random."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -67,8 +69,11 @@ def test_whisper_logits_and_alignment_match_transformers(
     )
     executor = load_executor(config)
     (pool,) = executor.kv_cache_specs
-    for index in range(executor.encoder_spec.num_stages):
-        stage = EncoderStage(0, index, cross_attn_blocks, features[0].T.numpy())
+    stages = [
+        EncoderStage(0, index, cross_attn_blocks, features[0].T.numpy())
+        for index in range(executor.encoder_spec.num_stages)
+    ]
+    for stage in stages:
         executor.forward(ForwardBatch({pool: KVCacheMetadata()}, encoder_stage=stage))
     rows, zeros = [0, 1, 2], [0, 0, 0]
     batch = ForwardBatch(
@@ -85,3 +90,13 @@ def test_whisper_logits_and_alignment_match_transformers(
     (output,) = executor.execute_model(batch, [(2, SamplingMetadata(return_alignment=True))])
     weights = torch.cat(expected.cross_attentions[decoder_layers // 2 :], 1)[0]
     np.testing.assert_allclose(torch.tensor(output.alignment).softmax(-1), weights, rtol=1e-3)
+
+    if config.executor == "cpu":  # Cross-attention and the alignment read an int8 cache too.
+        executor = load_executor(replace(config, kv_precision="int8"))
+        for stage in stages:
+            executor.forward(ForwardBatch({pool: KVCacheMetadata()}, encoder_stage=stage))
+        logits, exact = as_array(executor.forward(batch)), expected.logits[0].numpy()
+        assert np.linalg.norm(logits - exact) < 0.02 * np.linalg.norm(exact)
+        (rounded,) = executor.execute_model(batch, [(2, SamplingMetadata(return_alignment=True))])
+        error = rounded.alignment - output.alignment
+        assert 0 < np.linalg.norm(error) < 0.03 * np.linalg.norm(output.alignment)

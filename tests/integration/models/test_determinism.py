@@ -66,7 +66,7 @@ def has_state(executor):
     return getattr(executor, "has_recurrent_state", False)
 
 
-def assert_batch_invariant(folder, precision):
+def assert_batch_invariant(folder, precision, **settings):
     rng = random.Random(0)
     prefix = [rng.randrange(256) for _ in range(70)]
     requests = [
@@ -77,7 +77,7 @@ def assert_batch_invariant(folder, precision):
         make_request(prefix[:9], max_tokens=40, num_beams=8, n=2),
         make_request(prefix[:2], max_tokens=90, temperature=0.7, seed=1),
     ]
-    executor = load_executor(folder, precision, threads=1)
+    executor = load_executor(folder, precision, threads=1, **settings)
     digests, expected = {}, []
     for request in requests:
         alone = RecordingEngine(executor, 512)
@@ -85,7 +85,7 @@ def assert_batch_invariant(folder, precision):
         digests |= alone.digests
 
     # All together on more threads, and then again from the prefix cache.
-    executor = load_executor(folder, precision, threads=3)
+    executor = load_executor(folder, precision, threads=3, **settings)
     together = RecordingEngine(executor, 512)
     assert together.run(requests) == expected
     assert together.digests == digests and together.max_distinct_widths == 5
@@ -117,6 +117,11 @@ def test_every_kernel_is_batch_invariant(random_checkpoint, variant, precision, 
 @pytest.mark.parametrize("variant", [name for name in RANDOM if not RANDOM[name].is_thorough])
 def test_the_other_families_are_batch_invariant(random_checkpoint, variant):
     assert_batch_invariant(random_checkpoint(variant), "float32")
+
+
+@pytest.mark.parametrize("variant", ["gpt_oss", "deepseek_v3"])
+def test_an_int8_kv_cache_is_batch_invariant(random_checkpoint, variant):
+    assert_batch_invariant(random_checkpoint(variant), "int8", kv_precision="int8")
 
 
 @pytest.mark.parametrize("variant", RANDOM)

@@ -42,9 +42,13 @@ def load(monkeypatch):
     return load_with_flags
 
 
+@pytest.mark.parametrize("kv_precision", [None, "int8"])
 @pytest.mark.parametrize("variant", RANDOM)
-def test_the_plan_counts_every_byte_of_the_weights_and_pools(random_checkpoint, load, variant):
-    checkpoint, config = open_checkpoint(random_checkpoint(variant)), make_config(precision="int8")
+def test_the_plan_counts_every_byte_of_the_weights_and_pools(
+    random_checkpoint, load, variant, kv_precision
+):
+    checkpoint = open_checkpoint(random_checkpoint(variant))
+    config = make_config(precision="int8", kv_precision=kv_precision)
     plans = [
         estimate("builtin", checkpoint, [CPU], config, context=512, contexts=n) for n in (1, 9)
     ]

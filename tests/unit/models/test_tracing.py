@@ -27,7 +27,7 @@ def test_llama_8b_has_its_published_sizes(compute_sizes):
     assert llama.num_vocabulary_parameters == 2 * 128256 * 4096
     assert list_kv_shapes(llama) == ((8, 128),) * 32
     assert (llama.hidden_size, llama.max_activation_width) == (4096, 14336)
-    assert llama.encoder_positions == llama.cross_kv_values == 0
+    assert llama.encoder_positions == len(llama.cross_kv_caches) == 0
 
 
 def test_tied_embeddings_count_once(compute_sizes):
@@ -46,5 +46,6 @@ def test_whisper_counts_its_encoder_cross_attention_and_alignment_caches(compute
     decoder = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 500}
     whisper = compute_sizes("whisper", num_mel_bins=80, d_model=48, **encoder, **decoder)
     assert list_kv_shapes(whisper) == ((4, 12),) * 3  # two layers, and one for alignment heads
-    assert (whisper.encoder_positions, whisper.cross_kv_values) == (1500, 2 * 2 * 1500 * 48)
+    cross_widths = [spec.num_kv_heads * spec.head_size for spec in whisper.cross_kv_caches]
+    assert (whisper.encoder_positions, cross_widths) == (1500, [48, 48])
     assert (whisper.max_encoder_activation_width, whisper.max_activation_width) == (700, 500)

@@ -65,7 +65,7 @@ class MemoryEstimator(ABC):
     Attributes:
         context_extension_flags: Engine flags that allow a context longer than the model's own.
         uncounted_flags: Engine flags whose effect on memory is not estimated.
-        quantized_kv_flags: Engine flags that halve the KV cache, if the engine has any.
+        quantized_kv_flags: Engine flags that halve the KV cache, where `--kv-precision` cannot.
         small_precisions: The values of `--precision` that may shrink the weights, the best first.
     """
 
@@ -102,6 +102,10 @@ class MemoryEstimator(ABC):
     def offload_options(self) -> list[str]:
         """Return engine flags that offload the model to host memory, from most to least."""
         return []
+
+    def can_use_int8_kv(self) -> bool:
+        """Return whether adding `--kv-precision int8` would shrink the KV cache."""
+        return False
 
     def quantized_variants(self) -> list[tuple[str, Checkpoint]]:
         """Name each smaller quantization that the engine could load, with the model in it."""

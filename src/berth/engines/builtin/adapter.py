@@ -149,6 +149,8 @@ def _check_gpu(config: DeploymentConfig, device: Device) -> Unsupported | None:
         return Unsupported("--executor cpu is for a CPU", by_request=True)
     if config.precision in ("mixed", "int8", "int4") and not config.executor:
         return Unsupported(f"--precision {config.precision} is for a CPU", by_request=True)
+    if config.kv_precision == "int8" and not config.executor:
+        return Unsupported("the built-in engine's int8 KV cache is for a CPU", by_request=True)
     with contextlib.suppress(InputError):  # The estimator reports a bad --dtype.
         is_bfloat16 = (config.precision or read_dtype(config.engine_args)) == "bfloat16"
         if is_bfloat16 and (reason := unmet_capability_reason(device, "bfloat16", 80)):

@@ -64,6 +64,25 @@ def read_precision(
     return precision, warnings
 
 
+def read_kv_precision(
+    config: DeploymentConfig, precision: str | None, uses_torch: bool
+) -> str | None:
+    """Return the engine's `--kv-precision`. Raise InputError for one that the executor lacks."""
+    if not uses_torch:
+        return config.kv_precision
+    if config.kv_precision == "int8":
+        fix = "run the model on the CPU kernels with --device cpu --executor cpu"
+    elif config.kv_precision not in (None, precision):
+        fix = f"add --precision {config.kv_precision}"
+    else:
+        return None
+    raise InputError(
+        f"--kv-precision {config.kv_precision} does not work under PyTorch, which keeps the KV "
+        f"cache in the weights' floating-point type. Leave the option out, or {fix}.",
+        code="unsupported_option",
+    )
+
+
 def _list_given_flags(config: DeploymentConfig) -> Flags:
     """Leave out the flags that stand for inherited variables, which may be for another program."""
     flags = config.engine_args.items

@@ -15,7 +15,7 @@ from berth.engines import base
 from berth.engines.base import CachePool, CapacityRequest, DeviceBudget, MemoryUsage, ParallelConfig
 from berth.engines.base.memory import count_shortfall
 from berth.engines.builtin import pools, weights
-from berth.engines.builtin.flags import read_precision
+from berth.engines.builtin.flags import read_kv_precision, read_precision
 from berth.engines.builtin.install import TORCH, BuiltinFinder
 from berth.errors import InputError
 from berth.hardware.inventory import Device
@@ -24,6 +24,7 @@ from berth.protocol.engine_limits import (
     CPU_MAX_NUM_BATCHED_TOKENS,
     GPU_MAX_NUM_BATCHED_TOKENS,
     MAX_NUM_SEQS,
+    choose_kv_precision,
 )
 from berth.protocol.speech import DEFAULT_SPEECH_BEAM_WIDTH
 from berth.utils.units import GIB, MIB, pluralize, round_up
@@ -69,6 +70,9 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
             message = f"--executor torch needs PyTorch. {BuiltinFinder().install_advice('cpu')}."
             raise InputError(message, code="engine_not_installed")
         self._precision, self.warnings = read_precision(self.checkpoint, config, self._uses_torch)
+        self._kv_precision = None
+        if not self.shape.is_embedding:
+            self._kv_precision = read_kv_precision(config, self._precision, self._uses_torch)
         if config.kv_tokens and (config.context or 0) > config.kv_tokens:
             raise InputError(
                 f"--kv-tokens {config.kv_tokens} cannot hold one --context of {config.context}. "
@@ -88,6 +92,10 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
             )
         return [ParallelConfig()]
 
+    def can_use_int8_kv(self) -> bool:
+        is_possible = not self._uses_torch and not self.shape.is_embedding
+        return is_possible and self._kv_precision != "int8" and bool(self._sizes.kv_caches)
+
     def quantized_variants(self) -> list[tuple[str, Checkpoint]]:
         return [] if self._uses_torch else weights.list_smaller_ggufs(self.checkpoint)
 
@@ -96,7 +104,7 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
     ) -> base.MemoryEstimate:
         device = budgets[0].device
         precision = self._choose_precision(device)
-        value_bytes = 4 if precision == "float32" else 2  # Quantized models cache in float16.
+        value_bytes = _count_value_bytes(precision)
         weights_bytes = weights.count_weights_bytes(self.checkpoint, precision)
         overhead_bytes = self._count_overhead_bytes(value_bytes, MAX_NUM_SEQS)
         room_bytes = budgets[0].free_bytes - weights_bytes - overhead_bytes
@@ -105,11 +113,13 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
             "speech": self._size_speech_cache,
             "embedding": self._size_embedding_batch,
         }[self.shape.task]
-        cache = size_cache(request, device, room_bytes, value_bytes)
+        cache = size_cache(request, device, room_bytes, precision)
         overhead_bytes = self._count_overhead_bytes(value_bytes, cache.max_num_seqs)
         usages = (MemoryUsage(weights_bytes, overhead_bytes, cache.size_bytes),)
 
         flags = Flags().plus("--precision", precision) + cache.flags
+        if self._kv_precision:
+            flags = flags.plus("--kv-precision", self._kv_precision)
         if self._uses_torch:
             flags = flags.plus("--executor", "torch")
         elif self.config.speculation == "off":
@@ -127,11 +137,12 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         )
 
     def _size_text_cache(
-        self, request: CapacityRequest, device: Device, room_bytes: int, value_bytes: int
+        self, request: CapacityRequest, device: Device, room_bytes: int, precision: str
     ) -> _Cache:
         is_cpu = device.backend == "cpu"
         batch_tokens = CPU_MAX_NUM_BATCHED_TOKENS if is_cpu else GPU_MAX_NUM_BATCHED_TOKENS
-        layout = (value_bytes, self._head_padding, batch_tokens)
+        kv_precision = choose_kv_precision(precision, self._kv_precision)
+        layout = (kv_precision, self._head_padding, batch_tokens)
         sizer = pools.PoolSizer(self._sizes, self.config, request, *layout)
         sizes = sizer.choose_sizes(room_bytes, is_host=device.shared_memory)
         return _Cache(
@@ -146,13 +157,15 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         )
 
     def _size_embedding_batch(
-        self, request: CapacityRequest, device: Device, room_bytes: int, value_bytes: int
+        self, request: CapacityRequest, device: Device, room_bytes: int, precision: str
     ) -> _Cache:
         """An embedding model has no KV cache, so `kv_tokens` is the size of a batch."""
         sizes, context_tokens = self._sizes, round_up(request.context, BLOCK_SIZE)
-        token_bytes = 2 * (12 * sizes.hidden_size + sizes.max_activation_width) * value_bytes
+        token_bytes = 2 * (12 * sizes.hidden_size + sizes.max_activation_width)
+        token_bytes *= _count_value_bytes(precision)
         usual = _HOST_EMBEDDING_TOKENS if device.shared_memory else _GPU_EMBEDDING_TOKENS
         kv_tokens = round_up(self.config.kv_tokens or max(context_tokens, usual), BLOCK_SIZE)
+        unused = "--kv-precision does not apply, because an embedding model keeps no KV cache."
         return _Cache(
             size_bytes=kv_tokens * token_bytes,
             missing_bytes=max(0, context_tokens - kv_tokens) * token_bytes,
@@ -160,15 +173,20 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
             full_contexts=kv_tokens / context_tokens,
             max_num_seqs=MAX_NUM_SEQS,
             flags=Flags().plus("--kv-tokens", kv_tokens),
+            reasons=(unused,) if self.config.kv_precision else (),
         )
 
     def _size_speech_cache(
-        self, request: CapacityRequest, device: Device, room_bytes: int, value_bytes: int
+        self, request: CapacityRequest, device: Device, room_bytes: int, precision: str
     ) -> _Cache:
         """Each of the request's contexts is one audio window."""
         sizes, is_host = self._sizes, device.shared_memory
-        values = sum(pools.count_cache_values(c, self._head_padding) for c in sizes.kv_caches)
-        token_bytes, window_bytes = values * value_bytes, sizes.cross_kv_values * value_bytes
+        layout = (choose_kv_precision(precision, self._kv_precision), self._head_padding)
+        token_bytes, cross_bytes = (
+            sum(pools.count_token_bytes(spec, *layout) for spec in caches)
+            for caches in (sizes.kv_caches, sizes.cross_kv_caches)
+        )
+        window_bytes = round_up(sizes.encoder_positions, BLOCK_SIZE) * cross_bytes
         search_tokens = self._count_beam_search_tokens(round_up(request.context, BLOCK_SIZE))
         spare_bytes = int(room_bytes * (pools.HOST_SHARE if is_host else pools.GPU_SHARE))
         spare_windows = spare_bytes // (window_bytes + search_tokens * token_bytes)
@@ -253,3 +271,7 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         # Each token of the vocabulary is in the tokenizer, and has a logit for each sequence.
         vocabulary_bytes = self.shape.vocab_size * (_TOKENIZER_ENTRY_BYTES + 4 * num_seqs)
         return _CPU_PROCESS_BYTES + vocabulary_bytes + 4 * CPU_MAX_NUM_BATCHED_TOKENS * step_width
+
+
+def _count_value_bytes(precision: str) -> int:
+    return 4 if precision == "float32" else 2

@@ -50,10 +50,11 @@ class PoolSizes:
         return engine_limits.count_state_slots(self.num_running) + self.num_saved
 
 
-def count_cache_values(spec: AttentionSpec, head_padding: int) -> int:
+def count_token_bytes(spec: AttentionSpec, kv_precision: str, head_padding: int) -> int:
     """Return what one token adds to a layer's cache. A latent layer caches only its key."""
-    num_vectors = 1 if spec.latent_size else 2
-    return num_vectors * spec.num_kv_heads * round_up(spec.head_size, head_padding)
+    width, is_latent = round_up(spec.head_size, head_padding), bool(spec.latent_size)
+    head_bytes = engine_limits.count_cached_head_bytes(width, kv_precision, is_latent=is_latent)
+    return (1 if is_latent else 2) * spec.num_kv_heads * head_bytes
 
 
 def _count_state_values(spec: RecurrentSpec, head_padding: int) -> int:
@@ -69,7 +70,7 @@ class PoolSizer:
     model: ModelSizes
     config: DeploymentConfig
     request: CapacityRequest
-    value_bytes: int
+    kv_precision: str
     head_padding: int
     batch_tokens: int
 
@@ -81,7 +82,7 @@ class PoolSizer:
         self._token_bytes = dict.fromkeys(("full_attention", "latent", "sliding_window"), 0)
         for spec in self.model.kv_caches:
             kind = "latent" if spec.latent_size else "full_attention"
-            size_bytes = count_cache_values(spec, self.head_padding) * self.value_bytes
+            size_bytes = count_token_bytes(spec, self.kv_precision, self.head_padding)
             self._token_bytes["sliding_window" if spec.sliding_window else kind] += size_bytes
         self._window_bytes = self._token_bytes["sliding_window"]
         self._full_bytes = sum(self._token_bytes.values()) - self._window_bytes

@@ -23,6 +23,9 @@ _ROPE_FLAGS = ("--rope-scaling", "--rope-scale", "--rope-freq-scale")
 _BATCH, _MICRO_BATCH = ("-b", "--batch-size"), ("-ub", "--ubatch-size")
 _KV_TYPE_BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5}
 _KV_TYPE_BITS |= {"q4_0": 4.5, "iq4_nl": 4.5}
+_KV_TYPE_FLAGS = (("-ctk", "--cache-type-k"), ("-ctv", "--cache-type-v"))
+_KV_PRECISION_TYPES = {"float16": "f16", "int8": "q8_0"}
+_Q8_BLOCK_VALUES = 32
 _CELL_PADDING = 256
 _DEFAULT_SLOTS = 4
 _MAX_DEVICES = 16
@@ -42,7 +45,6 @@ class LlamaCppMemoryEstimator(base.MemoryEstimator):
         *("-ot", "--override-tensor", "-md", "--model-draft", "--spec-draft-model"),
         *("--lora", "--lora-scaled", "--rpc"),
     )
-    quantized_kv_flags = "-ctk q8_0 -ctv q8_0"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,15 +55,17 @@ class LlamaCppMemoryEstimator(base.MemoryEstimator):
             for spellings in (_BATCH, _MICRO_BATCH):
                 if not self.flags.find(*spellings):
                     self.flags = self.flags.plus(spellings[0], max(max_tokens, 512))
+        flash_attention = (self.flags.text("-fa", "--flash-attn") or "auto").lower()
+        self._uses_flash_attention = flash_attention not in ("off", "0", "false", "disabled")
+        if self.config.kv_precision:
+            self._add_kv_type_flags(self.config.kv_precision)
         flags, num_layers = self.flags, len(shape.layers)
         self._num_slots, self._is_unified = read_slots(flags)
         self._key_bits, self._value_bits = (
             _KV_TYPE_BITS[flags.choice(*spellings, choices=list(_KV_TYPE_BITS)) or "f16"]
-            for spellings in (("-ctk", "--cache-type-k"), ("-ctv", "--cache-type-v"))
+            for spellings in _KV_TYPE_FLAGS
         )
         self._step_tokens = min(flags.count(*_BATCH) or 2048, flags.count(*_MICRO_BATCH) or 512)
-        flash_attention = (flags.text("-fa", "--flash-attn") or "auto").lower()
-        self._uses_flash_attention = flash_attention not in ("off", "0", "false", "disabled")
         split_modes = ("none", "layer", "row", "tensor")
         self._split_mode = flags.choice("-sm", "--split-mode", choices=split_modes)
         self._is_kv_on_host = bool(flags.find("-nkvo", "--no-kv-offload"))
@@ -72,6 +76,35 @@ class LlamaCppMemoryEstimator(base.MemoryEstimator):
         self._projector_bytes = 0 if flags.find("--no-mmproj") else shape.projector_bytes
         self._num_gpu_layers = _read_gpu_layers(flags, num_layers + 1)  # The LM head counts too.
         self._tensor_split = _read_tensor_split(flags)
+
+    def _add_kv_type_flags(self, kv_precision: str) -> None:
+        if kv_precision == "int8" and (obstacle := self._find_int8_kv_obstacle()):
+            message = f"--kv-precision int8 does not work here, because {obstacle}."
+            raise InputError(message, code="unsupported_option")
+        kv_type = _KV_PRECISION_TYPES[kv_precision]
+        for spellings in _KV_TYPE_FLAGS:
+            if not (flag := self.flags.find(*spellings)):
+                self.flags = self.flags.plus(spellings[0], kv_type)
+            elif self.flags.text(*spellings) != kv_type:
+                message = f"The engine flag {flag.name} contradicts --kv-precision {kv_precision}."
+                raise InputError(f"{message} Give only one of them.", code="conflicting_options")
+
+    def _find_int8_kv_obstacle(self) -> str | None:
+        """Return why llama.cpp would refuse a q8_0 cache, and the fix."""
+        if not self._uses_flash_attention:
+            return "llama.cpp needs flash attention for it. Leave out the engine flag --flash-attn"
+        heads = (layer.attention for layer in self.shape.layers if layer.attention)
+        if any(x.key_size % _Q8_BLOCK_VALUES or x.value_size % _Q8_BLOCK_VALUES for x in heads):
+            return (
+                f"llama.cpp needs a head size that is a multiple of {_Q8_BLOCK_VALUES} for it. "
+                "Leave the option out, or choose --engine builtin"
+            )
+        return None
+
+    def can_use_int8_kv(self) -> bool:
+        has_own_types = any(self.config.engine_args.find(*names) for names in _KV_TYPE_FLAGS)
+        is_chosen = has_own_types or self.config.kv_precision == "int8"
+        return not (is_chosen or self.shape.is_embedding or self._find_int8_kv_obstacle())
 
     def parallel_configs(self) -> list[ParallelConfig]:
         if (self.config.tensor_parallel or 1) > 1:

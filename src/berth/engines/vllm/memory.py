@@ -65,6 +65,14 @@ class VllmMemoryEstimator(base.MemoryEstimator):
             self.config = replace(self.config, precision=None)
         config, shape = self.config, self.shape
         self._reject_builtin_options("vLLM", precisions=("float32", "bfloat16", "float16"))
+        if config.kv_precision:
+            raise InputError(
+                f"--kv-precision {config.kv_precision} is for the built-in engine and llama.cpp, "
+                "and this model would run on vLLM. Leave the option out, or choose --engine "
+                "builtin. vLLM's KV cache has the type of --precision, or 8 bits with "
+                f"--engine-args '{self.quantized_kv_flags}'.",
+                code="unsupported_option",
+            )
         self._version = self.install.version or versions.LATEST
         self._settings = settings = VllmSettings(self.flags, shape)
         num_params = 0 if settings.language_model_only else shape.encoder_params

@@ -38,6 +38,7 @@ def _parse_arguments() -> dict[str, Any]:
     add, add_size = parser.add_argument, partial(parser.add_argument, type=int, required=True)
     add("folder", type=Path, help="The checkpoint's folder, or its first GGUF file.")
     add("--precision", required=True, help="The weights' type, such as stored, int8 or float32.")
+    add("--kv-precision", choices=["float16", "int8"], help="The CPU kernels' KV cache type.")
     add("--executor", choices=["cpu", "torch"], default="cpu", help="What runs the model.")
     add("--device", default="cpu", help="The device's type in PyTorch, such as cuda.")
     add_job = parser.add_mutually_exclusive_group(required=True).add_argument

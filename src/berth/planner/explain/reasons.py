@@ -66,6 +66,8 @@ def _explain_context(placement: ModelPlacement, is_only_model: bool) -> Message:
     if not is_only_model:
         limit += " beside the other models"
     text = f"{lead}, the longest that {limit}. The model supports {model.shape.context:,}."
+    if model.estimator.can_use_int8_kv() and not model.config.kv_tokens:
+        text += " With --kv-precision int8, the KV cache takes less memory for each token."
     return Message("context_shortened", text)
 
 

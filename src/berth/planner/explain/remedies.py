@@ -81,6 +81,9 @@ class RemedySearch:
         for precision in () if model.has_gpus else model.estimator.small_precisions:
             text = f"Use --precision {precision}, which is less accurate"
             yield from self._suggest("lower_precision", text, self._plan(precision=precision))
+        if model.estimator.can_use_int8_kv():
+            text = "Use --kv-precision int8 for an 8-bit KV cache"
+            yield from self._suggest("quantized_kv_cache", text, self._plan(kv_precision="int8"))
         if flags := model.estimator.quantized_kv_flags:
             text = f"Use --engine-args '{flags}' for an 8-bit KV cache"
             yield from self._suggest("quantized_kv_cache", text, self._plan_with_flags(flags))

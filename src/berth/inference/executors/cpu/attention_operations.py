@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from berth.inference.config import EngineConfig
 from berth.inference.executor_interface import KVCacheSpec
-from berth.inference.executors.cpu import packing
+from berth.inference.executors.cpu.kv_cache import allocate_kv_cache
 from berth.inference.executors.cpu.recorder import Buffer, Recorder
 from berth.models.layers import AttentionSpec
-from berth.protocol.engine_limits import MAX_EMBEDDING_SEQS, count_blocks
+from berth.protocol.engine_limits import MAX_EMBEDDING_SEQS, choose_kv_precision, count_blocks
 
 
 class AttentionOperations(Recorder):
@@ -25,11 +25,12 @@ class AttentionOperations(Recorder):
     def write_kv(self, spec: AttentionSpec, key: Buffer, value: Buffer | None) -> None:
         """Allocate the layer's KV cache, and record the write to it."""
         config, inputs, size = self._config, self._current_inputs, spec.head_size
-        allocate = partial(packing.allocate_kv_cache, spec.num_kv_heads, size)
+        allocate = partial(allocate_kv_cache, spec.num_kv_heads, size)
+        dtype = choose_kv_precision(config.precision, config.kv_precision)
         if spec.kind == "cross":
             assert self.encoder
             num_blocks = config.max_encoder_outputs * count_blocks(self.encoder.num_positions)
-            cache, slots = allocate(num_blocks, config.precision), self.encoder.slot_mapping
+            cache, slots = allocate(num_blocks, dtype), self.encoder.slot_mapping
         elif spec.kind == "bidirectional":
             if self._scratch_cache is None:
                 num_blocks = count_blocks(inputs.max_num_tokens) + MAX_EMBEDDING_SEQS
@@ -38,7 +39,9 @@ class AttentionOperations(Recorder):
         else:
             pool = KVCacheSpec(spec.sliding_window)
             num_blocks, is_latent = config.count_pool_blocks(pool), spec.latent_size is not None
-            cache = allocate(num_blocks, config.precision, is_latent=is_latent)
+            if spec not in self.kv_caches:  # Several programs may write to one layer's cache.
+                self.kv_caches[spec] = allocate(num_blocks, dtype, is_latent=is_latent)
+            cache = self.kv_caches[spec]
             slots, copies = inputs.kv[pool].slot_mapping.values, inputs.kv[pool].blocks_to_copy
             self._current_program.copy_blocks(copies.counter, cache, size, copies.values)
         values = (value or key).array  # a latent cache stores its keys in the layout of values

@@ -15,6 +15,7 @@ from berth.inference.executor_interface import (
 )
 from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.graph_builder import CpuGraphBuilder
+from berth.inference.executors.cpu.kv_cache import read_keys, read_values
 from berth.inference.executors.cpu.recorder import Encoder
 from berth.inference.executors.cpu.sampler import sample_tokens
 from berth.inference.executors.loader import Floats
@@ -100,12 +101,8 @@ def _compute_alignment_scores(graph: CpuGraphBuilder, batch: ForwardBatch, row: 
     for spec, cross_cache in graph.kv_caches.items():
         for head in spec.alignment_heads:
             assert spec.query_cache
-            # A block holds its keys as [dimension][token], and its values as [token][dimension].
-            queries = graph.kv_caches[spec.query_cache][head - spec.alignment_heads[0], blocks, 1]
-            queries = queries.reshape(len(blocks) * BLOCK_SIZE, -1)[:seq_len, : spec.head_size]
-            keys = cross_cache[head, cross_attn_blocks, 0].reshape(
-                num_cross_attn_blocks, -1, BLOCK_SIZE
-            )
-            keys = np.hstack(list(keys))[: spec.head_size, :num_positions]
-            scores.append(queries.astype(np.float32) @ keys.astype(np.float32) * spec.scale)
+            query_cache = graph.kv_caches[spec.query_cache][head - spec.alignment_heads[0]]
+            queries = read_values(query_cache[blocks], spec.head_size)[:seq_len]
+            keys = read_keys(cross_cache[head, cross_attn_blocks], spec.head_size)[:num_positions]
+            scores.append(queries @ keys.T * spec.scale)
     return np.stack(scores)

@@ -1,4 +1,4 @@
-"""Weights and KV caches in the layouts that the kernels read. Headers in csrc/ describe them."""
+"""Weights in the layouts that the kernels read. Headers in csrc/ describe them."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -12,7 +12,6 @@ from berth.checkpoints.schemes import GGML_SCHEMES, WeightScheme
 from berth.checkpoints.tensors import ALL_ROWS, DenseTensor, Tensor
 from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.column_scales import make_uniform_scales
-from berth.inference.executors.cpu.memory import allocate_lazily
 from berth.models.layers import Activation
 
 # `NumberType` in csrc/weights.h.
@@ -178,20 +177,6 @@ def sample_layouts() -> bytes:
 def pack_bias(*biases: NDArray[np.float32]) -> NDArray[np.float32]:
     """Pad the bias of each of a layer's matrices to whole panels, and join them."""
     return np.concatenate([np.pad(bias, (0, -len(bias) % _kernels.PANEL_WIDTH)) for bias in biases])
-
-
-def allocate_kv_cache(
-    num_kv_heads: int, head_size: int, num_blocks: int, precision: str, *, is_latent: bool = False
-) -> NDArray[Any]:
-    """Allocate one layer's keys and values. They are float16 when the weights are quantized."""
-    padded_head_size = head_size + -head_size % _kernels.HEAD_ALIGN
-    shape = (
-        num_kv_heads,
-        num_blocks,
-        1 if is_latent else 2,
-        _kernels.BLOCK_SIZE * padded_head_size,
-    )
-    return allocate_lazily(shape, np.float32 if precision == "float32" else np.float16)
 
 
 def _pad(array: NDArray[Any], num_rows: int, width: int) -> NDArray[Any]:

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.inference.executors.cpu import _kernels, packing
+from berth.inference.executors.cpu import _kernels
+from berth.inference.executors.cpu.kv_cache import allocate_kv_cache
 from berth.protocol.engine_limits import BLOCK_SIZE
 from tests.support import numpy_kernels
 from tests.support.kernels import (
@@ -53,21 +54,21 @@ def test_linear_matches_the_reference_for_whispers_odd_vocabulary(isa, precision
 @fewer_examples
 @given(
     thread_counts,
-    precisions,
+    st.sampled_from(["float32", "float16", "int8"]),
     st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 256)),
     st.lists(st.integers(0, NUM_BLOCKS * BLOCK_SIZE - 1), min_size=1, max_size=6),
     st.integers(0, 100),
 )
-def test_paged_attention_matches_the_reference(isa, threads, precision, sizes, positions, window):
+def test_paged_attention_matches_the_reference(isa, threads, dtype, sizes, positions, window):
     _kernels.set_threads(threads)
     num_kv_heads, queries_per_kv, head_size = sizes
-    cache = RandomKVCache(isa, precision, num_kv_heads, head_size)
+    cache = RandomKVCache(isa, dtype, num_kv_heads, head_size)
     table = tuple(reversed(range(NUM_BLOCKS)))
     rows = [(i // 2, table[: p // BLOCK_SIZE + 1], p) for i, p in enumerate(positions)]
     queries = random_normal(len(rows), num_kv_heads * queries_per_kv, head_size)
     for query, row, actual in zip(queries, rows, cache.attend(queries, rows, window), strict=True):
         expected = cache.attend_with_reference(query, *row[1:], window)
-        np.testing.assert_allclose(actual, expected, atol=3e-5)
+        np.testing.assert_allclose(actual, expected, atol=0.1 if dtype == "int8" else 3e-5)
 
 
 @fewer_examples
@@ -97,7 +98,7 @@ indices = st.integers(-2, 5) | st.sampled_from([-(2**31), 2**31 - 1, 2**27, 47, 
 @given(st.lists(indices, min_size=8, max_size=8), st.sampled_from(range(6)))
 def test_no_index_leads_outside_an_array(isa, numbers, operation):
     pairs = [int32(numbers[start : start + 2]) for start in (1, 3, 5, 6)]
-    cache = np.ones_like(packing.allocate_kv_cache(1, 16, 3, "int8"))
+    cache = np.ones_like(allocate_kv_cache(1, 16, 3, "float16"))
     out, x = np.zeros((2, 16), np.float32), np.ones((2, 16), np.float32)
     name, *arguments = [
         ("paged_attention", out, x, cache, 16, *pairs, abs(numbers[0]) % 20, 1.0),

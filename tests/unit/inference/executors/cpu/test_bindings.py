@@ -5,6 +5,7 @@ import pytest
 
 from berth.checkpoints.schemes import GGML_SCHEMES
 from berth.inference.executors.cpu import _kernels, packing
+from berth.inference.executors.cpu.kv_cache import allocate_kv_cache
 from tests.support.kernels import ACTIVATIONS, int32, pack, run_kernel
 
 
@@ -14,7 +15,7 @@ def rows(width, dtype=np.float32):
 
 MATRIX = pack(np.ones((40, 70), np.float32), "int8")
 BYTES, Q8_0 = packing.StoredMethod(GGML_SCHEMES["Q8_0"]).as_matrix(MATRIX[0])
-CACHE = packing.allocate_kv_cache(2, 8, 3, "int8")
+CACHE = allocate_kv_cache(2, 8, 3, "float16")
 
 
 def attention_call(position=0, start=0, blocks=(0,), width=16, head_size=8):
