@@ -29,7 +29,6 @@ def instruction_sets() -> list[str]:
     """List the instruction sets that this CPU supports and that pass their check, fastest first."""
 
 def set_threads(threads: int, /) -> None: ...
-<<<<<<< HEAD
 def bind_thread(thread: int, cpu_mask: bytes, /) -> None:
     """Confine a worker, from 1 up, to the CPUs in a little-endian bit mask. Only Linux can."""
 
@@ -40,10 +39,7 @@ def profile_threads(enable: bool, /) -> tuple[int, int, float, float]:
     the seconds that all threads together spent in their tasks.
     """
 
-def pack(packed: _Packed, weights: _F32, /) -> None: ...
-=======
 def pack(packed: Matrix, weights: _F32, /) -> None: ...
->>>>>>> 4793885 (Multiply int8 and int4 weights with 8-bit inputs, after a Hadamard rotation)
 def pack_stored(
     packed: tuple[_Packed, Scheme], num_inputs: int, terms: list[NDArray[np.uint8] | None], /
 ) -> None:
