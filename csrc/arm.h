@@ -1,12 +1,24 @@
-/* The primitives of generic/all_kernels.h for 64-bit Arm, except `dot_quads`. */
+/* The primitives of generic/all_kernels.h for 64-bit Arm, except the product of bytes. */
 #include <arm_neon.h>
+
+#include "arm_features.h"
 
 #define LANES 4
 #include "generic/prelude.h"
 
+/* A file that needs optional features names them for each compiler, and ends with END_TARGET. The
+ * GNU assembler accepts them only from Armv8.2 on. */
+#if defined(CLANG_FEATURES) && defined(__clang__)
+BEGIN_TARGET(CLANG_FEATURES)
+#elif defined(GCC_FEATURES) && defined(__ARM_FEATURE_DOTPROD)
+BEGIN_TARGET(GCC_FEATURES)
+#elif defined(GCC_FEATURES)
+BEGIN_TARGET("arch=armv8.2-a" GCC_FEATURES)
+#endif
+
 #define LINEAR_ROWS 6
 #define LINEAR_VECTORS 2
-#define BYTE_ROWS 6
+#define BYTE_ROWS 4
 #define SIGNED_CODE_BIAS 0
 #define ATTENTION_ROWS 6
 #define ATTENTION_VECTORS 4
@@ -29,6 +41,9 @@ INLINE Ints load_bytes(const int8_t *source) {
     memcpy(&bytes, source, sizeof bytes);
     return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes))));
 }
+
+#define HAS_BYTE_SHIFTS
+INLINE Bits high_nibbles(Bits bytes) { return (Bits)vshrq_n_u8((uint8x16_t)bytes, 4); }
 
 INLINE Ints look_up_bytes(Ints table, Ints indices) {
     return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);

@@ -1,22 +1,12 @@
-/* NEON with the int8 dot product: Apple silicon, Graviton 2, the Raspberry Pi 5 and later. */
-#include "kernels.h"
-#if HAS_NEON_DOTPROD
+/* NEON with the int8 dot product: Apple's M1, Graviton 2, the Raspberry Pi 5 and later. */
+#if defined(__aarch64__)
+#define GCC_FEATURES "+dotprod"
+#define CLANG_FEATURES "dotprod"
 #include "arm.h"
-
-#ifdef __ARM_FEATURE_DOTPROD /* the compiler targets only such CPUs, as it does on macOS */
-static bool is_supported(void) { return true; }
-#else
-#include <sys/auxv.h>
-static bool is_supported(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
-#pragma GCC target("arch=armv8.2-a+dotprod")
-#endif
-
-INLINE Ints dot_quads(Ints sums, Ints codes, Ints inputs, CodeRange range) {
-    (void)range;
-    return vdotq_s32(sums, (int8x16_t)codes, (int8x16_t)inputs);
-}
+#include "arm_dotprod.h"
 
 #include "generic/all_kernels.h"
+END_TARGET
 
-const Kernels neon_dotprod_kernels = KERNEL_TABLE("neon-dotprod", is_supported);
+const Kernels neon_dotprod_kernels = KERNEL_TABLE("neon-dotprod", has_dotprod);
 #endif

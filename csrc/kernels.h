@@ -295,15 +295,8 @@ typedef struct {
 #define HAS_AVX_VNNI 0
 #endif
 
-#if defined(__aarch64__) && \
-    (defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && !defined(__clang__)))
-#define HAS_NEON_DOTPROD 1
-#else
-#define HAS_NEON_DOTPROD 0
-#endif
-
 extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, neon_kernels,
-    neon_dotprod_kernels;
+    neon_dotprod_kernels, neon_i8mm_kernels;
 /* The instruction sets that were compiled, fastest first, and then NULL. self_check.c defines
  * this list. */
 extern const Kernels *const instruction_sets[];

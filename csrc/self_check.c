@@ -14,9 +14,8 @@ const Kernels *const instruction_sets[] = {
 #endif
     &avx2_kernels,
 #elif defined(__aarch64__)
-#if HAS_NEON_DOTPROD
+    &neon_i8mm_kernels,
     &neon_dotprod_kernels,
-#endif
     &neon_kernels,
 #endif
     &portable_kernels, NULL,

@@ -25,6 +25,25 @@ INLINE Ints finish_sums(Sums sums) { return sums; }
 #define finish_quads(sums, range) (sums)
 #endif
 
+#ifndef HAS_BYTE_SHIFTS /* otherwise this needs no mask */
+INLINE Bits high_nibbles(Bits bytes) { return bytes >> 4 & 0x0F0F0F0F; }
+#endif
+
+#ifndef HAS_DOT_BY_LANE /* otherwise the instruction set needs no broadcast */
+/* Multiplies each lane's codes by quad `q` of `values`. */
+INLINE Ints dot_quad_at(Ints sums, Ints codes, const int8_t *values, const int q, CodeRange range) {
+    int32_t quad;
+    memcpy(&quad, values + 4 * q, sizeof quad);
+    return dot_quads(sums, codes, quad + (Ints){0}, range);
+}
+#endif
+
+/* An instruction set with a matrix instruction defines this to reorder each two quads of a slab,
+ * and then multiplies slabs itself, in `multiply_in_blocks`. */
+#ifndef HAS_BLOCK_PRODUCT
+#define arrange_quads(quads) (void)0
+#endif
+
 INLINE Floats sums_to_floats(Sums sums) {
     return __builtin_convertvector(finish_sums(sums), Floats);
 }

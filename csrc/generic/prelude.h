@@ -23,7 +23,11 @@ typedef enum { SHORT_SUMS, BELOW_64, SIGNED_CODES } CodeRange;
 #define UNROLL
 #else
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__ /* given a count, Clang unrolls a loop before inlining makes its bound constant */
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #endif
 #define NOINLINE static __attribute__((noinline))
 

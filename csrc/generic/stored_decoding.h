@@ -100,7 +100,8 @@ INLINE Bits move_to_high_nibble(Bits bits, const int from) {
 INLINE Ints decode_quad(const char *planes, const int q, const int v, const NumberType type,
                         const bool has_levels, Ints levels) {
     if (type == I8) return (Ints)(load_plane(planes, q, v) ^ SIGNED_CODE_BIAS * 0x01010101u);
-    Bits codes = load_plane(planes, q / 2, v) >> q % 2 * 4 & 0x0F0F0F0F;
+    Bits pairs = load_plane(planes, q / 2, v);
+    Bits codes = q % 2 ? high_nibbles(pairs) : pairs & 0x0F0F0F0F;
     if (type == U5) codes |= move_to_high_nibble(load_plane(planes, 4, v), q) & 0x10101010;
     if (type == U6)
         codes |= move_to_high_nibble(load_plane(planes, 4 + q / 4, v), q % 4 * 2) & 0x30303030;
@@ -194,6 +195,7 @@ INLINE void decode_slab_as(SlabDecoder *decoder, int num_chunks, const NumberTyp
             Ints decoded[CHUNK / 4];
             UNROLL for (int q = 0; q < CHUNK / 4; q++)
                 decoded[q] = decode_quad(planes, q, v, type, has_levels, reader.levels);
+            UNROLL for (int q = 0; q < CHUNK / 4; q += 2) arrange_quads(decoded + q);
             UNROLL for (int q = 0; q < CHUNK / 4; q++) quads[q][v] = decoded[q];
         }
     }

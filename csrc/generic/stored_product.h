@@ -23,18 +23,16 @@ INLINE void begin_span(SpanSums sums, const ByteInputs *inputs, ptrdiff_t span, 
 INLINE void add_quad(SpanSums sums, const Ints *codes, const int8_t *values, const int q,
                      const int num_rows, const CodeRange range) {
     const int num_vectors = TILE_VECTORS(num_rows);
-    UNROLL for (int r = 0; r < num_rows; r++) {
-        int32_t quad;
-        memcpy(&quad, values + r * sizeof(ByteInputs) + 4 * q, sizeof quad);
+    UNROLL for (int r = 0; r < num_rows; r++)
         UNROLL for (int v = 0; v < num_vectors; v++)
-            sums[r][v] = dot_quads(sums[r][v], codes[v], quad + (Ints){0}, range);
-    }
+            sums[r][v] =
+                dot_quad_at(sums[r][v], codes[v], values + r * sizeof(ByteInputs), q, range);
 }
 
 /* Every tile adds a span to a total with these operations, so all tiles give the same bits. */
-INLINE Floats add_span(Floats total, Ints sum, Floats scale, Floats offset, Floats input_scale,
+INLINE Floats add_span(Floats total, Floats sum, Floats scale, Floats offset, Floats input_scale,
                        Floats input_sum, bool has_offsets) {
-    total = multiply_add(__builtin_convertvector(sum, Floats), scale * input_scale, total);
+    total = multiply_add(sum, scale * input_scale, total);
     return has_offsets ? multiply_add(offset, input_sum, total) : total;
 }
 
@@ -45,10 +43,12 @@ INLINE void finish_span(TileTotals totals, SpanSums sums, const ColumnScales *sc
     const int num_vectors = TILE_VECTORS(num_rows);
     UNROLL for (int r = 0; r < num_rows; r++) {
         InputSpan input = inputs[r].spans[span];
-        UNROLL for (int v = 0; v < num_vectors; v++)
-            totals[r][v] = add_span(totals[r][v], finish_quads(sums[r][v], range),
-                                    scales->scales[first + v], scales->offsets[first + v],
-                                    splat(input.scale), splat(input.sum), has_offsets);
+        UNROLL for (int v = 0; v < num_vectors; v++) {
+            Floats sum = __builtin_convertvector(finish_quads(sums[r][v], range), Floats);
+            totals[r][v] =
+                add_span(totals[r][v], sum, scales->scales[first + v], scales->offsets[first + v],
+                         splat(input.scale), splat(input.sum), has_offsets);
+        }
     }
 }
 
@@ -119,6 +119,11 @@ NOINLINE void chunk_tile_with_offsets(const ByteTile *tile) { run_byte_tile(tile
 NOINLINE void half_tile(const ByteTile *tile) { run_byte_tile(tile, CHUNK / 2, false); }
 NOINLINE void half_tile_with_offsets(const ByteTile *tile) { run_byte_tile(tile, CHUNK / 2, true); }
 
+#ifdef HAS_BLOCK_PRODUCT
+static void multiply_in_blocks(const PackedMatrix *matrix, int panel, const ByteInputs *inputs,
+                               int height, float *accumulators);
+#endif
+
 static void multiply_integer_codes(const Product *product, int panel, int band,
                                    float *accumulators) {
     static void (*const tiles[2][2])(const ByteTile *) = {{chunk_tile, chunk_tile_with_offsets},
@@ -132,6 +137,9 @@ static void multiply_integer_codes(const Product *product, int panel, int band,
     const ByteInputs *inputs = (const ByteInputs *)product->inputs +
                                (size_t)band * BAND_ROWS * ceil_div(num_chunks, SLAB_CHUNKS);
     if (multiply_directly(matrix, panel, inputs, height, accumulators)) return;
+#ifdef HAS_BLOCK_PRODUCT
+    return multiply_in_blocks(matrix, panel, inputs, height, accumulators);
+#endif
 
     SlabDecoder decoder;
     begin_panel(&decoder, matrix, panel, num_row_tiles * (PANEL_VECTORS / TILE_VECTORS(tile_rows)));
