@@ -261,4 +261,4 @@ def test_int8_is_close_to_float32_and_int4_is_no_worse_than_q4_0(larger_smollm, 
     quantized.append(compute_logprobs("float32"))
     int8, int4, q4_0 = (float((exact.exp() * (exact - each)).sum(-1).mean()) for each in quantized)
     print(f"KL divergence: int8 {int8:.5f}, int4 {int4:.4f}, Q4_0 {q4_0:.4f}")
-    assert int8 <= 0.004 and int4 <= q4_0
+    assert int8 <= 0.004 and int4 <= min(0.11, q4_0)

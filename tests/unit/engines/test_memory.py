@@ -16,6 +16,7 @@ from tests.support.adapters import CPU, estimate, gpu, make_config
 from tests.support.shapes import LLAMA_8B
 
 LLAMA_PARAMS, LLAMA_NORMS = 8_030_261_248, 65 * 4096
+LLAMA_INPUTS = 32 * (3 * 4096 + 14336) + 2 * 4096  # of all its layers, the embedding and the head
 LLAMA_KV_VALUES = 32 * 2 * 8 * 128  # For each token: layers, key and value, KV heads, head size.
 
 
@@ -28,9 +29,9 @@ def test_builtin_sizes_follow_the_precision(llama, device, precision, param_byte
     (usage,) = result.device_memory
     assert result.kv_tokens % BLOCK_SIZE == 0 and 0 <= result.kv_tokens - 1000 < BLOCK_SIZE
     norm_bytes = 4 if device is CPU else param_bytes
-    assert (
-        usage.weights_bytes == (LLAMA_PARAMS - LLAMA_NORMS) * param_bytes + LLAMA_NORMS * norm_bytes
-    )
+    scale_bytes = 4 * LLAMA_INPUTS if precision == "int8" else 0
+    matrix_bytes = (LLAMA_PARAMS - LLAMA_NORMS) * param_bytes + scale_bytes
+    assert usage.weights_bytes == matrix_bytes + LLAMA_NORMS * norm_bytes
     assert usage.kv_bytes == result.kv_tokens * LLAMA_KV_VALUES * value_bytes
     assert result.max_num_seqs == MAX_NUM_SEQS
 

@@ -26,8 +26,9 @@ def test_model_gets_its_full_context_if_it_fits(on_cpu):
     (replica,) = on_cpu(describe_cpu(128, 6))
     assert (flag_value(replica, "--precision"), replica.threads, replica.cpus) == ("int8", 6, ())
     assert replica.context == replica.kv_tokens == 131072
-    norms = 65 * 4096
-    assert replica.memory.weights_bytes == (8_030_261_248 - norms) * 33 // 32 + 4 * norms
+    norms, column_scales = 65 * 4096, 32 * (3 * 4096 + 14336) + 2 * 4096
+    matrix_bytes = (8_030_261_248 - norms) * 33 // 32 + 4 * column_scales
+    assert replica.memory.weights_bytes == matrix_bytes + 4 * norms
 
 
 def test_context_is_shortened_if_memory_is_short(on_cpu):
@@ -115,7 +116,8 @@ def test_whisper_shares_a_gpu_or_moves_to_the_cpu_if_allowed(plan, refusal):
         "vllm",
         8192,
     )
-    assert replica.memory.weights_bytes == pytest.approx(1.54e9 * 33 / 32, rel=0.01)
+    scale_bytes = 4 * 32 * (9 * 1280 + 2 * 5120)
+    assert replica.memory.weights_bytes == pytest.approx(1.54e9 * 33 / 32 + scale_bytes, rel=0.01)
     assert (
         1 < int(flag_value(replica, "--windows")) < 16 and replica.memory.total_bytes < 14.4 * GIB
     )

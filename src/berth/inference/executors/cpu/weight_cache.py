@@ -25,7 +25,7 @@ from berth.utils.units import format_size
 
 logger = logging.getLogger(__name__)
 
-_FORMAT = 5  # raise this whenever a label or a tensor's transform changes
+_FORMAT = 6  # raise this whenever a label or a tensor's transform changes
 _WRITE_BYTES = 16 * 2**20  # large writes let the page cache use large pages
 
 

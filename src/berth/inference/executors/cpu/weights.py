@@ -2,18 +2,24 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from berth.inference.executors.cpu import _kernels, packing
+from berth.inference.executors.cpu.column_scales import choose_column_scales
 from berth.inference.executors.cpu.weight_cache import load_packed_arrays
-from berth.inference.executors.loader import WeightLoader
+from berth.inference.executors.loader import Floats, WeightLoader
 from berth.models.layers import LinearSpec
+from berth.utils.units import round_up
 
 _ROWS_PER_PIECE = 16 * _kernels.PANEL_WIDTH  # bounds the unpacked copy that is made while packing
+# Column scales are chosen from evenly spaced runs of each part's rows, in some of its experts.
+_SAMPLED_RUNS, _ROWS_PER_RUN, _SAMPLED_EXPERTS = 64, 16, 16
 
 
 class PackedRows(NamedTuple):
@@ -24,6 +30,49 @@ class PackedRows(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ScalesRequest:
+    """The column scales of a layer's int8 or int4 matrices, which all of its experts share."""
+
+    loader: WeightLoader
+    spec: LinearSpec
+    padded_width: int
+
+    @property
+    def size_bytes(self) -> int:
+        return 4 * self.padded_width
+
+    @property
+    def label(self) -> str:
+        return f"{self.spec.name} {self.spec.fused} column scales {self.padded_width}"
+
+    @cached_property
+    def scales(self) -> Floats:
+        # In SmolLM2, scales from the weights made the error of the LM head several times larger.
+        parts = () if self.spec.is_vocabulary else self._sample_parts()
+        return choose_column_scales(parts, self.padded_width)
+
+    def pack(self) -> Iterator[NDArray[Any]]:
+        yield self.scales
+
+    def _sample_parts(self) -> list[Floats]:
+        sizes = self.spec.parts.values()
+        experts = _spread(range(self.spec.num_experts), _SAMPLED_EXPERTS)
+        samples: list[list[NDArray[Any]]] = [[] for _ in sizes]
+        for expert in experts:
+            weight = self.loader.open_weight(self.spec, expert)
+            for runs, size, end in zip(samples, sizes, accumulate(sizes), strict=True):
+                starts = range(end - size, end, _ROWS_PER_RUN)
+                for start in _spread(starts, _SAMPLED_RUNS // len(experts)):
+                    runs.append(weight.values(slice(start, min(start + _ROWS_PER_RUN, end))))
+        return [np.concatenate(runs, dtype=np.float32) for runs in samples]
+
+
+def _spread(items: range, limit: int) -> range:
+    """Choose at most `limit` evenly spaced items."""
+    return items[:: -(-len(items) // limit)]
+
+
+@dataclass(frozen=True)
 class PackRequest:
     """Rows of a layer's weight to pack. With experts, each expert's rows follow the last one's."""
 
@@ -31,6 +80,7 @@ class PackRequest:
     spec: LinearSpec
     rows: range
     method: packing.LinearMethod
+    column_scales: ScalesRequest | None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,14 +96,20 @@ class PackRequest:
         return f"{self.spec.name} {self.spec.fused} {self.rows} {self.method} {self.shape}"
 
     def pack(self) -> Iterator[NDArray[Any]]:
+        method = self.bind_scales(self.column_scales.scales if self.column_scales else None)
         for expert in range(self.spec.num_experts):
             weight = self.loader.open_weight(self.spec, expert)
             for start in self.rows[::_ROWS_PER_PIECE]:
                 rows = slice(start, min(start + _ROWS_PER_PIECE, self.rows.stop))
                 try:
-                    yield self.method.pack(weight, rows)
+                    yield method.pack(weight, rows)
                 except FloatingPointError as error:
                     raise self.loader.non_finite_error(self.spec.name) from error
+
+    def bind_scales(self, scales: Floats | None) -> packing.LinearMethod:
+        if isinstance(self.method, packing.IntegerMethod):
+            return replace(self.method, column_scales=scales)
+        return self.method
 
 
 def load_packed_weights(
@@ -66,12 +122,17 @@ def load_packed_weights(
     """
     layers = {spec: _plan_matrices(loader, loader.resolve_tie(spec), precision) for spec in specs}
     requests = [request for layer in layers.values() for request in layer]
-    arrays = load_packed_arrays(loader.checkpoint, requests, precision)
-    packed = {
-        r: PackedRows(slice(r.rows.start, r.rows.stop), r.method.as_matrix(array.reshape(r.shape)))
-        for r, array in zip(requests, arrays, strict=True)
-    }
-    return {spec: [packed[request] for request in layer] for spec, layer in layers.items()}
+    wanted = [each for r in requests for each in (r.column_scales, r) if each]
+    arrays = dict(
+        zip(wanted, load_packed_arrays(loader.checkpoint, wanted, precision), strict=True)
+    )
+
+    def view(request: PackRequest) -> PackedRows:
+        scales = arrays[request.column_scales].view(np.float32) if request.column_scales else None
+        matrix = request.bind_scales(scales).as_matrix(arrays[request].reshape(request.shape))
+        return PackedRows(slice(request.rows.start, request.rows.stop), matrix)
+
+    return {spec: list(map(view, layer)) for spec, layer in layers.items()}
 
 
 def _plan_matrices(loader: WeightLoader, spec: LinearSpec, precision: str) -> list[PackRequest]:
@@ -81,9 +142,15 @@ def _plan_matrices(loader: WeightLoader, spec: LinearSpec, precision: str) -> li
         runs.append((method, sum(spec.parts[module] for module in modules)))
     if spec.activation.is_gated and len(runs) == 1:
         runs = [(runs[0][0], spec.output_width)] * 2
+    # A layer's converted matrices all have one format, so they share their inputs and scales.
+    converted = next((m for m, _ in runs if isinstance(m, packing.IntegerMethod)), None)
+    scales = None
+    if converted:
+        scales = ScalesRequest(loader, spec, round_up(spec.in_features, converted.group_size))
     requests, start = [], 0
     for method, size in runs:
-        requests.append(PackRequest(loader, spec, range(start, start + size), method))
+        own_scales = scales if method == converted else None
+        requests.append(PackRequest(loader, spec, range(start, start + size), method, own_scales))
         start += size
     return requests
 
