@@ -145,7 +145,10 @@ def _describe_node(node: Json) -> str:
 
 def _format_inventory(inventory: Json) -> str:
     cpu, gpus = inventory["cpu"], inventory["devices"]
-    cpu_details = ", ".join([pluralize(cpu["cores"], "core"), *cpu.get("instruction_sets", ())])
+    cores = pluralize(cpu["cores"], "core")
+    if slow_cores := cpu.get("slow_cores"):
+        cores += f" and {pluralize(slow_cores, 'unused efficiency core')}"
+    cpu_details = ", ".join([cores, *cpu.get("instruction_sets", ())])
     rows = [
         ["Device", "Also called", "Product", "Memory", "Free", ""],
         ["cpu", "", cpu["name"], *_format_memory(cpu), cpu_details],

@@ -1,6 +1,5 @@
 """Probing the CPU cores and host memory that this process may use."""
 
-import os
 import platform
 import re
 from collections.abc import Iterator
@@ -9,7 +8,8 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 from berth.hardware.inventory import Cpu, NumaNode
-from berth.hardware.sysfs import list_numbered, read_int, read_table, read_text
+from berth.utils.cpu_topology import count_apple_efficiency_cores, read_cores
+from berth.utils.sysfs import list_numbered, read_int, read_table, read_text
 from berth.utils.units import parse_ranges
 
 # These are the extensions that affect an engine's speed, as /proc/cpuinfo spells them.
@@ -21,8 +21,12 @@ _INSTRUCTION_SETS = (
 
 def probe_cpu(root: Path = Path("/")) -> Cpu:
     """Describe the CPU, within the affinity mask, the cgroup limits and the NUMA binding."""
-    cpus = _pick_one_thread_per_core(root)
-    cores = len(cpus) or psutil.cpu_count(logical=False) or 1
+    topology = read_cores(root)
+    cpus = {core.cpus[0] for core in topology if not core.is_slow}
+    num_slow = len(topology) - len(cpus)
+    if platform.system() == "Darwin":
+        num_slow = count_apple_efficiency_cores()
+    cores = len(cpus) or max(1, (psutil.cpu_count(logical=False) or 1) - num_slow)
     if (quota := _read_cpu_quota(root)) is not None:
         # Round down: when threads overrun a quota, all of them stop until the next period.
         cores = min(cores, max(1, int(quota)))
@@ -53,21 +57,9 @@ def probe_cpu(root: Path = Path("/")) -> Cpu:
     name = cpuinfo.get("model name") or platform.machine() or "CPU"
     flags = cpuinfo.get("flags", cpuinfo.get("Features", "")).split()
     instruction_sets = tuple(flag for flag in _INSTRUCTION_SETS if flag in flags)
-    return Cpu(cores, memory_bytes, free_bytes, name, instruction_sets, tuple(usable))
-
-
-def _pick_one_thread_per_core(root: Path) -> set[int]:
-    """Return one allowed hardware thread of each core, since siblings share the vector units.
-
-    The result is empty on a system without affinity masks.
-    """
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
-    folder = root / "sys/devices/system/cpu"
-    by_core = {
-        read_text(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu: cpu
-        for cpu in sorted(allowed, reverse=True)
-    }
-    return set(by_core.values())
+    return Cpu(
+        cores, memory_bytes, free_bytes, name, instruction_sets, tuple(usable), num_slow or None
+    )
 
 
 def _read_node(node_id: int, folder: Path) -> NumaNode:

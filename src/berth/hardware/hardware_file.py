@@ -73,6 +73,7 @@ class _CpuSection(_MemorySection):
     name: str = "CPU"
     instruction_sets: tuple[str, ...] = ()
     numa_nodes: list[_NumaSection] = []
+    slow_cores: Annotated[int, Field(ge=0, le=2**20), BeforeValidator(reject_bool)] = 0
 
     def to_cpu(self) -> Cpu:
         nodes = tuple(
@@ -82,7 +83,8 @@ class _CpuSection(_MemorySection):
         cpus = [cpu for node in nodes for cpu in node.cpus]
         if len({node.id for node in nodes}) < len(nodes) or len(set(cpus)) < len(cpus):
             raise ValueError("two numa_nodes have the same id, or the same CPU")
-        return Cpu(self.cores, *self.total_and_free("cpu"), self.name, self.instruction_sets, nodes)
+        details = (self.name, self.instruction_sets, nodes, self.slow_cores or None)
+        return Cpu(self.cores, *self.total_and_free("cpu"), *details)
 
 
 class _LinksSection(_Section):

@@ -156,7 +156,8 @@ class NumaNode:
 class Cpu:
     """The cores and host memory within this process's affinity mask and cgroup limits.
 
-    Under a CPU quota, `cores` may be fewer than the NUMA `nodes` list.
+    Under a CPU quota, `cores` may be fewer than the NUMA `nodes` list. Neither includes the
+    `slow_cores`, which are efficiency cores that would delay the other threads.
     """
 
     cores: int
@@ -165,6 +166,7 @@ class Cpu:
     name: str = "CPU"
     instruction_sets: tuple[str, ...] = ()
     nodes: tuple[NumaNode, ...] = ()
+    slow_cores: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Divides the CPU's cores among the replicas."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from berth.hardware.inventory import Cpu
@@ -55,3 +55,26 @@ def assign_cores(
             )
             warnings.append(Message("too_many_threads", text))
     return assignments, warnings
+
+
+def explain_threads(
+    cpu: Cpu, replica: ReplicaPlacement, requested: int | None
+) -> Iterator[Message]:
+    """Explains the thread count of a model that runs on the CPU, unless --threads gave it."""
+    if requested or not replica.on_cpu:
+        return
+    if cpu.cores < sum(len(node.cpus) for node in cpu.nodes):
+        text = (
+            f"The CPU quota allows {pluralize(cpu.cores, 'thread')} in all. More would use it up "
+            "early in each period, and all of them would then be paused."
+        )
+        yield Message("threads_within_quota", text)
+    else:
+        text = "Each physical core runs one thread, because hyper-threads share its vector units."
+        yield Message("thread_per_core", text)
+    if cpu.slow_cores:
+        text = (
+            f"The plan leaves out {pluralize(cpu.slow_cores, 'efficiency core')}, because every "
+            "operation waits for its slowest thread. A larger --threads overrides this."
+        )
+        yield Message("slow_cores_unused", text)

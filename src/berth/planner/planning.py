@@ -42,7 +42,11 @@ def make_plan(requests: Sequence[ModelRequest], machine: Machine) -> Plan:
             engine_title=each.model.engine.title,
             context=each.layout.context,
             replicas=tuple(_plan_replica(r, next(cores), spare_host_bytes) for r in each.replicas),
-            reasons=tuple(dict.fromkeys(explain_choices(each, is_only_model=len(requests) == 1))),
+            reasons=tuple(
+                dict.fromkeys(
+                    explain_choices(each, inventory.cpu, is_only_model=len(requests) == 1)
+                )
+            ),
             alternatives=find_alternatives(each, allocation.pool),
         )
         for each in placements

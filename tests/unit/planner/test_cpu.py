@@ -122,3 +122,18 @@ def test_whisper_shares_a_gpu_or_moves_to_the_cpu_if_allowed(plan, refusal):
         1 < int(flag_value(replica, "--windows")) < 16 and replica.memory.total_bytes < 14.4 * GIB
     )
     assert result.warnings[0].code == "cpu_fallback"
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "expected"),
+    [
+        ({}, {}, ["thread_per_core"]),
+        ({"slow_cores": 4}, {}, ["thread_per_core", "slow_cores_unused"]),
+        ({"cores": 2}, {}, ["threads_within_quota"]),
+        ({"slow_cores": 4}, {"threads": 3}, []),
+    ],
+)
+def test_the_plan_explains_its_threads(plan, changes, options, expected):
+    hardware = {"cpu": describe_cpu(64, 4) | changes, "devices": []}
+    (model,) = plan(hardware, LLAMA_8B, **options).models
+    assert [code for code in codes(model.reasons) if "thread" in code or "core" in code] == expected

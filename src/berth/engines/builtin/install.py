@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from berth.engines.base.install import EngineInstall, InstallFinder
-from berth.hardware import sysfs
 from berth.hardware.inventory import VENDOR_BACKENDS, Inventory, normalize_backend
+from berth.utils import sysfs
 
 # The optional components, for `EngineInstall.missing_components`.
 KERNELS, TORCH = "kernels", "torch"

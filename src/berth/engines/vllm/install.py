@@ -10,9 +10,9 @@ from berth.engines.base.install import EngineInstall, InstallFinder, install_com
 from berth.engines.base.installer import EngineInstaller
 from berth.engines.vllm import versions
 from berth.errors import BerthError
-from berth.hardware import sysfs
 from berth.hardware.inventory import Inventory
 from berth.hardware.probes.host import run_command
+from berth.utils import sysfs
 
 BACKENDS = ("cpu", "rocm", "xpu", "cuda")
 _VERSION_TIMEOUT_SECONDS = 60  # vLLM imports PyTorch before it prints its version.

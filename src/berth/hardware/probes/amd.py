@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from berth.hardware import masks, sysfs
+from berth.hardware import masks
 from berth.hardware.inventory import Device
 from berth.hardware.probes import drm
 from berth.hardware.probes.host import Host, ProbeResult
+from berth.utils import sysfs
 
 _VENDOR_ID = 0x1002
 _PRODUCT_DATABASES = ("opt/amdgpu/share/libdrm/amdgpu.ids", "usr/share/libdrm/amdgpu.ids")

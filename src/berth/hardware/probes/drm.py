@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from berth.hardware import sysfs
 from berth.hardware.inventory import Links
+from berth.utils import sysfs
 
 _PCI_DATABASES = ("usr/share/hwdata/pci.ids", "usr/share/misc/pci.ids")
 

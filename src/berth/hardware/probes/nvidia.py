@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from berth.errors import BerthError
-from berth.hardware import masks, sysfs
+from berth.hardware import masks
 from berth.hardware.inventory import Device, Links
 from berth.hardware.probes.host import Host, ProbeResult, run_command
+from berth.utils import sysfs
 
 Result = TypeVar("Result")
 

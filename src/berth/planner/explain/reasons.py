@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from berth.engines.base import CapacityRequest, DeviceBudget, ParallelConfig
-from berth.hardware.inventory import Device, Inventory
+from berth.hardware.inventory import Cpu, Device, Inventory
 from berth.planner.allocation import ModelPlacement
 from berth.planner.candidates import SHORT_CONTEXT, ModelCandidates
+from berth.planner.cores import explain_threads
 from berth.planner.explain.engine import explain_engine, warn_of_drawback
 from berth.planner.memory_pool import CPU_ID, ReplicaPlacement
 from berth.planner.plan import Message, join_names
@@ -14,8 +15,8 @@ from berth.planner.topology import describe_shared_link, is_busy
 from berth.utils.units import format_size, pluralize
 
 
-def explain_choices(placement: ModelPlacement, is_only_model: bool) -> Iterator[Message]:
-    """Explains a model's engine, context length, parallelism, replica count and memory."""
+def explain_choices(placement: ModelPlacement, cpu: Cpu, is_only_model: bool) -> Iterator[Message]:
+    """Explains a model's engine, context length, parallelism, replica count, threads and memory."""
     model, replicas, tier = placement.model, placement.replicas, placement.layout.tier
     # Replicas with the same kind of GPU and the same parallelism are explained only once.
     kinds = model.gpu_kinds
@@ -25,6 +26,7 @@ def explain_choices(placement: ModelPlacement, is_only_model: bool) -> Iterator[
     for replica in reversed(samples.values()):
         yield from _explain_parallelism(model, replica)
     yield from _explain_replica_count(placement, is_only_model)
+    yield from explain_threads(cpu, replicas[0], model.config.threads)
     if tier != model.tiers[0] and all(device.integrated for device in tier):
         yield Message(
             "integrated_gpu",

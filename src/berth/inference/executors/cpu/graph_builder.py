@@ -8,6 +8,7 @@ from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.attention_operations import AttentionOperations
 from berth.inference.executors.cpu.inputs import BatchInputs, KVCacheInputs
 from berth.inference.executors.cpu.memory import allocate_lazily
+from berth.inference.executors.cpu.placement import start_threads
 from berth.inference.executors.cpu.product_operations import ProductOperations
 from berth.inference.executors.cpu.recorder import Buffer, Encoder
 from berth.inference.executors.cpu.recurrent_operations import RecurrentOperations
@@ -22,8 +23,8 @@ class CpuGraphBuilder(ProductOperations, RowOperations, AttentionOperations, Rec
     """Loads a checkpoint, and records its model's forward pass.
 
     The methods, most of them inherited, implement `berth.models.operations` and compute nothing.
-    For example, `Program.linear` is `record_linear` in csrc/record_products.c, which appends an
-    operation, and `run_linear` runs that operation in each step.
+    For example, `Program.norm` is `record_norm` in csrc/record_rows.c, which appends an
+    operation, and `run_norm` runs that operation in each step.
 
     The builder is kept after loading, since it owns what was recorded. To run a batch, fill
     `inputs`, call `program.run()` and read `output`.
@@ -31,7 +32,7 @@ class CpuGraphBuilder(ProductOperations, RowOperations, AttentionOperations, Rec
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
-        _kernels.set_threads(config.threads)
+        start_threads(config.threads)
         model = self._loader.model
         matrices = [spec for spec in collect_layer_specs(model) if isinstance(spec, LinearSpec)]
         self._weights = load_packed_weights(self._loader, matrices, config.precision)

@@ -20,7 +20,8 @@ from berth.checkpoints.checkpoint import Checkpoint
 from berth.checkpoints.converted import ConvertedCopy
 from berth.checkpoints.converted_file import ALIGN_BYTES, Extent
 from berth.inference.executors.cpu import packing
-from berth.inference.executors.cpu.memory import advise, map_anonymous
+from berth.inference.executors.cpu.memory import advise
+from berth.inference.executors.cpu.placement import allocate_weights, place_weights
 from berth.utils.units import format_size
 
 logger = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ def _view_arrays(
 
 
 def _pack_in_memory(requests: Sequence[PackRequest]) -> list[NDArray[Any]]:
-    mapping = map_anonymous(_count_bytes(requests), "MADV_HUGEPAGE")
+    mapping = allocate_weights(_count_bytes(requests))
     return _view_arrays(mapping, converted_file.write_arrays(mapping, _pack(requests)), requests)
 
 
@@ -122,7 +123,7 @@ def _map_file(path: Path, requests: Sequence[PackRequest]) -> list[NDArray[Any]]
             raise ValueError("it lacks an array that the model needs")
     advise(mapping, "MADV_HUGEPAGE")
     converted_file.verify_arrays(mapping, extents)
-    return _view_arrays(mapping, extents, requests)
+    return _view_arrays(place_weights(mapping), extents, requests)
 
 
 def _check_free_space(folder: Path, size_bytes: int) -> None:
