@@ -60,9 +60,9 @@ typedef struct {
 
 /* Few queries leave registers for more columns, without which they would wait for their sums. */
 #define MAX_COLUMN_VECTORS 4
-#define COLUMN_VECTORS(num_queries) (2 * (num_queries) <= ATTENTION_ROWS ? 4 : ATTENTION_VECTORS)
+#define COLUMN_VECTORS(num_queries) ((num_queries) <= 2 ? 4 : ATTENTION_VECTORS)
 
-INLINE Floats load_cached(const char *source, int index, const CacheType type) {
+INLINE Floats load_cached(const char *source, ptrdiff_t index, const CacheType type) {
     return type == CACHE_FLOAT16 ? load_halves((const uint16_t *)source + index)
                                  : load((const float *)source + index);
 }
@@ -148,7 +148,7 @@ INLINE void score_latents(TileRows rows, const int num_queries, const CacheType 
                       key % BLOCK_SIZE * tile->padded_head * element_bytes(type);
             UNROLL for (int q = 0; q < num_queries; q++) sums[q][k] = splat(0);
         }
-        for (int i = 0; i < tile->padded_head; i += LANES) {
+        for (ptrdiff_t i = 0; i < tile->padded_head; i += LANES) {
             Floats parts[ATTENTION_VECTORS];
             UNROLL for (int k = 0; k < ATTENTION_VECTORS; k++)
                 parts[k] = load_cached(keys[k], i, type);

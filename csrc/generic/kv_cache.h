@@ -37,39 +37,61 @@ INLINE int rotation_size(const KVCache *cache) { return cache->padded_head & -ca
 
 /* Multiplies the first `width` columns of a head by H, in place. These are only additions, in one
  * order, so every instruction set gives the same bits. */
-static void rotate_head(float *head, int width, const KVCache *cache) {
+INLINE void rotate_head(float *head, int width, const KVCache *cache) {
     for (int i = 0; i < width; i += LANES) {
         Floats x = load(head + i);
-        UNROLL for (int distance = 1; distance < LANES; distance *= 2)
-            x = swap_lanes(x, distance) + blend((lane_indices() & distance) != 0, -x, x);
+        UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
+            Floats signs = blend((lane_indices() & distance) != 0, splat(-1), splat(1));
+            x = multiply_add(x, signs, swap_lanes(x, distance));
+        }
         store(head + i, x);
     }
-    for (int distance = LANES; distance < rotation_size(cache); distance *= 2)
-        for (int i = 0; i < width; i += LANES) {
-            if (i & distance) continue;
-            Floats low = load(head + i), high = load(head + i + distance);
-            store(head + i, low + high);
-            store(head + i + distance, low - high);
-        }
+    for (int distance = LANES, size = rotation_size(cache); distance < size; distance *= 2)
+        for (float *run = head; run < head + width; run += 2 * distance)
+            for (float *x = run; x < run + distance; x += LANES) {
+                Floats low = load(x), high = load(x + distance);
+                store(x, low + high);
+                store(x + distance, low - high);
+            }
 }
 
-/* Copies a head, times `factor`, and pads it with zeros. An int8 cache's heads are then rotated. */
+/* Copies a head, times `factor`, and pads it with zeros. */
 INLINE void load_padded_head(float *head, const float *source, float factor, const KVCache *cache) {
     int size = cache->head_size, padded_head = cache->padded_head;
     for (int i = 0; i < padded_head; i += LANES)
         store(head + i, i < size ? load_partial(source + i, size - i, 0) * factor : splat(0));
-    if (cache->type == CACHE_INT8) rotate_head(head, padded_head, cache);
 }
 
-/* Rounds whole vectors to codes from -127 to 127. Returns their scale, which is NaN unless every
- * value is finite. */
-static float round_to_codes(int8_t *codes, const float *values, int count) {
+/* Returns the scale for codes from -127 to 127, which is NaN unless every value is finite. */
+INLINE float choose_scale(const float *values, int count) {
     ValueRange range = empty_range();
     for (int i = 0; i < count; i += LANES) extend_range(&range, load(values + i));
-    float scale = spread_maximum(range.abs_max)[0] / 127 + sum_lanes(range.nan_probe);
-    for (int i = 0; i < count; i += LANES)
-        store_low_bytes(codes + i, round_to_int(load(values + i) * (1 / scale)));
-    return scale;
+    return spread_maximum(range.abs_max)[0] * (1.f / 127) + sum_lanes(range.nan_probe);
+}
+
+/* Rounds whole vectors, perhaps in place. The lanes of the result add up to the codes' sum. */
+INLINE Floats round_to_codes(int8_t *codes, const float *values, int count, float scale) {
+    Floats inverse = splat(1 / scale);
+    Ints sums = {0};
+    for (int i = 0; i < count; i += LANES) {
+        Ints levels = (Ints)((Bits)(load(values + i) * inverse + ROUNDING_MAGIC) << 24) >> 24;
+        store_low_bytes(codes + i, levels);
+        sums += levels;
+    }
+    return __builtin_convertvector(sums, Floats);
+}
+
+/* Rotates and rounds a head, with a scale for each `group_size` columns. */
+static void encode_head(int8_t *codes, float *scales, const float *source, int group_size,
+                        const KVCache *cache) {
+    _Alignas(64) float head[MAX_HEAD_SIZE];
+    load_padded_head(head, source, 1, cache);
+    rotate_head(head, cache->padded_head, cache);
+    for (int i = 0; i < cache->padded_head; i += group_size, scales++) {
+        int count = min_int(group_size, cache->padded_head - i);
+        *scales = choose_scale(head + i, count);
+        round_to_codes(codes + i, head + i, count, *scales);
+    }
 }
 
 /* `codes` is a block's array of keys or of values. */
@@ -80,25 +102,20 @@ INLINE float *scales_after(const char *codes, int padded_head) {
 static void write_int8_token(char *block, int offset, const float *key, const float *value,
                              const KVCache *cache) {
     int padded_head = cache->padded_head;
-    _Alignas(64) float head[MAX_HEAD_SIZE];
-    _Alignas(64) int8_t codes[MAX_HEAD_SIZE];
-    load_padded_head(head, value, 1, cache);
     if (cache->is_latent) {
         /* The part that RoPE rotates is not normalized as the rest is, and needs its own scale. */
         float *scales = scales_after(block, padded_head) + offset * scales_per_head(cache);
-        for (int i = 0; i < padded_head; i += LATENT_GROUP)
-            *scales++ = round_to_codes((int8_t *)block + offset * padded_head + i, head + i,
-                                       min_int(LATENT_GROUP, padded_head - i));
+        encode_head((int8_t *)block + offset * padded_head, scales, value, LATENT_GROUP, cache);
         return;
     }
-    char *values = block + keys_bytes(cache), *pairs = values + offset / 2 * 2 * padded_head;
-    float value_scale = round_to_codes(codes, head, padded_head);
-    for (int i = 0; i < padded_head; i++) pairs[2 * i + offset % 2] = codes[i];
-
-    load_padded_head(head, key, 1, cache);
-    float key_scale = round_to_codes(codes, head, padded_head);
+    _Alignas(64) int8_t key_codes[MAX_HEAD_SIZE], value_codes[MAX_HEAD_SIZE];
+    float key_scale = 0, value_scale = 0;
+    encode_head(key_codes, &key_scale, key, padded_head, cache);
+    encode_head(value_codes, &value_scale, value, padded_head, cache);
     for (int i = 0; i < padded_head; i += 4)
-        memcpy(block + i * BLOCK_SIZE + offset * 4, codes + i, 4);
+        memcpy(block + i * BLOCK_SIZE + offset * 4, key_codes + i, 4);
+    char *values = block + keys_bytes(cache), *pairs = values + offset / 2 * 2 * padded_head;
+    for (int i = 0; i < padded_head; i++) pairs[2 * i + offset % 2] = value_codes[i];
     /* Masked slots' value scales get multiplied by zero, so the key's scale carries any NaN. */
     scales_after(block, padded_head)[offset] = key_scale + value_scale * 0;
     scales_after(values, padded_head)[offset] = isnan(value_scale) ? 0 : value_scale;

@@ -83,14 +83,12 @@ INLINE void find_blocks(const char **blocks, const KVCache *cache, int kv_head,
     }
 }
 
-/* A thread takes consecutive tasks, so a task's last tile prefetches the next task's first. */
-static void find_first_blocks(const char **blocks, const AttentionJob *job, int index) {
+INLINE void find_first_blocks(const char **blocks, const AttentionJob *job,
+                              const AttentionTask *task) {
     const AttentionOp *op = job->op;
-    int num_tasks = job->tasks_per_head * op->cache.num_heads;
-    AttentionTask task = find_task(job, min_int(index, num_tasks - 1));
-    int row = (task.span->first_query + task.span->num_queries - 1) / job->queries_per_kv;
-    find_blocks(blocks, &op->cache, task.kv_head, op->block_tables + op->table_starts[row],
-                task.begin - task.begin % TILE_TOKENS, op->positions[row]);
+    int row = (task->span->first_query + task->span->num_queries - 1) / job->queries_per_kv;
+    find_blocks(blocks, &op->cache, task->kv_head, op->block_tables + op->table_starts[row],
+                task->begin - task->begin % TILE_TOKENS, op->positions[row]);
 }
 
 INLINE bool shares_tile(const QueryState *a, const QueryState *b, int tile_start) {
@@ -101,8 +99,8 @@ INLINE bool shares_tile(const QueryState *a, const QueryState *b, int tile_start
 }
 
 /* Runs one tile for all of a task's queries, in groups that share its blocks. */
-static void attend_groups(QueryState *states, const AttentionJob *job, int index,
-                          const AttentionTask *task, KeyTile *tile, bool has_one_table) {
+static void attend_groups(QueryState *states, const AttentionJob *job, const AttentionTask *task,
+                          const AttentionTask *next_task, KeyTile *tile, bool has_one_table) {
     const KVCache *cache = &job->op->cache;
     int num_queries = task->span->num_queries, tile_start = tile->tile_start;
     for (int q = 0, next; q < num_queries; q = next) {
@@ -124,7 +122,7 @@ static void attend_groups(QueryState *states, const AttentionJob *job, int index
         if (tile_start + TILE_TOKENS < task->end)
             find_blocks(tile->next_blocks, cache, task->kv_head, table, tile_start + TILE_TOKENS,
                         table_end - 1);
-        else find_first_blocks(tile->next_blocks, job, index + 1);
+        else find_first_blocks(tile->next_blocks, job, next_task);
         if (cache->is_latent && cache->type == CACHE_INT8)
             attend_int8_latents(states + q, next - q, *tile);
         else attend_tile(states + q, next - q, tile);
@@ -156,20 +154,44 @@ static void write_outputs(const AttentionJob *job, const AttentionTask *task, ch
     const AttentionOp *op = job->op;
     int row = task->span->first_query / job->queries_per_kv, size = op->value_size;
     int member = task->span->first_query % job->queries_per_kv;
+    float factor = 1;
+    if (op->cache.type == CACHE_INT8) {
+        factor /= (float)rotation_size(&op->cache);
+        for (int q = 0; q < task->span->num_queries; q++)
+            rotate_head(partial_at(totals, q, job->value_width)->acc, job->value_width, &op->cache);
+    }
     for (int q = 0; q < task->span->num_queries; q++) {
         PartialResult *total = partial_at(totals, q, job->value_width);
         int head = task->kv_head * job->queries_per_kv + member;
         /* If a sink's term overflows, the output is 0, which is also its limit. */
         float sink_term = op->sinks ? exp2f(op->sinks[head] * LOG2_E - total->base_score) : 0;
-        float inverse = 1 / (total->exp_sum + sink_term);
-        if (op->cache.type == CACHE_INT8) {
-            rotate_head(total->acc, job->value_width, &op->cache);
-            inverse /= (float)rotation_size(&op->cache);
-        }
+        float inverse = factor / (total->exp_sum + sink_term);
         float *out = row_at(op->out, row) + head * size;
         for (int i = 0; i < size; i += LANES)
             store_partial(out + i, load(total->acc + i) * inverse, size - i);
         if (++member == job->queries_per_kv) member = 0, row++;
+    }
+}
+
+/* A task's heads are short pieces of distant rows, which the hardware does not prefetch. */
+INLINE void prefetch_heads(const AttentionJob *job, const AttentionTask *task, Rows rows,
+                           int size) {
+    int per_row = job->queries_per_kv, first = task->span->first_query;
+    for (int row = first / per_row; row * per_row < first + task->span->num_queries; row++) {
+        const float *heads = row_at(rows, row) + task->kv_head * per_row * size;
+        for (int i = 0; i < per_row * size; i += 16) __builtin_prefetch(heads + i, 0, 2);
+    }
+}
+
+/* Each step is a long chain of dependent instructions, so separate loops let queries overlap. */
+static void prepare_for_int8(QueryState *states, int count, const KVCache *cache) {
+    int width = cache->padded_head;
+    for (int q = 0; q < count; q++) rotate_head(states[q].query, width, cache);
+    if (cache->is_latent) return;
+    for (int q = 0; q < count; q++) states[q].code_scale = choose_scale(states[q].query, width);
+    for (QueryState *state = states; state < states + count; state++) {
+        Floats sums = round_to_codes(state->codes, state->query, width, state->code_scale);
+        state->code_offset = SIGNED_CODE_BIAS ? -SIGNED_CODE_BIAS * (int32_t)sum_lanes(sums) : 0;
     }
 }
 
@@ -188,17 +210,10 @@ static bool load_queries(QueryState *states, const AttentionJob *job, const Atte
         has_one_table &= state->table == states->table;
         int head = task->kv_head * job->queries_per_kv + member;
         const float *source = row_at(op->queries, row) + head * cache->head_size;
-        if (cache->type == CACHE_INT8 && !cache->is_latent) {
-            load_padded_head(state->acc, source, scale, cache);
-            state->code_scale = round_to_codes(state->codes, state->acc, cache->padded_head);
-            int32_t sum = 0;
-            for (int i = 0; SIGNED_CODE_BIAS && i < cache->padded_head; i++) sum += state->codes[i];
-            state->code_offset = -SIGNED_CODE_BIAS * sum;
-        } else {
-            load_padded_head(state->query, source, scale, cache);
-        }
+        load_padded_head(state->query, source, scale, cache);
         if (++member == job->queries_per_kv) member = 0, row++;
     }
+    if (cache->type == CACHE_INT8) prepare_for_int8(states, task->span->num_queries, cache);
     return has_one_table;
 }
 
@@ -210,6 +225,11 @@ static void attend_span(const void *context, int index) {
     int num_queries = span->num_queries, width = job->value_width;
     QueryState states[SPAN_QUERIES];
     bool has_one_table = load_queries(states, job, &task);
+    /* A thread takes consecutive tasks, so each prefetches for the next. */
+    int num_tasks = job->tasks_per_head * cache->num_heads;
+    AttentionTask next_task = find_task(job, min_int(index + 1, num_tasks - 1));
+    prefetch_heads(job, &next_task, job->op->queries, cache->head_size);
+    prefetch_heads(job, &task, job->op->out, job->op->value_size);
 
     _Alignas(64) char local[SPAN_QUERIES * (sizeof(PartialResult) + MAX_HEAD_SIZE * sizeof(float))];
     char *partials = local; /* [segment][query] */
@@ -225,7 +245,7 @@ static void attend_span(const void *context, int index) {
             memset(state->acc, 0, width * sizeof(float));
         }
         do {
-            attend_groups(states, job, index, &task, &tile, has_one_table);
+            attend_groups(states, job, &task, &next_task, &tile, has_one_table);
             tile.tile_start += TILE_TOKENS;
         } while (tile.tile_start < task.end && tile.tile_start % SEGMENT_TOKENS);
         for (int q = 0; q < num_queries; q++) {
