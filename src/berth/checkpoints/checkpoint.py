@@ -86,6 +86,7 @@ class Checkpoint(ABC):
         embedding_prompts: The prompts of a sentence-transformers model.
         repository: The hub repository, or None for a local model.
         projector: The multimodal projector of a GGUF model, if it has one.
+        draft: The draft model that it is served with. It is pulled and held with this one.
         has_vision: The model has an image encoder, in its weights or in `projector`.
         remote_code: The Python code that the checkpoint brings, if any. Berth never runs it.
         preset: The settings that another program, such as Ollama, keeps for the model.
@@ -105,6 +106,7 @@ class Checkpoint(ABC):
     embedding_prompts: EmbeddingPrompts = field(default_factory=EmbeddingPrompts, repr=False)
     repository: HubRepository | None = None
     projector: Path | None = None
+    draft: "Checkpoint | None" = field(default=None, repr=False)
     has_vision: bool = False
     remote_code: RemoteCode | None = None
     preset: ModelPreset = field(default=NO_PRESET, repr=False)

@@ -120,6 +120,8 @@ class ModelStore:
         then as their bytes arrive. If it raises, the download stops and can be resumed.
         """
         checkpoint.verify()
+        if checkpoint.draft:
+            self.pull(checkpoint.draft, on_progress=on_progress)
         with reporting_to(on_progress), usage.hold([checkpoint.path]):
             if repository := checkpoint.repository:
                 repository.prepare_download([] if engine_downloads else checkpoint.weight_files())
@@ -139,7 +141,8 @@ class ModelStore:
         path = checkpoint.path
         is_stored = checkpoint.repository or any(m.path == path for m in self.list_models())
         record_use = usage.record_use if is_stored else lambda _: None
-        with usage.hold([path, *filter(None, [checkpoint.projector])]):
+        hold_draft = self.hold(checkpoint.draft) if checkpoint.draft else contextlib.nullcontext()
+        with usage.hold([path, *filter(None, [checkpoint.projector])]), hold_draft:
             record_use(path)
             try:
                 yield

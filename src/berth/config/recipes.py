@@ -13,7 +13,7 @@ from berth.config.flags import Flags
 from berth.config.options import MODEL_OPTIONS, OPTIONS, SERVER_OPTIONS
 from berth.config.precedence import ConfigSource, Priority, Setting, make_config_source
 from berth.config.settings import ENGINE_NAMES, OptionScope
-from berth.config.syntax import ENGINE_FLAGS, PATHS, count
+from berth.config.syntax import ENGINE_FLAGS, MODEL, PATHS, count
 from berth.errors import InputError
 from berth.protocol.errors import ApiError
 from berth.protocol.requests import ChatRequest
@@ -164,6 +164,8 @@ def read_setting(key: str, node: DocumentNode, written_key: str | None = None) -
     syntax, name = OPTIONS[key].syntax, written_key or key
     if syntax is ENGINE_FLAGS:
         return Setting(_read_flags(node, name), node.location)
+    if syntax is MODEL:
+        return Setting(node.as_path(name), node.location)
     if syntax is PATHS:
         return Setting(tuple(item.as_path(name) for item in node.as_list()), node.location)
     return Setting(node.parse(name, syntax), node.location)

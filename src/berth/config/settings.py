@@ -123,7 +123,15 @@ class ModelOptions:
     saved_states: Annotated[int | None, count(0, 16384)] = None
     """Number of recurrent states that a built-in replica of a hybrid model caches for prefixes."""
     speculation: Annotated[str | None, choice("MODE", "off")] = None
-    """Prompt-lookup speculative decoding, which the built-in engine uses on a CPU."""
+    """Speculative decoding, which the built-in engine uses on a CPU. Off also disables --draft."""
+    draft: Annotated[str | None, syntax.MODEL, OptionScope.IN_RECIPE, OptionScope.STARTUP_ONLY] = (
+        None
+    )
+    """A small model with the same vocabulary, which drafts tokens for speculative decoding."""
+    draft_precision: Annotated[
+        str | None, choice("TYPE", "int8", "int4"), OptionScope.IN_RECIPE
+    ] = None
+    """The type of the draft model's weights. Auto is int8, or stored for a quantized model."""
     splits_reasoning: Annotated[_Switch, Field(alias="split_reasoning"), OptionScope.IN_RECIPE] = (
         False
     )

@@ -177,6 +177,9 @@ _FLAGS_SCHEMA = {"type": ["string", "array", "object"]}
 
 SWITCH = Syntax("", "true or false", _parse_switch, bool, {"type": "boolean"})
 ADDRESS = Syntax("ADDRESS", "a host name or an address", lambda value: str(value).strip(), _Text)
+MODEL = Syntax(
+    "MODEL", "a hub id, a folder or a GGUF file", lambda value: str(value).strip(), _Text
+)
 BACKEND = Syntax("BACKEND", "auto or a backend's name", _normalize_name, _Text, accepts_auto=True)
 SECONDS = Syntax("SECONDS", "a number of seconds above 0", _parse_seconds, _Seconds)
 SIZE = Syntax("SIZE", "a size of 1KiB or more, such as 64MiB", _parse_size, _Size)

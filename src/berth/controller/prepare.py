@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from berth.checkpoints.checkpoint import Checkpoint
+from berth.checkpoints.drafts import check_draft
 from berth.checkpoints.store import ModelStore
 from berth.config.flags import Flags
 from berth.config.recipes import Recipe
@@ -55,7 +56,9 @@ class PreparedPlan(Plan):
         for model, served in zip(self.models, self.served, strict=True):
             if problem := _find_install_problem(model):
                 raise InputError(problem, code="incomplete_install")
-            if served.checkpoint.is_remote == remote and not (remote and model.on_demand):
+            parts = filter(None, (served.checkpoint, served.checkpoint.draft))
+            is_remote = any(each.is_remote for each in parts)
+            if is_remote == remote and not (remote and model.on_demand):
                 engine_downloads = ADAPTERS[model.engine].capabilities.downloads_weights
                 ModelStore().pull(served.checkpoint, engine_downloads=engine_downloads)
 
@@ -81,7 +84,20 @@ def prepare_local(
 
 
 def resolve_checkpoint(recipe: Recipe) -> Checkpoint:
-    """Finds a model's files and reads its shape. --mmproj overrides the recipe's projector."""
+    """Finds the files of a model and of its draft model, and reads their shapes."""
+    checkpoint, config = _resolve_source(recipe), prepare_settings.preview_config(recipe)
+    if not config.draft or config.speculation == "off":
+        return checkpoint
+    try:
+        draft = ModelStore().resolve(config.draft)
+    except InputError as error:
+        raise InputError(f"The draft model cannot be opened. {error}", code=error.code) from error
+    check_draft(checkpoint, draft)
+    return replace(checkpoint, draft=draft)
+
+
+def _resolve_source(recipe: Recipe) -> Checkpoint:
+    """--mmproj overrides the recipe's projector."""
     operator_flags = sum((s.flags for s in recipe.config_sources if not s.is_file), Flags())
     projector = operator_flags.text("-mm", "--mmproj")
     projector = str(Path(projector).absolute()) if projector else None
@@ -225,6 +241,9 @@ def _list_warnings(model: ResolvedModel, plan: ModelPlan) -> Iterator[Message]:
     if problem := _find_install_problem(plan):
         yield Message("incomplete_install", problem)
     yield from (Message("checkpoint", f"{plan.name}: {text}") for text in checkpoint.warnings)
+    if model.request.config.draft and model.request.config.speculation == "off":
+        text = f"Model {plan.name!r} does not use its draft model, because --speculation is off."
+        yield Message("draft_unused", text)
     if checkpoint.preset.refuses_chat and not plan.chat:
         yield Message(
             "no_chat_template",

@@ -26,7 +26,8 @@ class EngineConfig:
         device: The device's type in PyTorch, such as "cuda".
         max_encoder_outputs: How many audio windows a speech model decodes at once.
         split_reasoning: Whether a chat response separates reasoning from content.
-        speculation: Whether to use n-gram speculative decoding, where the executor allows it.
+        speculation: Whether to use speculative decoding, where the executor allows it.
+        draft: The draft model for speculative decoding, whose weights are `draft_precision`.
         num_state_slots: How many recurrent states a hybrid model keeps, in use or saved.
         window_cache_tokens: The capacity of each sliding window's pool, if not `kv_cache_tokens`.
         max_num_seqs: The most sequences that run at once. State slots beyond these always remain
@@ -47,6 +48,21 @@ class EngineConfig:
     window_cache_tokens: int | None = None
     kv_precision: str | None = None
     max_num_seqs: int = engine_limits.MAX_NUM_SEQS
+    draft: Checkpoint | None = None
+    draft_precision: str = "int8"
+
+    def make_draft_config(self) -> "EngineConfig":
+        """Return the settings of the draft model's executor."""
+        assert self.draft
+        return EngineConfig(
+            self.draft,
+            self.draft_precision,
+            min(self.draft.shape.context, engine_limits.DRAFT_MAX_MODEL_LEN),
+            engine_limits.DRAFT_KV_TOKENS,
+            self.threads,
+            kv_precision="float16",
+            num_state_slots=engine_limits.DRAFT_STATE_SLOTS,
+        )
 
     @property
     def num_blocks(self) -> int:

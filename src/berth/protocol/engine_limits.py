@@ -16,6 +16,13 @@ GPU_MAX_NUM_BATCHED_TOKENS = 2048
 # and at the ends of the last prompt and the last answer.
 NUM_SAVED_STATES_PER_CONVERSATION = 4
 
+# A draft model reads only the end of a long sequence, and follows few sequences, because a large
+# batch has no spare compute for drafts. Each has a state for its verified tokens and its draft.
+DRAFT_MAX_MODEL_LEN = 2048
+DRAFT_KV_TOKENS = 4096
+DRAFT_MAX_NUM_SEQS = 8
+DRAFT_STATE_SLOTS = 2 * DRAFT_MAX_NUM_SEQS
+
 
 def count_blocks(num_tokens: int) -> int:
     """Return the number of KV cache blocks that hold `num_tokens` tokens."""

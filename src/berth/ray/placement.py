@@ -80,6 +80,9 @@ def _with_absolute_paths(recipe: Recipe) -> Recipe:
         if paths := source.settings.get("engine_path"):
             paths = replace(paths, value=tuple(map(absolute, paths.value)))
             source = replace(source, settings={**source.settings, "engine_path": paths})
+        if draft := source.settings.get("draft"):
+            draft = replace(draft, value=absolute(draft.value))
+            source = replace(source, settings={**source.settings, "draft": draft})
         sources.append(source)
     recipe = replace(recipe, source=absolute(recipe.source), config_sources=tuple(sources))
     return replace(recipe, projector=recipe.projector and absolute(recipe.projector))

@@ -81,6 +81,7 @@ class MemoryEstimator(ABC):
     def __post_init__(self) -> None:
         self.shape = self.checkpoint.shape
         self.flags = self.config.engine_args
+        self.draft = None if self.config.speculation == "off" else self.checkpoint.draft
         self.warnings: list[str] = []
 
     @abstractmethod
@@ -119,6 +120,8 @@ class MemoryEstimator(ABC):
             option = "--executor" if self.config.executor else "--kv-tokens"
         elif self.config.saved_states is not None:
             option = "--saved-states"
+        elif self.config.draft_precision:
+            option = "--draft-precision"
         else:
             return
         raise InputError(

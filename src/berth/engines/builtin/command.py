@@ -26,6 +26,8 @@ def build_command(
     command += ["--threads", str(plan.threads), "--context", str(plan.context), *plan.flags.words()]
     if served.splits_reasoning and served.checkpoint.shape.task == "text":
         command.append("--split-reasoning")
+    if served.checkpoint.draft and plan.flags.find("--draft-precision"):
+        command += ["--draft", str(served.checkpoint.draft.path)]
     env = masks.CPU_ONLY_ENV
     if plan.backend != "cpu":
         command += ["--device", _TORCH_DEVICES.get(plan.backend, plan.backend)]

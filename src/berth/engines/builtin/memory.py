@@ -15,6 +15,7 @@ from berth.engines import base
 from berth.engines.base import CachePool, CapacityRequest, DeviceBudget, MemoryUsage, ParallelConfig
 from berth.engines.base.memory import count_shortfall
 from berth.engines.builtin import pools, weights
+from berth.engines.builtin.draft import DraftPlan
 from berth.engines.builtin.flags import read_kv_precision, read_precision
 from berth.engines.builtin.install import TORCH, BuiltinFinder
 from berth.errors import InputError
@@ -22,6 +23,7 @@ from berth.hardware.inventory import Device
 from berth.protocol.engine_limits import (
     BLOCK_SIZE,
     CPU_MAX_NUM_BATCHED_TOKENS,
+    DRAFT_MAX_NUM_SEQS,
     GPU_MAX_NUM_BATCHED_TOKENS,
     MAX_NUM_SEQS,
     choose_kv_precision,
@@ -82,6 +84,14 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         self._sizes = weights.trace_sizes(self.checkpoint)
         self._head_padding = 1 if self._uses_torch else _CPU_HEAD_PADDING
         self._is_prequantized = weights.is_prequantized(self.checkpoint)
+        if self.draft and self._uses_torch:
+            raise InputError(
+                "The built-in engine uses --draft only on its CPU kernels, because under PyTorch a "
+                "draft could change the output. Leave the option out, or run with --device cpu and "
+                "without --executor torch.",
+                code="unsupported_option",
+            )
+        self._draft = self.draft and DraftPlan.build(self.draft, config, _CPU_HEAD_PADDING)
 
     def parallel_configs(self) -> list[ParallelConfig]:
         if (self.config.tensor_parallel or 1) * (self.config.pipeline_parallel or 1) > 1:
@@ -107,7 +117,10 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         value_bytes = _count_value_bytes(precision)
         weights_bytes = weights.count_weights_bytes(self.checkpoint, precision)
         overhead_bytes = self._count_overhead_bytes(value_bytes, MAX_NUM_SEQS)
-        room_bytes = budgets[0].free_bytes - weights_bytes - overhead_bytes
+        draft_pools = (self._draft.pool,) if self._draft else ()
+        draft_kv_bytes = sum(pool.size_bytes for pool in draft_pools)
+        weights_bytes += self._draft.weights_bytes if self._draft else 0
+        room_bytes = budgets[0].free_bytes - weights_bytes - overhead_bytes - draft_kv_bytes
         size_cache = {
             "text": self._size_text_cache,
             "speech": self._size_speech_cache,
@@ -115,7 +128,7 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         }[self.shape.task]
         cache = size_cache(request, device, room_bytes, precision)
         overhead_bytes = self._count_overhead_bytes(value_bytes, cache.max_num_seqs)
-        usages = (MemoryUsage(weights_bytes, overhead_bytes, cache.size_bytes),)
+        usages = (MemoryUsage(weights_bytes, overhead_bytes, cache.size_bytes + draft_kv_bytes),)
 
         flags = Flags().plus("--precision", precision) + cache.flags
         if self._kv_precision:
@@ -124,6 +137,10 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
             flags = flags.plus("--executor", "torch")
         elif self.config.speculation == "off":
             flags = flags.plus("--no-speculation")
+        reasons = [*cache.reasons, *self._explain_precision(precision)]
+        if self._draft:
+            flags = flags.plus("--draft-precision", self._draft.precision)
+            reasons.append(self._draft.explain())
         return base.MemoryEstimate(
             device_memory=usages,
             shortfall_bytes=count_shortfall(usages, budgets) + cache.missing_bytes,
@@ -131,9 +148,9 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
             full_contexts=cache.full_contexts,
             max_num_seqs=cache.max_num_seqs,
             flags=flags,
-            cache_pools=cache.pools,
+            cache_pools=(*cache.pools, *draft_pools),
             host_bytes=0 if device.backend == "cpu" else _TORCH_HOST_BYTES,
-            reasons=(*cache.reasons, *self._explain_precision(precision)),
+            reasons=tuple(reasons),
         )
 
     def _size_text_cache(
@@ -268,6 +285,10 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         if self.shape.task != "text":
             return _CPU_ENCODER_PROCESS_BYTES + 4 * encoder_values
         step_width = _CPU_BUFFERS_PER_WIDTH * sum(sizes.activation_widths)
+        if self.draft:
+            draft_widths = weights.trace_sizes(self.draft).activation_widths
+            step_width += _CPU_BUFFERS_PER_WIDTH * sum(draft_widths)
+            num_seqs += DRAFT_MAX_NUM_SEQS
         # Each token of the vocabulary is in the tokenizer, and has a logit for each sequence.
         vocabulary_bytes = self.shape.vocab_size * (_TOKENIZER_ENTRY_BYTES + 4 * num_seqs)
         return _CPU_PROCESS_BYTES + vocabulary_bytes + 4 * CPU_MAX_NUM_BATCHED_TOKENS * step_width

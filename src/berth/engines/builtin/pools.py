@@ -57,7 +57,7 @@ def count_token_bytes(spec: AttentionSpec, kv_precision: str, head_padding: int)
     return (1 if is_latent else 2) * spec.num_kv_heads * head_bytes
 
 
-def _count_state_values(spec: RecurrentSpec, head_padding: int) -> int:
+def count_state_values(spec: RecurrentSpec, head_padding: int) -> int:
     *others, last = spec.state_shape
     padding = 1 if isinstance(spec, CausalConvSpec) else head_padding
     return max(1, math.prod(others) * round_up(last, padding))
@@ -76,7 +76,7 @@ class PoolSizer:
 
     def __post_init__(self) -> None:
         self._context = round_up(self.request.context, BLOCK_SIZE)
-        state_values = sum(_count_state_values(s, self.head_padding) for s in self.model.states)
+        state_values = sum(count_state_values(s, self.head_padding) for s in self.model.states)
         self._slot_bytes = state_values * _STATE_VALUE_BYTES
         self._window = max((spec.sliding_window or 0 for spec in self.model.kv_caches), default=0)
         self._token_bytes = dict.fromkeys(("full_attention", "latent", "sliding_window"), 0)

@@ -30,6 +30,11 @@ def build_command(
         command.append("--no-mmproj-offload")
     elif checkpoint.projector:  # The projector ignores --device, and would take the first GPU.
         env["MTMD_BACKEND_DEVICE"] = device_names[0]
+    if checkpoint.draft and flags.find("-md"):
+        if not flags.find("-devd", "--device-draft", "--spec-draft-device"):
+            command += ["-devd", device_names[0]]  # That is where the plan counts its memory.
+        if not flags.find("--spec-type") and "LLAMA_ARG_SPEC_TYPE" not in environ:
+            env["LLAMA_ARG_SPEC_TYPE"] = "draft-simple"  # Newer builds ignore -md without it.
     if checkpoint.shape.is_embedding and not flags.find(*_POOLING_FLAGS):
         command.append("--embeddings")
     if not flags.find("--reasoning-format") and "LLAMA_ARG_THINK" not in environ:

@@ -9,14 +9,14 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from berth.checkpoints.shape import LayerShape
+from berth.checkpoints.shape import LayerShape, ModelShape
 from berth.config.flags import Flags
 from berth.engines import base
 from berth.engines.base import CapacityRequest, DeviceBudget, MemoryUsage, ParallelConfig
 from berth.engines.base.memory import count_shortfall, partition_layers
 from berth.engines.llamacpp.flags import MAX_SLOTS, read_slots
 from berth.errors import InputError
-from berth.utils.units import MIB, round_up
+from berth.utils.units import MIB, format_size, round_up
 
 _GPU_LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
 _ROPE_FLAGS = ("--rope-scaling", "--rope-scale", "--rope-freq-scale")
@@ -35,6 +35,7 @@ _PIPELINE_COPIES = 4  # With several devices, llama.cpp keeps this many copies o
 _RUNTIME_BYTES = {"cuda": 600 * MIB, "rocm": 600 * MIB, "cpu": 200 * MIB}
 _DEFAULT_RUNTIME_BYTES = 300 * MIB
 _PROJECTOR_COMPUTE_BYTES = 800 * MIB
+_DRAFT_MODEL = ("-md", "--model-draft", "--spec-draft-model")
 
 
 class LlamaCppMemoryEstimator(base.MemoryEstimator):
@@ -42,7 +43,7 @@ class LlamaCppMemoryEstimator(base.MemoryEstimator):
 
     context_extension_flags = (*_ROPE_FLAGS, "--override-kv")
     uncounted_flags = (
-        *("-ot", "--override-tensor", "-md", "--model-draft", "--spec-draft-model"),
+        *("-ot", "--override-tensor", *_DRAFT_MODEL),
         *("--lora", "--lora-scaled", "--rpc"),
     )
 
@@ -76,6 +77,12 @@ class LlamaCppMemoryEstimator(base.MemoryEstimator):
         self._projector_bytes = 0 if flags.find("--no-mmproj") else shape.projector_bytes
         self._num_gpu_layers = _read_gpu_layers(flags, num_layers + 1)  # The LM head counts too.
         self._tensor_split = _read_tensor_split(flags)
+        if self.draft and (self.draft.format != "gguf" or flags.find(*_DRAFT_MODEL)):
+            raise InputError(
+                "This model would run on llama.cpp, which takes one draft model, as a GGUF file. "
+                "Give --draft a GGUF and no engine flag -md, or choose --engine builtin.",
+                code="unsupported_option",
+            )
 
     def _add_kv_type_flags(self, kv_precision: str) -> None:
         if kv_precision == "int8" and (obstacle := self._find_int8_kv_obstacle()):
@@ -155,6 +162,13 @@ class LlamaCppMemoryEstimator(base.MemoryEstimator):
         if not self._num_slots and not is_unified:
             flags = flags.plus("-np", num_slots)
         overheads = self._overhead_bytes(budgets, cache_cells)
+        reasons, warnings = [], []
+        if self.draft:
+            draft_bytes = self._count_draft_bytes(self.draft.shape, total_cells, num_slots)
+            overheads[0] += draft_bytes
+            flags = flags.plus("-md", str(self.draft.path))
+            size = format_size(draft_bytes)
+            reasons.append(f"The overhead includes {size} for the draft model {self.draft.name}.")
         if is_on_cpu:
             weights_bytes = shape.stored_bytes - shape.projector_bytes + self._projector_bytes
             usages, host_bytes = [MemoryUsage(weights_bytes, overheads[0], sum(kv_bytes))], 0
@@ -165,7 +179,6 @@ class LlamaCppMemoryEstimator(base.MemoryEstimator):
             if len(budgets) > 1 and not self._tensor_split:
                 flags = flags.plus("-ts", ",".join(map(str, layer_counts)))
 
-        reasons, warnings = [], []
         if is_unified and contexts == 1 and num_slots > 1:
             sharing = f"{num_slots} slots share a KV cache of one context"
             reasons.append(f"llama.cpp's {sharing}. Raise --concurrency for more contexts.")
@@ -198,6 +211,20 @@ class LlamaCppMemoryEstimator(base.MemoryEstimator):
             cells = round_up(min(cells, window_cells), _CELL_PADDING)
         head_bits = attention.key_size * self._key_bits + attention.value_size * self._value_bits
         return int(cells * num_caches * attention.kv_heads * head_bits / 8)
+
+    def _count_draft_bytes(self, draft: ModelShape, cells: int, num_slots: int) -> int:
+        """Return a draft model's weights, its float16 cache of `cells` tokens, and its logits."""
+        total = (
+            draft.stored_bytes - draft.projector_bytes + 4 * self._step_tokens * draft.vocab_size
+        )
+        for layer in draft.layers:
+            if state := layer.recurrence:
+                total += 4 * num_slots * (state.conv_values + state.state_values)
+            if attention := layer.attention:
+                total += (
+                    2 * cells * attention.kv_heads * (attention.key_size + attention.value_size)
+                )
+        return total
 
     def _overhead_bytes(self, budgets: Sequence[DeviceBudget], cells: int) -> list[int]:
         """Return each device's runtime and compute buffer.

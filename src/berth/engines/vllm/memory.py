@@ -4,6 +4,7 @@ vLLM takes a fraction of each GPU (`--gpu-memory-utilization`), loads the weight
 step, and gives the rest of that fraction to the KV cache. Utilizations here are in thousandths.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -71,6 +72,14 @@ class VllmMemoryEstimator(base.MemoryEstimator):
                 "and this model would run on vLLM. Leave the option out, or choose --engine "
                 "builtin. vLLM's KV cache has the type of --precision, or 8 bits with "
                 f"--engine-args '{self.quantized_kv_flags}'.",
+                code="unsupported_option",
+            )
+        if self.draft:
+            settings_json = json.dumps({"model": self.draft.name, "num_speculative_tokens": 3})
+            raise InputError(
+                "This model would run on vLLM, and Berth cannot plan the memory of a draft model "
+                "there. In place of --draft, give --engine-args with vLLM's own flag, "
+                f"--speculative-config '{settings_json}'.",
                 code="unsupported_option",
             )
         self._version = self.install.version or versions.LATEST

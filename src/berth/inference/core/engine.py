@@ -17,6 +17,7 @@ from berth.inference.core.request import (
 )
 from berth.inference.core.scheduler import Scheduler
 from berth.inference.core.scheduler_request import ScheduledRequest, SchedulerRequest
+from berth.inference.core.speculation.draft_model import DraftModelProposer
 from berth.inference.core.speculation.ngram_proposer import NgramProposer
 from berth.inference.core.speculation.proposer import Proposer
 from berth.inference.core.speculation.speculator import Speculator
@@ -100,10 +101,13 @@ class EngineCore:
     @classmethod
     def from_config(cls, config: EngineConfig) -> Self:
         """Load the model's weights and allocate its KV cache."""
-        executor, token_budget = load_executor(config), config.max_num_batched_tokens
         # Speculation must not change the output. That needs the batch-invariant CPU executor.
         speculates = config.speculation and config.executor == "cpu"
         draft_limit = MAX_SPECULATIVE_BATCH_TOKENS if speculates else 0
+        proposers: list[Proposer] = []
+        if speculates and config.draft:  # It loads first, so that a mismatch is reported at once.
+            proposers.append(DraftModelProposer.from_config(config))
+        executor, token_budget = load_executor(config), config.max_num_batched_tokens
         return cls(
             executor,
             {spec: config.count_pool_blocks(spec) for spec in executor.kv_cache_specs},
@@ -113,6 +117,7 @@ class EngineCore:
             config.max_num_scored_tokens,
             config.num_state_slots,
             config.max_num_seqs,
+            proposers,
             clock=time.perf_counter,
         )
 

@@ -54,13 +54,20 @@ def _parse_arguments() -> dict[str, Any]:
     add("--windows", dest="max_encoder_outputs", type=int, default=0, help="Audio windows at once.")
     add("--split-reasoning", action="store_true", help="Return reasoning apart from content.")
     add("--no-speculation", dest="speculation", action="store_false", help="Turn off speculation.")
+    add("--draft", type=Path, help="The draft model's folder, or its first GGUF file.")
+    add("--draft-precision", default="int8", help="The type of the draft model's weights.")
     return vars(parser.parse_args())
+
+
+def _open_config(folder: Path, draft: Path | None, **settings: Any) -> EngineConfig:
+    draft_checkpoint = open_checkpoint(draft) if draft else None
+    return EngineConfig(open_checkpoint(folder), draft=draft_checkpoint, **settings)
 
 
 async def _serve(folder: Path, port: int, **settings: Any) -> None:
     # Bind before the slow load, so that no other process can take the port in the meantime.
     listener = listen("127.0.0.1", port)
-    config = EngineConfig(open_checkpoint(folder), **settings)
+    config = _open_config(folder, **settings)
     frontend = _FRONTENDS[build_model_definition(config.checkpoint).task](config)
     gc.freeze()  # Everything loaded so far is permanent, so the collector need not scan it.
     _release_freed_memory()
@@ -77,8 +84,10 @@ def _release_freed_memory() -> None:
 
 def _convert(folder: Path, **settings: Any) -> None:
     """Load the weights just as a server would, which leaves them in the weight cache."""
-    config = EngineConfig(open_checkpoint(folder), **settings)
+    config = _open_config(folder, **settings)
     (load_embedder if config.checkpoint.shape.is_embedding else load_executor)(config)
+    if config.draft:
+        load_executor(config.make_draft_config())
 
 
 def main() -> None:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from berth.inference.core.scheduler_request import ScheduledRequest, SchedulerRequest
 from berth.inference.executor_interface import ForwardBatch, SamplingMetadata
 
+MAX_DRAFT_LEN = 15
+
 
 @dataclass(eq=False, slots=True)
 class Draft:
@@ -54,8 +56,8 @@ class Proposer(ABC):
     def propose(self, drafts: Sequence[Draft]) -> list[DraftToken | None]:
         """Return the next token of each draft, or None where there is nothing to propose."""
 
-    def count_backlog(self, request: SchedulerRequest) -> int:
-        """Count the tokens that a model must compute before it can start this request's draft."""
+    def count_backlog(self, request: SchedulerRequest) -> int | None:
+        """Count the tokens to compute before a request's draft, or return None to decline it."""
         return 0
 
     def observe(self, batch: ForwardBatch, scheduled: Sequence[ScheduledRequest]) -> None:  # noqa: B027

@@ -7,12 +7,11 @@ from itertools import chain
 from berth.inference.core.scheduler_request import ScheduledRequest, SchedulerRequest
 from berth.inference.core.speculation.account import Account
 from berth.inference.core.speculation.costs import MAX_SMALL_BACKLOG
-from berth.inference.core.speculation.proposer import Draft, Proposer
+from berth.inference.core.speculation.proposer import MAX_DRAFT_LEN, Draft, Proposer
 from berth.inference.core.step_time import Span, StepTimeModel
 from berth.inference.executor_interface import ForwardBatch
 from berth.inference.sampling.sampling_strategy import SpeculativeStrategy
 
-MAX_DRAFT_LEN = 15
 _MIN_CHANCE = 0.2  # Below this, a token's gain is within the error of the predicted times.
 
 
@@ -151,7 +150,9 @@ class Speculator:
             chance = account.acceptance.predict(draft.request.id)
             if (gain := plan.compute_gain(chance) - pass_seconds / len(drafts)) <= 0:
                 continue
-            if (backlog := account.proposer.count_backlog(draft.request)) > MAX_SMALL_BACKLOG:
+            if (backlog := account.proposer.count_backlog(draft.request)) is None:
+                continue
+            if backlog > MAX_SMALL_BACKLOG:
                 if has_prefill or not account.may_prefill(draft.request, backlog, gain):
                     continue
                 has_prefill = True
@@ -166,7 +167,9 @@ class Speculator:
         survival = dict.fromkeys(drafts, 1.0)  # The chance that all of a draft is accepted.
         while survival and plan.num_free_rows and self._is_worth_a_pass(account, survival, plan):
             drafts, start = [*survival], self._clock()
-            backlogs = [0 if d.token_ids else proposer.count_backlog(d.request) for d in drafts]
+            backlogs = [
+                (not d.token_ids and proposer.count_backlog(d.request)) or 0 for d in drafts
+            ]
             for draft, token in zip(drafts, proposer.propose(drafts), strict=True):
                 chance, request = survival.pop(draft), draft.request
                 if token is None:
