@@ -36,8 +36,8 @@ def _run_widths(run: Comparison) -> None:
     _record(run.open_table("hybrid-beams", beams.WIDTH_COLUMNS, []), rows)
 
 
-def _run_speculation(run: Comparison) -> None:
-    rows = speculation.compare(run.contenders, run.pairs)
+def _run_speculation(run: Comparison, compare=speculation.compare) -> None:
+    rows = compare(run.contenders, run.pairs)
     _record(run.open_table("speculation", speculation.COLUMNS, []), rows)
 
 
@@ -67,6 +67,7 @@ _PARTS: dict[str, Callable[[Comparison], None]] = {
     "beams": _run_beams,
     "widths": _run_widths,
     "speculation": _run_speculation,
+    "draft": partial(_run_speculation, compare=speculation.compare_draft_model),
     "memory": _run_memory,
     "limits": _print_limits,
 }

@@ -232,3 +232,10 @@ def test_embeddings_match_the_builtin_engines(minilm, tmp_path):
         assert (error.value.code, error.value.param) == ("context_length_exceeded", "input")
         with pytest.raises(openai.BadRequestError, match="dimensions"):
             server.client.embeddings.create(model="gguf", input="a", dimensions=8)
+
+
+def test_a_draft_model_reaches_llama_server(quantized_gguf):
+    options = ["--engine", "llamacpp", "--context", 256, "--engine-path", real_server()]
+    with run_server(quantized_gguf, "--draft", quantized_gguf, *options) as server:
+        body = {"prompt": "1, 2, 3, 4, 5,", "max_tokens": 8, "temperature": 0}
+        assert fetch(f"{server.url}/v1/completions", body)[1]["timings"]["draft_n_accepted"]

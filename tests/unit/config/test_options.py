@@ -39,7 +39,14 @@ def test_default_as_shown_parses_to_the_real_default():
 
 def test_load_requests_cannot_set_startup_options():
     excluded = {o.key for o in MODEL_OPTIONS} - {o.key for o in LOAD_OPTIONS}
-    assert excluded == {"engine_path", "trust_files", "min_replicas", "max_replicas", "on_demand"}
+    assert excluded == {
+        "engine_path",
+        "trust_files",
+        "min_replicas",
+        "max_replicas",
+        "on_demand",
+        "draft",
+    }
 
 
 def test_files_cannot_set_keys_or_trust():

@@ -32,7 +32,9 @@ class DraftPlan:
             )
         default = "stored" if weights.is_prequantized(draft) else "int8"
         precision, sizes = config.draft_precision or default, weights.trace_sizes(draft)
-        token_bytes = sum(pools.count_token_bytes(s, "float16", head_padding) for s in sizes.kv_caches)
+        token_bytes = sum(
+            pools.count_token_bytes(s, "float16", head_padding) for s in sizes.kv_caches
+        )
         state_values = sum(pools.count_state_values(spec, head_padding) for spec in sizes.states)
         size_bytes = DRAFT_KV_TOKENS * token_bytes + 4 * DRAFT_STATE_SLOTS * state_values
         pool = CachePool("draft_model", DRAFT_KV_TOKENS, "tokens", size_bytes)

@@ -58,12 +58,16 @@ class EngineFrontend(Frontend):
     async def health(self, request: Request) -> Response:
         """Report the executor in use, and the step count that the watchdog follows.
 
-        `held_blocks` is the number of KV cache blocks in use, which reveals a leak.
+        `held_blocks` is the number of KV cache blocks in use, which reveals a leak. The counts
+        of draft tokens are totals since the start.
         """
         engine = self.engine
         health = {"status": "ok", "executor": engine.description, "steps": engine.num_steps}
         if isinstance(engine, AsyncEngine):
-            health["held_blocks"] = engine.core.scheduler.make_stats().num_used_blocks
+            stats = engine.core.scheduler.make_stats()
+            health["held_blocks"] = stats.num_used_blocks
+            health["draft_tokens"] = stats.num_draft_tokens
+            health["accepted_draft_tokens"] = stats.num_accepted_tokens
         return JSONResponse(health)
 
 

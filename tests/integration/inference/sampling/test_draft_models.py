@@ -1,5 +1,6 @@
 """A draft model leaves the output unchanged, for every kind of cache in either model."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -38,6 +39,14 @@ def run_with_draft(target, draft, num_blocks, precision="int8"):
     engine = EngineCore(
         executor, num_blocks, max_speculative_batch_tokens=limit, proposers=[proposer]
     )
+    step, step_numbers = engine.step, itertools.count(1)
+
+    def preempt_and_step():
+        if next(step_numbers) % 7 == 0 and engine.scheduler.running:
+            engine.scheduler.preempt_youngest()
+        return step()
+
+    engine.step = preempt_and_step
     # The second round finds its prompts in both prefix caches.
     rounds = [list(map(summarize, run_requests(engine, requests))) for _ in range(2)]
     plain = list(map(summarize, run_requests(EngineCore(executor, num_blocks), requests)))

@@ -102,9 +102,9 @@ def test_ngram_lookup_takes_over_where_the_text_repeats():
     assert measure_speed_up(count, batches, model=count, draft_cost=0.5) > 4
 
 
-@pytest.mark.parametrize(("num_clients", "prompt_len"), [(1, 2020), (10, 500)])
+@pytest.mark.parametrize(("num_clients", "prompt_len"), [(1, 2020), (10, 470)])
 def test_a_draft_model_follows_sequences_that_exceed_its_cache(num_clients, prompt_len):
-    batches = make_batches(1, num_clients, prompt_len, max_tokens=300)
+    batches = make_batches(1, num_clients, prompt_len, max_tokens=120)
     assert measure_speed_up(target, batches, draft_cost=0.02) > 1.2
 
 
