@@ -2,6 +2,7 @@
 #include "buffers.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -162,7 +163,7 @@ static PyObject *run_logits_job(TaskFunction task, LogitsJob *job, int count, Bu
 static void top_k_row(const void *context, int index) {
     const LogitsJob *job = context;
     Vector row = job->logits[index], ids = job->top_ids[index];
-    job->logsumexp[index] = job->kernels->logsumexp(row.data, row.length);
+    if (job->logsumexp) job->logsumexp[index] = job->kernels->logsumexp(row.data, row.length);
     job->kernels->top_k(ids.data, ids.length, row.data, row.length);
 }
 
@@ -175,7 +176,8 @@ static PyObject *top_k(PyObject *module, PyObject *args) {
         return NULL;
     BufferSet buffers = {0};
     LogitsJob job = {.kernels = find_kernels(name)};
-    Vector out = acquire_vector(&buffers, logsumexp, "logsumexp", 'f', WRITE);
+    Vector out = {NULL, (int)PyList_Size(logits)};
+    if (logsumexp != Py_None) out = acquire_vector(&buffers, logsumexp, "logsumexp", 'f', WRITE);
     job.logsumexp = out.data;
     job.top_ids = acquire_vectors(&buffers, top_ids, out.length, "top_ids", 'i', WRITE);
     job.logits = acquire_vectors(&buffers, logits, out.length, "logits", 'f', READ);
@@ -209,6 +211,57 @@ static PyObject *sample(PyObject *module, PyObject *args) {
     return run_logits_job(sample_row, &job, out.length, &buffers);
 }
 
+#define COPY_PART_SIZE 8192 /* logits that one task copies; a multiple of 8 */
+
+typedef struct {
+    Rows out;
+    Vector *logits, *bitmasks;
+    const float *offsets;
+} CopyLogitsJob;
+
+static void copy_logits_part(const void *context, int task) {
+    const CopyLogitsJob *job = context;
+    int num_parts = ceil_div(job->out.width, COPY_PART_SIZE), row = task / num_parts;
+    int first = task % num_parts * COPY_PART_SIZE;
+    int end = min_int(first + COPY_PART_SIZE, job->out.width);
+    const float *logits = job->logits[row].data, offset = job->offsets[row];
+    float *out = row_at(job->out, row);
+    for (int i = first; i < end; i++) out[i] = logits[i] - offset;
+    Vector bitmask = job->bitmasks[row];
+    for (int i = first; i < end && i / 8 < bitmask.length; i += 8) {
+        int32_t allowed = ((const uint8_t *)bitmask.data)[i / 8];
+        if (allowed == 0xff) continue;
+        for (int bit = 0; bit < min_int(8, end - i); bit++) /* a branch would be mispredicted */
+            out[i + bit] = (float[]){-INFINITY, out[i + bit]}[allowed >> bit & 1];
+    }
+}
+
+static PyObject *copy_logits(PyObject *module, PyObject *args) {
+    (void)module;
+    PyObject *out, *logits, *offsets, *bitmasks;
+    if (!PyArg_ParseTuple(args, "OO!OO!", &out, &PyList_Type, &logits, &offsets, &PyList_Type,
+                          &bitmasks))
+        return NULL;
+    BufferSet buffers = {0};
+    int count = INT_MAX;
+    CopyLogitsJob job = {acquire_rows(&buffers, out, "out", WRITE, &count)};
+    Vector numbers = acquire_vector(&buffers, offsets, "offsets", 'f', READ);
+    require(numbers.length == count, "offsets must hold a number for each row");
+    job.offsets = numbers.data;
+    job.logits = acquire_vectors(&buffers, logits, count, "logits", 'f', READ);
+    job.bitmasks = acquire_vectors(&buffers, bitmasks, count, "bitmasks", 'B', READ);
+    for (int row = 0; !PyErr_Occurred() && row < count; row++)
+        require(job.logits[row].length == job.out.width, "out must be as wide as logits");
+    if (!PyErr_Occurred()) {
+        Py_BEGIN_ALLOW_THREADS
+        pool_run(copy_logits_part, &job, count * ceil_div(job.out.width, COPY_PART_SIZE));
+        Py_END_ALLOW_THREADS
+    }
+    PyMem_Free(job.logits);
+    PyMem_Free(job.bitmasks);
+    return release_and_return(&buffers);
+}
+
 static PyMethodDef functions[] = {
     {"instruction_sets", list_instruction_sets, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
@@ -216,6 +269,7 @@ static PyMethodDef functions[] = {
     {"profile_threads", profile_threads, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
     {"pack_stored", pack_stored, METH_VARARGS, NULL},
+    {"copy_logits", copy_logits, METH_VARARGS, NULL},
     {"top_k", top_k, METH_VARARGS, NULL},
     {"sample", sample, METH_VARARGS, NULL},
     {0},

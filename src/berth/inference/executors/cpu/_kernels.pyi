@@ -45,8 +45,11 @@ def pack_stored(
 ) -> None:
     """Pack the bytes of each of `WeightTerms`' arrays, padded to whole panels and groups."""
 
+def copy_logits(out: _F32, logits: list[_F32], offsets: _F32, bitmasks: list[bytes], /) -> None:
+    """Write each row minus its offset, and minus infinity where its bitmask has a clear bit."""
+
 def top_k(
-    instruction_set: str, logsumexp: _F32, top_ids: list[_I32], logits: list[_F32], /
+    instruction_set: str, logsumexp: _F32 | None, top_ids: list[_I32], logits: list[_F32], /
 ) -> None:
     """Write each row's log-sum-exp, and as many of its best ids as its `top_ids` has room for."""
 

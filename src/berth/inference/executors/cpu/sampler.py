@@ -27,20 +27,16 @@ def sample_tokens(
         max(m.num_top_logprobs, 0 if m.filters or m.random_sample else m.num_candidates)
         for m in metadata
     ]
-    logsumexp, top_ids = _top_k(instruction_set, rows, num_top_ids)
+    logsumexp = np.empty(len(rows), np.float32)
+    top_ids = _top_k(instruction_set, rows, num_top_ids, logsumexp)
     candidate_ids = [ids[: m.num_candidates] for ids, m in zip(top_ids, metadata, strict=True)]
 
-    filtered = rows.copy()
-    for i, m in enumerate(metadata):
-        if m.filters:
-            filtered[i] = rows[i] - (logsumexp[i] if m.apply_filters_to_logprobs else np.float32(0))
-            _apply_filters(filtered[i], m.filters)
-
+    filtered = _filter_rows(rows, metadata, logsumexp)
     filtered_greedy_rows = [i for i, m in enumerate(metadata) if m.filters and not m.random_sample]
     if filtered_greedy_rows:
         greedy_scores = [filtered[i] for i in filtered_greedy_rows]
         num_top_ids = [metadata[i].num_candidates for i in filtered_greedy_rows]
-        _, best_ids = _top_k(instruction_set, greedy_scores, num_top_ids)
+        best_ids = _top_k(instruction_set, greedy_scores, num_top_ids)
         for i, ids in zip(filtered_greedy_rows, best_ids, strict=True):
             candidate_ids[i] = ids
 
@@ -85,7 +81,26 @@ def _apply_mask(logits: Floats, mask: SuppressionMask) -> Floats:
     return row
 
 
-def _apply_filters(scores: Floats, filters: LogitsFilters) -> None:
+def _filter_rows(
+    rows: list[Floats], metadata: Sequence[SamplingMetadata], logsumexp: Floats
+) -> list[Floats]:
+    """Return the rows after their filters. What touches a whole row runs in C, on all threads."""
+    filters = {i: m.filters for i, m in enumerate(metadata) if m.filters}
+    if not filters:
+        return rows
+    offsets = [logsumexp[i] if metadata[i].apply_filters_to_logprobs else 0 for i in filters]
+    bitmasks = [each.grammar_bitmask or b"" for each in filters.values()]
+    copies, filtered = np.empty((len(filters), len(rows[0])), np.float32), rows.copy()
+    _kernels.copy_logits(
+        copies, [rows[i] for i in filters], np.array(offsets, np.float32), bitmasks
+    )
+    for (i, each), scores in zip(filters.items(), copies, strict=True):
+        _apply_sparse_filters(scores, each)
+        filtered[i] = scores
+    return filtered
+
+
+def _apply_sparse_filters(scores: Floats, filters: LogitsFilters) -> None:
     if filters.bias_token_ids:
         scores[_as_ids(filters.bias_token_ids)] += np.asarray(filters.bias_values, np.float32)
     if (penalty := filters.repetition_penalty) != 1:
@@ -96,21 +111,17 @@ def _apply_filters(scores: Floats, filters: LogitsFilters) -> None:
     if filters.presence_penalty or filters.frequency_penalty:
         tokens, counts = np.unique(_as_ids(filters.output_token_ids), return_counts=True)
         scores[tokens] -= filters.presence_penalty + filters.frequency_penalty * counts
-    scores[_as_ids(filters.banned_token_ids)] = -np.inf
-    if filters.grammar_bitmask:
-        bits = np.frombuffer(filters.grammar_bitmask, np.uint8)
-        banned = np.unpackbits(~bits, count=len(scores), bitorder="little").view(bool)
-        np.putmask(scores, banned, -np.inf)
+    if filters.banned_token_ids:
+        scores[_as_ids(filters.banned_token_ids)] = -np.inf
 
 
 def _top_k(
-    instruction_set: str, rows: list[Floats], num_top_ids: list[int]
-) -> tuple[Floats, list[NDArray[np.int32]]]:
-    """Return each row's log-sum-exp, and the ids of its `num_top_ids[i]` highest scores."""
-    logsumexp = np.empty(len(rows), np.float32)
-    top_ids = [np.empty(k, np.int32) for k in num_top_ids]
+    instruction_set: str, rows: list[Floats], counts: list[int], logsumexp: Floats | None = None
+) -> list[NDArray[np.int32]]:
+    """Return the ids of each row's `counts[i]` highest scores, and fill in any `logsumexp`."""
+    top_ids = [np.empty(count, np.int32) for count in counts]
     _kernels.top_k(instruction_set, logsumexp, top_ids, rows)
-    return logsumexp, top_ids
+    return top_ids
 
 
 def _as_ids(token_ids: Sequence[int]) -> NDArray[np.int32]:

@@ -139,6 +139,18 @@ def test_filters_change_the_choice_but_not_the_logprobs_or_the_row():
     assert row.tolist() == [4, -2, 3, 1, 9]
 
 
+@pytest.mark.parametrize("size", [5, 20003])
+def test_a_grammar_bans_exactly_the_tokens_of_its_clear_bits(size):
+    row, allowed = random_logits(size), np.random.default_rng(0).random(size) < 0.5
+    allowed[8:64], allowed[64:128], allowed[-1] = True, False, True
+    bitmask = np.packbits(allowed, bitorder="little").tobytes()
+    filters = LogitsFilters([0], [0.0], 1, 0, 0, [], [], [], bitmask)
+    masked = SamplingMetadata(num_candidates=size, filters=filters, apply_filters_to_logprobs=True)
+    plain, output = sample_tokens("portable", [row, row], [SamplingMetadata(), masked])
+    assert sorted(output.token_ids) == np.flatnonzero(allowed).tolist()
+    assert output.scores == output.logprobs and plain.token_ids == [row.argmax()]
+
+
 @pytest.mark.parametrize("sample", [None, RandomSamplingParams(1, 5, 0.9, 0, 0.5)])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_non_finite_row_gives_no_token_and_affects_no_other(instruction_set, sample, value):
