@@ -81,6 +81,7 @@ class Checkpoint(ABC):
         shape: The sizes that memory estimates are made from.
         shape_source: A phrase that names what `shape` was read from.
         stored_types: The types of the model's tensors, with the one that takes most bytes first.
+        draft_types: The same for its head for multi-token prediction, if the headers list one.
         chat_templates: The source text of the model's chat templates.
         control_tokens: The tokens that give a chat's prompt its structure.
         embedding_prompts: The prompts of a sentence-transformers model.
@@ -101,6 +102,7 @@ class Checkpoint(ABC):
     shape: ModelShape = field(repr=False)
     shape_source: str = CONFIG_FILE
     stored_types: tuple[StoredType, ...] = field(default=(), repr=False)
+    draft_types: tuple[StoredType, ...] = field(default=(), repr=False)
     chat_templates: ChatTemplates = field(default=ChatTemplates(), repr=False)
     control_tokens: ControlTokens = field(default=NO_CONTROL_TOKENS, repr=False)
     embedding_prompts: EmbeddingPrompts = field(default_factory=EmbeddingPrompts, repr=False)

@@ -18,6 +18,7 @@ from berth.utils.validation import Json, JsonSection
 
 ENCODER_TENSOR = re.compile(r"visual|vision|audio|projector|^mlp1\.")
 _LAYER_INDEX = re.compile(r"(?:^|\.)(?:layers|h|blocks|blk)\.([0-9]{1,6})\.")
+_DRAFT_VOCABULARY = re.compile(r"embed_tokens|shared_head[._]head")
 _GATED_ENCODERS = ("pixtral", "gemma4_vision")
 
 
@@ -114,10 +115,15 @@ def _count_encoder_params(encoder: EncoderDimensions, text_hidden_size: int) -> 
 
 
 def is_draft_tensor(name: str, shape: ModelShape) -> bool:
-    """Whether a text model's tensor is for multi-token prediction (MTP), which is not loaded."""
+    """Whether a text model's tensor is in its head for multi-token prediction (MTP)."""
     layer = _LAYER_INDEX.search(name)
     is_after_last_layer = layer is not None and int(layer[1]) >= len(shape.layers)
     return shape.task == "text" and ("mtp" in name or is_after_last_layer)
+
+
+def is_own_draft_tensor(name: str, shape: ModelShape) -> bool:
+    """Whether a tensor is in that head, and is not its copy of the embedding or the LM head."""
+    return is_draft_tensor(name, shape) and not _DRAFT_VOCABULARY.search(name)
 
 
 def refine_shape(shape: ModelShape, tensors: Mapping[str, TensorEntry]) -> ModelShape:

@@ -1,7 +1,7 @@
 """A checkpoint in one or more GGUF files."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from berth.checkpoints import gguf_files
 from berth.checkpoints.checkpoint import Checkpoint, GenerationDefaults, StoredType
-from berth.checkpoints.config_shape import is_draft_tensor
+from berth.checkpoints.config_shape import is_draft_tensor, is_own_draft_tensor
 from berth.checkpoints.gguf_architectures import translate
 from berth.checkpoints.gguf_header import GgufHeader, read_header
 from berth.checkpoints.gguf_sampling import check_sampling_keys, read_generation_defaults
@@ -25,7 +25,6 @@ from berth.checkpoints.hub import MAX_PARALLEL_READS, HubRepository, is_reposito
 from berth.checkpoints.ollama_layouts import check_standard_gguf
 from berth.checkpoints.safetensors_files import reject_lfs_pointer
 from berth.checkpoints.schemes import GGML_SCHEMES, WIDENED, WeightScheme
-from berth.checkpoints.shape import ModelShape
 from berth.checkpoints.templates import ChatTemplates
 from berth.errors import InputError
 from berth.utils.files import damaged_file_error, is_present, unreadable_file_error
@@ -110,7 +109,7 @@ class GgufCheckpoint(Checkpoint):
             for key, text in metadata.items()
             if key.startswith("tokenizer.chat_template") and isinstance(text, str)
         }
-        stored_types = _list_stored_types(model_headers, shape)
+        stored_types = _list_types(model_headers, lambda name: not is_draft_tensor(name, shape))
         try:
             translation, unsupported_reason = translate(model_headers), None
             _check_is_runnable(metadata, stored_types)
@@ -122,6 +121,7 @@ class GgufCheckpoint(Checkpoint):
             shape=shape,
             shape_source=f"the header of {path.name}",
             stored_types=stored_types,
+            draft_types=_list_types(model_headers, partial(is_own_draft_tensor, shape=shape)),
             chat_templates=ChatTemplates.from_named(templates, path.name),
             control_tokens=headers[0].control_tokens,
             repository=repository,
@@ -224,11 +224,13 @@ class GgufCheckpoint(Checkpoint):
         raise InputError(f"{self.path} has no tensor for {name}.", code="tensor_mismatch")
 
 
-def _list_stored_types(shards: Sequence[GgufHeader], shape: ModelShape) -> tuple[StoredType, ...]:
+def _list_types(
+    shards: Sequence[GgufHeader], is_counted: Callable[[str], bool]
+) -> tuple[StoredType, ...]:
     from berth.checkpoints.gguf_tensors import can_decode
 
     named = (item for shard in shards for item in shard.tensors.items())
-    tensors = [tensor for name, tensor in named if not is_draft_tensor(name, shape)]
+    tensors = [tensor for name, tensor in named if is_counted(name)]
     stored_types = []
     for name in {tensor.type_name for tensor in tensors}:
         of_type = [tensor for tensor in tensors if tensor.type_name == name]

@@ -28,7 +28,12 @@ from berth.checkpoints.normalize import normalize_config
 from berth.checkpoints.prequantized.matrix import StoredMatrix
 from berth.checkpoints.prequantized.registry import Weight, find_weights, read_method
 from berth.checkpoints.remote_code import RemoteCode, find_remote_code
-from berth.checkpoints.safetensors_types import count_types, estimate_types, get_scheme
+from berth.checkpoints.safetensors_types import (
+    count_draft_types,
+    count_types,
+    estimate_types,
+    get_scheme,
+)
 from berth.checkpoints.schemes import WeightScheme
 from berth.checkpoints.shape import ModelShape
 from berth.errors import BerthError, InputError
@@ -102,7 +107,7 @@ class SafetensorsCheckpoint(Checkpoint):
         if not shape.quantization and (quantization := read_quantization(config, config_path)):
             shape = replace(shape, quantization=quantization)  # Whisper and BERT get theirs here.
             tensors = _read_headers(folder, repository, warnings)
-        stored_types, unsupported_reason = _describe_weights(config, shape, tensors)
+        stored_types, draft_types, unsupported_reason = _describe_weights(config, shape, tensors)
         embedding_prompts = encoders.read_embedding_prompts(folder, warnings)
         return cls(
             path=folder,
@@ -110,6 +115,7 @@ class SafetensorsCheckpoint(Checkpoint):
             shape=shape,
             shape_source=shape_source,
             stored_types=stored_types,
+            draft_types=draft_types,
             chat_templates=chat_templates,
             control_tokens=control_tokens,
             embedding_prompts=embedding_prompts,
@@ -255,15 +261,15 @@ def _drop_encoders(tensors: dict[str, shards.TensorEntry]) -> dict[str, shards.T
 
 def _describe_weights(
     config: Json, shape: ModelShape, tensors: dict[str, shards.TensorEntry]
-) -> tuple[tuple[StoredType, ...], str | None]:
-    """Return the stored types, or else the reason why the built-in engine cannot read them."""
+) -> tuple[tuple[StoredType, ...], tuple[StoredType, ...], str | None]:
+    """Return the model's and the draft head's types, or else why Berth cannot read them."""
     try:
         method = read_method(config)
         if weights := find_weights(method, _drop_encoders(tensors)):
-            return count_types(weights, shape), None
-        return estimate_types(shape, method.encoding if method else None), None
+            return count_types(weights, shape), count_draft_types(weights, shape), None
+        return estimate_types(shape, method.encoding if method else None), (), None
     except InputError as error:  # Another engine may read them.
-        return (), str(error).rstrip(".")
+        return (), (), str(error).rstrip(".")
 
 
 def _read_headers(

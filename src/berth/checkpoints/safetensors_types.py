@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from berth.checkpoints.checkpoint import StoredType
-from berth.checkpoints.config_shape import is_draft_tensor
+from berth.checkpoints.config_shape import is_draft_tensor, is_own_draft_tensor
 from berth.checkpoints.prequantized.matrix import Encoding, StoredMatrix
 from berth.checkpoints.prequantized.registry import Weight
 from berth.checkpoints.safetensors_files import FLOAT_DTYPES
@@ -28,16 +28,27 @@ def count_types(weights: Mapping[str, Weight], shape: ModelShape) -> tuple[Store
     """Total the weights that the headers list, except for a draft head and a tied LM head."""
     is_tied = shape.tied_embeddings and any("embed_tokens" in name for name in weights)
 
-    def list_parts() -> Iterator[_Part]:
-        for name, weight in weights.items():
-            if is_draft_tensor(name, shape):
-                continue
-            if isinstance(weight, StoredMatrix):
-                yield weight.encoding, math.prod(weight.shape), weight.stored_bytes
-            elif weight.dtype in FLOAT_DTYPES and not (is_tied and name.endswith("lm_head.weight")):
-                yield weight.dtype, math.prod(weight.shape), weight.size_bytes
+    def is_counted(name: str, weight: Weight) -> bool:
+        is_copy = is_tied and name.endswith("lm_head.weight")
+        return not is_draft_tensor(name, shape) and (
+            isinstance(weight, StoredMatrix) or not is_copy
+        )
 
-    return _total(list_parts())
+    return _total(_list_parts(each for name, each in weights.items() if is_counted(name, each)))
+
+
+def count_draft_types(weights: Mapping[str, Weight], shape: ModelShape) -> tuple[StoredType, ...]:
+    """Total the weights of the draft head that the headers list."""
+    own = (weight for name, weight in weights.items() if is_own_draft_tensor(name, shape))
+    return _total(_list_parts(own))
+
+
+def _list_parts(weights: Iterable[Weight]) -> Iterator[_Part]:
+    for weight in weights:
+        if isinstance(weight, StoredMatrix):
+            yield weight.encoding, math.prod(weight.shape), weight.stored_bytes
+        elif weight.dtype in FLOAT_DTYPES:
+            yield weight.dtype, math.prod(weight.shape), weight.size_bytes
 
 
 def estimate_types(shape: ModelShape, encoding: Encoding | None) -> tuple[StoredType, ...]:

@@ -8,6 +8,7 @@ from typing import ClassVar
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from berth.checkpoints.shape import Task
+from berth.models.draft_head import DraftHead
 from berth.models.layers import LinearSpec
 from berth.models.operations import Operations, Tensor
 
@@ -48,6 +49,10 @@ class Model(ABC):
     @abstractmethod
     def forward(self, ops: Operations) -> Tensor:
         """Describe one forward pass, and return its logits or, for embeddings, hidden states."""
+
+    def build_draft_head(self) -> DraftHead | None:
+        """Declare the family's head for multi-token prediction. A checkpoint may lack it."""
+        return None
 
 
 def declare_vocabulary(

@@ -5,11 +5,13 @@ Its `DecoderConfig` decides each layer's RoPE settings and sliding window.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import ClassVar, Protocol
 
 from berth.models.base import Model, build_vocabulary_layers
 from berth.models.decoder_config import DecoderConfig
+from berth.models.draft_head import RowSelector
 from berth.models.layers import Activation, AttentionSpec, LinearSpec
 from berth.models.operations import Operations, Tensor
 from berth.models.rope import RopeSpec
@@ -72,6 +74,17 @@ class SelfAttention:
         if self.rope:
             query, key = ops.apply_rope(query, self.rope), ops.apply_rope(key, self.rope)
         return ops.attention(self.spec, query, key, value)
+
+    @cached_property
+    def kv_proj(self) -> LinearSpec:
+        """The last two parts of `qkv_proj`. Only a draft head loads this second copy of them."""
+        return replace(self.qkv_proj, parts=dict([*self.qkv_proj.parts.items()][-2:]), fused={})
+
+    def write_kv(self, ops: Operations, x: Tensor) -> None:
+        """Fill the KV cache without computing any queries."""
+        key, value = ops.split(ops.linear(x, self.kv_proj), self.qkv_sizes[1:])
+        key = ops.norm(key, self.k_norm) if self.k_norm else key
+        ops.write_kv(self.spec, ops.apply_rope(key, self.rope) if self.rope else key, value)
 
 
 class FeedForward(Protocol):
@@ -188,10 +201,13 @@ class DecoderModel(Model):
         return ops.embed(self.embed_tokens)  # the executor supplies input ids and positions
 
     def forward(self, ops: Operations) -> Tensor:
+        return ops.linear(self.compute_hidden_states(ops, ops.select_logits_rows), self.lm_head)
+
+    def compute_hidden_states(self, ops: Operations, select_rows: RowSelector) -> Tensor:
         hidden = self.embed(ops)
         for layer in self.layers:
             attended = layer.attend(ops, hidden)
             if layer is self.layers[-1]:  # no later layer attends to the other rows
-                hidden, attended = ops.select_logits_rows(hidden), ops.select_logits_rows(attended)
+                hidden, attended = select_rows(hidden), select_rows(attended)
             hidden = layer.feed_forward(ops, hidden, attended)
-        return ops.linear(ops.norm(hidden, self.norm), self.lm_head)
+        return ops.norm(hidden, self.norm)

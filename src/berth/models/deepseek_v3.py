@@ -1,7 +1,8 @@
 """DeepSeek-V3 and R1, and the models that have its layer: Kimi K2 and GLM-4.7-Flash."""
 
 import math
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import ClassVar, Literal, Self
 
 from pydantic import (
@@ -16,6 +17,7 @@ from pydantic import (
 from berth.models.base import MAX_HEAD_SIZE
 from berth.models.decoder import DecoderModel, FeedForward, GatedMLP, TokenMixer
 from berth.models.decoder_config import DecoderConfig
+from berth.models.draft_head import DraftHead
 from berth.models.layers import (
     AttentionSpec,
     FusedRows,
@@ -45,7 +47,7 @@ _FIXED_KEYS = {
 
 
 class DeepseekV3Config(DecoderConfig):
-    """DeepSeek-V3's config. Its layers for multi-token prediction (MTP) are not loaded."""
+    """DeepSeek-V3's config."""
 
     q_lora_rank: PositiveInt | None = 1536
     kv_lora_rank: PositiveInt = 512
@@ -135,12 +137,14 @@ class HeadColumns:
             key counts as one more head, and interleaved pairs are put in GPT-NeoX's order.
         query: From the absorbed queries and then the rotated heads, each head's two parts.
         key: From the latent and then the rotated heads, the latent and the last head.
+        pairs: From one head's rotary part, its columns in GPT-NeoX's order.
     """
 
     def __init__(self, config: DeepseekV3Config) -> None:
         heads, latent = config.num_attention_heads, config.kv_lora_rank
         nope, rope = config.qk_nope_head_dim, config.qk_rope_head_dim
         pairs = (*range(0, rope, 2), *range(1, rope, 2)) if config.rope_interleave else range(rope)
+        self.pairs = list(pairs)
         self.unrotated: list[int] = []
         self.rotary: list[int] = []
         self.query: list[int] = []
@@ -198,6 +202,18 @@ class LatentAttention:
         key = ops.take_columns([ops.norm(latent, self.kv_norm), rotated], columns.key)
         return ops.linear_per_head(ops.attention(self.spec, query, key), self.v_b_proj)
 
+    @cached_property
+    def kv_a_proj(self) -> LinearSpec:
+        """The last part of `qkv_a_proj`. Only a draft head loads this second copy of it."""
+        return replace(self.qkv_a_proj, parts=dict([*self.qkv_a_proj.parts.items()][-1:]))
+
+    def write_kv(self, ops: Operations, x: Tensor) -> None:
+        """Fill the KV cache without computing any queries."""
+        latent, rotary_key = ops.split(ops.linear(x, self.kv_a_proj), self.sizes[1:])
+        rotated = ops.apply_rope(ops.take_columns([rotary_key], self.columns.pairs), self.rope)
+        parts = [ops.norm(latent, self.kv_norm), rotated]
+        ops.write_kv(self.spec, ops.take_columns(parts, range(self.spec.head_size)), None)
+
 
 def build_moe_block(config: DeepseekV3Config, index: int) -> SparseMoeBlock:
     prefix, size = f"model.layers.{index}.mlp", config.hidden_size
@@ -237,6 +253,13 @@ class DeepseekV3Model(DecoderModel):
         if self.config.has_experts(index):
             return build_moe_block(self.config, index)
         return super().build_mlp(index)
+
+    def build_draft_head(self) -> DraftHead:
+        """Declare the head. Its copies of the model's embedding and LM head are not loaded."""
+        config, index = self.config, self.config.num_hidden_layers
+        attention = LatentAttention(config, index, self.columns)
+        mlp = build_moe_block(config, index)
+        return DraftHead(self, f"model.layers.{index}", attention, mlp, config.build_norm)
 
 
 class Glm4MoeLiteModel(DeepseekV3Model):

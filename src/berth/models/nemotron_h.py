@@ -1,7 +1,7 @@
 """NVIDIA's Nemotron-H, Nemotron Nano 2 and Nemotron 3.
 
 A layer has one block: Mamba-2, attention with no position embedding, an MLP or a mixture of
-experts. The layers for multi-token prediction are not loaded.
+experts.
 """
 
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from pydantic import (
 
 from berth.models.base import Model, build_vocabulary_layers
 from berth.models.decoder import FeedForward, GatedMLP, SelfAttention, TokenMixer
+from berth.models.draft_head import DraftHead, RowSelector
 from berth.models.layers import Activation, LinearSpec, MoESpec, ParameterSpec
 from berth.models.mamba2 import Mamba2Config, Mamba2Mixer, TimeStepLimit
 from berth.models.moe import SparseMoeBlock, check_expert_groups, declare_experts, declare_router
@@ -91,6 +92,9 @@ class NemotronHConfig(Mamba2Config):
 
     def layer_rope(self, index: int) -> None:
         """No layer uses RoPE, although some configs have its keys."""
+
+    def layer_sliding_window(self, index: int) -> None:
+        """No layer has a window. A config that sets one is refused."""
 
     def unsupported_reason(self) -> str | None:
         if self.hidden_act not in self.supported_activations:
@@ -179,11 +183,12 @@ class NemotronHModel(Model):
     config_class = NemotronHConfig
     # NVIDIA ships the first spelling, and some versions of transformers 5 save the second.
     renames = (("model.", "backbone."), (".embeddings.", ".embedding."))
+    config: NemotronHConfig
 
     def __init__(self, config: NemotronHConfig) -> None:
         super().__init__(config)
         size, tied = config.hidden_size, config.tie_word_embeddings
-        self.embeddings, self.lm_head = build_vocabulary_layers(
+        self.embed_tokens, self.lm_head = build_vocabulary_layers(
             "model.embeddings", "lm_head", config.vocab_size, size, tied=tied
         )
         indices = range(config.num_hidden_layers)
@@ -204,14 +209,33 @@ class NemotronHModel(Model):
         self.norm = config.build_norm("model.norm_f", size)
 
     def forward(self, ops: Operations) -> Tensor:
-        hidden, last_mixer = ops.embed(self.embeddings), max(self.mixers)
+        return ops.linear(self.compute_hidden_states(ops, ops.select_logits_rows), self.lm_head)
+
+    def compute_hidden_states(self, ops: Operations, select_rows: RowSelector) -> Tensor:
+        hidden, last_mixer = ops.embed(self.embed_tokens), max(self.mixers)
         for index, norm in enumerate(self.norms):
             x = ops.norm(hidden, norm)
             if mixer := self.mixers.get(index):
                 mixed = mixer.forward(ops, x)
                 if index == last_mixer:  # no later layer reads the other rows
-                    hidden, mixed = ops.select_logits_rows(hidden), ops.select_logits_rows(mixed)
+                    hidden, mixed = select_rows(hidden), select_rows(mixed)
                 hidden = ops.linear(mixed, mixer.o_proj, residual=hidden)
             else:
                 hidden = self.feed_forwards[index].forward(ops, x, residual=hidden)
-        return ops.linear(ops.norm(hidden, self.norm), self.lm_head)
+        return ops.norm(hidden, self.norm)
+
+    def build_draft_head(self) -> DraftHead | None:
+        """Declare Nemotron 3's head, which is a layer of attention and a layer of experts."""
+        config, index = self.config, self.config.num_hidden_layers
+        if "E" not in config.pattern:
+            return None
+        prefix, second = f"model.layers.{index}", f"model.layers.{index + 1}"
+        renames = (
+            (f"{prefix}.input_layernorm", "mtp.layers.0.norm"),
+            (f"{prefix}.post_attention_layernorm", "mtp.layers.1.norm"),
+            (f"{prefix}.shared_head.norm", "mtp.layers.1.final_layernorm"),
+            (f"{prefix}.", "mtp.layers.0."),
+            (f"{second}.", "mtp.layers.1."),
+        )
+        attention, mlp = SelfAttention(config, index, module="mixer"), _build_moe(config, index + 1)
+        return DraftHead(self, prefix, attention, mlp, config.build_norm, renames)

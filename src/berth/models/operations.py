@@ -85,7 +85,7 @@ class Operations(Protocol):
         A layer that shares an earlier layer's cache passes that layer's spec, and neither.
         """
 
-    def write_kv(self, spec: AttentionSpec, key: Tensor, value: Tensor) -> None:
+    def write_kv(self, spec: AttentionSpec, key: Tensor, value: Tensor | None) -> None:
         """Write to a spec's cache, without attending to it."""
 
     def causal_conv1d(self, x: Tensor, spec: CausalConvSpec) -> Tensor:

@@ -1,8 +1,8 @@
 """The language model of Qwen3.5 and Qwen3.6, dense or with experts.
 
 Three layers in four mix tokens with Gated DeltaNet, and the others with gated attention. The vision
-tower and the multi-token prediction layers are not loaded. Multimodal RoPE gives a text token the
-same position on all three axes, so it is ordinary RoPE here, whatever `mrope_section` says.
+tower is not loaded. Multimodal RoPE gives a text token the same position on all three axes, so it
+is ordinary RoPE here, whatever `mrope_section` says.
 """
 
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from pydantic import PositiveInt, model_validator
 
 from berth.models.decoder import DecoderModel, FeedForward, GatedMLP, SelfAttention, TokenMixer
 from berth.models.decoder_config import DecoderConfig
+from berth.models.draft_head import DraftHead
 from berth.models.layers import Activation, FusedRows, LinearSpec, NormSpec, ParameterSpec
 from berth.models.moe import declare_router
 from berth.models.operations import Operations, Tensor
@@ -188,6 +189,20 @@ class Qwen35Model(DecoderModel):
     def build_attention(self, index: int) -> TokenMixer:
         mixer = GatedAttention if self.config.has_attention(index) else GatedDeltaNet
         return mixer(self.config, index)
+
+    def build_draft_head(self) -> DraftHead:
+        config, index = self.config, self.config.num_hidden_layers
+        prefix = f"model.layers.{index}"
+        renames = (
+            (f"{prefix}.enorm", "mtp.pre_fc_norm_embedding"),
+            (f"{prefix}.hnorm", "mtp.pre_fc_norm_hidden"),
+            (f"{prefix}.eh_proj", "mtp.fc"),
+            (f"{prefix}.shared_head.norm", "mtp.norm"),
+            (f"{prefix}.", "mtp.layers.0."),
+            ("mtp.", "model.mtp."),
+        )
+        attention, mlp = GatedAttention(config, index), self.build_mlp(index)
+        return DraftHead(self, prefix, attention, mlp, config.build_norm, renames)
 
 
 class Qwen35MoeModel(Qwen35Model):

@@ -9,6 +9,7 @@ from typing import Literal
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.errors import InputError
 from berth.models.base import Model
+from berth.models.draft_head import DraftHead
 from berth.models.layers import FusedRows, LinearSpec, NormSpec, ParameterSpec
 from berth.models.recurrent import CausalConvSpec
 from berth.models.tracing import collect_layer_specs
@@ -24,11 +25,12 @@ class TensorNames:
 
     checkpoint: Checkpoint
     model: Model
+    head: DraftHead | None = None
 
     def find(self, name: str) -> str | None:
         """Return the spelling of a name that the checkpoint has, if any."""
         spellings = [name]
-        for ours, theirs in self.model.renames:
+        for ours, theirs in (*self.model.renames, *(self.head.renames if self.head else ())):
             spellings += [each.replace(ours, theirs) for each in spellings if ours in each]
         return next(filter(self.checkpoint.has_tensor, spellings), None)
 
@@ -57,8 +59,8 @@ class TensorNames:
     def check_nothing_is_left_over(self) -> None:
         """Raise InputError if a layer that the model runs has a weight that it would not load.
 
-        Whole layers and heads that it does not run, such as those for multi-token prediction, do
-        not change its answers. Nor do the biases of zeros that GPTQ's tools write.
+        Whole layers and heads outside its forward pass, such as a draft head, do not change its
+        answers. Nor do the biases of zeros that GPTQ's tools write.
         """
         loaded = set(self._list_loaded())
         scopes = set(map(_find_scope, loaded))
@@ -74,6 +76,14 @@ class TensorNames:
                     "its weights and config.json belong to the same model, or remove the tensor.",
                     code="tensor_mismatch",
                 )
+
+    def check_head_is_whole(self) -> None:
+        """Raise InputError if a matrix of the draft head is missing, before any is converted."""
+        num_model_specs = len(collect_layer_specs(self.model))
+        for spec in collect_layer_specs(self.model, self.head)[num_model_specs:]:
+            if isinstance(spec, LinearSpec):
+                for module, expert in product(spec.parts, range(spec.num_experts)):
+                    self.checkpoint.tensor_shape(self.locate(spec, module, expert)[0])
 
     def _list_loaded(self) -> Iterator[str]:
         for spec in collect_layer_specs(self.model):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from berth.models.base import Model
+from berth.models.draft_head import DraftHead
 from berth.models.layers import (
     AttentionSpec,
     EmbeddingSpec,
@@ -60,12 +61,16 @@ class _Tracer:
         top_k: For each matrix of a mixture of experts, how many experts a token uses.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, head: DraftHead | None) -> None:
         self.specs: dict[LayerSpec, None] = {}
         self.encoder_specs: set[LayerSpec] = set()
         self.top_k: dict[LinearSpec, int] = {}
         self.encoder_positions = 0
-        model.forward(cast(Operations, self))
+        ops = cast(Operations, self)
+        model.forward(ops)
+        if head:
+            head.write_kv(ops, None)
+            head.forward(ops, None)
 
     def __getattr__(self, operation: str) -> Callable[..., None]:
         """Handle every operation that has no method below."""
@@ -92,14 +97,14 @@ class _Tracer:
         self.encoder_specs = set(self.specs)
 
 
-def collect_layer_specs(model: Model) -> list[LayerSpec]:
-    """List the spec of every layer that the forward pass uses, in order of first use."""
-    return list(_Tracer(model).specs)
+def collect_layer_specs(model: Model, head: DraftHead | None = None) -> list[LayerSpec]:
+    """List the spec of every layer that the model and `head` use, in order of first use."""
+    return list(_Tracer(model, head).specs)
 
 
-def compute_model_sizes(model: Model) -> ModelSizes:
+def compute_model_sizes(model: Model, head: DraftHead | None = None) -> ModelSizes:
     """Add up a model's weights, KV cache and activations. This reads no weights."""
-    tracer = _Tracer(model)
+    tracer = _Tracer(model, head)
     sizes = ModelSizes(encoder_positions=tracer.encoder_positions)
     for spec in tracer.specs:
         if isinstance(spec, RecurrentSpec):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
 
-from berth.checkpoints.gguf_translation import GgufArchitecture, GgufContents
+from berth.checkpoints.gguf_translation import GgufArchitecture, GgufContents, UnsupportedGguf
 from berth.utils.validation import Json
 
 SIGMOID_GATING = 2  # a value of `expert_gating_func`
@@ -20,7 +20,8 @@ class Decoder(GgufArchitecture):
         interleaves_qk: The converter reorders the rows of each query and key head.
         norms: transformers' name for each of a layer's norms, and GGUF's.
         has_qk_norm: Each query and key head has an RMSNorm.
-        has_mtp_blocks: The last blocks may be for multi-token prediction, and are not loaded.
+        has_mtp_blocks: The last blocks may be for multi-token prediction. The first of them is
+            the draft head.
     """
 
     model_type: ClassVar[str]
@@ -137,6 +138,24 @@ class Decoder(GgufArchitecture):
         self.map_module("model.norm", "output_norm", self.hidden_size)
         if not self.is_tied:
             self.map_module("lm_head", "output", self.vocab_size, self.hidden_size)
+        self.map_draft_head()
+
+    def map_draft_head(self) -> None:
+        """Map the block after the last layer, if it is a whole head. The model runs without one."""
+        layer, block = f"model.layers.{self.num_layers}", f"blk.{self.num_layers}"
+        if not self.has_mtp_blocks or not self.contents.take("nextn_predict_layers"):
+            return
+        size, without_head = self.hidden_size, self.tensors.copy()
+        try:
+            self.map_module(f"{layer}.eh_proj", f"{block}.nextn.eh_proj", size, 2 * size)
+            for norm in ("enorm", "hnorm", "shared_head.norm"):
+                self.map_module(f"{layer}.{norm}", f"{block}.nextn.{norm.replace('.', '_')}", size)
+            self.map_draft_layer(layer, block)
+        except UnsupportedGguf:
+            self.tensors = without_head
+
+    def map_draft_layer(self, layer: str, block: str) -> None:
+        self.map_layer(layer, block)
 
     def map_layer(self, layer: str, block: str) -> None:
         for module, name in self.norms.items():

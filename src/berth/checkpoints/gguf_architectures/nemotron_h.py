@@ -80,6 +80,15 @@ class NemotronH(Mamba2Hybrid):
         self.map_module("model.norm_f", "output_norm", size)
         if not self.is_tied:
             self.map_module("lm_head", "output", self.vocab_size, size)
+        self.map_draft_head()
+
+    def map_draft_layer(self, layer: str, block: str) -> None:
+        """Map the head's layer of attention and its layer of experts, which share one block."""
+        size = self.hidden_size
+        self.map_module(f"{layer}.input_layernorm", f"{block}.attn_norm", size)
+        self.map_attention(f"{layer}.mixer", block)
+        self.map_module(f"{layer}.post_attention_layernorm", f"{block}.post_attention_norm", size)
+        self.map_moe(f"model.layers.{self.num_layers + 1}.mixer", block)
 
     def map_mlp(self, mlp: str, block: str) -> None:
         up, has_bias = (self.mlp_width, self.hidden_size), self.has_mlp_bias

@@ -85,7 +85,7 @@ class Qwen35(Qwen3):
         super().map_qkv(block, {**modules, query: 2 * modules[query]}, width, bias=bias)
 
     def map_attention(self, attention: str, block: str) -> None:
-        if self.is_recurrent[block]:
+        if self.is_recurrent.get(block):  # A draft head's block is not listed, and has attention.
             self.map_delta_net(attention.replace("self_attn", "linear_attn"), block)
         else:
             super().map_attention(attention, block)
