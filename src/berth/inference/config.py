@@ -28,6 +28,7 @@ class EngineConfig:
         split_reasoning: Whether a chat response separates reasoning from content.
         speculation: Whether to use speculative decoding, where the executor allows it.
         draft: The draft model for speculative decoding, whose weights are `draft_precision`.
+        draft_head: Whether speculation also uses the checkpoint's multi-token prediction head.
         num_state_slots: How many recurrent states a hybrid model keeps, in use or saved.
         window_cache_tokens: The capacity of each sliding window's pool, if not `kv_cache_tokens`.
         max_num_seqs: The most sequences that run at once. State slots beyond these always remain
@@ -50,6 +51,7 @@ class EngineConfig:
     max_num_seqs: int = engine_limits.MAX_NUM_SEQS
     draft: Checkpoint | None = None
     draft_precision: str = "int8"
+    draft_head: bool = False
 
     def make_draft_config(self) -> "EngineConfig":
         """Return the settings of the draft model's executor."""

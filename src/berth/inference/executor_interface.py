@@ -195,11 +195,36 @@ class DeviceOutOfMemory(Exception):
     """A step ran out of device memory. Only the cache slots that it was writing are invalid."""
 
 
+class DraftHeadExecutor(Protocol):
+    """Runs a model's own draft head, whose KV cache is in the model's pool for full attention.
+
+    A hidden state is the executor's handle to one row. The model's next step invalidates it.
+    """
+
+    def get_hidden_state(self, row: int) -> Any:
+        """Return the model's final hidden state for a token of its latest batch."""
+
+    def roll_back(self, block: int, row: int) -> None:
+        """Record that this token of the latest batch is the last in its block that was kept."""
+
+    def execute_head(
+        self, batch: ForwardBatch, hidden_states: Sequence[Any], rows: Sequence[SamplingRow]
+    ) -> tuple[list[SamplerOutput], Sequence[Any]]:
+        """Run the head, given the hidden state before each token of the batch.
+
+        Return an output for each sampling row, and the head's own hidden state for that row.
+        """
+
+
 class Executor(Protocol):
     """Runs batches through a model, and owns the memory of the KV cache."""
 
     encoder_spec: EncoderSpec | None  # None for a decoder-only model.
     has_recurrent_state: bool
+
+    @property
+    def draft_head(self) -> DraftHeadExecutor | None:
+        """The checkpoint's head for multi-token prediction, if it was loaded."""
 
     @property
     def description(self) -> str:

@@ -11,12 +11,14 @@ import torch
 
 from berth.checkpoints.gguf_architectures import ARCHITECTURES
 from berth.checkpoints.store import open_checkpoint
+from berth.engines.builtin.draft_head import find_draft_head
 from berth.inference.embedding import EmbeddingProcessor
 from berth.inference.executors.factory import load_embedder
 from berth.models.registry import unsupported_reason
 from tests.integration.models.test_determinism import assert_batch_invariant
 from tests.support import gguf_conversion as conversion
 from tests.support.bare_llama import run_bare_server
+from tests.support.draft_heads import compute_head_logprobs
 from tests.support.engines import DEVICE, EXECUTORS, make_config
 from tests.support.servers import run_server
 from tests.support.variants import CONVERTED
@@ -113,6 +115,16 @@ def test_a_quantized_file_matches_llama_server(quantized, name):
             decoded, TOKEN_IDS, LENGTHS, exact, flags=EXACT_FLAGS
         )
         assert errors.max() < CONVERTED[name].tolerance
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "glm4_moe_lite", "nemotron_h-mtp"])
+def test_a_converted_draft_head_matches_the_one_in_safetensors(converted, tmp_path, name):
+    path, model = converted(name)
+    (tmp_path / "model.safetensors").symlink_to(path.with_name("model.safetensors"))
+    model.config.save_pretrained(tmp_path)  # The converter needed changes to the config.
+    assert find_draft_head(open_checkpoint(path))
+    actual, expected = (compute_head_logprobs(each, TOKEN_IDS) for each in (path, tmp_path))
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3"])

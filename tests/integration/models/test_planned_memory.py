@@ -1,16 +1,21 @@
 """The plan's weights and pools, against the arrays that the CPU executor allocates for them."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 
 from berth.checkpoints.store import open_checkpoint
+from berth.engines.builtin.draft_head import find_draft_head
 from berth.engines.builtin.weights import trace_sizes
 from berth.inference.config import EngineConfig
 from berth.inference.entrypoints.server import _parse_arguments
 from berth.inference.executors.cpu import memory, weights
 from berth.inference.executors.factory import load_executor
+from berth.protocol.engine_limits import MAX_NUM_SEQS
 from tests.support.adapters import CPU, estimate, make_config
+from tests.support.checkpoints import edit_json, edit_tensors
+from tests.support.draft_heads import ReferenceHead
 from tests.support.variants import RANDOM
 
 
@@ -60,3 +65,40 @@ def test_the_plan_counts_every_byte_of_the_weights_and_pools(
     sizes = trace_sizes(checkpoint)
     num_unpacked = sizes.num_parameters - sum(spec.num_weights for spec in sizes.matrices)
     assert few.weights_bytes == packed_bytes + 4 * num_unpacked
+
+
+def plan_with_spare_memory(checkpoint, device=CPU, **options):
+    config = make_config(precision="int8", **options)
+    return estimate("builtin", checkpoint, [device], config, context=512, fill=True)
+
+
+@pytest.mark.parametrize("variant", ["qwen3_5_moe", "glm4_moe_lite"])
+def test_the_plan_counts_a_draft_head_unless_speculation_is_off(tmp_path, load, variant):
+    checkpoint = open_checkpoint(ReferenceHead(tmp_path, variant).folder)
+    plans = [plan_with_spare_memory(checkpoint, speculation=each) for each in ("off", None)]
+    assert ["--draft-head" in plan.flags.words() for plan in plans] == [False, True]
+    (packed_off, mapped_off), (packed_on, mapped_on) = (load(checkpoint, x.flags) for x in plans)
+    off, on = (plan.device_memory[0] for plan in plans)
+    own = find_draft_head(checkpoint).own
+    num_unpacked = own.num_parameters - sum(spec.num_weights for spec in own.matrices)
+    assert on.weights_bytes - off.weights_bytes == packed_on - packed_off + 4 * num_unpacked
+    added_bytes = on.total_bytes - on.weights_bytes - (off.total_bytes - off.weights_bytes)
+    assert added_bytes == pytest.approx(mapped_on - mapped_off, rel=0.1)
+
+
+def test_a_draft_head_is_left_out_if_only_the_model_fits_or_its_tensors_are_absent(tmp_path):
+    checkpoint = open_checkpoint(ReferenceHead(tmp_path, "qwen3_5").folder)
+    least = estimate("builtin", checkpoint, [CPU], make_config(precision="int8"), context=512)
+    assert "--draft-head" not in least.flags.words()
+    # The planner sets room aside for the logits of every sequence.
+    size_bytes = least.device_memory[0].total_bytes + 4 * 259 * MAX_NUM_SEQS
+    tight = plan_with_spare_memory(checkpoint, replace(CPU, free_bytes=size_bytes))
+    assert not tight.shortfall_bytes and "--draft-head" not in tight.flags.words()
+    assert "draft head is not loaded" in tight.reasons[-1]
+
+    edit_json(tmp_path / "config.json", mtp_num_hidden_layers=1)
+    with edit_tensors(tmp_path) as tensors:
+        for name in [name for name in tensors if name.startswith("mtp.layers")]:
+            del tensors[name]
+    plan = plan_with_spare_memory(open_checkpoint(tmp_path))
+    assert "--draft-head" not in plan.flags.words()

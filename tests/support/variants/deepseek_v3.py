@@ -55,6 +55,11 @@ def prepare_glm(folder):
     with edit_tensors(folder) as tensors:
         add_draft_layer(tensors, 2)
         tensors |= {name: tensor.clone() for name, tensor in tensors.items()}
+        norm = tensors["model.norm.weight"]
+        for shift, name in enumerate(("enorm", "hnorm", "shared_head.norm"), 1):
+            tensors[f"model.layers.2.{name}.weight"] = norm.roll(shift)
+        eh_proj = norm.new_empty(len(norm), 2 * len(norm)).normal_(0, 0.05)
+        tensors["model.layers.2.eh_proj.weight"] = eh_proj
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(["[gMASK]", "<|user|>", "<|observation|>", "<|endoftext|>"])
     tokenizer.save(str(folder / "tokenizer.json"))

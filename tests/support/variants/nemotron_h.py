@@ -55,9 +55,10 @@ def prepare_with_prediction_layers(folder):
                 if name.startswith(source):
                     tensors[name.replace(source, f"mtp.layers.{target}.")] = tensor.clone()
         norm = tensors["backbone.norm_f.weight"]
-        for name in ("0.enorm", "0.hnorm", "1.final_layernorm"):
-            tensors[f"mtp.layers.{name}.weight"] = norm.clone()
-        tensors["mtp.layers.0.eh_proj.weight"] = norm.new_zeros(len(norm), 2 * len(norm))
+        for shift, name in enumerate(("0.enorm", "0.hnorm", "1.final_layernorm"), 1):
+            tensors[f"mtp.layers.{name}.weight"] = norm.roll(shift)
+        eh_proj = norm.new_empty(len(norm), 2 * len(norm)).normal_(0, 0.05)
+        tensors["mtp.layers.0.eh_proj.weight"] = eh_proj
 
 
 COMMON = {"num_hidden_layers": ABSENT, "chunk_size": 32, "layer_norm_epsilon": 1e-3}

@@ -30,9 +30,9 @@ def add_mtp_layer(tensors, layer):
     prefix, norm = f"model.layers.{layer}.", tensors["model.norm.weight"]
     for name in [name for name in tensors if name.startswith(prefix)]:
         tensors[name.replace(prefix, "mtp.layers.0.")] = tensors[name].clone()
-    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
-        tensors[f"mtp.{name}.weight"] = norm.clone()
-    tensors["mtp.fc.weight"] = norm.outer(norm.repeat(2))
+    for shift, name in enumerate(("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"), 1):
+        tensors[f"mtp.{name}.weight"] = norm.roll(shift)
+    tensors["mtp.fc.weight"] = norm.new_empty(len(norm), 2 * len(norm)).normal_(0, 0.05)
 
 
 def spell_as_qwen3_5(config, tensors):

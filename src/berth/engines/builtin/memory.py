@@ -7,7 +7,8 @@ A window is the 30 s of audio that a speech model encodes and decodes as one req
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 
 from berth.checkpoints.checkpoint import Checkpoint
 from berth.config.flags import Flags
@@ -16,6 +17,7 @@ from berth.engines.base import CachePool, CapacityRequest, DeviceBudget, MemoryU
 from berth.engines.base.memory import count_shortfall
 from berth.engines.builtin import pools, weights
 from berth.engines.builtin.draft import DraftPlan
+from berth.engines.builtin.draft_head import DraftHeadSizes, find_draft_head
 from berth.engines.builtin.flags import read_kv_precision, read_precision
 from berth.engines.builtin.install import TORCH, BuiltinFinder
 from berth.errors import InputError
@@ -29,7 +31,7 @@ from berth.protocol.engine_limits import (
     choose_kv_precision,
 )
 from berth.protocol.speech import DEFAULT_SPEECH_BEAM_WIDTH
-from berth.utils.units import GIB, MIB, pluralize, round_up
+from berth.utils.units import GIB, MIB, format_size, pluralize, round_up
 
 _DEFAULT_HOST_WINDOWS, _DEFAULT_GPU_WINDOWS = 16, 48  # Audio windows that are decoded at once.
 _HOST_EMBEDDING_TOKENS, _GPU_EMBEDDING_TOKENS = 512, 8192  # Tokens in one batch.
@@ -92,6 +94,7 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
                 code="unsupported_option",
             )
         self._draft = self.draft and DraftPlan.build(self.draft, config, _CPU_HEAD_PADDING)
+        self._draft_head: DraftHeadSizes | None = None  # Set only in a copy that counts the head.
 
     def parallel_configs(self) -> list[ParallelConfig]:
         if (self.config.tensor_parallel or 1) * (self.config.pipeline_parallel or 1) > 1:
@@ -112,10 +115,38 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
     def estimate(
         self, budgets: Sequence[DeviceBudget], request: CapacityRequest
     ) -> base.MemoryEstimate:
+        """Add a draft head only from spare memory, so that it costs no model or context a place."""
+        estimate = self._estimate(budgets, request)
+        wants_head = not (self._uses_torch or self.draft) and self.config.speculation != "off"
+        if not (wants_head and request.fill and (head := find_draft_head(self.checkpoint))):
+            return estimate
+        counting = copy(self)
+        counting._sizes, counting._draft_head = head.with_model, head
+        with_head = counting._estimate(budgets, request)
+        least = self._estimate(budgets, replace(request, fill=False))
+        size = format_size(head.count_weights_bytes(self._choose_precision(budgets[0].device)))
+        if with_head.shortfall_bytes or with_head.max_num_seqs < least.max_num_seqs:
+            reason = (
+                f"The checkpoint's draft head is not loaded, because its {size} of weights and its "
+                "KV cache do not fit. A shorter --context may make room for it."
+            )
+            return replace(estimate, reasons=(*estimate.reasons, reason))
+        reason = (
+            f"Speculation uses the checkpoint's draft head, which adds {size} of weights and a "
+            "layer of KV cache. --speculation off leaves it out."
+        )
+        flags = with_head.flags.plus("--draft-head")
+        return replace(with_head, flags=flags, reasons=(*with_head.reasons, reason))
+
+    def _estimate(
+        self, budgets: Sequence[DeviceBudget], request: CapacityRequest
+    ) -> base.MemoryEstimate:
         device = budgets[0].device
         precision = self._choose_precision(device)
         value_bytes = _count_value_bytes(precision)
         weights_bytes = weights.count_weights_bytes(self.checkpoint, precision)
+        if self._draft_head:
+            weights_bytes += self._draft_head.count_weights_bytes(precision)
         overhead_bytes = self._count_overhead_bytes(value_bytes, MAX_NUM_SEQS)
         draft_pools = (self._draft.pool,) if self._draft else ()
         draft_kv_bytes = sum(pool.size_bytes for pool in draft_pools)
@@ -128,6 +159,8 @@ class BuiltinMemoryEstimator(base.MemoryEstimator):
         }[self.shape.task]
         cache = size_cache(request, device, room_bytes, precision)
         overhead_bytes = self._count_overhead_bytes(value_bytes, cache.max_num_seqs)
+        if self._draft_head:
+            overhead_bytes += self._draft_head.count_hidden_state_bytes(cache.kv_tokens)
         usages = (MemoryUsage(weights_bytes, overhead_bytes, cache.size_bytes + draft_kv_bytes),)
 
         flags = Flags().plus("--precision", precision) + cache.flags

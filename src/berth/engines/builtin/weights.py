@@ -61,9 +61,13 @@ def count_weights_bytes(checkpoint: Checkpoint, precision: str) -> int:
     """Return the memory that the weights take once they are loaded in `precision`.
 
     Only what the model's forward pass uses is counted, which leaves out any vision tower or
-    multi-token prediction head. Routers are float32, as are norms and biases on the CPU kernels.
+    multi-token prediction head.
     """
-    sizes = trace_sizes(checkpoint)
+    return count_loaded_bytes(checkpoint, trace_sizes(checkpoint), precision)
+
+
+def count_loaded_bytes(checkpoint: Checkpoint, sizes: ModelSizes, precision: str) -> int:
+    """Count the weights of `sizes`. Routers are float32, as are norms and biases on the CPU."""
     if precision in _FLOAT_BYTES:
         num_router_weights = sum(m.num_weights for m in sizes.matrices if m.min_bits == 32)
         num_others = sizes.num_parameters - num_router_weights

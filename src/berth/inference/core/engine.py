@@ -18,11 +18,13 @@ from berth.inference.core.request import (
 from berth.inference.core.scheduler import Scheduler
 from berth.inference.core.scheduler_request import ScheduledRequest, SchedulerRequest
 from berth.inference.core.speculation.draft_model import DraftModelProposer
+from berth.inference.core.speculation.head_proposer import HeadProposer
 from berth.inference.core.speculation.ngram_proposer import NgramProposer
 from berth.inference.core.speculation.proposer import Proposer
 from berth.inference.core.speculation.speculator import Speculator
 from berth.inference.executor_interface import (
     DeviceOutOfMemory,
+    DraftHeadExecutor,
     EncoderSpec,
     Executor,
     KVCacheSpec,
@@ -61,7 +63,7 @@ class EngineCore:
 
     `num_blocks` gives the size of each of the executor's pools, or one size for all of them.
     Draft tokens fill a batch up to `max_speculative_batch_tokens`; 0 turns speculation off.
-    They come from n-gram lookup, and from `proposers`. Without a `clock`, step times are
+    They come from n-gram lookup, `draft_head` and `proposers`. Without a `clock`, step times are
     predicted but never measured, so every run is scheduled alike.
     """
 
@@ -77,6 +79,7 @@ class EngineCore:
         max_num_seqs: int = MAX_NUM_SEQS,
         proposers: Sequence[Proposer] = (),
         clock: Callable[[], float] | None = None,
+        draft_head: DraftHeadExecutor | None = None,
     ) -> None:
         self.executor, self._clock = executor, clock
         self._encoder_spec = spec = encoder_spec
@@ -92,6 +95,9 @@ class EngineCore:
         self.scheduler = Scheduler(capacity, max_num_scored_tokens)
         self._speculator: Speculator | None = None
         if limit := max_speculative_batch_tokens:
+            if draft_head:
+                pool = self.scheduler.kv_cache.paged[KVCacheSpec()].pool
+                proposers = [HeadProposer(draft_head, pool, max_num_batched_tokens), *proposers]
             proposers = [NgramProposer(), *proposers]
             self._speculator = Speculator(proposers, limit, self.scheduler.step_time, clock)
         self._states: dict[int, _RequestState] = {}
@@ -119,6 +125,7 @@ class EngineCore:
             config.max_num_seqs,
             proposers,
             clock=time.perf_counter,
+            draft_head=executor.draft_head,
         )
 
     @property

@@ -56,6 +56,7 @@ def _parse_arguments() -> dict[str, Any]:
     add("--no-speculation", dest="speculation", action="store_false", help="Turn off speculation.")
     add("--draft", type=Path, help="The draft model's folder, or its first GGUF file.")
     add("--draft-precision", default="int8", help="The type of the draft model's weights.")
+    add("--draft-head", action="store_true", help="Load the multi-token prediction head.")
     return vars(parser.parse_args())
 
 

@@ -25,13 +25,16 @@ class WeightLoader:
     Everything smaller is returned in float32, already checked.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, *, with_draft_head: bool = False) -> None:
         self.checkpoint = checkpoint
         self._tied_specs: dict[frozenset[str], LinearSpec | None] = {}
         self.model = build_model_definition(checkpoint)
-        self._names = TensorNames(checkpoint, self.model)
+        self.draft_head = self.model.build_draft_head() if with_draft_head else None
+        self._names = TensorNames(checkpoint, self.model, self.draft_head)
         if self.model.task == "text":
             self._names.check_nothing_is_left_over()
+        if self.draft_head:
+            self._names.check_head_is_whole()
         # A quantized matrix is read whole as it is opened, and may have rows for every head.
         self._open_shared = lru_cache(maxsize=1)(checkpoint.tensor)
 

@@ -1,9 +1,12 @@
 """Runs a model on the C kernels. Each forward pass is one call into C, which releases the GIL."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from berth.errors import InputError
 from berth.inference.config import EngineConfig
 from berth.inference.executor_interface import (
     EncoderSpec,
@@ -14,12 +17,16 @@ from berth.inference.executor_interface import (
     SamplingRow,
 )
 from berth.inference.executors.cpu import _kernels
+from berth.inference.executors.cpu.draft_head import CpuDraftHead
 from berth.inference.executors.cpu.graph_builder import CpuGraphBuilder
 from berth.inference.executors.cpu.kv_cache import read_keys, read_values
 from berth.inference.executors.cpu.recorder import Encoder
 from berth.inference.executors.cpu.sampler import sample_tokens
 from berth.inference.executors.loader import Floats
+from berth.models.registry import build_model_definition
 from berth.protocol.engine_limits import BLOCK_SIZE, count_blocks
+
+logger = logging.getLogger(__name__)
 
 assert BLOCK_SIZE == _kernels.BLOCK_SIZE
 
@@ -43,7 +50,8 @@ class CpuExecutor:
     """The `Executor` for the CPU. A token's logits are the same to the bit in any batch."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self._graph = CpuGraphBuilder(config)
+        self._graph = _build_graph(config)
+        self.draft_head = self._graph if isinstance(self._graph, CpuDraftHead) else None
         self.description = f"{self._graph.instruction_set} kernels"
         # Recording created one key for each kind of attention layer.
         self.kv_cache_specs = list(self._graph.inputs.kv)
@@ -64,8 +72,7 @@ class CpuExecutor:
             _run_encoder_stage(graph.encoder, batch.encoder_stage)
         if graph.encoder:
             graph.encoder.cross_kv.fill(batch.cross_kv_metadata)
-        graph.inputs.fill(batch)
-        graph.program.run()
+        graph.run(batch)
         return graph.output[: len(batch.logits_indices)]
 
     def execute_model(
@@ -79,6 +86,22 @@ class CpuExecutor:
                 row = batch.logits_indices[logits_row]
                 output.alignment = _compute_alignment_scores(self._graph, batch, row)
         return outputs
+
+
+def _build_graph(config: EngineConfig) -> CpuGraphBuilder:
+    """Load the model with its draft head, if that is wanted. A damaged head is left out."""
+    plain = replace(config, draft_head=False)
+    if not (config.draft_head and config.speculation):
+        return CpuGraphBuilder(plain)
+    problem = "The built-in engine knows no draft head for this model."
+    if build_model_definition(config.checkpoint).build_draft_head():
+        try:
+            return CpuDraftHead(config)
+        except InputError as error:
+            problem = str(error)
+    graph = CpuGraphBuilder(plain)  # If the problem is not in the head, this raises it again.
+    logger.warning("The model runs without a draft head, with the same answers. %s", problem)
+    return graph
 
 
 def _run_encoder_stage(encoder: Encoder, stage: EncoderStage) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from berth.inference.config import EngineConfig
+from berth.inference.executor_interface import ForwardBatch
 from berth.inference.executors.cpu import _kernels
 from berth.inference.executors.cpu.attention_operations import AttentionOperations
 from berth.inference.executors.cpu.inputs import BatchInputs, KVCacheInputs
@@ -26,17 +27,25 @@ class CpuGraphBuilder(ProductOperations, RowOperations, AttentionOperations, Rec
     For example, `Program.norm` is `record_norm` in csrc/record_rows.c, which appends an
     operation, and `run_norm` runs that operation in each step.
 
-    The builder is kept after loading, since it owns what was recorded. To run a batch, fill
-    `inputs`, call `program.run()` and read `output`.
+    The builder is kept after loading, since it owns what was recorded. To run a batch, call
+    `run` and read `output`.
     """
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         start_threads(config.threads)
-        model = self._loader.model
-        matrices = [spec for spec in collect_layer_specs(model) if isinstance(spec, LinearSpec)]
+        specs = collect_layer_specs(self._loader.model, self._loader.draft_head)
+        matrices = [spec for spec in specs if isinstance(spec, LinearSpec)]
         self._weights = load_packed_weights(self._loader, matrices, config.precision)
-        self.output: Floats = model.forward(self).array
+        self.output = self._record_model()
+
+    def _record_model(self) -> Floats:
+        output: Floats = self._loader.model.forward(self).array
+        return output
+
+    def run(self, batch: ForwardBatch) -> None:
+        self.inputs.fill(batch)
+        self.program.run()
 
     def begin_encoder(self, num_frames: int, num_channels: int, num_positions: int) -> Buffer:
         features = _allocate_padded(num_frames, num_channels)

@@ -66,7 +66,7 @@ class Recorder:
 
     def __init__(self, config: EngineConfig) -> None:
         self._config, self.instruction_set = config, choose_instruction_set()
-        self._loader = WeightLoader(config.checkpoint)
+        self._loader = WeightLoader(config.checkpoint, with_draft_head=config.draft_head)
         self._free_arrays: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
         self.encoder: Encoder | None = None
         self.program = _kernels.Program(self.instruction_set)

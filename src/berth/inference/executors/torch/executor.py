@@ -57,6 +57,8 @@ class TorchEmbedder:
 class TorchExecutor:
     """The `Executor` for PyTorch. Where they pass a check, it uses Triton and CUDA graphs."""
 
+    draft_head = None  # Speculation needs batch-invariant logits.
+
     def __init__(self, config: EngineConfig) -> None:
         self._graph = graph = _load_graph(config)
         self.description = f"PyTorch on {config.device}, plain attention"
