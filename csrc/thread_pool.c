@@ -19,7 +19,9 @@
 
 #define GROUP_THREADS 16
 #define MAX_CLAIMS 0xffff /* in a phase with more tasks than this, a claim takes several */
-#define WORKER_STACK_BYTES (1 << 20)
+/* Attention takes 350 KiB, and ThreadSanitizer most of a megabyte. A stack of less than 2 MiB never
+ * takes a huge page. */
+#define WORKER_STACK_BYTES (1792 << 10)
 
 /* A thread first spins for long enough to bridge two operations. It then offers its core to other
  * threads, for long enough to bridge two steps, since waking many sleepers takes longer than the
