@@ -112,7 +112,6 @@ def measure_interference():
     endless = {"max_tokens": 8000, "stream": True, "logprobs": 20}
     bodies = {
         "nothing": None,
-        "a prompt of 8,000 tokens": _body(prompt=[9] * 8000),
         "a stream that is never read": _body(prompt="a", **endless),
     }
     print("| A request of 16 tokens, beside | Seconds |\n|---|---|")

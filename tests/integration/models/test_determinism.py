@@ -1,6 +1,7 @@
 """On the CPU, a request's logits are the same to the bit, whatever else the engine is doing."""
 
 import hashlib
+import itertools
 import random
 from dataclasses import replace
 from unittest import mock
@@ -136,6 +137,22 @@ def test_speculation_changes_no_bit(random_checkpoint, variant):
         results.append([x for output in outputs for each in output.outputs for x in each.logprobs])
     assert results[0] == results[1] and len(results[0]) == 40
     assert engine.scheduler.make_stats().num_draft_tokens
+
+
+@pytest.mark.parametrize("variant", [name for name in RANDOM if RANDOM[name].is_thorough])
+def test_step_times_change_a_long_prompts_chunks_but_no_bit(random_checkpoint, variant):
+    rng, executor = random.Random(0), load_executor(random_checkpoint(variant), "int8")
+    requests = [
+        make_request(rng.choices(range(256), k=length), max_tokens=max_tokens, top_logprobs=3)
+        for length, max_tokens in [(700, 4), (5, 30)]
+    ]
+    erratic_times = itertools.accumulate(rng.expovariate(100) for _ in itertools.count())
+    results, chunk_sizes = [], []
+    for clock in (None, erratic_times.__next__):
+        with mock.patch.object(executor, "execute_model", wraps=executor.execute_model) as execute:
+            results.append(run_requests(EngineCore(executor, 512, clock=clock), requests))
+        chunk_sizes.append([len(call.args[0].input_ids) for call in execute.call_args_list])
+    assert results[0] == results[1] and chunk_sizes[0] != chunk_sizes[1]
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])

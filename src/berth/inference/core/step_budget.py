@@ -16,11 +16,11 @@ from berth.inference.core.step_time import StepTimeModel
 from berth.protocol.engine_limits import MAX_NUM_SEQS
 
 # The most time that a step spends on long prompts. A request for 16 tokens takes about 17 decode
-# steps alone, and so at most 2.4 times as long if it must first wait for such a step.
-MAX_LONG_PREFILL_TIME = 24
+# steps alone, and so about 2.2 times as long if it must first wait for such a step.
+MAX_LONG_PREFILL_TIME = 20
 # Efficiency outranks that bound. A chunk's time for each token is at most this multiple of a full
 # step's, which matters where reading a very long context's keys and values takes much of a step.
-_MAX_CHUNK_OVERHEAD = 1.15
+_MAX_CHUNK_OVERHEAD = 1.12
 # A chunk is at most this many times the largest measured step. A new engine's first chunks are
 # therefore small, which also measures what a decode step costs.
 _MAX_EXTRAPOLATION = 4

@@ -48,9 +48,9 @@ def run_step(scheduler):
     return {scheduled.request.id: scheduled.num_tokens for scheduled in scheduled_requests}
 
 
-def test_a_long_prefill_shares_steps_with_short_prefills_and_decodes():
+def test_a_chunked_prefill_shares_steps_with_shorter_prefills_and_decodes():
     scheduler = make_scheduler(
-        SchedulerRequest(0, [2] * 250, 9), SchedulerRequest(1, [3] * 20, 9, num_seqs=4)
+        SchedulerRequest(0, [2] * 120, 9), SchedulerRequest(1, [3] * 20, 9, num_seqs=4)
     )
     assert run_step(scheduler) == {0: 44, 1: 20}
     assert run_step(scheduler) == {0: 60, 1: 4}
