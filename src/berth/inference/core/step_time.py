@@ -4,9 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from operator import mul
 
-import numpy as np
-from numpy.typing import NDArray
-
 from berth.protocol.engine_limits import GPU_MAX_NUM_BATCHED_TOKENS
 
 Span = tuple[int, int]  # One sequence's part of a step: its first position, and its token count.
@@ -16,7 +13,7 @@ _TIMING_NOISE = 0.1  # One measurement's error.
 _SPEED_DRIFT = 0.03  # The change in the whole machine's speed from one step to the next.
 _SPEED_UNCERTAINTY = 3.0  # The prior's error in the scale that all costs share.
 _COST_UNCERTAINTY = 0.8  # The prior's error in one cost, relative to the others.
-_FORGETTING_RATE = 1e-4  # The part of the prior's uncertainty that each step restores.
+_STEPS_PER_FORGETTING = 100  # So often, the filter regains 1% of the prior's uncertainty.
 _OUTLIER_DEVIATIONS = 2.0
 _MAX_OUTLIERS_IN_A_ROW = 3
 
@@ -55,10 +52,16 @@ class StepTimeModel:
         self._costs: list[float] = [cost * 1e-3 for cost in prior]  # In seconds.
 
         # Tokens in neighboring ranges have similar costs.
-        correlation, index = np.eye(len(prior)), np.arange(len(tokens))
-        correlation[: len(tokens), : len(tokens)] = 0.8 ** abs(index[:, None] - index)
-        self._cost_covariance = _COST_UNCERTAINTY**2 * correlation
-        self._covariance = self._cost_covariance + _SPEED_UNCERTAINTY**2
+        def correlate(i: int, j: int) -> float:
+            return 0.8 ** abs(i - j) if max(i, j) < len(tokens) else float(i == j)
+
+        indices = range(len(prior))
+        self._prior_covariance = [
+            [_COST_UNCERTAINTY**2 * correlate(i, j) for j in indices] for i in indices
+        ]
+        self._covariance = [
+            [value + _SPEED_UNCERTAINTY**2 for value in row] for row in self._prior_covariance
+        ]
 
     def predict(self, spans: Iterable[Span], num_logits_rows: int) -> float:
         """Return the seconds that a step would take."""
@@ -71,36 +74,44 @@ class StepTimeModel:
         if self.num_measured_steps == 1 or seconds <= 0:
             return
         self.max_measured_tokens = max(self.max_measured_tokens, sum(n for _, n in spans))
-        costs = np.array(self._costs)
-        parts = costs * self._count_work(spans, num_logits_rows)
-        predicted = parts.sum()
-        error, gradient = math.log(seconds / predicted), parts / predicted
+        if self.num_measured_steps % _STEPS_PER_FORGETTING == 0:
+            self._forget(0.01)
+        parts = list(map(mul, self._costs, self._count_work(spans, num_logits_rows)))
+        predicted = sum(parts)
+        error, gradient = math.log(seconds / predicted), [part / predicted for part in parts]
 
         # One slow step is probably noise, and has a limited effect. Several surprises in the same
         # direction mean that something has changed, most likely the machine's speed.
-        direction, variance = self._add_uncertainty(gradient, _FORGETTING_RATE, _SPEED_DRIFT)
+        drift = _SPEED_DRIFT**2
+        direction, variance = self._project(gradient, drift)
         limit, sign = _OUTLIER_DEVIATIONS * math.sqrt(variance), 1 if error > 0 else -1
         run_length = max(0, sign * self._num_outliers) + 1 if abs(error) > limit else 0
         if run_length == _MAX_OUTLIERS_IN_A_ROW:
-            direction, variance = self._add_uncertainty(gradient, 0.1, _SPEED_UNCERTAINTY)
-            run_length = 0
+            self._forget(0.1)
+            drift, run_length = _SPEED_UNCERTAINTY**2, 0
+            direction, variance = self._project(gradient, drift)
         elif run_length:
             error = sign * limit
         self._num_outliers = sign * run_length
 
-        self._costs = (costs * np.exp(direction * (error / variance))).tolist()
-        self._covariance -= direction[:, None] * direction / variance
+        for i, row in enumerate(self._covariance):
+            gain = direction[i] / variance
+            self._costs[i] *= math.exp(gain * error)
+            row[:] = [value + drift - gain * d for value, d in zip(row, direction, strict=True)]
 
-    def _add_uncertainty(
-        self, gradient: NDArray[np.float64], forgotten: float, speed_change: float
-    ) -> tuple[NDArray[np.float64], float]:
-        """Restore a part of the prior's uncertainty in the costs, and allow for a change of speed.
+    def _project(self, gradient: list[float], drift: float) -> tuple[list[float], float]:
+        """Return each cost's covariance with a measurement, and the measurement's variance.
 
-        Returns each cost's covariance with the measurement, and the measurement's variance.
+        `drift` is the variance of the change in speed since the last step. It adds to every entry
+        of the covariance, and the gradient sums to 1.
         """
-        self._covariance += forgotten * (self._cost_covariance - self._covariance) + speed_change**2
-        direction = self._covariance @ gradient
-        return direction, float(gradient @ direction) + _TIMING_NOISE**2
+        direction = [sum(map(mul, row, gradient)) + drift for row in self._covariance]
+        return direction, sum(map(mul, gradient, direction)) + _TIMING_NOISE**2
+
+    def _forget(self, share: float) -> None:
+        """Regain a share of the prior's uncertainty, so that the fit can follow a change."""
+        for row, prior_row in zip(self._covariance, self._prior_covariance, strict=True):
+            row[:] = [a + share * (b - a) for a, b in zip(row, prior_row, strict=True)]
 
     def _count_work(self, spans: Iterable[Span], num_logits_rows: int) -> list[float]:
         """Return how many times a step pays each cost."""
