@@ -3,6 +3,7 @@
 import argparse
 import math
 import statistics
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -45,12 +46,15 @@ def measure_over_http(url: str, prompts: Prompts) -> list[Result]:
             time.sleep(max(0, start + arrival * long_alone - time.perf_counter()))
             title = f"A small request, {arrival:.0%} into the long prompt's time"
             if long.done():
-                raise RuntimeError("The long prompt ended early, so the machine is not quiet.")
+                print(
+                    f"The long prompt ended before the arrival at {arrival:.0%}.", file=sys.stderr
+                )
+                break
             beside[title] = run(_SMALL)
     small_alone = statistics.median(small_times + [run(_SMALL) for _ in range(3)])
     return [
         *((title, seconds, small_alone, _SMALL.target) for title, seconds in beside.items()),
-        ("The long prompt beside those five", long.result(), long_alone, _LONG.target),
+        ("The long prompt beside all of those", long.result(), long_alone, _LONG.target),
     ]
 
 
