@@ -4,6 +4,7 @@ import itertools
 import json
 from dataclasses import replace
 
+import psutil
 import pytest
 
 import berth
@@ -17,6 +18,7 @@ from tests.integration.inference.sampling.test_speculation_on_models import summ
 from tests.support import checkpoints
 from tests.support.engines import make_config, make_request, run_requests
 from tests.support.plans import MINILM, SMALL_LLAMA, describe_cpu, describe_gpu
+from tests.support.servers import engine_url, fetch, run_server
 
 # A large bias leaves random models few enough choices that they often agree.
 BIAS = dict.fromkeys(range(1, 5), 20.0)
@@ -70,6 +72,23 @@ def test_a_model_that_drafts_for_itself_is_always_right(random_checkpoint, varia
     monkeypatch.setattr(lookup, lambda _, drafts: [None] * len(drafts))
     stats = run_with_draft(random_checkpoint(variant), random_checkpoint(variant), 128)
     assert stats.num_accepted_tokens == stats.num_draft_tokens > 40
+
+
+def test_a_server_loads_its_draft_on_demand_and_drafts_under_a_grammar(random_checkpoint, folder):
+    schema = {"type": "array", "items": {"enum": ["north", "south", "nowhere"]}, "minItems": 9}
+    body = {"prompt": "Directions:", "max_tokens": 60, "temperature": 0, "logprobs": 1}
+    body["response_format"] = {
+        "type": "json_schema",
+        "json_schema": {"name": "a", "schema": schema},
+    }
+    with run_server(random_checkpoint("qwen3"), "--draft", folder, "--on-demand") as server:
+        (drafted,) = fetch(f"{server.url}/v1/completions", body)[1]["choices"]
+        health = fetch(f"{engine_url(server.replicas()[0]['pid'])}/health")[1]
+        # A request for several choices gets no drafts.
+        plain, _ = fetch(f"{server.url}/v1/completions", body | {"n": 2})[1]["choices"]
+        command = psutil.Process(server.replicas()[0]["pid"]).cmdline()
+    assert drafted == plain and drafted["text"].startswith("[")
+    assert health["draft_tokens"] and str(folder) in command
 
 
 def test_a_tokenizer_with_other_ids_is_refused(random_checkpoint, folder):
