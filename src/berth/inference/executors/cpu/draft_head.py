@@ -46,7 +46,8 @@ class CpuDraftHead(CpuGraphBuilder):
         self._current_program = self._draft_program = _kernels.Program(self.instruction_set)
         self._cos_sin.clear()  # The second program has its own positions.
         self._draft_logits, self._draft_hidden = head.forward(self, self._previous)
-        return logits.array
+        output: Floats = logits.array
+        return output
 
     def run(self, batch: ForwardBatch) -> None:
         metadata, first = batch.kv_metadata[KVCacheSpec()], self._first_block_row
