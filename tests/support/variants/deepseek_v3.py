@@ -30,8 +30,8 @@ def add_draft_layer(tensors, index):
     tensors |= {k.replace(last, layer): x for k, x in tensors.items() if k.startswith(last)}
     for norm in ("enorm", "hnorm", "shared_head.norm"):
         tensors[f"{layer}{norm}.weight"] = tensors["model.norm.weight"]
-    for module in ("embed_tokens", "shared_head.head"):
-        tensors[f"{layer}{module}.weight"] = tensors["lm_head.weight"]
+    for copy, module in (("embed_tokens", "model.embed_tokens"), ("shared_head.head", "lm_head")):
+        tensors[f"{layer}{copy}.weight"] = tensors[f"{module}.weight"]
 
 
 def as_released(config, tensors, model_type="deepseek_v3"):
