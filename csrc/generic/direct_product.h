@@ -53,12 +53,13 @@ INLINE void direct_tile(const DirectTile *tile, const int num_rows, const Number
 /* The schemes that have a direct tile: a name, and the arguments of `direct_tile` after the rows.
  * Any other scheme is decoded into slabs, with the same result. */
 #define FOR_EACH_DIRECT_TILE(X)                     \
-    X(int8, I8, false, 0, false, SIGNED_CODES)      \
+    X(q8_0, I8, false, 0, false, SIGNED_CODES)      \
+    X(int8, I8, false, 0, false, SHORT_PAIRS)       \
     X(q4_0, U4, false, 0, false, SHORT_SUMS)        \
     X(q4_1, U4, false, 0, true, SHORT_SUMS)         \
     X(q4_k, U4, false, 32, true, SHORT_SUMS)        \
     X(q5_0, U5, false, 0, false, SHORT_SUMS)        \
-    X(q5_k, U5, false, 32, true, BELOW_64)          \
+    X(q5_k, U5, false, 32, true, SHORT_PAIRS)       \
     X(q3_k, U4, false, 16, false, SHORT_SUMS)       \
     X(q6_k, U6, false, 16, false, SHORT_SUMS)       \
     X(iq4_xs, U4, true, 32, false, SIGNED_CODES)    \
@@ -83,7 +84,7 @@ INLINE bool multiply_directly(const PackedMatrix *matrix, int panel, const ByteI
 #define TRY_DIRECT_TILE(name, type, levels, subgroup, offsets, code_range)                       \
     if (scheme->code_type == type && scheme->has_levels == levels &&                             \
         scheme->subgroup_size == subgroup && adds_offsets(scheme) == offsets &&                  \
-        (!RANGE_MATTERS || choose_code_form(scheme).range == code_range))                        \
+        (!RANGE_MATTERS || choose_code_form(matrix).range == code_range))                        \
         return direct_##name(&tile), true;
     FOR_EACH_DIRECT_TILE(TRY_DIRECT_TILE)
     return false;

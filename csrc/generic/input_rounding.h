@@ -31,9 +31,15 @@ INLINE int32_t compute_start(Quad input_sums, CodeForm form) {
     return (int32_t)((uint16_t)first | (uint32_t)second << 16);
 }
 
+INLINE Floats add_neighbors(Floats x) {
+    Floats neighbors = x;
+    UNROLL for (int lane = 0; lane < LANES; lane++) neighbors[lane] = x[lane ^ 1];
+    return x + neighbors;
+}
+
 /* Rounds a slab of one row, of which `count` inputs exist. The rest are zeros. */
 INLINE void round_slab(ByteInputs *out, const float *x, ptrdiff_t count, CodeForm form,
-                       const int span_size) {
+                       const int span_size, const bool limits_pairs) {
     for (ptrdiff_t s = 0; s < SLAB_CHUNKS * CHUNK / span_size; s++) {
         Floats values[CHUNK / LANES];
         ValueRange range = empty_range();
@@ -41,6 +47,8 @@ INLINE void round_slab(ByteInputs *out, const float *x, ptrdiff_t count, CodeFor
             ptrdiff_t i = s * span_size + v * LANES;
             values[v] = i < count ? load_partial(x + i, (int)(count - i), 0) : splat(0);
             extend_range(&range, values[v]);
+            if (limits_pairs)
+                range.abs_max = maximum(range.abs_max, absolute(add_neighbors(values[v])));
         }
         float abs_max = max_lanes(range.abs_max), inverse = 127 / abs_max;
         Floats sums = range.nan_probe;
@@ -59,7 +67,7 @@ INLINE void round_slab(ByteInputs *out, const float *x, ptrdiff_t count, CodeFor
 
 static void pack_byte_inputs(const Product *product, int row) {
     const Scheme *scheme = &product->matrix->scheme;
-    CodeForm form = choose_code_form(scheme);
+    CodeForm form = choose_code_form(product->matrix);
     int num_slabs = ceil_div(count_chunks(product->matrix), SLAB_CHUNKS), width = product->x.width;
     int height = band_height(product, row / BAND_ROWS), band_row = row % BAND_ROWS;
     ByteInputs *out = (ByteInputs *)product->inputs + (size_t)(row - band_row) * num_slabs;
@@ -74,7 +82,7 @@ static void pack_byte_inputs(const Product *product, int row) {
                                      width, slab * SLAB_CHUNKS * CHUNK);
             x = transformed;
         }
-        if (spans_per_chunk(scheme) == 2) round_slab(out, x, count, form, CHUNK / 2);
-        else round_slab(out, x, count, form, CHUNK);
+        if (spans_per_chunk(scheme) == 2) round_slab(out, x, count, form, CHUNK / 2, false);
+        else round_slab(out, x, count, form, CHUNK, limits_input_pairs(product->matrix));
     }
 }

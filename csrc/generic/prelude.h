@@ -14,9 +14,11 @@ typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
 typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
 typedef int16_t Shorts __attribute__((vector_size(LANES * 2)));
 
-/* What is known of the weights' codes in a product of bytes. Inputs are from -127 to 127. With
- * SHORT_SUMS, half of a span's products add up to an int16, once the zero point is subtracted. */
-typedef enum { SHORT_SUMS, BELOW_64, SIGNED_CODES } CodeRange;
+/* What is known of a product of codes and inputs, which are from -127 to 127:
+ *   SHORT_SUMS    Half of a span's products add up to an int16, once the zero point is subtracted.
+ *   SHORT_PAIRS   The codes are unsigned, and two adjacent products add up to an int16.
+ *   SIGNED_CODES  The codes may be any int8. */
+typedef enum { SHORT_SUMS, SHORT_PAIRS, SIGNED_CODES } CodeRange;
 
 #ifdef EMULATED /* an emulated instruction is long, and inlining every one takes many minutes */
 #define INLINE static inline

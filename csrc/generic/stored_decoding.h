@@ -11,13 +11,21 @@ INLINE bool adds_offsets(const Scheme *scheme) {
     return scheme->has_offsets || scheme->has_zero_points || scheme->scale_type == QPARAM;
 }
 
+/* The inputs of Berth's own int8 are rounded so that two adjacent ones add up to 128 at most. AVX2
+ * can then multiply them by unsigned codes without saturating, which is a quarter faster. */
+INLINE bool limits_input_pairs(const PackedMatrix *matrix) {
+    return matrix->column_scales && matrix->scheme.code_type == I8;
+}
+
 /* How a scheme's codes are multiplied. A decoded code stands for its value minus `zero_point`. */
 typedef struct {
     CodeRange range;
     int zero_point;
 } CodeForm;
 
-INLINE CodeForm choose_code_form(const Scheme *scheme) {
+INLINE CodeForm choose_code_form(const PackedMatrix *matrix) {
+    const Scheme *scheme = &matrix->scheme;
+    if (RANGE_MATTERS && limits_input_pairs(matrix)) return (CodeForm){SHORT_PAIRS, 128};
     int lowest = -scheme->zero_point, highest = lowest + (1 << type_bits(scheme->code_type)) - 1;
     int magnitude = max_int(-lowest, highest), zero_point = scheme->zero_point;
     if (scheme->has_levels && RANGE_MATTERS) {
@@ -29,7 +37,7 @@ INLINE CodeForm choose_code_form(const Scheme *scheme) {
         return (CodeForm){SHORT_SUMS, zero_point};
     if (scheme->code_type == I8 || scheme->has_levels)
         return (CodeForm){SIGNED_CODES, SIGNED_CODE_BIAS};
-    return (CodeForm){BELOW_64, zero_point};
+    return (CodeForm){SHORT_PAIRS, zero_point};
 }
 
 /* Loads LANES numbers of a float type, from the one at `index` on. */
@@ -96,10 +104,12 @@ INLINE Bits move_to_high_nibble(Bits bits, const int from) {
     return from < 4 ? bits << (4 - from) : bits >> (from - 4);
 }
 
-/* Decodes quad `q` of LANES columns. Each 16-byte part of `levels` has the biased levels. */
+/* Decodes quad `q` of LANES columns. Each 16-byte part of `levels` has the scheme's levels, or
+ * zeros, plus the form's zero point. */
 INLINE Ints decode_quad(const char *planes, const int q, const int v, const NumberType type,
                         const bool has_levels, Ints levels) {
-    if (type == I8) return (Ints)(load_plane(planes, q, v) ^ SIGNED_CODE_BIAS * 0x01010101u);
+    if (type == I8 && !RANGE_MATTERS && !SIGNED_CODE_BIAS) return (Ints)load_plane(planes, q, v);
+    if (type == I8) return (Ints)load_plane(planes, q, v) ^ levels;
     Bits pairs = load_plane(planes, q / 2, v);
     Bits codes = q % 2 ? high_nibbles(pairs) : pairs & 0x0F0F0F0F;
     if (type == U5) codes |= move_to_high_nibble(load_plane(planes, 4, v), q) & 0x10101010;
@@ -120,7 +130,7 @@ typedef struct {
 INLINE PanelReader open_panel(const PackedMatrix *matrix, int panel) {
     PanelReader reader = {matrix, group_at(matrix, panel, 0)};
     uint8_t levels[16];
-    int zero_point = choose_code_form(&matrix->scheme).zero_point;
+    int zero_point = choose_code_form(matrix).zero_point;
     for (int i = 0; i < 16; i++) levels[i] = (uint8_t)(matrix->scheme.levels[i] + zero_point);
     for (int i = 0; i < LANES * 4; i += 16) memcpy((char *)&reader.levels + i, levels, 16);
     return reader;
@@ -174,7 +184,7 @@ typedef struct {
 INLINE void begin_panel(SlabDecoder *decoder, const PackedMatrix *matrix, int panel,
                         int tiles_per_slab) {
     decoder->reader = open_panel(matrix, panel);
-    decoder->range = choose_code_form(&matrix->scheme).range;
+    decoder->range = choose_code_form(matrix).range;
     int group_spans = matrix->group_size / CHUNK * spans_per_chunk(&matrix->scheme);
     decoder->prefetcher.step = 1 + group_bytes(matrix) / (group_spans * (tiles_per_slab + 1u));
 }

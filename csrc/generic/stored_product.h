@@ -107,9 +107,9 @@ INLINE void run_tile_for_range(const ByteTile *tile, const int span_size, const 
 }
 
 INLINE void run_byte_tile(const ByteTile *tile, const int span_size, const bool has_offsets) {
-    CodeRange range = RANGE_MATTERS ? tile->decoder->range : BELOW_64;
+    CodeRange range = RANGE_MATTERS ? tile->decoder->range : SHORT_PAIRS;
     if (range == SHORT_SUMS) run_tile_for_range(tile, span_size, has_offsets, SHORT_SUMS);
-    else if (range == BELOW_64) run_tile_for_range(tile, span_size, has_offsets, BELOW_64);
+    else if (range == SHORT_PAIRS) run_tile_for_range(tile, span_size, has_offsets, SHORT_PAIRS);
     else run_tile_for_range(tile, span_size, has_offsets, SIGNED_CODES);
 }
 

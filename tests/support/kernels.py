@@ -12,6 +12,9 @@ from berth.protocol.engine_limits import BLOCK_SIZE
 from tests.support import numpy_kernels
 
 NUM_BLOCKS = 40
+# The relative error from rounding normal inputs is the span's limit / 127 / sqrt(12). That limit is
+# about 2.4, the largest of 32 inputs, and for int8 about 3.1, the largest of 16 sums of pairs.
+INPUT_ERRORS = {"float32": 6e-7, "int8": 0.007, "int4": 0.0055}
 ACTIVATIONS = {activation.name: code for activation, code in packing.KERNEL_ACTIVATIONS.items()}
 
 
@@ -61,12 +64,8 @@ def quantize(weights, precision, **fields):
 
 
 def product_tolerance(precision, inputs):
-    """Bound the error of a product of standard normal numbers.
-
-    Rounding inputs to int8 gives an error with a deviation of 0.006 for each square root of an
-    input, and this allows for the largest of a million such errors.
-    """
-    return (5e-6 if precision == "float32" else 0.05) * inputs**0.5
+    """Bound the largest of a million errors in products of standard normal numbers."""
+    return 8 * INPUT_ERRORS[precision] * inputs**0.5
 
 
 def run_encoder_attention(instruction_set, queries, keys, values):

@@ -7,6 +7,7 @@ from berth.inference.executors.cpu import _kernels, packing
 from tests.support import numpy_kernels
 from tests.support.kernels import (
     ACTIVATIONS,
+    INPUT_ERRORS,
     int32,
     pack,
     product_tolerance,
@@ -41,7 +42,7 @@ def test_the_product_matches_the_reference(instruction_set, precision, rows, inp
     expected = x @ quantize(weights, precision).T + bias + residual
     np.testing.assert_allclose(actual, expected, atol=product_tolerance(precision, inputs), rtol=0)
     if inputs > 1:
-        assert (actual - expected).std() < 0.007 * expected.std()
+        assert (actual - expected).std() < 1.2 * INPUT_ERRORS[precision] * expected.std()
 
 
 @pytest.mark.parametrize(("precision", "inputs"), [("int8", 320), ("int4", 320), ("int4", 288)])
@@ -51,8 +52,8 @@ def test_rounding_the_transformed_inputs_is_the_only_error(
 ):
     rng, weights = np.random.default_rng(0), random_normal(40, inputs)
     scales = np.float32(rng.uniform(0.05, 1, inputs) * rng.choice([-1, 1], inputs))
-    levels = rng.integers(-127, 128, (rows, inputs))
-    levels[:, ::32] = 127
+    levels = rng.integers(-63, 64, (rows, inputs))
+    levels[:, ::32], levels[:, 1::32] = 127, -100  # No input or sum of a pair exceeds 127.
     x = np.float32(levels @ np.linalg.inv(numpy_kernels.rotation_matrix(inputs)) / scales)
     expected = x @ quantize(weights, precision, column_scales=scales).T
     actual = run_linear(instruction_set, x, weights, precision, column_scales=scales)
@@ -88,6 +89,16 @@ def test_a_row_does_not_depend_on_its_batch_or_the_thread_count(instruction_set,
         _kernels.set_threads(threads)
         for size in batch_sizes:
             np.testing.assert_array_equal(multiply(x[:size]), alone[:size])
+
+
+@pytest.mark.parametrize("rows", [2, 14])
+def test_the_largest_int8_products_do_not_saturate(instruction_set, rows):
+    """After the rotation, all codes are 127 or -127, and all inputs of a row are equal."""
+    scales, x = np.ones(64, np.float32), np.zeros((rows, 64), np.float32)
+    weights = np.zeros((2, 64), np.float32)
+    x[:, 0], weights[:, 0] = [1, -1] * (rows // 2), [127 * 64, -127 * 64]
+    actual = run_linear(instruction_set, x, weights, "int8", column_scales=scales)
+    np.testing.assert_allclose(actual, x @ weights.T, rtol=1 / 126)  # 63.5 is rounded to 64
 
 
 def test_the_rotation_spreads_an_outlier_input(instruction_set):
