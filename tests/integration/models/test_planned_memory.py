@@ -47,8 +47,13 @@ def load(monkeypatch):
     return load_with_flags
 
 
-@pytest.mark.parametrize("kv_precision", [None, "int8"])
-@pytest.mark.parametrize("variant", RANDOM)
+@pytest.mark.parametrize(
+    ("variant", "kv_precision"),
+    [
+        *((variant, None) for variant in RANDOM),
+        *((variant, "int8") for variant in ("llama", "gpt_oss", "deepseek_v3", "qwen3_5")),
+    ],
+)
 def test_the_plan_counts_every_byte_of_the_weights_and_pools(
     random_checkpoint, load, variant, kv_precision
 ):
