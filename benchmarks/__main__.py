@@ -48,7 +48,7 @@ def _run_memory(run: Comparison) -> None:
 
 def _run_openvino(run: Comparison, python: Path) -> None:
     """OpenVINO has a table of its own, since it reads few models and converts the weights."""
-    command = (python, Path(__file__).with_name("openvino_server.py"))
+    command = (python.absolute(), Path(__file__).with_name("openvino_server.py"))
     peer = servers.Peer("OpenVINO GenAI", command, _OPENVINO_FLAGS, peers.read_version(command))
     for name in ("1b-q4", "1b-q8"):
         case = replace(CASES[name], table="openvino", precisions=("stored",))
@@ -129,7 +129,10 @@ def _list_peers(options: argparse.Namespace, avx2: bool) -> list[servers.Peer]:
                 version = version or f"from {peers.LLAMA_PACKAGE}"
         elif name not in programs:
             sys.exit(f"{name} has no AVX2 build. Add --peer-avx2 {name}=PROGRAM, or --no-avx2.")
-        command, flag_sets = (Path(programs[name]),), tuple(map(str.strip, flags.split(",")))
+        command, flag_sets = (
+            (Path(programs[name]).absolute(),),
+            tuple(map(str.strip, flags.split(","))),
+        )
         found.append(servers.Peer(name, command, flag_sets, version or peers.read_version(command)))
     return found
 

@@ -13,7 +13,7 @@ LLAMA_PACKAGE = "llama_cpp_python-0.3.38"
 _AVX2_FLAGS = ["-DGGML_NATIVE=OFF"] + [
     f"-DGGML_{feature}=ON" for feature in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
 ]
-_PROGRAMS = ("llama-server", "llama-quantize")
+_PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
 FOLDER = Path(os.environ.get("BERTH_BENCH_DIR", Path.home() / ".cache/berth-bench"))
 
 

@@ -57,6 +57,10 @@ def main() -> None:
     sys.path[0] = str(Path(converter).parent)
     sys.path.insert(1, str(Path(converter).with_name("gguf-py")))
     import gguf
+    from conversion.qwen import Qwen3_5TextModel
+
+    # The converter would merge Qwen3.5's projections, and llama.cpp's forks cannot load those.
+    Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
 
     def write_tensors(original: gguf.GGUFWriter, **_: object) -> None:
         # llama-quantize reads only the header, so its input is a sparse file.

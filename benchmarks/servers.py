@@ -20,6 +20,7 @@ LLAMA_CPP = "llama.cpp"
 LLAMA_CPP_FLAGS = (
     "-fa on, -fa off, -fa on --no-repack, -fa on -ub 128, -fa on -kvu, -fa on -kvu --no-repack"
 )
+_BATCH_FLAGS = {"-kvu", "-np"}  # These mean nothing for one client.
 # Berth keeps its weights on huge pages. With this, glibc gives them to a peer's weights too.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 CTRANSLATE2_LIBRARIES = {
@@ -33,6 +34,7 @@ class Setup:
     label: str
     command: list  # the port is appended
     env: dict = field(default_factory=dict)
+    folder: Path | None = None  # the working directory
 
 
 @dataclass(frozen=True)
@@ -97,9 +99,10 @@ class Peer:
                 f"{self.name} `{flags}`" if flags else self.name,
                 [*command, *shlex.split(flags), "--port"],
                 _HUGE_PAGES,
+                gguf.parent,  # Some forks write a log into the working directory.
             )
             for flags in self.flag_sets
-            if work.clients > 1 or "-kvu" not in flags  # One slot has no cache to unify.
+            if work.clients > 1 or _BATCH_FLAGS.isdisjoint(flags.split())
         ]
 
 
@@ -110,7 +113,9 @@ def run_server(setup: Setup):
     url = f"http://127.0.0.1:{port}"
     with tempfile.NamedTemporaryFile() as log:
         command = [str(word) for word in [*setup.command, port]]
-        process = subprocess.Popen(command, env=os.environ | setup.env, stdout=log, stderr=log)
+        process = subprocess.Popen(
+            command, cwd=setup.folder, env=os.environ | setup.env, stdout=log, stderr=log
+        )
         try:
             deadline = time.monotonic() + 900
             while not is_healthy(url):

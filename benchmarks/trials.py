@@ -32,17 +32,26 @@ def find_fastest(
         trials[key] = _run_trials(setups, work, prompts)
         record.write_text(json.dumps(trials, indent=1))
     for setup, seconds in zip(setups, trials[key], strict=True):
-        print(f"  trial: {setup.label}: {work.format_result(seconds)}", file=sys.stderr)
+        result = work.format_result(seconds) if seconds < math.inf else "failed"
+        print(f"  trial: {setup.label}: {result}", file=sys.stderr)
     return trials[key].index(min(trials[key]))
 
 
 def _run_trials(setups: Sequence[servers.Setup], work: Workload, prompts: Prompts) -> list[float]:
     def measure(setup: servers.Setup, runs: int) -> float:
-        with servers.run_server(setup) as server:
-            work.warm_up(server.url, prompts)
-            return min(work.run(server.url, work.make_prompts(prompts)) for _ in range(runs))
+        try:
+            with servers.run_server(setup) as server:
+                work.warm_up(server.url, prompts)
+                return min(work.run(server.url, work.make_prompts(prompts)) for _ in range(runs))
+        except RuntimeError as error:
+            print(f"  {setup.label} failed: {error}", file=sys.stderr)
+            return math.inf
 
     best = [measure(setup, 1) for setup in setups]
+    names = [setup.label.partition(" `")[0] for setup in setups]
+    working = {name for name, seconds in zip(names, best, strict=True) if seconds < math.inf}
+    if missing := set(names) - working:  # A row must not claim a lead over a peer that never ran.
+        raise RuntimeError(f"Every trial of {' and '.join(missing)} failed. Try other flags.")
     limit = min(best) * _RETRY_MARGIN if min(best) < _LONG_TRIAL_SECONDS else -math.inf
     close = sorted((seconds, index) for index, seconds in enumerate(best) if seconds <= limit)
     if len(close) > 1:
