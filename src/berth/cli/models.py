@@ -33,7 +33,7 @@ _MAX_NOTE_CHARS = 480
 Models = Annotated[list[str], typer.Argument(metavar="MODEL...")]
 
 
-@add_options([*_PLAN_OPTIONS, OPTIONS["trust_files"]])
+@add_options([*_PLAN_OPTIONS, *(OPTIONS[k] for k in ("draft", "draft_precision", "trust_files"))])
 def pull(models: Models, **options: object) -> None:
     """Download models, and convert them for this machine.
 

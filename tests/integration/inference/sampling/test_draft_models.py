@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 from dataclasses import replace
 
 import psutil
@@ -10,10 +11,12 @@ import pytest
 import berth
 from berth.checkpoints.drafts import check_draft_tokenizer
 from berth.checkpoints.store import open_checkpoint
+from berth.config.serve_config import read_serve_config
 from berth.errors import InputError
 from berth.inference.core.engine import MAX_SPECULATIVE_BATCH_TOKENS, EngineCore
 from berth.inference.core.speculation.draft_model import DraftModelProposer
 from berth.inference.executors.factory import load_executor
+from berth.ray.placement import export_config, inspect_node
 from tests.integration.inference.sampling.test_speculation_on_models import summarize
 from tests.support import checkpoints
 from tests.support.engines import make_config, make_request, run_requests
@@ -97,6 +100,14 @@ def test_a_tokenizer_with_other_ids_is_refused(random_checkpoint, folder):
     checkpoints.edit_json(folder / "tokenizer.json", model=model)
     with pytest.raises(InputError, match=r"has another tokenizer than .* ids differ"):
         check_draft_tokenizer(open_checkpoint(random_checkpoint("llama")), open_checkpoint(folder))
+
+
+def test_a_ray_node_opens_a_draft_that_was_named_by_a_relative_path(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    exported = export_config(read_serve_config([str(folder)], (), {"draft": f"./{folder.name}"}))
+    monkeypatch.chdir(folder)
+    report = pickle.loads(pickle.dumps(inspect_node(exported)))
+    assert [each.draft.path for each in report.checkpoints.values()] == [folder]
 
 
 @pytest.fixture
