@@ -53,16 +53,15 @@ def sample_tokens(
         if not math.isfinite(row_lse):
             outputs.append(SamplerOutput([], [], [], []))
             continue
-        is_scored = m.scored_token_id is not None
-        ids = np.array([m.scored_token_id]) if is_scored else _drop_padding(candidate_ids[i])
-        logprobs = (row[ids] - row_lse).tolist()
-        scores = filtered[i][ids].tolist() if m.filters else logprobs
-        output = SamplerOutput(ids.tolist(), logprobs, scores, [])
-        if is_scored:
+        ids = _list_ids(candidate_ids[i]) if m.scored_token_id is None else [m.scored_token_id]
+        logprobs = _take(row, ids, row_lse)
+        scores = _take(filtered[i], ids, np.float32(0)) if m.filters else logprobs
+        output = SamplerOutput(ids, logprobs, scores, [])
+        if m.scored_token_id is not None:
             output.rank = int(np.count_nonzero(row >= row[ids[0]]))
         if m.num_top_logprobs:
-            top = _drop_padding(top_ids[i][: m.num_top_logprobs])
-            output.top_logprobs += zip(top.tolist(), (row[top] - row_lse).tolist(), strict=True)
+            top = _list_ids(top_ids[i][: m.num_top_logprobs])
+            output.top_logprobs += zip(top, _take(row, top, row_lse), strict=True)
         if m.logprob_token_ids:
             output.requested_logprobs = (row[_as_ids(m.logprob_token_ids)] - row_lse).tolist()
         outputs.append(output)
@@ -128,6 +127,17 @@ def _as_ids(token_ids: Sequence[int]) -> NDArray[np.int32]:
     return np.asarray(token_ids, np.int32)
 
 
-def _drop_padding(ids: NDArray[np.int32]) -> NDArray[np.int32]:
+def _list_ids(ids: NDArray[np.int32]) -> list[int]:
     """Drop the -1 that the kernels pad with when too few scores are finite."""
-    return ids if ids[-1] >= 0 else ids[ids >= 0]
+    return [token_id for token_id in ids.tolist() if token_id >= 0]
+
+
+def _take(row: Floats, ids: list[int], offset: np.float32) -> list[float]:
+    """Return `row[ids] - offset`.
+
+    A forward pass leaves none of NumPy's code in the CPU's caches, and scalars need far less of it.
+    """
+    if len(ids) == 1:
+        return [float(row[ids[0]] - offset)]
+    values: list[float] = (row[_as_ids(ids)] - offset).tolist()
+    return values
