@@ -269,8 +269,8 @@ typedef struct {
     /* Packs `x` as one row. `packed` is NULL, or the inputs of a product whose only row is `x`,
      * from which the row is then copied. */
     void (*pack_expert_row)(const ExpertProduct *, int row, float *x, const char *packed);
-    /* Multiplies one panel by one band. There is a task for each pair, panel by panel. */
-    void (*run_expert_task)(const ExpertProduct *, int task);
+    /* A task multiplies one panel by one band. The tasks are numbered panel by panel. */
+    void (*run_expert_tasks)(const ExpertProduct *, int first, int count);
     void (*multiply)(const MultiplyOp *, int num_rows);
     void (*softcap)(const SoftcapOp *, int num_rows);
     void (*causal_conv1d)(const CausalConvOp *, int num_runs);

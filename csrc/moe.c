@@ -11,6 +11,7 @@
 #include "thread_pool.h"
 
 #define PASS_ROWS 256   /* bounds the scratch memory; in a step, no expert has more rows */
+#define MIN_TASK_BYTES (48 << 10)
 #define SUM_COLUMNS 256 /* output columns that one task adds up */
 
 typedef struct {
@@ -51,6 +52,7 @@ typedef struct Layer {
     char *inputs;                 /* for the packed rows */
     Rows out;                     /* a row for each of the pass's rows */
     const struct Layer *previous; /* the layer whose output this one reads, or NULL */
+    int panels_per_task;
 } Layer;
 
 static int count_panels(const Layer *layer) {
@@ -80,19 +82,28 @@ static void pack_row(const Layer *layer, int row, float *x, const char *packed) 
 
 static void multiply_panel(const void *context, int task) {
     const Layer *layer = context;
-    int num_panels = count_panels(layer);
+    int num_panels = count_panels(layer), count = layer->panels_per_task;
+    task *= count;
     ExpertRows *rows = layer->pass->expert_of_band[task / num_panels];
     task -= rows->first_band * num_panels;
     int panel = rows->expert * num_panels + task / ceil_div(rows->num_rows, BAND_ROWS);
     ExpertProduct product = describe_product(layer, rows);
     pool_wait(&rows->num_done, count_tasks(layer->previous, rows) + rows->num_rows,
               group_at(&layer->linear->matrix, panel, 0));
-    layer->kernels->run_expert_task(&product, task);
-    rows->num_done++;
+    layer->kernels->run_expert_tasks(&product, task, count);
+    rows->num_done += count;
 }
 
-static Phase multiply_phase(const Layer *layer) {
-    return (Phase){multiply_panel, layer, layer->pass->num_bands * count_panels(layer)};
+/* A small expert's panel takes under a microsecond to read, so a task takes several of them as long
+ * as every thread still has many tasks. */
+static Phase plan_multiply_phase(Layer *layer) {
+    int num_panels = count_panels(layer), total = layer->pass->num_bands * num_panels, count = 1;
+    size_t panel_bytes = layer->linear->matrix.num_groups * group_bytes(&layer->linear->matrix);
+    while (num_panels % (2 * count) == 0 && count * panel_bytes < MIN_TASK_BYTES &&
+           total >= 32 * count * pool_threads())
+        count *= 2;
+    layer->panels_per_task = count;
+    return (Phase){multiply_panel, layer, total / count};
 }
 
 /* A pass over some heads of a few rows. Every head has the same rows, so no sorting is needed. */
@@ -115,7 +126,7 @@ static void multiply_head_panel(const void *context, int task) {
     ExpertProduct product = describe_product(&job->layer, rows);
     product.out = (Rows){job->out.data + rows->expert * width, job->out.stride, width};
     pool_wait(&rows->num_done, rows->num_rows, NULL);
-    job->layer.kernels->run_expert_task(&product, task - rows->first_band * num_panels);
+    job->layer.kernels->run_expert_tasks(&product, task - rows->first_band * num_panels, 1);
 }
 
 size_t per_head_scratch_bytes(const PerHeadLinearOp *op) {
@@ -133,8 +144,9 @@ void linear_per_head(const Kernels *kernels, const PerHeadLinearOp *op, int num_
         for (int head = 0; head < num_heads;) {
             for (clear_pass(pass); head < num_heads && pass->num_rows + height <= PASS_ROWS; head++)
                 for (int row = 0; row < height; row++) add_to_pass(pass, head);
+            int num_tasks = pass->num_bands * count_panels(&job.layer);
             Phase phases[] = {{pack_head_row, &job, pass->num_rows},
-                              {multiply_head_panel, &job, multiply_phase(&job.layer).count}};
+                              {multiply_head_panel, &job, num_tasks}};
             pool_run_phases(phases, 2);
         }
     }
@@ -310,9 +322,9 @@ void fused_moe(const Kernels *kernels, const MoEOp *op, int num_rows, void *scra
         clear_pass(pass);
         for (int i = 0; i < count; i++) add_to_pass(pass, job.chosen[i].expert);
         Phase phases[] = {{gather_row, &job, count},
-                          multiply_phase(&job.up),
+                          plan_multiply_phase(&job.up),
                           {pack_inner_row, &job.down, count},
-                          multiply_phase(&job.down),
+                          plan_multiply_phase(&job.down),
                           {add_results, &job, job.num_row_sets * num_parts}};
         pool_run_phases(phases, 5);
     }

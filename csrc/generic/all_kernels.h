@@ -58,6 +58,6 @@ INLINE Floats sums_to_floats(Sums sums) {
 #include "recurrent.h"
 
 #define KERNEL_TABLE(name, is_supported)                                                       \
-    {name, is_supported, linear, pack_expert_row, run_expert_task, multiply, softcap,          \
+    {name, is_supported, linear, pack_expert_row, run_expert_tasks, multiply, softcap,         \
      causal_conv1d, recurrence, norm, apply_rope, write_kv, paged_attention,                   \
      encoder_attention, logsumexp, top_k, sample}

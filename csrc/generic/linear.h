@@ -206,7 +206,7 @@ static void pack_expert_row(const ExpertProduct *expert, int row, float *x, cons
     }
 }
 
-static void run_expert_task(const ExpertProduct *product, int task) {
+static void run_expert_tasks(const ExpertProduct *product, int first, int count) {
     LinearJob job = plan_expert(product);
-    linear_task(&job, task);
+    for (int task = first; task < first + count; task++) linear_task(&job, task);
 }

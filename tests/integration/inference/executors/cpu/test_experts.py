@@ -45,6 +45,7 @@ def route(logits, top_k, num_groups, top_k_groups, uses_sigmoid, renormalize, ep
     flags=st.tuples(st.booleans(), st.booleans()),
     threads=st.integers(1, 5),
 )
+@example((150, 512, 64), (1, 4), "SILU_AND_MUL", (False, True), 1)  # tasks of several panels
 @example((250, 600, 9), (1, 1), "SWIGLU_OAI", (False, True), 2)  # one expert fills several passes
 def test_fused_moe_matches_the_reference_and_is_batch_invariant(
     isa, sizes, groups, activation, flags, threads
