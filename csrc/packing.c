@@ -111,7 +111,8 @@ static void round_to_int4(uint16_t *qparams, GroupCodes codes, const Columns *we
     }
 
     for (int c = 0; c < PANEL_WIDTH; c++) {
-        float inverse = 1 / qparam_scale(qparams[c]), offset = -qparam_zero_point(qparams[c]) / inverse;
+        float inverse = 1 / qparam_scale(qparams[c]);
+        float offset = -qparam_zero_point(qparams[c]) / inverse;
         for (int i = 0; i < count; i++)
             codes[c][i] = (int8_t)quantize_int4(weights[i][c], offset, inverse);
     }
@@ -205,8 +206,10 @@ static void pack_integer_panel(const void *context, int panel) {
             *job->finite = false;
             return;
         }
-        for (int i = 0; i < size; i += matrix->group_size)
-            pack_group(matrix, group_at(matrix, panel, (first + i) / matrix->group_size), block + i);
+        for (int i = 0; i < size; i += matrix->group_size) {
+            char *target = group_at(matrix, panel, (first + i) / matrix->group_size);
+            pack_group(matrix, target, block + i);
+        }
     }
 }
 

@@ -16,7 +16,7 @@
 #define ROTATION_SIZE 64   /* inputs that one Hadamard transform mixes */
 
 /* One group of a FLOAT32 panel is float [group_size][PANEL_WIDTH]. A STORED matrix has codes and
- * scales, as its `Scheme` describes them. They are the checkpoint's own, or Berth's int8 or int4. */
+ * scales, as its `Scheme` describes them: the checkpoint's own, or Berth's int8 or int4. */
 typedef enum { FLOAT32, STORED } WeightFormat;
 
 /* QPARAM is the scale type of Berth's int4. Of its 16 bits, the top ten are a scale, with five bits

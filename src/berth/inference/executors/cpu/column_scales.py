@@ -9,6 +9,7 @@ The sizes are found as in SINQ (arXiv 2509.22944).
 import hashlib
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,7 +50,7 @@ def choose_column_scales(parts: Iterable[Floats], padded_width: int) -> Floats:
 
 def _measure_columns(rows: Floats) -> Floats:
     """Return the columns' relative sizes, once every row has been brought to the same size."""
-    column_squares = np.ones(rows.shape[1], np.float32)
+    column_squares: NDArray[Any] = np.ones(rows.shape[1], np.float32)
     with np.errstate(all="ignore"):
         squares = np.square(rows)
         for _ in range(_BALANCING_ROUNDS):
@@ -57,4 +58,5 @@ def _measure_columns(rows: Floats) -> Floats:
             column_squares = (1 / (row_squares + 1e-30)) @ squares
             column_squares = np.maximum(column_squares / column_squares.mean(), _MIN_SIZE**2)
     # The result is NaN if all weights are zero, or if one is not finite, which packing reports.
-    return np.sqrt(np.nan_to_num(column_squares, nan=1))
+    sizes: Floats = np.sqrt(np.nan_to_num(column_squares, nan=1))
+    return sizes
