@@ -83,8 +83,8 @@ class _CpuSection(_MemorySection):
         cpus = [cpu for node in nodes for cpu in node.cpus]
         if len({node.id for node in nodes}) < len(nodes) or len(set(cpus)) < len(cpus):
             raise ValueError("two numa_nodes have the same id, or the same CPU")
-        details = (self.name, self.instruction_sets, nodes, self.slow_cores or None)
-        return Cpu(self.cores, *self.total_and_free("cpu"), *details)
+        memory, slow_cores = self.total_and_free("cpu"), self.slow_cores or None
+        return Cpu(self.cores, *memory, self.name, self.instruction_sets, nodes, slow_cores)
 
 
 class _LinksSection(_Section):

@@ -37,8 +37,8 @@ def sample_tokens(
         greedy_scores = [filtered[i] for i in filtered_greedy_rows]
         num_top_ids = [metadata[i].num_candidates for i in filtered_greedy_rows]
         best_ids = _top_k(instruction_set, greedy_scores, num_top_ids)
-        for i, ids in zip(filtered_greedy_rows, best_ids, strict=True):
-            candidate_ids[i] = ids
+        for i, best in zip(filtered_greedy_rows, best_ids, strict=True):
+            candidate_ids[i] = best
 
     if random_rows := [i for i, m in enumerate(metadata) if m.random_sample]:
         sampled_ids = np.empty(len(random_rows), np.int32)
