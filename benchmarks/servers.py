@@ -17,8 +17,10 @@ from benchmarks.workloads import Workload
 from berth.inference.executors.cpu import _kernels
 
 LLAMA_CPP = "llama.cpp"
-LLAMA_CPP_FLAGS = (
-    "-fa on, -fa off, -fa on --no-repack, -fa on -ub 128, -fa on -kvu, -fa on -kvu --no-repack"
+# `-lm none` reads the weights into the heap, which can have huge pages, in place of mapping them.
+LLAMA_CPP_FLAGS = ", ".join(
+    f"-lm none -fa {flags}"
+    for flags in ("on", "off", "on --no-repack", "on -ub 128", "on -kvu", "on -kvu --no-repack")
 )
 _BATCH_FLAGS = {"-kvu", "-np"}  # These mean nothing for one client.
 # Berth keeps its weights on huge pages. With this, glibc gives them to a peer's weights too.
