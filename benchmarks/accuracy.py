@@ -101,7 +101,7 @@ def main() -> None:
     os.environ["BERTH_WEIGHT_CACHE"] = "off"
     program = peers.llama_server(avx2=False).with_name("llama-perplexity")
     texts = read_texts()
-    conditions = {"cpu": describe_cpu(), "peer": f"llama.cpp of {peers.LLAMA_PACKAGE}"}
+    conditions = {"cpu": describe_cpu(), "peers": [f"the llama.cpp of {peers.LLAMA_PACKAGE}"]}
     columns = ["Model and weights", *texts, "Mean"]
     table = Table(PUBLISHED, "accuracy", columns, conditions, "python -m benchmarks.accuracy")
     print(*columns, sep=" | ")
