@@ -22,6 +22,7 @@ LLAMA_CPP_FLAGS = ", ".join(
     f"-lm none -fa {flags}"
     for flags in ("on", "off", "on --no-repack", "on -ub 128", "on -kvu", "on -kvu --no-repack")
 )
+_EXIT_SECONDS = 5  # Some peers now and then hang as they exit.
 _BATCH_FLAGS = {"-kvu", "-np"}  # These mean nothing for one client.
 # Berth keeps its weights on huge pages. With this, glibc gives them to a peer's weights too.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -128,6 +129,9 @@ def run_server(setup: Setup):
             yield Server(url, process.pid, Path(log.name).read_text(errors="replace"))
         finally:
             process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_SECONDS)
+            process.kill()
             process.wait()
 
 
