@@ -19,8 +19,7 @@ from berth.inference.executors.cpu import _kernels
 LLAMA_CPP = "llama.cpp"
 # `-lm none` reads the weights into the heap, which can have huge pages, in place of mapping them.
 LLAMA_CPP_FLAGS = ", ".join(
-    f"-lm none -fa {flags}"
-    for flags in ("on", "off", "on --no-repack", "on -ub 128", "on -kvu", "on -kvu --no-repack")
+    f"-lm none -fa {flags}" for flags in ("on", "off", "on --no-repack", "on -kvu --no-repack")
 )
 _EXIT_SECONDS = 5  # Some peers now and then hang as they exit.
 _BATCH_FLAGS = {"-kvu", "-np"}  # These mean nothing for one client.

@@ -9,9 +9,8 @@ from pathlib import Path
 from benchmarks import results, servers
 from benchmarks.workloads import Prompts, Workload
 
-_RETRY_MARGIN = (
-    1.1  # A set-up this close to the best gets more runs, so that noise does not choose.
-)
+# A set-up this close to the best gets more runs, so that noise does not choose.
+_RETRY_MARGIN = 1.3
 _RETRY_SETUPS, _RETRY_RUNS = 3, 2
 _LONG_TRIAL_SECONDS = 20  # A run this long averages out the drift, and is not repeated.
 

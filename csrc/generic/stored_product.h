@@ -62,6 +62,14 @@ typedef struct {
     int first, num_rows;
 } ByteTile;
 
+/* Each span prefetches its share of the next tile's rows, which follow this tile's. */
+INLINE void prefetch_next_rows(const ByteInputs *inputs, ptrdiff_t span, const int num_rows,
+                               const int span_size) {
+    const int step = sizeof *inputs * span_size / (SLAB_CHUNKS * CHUNK);
+    const char *next = (const char *)(inputs + num_rows) + span * num_rows * step;
+    UNROLL for (int i = 0; i < num_rows * step; i += 64) __builtin_prefetch(next + i);
+}
+
 INLINE void byte_tile(const ByteTile *tile, const int num_rows, const int span_size,
                       const bool has_offsets, const CodeRange range) {
     const int num_vectors = TILE_VECTORS(num_rows);
@@ -79,6 +87,7 @@ INLINE void byte_tile(const ByteTile *tile, const int num_rows, const int span_s
     Prefetcher prefetcher = decoder->prefetcher;
     for (ptrdiff_t s = 0; s < decoder->num_spans; s++, scales++) {
         prefetch_share(&prefetcher);
+        prefetch_next_rows(inputs, s, num_rows, span_size);
         SpanSums sums;
         begin_span(sums, inputs, s, num_rows, range);
         UNROLL for (int q = 0; q < span_size / 4; q++, codes += PANEL_VECTORS)
