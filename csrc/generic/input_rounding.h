@@ -10,11 +10,11 @@ typedef struct {
 
 /* One row's inputs for one slab. A band holds these as [slab][row in band]. */
 typedef struct {
-    int8_t values[SLAB_CHUNKS * CHUNK];
+    int8_t values[SLAB_SIZE];
     InputSpan spans[SLAB_CHUNKS * 2];
 } ByteInputs;
 
-_Static_assert(sizeof(ByteInputs) <= SLAB_CHUNKS * CHUNK * sizeof(float) &&
+_Static_assert(sizeof(ByteInputs) <= SLAB_SIZE * sizeof(float) &&
                    sizeof(ByteInputs) <= MIN_INPUT_BYTES,
                "input_bytes must allow for every slab");
 
@@ -24,9 +24,8 @@ INLINE int count_chunks(const PackedMatrix *matrix) {
 
 /* With SHORT_SUMS, a lane is two int16 sums: one for the first half of each quad, and one for the
  * second. */
-INLINE int32_t compute_start(Quad input_sums, CodeForm form) {
-    int first = -form.zero_point * (int)(input_sums[0] + input_sums[1]);
-    int second = -form.zero_point * (int)(input_sums[2] + input_sums[3]);
+INLINE int32_t compute_start(float first_sum, float second_sum, CodeForm form) {
+    int first = -form.zero_point * (int)first_sum, second = -form.zero_point * (int)second_sum;
     if (form.range != SHORT_SUMS) return first + second;
     return (int32_t)((uint16_t)first | (uint32_t)second << 16);
 }
@@ -37,52 +36,62 @@ INLINE Floats add_neighbors(Floats x) {
     return x + neighbors;
 }
 
-/* Rounds a slab of one row, of which `count` inputs exist. The rest are zeros. */
-INLINE void round_slab(ByteInputs *out, const float *x, ptrdiff_t count, CodeForm form,
-                       const int span_size, const bool limits_pairs) {
-    for (ptrdiff_t s = 0; s < SLAB_CHUNKS * CHUNK / span_size; s++) {
-        Floats values[CHUNK / LANES];
-        ValueRange range = empty_range();
-        UNROLL for (int v = 0; v < span_size / LANES; v++) {
-            ptrdiff_t i = s * span_size + v * LANES;
-            values[v] = i < count ? load_partial(x + i, (int)(count - i), 0) : splat(0);
-            extend_range(&range, values[v]);
-            if (limits_pairs)
-                range.abs_max = maximum(range.abs_max, absolute(add_neighbors(values[v])));
+/* Rounds a slab of one row. Each stage has its own loop, so that the CPU can overlap its spans. */
+INLINE void round_slab(ByteInputs *out, const float *x, CodeForm form, const int span_size,
+                       const bool limits_pairs) {
+    const int num_spans = SLAB_SIZE / span_size;
+    float abs_maxes[SLAB_CHUNKS * 2], inverses[SLAB_CHUNKS * 2];
+    for (int s = 0; s < num_spans; s++) {
+        Floats abs_max = empty_range().abs_max;
+        UNROLL for (int i = 0; i < span_size; i += LANES) {
+            Floats values = load(x + s * span_size + i);
+            abs_max = maximum(abs_max, absolute(values));
+            if (limits_pairs) abs_max = maximum(abs_max, absolute(add_neighbors(values)));
         }
-        float abs_max = max_lanes(range.abs_max), inverse = 127 / abs_max;
-        Floats sums = range.nan_probe;
-        UNROLL for (int v = 0; v < span_size / LANES; v++) {
-            Floats shifted = values[v] * inverse + ROUNDING_MAGIC;
-            store_low_bytes(out->values + s * span_size + v * LANES, (Ints)shifted);
+        abs_maxes[s] = max_lanes(abs_max);
+    }
+    for (int s = 0; s < num_spans; s++) inverses[s] = 127 / abs_maxes[s];
+
+    Quad quad_sums[SLAB_CHUNKS * 2];
+    for (int s = 0; s < num_spans; s++) {
+        Floats sums = splat(0);
+        UNROLL for (int i = 0; i < span_size; i += LANES) {
+            Floats shifted = load(x + s * span_size + i) * inverses[s] + ROUNDING_MAGIC;
+            store_low_bytes(out->values + s * span_size + i, (Ints)shifted);
             sums += shifted - ROUNDING_MAGIC;
         }
+        quad_sums[s] = sum_quads(sums);
+    }
+
+    for (int s = 0; s < num_spans; s++) {
+        float first = quad_sums[s][0] + quad_sums[s][1], second = quad_sums[s][2] + quad_sums[s][3];
         /* If an input is not finite, the sum is NaN, and the scale carries that to the output. */
-        float sum = sum_lanes(sums), scale = abs_max * (1.f / 127) + sum * 0;
-        out->spans[s].scale = scale;
-        out->spans[s].sum = sum * scale;
-        out->spans[s].start = sum == sum ? compute_start(sum_quads(sums), form) : 0;
+        float sum = first + second, scale = abs_maxes[s] * (1.f / 127) + sum * 0;
+        if (sum != sum) first = second = 0;
+        out->spans[s] = (InputSpan){scale, sum * scale, compute_start(first, second, form)};
     }
 }
 
 static void pack_byte_inputs(const Product *product, int row) {
-    const Scheme *scheme = &product->matrix->scheme;
-    CodeForm form = choose_code_form(product->matrix);
-    int num_slabs = ceil_div(count_chunks(product->matrix), SLAB_CHUNKS), width = product->x.width;
+    const PackedMatrix *matrix = product->matrix;
+    CodeForm form = choose_code_form(matrix);
+    int num_slabs = ceil_div(count_chunks(matrix), SLAB_CHUNKS), width = product->x.width;
     int height = band_height(product, row / BAND_ROWS), band_row = row % BAND_ROWS;
     ByteInputs *out = (ByteInputs *)product->inputs + (size_t)(row - band_row) * num_slabs;
     out += band_row;
     for (int slab = 0; slab < num_slabs; slab++, out += height) {
-        int first = min_int(slab * SLAB_CHUNKS * CHUNK, width);
+        int first = min_int(slab * SLAB_SIZE, width);
         const float *x = row_at(product->x, row) + first;
-        _Alignas(64) float transformed[SLAB_CHUNKS * CHUNK];
+        _Alignas(64) float padded[SLAB_SIZE];
         int count = width - first;
-        if (product->matrix->column_scales) {
-            count = transform_inputs(transformed, SLAB_CHUNKS * CHUNK, product->matrix, x - first,
-                                     width, slab * SLAB_CHUNKS * CHUNK);
-            x = transformed;
-        }
-        if (spans_per_chunk(scheme) == 2) round_slab(out, x, count, form, CHUNK / 2, false);
-        else round_slab(out, x, count, form, CHUNK, limits_input_pairs(product->matrix));
+        if (matrix->column_scales)
+            count = transform_inputs(padded, SLAB_SIZE, matrix, x - first, width, slab * SLAB_SIZE);
+        else if (count < SLAB_SIZE) memcpy(padded, x, count * sizeof *x);
+        if (count < SLAB_SIZE) memset(padded + count, 0, (SLAB_SIZE - count) * sizeof *x);
+        if (count < SLAB_SIZE || matrix->column_scales) x = padded;
+
+        if (spans_per_chunk(&matrix->scheme) == 2) round_slab(out, x, form, CHUNK / 2, false);
+        else if (limits_input_pairs(matrix)) round_slab(out, x, form, CHUNK, true);
+        else round_slab(out, x, form, CHUNK, false);
     }
 }

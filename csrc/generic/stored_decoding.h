@@ -4,6 +4,7 @@
  * chunk, or half of one if the scheme has subgroups of that size. */
 
 #define SLAB_CHUNKS 8 /* chunks of integer codes that are decoded at once, into the L1 cache */
+#define SLAB_SIZE (SLAB_CHUNKS * CHUNK)
 
 INLINE int spans_per_chunk(const Scheme *scheme) { return max_int(1, subgroups_per_chunk(scheme)); }
 
@@ -156,7 +157,7 @@ INLINE const char *read_chunk(PanelReader *reader, ColumnScales *spans, const Sc
 
 /* Some consecutive chunks of a panel, with one byte for each code. */
 typedef struct {
-    Ints quads[SLAB_CHUNKS * CHUNK / 4][PANEL_VECTORS];
+    Ints quads[SLAB_SIZE / 4][PANEL_VECTORS];
     ColumnScales spans[SLAB_CHUNKS * 2];
 } Slab;
 

@@ -65,7 +65,7 @@ typedef struct {
 /* Each span prefetches its share of the next tile's rows, which follow this tile's. */
 INLINE void prefetch_next_rows(const ByteInputs *inputs, ptrdiff_t span, const int num_rows,
                                const int span_size) {
-    const int step = sizeof *inputs * span_size / (SLAB_CHUNKS * CHUNK);
+    const int step = sizeof *inputs * span_size / SLAB_SIZE;
     const char *next = (const char *)(inputs + num_rows) + span * num_rows * step;
     UNROLL for (int i = 0; i < num_rows * step; i += 64) __builtin_prefetch(next + i);
 }

@@ -55,7 +55,6 @@ INLINE void store_low_bytes(int8_t *target, Ints x) {
 }
 
 typedef float Quad __attribute__((vector_size(16)));
-typedef int32_t QuadMask __attribute__((vector_size(16)));
 
 /* Adds up the lanes that are equal modulo 4. */
 INLINE Quad sum_quads(Floats x) {
@@ -73,13 +72,12 @@ INLINE float sum_lanes(Floats x) {
 INLINE float max_float(float a, float b) { return a > b ? a : b; }
 
 INLINE float max_lanes(Floats x) {
-    Quad quads[LANES / 4];
-    memcpy(quads, &x, sizeof x);
-    UNROLL for (int i = 1; i < LANES / 4; i++) {
-        QuadMask above = quads[i] > quads[0];
-        quads[0] = (Quad)((above & (QuadMask)quads[i]) | (~above & (QuadMask)quads[0]));
+    UNROLL for (int distance = LANES / 2; distance; distance /= 2) {
+        Floats partners = x;
+        UNROLL for (int lane = 0; lane < LANES; lane++) partners[lane] = x[lane ^ distance];
+        x = maximum(x, partners);
     }
-    return max_float(max_float(quads[0][0], quads[0][2]), max_float(quads[0][1], quads[0][3]));
+    return x[0];
 }
 
 /* Tracks the largest absolute value in each lane, for choosing a quantization scale. Rounding
