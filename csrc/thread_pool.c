@@ -19,8 +19,8 @@
 
 #define GROUP_THREADS 16
 #define MAX_CLAIMS 0xffff /* in a phase with more tasks than this, a claim takes several */
-/* Attention takes 350 KiB, and ThreadSanitizer most of a megabyte. A stack of less than 2 MiB never
- * takes a huge page. */
+/* Attention takes up to 500 KiB, and ThreadSanitizer most of a megabyte. A stack of less than 2 MiB
+ * never takes a huge page. */
 #define WORKER_STACK_BYTES (1792 << 10)
 
 /* A thread first spins for long enough to bridge two operations. It then offers its core to other
@@ -41,7 +41,9 @@ typedef struct {
     pthread_cond_t changed;
 } Event;
 
-#define EVENT_INITIALIZER {0, 0, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER}
+/* A busy server's counters wrap around within days. They start just short of that, so that every
+ * process, and so every test, goes through it. */
+#define EVENT_INITIALIZER {-256u, 0, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER}
 
 /* The value of `started` is the present region's number. `finished` counts finished phases. */
 static Event started = EVENT_INITIALIZER, finished = EVENT_INITIALIZER;
@@ -53,8 +55,9 @@ static struct {
 } queues[MAX_THREADS];
 
 static struct {
-    _Alignas(128) atomic_int num_done[MAX_PHASES];  /* the last task to finish resets this */
-    _Alignas(128) atomic_uint emptied[MAX_PHASES]; /* the last region with nothing left to claim */
+    _Alignas(128) atomic_int num_done[MAX_PHASES]; /* the last task to finish resets this */
+    /* One more than the last region with nothing left to claim, so that 0 stands for no region. */
+    _Alignas(128) _Atomic uint64_t emptied[MAX_PHASES];
 } groups[MAX_THREADS / GROUP_THREADS];
 
 /* Regions use the two entries in turn, so that the counts which a late worker reads are intact if
@@ -190,13 +193,14 @@ static int drain_queue(const Work *work, int queue, bool is_own) {
 static void drain_group(const Work *work, int group, int thread) {
     int phase = work->phase, first = group * GROUP_THREADS, num_done = 0;
     int size = first_claim(work, first + GROUP_THREADS) - first_claim(work, first);
-    if (!size || groups[group].emptied[phase] == work->region) return;
+    uint64_t mark = (uint64_t)work->region + 1;
+    if (!size || groups[group].emptied[phase] == mark) return;
     for (int i = 0; i < GROUP_THREADS; i++) {
         int queue = first + (thread + i) % GROUP_THREADS;
         if (queue < work->threads) num_done += drain_queue(work, queue, queue == thread);
     }
-    if (work->threads > GROUP_THREADS && groups[group].emptied[phase] != work->region)
-        groups[group].emptied[phase] = work->region;
+    if (work->threads > GROUP_THREADS && groups[group].emptied[phase] != mark)
+        groups[group].emptied[phase] = mark;
     if (!num_done || (groups[group].num_done[phase] += num_done) < size) return;
     atomic_store_explicit(&groups[group].num_done[phase], 0, memory_order_relaxed);
     if ((regions[work->region % 2].num_done[phase] += size) == work->num_claims) notify(&finished);

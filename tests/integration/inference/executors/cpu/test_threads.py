@@ -1,6 +1,8 @@
 """Results are the same to the bit on any number of threads. ThreadSanitizer runs these too."""
 
 import random
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -80,6 +82,22 @@ def test_two_callers_share_the_pool():
     for caller in callers:
         caller.join()
     assert (arrays == 4 * np.minimum(49, 50 - np.arange(50))[:, None]).all()
+
+
+def test_the_pool_keeps_running_when_its_counters_wrap_around():
+    """A new process's counters are 256 regions short of that."""
+    script = f"""
+import numpy as np
+from berth.inference.executors.cpu import _kernels
+_kernels.set_threads(2)
+x, ones = np.zeros((8, 1), np.float32), np.ones((8, 1), np.float32)
+program = _kernels.Program({FASTEST!r})
+program.multiply(np.array([8], np.int32), x, ones, ones, x, 0)
+for _ in range(600):
+    program.run()
+assert (x == 600).all()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
 def count_regions(program):
