@@ -11,7 +11,7 @@
 #else
 #define TILE_PAIRS 3
 #endif
-#define TILE_BLOCKS 4 /* for each pair of rows */
+#define PAIR_BLOCKS 4 /* for each pair of rows */
 
 /* Two rows' inputs for one slab. The terms of a span are repeated to fill a block. */
 typedef struct {
@@ -81,28 +81,28 @@ INLINE void block_tile(SlabDecoder *decoder, const PairInputs *inputs, float *ac
                        ptrdiff_t first, const int num_pairs, const int span_size,
                        const bool has_offsets) {
     accumulators += first * LANES;
-    Floats totals[TILE_PAIRS][TILE_BLOCKS];
+    Floats totals[TILE_PAIRS][PAIR_BLOCKS];
     UNROLL for (int p = 0; p < num_pairs; p++)
-        UNROLL for (int b = 0; b < TILE_BLOCKS; b++)
+        UNROLL for (int b = 0; b < PAIR_BLOCKS; b++)
             totals[p][b] = load(block_address(accumulators, p, b));
 
     const Ints *codes = decoder->slab.quads[0] + first;
     Prefetcher prefetcher = decoder->prefetcher;
     for (ptrdiff_t s = 0; s < decoder->num_spans; s++) {
         prefetch_share(&prefetcher);
-        Ints sums[TILE_PAIRS][TILE_BLOCKS];
+        Ints sums[TILE_PAIRS][PAIR_BLOCKS];
         UNROLL for (int p = 0; p < num_pairs; p++)
-            UNROLL for (int b = 0; b < TILE_BLOCKS; b++)
+            UNROLL for (int b = 0; b < PAIR_BLOCKS; b++)
                 /* Loading each copy, unlike moving it between registers, takes no vector unit. */
                 sums[p][b] = *(const volatile Ints *)&inputs[p].spans[s].start;
         UNROLL for (int i = 0; i < span_size / 8; i++, codes += 2 * PANEL_VECTORS)
-            UNROLL for (int b = 0; b < TILE_BLOCKS; b++)
+            UNROLL for (int b = 0; b < PAIR_BLOCKS; b++)
                 UNROLL for (int p = 0; p < num_pairs; p++)
                     sums[p][b] = multiply_block(sums[p][b], inputs[p].values[s * span_size / 8 + i],
                                                 codes[b % 2 * PANEL_VECTORS + b / 2]);
 
         const ColumnScales *columns = decoder->slab.spans + s;
-        UNROLL for (int b = 0; b < TILE_BLOCKS; b++) {
+        UNROLL for (int b = 0; b < PAIR_BLOCKS; b++) {
             Floats scale = repeat_half((const float *)(columns->scales + first) + 2 * b);
             Floats offset = repeat_half((const float *)(columns->offsets + first) + 2 * b);
             UNROLL for (int p = 0; p < num_pairs; p++) {
@@ -116,7 +116,7 @@ INLINE void block_tile(SlabDecoder *decoder, const PairInputs *inputs, float *ac
     decoder->prefetcher = prefetcher;
 
     UNROLL for (int p = 0; p < num_pairs; p++)
-        UNROLL for (int b = 0; b < TILE_BLOCKS; b++)
+        UNROLL for (int b = 0; b < PAIR_BLOCKS; b++)
             store(block_address(accumulators, p, b), totals[p][b]);
 }
 
@@ -150,7 +150,7 @@ INLINE void multiply_pairs_of_rows(SlabDecoder *decoder, const ByteInputs *rows,
     PairInputs inputs[TILE_PAIRS];
     for (int p = 0; p < num_pairs; p++)
         interleave_rows(inputs + p, rows + 2 * p, decoder->num_spans, span_size, has_offsets);
-    _Pragma("GCC unroll 1") for (int first = 0; first < PANEL_VECTORS; first += TILE_BLOCKS / 2)
+    _Pragma("GCC unroll 1") for (int first = 0; first < PANEL_VECTORS; first += PAIR_BLOCKS / 2)
         block_tile(decoder, inputs, accumulators, first, num_pairs, span_size, has_offsets);
 }
 
@@ -178,7 +178,7 @@ NOINLINE void multiply_slab_in_blocks(SlabDecoder *decoder, const ByteInputs *ro
 
 static void multiply_in_blocks(const PackedMatrix *matrix, int panel, const ByteInputs *inputs,
                                int height, float *accumulators) {
-    int num_pairs = height / 2, column_tiles = PANEL_WIDTH / 2 / TILE_BLOCKS;
+    int num_pairs = height / 2, column_tiles = PANEL_WIDTH / 2 / PAIR_BLOCKS;
     SlabDecoder decoder;
     begin_panel(&decoder, matrix, panel,
                 ceil_div(num_pairs, TILE_PAIRS) * column_tiles + height % 2);

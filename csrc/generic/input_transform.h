@@ -1,14 +1,6 @@
 /* The transform of a row of inputs for a matrix that has column scales. weights.h defines it, and
  * packing.c applies its inverse to the weights. Every instruction set gives the same bits. */
 
-/* One stage of the Hadamard transform, between lanes that are `distance` apart. */
-INLINE Floats butterfly_lanes(Floats x, const int distance) {
-    Floats partners = x, signs = x;
-    UNROLL for (int lane = 0; lane < LANES; lane++)
-        partners[lane] = x[lane ^ distance], signs[lane] = lane & distance ? -1 : 1;
-    return multiply_add(x, signs, partners);
-}
-
 /* Scales and rotates a block of `size` inputs, of which `count` exist. The rest are zeros. */
 INLINE void transform_block(float *out, const float *x, const float *scales, int count,
                             const int size) {
@@ -16,9 +8,7 @@ INLINE void transform_block(float *out, const float *x, const float *scales, int
     UNROLL for (int v = 0; v < size / LANES; v++) {
         int i = v * LANES;
         values[v] = i < count ? load_partial(x + i, count - i, 0) * load(scales + i) : splat(0);
-        values[v] = butterfly_lanes(butterfly_lanes(values[v], 1), 2);
-        if (LANES > 4) values[v] = butterfly_lanes(values[v], 4 % LANES);
-        if (LANES > 8) values[v] = butterfly_lanes(values[v], 8 % LANES);
+        values[v] = hadamard_lanes(values[v]);
     }
     UNROLL for (int distance = 1; distance < size / LANES; distance *= 2)
         UNROLL for (int v = 0; v < size / LANES; v++) {

@@ -6,31 +6,6 @@
  * the same product turns a sum of stored values back. A token's codes and scales depend on that
  * token alone, so they are the same in any batch. */
 
-INLINE Ints lane_indices(void) {
-    static const int32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    Ints lanes;
-    memcpy(&lanes, indices, sizeof lanes);
-    return lanes;
-}
-
-/* Lane i of the result is lane i ^ distance of x. */
-INLINE Floats swap_lanes(Floats x, const int distance) {
-#ifdef __clang__
-    Floats swapped;
-    UNROLL for (int i = 0; i < LANES; i++) swapped[i] = x[i ^ distance];
-    return swapped;
-#else
-    return __builtin_shuffle(x, lane_indices() ^ distance);
-#endif
-}
-
-/* Puts the largest lane in every lane. */
-INLINE Floats spread_maximum(Floats x) {
-    UNROLL for (int distance = 1; distance < LANES; distance *= 2)
-        x = maximum(x, swap_lanes(x, distance));
-    return x;
-}
-
 /* The order n of H, which multiplies each run of n columns. It is the largest power of two that
  * divides the padded head. */
 INLINE int rotation_size(const KVCache *cache) { return cache->padded_head & -cache->padded_head; }
@@ -38,14 +13,7 @@ INLINE int rotation_size(const KVCache *cache) { return cache->padded_head & -ca
 /* Multiplies the first `width` columns of a head by H, in place. These are only additions, in one
  * order, so every instruction set gives the same bits. */
 INLINE void rotate_head(float *head, int width, const KVCache *cache) {
-    for (int i = 0; i < width; i += LANES) {
-        Floats x = load(head + i);
-        UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
-            Floats signs = blend((lane_indices() & distance) != 0, splat(-1), splat(1));
-            x = multiply_add(x, signs, swap_lanes(x, distance));
-        }
-        store(head + i, x);
-    }
+    for (int i = 0; i < width; i += LANES) store(head + i, hadamard_lanes(load(head + i)));
     for (int distance = LANES, size = rotation_size(cache); distance < size; distance *= 2)
         for (float *run = head; run < head + width; run += 2 * distance)
             for (float *x = run; x < run + distance; x += LANES) {

@@ -29,7 +29,7 @@ INLINE int band_height(const Product *product, int band) {
     return min_int(BAND_ROWS, product->num_rows - band * BAND_ROWS);
 }
 
-#include "converted_product.h"
+#include "float_product.h"
 #include "stored_product.h"
 
 /* How one kind of matrix is multiplied. `multiply` adds to [band's rows][PANEL_WIDTH] floats. */

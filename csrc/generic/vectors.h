@@ -80,6 +80,40 @@ INLINE float max_lanes(Floats x) {
     return x[0];
 }
 
+INLINE Ints lane_indices(void) {
+    static const int32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    Ints lanes;
+    memcpy(&lanes, indices, sizeof lanes);
+    return lanes;
+}
+
+/* Lane i of the result is lane i ^ distance of x. */
+INLINE Floats swap_lanes(Floats x, const int distance) {
+#ifdef __clang__
+    Floats swapped;
+    UNROLL for (int i = 0; i < LANES; i++) swapped[i] = x[i ^ distance];
+    return swapped;
+#else
+    return __builtin_shuffle(x, lane_indices() ^ distance);
+#endif
+}
+
+/* Puts the largest lane in every lane. */
+INLINE Floats spread_maximum(Floats x) {
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2)
+        x = maximum(x, swap_lanes(x, distance));
+    return x;
+}
+
+/* The Hadamard transform of a vector's lanes, without normalization. */
+INLINE Floats hadamard_lanes(Floats x) {
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
+        Floats signs = blend((lane_indices() & distance) != 0, splat(-1), splat(1));
+        x = multiply_add(x, signs, swap_lanes(x, distance));
+    }
+    return x;
+}
+
 /* Tracks the largest absolute value in each lane, for choosing a quantization scale. Rounding
  * would hide NaN and infinity, so `nan_probe` is added to the scale to carry them to the output. */
 typedef struct {
