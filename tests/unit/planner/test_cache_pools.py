@@ -3,6 +3,7 @@
 import pytest
 
 from berth.checkpoints.store import open_checkpoint
+from berth.engines.builtin.weights import count_weights_bytes
 from berth.protocol.engine_limits import GPU_MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, count_state_slots
 from tests.support.adapters import CPU, estimate, gpu, make_config
 from tests.support.plans import GIB, SMALL_LLAMA, WHISPER_LARGE, codes, flag_value
@@ -146,6 +147,12 @@ def test_small_windows_are_not_starved_by_a_shortened_context(replica):
 
 def test_a_model_too_large_for_one_gpu_is_pointed_to_an_engine_that_splits_it(refusal):
     assert "Use --engine vllm." in refusal("4xL40S", GEMMA3_27B, engine="builtin").remedies
+
+
+def test_mixed_counts_float_weights_and_their_column_scales_as_int8_does(tmp_path):
+    checkpoint = open_checkpoint(write_config(tmp_path, SMALL_LLAMA))
+    mixed, int8 = (count_weights_bytes(checkpoint, each) for each in ("mixed", "int8"))
+    assert mixed == pytest.approx(int8, abs=1)
 
 
 def test_a_matrix_is_padded_to_whole_panels_and_groups(tmp_path):

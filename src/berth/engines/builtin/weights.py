@@ -87,7 +87,9 @@ def count_loaded_bytes(checkpoint: Checkpoint, sizes: ModelSizes, precision: str
         num_parts = spec.out_features // spec.output_width  # A gate is packed by itself.
         num_rows = spec.num_experts * num_parts * round_up(spec.output_width, _PANEL_WIDTH)
         total_bytes += num_rows * round_up(spec.in_features, group_size) * weight_bytes
-        if not is_stored and spec.min_bits < 32:  # Each input column has a float32 scale.
+        # Each input column of a converted matrix has a float32 scale. The totals by type do not
+        # show which matrices `mixed` converts, so all of them are counted.
+        if precision != "stored" and spec.min_bits < 32:
             total_bytes += 4 * round_up(spec.in_features, group_size)
     return int(total_bytes)
 
