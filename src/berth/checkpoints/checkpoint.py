@@ -131,6 +131,11 @@ class Checkpoint(ABC):
         return self.repository is not None
 
     @property
+    def with_draft(self) -> "tuple[Checkpoint, ...]":
+        """This checkpoint, followed by its draft model if it has one."""
+        return (self, self.draft) if self.draft else (self,)
+
+    @property
     def model_config(self) -> Mapping[str, Any]:
         """The hyperparameters under the keys of transformers' config.json, whatever the format."""
         return self.config

@@ -80,7 +80,8 @@ class Removal:
             raise InputError(
                 f"{self.name} is in use by {f'process {ids}' if ids else 'another process'}, which "
                 "is serving or downloading it. Stop that process, or free the model with "
-                f"`berth unload {shell_quote(self.name)}`, and try again.",
+                f"`berth unload {shell_quote(self.name)}`, and try again. If it is a draft model, "
+                "unload the model that it drafts for.",
                 code="model_in_use",
             ) from error
 

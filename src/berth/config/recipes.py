@@ -81,6 +81,13 @@ def is_deployment(document: DocumentNode) -> bool:
 
 def read_recipe(document: DocumentNode) -> Recipe:
     _check_version(document)
+    for key in _MODEL_OPTION_KEYS:
+        if key not in RECIPE_KEYS and (node := document.get(key)):
+            raise node.error(
+                f"A recipe has no key {key!r}. "
+                f"Set that option in a deployment file, or give --{key.replace('_', '-')}.",
+                "unknown_key",
+            )
     section = document.as_section("A recipe", RECIPE_KEYS)
     if "source" not in section:
         problem = "A recipe needs a source: a hub id, a folder or a .gguf file."

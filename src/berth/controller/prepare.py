@@ -56,8 +56,7 @@ class PreparedPlan(Plan):
         for model, served in zip(self.models, self.served, strict=True):
             if problem := _find_install_problem(model):
                 raise InputError(problem, code="incomplete_install")
-            parts = filter(None, (served.checkpoint, served.checkpoint.draft))
-            is_remote = any(each.is_remote for each in parts)
+            is_remote = any(each.is_remote for each in served.checkpoint.with_draft)
             if is_remote == remote and not (remote and model.on_demand):
                 engine_downloads = ADAPTERS[model.engine].capabilities.downloads_weights
                 ModelStore().pull(served.checkpoint, engine_downloads=engine_downloads)
@@ -236,14 +235,28 @@ def _find_install_problem(plan: ModelPlan) -> str | None:
     return next(filter(None, problems), None)
 
 
+def _warn_of_draft(name: str, checkpoint: Checkpoint, request: ModelRequest) -> Iterator[Message]:
+    config, draft = request.config, checkpoint.draft
+    if config.draft and config.speculation == "off":
+        text = f"Model {name!r} does not use its draft model, because --speculation is off."
+        yield Message("draft_unused", text)
+    elif config.draft_precision and not config.draft:
+        text = f"--draft-precision has no effect, because model {name!r} has no --draft."
+        yield Message("draft_unused", text)
+    elif draft and draft.shape.num_params > checkpoint.shape.num_params:
+        yield Message(
+            "draft_too_large",
+            f"The draft model {draft.name} has more parameters than model {name!r}, so it is "
+            "unlikely to save time. Serve the larger model, and give --draft the smaller one.",
+        )
+
+
 def _list_warnings(model: ResolvedModel, plan: ModelPlan) -> Iterator[Message]:
     checkpoint = model.served.checkpoint
     if problem := _find_install_problem(plan):
         yield Message("incomplete_install", problem)
     yield from (Message("checkpoint", f"{plan.name}: {text}") for text in checkpoint.warnings)
-    if model.request.config.draft and model.request.config.speculation == "off":
-        text = f"Model {plan.name!r} does not use its draft model, because --speculation is off."
-        yield Message("draft_unused", text)
+    yield from _warn_of_draft(plan.name, checkpoint, model.request)
     if checkpoint.preset.refuses_chat and not plan.chat:
         yield Message(
             "no_chat_template",

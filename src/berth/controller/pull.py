@@ -38,7 +38,7 @@ def download_and_convert(config: ServeConfig, recipe: Recipe) -> Checkpoint:
     try:
         (plan,) = _plan_alone(config, checkpoint, machine).models
     except BerthError as error:
-        if not checkpoint.is_remote:
+        if not any(each.is_remote for each in checkpoint.with_draft):
             raise
         problem = sanitize_text(str(error))
         logger.warning("%s is being downloaded, but cannot be served here.\n%s", name, problem)
@@ -49,7 +49,7 @@ def download_and_convert(config: ServeConfig, recipe: Recipe) -> Checkpoint:
     ModelStore().pull(checkpoint, for_any_engine=adapter.capabilities.downloads_weights)
     command = adapter.build_conversion_command(plan.replicas[0])
     if command and converted.is_cache_enabled():
-        with usage.hold([checkpoint.path]):
+        with usage.hold([each.path for each in checkpoint.with_draft]):
             _convert(name, checkpoint, command, config.environ)
     return checkpoint
 
@@ -85,6 +85,7 @@ def _convert(
 
 
 def _has_converted_weights(checkpoint: Checkpoint) -> bool:
-    return any(
-        path.suffix == ".weights" for path in converted.find_converted_files(checkpoint.path)
+    return all(
+        any(path.suffix == ".weights" for path in converted.find_converted_files(each.path))
+        for each in checkpoint.with_draft
     )

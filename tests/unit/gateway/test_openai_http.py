@@ -1,6 +1,7 @@
 """OpenAI's routes, in front of a scripted engine."""
 
 import errno
+from types import SimpleNamespace
 
 import pytest
 from starlette.testclient import TestClient
@@ -43,6 +44,17 @@ def test_truncating_embeddings_can_be_a_models_default(fields, limit):
     model.config.truncates_embeddings = True
     TestClient(make_gateway(model).app).post("/v1/embeddings", json={"input": "a"} | fields)
     assert replica.client.bodies[0]["truncate_prompt_tokens"] == limit
+
+
+def test_a_model_is_not_downloaded_until_its_draft_model_is(tmp_path):
+    model, weights = make_model(), tmp_path / "draft.gguf"
+    draft = SimpleNamespace(is_remote=True, weight_files=lambda: [weights])
+    model.load_on_demand = True
+    model.config.checkpoint.with_draft = (SimpleNamespace(is_remote=False), draft)
+    client = TestClient(make_gateway(model).app)
+    assert client.get("/v1/models/m").json()["downloaded"] is False
+    weights.touch()
+    assert client.get("/v1/models/m").json()["downloaded"] is True
 
 
 def test_a_model_card_has_lemonades_fields_and_takes_anthropics_key_header():

@@ -142,6 +142,21 @@ def test_the_plan_counts_and_shows_the_draft_model(plan, tmp_path):
     assert "--draft" not in plain.command and "does not use its draft model" in str(off)
 
 
+def test_the_plan_warns_of_draft_options_that_cannot_help(plan, tmp_path):
+    assert not plan(TWO_LAYERS).warnings
+    (warning,) = plan(SMALL_LLAMA | {"num_hidden_layers": 40}).warnings
+    assert "has more parameters than model 'recipe'" in warning
+    hardware = str(tmp_path / "hardware.json")
+    (warning,) = berth.plan(tmp_path / "large", hardware=hardware, draft_precision="int4").warnings
+    assert "--draft-precision has no effect" in warning
+
+
+def test_a_recipe_with_kv_precision_is_not_pointed_to_precision(tmp_path):
+    (recipe := tmp_path / "recipe.yaml").write_text("source: a/b\nKV-precision: int8\n")
+    with pytest.raises(InputError, match=r"yaml:2: .* in a deployment file, or give --kv-prec"):
+        berth.plan(recipe)
+
+
 @pytest.mark.parametrize(
     ("draft_config", "options", "message"),
     [

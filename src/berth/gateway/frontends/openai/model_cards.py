@@ -31,11 +31,11 @@ def build_model_card(model: ManagedModel | None, name: str) -> Json:
 
 def _is_downloaded(model: ManagedModel) -> bool:
     """Only a hub model that loads on demand is offered before its weights have been fetched."""
-    checkpoint = model.config.checkpoint
-    if not (model.load_on_demand and checkpoint.is_remote):
+    if not model.load_on_demand:
         return True
+    remote = [each for each in model.config.checkpoint.with_draft if each.is_remote]
     try:
-        return all(path.exists() for path in checkpoint.weight_files())
+        return all(path.exists() for each in remote for path in each.weight_files())
     except InputError:
         return False
 
