@@ -30,12 +30,6 @@ INLINE int32_t compute_start(float first_sum, float second_sum, CodeForm form) {
     return (int32_t)((uint16_t)first | (uint32_t)second << 16);
 }
 
-INLINE Floats add_neighbors(Floats x) {
-    Floats neighbors = x;
-    UNROLL for (int lane = 0; lane < LANES; lane++) neighbors[lane] = x[lane ^ 1];
-    return x + neighbors;
-}
-
 /* Rounds a slab of one row. Each stage has its own loop, so that the CPU can overlap its spans. */
 INLINE void round_slab(ByteInputs *out, const float *x, CodeForm form, const int span_size,
                        const bool limits_pairs) {
@@ -46,7 +40,7 @@ INLINE void round_slab(ByteInputs *out, const float *x, CodeForm form, const int
         UNROLL for (int i = 0; i < span_size; i += LANES) {
             Floats values = load(x + s * span_size + i);
             abs_max = maximum(abs_max, absolute(values));
-            if (limits_pairs) abs_max = maximum(abs_max, absolute(add_neighbors(values)));
+            if (limits_pairs) abs_max = maximum(abs_max, absolute(values + swap_lanes(values, 1)));
         }
         abs_maxes[s] = max_lanes(abs_max);
     }
