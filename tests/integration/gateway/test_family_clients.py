@@ -58,13 +58,17 @@ class Turn(NamedTuple):
 
 @pytest.fixture(scope="module")
 def family_server(reference_data, tmp_path_factory):
-    root, sources = tmp_path_factory.mktemp("families"), []
+    root, models = tmp_path_factory.mktemp("families"), []
     for name in HISTORY:
         folder = write_family_model(root / name, FAMILIES[name], reference_data / "templates")
-        sources += [folder, convert_family_model(folder, root / f"{name}.gguf")]
+        gguf = convert_family_model(folder, root / f"{name}.gguf")
+        # With this many cues, the script needs its zero weights exactly, and int8 rotates them.
+        models.append({"source": str(folder), "name": f"{name}@builtin", "precision": "float32"})
+        models.append({"source": str(gguf), "name": f"{name}@llamacpp"})
+    (deployment := root / "deployment.json").write_text(json.dumps({"models": models}))
     options = ["--engine-path", real_server(), "--device", "cpu", "--threads", 1, "--replicas", 1]
     options += ["--context", 4096, "--concurrency", 1]
-    with run_server(*sources, *(f"--name={name}" for name in MODELS), *options) as server:
+    with run_server(deployment, *options) as server:
         server.wait_for(f"(?s)(Serving .*?){{{len(MODELS)}}}")
         yield server
 
