@@ -65,9 +65,10 @@ class Comparison:
         chosen = {}
         for work in case.workloads:
             titles = [case.format_title(precision, work) for precision in case.precisions]
-            if not (self.resumes and all(map(table.has_row, titles))):
-                print(f"{titles[0]} ({self.contenders.instruction_set})", file=sys.stderr)
-                chosen[work] = self.choose_peer(case, work)
+            print(f"{titles[0]} ({self.contenders.instruction_set})", file=sys.stderr)
+            peer = self.choose_peer(case, work)
+            if not (self.resumes and all(table.has_row(title, peer.label) for title in titles)):
+                chosen[work] = peer
         if not chosen:
             return
 

@@ -37,8 +37,9 @@ class Table:
     conditions: dict[str, object]
     command: str = "make bench"
 
-    def has_row(self, title: str) -> bool:
-        return any(row[0] == title for row in self._get_comparable_rows(self._read()))
+    def has_row(self, *first_cells: str) -> bool:
+        rows = self._get_comparable_rows(self._read())
+        return any(tuple(row[: len(first_cells)]) == first_cells for row in rows)
 
     def write_row(self, cells: Sequence[str]) -> None:
         """Adds the row, or replaces the one that has its title."""

@@ -1,17 +1,20 @@
 """Finds the peer and the flags that are fastest for a workload, and remembers the trials."""
 
+import contextlib
 import json
 import math
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from benchmarks import results, servers
+from benchmarks.pairs import alternate_all
 from benchmarks.workloads import Prompts, Workload
 
 # A set-up this close to the best gets more runs, so that noise does not choose.
-_RETRY_MARGIN = 1.3
-_RETRY_SETUPS, _RETRY_RUNS = 3, 2
+_RETRY_MARGIN = 1.4
+_RETRY_SETUPS, _RETRY_RUNS = 3, 4
 _LONG_TRIAL_SECONDS = 20  # A run this long averages out the drift, and is not repeated.
 
 
@@ -37,16 +40,16 @@ def find_fastest(
 
 
 def _run_trials(setups: Sequence[servers.Setup], work: Workload, prompts: Prompts) -> list[float]:
-    def measure(setup: servers.Setup, runs: int) -> float:
+    def measure(setup: servers.Setup) -> float:
         try:
             with servers.run_server(setup) as server:
-                work.warm_up(server.url, prompts)
-                return min(work.run(server.url, work.make_prompts(prompts)) for _ in range(runs))
+                # The first run also touches the server's buffers for the first time.
+                return min(work.run(server.url, work.make_prompts(prompts)) for _ in range(2))
         except RuntimeError as error:
             print(f"  {setup.label} failed: {error}", file=sys.stderr)
             return math.inf
 
-    best = [measure(setup, 1) for setup in setups]
+    best = [measure(setup) for setup in setups]
     names = [setup.label.partition(" `")[0] for setup in setups]
     working = {name for name, seconds in zip(names, best, strict=True) if seconds < math.inf}
     if missing := set(names) - working:  # A row must not claim a lead over a peer that never ran.
@@ -54,6 +57,11 @@ def _run_trials(setups: Sequence[servers.Setup], work: Workload, prompts: Prompt
     limit = min(best) * _RETRY_MARGIN if min(best) < _LONG_TRIAL_SECONDS else -math.inf
     close = sorted((seconds, index) for index, seconds in enumerate(best) if seconds <= limit)
     if len(close) > 1:
-        for seconds, index in close[:_RETRY_SETUPS]:
-            best[index] = min(seconds, measure(setups[index], _RETRY_RUNS))
+        indices = [index for _, index in close[:_RETRY_SETUPS]]
+        batches = [work.make_prompts(prompts) for _ in range(_RETRY_RUNS)]
+        with contextlib.ExitStack() as stack:
+            urls = [stack.enter_context(servers.run_server(setups[i])).url for i in indices]
+            times = alternate_all([partial(work.run, url) for url in urls], batches)
+        for index, seconds in zip(indices, times, strict=True):
+            best[index] = min(best[index], *seconds)
     return best

@@ -83,6 +83,8 @@ class Workload:
             return body | {"num_beams": self.width, "min_tokens": self.new_tokens}
         return body | {
             "ignore_eos": True,
+            # Some servers still stop at several of SmolLM2's first six special tokens.
+            "logit_bias": {str(token_id): -100 for token_id in range(6)},
             "stream": True,
             "stream_options": {"include_usage": True},
         }
